@@ -1,0 +1,46 @@
+"""Alignment losses as pure functions of tensors. This package imports torch and nothing else."""
+
+from losses.multimodal import mdpo
+from losses.multiobjective import modpo
+from losses.outputs import MediaPreferenceLoss, PreferenceLoss
+from losses.pairwise import apo_down, apo_zero, discopop, dpo, exo_pair, hinge, ipo, nca_pair, robust, sppo_hard
+from losses.ppo import (
+    clipped_policy_loss,
+    clipped_value_loss,
+    gae,
+    group_advantages,
+    kl_penalty,
+    shaped_rewards,
+    whiten,
+)
+from losses.reference_free import orpo, simpo
+from losses.registry import get, names, register
+
+__all__ = [
+    "MediaPreferenceLoss",
+    "PreferenceLoss",
+    "apo_down",
+    "apo_zero",
+    "clipped_policy_loss",
+    "clipped_value_loss",
+    "discopop",
+    "dpo",
+    "exo_pair",
+    "gae",
+    "get",
+    "group_advantages",
+    "hinge",
+    "ipo",
+    "kl_penalty",
+    "mdpo",
+    "modpo",
+    "names",
+    "nca_pair",
+    "orpo",
+    "register",
+    "robust",
+    "shaped_rewards",
+    "simpo",
+    "sppo_hard",
+    "whiten",
+]

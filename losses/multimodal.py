@@ -1,0 +1,36 @@
+"""mDPO (Wang et al., 2024)."""
+
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from losses.checks import checked
+from losses.outputs import MediaPreferenceLoss
+from losses.registry import register
+
+
+@register("mdpo")
+@checked
+def mdpo(
+    policy_chosen: Tensor,
+    policy_rejected: Tensor,
+    ref_chosen: Tensor,
+    ref_rejected: Tensor,
+    policy_corrupted: Tensor,
+    ref_corrupted: Tensor,
+    *,
+    beta: float = 0.1,
+    reference_free: bool = False,
+) -> MediaPreferenceLoss:
+    """DPO, plus a preference for the real media over corrupted ones, plus an anchor that holds the chosen answer up.
+
+    Inputs are summed log-probs, [B]; `*_corrupted` is the chosen answer scored with the corrupted media.
+    `reference_free` drops the reference from the two preferences. The anchor keeps it, as in the authors' code.
+    """
+    chosen = beta * (policy_chosen - ref_chosen)
+    rejected = beta * (policy_rejected - ref_rejected)
+    corrupted = beta * (policy_corrupted - ref_corrupted)
+    preference = -logsigmoid(beta * (policy_chosen - policy_rejected) if reference_free else chosen - rejected)
+    media = -logsigmoid(beta * (policy_chosen - policy_corrupted) if reference_free else chosen - corrupted)
+    anchor = -logsigmoid(chosen)
+    reported = (value.detach() for value in (chosen, rejected, corrupted, preference, media, anchor))
+    return MediaPreferenceLoss(preference + media + anchor, *reported)

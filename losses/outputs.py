@@ -1,0 +1,25 @@
+"""What a preference loss returns."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class PreferenceLoss(NamedTuple):
+    """One value per pair, [B] each. Only `losses` carries a gradient."""
+
+    losses: Tensor
+    chosen_rewards: Tensor
+    rejected_rewards: Tensor
+
+
+class MediaPreferenceLoss(NamedTuple):
+    """mDPO's result, [B] each. `losses` carries the gradient and is the sum of the last three fields."""
+
+    losses: Tensor
+    chosen_rewards: Tensor
+    rejected_rewards: Tensor
+    corrupted_rewards: Tensor
+    preference_losses: Tensor
+    media_losses: Tensor
+    anchor_losses: Tensor
