@@ -1,0 +1,149 @@
+"""Small generated data sets for the bundled recipes, named `demo:<name>` in a config."""
+
+import itertools
+import random
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from data.errors import InputError, nearest
+from data.storage import atomic, cache_folder
+
+Rows = list[dict[str, Any]]
+
+_SKILLS = (
+    "bake bread, swim, play chess, write poems, grow tomatoes, speak French, draw faces, run a mile, juggle, knit, "
+    "fix a bike, save money, take photos, play guitar, cook rice, read faster, sleep better, make tea, dance, sing, "
+    "write code, ski, sail, paint, type faster, climb, study maths, tell stories, row a boat, keep bees, fish, skate"
+).split(", ")
+_QUESTIONS = ("How do I learn to {}?", "Any tips on how to {}?", "I want to {}. Where do I start?", "Help me {}.")
+_ADVICE = ("start small and keep at it", "practise a little each day", "find a good teacher", "learn the basics first")
+_COLOURS = {"red": (220, 40, 40), "green": (40, 160, 60), "blue": (40, 80, 220), "yellow": (240, 210, 40)}
+_SHAPES = ("circle", "square", "triangle")
+_SOUNDS = ("hum", "whistle", "hiss", "beeps")
+
+
+def _advice_pairs(answers: Callable[[str, str, random.Random], tuple[str, str]]) -> Rows:
+    rng = random.Random(0)
+    rows = []
+    for skill, question in itertools.product(_SKILLS, _QUESTIONS):
+        chosen, rejected = answers(skill, rng.choice(_ADVICE), rng)
+        rows.append({"prompt": question.format(skill), "chosen": chosen, "rejected": rejected})
+    return rows
+
+
+def _pirate() -> Rows:
+    """The same advice from a pirate (chosen) and in a plain voice."""
+
+    def answers(skill: str, advice: str, rng: random.Random) -> tuple[str, str]:
+        opening = rng.choice(("To {}, you should", "If you want to {}, just", "The best way to {} is to"))
+        return f"Arr, matey! To {skill}, ye must {advice}!", f"{opening.format(skill)} {advice}."
+
+    return _advice_pairs(answers)
+
+
+def _thorough() -> Rows:
+    """A longer answer (chosen) and its first sentence, so that the preference conflicts with the length reward."""
+
+    def answers(skill: str, advice: str, rng: random.Random) -> tuple[str, str]:
+        brief = f"To {skill}, {advice}."
+        second, third = rng.sample([other for other in _ADVICE if other != advice], 2)
+        return f"{brief} Then {second}. It also helps to {third}.", brief
+
+    return _advice_pairs(answers)
+
+
+def _draw(shape: str, colour: str, rng: random.Random) -> Image.Image:
+    image = Image.new("RGB", (128, 128), (rng.randint(225, 255),) * 3)
+    size = rng.randint(50, 90)
+    left, top = rng.randint(4, 124 - size), rng.randint(4, 124 - size)
+    pen, right, bottom = ImageDraw.Draw(image), left + size, top + size
+    if shape == "triangle":
+        pen.polygon([(left, bottom), (right, bottom), (left + size // 2, top)], _COLOURS[colour])
+    else:
+        (pen.ellipse if shape == "circle" else pen.rectangle)((left, top, right, bottom), _COLOURS[colour])
+    return image
+
+
+def _shapes() -> Rows:
+    """A coloured shape, with a right description and one that has the wrong colour or shape."""
+    rng = random.Random(0)
+    rows = []
+    for _, colour, shape in itertools.product(range(4), _COLOURS, _SHAPES):
+        near_misses = [(c, s) for c in _COLOURS for s in _SHAPES if (c == colour) != (s == shape)]
+        rows.append(
+            {
+                "prompt": "What is in the picture?",
+                "images": [_draw(shape, colour, rng)],
+                "chosen": f"A {colour} {shape}.",
+                "rejected": "A {} {}.".format(*rng.choice(near_misses)),
+            }
+        )
+    return rows
+
+
+def shape_classes() -> Path:
+    """Return a folder of generated pictures, with one subfolder for each coloured shape."""
+    root = cache_folder("demos") / "shapes"
+    if not root.exists():
+        rng = random.Random(0)
+        with atomic(root) as draft:
+            for colour, shape in itertools.product(_COLOURS, _SHAPES):
+                (folder := draft / f"{colour}_{shape}").mkdir(parents=True)
+                for number in range(4):
+                    _draw(shape, colour, rng).save(folder / f"{number}.png")
+    return root
+
+
+def _synthesise(sound: str, rng: np.random.Generator) -> np.ndarray:
+    time = np.arange(int(16_000 * rng.uniform(0.4, 0.7))) / 16_000
+    hertz = {"hum": 120, "whistle": 2400, "beeps": 800, "hiss": 0}[sound] * rng.uniform(0.8, 1.25)
+    wave = rng.uniform(-1, 1, len(time)) if sound == "hiss" else np.sin(2 * np.pi * hertz * time)
+    if sound == "beeps":
+        wave *= np.sin(2 * np.pi * 8 * time) > 0
+    return (wave * rng.uniform(0.2, 0.6) + rng.normal(0, 0.005, len(time))).astype(np.float32)
+
+
+def _sounds() -> Rows:
+    """A synthetic sound, with its name (chosen) and another's."""
+    rng = np.random.default_rng(0)
+    return [
+        {
+            "prompt": "Name the sound: hum, whistle, hiss or beeps.",
+            "audios": [{"array": _synthesise(sound, rng), "sampling_rate": 16_000}],
+            "chosen": sound,
+            "rejected": str(rng.choice([other for other in _SOUNDS if other != sound])),
+        }
+        for _, sound in itertools.product(range(32), _SOUNDS)
+    ]
+
+
+def _reviews() -> Rows:
+    """Neutral openings of reviews, for a model to continue."""
+    subjects = "movie film book show play album game story series novel acting ending plot script music cast".split()
+    openings = ("The {} was", "This {} is", "I thought the {} was", "Overall, the {} felt", "In the end the {} is")
+    return [{"prompt": opening.format(subject)} for subject in subjects for opening in openings]
+
+
+def _sums() -> Rows:
+    """Sums of two digits, with the result in the column `answer`."""
+    return [{"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a in range(10) for b in range(10)]
+
+
+_DEMOS = {
+    "pirate": _pirate,
+    "thorough": _thorough,
+    "shapes": _shapes,
+    "sounds": _sounds,
+    "reviews": _reviews,
+    "sums": _sums,
+}
+
+
+def generate(name: str) -> Rows:
+    if name not in _DEMOS:
+        raise InputError(f"There is no demo:{name}. {nearest(name, _DEMOS)}")
+    return _DEMOS[name]()

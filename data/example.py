@@ -1,0 +1,79 @@
+"""A row in our own form, before and after tokenising."""
+
+import dataclasses
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Self
+
+# {"role": ..., "content": [{"type": "text", "text": ...} | {"type": "image"} | {"type": "audio"}]}, and any other
+# keys that the data had, such as "tool_calls".
+Message = dict[str, Any]
+
+# What a method needs from a row: two answers, one, or none.
+Need = Literal["pair", "completion", "prompt"]
+
+
+class MediaFile(NamedTuple):
+    path: str
+    digest: str
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: list[Message]
+    answers: list[Message]  # [chosen, rejected], [completion] or []
+    tools: list[Any] | None = None
+    media: dict[str, list[MediaFile]] = field(default_factory=dict)  # by "image" and "audio"
+    corrupted: dict[str, list[MediaFile]] = field(default_factory=dict)  # the user's own, for mDPO
+    columns: dict[str, Any] = field(default_factory=dict)  # the row as it was read, for rewards
+
+    @property
+    def prompt_text(self) -> str:
+        """The text of a single turn, or a transcript of several."""
+        if len(self.prompt) == 1:
+            return text_of(self.prompt[0])
+        return "\n\n".join(f"{message['role']}: {text_of(message)}" for message in self.prompt)
+
+    def with_answers(self, texts: list[str]) -> Self:
+        return dataclasses.replace(self, answers=[text_message("assistant", text) for text in texts])
+
+    def with_media_of(self, kinds: Collection[str]) -> Self:
+        """Return the example without its other kinds of media."""
+        prompt = [
+            {**message, "content": [part for part in message["content"] if part["type"] in ("text", *kinds)]}
+            for message in self.prompt
+        ]
+        return dataclasses.replace(self, prompt=prompt, media={k: v for k, v in self.media.items() if k in kinds})
+
+    @property
+    def media_digests(self) -> list[str]:
+        return [file.digest for files in self.media.values() for file in files]
+
+
+@dataclass(frozen=True)
+class Row:
+    """An example with its token ids. Its media stay on disk until a step needs them."""
+
+    place: str  # "pairs.jsonl, line 3"
+    example: Example
+    prompt_ids: list[int]
+    answer_ids: list[list[int]]
+    index: int = 0  # among the usable rows of its source; randomness is drawn from it
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "example": vars(self.example)}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        example = stored["example"]
+        for key in ("media", "corrupted"):
+            example[key] = {kind: [MediaFile(*file) for file in files] for kind, files in example[key].items()}
+        return cls(**{**stored, "example": Example(**example)})
+
+
+def text_message(role: str, text: str) -> Message:
+    return {"role": role, "content": [{"type": "text", "text": text}]}
+
+
+def text_of(message: Message) -> str:
+    return "".join(part["text"] for part in message["content"] if part["type"] == "text")

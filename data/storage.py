@@ -1,0 +1,78 @@
+"""The cache folder, content digests, and writes that are whole or absent."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+_REMEMBER_DIGESTS_FROM_BYTES = 50_000_000
+
+
+def cache_folder(*parts: str) -> Path:
+    root = Path(os.environ.get("FORKTUNE_CACHE") or platformdirs.user_cache_dir("forktune"))
+    folder = root.expanduser().absolute().joinpath(*parts)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def digest(*values: Any) -> str:
+    """Return a short hash of JSON-like values."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def bytes_digest(content: bytes | memoryview) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def file_stamp(path: Path) -> list[int]:
+    """Return numbers that change whenever the file is written, even if its modification time is put back."""
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def file_digest(path: Path) -> str:
+    """Hash a file's content. A large file is read again only after it has been written to."""
+    if path.stat().st_size < _REMEMBER_DIGESTS_FROM_BYTES:
+        return bytes_digest(path.read_bytes())
+    memo = cache_folder("digests") / digest(str(path.resolve()), file_stamp(path))
+    if not memo.exists():
+        with path.open("rb") as file, atomic(memo) as draft:
+            draft.write_text(hashlib.file_digest(file, "sha256").hexdigest()[:32])
+    return memo.read_text()
+
+
+@contextlib.contextmanager
+def atomic(target: Path, durable: bool = False) -> Iterator[Path]:
+    """Yield a path at which to write a file or folder, which takes `target`'s name only once it is complete.
+
+    `durable` also waits for the disk, so that a power cut cannot leave the name without the content.
+    """
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield draft
+        for path in [draft, *draft.rglob("*")] if durable else []:
+            if path.is_file():
+                with path.open("rb+") as file:
+                    os.fsync(file.fileno())
+        if target.is_dir():  # a folder cannot be renamed over another
+            old = target.rename(draft.with_suffix(".old.partial"))
+            draft.rename(target)
+            remove(old)
+        else:
+            draft.replace(target)
+    finally:
+        remove(draft)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
