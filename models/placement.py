@@ -1,0 +1,71 @@
+"""Putting a model on its device: precision, gradient checkpointing and FSDP2 sharding."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils.checkpoint import checkpoint
+
+from models import families
+from models.scoring import Scorer
+
+
+def place(scorer: Scorer, shard: bool) -> None:
+    """Move the weights a block at a time, so that a sharded model is never whole in any process."""
+    mesh = init_device_mesh(scorer.device.type, (torch.distributed.get_world_size(),)) if shard else None
+    # Towers stay in the root unit, which every pass gathers: a rank with only text never enters their blocks.
+    for unit in [*families.blocks(scorer.model.get_decoder(), scorer.model), scorer]:
+        for name, parameter in unit.named_parameters():
+            if type(parameter) is nn.Parameter:  # neither quantised nor sharded already
+                # Trained weights are float32 under autocast: in bfloat16, small updates would round away.
+                exact = parameter.requires_grad or "lora_" in name or unit is scorer and name.startswith("head.")
+                dtype = (torch.float32 if exact else scorer.dtype) if parameter.is_floating_point() else None
+                parameter.data = parameter.data.to(scorer.device, dtype)
+        if shard:
+            fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+    for buffer in scorer.buffers():
+        buffer.data = buffer.data.to(scorer.device)
+    if shard:
+        register_fsdp_forward_method(scorer, "next_token")
+
+
+def recompute_blocks(model: Any) -> None:
+    """Gradient checkpointing. transformers' own needs train mode, and so dropout, and makes frozen towers need grad."""
+    for block in families.blocks(model, model):
+        block.forward = functools.partial(_recomputed, block.forward)
+
+
+def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """Return the part of a tensor that this process holds."""
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+
+
+def gathered(named: Iterable[tuple[str, Tensor]], keep: bool) -> dict[str, Tensor]:
+    """Return whole tensors on the CPU, tied ones still tied. Every rank takes part; only those that `keep` hold them."""
+    whole: dict[int, Tensor] = {}
+    state = {}
+    for name, tensor in list(named):
+        if id(tensor) not in whole:
+            value = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+            whole[id(tensor)] = value.detach().cpu() if keep else torch.empty(0)
+        state[name] = whole[id(tensor)]
+    return state
+
+
+def laid_out_like(whole: Tensor, parameter: Tensor) -> Tensor:
+    """Return this process's part of a whole tensor, on the parameter's device."""
+    whole = whole.to(parameter.device, copy=True)
+    if isinstance(parameter, DTensor):
+        return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
+    return whole

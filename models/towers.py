@@ -1,0 +1,132 @@
+"""A frozen tower runs once for each picture or clip. Its outputs are kept for the step, and on disk within a budget."""
+
+import contextlib
+import inspect
+import json
+import logging
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+from data.fork import tensor_digest
+from data.storage import atomic, cache_folder, digest
+from models import families
+
+log = logging.getLogger("forktune")
+
+# A tower's output, flattened: "last_hidden_state", "hidden_states.11", ... Layers that were not asked for are None.
+Output = dict[str, Tensor | None]
+
+
+class TowerCache:
+    def __init__(self, fingerprint: str, budget_bytes: int) -> None:
+        self.fingerprint = fingerprint
+        self.budget_bytes = budget_bytes
+        self.folder = cache_folder("towers")
+        self.recent: dict[str, Output] = {}
+        self._free_bytes: int | None = None
+        self._evictable: list[tuple[float, int, Path]] = []
+        self._started = time.time()
+
+    def attach(self, tower: Any) -> None:
+        forward = tower.forward
+        names = list(inspect.signature(forward).parameters)
+
+        def cached_forward(*args: Any, **kwargs: Any) -> Any:
+            given = dict(zip(names, args, strict=False)) | kwargs
+            calls = families.tower_calls(tower, {names[0]: given[names[0]]} | given)
+            return _joined([(self._output(forward, call), restore) for call, restore in calls])
+
+        tower.forward = cached_forward
+
+    def forget_step(self) -> None:
+        self.recent.clear()
+
+    def _output(self, forward: Callable[..., Any], call: dict[str, Any]) -> Output:
+        # Each item runs alone, so its output has the same bits whichever batch, or whichever run, first met it.
+        content = {name: tensor_digest(value) if isinstance(value, Tensor) else value for name, value in call.items()}
+        key = digest(self.fingerprint, {name: value for name, value in content.items() if name != "use_cache"})
+        if key not in self.recent:
+            path = self.folder / f"{key}.safetensors"
+            output = self._read(path, next(iter(call.values())).device)
+            if output is None:
+                with torch.no_grad():
+                    output = _flattened(forward(**call))
+                self._write(path, output)
+            self.recent[key] = output
+        return self.recent[key]
+
+    def _read(self, path: Path, device: torch.device) -> Output | None:
+        try:
+            with safe_open(path, "pt") as file:
+                digests = json.loads(file.metadata()["digests"])
+                output = {name: expected and file.get_tensor(name).clone() for name, expected in digests.items()}
+            if _digests(output) != digests:
+                raise ValueError
+            os.utime(path)
+        except FileNotFoundError:
+            return None
+        except (SafetensorError, OSError, ValueError, KeyError, TypeError):
+            log.warning(f"The cached encoder output {path} is damaged; computing it again.")
+            return None
+        return {name: None if value is None else value.to(device) for name, value in output.items()}
+
+    def _write(self, path: Path, output: Output) -> None:
+        tensors = {name: value.cpu().clone().contiguous() for name, value in output.items() if value is not None}
+        if self._make_room(sum(value.nbytes for value in tensors.values()) + 4096):
+            with atomic(path) as draft:
+                save_file(tensors, draft, {"digests": json.dumps(_digests(output))})
+
+    def _make_room(self, size: int) -> bool:
+        """Evict the oldest outputs that this run has not used. Evicting its own would make every epoch miss."""
+        if not self.budget_bytes:
+            return False
+        if self._free_bytes is None:
+            for path in self.folder.glob("*.safetensors"):
+                with contextlib.suppress(FileNotFoundError):  # another process may be evicting too
+                    self._evictable.append((path.stat().st_mtime, path.stat().st_size, path))
+            self._evictable.sort(reverse=True)
+            processes = int(os.environ.get("WORLD_SIZE", 1))
+            self._free_bytes = (self.budget_bytes - sum(size for _, size, _ in self._evictable)) // processes
+        while self._free_bytes < size and self._evictable:
+            _, freed, path = self._evictable.pop()
+            with contextlib.suppress(FileNotFoundError):
+                if path.stat().st_mtime < self._started:
+                    path.unlink()
+                    self._free_bytes += freed
+        if self._free_bytes < size:
+            log.warning("The encoder cache is full; further outputs are recomputed. Raise train.encoder_cache_gb.")
+            self.budget_bytes = 0
+            return False
+        self._free_bytes -= size
+        return True
+
+
+def _digests(output: Output) -> dict[str, str | None]:
+    return {name: None if value is None else tensor_digest(value) for name, value in output.items()}
+
+
+def _flattened(output: Any) -> Output:
+    flat: Output = {}
+    for name, value in output.items():
+        flat |= {name: value} if isinstance(value, Tensor) else {f"{name}.{i}": part for i, part in enumerate(value)}
+    return flat
+
+
+def _joined(items: list[tuple[Output, Callable[[Tensor], Tensor]]]) -> Any:
+    """Return a new output object, since models write the projector's result into the one that they get."""
+    joined = BaseModelOutputWithPooling()
+    for key in items[0][0]:
+        parts = [restore(value) for output, restore in items if (value := output[key]) is not None]
+        value = torch.cat(parts) if parts else None
+        name, _, layer = key.partition(".")
+        joined[name] = (*joined.get(name, ()), value) if layer else value
+    return joined
