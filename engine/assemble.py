@@ -1,0 +1,29 @@
+"""Assemble a small Qwen2-Audio model from a Whisper encoder and a chat model, to try audio on a laptop."""
+
+import sys
+from pathlib import Path
+
+from data.errors import InputError
+from data.storage import atomic
+from engine import command
+
+
+def main(arguments: command.Arguments = None) -> None:
+    parser = command.parser("assemble", __doc__)
+    parser.add_argument("out", type=Path, help="a new folder for the model")
+    parser.add_argument("--encoder", default="openai/whisper-tiny")
+    parser.add_argument("--language-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--seconds", type=int, default=10, help="the longest clip that it will hear (default: 10)")
+    given = parser.parse_args(arguments)
+    if given.out.exists():
+        raise InputError(f"{given.out} exists already. Name a new folder.")
+    from models.assemble import assemble
+
+    given.out.parent.mkdir(parents=True, exist_ok=True)
+    with atomic(given.out) as draft:
+        assemble(given.encoder, given.language_model, given.seconds, draft)
+    print(f"Wrote {given.out}. Its projector is untrained: start with method sft and model.train_projector=true.")
+
+
+if __name__ == "__main__":
+    sys.exit(command.exit_status(main))

@@ -1,0 +1,51 @@
+"""What every command shares: its arguments' shape, and its exit status."""
+
+import argparse
+import errno
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from data.errors import InputError
+from engine.console import is_main_process, printable
+from engine.errors import RunFailure, Stopped
+
+Arguments = Sequence[str] | None
+
+
+def parser(name: str, description: str | None, takes: str | None = None) -> argparse.ArgumentParser:
+    """`takes` is "config" or "run": the first argument, which overrides may follow."""
+    started_as = "forktune " if sys.argv[0].endswith(("forktune", "forktune.exe")) else "python -m engine."
+    result = argparse.ArgumentParser(prog=started_as + name, description=description)
+    if takes:
+        result.add_argument(takes, help="a YAML file or a bundled recipe" if takes == "config" else "a run's folder")
+        result.add_argument(
+            "overrides", nargs="*", default=[], metavar="key=value", help="dotted keys with YAML values"
+        )
+    return result
+
+
+def exit_status(main: Callable[[Arguments], None], arguments: Arguments = None) -> int:
+    """Run a command. What the user can fix is reported in a few lines, without a traceback."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    if not sys.stderr.isatty() or not is_main_process():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        main(arguments)
+    except InputError as error:
+        status, message = 2, str(error)
+    except (RunFailure, FloatingPointError) as error:
+        status, message = 1, str(error)
+    except Stopped as stop:
+        status, message = 128 + stop.signal_number, str(stop)
+    except KeyboardInterrupt:
+        status, message = 130, "Interrupted."
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.ENOTDIR, errno.EEXIST):
+            raise
+        status, message = 1, f"{error.filename or 'A file'} cannot be used: {error.strerror}."
+    else:
+        return 0
+    print(printable(message), file=sys.stderr)
+    return status

@@ -1,0 +1,74 @@
+"""YAML as a config needs it: 1e-5 is a number, a repeated key is an error, and aliases cannot explode."""
+
+import re
+from typing import Any
+
+import yaml
+
+from data import limits
+from data.errors import InputError
+
+
+class _Loader(yaml.SafeLoader):
+    pass
+
+
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
+# YAML 1.1, which PyYAML follows, reads 1e-5 as text, 010 as eight, 1:30 as ninety and 2024-01-01 as a date.
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith((":int", ":float", ":timestamp"))]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"[-+]?(0|[1-9][0-9_]*)$"), list("-+0123456789"))
+_FLOAT = re.compile(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)$")
+for _side in (_Loader, _Dumper):
+    _side.add_implicit_resolver("tag:yaml.org,2002:float", _FLOAT, list("-+.0123456789"))
+
+
+def parse(text: str, origin: str) -> tuple[Any, dict[str, int]]:
+    """Return the value, and the line of each dotted key in it."""
+    try:
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        lines = _key_lines(root, origin)
+        return root and loader.construct_document(root), lines
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        fix = "Indent with spaces, not tabs." if "'\\t'" in str(error) else "Check the indentation and the quotes."
+        raise InputError(f"{origin}{line}: not valid YAML: {error.problem}. {fix}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{origin}: not valid YAML: {' '.join(str(error).split())}") from None
+    except RecursionError:
+        raise InputError(f"{origin}: nested more than {limits.NESTING} levels deep. Flatten it.") from None
+
+
+def _key_lines(root: Any, origin: str) -> dict[str, int]:
+    lines: dict[str, int] = {}
+    pending: list[tuple[tuple[str, ...], Any]] = [((), root)]
+    for _ in range(limits.CONFIG_VALUES):
+        if not pending:
+            return lines
+        path, node = pending.pop()
+        if len(path) > limits.NESTING:
+            raise RecursionError
+        children = []
+        if isinstance(node, yaml.MappingNode):
+            children = [(str(key.value), key, value) for key, value in node.value]
+        elif isinstance(node, yaml.SequenceNode):
+            children = [(str(index), item, item) for index, item in enumerate(node.value)]
+        seen = set()
+        for name, marked, child in children:
+            key, line = ".".join((*path, name)), marked.start_mark.line + 1
+            if name in seen:
+                raise InputError(f"{origin}, line {line}: {key} is set twice, and the first would be lost. Keep one.")
+            seen.add(name)
+            lines[key] = line
+            pending.append(((*path, name), child))
+    raise InputError(f"{origin}: more than {limits.CONFIG_VALUES:,} values once aliases are expanded. Use fewer.")
+
+
+def dump(value: Any) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

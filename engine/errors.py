@@ -1,0 +1,19 @@
+"""Ways in which a run ends early, beside `InputError`."""
+
+from data.errors import InputError
+
+
+class RunFailure(RuntimeError):
+    """The run cannot go on, and the message says what to change. Commands exit with status 1."""
+
+
+class AlreadyFinished(InputError):
+    """The output folder holds this very run, complete."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal stopped the run, after it was saved."""
+
+    def __init__(self, signal_number: int, message: str) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number

@@ -1,0 +1,30 @@
+"""The training methods. Each is a short file on top of the one scoring function."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from engine.methods.base import Method
+from engine.methods.grpo import Grpo
+from engine.methods.ppo import Ppo
+from engine.methods.preference import Preference
+from engine.methods.reward import RewardModelling
+from engine.methods.sft import Sft
+from engine.rewards import Rewards
+from engine.training.session import Session
+
+_METHODS: dict[str, Callable[[Session, Rewards], Method]] = {
+    "sft": Sft,
+    "reward": RewardModelling,
+    "dpo": Preference,
+    "mdpo": Preference,
+    "modpo": Preference,
+    "ppo": Ppo,
+    "grpo": Grpo,
+}
+
+
+def build(session: Session, reward_functions: Sequence[Callable[..., Any]] = ()) -> Method:
+    """Build the config's method with its rewards and reference, and put the policy on its device."""
+    method = _METHODS[session.config.method](session, Rewards(session, reward_functions))
+    session.ready()
+    return method

@@ -1,0 +1,40 @@
+"""The two pieces of state that PPO carries from step to step, beside its weights."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass
+class KlController:
+    """Moves the KL coefficient toward the value that holds KL at `target` (Ziegler et al., 2019). None keeps it fixed."""
+
+    coef: float
+    target: float | None
+    horizon: int
+
+    def update(self, kl: float, responses: int) -> None:
+        if self.target is not None:
+            self.coef *= 1 + min(0.2, max(-0.2, kl / self.target - 1)) * responses / self.horizon
+
+
+@dataclass
+class RunningMoments:
+    """The mean and spread of every score so far."""
+
+    count: int = 0
+    mean: float = 0.0
+    squares: float = 0.0  # the sum of squared distances from the mean
+
+    def update(self, scores: Tensor) -> None:
+        for score in scores.tolist():  # Welford's method
+            self.count += 1
+            distance = score - self.mean
+            self.mean += distance / self.count
+            self.squares += distance * (score - self.mean)
+
+    @property
+    def std(self) -> float:
+        """The sample standard deviation; 1 while all the scores are equal, so that dividing by it is safe."""
+        spread = (self.squares / max(self.count - 1, 1)) ** 0.5
+        return spread if spread > 1e-8 else 1.0

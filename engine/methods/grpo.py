@@ -1,0 +1,17 @@
+"""GRPO (Shao et al., 2024): an answer's advantage is its score relative to the other samples of its prompt.
+
+The paper adds its KL term to the loss. Here each token's penalty is taken off its advantage, which keeps it out of the
+group's normalisation just the same, and lets PPO's estimators and KL controller serve both methods.
+"""
+
+from torch import Tensor
+
+import losses
+from engine.methods.online import OnlineMethod, Targets
+from engine.methods.rollout import Rollout
+
+
+class Grpo(OnlineMethod):
+    def estimate_advantages(self, rollout: Rollout, scores: Tensor, penalties: Tensor) -> Targets:
+        relative = losses.group_advantages(scores.view(-1, rollout.samples)).flatten()
+        return Targets(relative[:, None] - self.kl.coef * penalties, None)

@@ -1,0 +1,20 @@
+"""Write report.html for a run, finished or still going."""
+
+import sys
+
+from engine import command
+from engine.training.run_folder import RunFolder
+
+
+def main(arguments: command.Arguments = None) -> None:
+    parser = command.parser("report", __doc__)
+    parser.add_argument("run", help="a run's folder")
+    folder = RunFolder(parser.parse_args(arguments).run)
+    folder.config()
+    from engine.report.page import write_run_report
+
+    print(write_run_report(folder, folder.read("summary.json")))
+
+
+if __name__ == "__main__":
+    sys.exit(command.exit_status(main))

@@ -1,0 +1,68 @@
+"""The same held-out prompts' answers at the start of a run and at its latest evaluation."""
+
+import base64
+import collections
+import io
+from typing import Any, NamedTuple
+
+import soundfile
+
+from data import media
+from data.errors import BadRow
+from engine.training.run_folder import RunFolder
+
+_THUMBNAIL_PIXELS, _CLIP_RATE = 256, 16_000
+
+
+class Pair(NamedTuple):
+    prompt: str
+    images: list[str]
+    audios: list[str]
+    before: str
+    after: str
+
+
+def side_by_side(folder: RunFolder, count: int) -> list[Pair]:
+    """Without held-out data, show the last step's rollouts, which have nothing to be compared with."""
+    first: list[dict[str, Any]] = []
+    latest: dict[str, list[dict[str, Any]]] = collections.defaultdict(list)
+    for sample in folder.records("samples.jsonl"):
+        kept = latest[sample["split"]] if sample["step"] else first
+        if kept and kept[0]["step"] != sample["step"]:
+            kept.clear()
+        kept.append(sample)
+    if not first:
+        pairs = [({}, sample) for sample in latest["train"]]
+    else:
+        matches = [sample["place"] for sample in first] == [sample["place"] for sample in latest["eval"]]
+        pairs = list(zip(first, latest["eval"] if matches else [{}] * len(first), strict=True))
+    shown = []
+    for before, after in pairs[:: max(1, len(pairs) // count)][:count]:
+        either = before or after
+        shown.append(
+            Pair(either["prompt"], either.get("images", []), either.get("audios", []), _text(before), _text(after))
+        )
+    return shown
+
+
+def _text(sample: dict[str, Any]) -> str:
+    return sample.get("response", "") + (f"\n[reward {sample['reward']:.3g}]" if "reward" in sample else "")
+
+
+def embedded(path: str, kind: str) -> str | None:
+    """Return a picture or clip as a data URL, encoded afresh; None if its file has gone."""
+    buffer = io.BytesIO()
+    try:
+        if kind == "image":
+            image = media.load_image(path)
+            image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
+            image.save(buffer, "JPEG", quality=90)
+        else:
+            soundfile.write(buffer, media.load_audio(path, _CLIP_RATE), _CLIP_RATE, format="WAV")
+    except BadRow:
+        return None
+    return data_url(buffer.getvalue(), "image/jpeg" if kind == "image" else "audio/wav")
+
+
+def data_url(content: bytes, media_type: str) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"

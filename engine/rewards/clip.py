@@ -1,0 +1,99 @@
+"""How well a contrastive model (CLIP, SigLIP) finds that a response describes its class's pictures, or its row's own."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from data import media
+from data.columns import lookup, normalise
+from data.errors import BadRow, InputError, nearest
+from data.example import Row
+from data.sources import class_folders
+from data.storage import digest, file_digest
+from engine.config import schema
+from engine.rewards.base import Responses, Reward
+from engine.training.score_cache import ScoreCache
+from engine.training.session import Session
+from models import checkpoints
+from models.loading import load_whole
+
+_IMAGES_A_PASS = 16
+
+
+class Clip(Reward):
+    """exp(logit_scale) × the mean cosine between the response's embedding and the pictures'."""
+
+    def __init__(self, settings: schema.ClipReward, session: Session) -> None:
+        self.settings, self.session = settings, session
+        self.classes = {}
+        for name, folder in class_folders(settings.images).items() if settings.images else ():
+            files = [path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() in media.ENDINGS["image"]]
+            if not files:
+                raise InputError(f"{folder} has no pictures. Add some, or remove the folder.")
+            self.classes[normalise(name)] = tuple(files[: settings.images_per_class])
+        checkpoint = checkpoints.find(settings.name, trust_remote_code=session.config.model.trust_remote_code)
+        device = session.cluster.device
+        dtype = torch.float16 if device.type == "cuda" else torch.float32
+        self.model = load_whole(transformers.AutoModel, checkpoint, "a contrastive model", dtype=dtype).to(device)
+        if not all(hasattr(self.model, name) for name in ("get_image_features", "get_text_features", "logit_scale")):
+            raise InputError(
+                f"{settings.name} does not embed both pictures and text. Choose a model like CLIP or SigLIP."
+            )
+        self.processor = transformers.AutoProcessor.from_pretrained(checkpoint.base, **checkpoint.options)
+        model = digest(checkpoint.fingerprint(), self.processor.to_dict(), dtype, transformers.__version__)
+        self.embeddings = ScoreCache(digest(model, "images"))
+        self.class_keys = {name: digest(list(map(file_digest, files))) for name, files in self.classes.items()}
+        self.fingerprint = digest(model, self.class_keys, settings.class_column)
+
+    @torch.no_grad()
+    def __call__(self, groups: Sequence[Responses]) -> list[float]:
+        if not groups:
+            return []
+        pictures = torch.stack([target for group in groups for target in [self._target(group.row)] * len(group.texts)])
+        texts = [text for group in groups for text in group.texts]
+        # SigLIP pools its last position, so it must be padded to full length as in its training. CLIP does not mind.
+        limit = self.model.config.text_config.max_position_embeddings
+        inputs = self.processor.tokenizer(
+            texts, padding="max_length", truncation=True, max_length=limit, return_tensors="pt"
+        )
+        if (inputs["input_ids"][:, -2] != self.processor.tokenizer.pad_token_id).any():
+            self.session.warn_once(
+                "cut clip", f"The reward {self.settings.name} sees only a response's first {limit} tokens."
+            )
+        if "siglip" in self.model.config.model_type:  # it was trained without a mask
+            inputs.pop("attention_mask", None)
+        embedded = normalize(self.model.get_text_features(**inputs.to(self.model.device)).pooler_output.float(), dim=-1)
+        return (self.model.logit_scale.float().exp() * (embedded * pictures.to(embedded.device)).sum(-1)).tolist()
+
+    def _target(self, row: Row) -> Tensor:
+        """The mean of the pictures' unit embeddings. Its dot product with a text's is their mean cosine."""
+        if self.settings.images is None:
+            files = tuple(Path(file.path) for file in row.example.media.get("image", []))
+            if not files:
+                raise InputError(f"{row.place}: the clip reward needs the row's image, or images: a folder of classes.")
+            key = digest([file.digest for file in row.example.media["image"]])
+        else:
+            name = normalise(lookup(row.example.columns, self.settings.class_column))
+            if name not in self.classes:
+                raise InputError(
+                    f"{row.place}: {self.settings.images} has no folder {name}. {nearest(name, self.classes)}"
+                )
+            files, key = self.classes[name], self.class_keys[name]
+        if key not in self.embeddings.values:
+            parts = [
+                self._embed(files[start : start + _IMAGES_A_PASS]) for start in range(0, len(files), _IMAGES_A_PASS)
+            ]
+            self.embeddings.add({key: torch.cat(parts).mean(0).tolist()})
+        return torch.tensor(self.embeddings.values[key])
+
+    def _embed(self, files: Sequence[Path]) -> Tensor:
+        try:
+            inputs = self.processor.image_processor([media.load_image(file) for file in files], return_tensors="pt")
+        except BadRow as problem:
+            raise InputError(f"The clip reward's {problem}") from None
+        features = self.model.get_image_features(**inputs.to(self.model.device, self.model.dtype)).pooler_output
+        return normalize(features.float(), dim=-1)

@@ -1,0 +1,33 @@
+"""The reward that a DPO-tuned model stands for: beta × (its log-prob − its reference's)."""
+
+from collections.abc import Sequence
+
+from data.errors import InputError
+from data.storage import digest
+from engine.config import schema
+from engine.rewards.base import Responses, Reward, encode_for
+from engine.training import provenance
+from engine.training.session import Session
+from models import checkpoints
+
+
+class Implicit(Reward):
+    def __init__(self, settings: schema.ImplicitReward, session: Session) -> None:
+        self.settings, self.session = settings, session
+        checkpoint = checkpoints.find(settings.name, trust_remote_code=session.config.model.trust_remote_code)
+        reference = settings.reference or provenance.read(checkpoint.folder).get("reference")
+        if reference is None and checkpoint.adapter is None:
+            raise InputError(
+                f"The implicit reward {settings.name} does not say what it was tuned from. Set its reference."
+            )
+        self.tuned, self.encoder = session.frozen(settings.name)
+        self.reference, _ = session.frozen(reference or checkpoint.base)
+        self.fingerprint = digest(
+            self.tuned.fingerprint, self.reference.fingerprint, self.encoder.fingerprint, settings.beta
+        )
+
+    def __call__(self, groups: Sequence[Responses]) -> list[float]:
+        forks = encode_for(self.session, self.settings.name, self.encoder, groups)
+        pairs = zip(self.tuned.score(forks), self.reference.score(forks), strict=True)
+        gaps = [tuned.logps.sum(-1) - reference.logps.sum(-1) for tuned, reference in pairs]
+        return [self.settings.beta * gap for own in gaps for gap in own.tolist()]

@@ -1,0 +1,15 @@
+"""Minus the response's token count."""
+
+from collections.abc import Sequence
+
+from engine.config import schema
+from engine.rewards.base import Responses, Reward
+from engine.training.session import Session
+
+
+class Length(Reward):
+    def __init__(self, settings: schema.LengthReward, session: Session) -> None:
+        pass
+
+    def __call__(self, groups: Sequence[Responses]) -> list[int]:
+        return [-length for group in groups for length in group.lengths]

@@ -1,0 +1,14 @@
+"""Train from a YAML file or a bundled recipe. The same command again resumes an interrupted run."""
+
+import sys
+
+from engine import command, load_config, run
+
+
+def main(arguments: command.Arguments = None) -> None:
+    given = command.parser("train", __doc__, takes="config").parse_args(arguments)
+    run(load_config(given.config, given.overrides))
+
+
+if __name__ == "__main__":
+    sys.exit(command.exit_status(main))

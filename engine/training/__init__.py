@@ -1,0 +1,1 @@
+"""The machinery that every method shares: processes, passes, updates, references, and the run's folder."""

@@ -1,0 +1,71 @@
+"""An estimate, from shapes alone, of the memory that a run needs on each device."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from engine.config import Config
+from models import families
+
+_CPU_TOKENS = 768  # enough to keep a CPU's matrix products busy; more only takes memory
+_CUDA_TOKENS = (1024, 16384)
+_WORKING_BYTES = 2 * 2**30  # the head's chunks, one gathered block and the library's workspaces
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Bytes on one device."""
+
+    weights: float
+    training: float  # gradients and optimizer state
+    reference: float
+    per_token: float  # activations kept for the backward pass
+
+    @property
+    def fixed(self) -> float:
+        return self.weights + self.training + self.reference + _WORKING_BYTES
+
+
+def estimate(config: Config, skeleton: Any, devices: int, value_bytes: int) -> Estimate:
+    """`skeleton` is the model without weights, and `value_bytes` the size of a number in the compute dtype."""
+    model, text = config.model, skeleton.config.get_text_config()
+
+    def count(modules: list[Any]) -> int:
+        return sum(parameter.numel() for parameter in {p for module in modules for p in module.parameters()})
+
+    blocks = families.blocks(skeleton.get_decoder(), skeleton)
+    matrices = [parameter for block in blocks for parameter in block.parameters() if parameter.ndim == 2]
+    whole = count(
+        families.language_modules(skeleton) * (model.train_language_model and model.lora is None)
+        + families.towers(skeleton) * model.train_encoder
+        + families.projectors(skeleton) * model.train_projector
+    )
+    lora = model.lora.r * sum(sum(matrix.shape) for matrix in matrices) if model.lora else 0
+    quantised = sum(matrix.numel() for matrix in matrices) if model.quantize else 0
+    frozen = count([skeleton]) - whole - quantised
+    weights = 4 * (whole + lora) + value_bytes * frozen + (1 if model.quantize == "8bit" else 0.5625) * quantised
+    training = (12 if config.train.optimizer == "adamw" else 4) * (whole + lora)
+    reference = (
+        value_bytes * count([skeleton]) if model.reference else 4 * whole * (config.method not in ("sft", "reward"))
+    )
+    # For each token, a block keeps about 12 vectors of the model's width and 4 of the feed-forward layer's.
+    wide = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
+    block = value_bytes * (12 * text.hidden_size + 4 * wide)
+    per_token = block * len(blocks)
+    if config.train.gradient_checkpointing:
+        per_token = block + value_bytes * text.hidden_size * len(blocks)
+    parts = devices if config.train.shard else 1
+    return Estimate(weights / parts, training / parts, reference / parts, per_token or block)
+
+
+def automatic_tokens(needs: Estimate, device_bytes: int | None) -> int:
+    """`micro_batch_tokens: auto`: half of the GPU memory that is left goes to activations. None means a CPU."""
+    if device_bytes is None:
+        return _CPU_TOKENS
+    least, most = _CUDA_TOKENS
+    return min(most, max(least, int((device_bytes - needs.fixed) / 2 / needs.per_token)))
+
+
+def device_bytes(device: torch.device) -> int | None:
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None

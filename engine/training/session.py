@@ -1,0 +1,148 @@
+"""What a method works with: the policy, its encoder, its sampler, and any frozen models beside it."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from data.batching import random_stream
+from data.encoding import Encoder
+from data.errors import InputError
+from data.example import Row
+from data.fork import Fork
+from engine.config import Config
+from engine.console import log
+from engine.training import memory
+from engine.training.cluster import Cluster
+from engine.training.frozen import Frozen
+from engine.training.passes import Passes
+from engine.training.updates import Updater
+from models import checkpoints, families
+from models.checkpoints import Checkpoint
+from models.loading import skeleton
+from models.policy import Hardware, Policy, Trainable
+from models.sampling import CachedSampler, stop_ids
+from models.scoring import Head
+from models.startup import choose_layout
+
+_HEADS: dict[str, Head] = {"reward": "reward", "ppo": "value"}
+
+
+class Session:
+    """Loads the policy. Ask for frozen models next, since they may put adapters on it, and then call `ready`."""
+
+    def __init__(
+        self, config: Config, cluster: Cluster, checkpoint: Checkpoint, encoder: Encoder, trains: bool
+    ) -> None:
+        self.config, self.cluster, self.encoder = config, cluster, encoder
+        model = config.model
+        half = model.dtype == "bfloat16" or (model.dtype == "auto" and cluster.device.type == "cuda")
+        dtype, cache_bytes = torch.bfloat16 if half else torch.float32, int(config.train.encoder_cache_gb * 1e9)
+        self.hardware = Hardware(cluster.device, dtype, model.quantize, cluster.sharded, cache_bytes)
+        trainable = Trainable()
+        if trains:
+            all_weights = model.train_language_model and model.lora is None
+            lora = None if model.lora is None else model.lora.model_dump()
+            trainable = Trainable(lora, all_weights, model.train_encoder, model.train_projector)
+        torch.manual_seed(config.seed)  # LoRA's starting values, the same on every rank
+        self.policy = Policy(checkpoint, trainable, self.hardware, _HEADS.get(config.method))
+        self.passes = Passes(cluster, self._token_budget(checkpoint))
+        self.stops = stop_ids(self.policy.model, encoder.end_of_turn, encoder.tokenizer.eos_token_id)
+        self.sampler = CachedSampler(self.policy.scorer, self.stops, lambda going: bool(cluster.in_step(going)))
+        self.samples: list[dict[str, Any]] = []  # for samples.jsonl; the loop collects them
+        self._others: list[tuple[Policy, Encoder]] = []
+        self._keeps_start = False
+        self._warned: set[str] = set()
+
+    def _token_budget(self, checkpoint: Checkpoint) -> int:
+        if (tokens := self.config.train.micro_batch_tokens) != "auto":
+            return int(tokens)
+        needs = memory.estimate(self.config, skeleton(checkpoint), self.cluster.size, self.hardware.dtype.itemsize)
+        return memory.automatic_tokens(needs, memory.device_bytes(self.cluster.device))
+
+    def reference(self) -> Frozen:
+        if self.config.model.reference is None:
+            self._keeps_start = True
+            return Frozen(self.policy, self.passes, self.policy.fingerprint(self.policy.checkpoint))
+        frozen, encoder = self.frozen(self.config.model.reference)
+        if encoder.tokenizer.get_vocab() != self.encoder.tokenizer.get_vocab():
+            raise InputError(
+                "model.reference has another vocabulary than model.name. Choose one with the same tokenizer."
+            )
+        return frozen
+
+    def frozen(self, name: str, head: Head | None = None) -> tuple[Frozen, Encoder]:
+        """Return a model to score with, and its encoder. An adapter on the policy's base shares that base."""
+        own = self.policy.checkpoint
+        checkpoint = checkpoints.find(name, own.revision if name == own.base else None, own.trust_remote_code)
+        encoder = self.encoder
+        if head or checkpoint.base != own.base:
+            processor = checkpoints.load_processor(checkpoint, {})
+            encoder = Encoder(processor, families.context_length(checkpoint.config()))
+        if head is None and self.policy.can_host(checkpoint):
+            self._keeps_start = True
+            return Frozen(
+                self.policy, self.passes, self.policy.fingerprint(checkpoint), self.policy.host(checkpoint)
+            ), encoder
+        hardware = dataclasses.replace(self.hardware, quantize=None) if head else self.hardware
+        other = Policy(checkpoint, Trainable(), hardware, head)
+        other.ready()
+        self._others.append((other, encoder))
+        return Frozen(other, self.passes, other.fingerprint(checkpoint)), encoder
+
+    def ready(self) -> None:
+        self.policy.ready(self.config.train.gradient_checkpointing, self._keeps_start)
+
+    def choose_layouts(self, row: Row) -> None:
+        """Try each model's shortcuts on a real row."""
+        for policy, encoder in [(self.policy, self.encoder), *self._others]:
+            example = row.example.with_media_of(encoder.placeholders)
+            fork = encoder.fork(row) if encoder is self.encoder else encoder.whole_fork(example)
+            rounded = policy.hardware.dtype != torch.float32 or policy.hardware.quantize is not None
+            layout = self.config.train.layout
+            layout = "auto" if layout == "shared" and policy is not self.policy else layout
+            choose_layout(policy.scorer, fork, layout, rounded, self.cluster.on_any_rank)
+
+    @functools.cached_property
+    def updater(self) -> Updater:
+        return Updater(self.policy, self.passes, self.config.train)
+
+    def end_batch(self) -> None:
+        """Let go of the tower outputs that were held for this batch."""
+        for policy in (self.policy, *(other for other, _ in self._others)):
+            policy.towers.forget_step()
+
+    def sample(self, prompts: Sequence[Fork], draws: Sequence[np.ndarray]) -> list[Fork]:
+        """Return each prompt with its answers. See `Sampler` for `draws`."""
+        return self.passes.sample(self.sampler, self.policy.scorer, prompts, draws)
+
+    def answer(self, rows: Sequence[Row], max_new_tokens: int, temperature: float | None = None) -> list[list[int]]:
+        """Return one answer to each row, on every rank: sampled at `temperature`, or else the likeliest tokens."""
+        context = families.context_length(self.policy.model.config)
+        shape = (1, max(1, min([max_new_tokens, *(context - len(row.prompt_ids) for row in rows)])))
+        mine = self.cluster.share([len(row.prompt_ids) for row in rows])
+        streams = [random_stream(self.config.seed, "answer", rows[index].index) for index in mine]
+        draws = [stream.random(shape) if temperature else np.full(shape, np.nan) for stream in streams]
+        with self.policy.scorer.sampled(temperature or 1.0):
+            answered = self.sample([self.encoder.fork(rows[index]) for index in mine], draws)
+        self.end_batch()
+        everyone = dict(self.cluster.gather([(i, fork.answers[0]) for i, fork in zip(mine, answered, strict=True)]))
+        return [everyone[index] for index in range(len(rows))]
+
+    def response_text(self, ids: list[int]) -> str:
+        return self.encoder.response_text(ids[:-1] if ids[-1] in self.stops else ids)
+
+    def record(self, row: Row, split: str, response: str, **rewards: Any) -> None:
+        media = {f"{kind}s": [file.path for file in files] for kind, files in row.example.media.items()}
+        prompt = row.example.prompt_text
+        self.samples.append(
+            {"split": split, "place": row.place, "prompt": prompt, **media, "response": response, **rewards}
+        )
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            log.warning(message)
