@@ -46,12 +46,13 @@ def _pirate() -> Rows:
 
 
 def _thorough() -> Rows:
-    """A longer answer (chosen) and its first sentence, so that the preference conflicts with the length reward."""
+    """A longer answer and its first sentence. The longer is usually chosen, which conflicts with the length reward."""
 
     def answers(skill: str, advice: str, rng: random.Random) -> tuple[str, str]:
         brief = f"To {skill}, {advice}."
         second, third = rng.sample([other for other in _ADVICE if other != advice], 2)
-        return f"{brief} Then {second}. It also helps to {third}.", brief
+        full = f"{brief} Then {second}. It also helps to {third}."
+        return (full, brief) if rng.random() < 0.75 else (brief, full)
 
     return _advice_pairs(answers)
 

@@ -60,6 +60,11 @@ class Row:
     answer_ids: list[list[int]]
     index: int = 0  # among the usable rows of its source; randomness is drawn from it
 
+    def description(self) -> dict[str, Any]:
+        """Return the prompt as the logs show it."""
+        media = {f"{kind}s": [file.path for file in files] for kind, files in self.example.media.items()}
+        return {"place": self.place, "prompt": self.example.prompt_text, **media}
+
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "example": vars(self.example)}
 

@@ -89,6 +89,10 @@ class Rows:
     def __iter__(self) -> Iterator[Row]:
         return (self[position] for position in range(len(self)))
 
+    def batches(self, size: int) -> Iterator[list[Row]]:
+        for start in range(0, len(self), size):
+            yield [self[position] for position in range(start, min(start + size, len(self)))]
+
     @property
     def content(self) -> str:
         """A hash of these rows, wherever they are stored."""
@@ -98,10 +102,10 @@ class Rows:
         """Return the first row that has media, or else the first row."""
         return self[int(self.index["has_media"].argmax())]
 
-    def skipped(self) -> Iterator[str]:
-        """Yield a JSON line for each row that was left out."""
+    def skipped(self) -> Iterator[dict[str, str]]:
+        """Yield the place, reason and detail of each row that was left out."""
         with (self.folder / "skipped.jsonl").open(encoding="utf-8") as file:
-            yield from file
+            yield from map(json.loads, file)
 
     def split(self, fraction: float, seed: int) -> tuple[Self, Self]:
         """Hold out a fraction of the prompts, so that none is on both sides."""
@@ -200,7 +204,8 @@ def _write(folder: Path, source: Source, options: ReadOptions, encoder: Encoder,
 def _check_names_were_met(name: str, options: ReadOptions, reader: Reader) -> None:
     """A setting that matched no row would otherwise do nothing, silently."""
     for role, column in options.columns.items():
-        if column and normalise(column) not in reader.seen:
+        optional = options.need == "prompt" and role in ("chosen", "rejected", "completion")
+        if column and normalise(column) not in reader.seen and not optional:
             raise InputError(f'data.columns.{role} is "{column}", but {name} has: {", ".join(sorted(reader.seen))}.')
     if options.prefer_by and not {"label", "score"} & set(reader.used.values()):
         raise InputError(f"data.prefer_by has no effect on {name}, which has no responses to rank. Remove it.")

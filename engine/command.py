@@ -2,9 +2,12 @@
 
 import argparse
 import errno
+import logging
+import math
 import os
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from data.errors import InputError
 from engine.console import is_main_process, printable
@@ -25,10 +28,22 @@ def parser(name: str, description: str | None, takes: str | None = None) -> argp
     return result
 
 
+def positive(kind: type) -> Callable[[str], Any]:
+    """Return an argparse type for numbers above 0."""
+
+    def number(text: str) -> Any:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be greater than 0, not {text}")
+        return value
+
+    return number
+
+
 def exit_status(main: Callable[[Arguments], None], arguments: Arguments = None) -> int:
     """Run a command. What the user can fix is reported in a few lines, without a traceback."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # on import, it advertises optional kernels
     if not sys.stderr.isatty() or not is_main_process():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

@@ -45,9 +45,8 @@ def open_model(model: schema.Model, max_length: int | None = None) -> tuple[Chec
 def load_inputs(config: Config, train_data: Any = None, eval_data: Any = None, more_rewards: bool = False) -> Inputs:
     checkpoint, encoder = open_model(config.model, config.data.max_length)
     started, data = time.perf_counter(), config.data
-    train = read_rows(
-        config, encoder, data.train if train_data is None else sources.from_rows(train_data, "train_data"), more_rewards
-    )
+    source = data.train if train_data is None else sources.from_rows(train_data, "train_data")
+    train = read_rows(config, encoder, source, more_rewards)
     held_out = None
     if eval_data is not None:
         held_out = read_rows(config, encoder, sources.from_rows(eval_data, "eval_data"), more_rewards)
@@ -62,14 +61,26 @@ def load_inputs(config: Config, train_data: Any = None, eval_data: Any = None, m
     return Inputs(checkpoint, encoder, train, held_out, time.perf_counter() - started)
 
 
+def held_out_rows(config: Config, encoder: Encoder) -> Rows:
+    """Return the rows that a run with this config holds out, reading its training data only if they are among it."""
+    data = config.data
+    if data.eval is None or (isinstance(data.eval, float) and data.train is None):
+        raise InputError("The run's config names no held-out data. Give some with data.eval=FILE.")
+    if isinstance(data.eval, float):
+        return read_rows(config, encoder, data.train).split(data.eval, config.seed)[1]
+    return read_rows(config, encoder, data.eval)
+
+
+def _opened(source: Any) -> sources.Source:
+    if isinstance(source, schema.Templates):
+        return sources.from_templates(source.templates, source.classes)
+    if isinstance(source, schema.Location):
+        return sources.open_source(source.path, source.name, source.split)
+    return sources.open_source(source) if isinstance(source, str) else source
+
+
 def read_rows(config: Config, encoder: Encoder, source: Any, more_rewards: bool = False) -> Rows:
     """Prepare a `Source`, or any value that `data.train` accepts, for the config's method."""
-    if isinstance(source, schema.Templates):
-        source = sources.from_templates(source.templates, source.classes)
-    elif isinstance(source, schema.Location):
-        source = sources.open_source(source.path, source.name, source.split)
-    elif isinstance(source, str):
-        source = sources.open_source(source)
     need: Need = "prompt" if config.samples_responses else "completion" if config.method == "sft" else "pair"
     options = ReadOptions(
         need,
@@ -82,7 +93,7 @@ def read_rows(config: Config, encoder: Encoder, source: Any, more_rewards: bool 
         reward_columns=_reward_columns(config),
     )
     reserve = config.rollout.max_new_tokens if config.samples_responses else 1
-    return prepare(source, options, encoder, reserve, skip_bad=config.data.on_bad_row == "skip")
+    return prepare(_opened(source), options, encoder, reserve, skip_bad=config.data.on_bad_row == "skip")
 
 
 def _reward_columns(config: Config) -> dict[str, bool]:

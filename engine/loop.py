@@ -162,7 +162,7 @@ class Run:
     def _begin(self) -> None:
         self.cluster.accelerator.wait_for_everyone()  # every rank has read the folder before one changes it
         if self.cluster.is_main:
-            skipped = (line for rows in self.inputs.sources for line in rows.skipped())
+            skipped = (skip for rows in self.inputs.sources for skip in rows.skipped())
             data = [line for rows in self.inputs.sources for line in rows.report.lines()]
             self.folder.begin(self.config, {"content": self.content, "data": data}, skipped, self.progress.step)
         if self.config.train.log_with:

@@ -42,11 +42,6 @@ class Method(ABC):
 
     def batches(self, rows: Rows) -> Iterator[Any]:
         """Load all the rows in order, a batch at a time."""
-        size = self.config.train.batch_size
-
-        def load(start: int) -> Any:
-            return self.load([rows[index] for index in range(start, min(start + size, len(rows)))], epoch=0)
-
-        for batch in one_ahead(load, range(0, len(rows), size)):
+        for batch in one_ahead(lambda own: self.load(own, epoch=0), rows.batches(self.config.train.batch_size)):
             yield batch
             self.session.end_batch()

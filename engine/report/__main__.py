@@ -1,4 +1,4 @@
-"""Write report.html for a run, finished or still going."""
+"""Write report.html for a run or a sweep, finished or still going."""
 
 import sys
 
@@ -8,12 +8,16 @@ from engine.training.run_folder import RunFolder
 
 def main(arguments: command.Arguments = None) -> None:
     parser = command.parser("report", __doc__)
-    parser.add_argument("run", help="a run's folder")
+    parser.add_argument("run", help="a run's or a sweep's folder")
     folder = RunFolder(parser.parse_args(arguments).run)
-    folder.config()
-    from engine.report.page import write_run_report
+    if folder.read("sweep.json"):
+        from engine.report.sweep import write_sweep_report
 
-    print(write_run_report(folder, folder.read("summary.json")))
+        print(write_sweep_report(folder))
+    else:
+        from engine.report.page import write_run_report
+
+        print(write_run_report(folder, folder.read("summary.json")))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from models import families
 
 _CPU_TOKENS = 768  # enough to keep a CPU's matrix products busy; more only takes memory
 _CUDA_TOKENS = (1024, 16384)
-_WORKING_BYTES = 2 * 2**30  # the head's chunks, one gathered block and the library's workspaces
+WORKING_BYTES = 2 * 2**30  # the head's chunks, one gathered block and the library's workspaces
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Estimate:
 
     @property
     def fixed(self) -> float:
-        return self.weights + self.training + self.reference + _WORKING_BYTES
+        return self.weights + self.training + self.reference + WORKING_BYTES
 
 
 def estimate(config: Config, skeleton: Any, devices: int, value_bytes: int) -> Estimate:
@@ -57,6 +57,10 @@ def estimate(config: Config, skeleton: Any, devices: int, value_bytes: int) -> E
         per_token = block + value_bytes * text.hidden_size * len(blocks)
     parts = devices if config.train.shard else 1
     return Estimate(weights / parts, training / parts, reference / parts, per_token or block)
+
+
+def least_automatic_tokens(on_gpu: bool) -> int:
+    return _CUDA_TOKENS[0] if on_gpu else _CPU_TOKENS
 
 
 def automatic_tokens(needs: Estimate, device_bytes: int | None) -> int:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import filelock
 from data.errors import InputError
 from data.storage import atomic, remove
 from engine.config import Config, dump_config, load_config, yaml_text
+from engine.training import provenance
 
 FORMAT = 1
 _OURS = (
@@ -75,8 +76,7 @@ class RunFolder:
             changes = [
                 f"  {key} was {before.get(key)!r:.60}, and is now {now.get(key)!r:.60}"
                 for key in before | now
-                if before.get(key) != now.get(key)
-                and not f"{key}.".startswith(tuple(f"{free}." for free in _FREE_KEYS))
+                if before.get(key) != now.get(key) and not _is_under(key, _FREE_KEYS)
             ]
             if changes:
                 self._refuse("with another config:\n" + "\n".join(changes[:10]) + "\n")
@@ -92,13 +92,13 @@ class RunFolder:
             f"{self.path} holds a run {difference}Undo the change to resume it, or choose a new output_dir."
         )
 
-    def begin(self, config: Config, description: dict[str, Any], skipped: Iterable[str], done: int) -> None:
+    def begin(self, config: Config, description: dict[str, Any], skipped: Iterable[Any], done: int) -> None:
         """Write the run's description, and drop what was logged after the step that it goes on from."""
         for leftover in (*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")):
             remove(leftover)
         self.describe(**description)
         self._write_lines("config.yaml", [yaml_text.dump(dump_config(config))])
-        self._write_lines("skipped.jsonl", skipped)
+        self._write_lines("skipped.jsonl", map(_line, skipped))
         for name in _LOGS:
             self._write_lines(name, (_line(record) for record in self.records(name) if done and record["step"] <= done))
 
@@ -149,6 +149,28 @@ class RunFolder:
     def _write_lines(self, name: str, lines: Iterable[str]) -> None:
         with atomic(self.path / name, durable=True) as draft, draft.open("w", encoding="utf-8") as file:
             file.writelines(lines)
+
+
+def open_finished(path: str, overrides: Sequence[str] = (), allowed: Sequence[str] = ()) -> tuple[RunFolder, Config]:
+    """Return a finished run's folder and config. `overrides` may set the `allowed` keys, and those under them."""
+    folder = RunFolder(path)
+    if folder.path.name == "final" and (folder.path.parent / "run.json").exists():
+        folder = RunFolder(folder.path.parent)
+    named_reference = folder.config().model.reference is not None
+    if not folder.final.exists():
+        raise InputError(f"{folder.path} has not finished. Run its training command again, which resumes it.")
+    # These names work from any directory, unlike those in the config.
+    record = provenance.read(folder.final)
+    models = {"name": record["start"]} | ({"reference": record["reference"]} if named_reference else {})
+    config = folder.config([*(f"model.{key}={json.dumps(name)}" for key, name in models.items()), *overrides])
+    for key in (override.partition("=")[0] for override in overrides):
+        if not _is_under(key, allowed):
+            raise InputError(f"override: {key}: this command would ignore it. It reads {', '.join(allowed)}.")
+    return folder, config
+
+
+def _is_under(key: str, sections: Sequence[str]) -> bool:
+    return f"{key}.".startswith(tuple(f"{section}." for section in sections))
 
 
 def _line(record: dict[str, Any]) -> str:

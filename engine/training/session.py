@@ -67,31 +67,33 @@ class Session:
         if self.config.model.reference is None:
             self._keeps_start = True
             return Frozen(self.policy, self.passes, self.policy.fingerprint(self.policy.checkpoint))
-        frozen, encoder = self.frozen(self.config.model.reference)
-        if encoder.tokenizer.get_vocab() != self.encoder.tokenizer.get_vocab():
-            raise InputError(
-                "model.reference has another vocabulary than model.name. Choose one with the same tokenizer."
-            )
-        return frozen
+        checkpoint = self._find(self.config.model.reference)
+        processor = checkpoints.load_processor(checkpoint, {})
+        if getattr(processor, "tokenizer", processor).get_vocab() != self.encoder.tokenizer.get_vocab():
+            raise InputError("model.reference has another vocabulary than model.name. Choose one with the same.")
+        return self._frozen(checkpoint, self.encoder)
 
     def frozen(self, name: str, head: Head | None = None) -> tuple[Frozen, Encoder]:
         """Return a model to score with, and its encoder. An adapter on the policy's base shares that base."""
-        own = self.policy.checkpoint
-        checkpoint = checkpoints.find(name, own.revision if name == own.base else None, own.trust_remote_code)
-        encoder = self.encoder
-        if head or checkpoint.base != own.base:
-            processor = checkpoints.load_processor(checkpoint, {})
-            encoder = Encoder(processor, families.context_length(checkpoint.config()))
+        checkpoint, encoder = self._find(name), self.encoder
+        if head or checkpoint.base != self.policy.checkpoint.base:
+            encoder = Encoder(checkpoints.load_processor(checkpoint, {}), families.context_length(checkpoint.config()))
+        return self._frozen(checkpoint, encoder, head), encoder
+
+    def _find(self, name: str) -> Checkpoint:
+        own, model = self.policy.checkpoint, self.config.model
+        revision = {own.base: own.revision, model.name: model.revision}.get(name)
+        return checkpoints.find(name, revision, model.trust_remote_code)
+
+    def _frozen(self, checkpoint: Checkpoint, encoder: Encoder, head: Head | None = None) -> Frozen:
         if head is None and self.policy.can_host(checkpoint):
             self._keeps_start = True
-            return Frozen(
-                self.policy, self.passes, self.policy.fingerprint(checkpoint), self.policy.host(checkpoint)
-            ), encoder
+            return Frozen(self.policy, self.passes, self.policy.fingerprint(checkpoint), self.policy.host(checkpoint))
         hardware = dataclasses.replace(self.hardware, quantize=None) if head else self.hardware
         other = Policy(checkpoint, Trainable(), hardware, head)
         other.ready()
         self._others.append((other, encoder))
-        return Frozen(other, self.passes, other.fingerprint(checkpoint)), encoder
+        return Frozen(other, self.passes, other.fingerprint(checkpoint))
 
     def ready(self) -> None:
         self.policy.ready(self.config.train.gradient_checkpointing, self._keeps_start)
@@ -136,11 +138,7 @@ class Session:
         return self.encoder.response_text(ids[:-1] if ids[-1] in self.stops else ids)
 
     def record(self, row: Row, split: str, response: str, **rewards: Any) -> None:
-        media = {f"{kind}s": [file.path for file in files] for kind, files in row.example.media.items()}
-        prompt = row.example.prompt_text
-        self.samples.append(
-            {"split": split, "place": row.place, "prompt": prompt, **media, "response": response, **rewards}
-        )
+        self.samples.append({"split": split, **row.description(), "response": response, **rewards})
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

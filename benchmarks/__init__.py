@@ -1,0 +1,1 @@
+"""Throughput, learning and equivalence benchmarks. docs/performance.md and docs/results.md have their figures."""

@@ -1,0 +1,93 @@
+"""TRL's side of a trial. Like Forktune's, its clock covers everything after the weights load, but for saving."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import datasets
+import peft
+import torch
+import transformers
+import trl
+
+from benchmarks.throughput import workloads
+from benchmarks.throughput.workloads import Workload
+
+_CUDA = torch.cuda.is_available()
+_DTYPE = torch.bfloat16 if _CUDA else torch.float32
+
+
+def time_trl(workload: Workload, name: str, rows: Path, folder: Path, options: dict[str, Any]) -> dict[str, Any]:
+    """`options` go to TRL's config, over the settings here."""
+    vision = workload.model == "vision"
+    model = (transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM).from_pretrained(
+        name, dtype=_DTYPE, device_map="cuda" if _CUDA else None
+    )
+    settings = {"do_image_splitting": False} if "SmolVLM" in name else {}
+    processor = transformers.AutoProcessor.from_pretrained(name, **settings)
+    decoder = set(model.get_decoder().modules())
+    targets = [path for path, layer in model.named_modules() if isinstance(layer, torch.nn.Linear) and layer in decoder]
+    lora = peft.LoraConfig(
+        r=workloads.LORA["r"],
+        lora_alpha=workloads.LORA["alpha"],
+        target_modules=targets,
+        task_type=None if vision else "CAUSAL_LM",
+    )
+    model = peft.get_peft_model(model, lora)
+    records = [json.loads(line) for line in rows.read_text(encoding="utf-8").splitlines()]
+    started = time.perf_counter()
+    if workload.method == "ppo":
+        _ppo(workload, model, processor, records, options)
+    else:
+        _trainer(workload, model, processor, records, folder, options).train()
+    if _CUDA:
+        torch.cuda.synchronize()
+    return {"seconds": round(time.perf_counter() - started, 3), "trl": trl.__version__}
+
+
+def _trainer(workload: Workload, model: Any, processor: Any, records: list[Any], folder: Path, options: dict[str, Any]) -> Any:
+    step_rows = workload.batch_size * workload.samples
+    # On a CPU, larger micro-batches of pairs are slower, and need several times the memory.
+    micro_batch = options.get("per_device_train_batch_size", 1 if workload.method == "dpo" and not _CUDA else step_rows)
+    settings = {
+        "output_dir": str(folder / "trl"),
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": step_rows // micro_batch,
+        "num_train_epochs": 1,
+        "learning_rate": workloads.LEARNING_RATE,
+        "gradient_checkpointing": False,
+        "bf16": _CUDA,
+        "use_cpu": not _CUDA,
+        "save_strategy": "no",
+        "report_to": "none",
+    } | options
+    dataset = datasets.Dataset.from_list(records)
+    if workload.model == "vision":
+        dataset = dataset.cast_column("images", datasets.List(datasets.Image()))
+    if workload.method == "dpo":
+        return trl.DPOTrainer(model, args=trl.DPOConfig(max_length=None, **settings), train_dataset=dataset, processing_class=processor)
+    rollout = {"num_generations": workload.samples, "max_completion_length": workloads.NEW_TOKENS, "beta": 0.2}
+    return trl.GRPOTrainer(
+        model,
+        reward_funcs=lambda completions, **_: workloads.reward([turns[0]["content"] for turns in completions]),
+        args=trl.GRPOConfig(**rollout, **settings),
+        train_dataset=dataset.select_columns("prompt"),
+        processing_class=processor,
+    )
+
+
+def _ppo(workload: Workload, model: Any, tokenizer: Any, records: list[Any], options: dict[str, Any]) -> None:
+    """TRL 0.11's API, the last that takes any reward."""
+    settings = {"batch_size": workload.batch_size, "mini_batch_size": workload.minibatch_size} | options
+    config = trl.PPOConfig(ppo_epochs=workloads.PPO_EPOCHS, learning_rate=workloads.LEARNING_RATE, **settings)
+    policy = trl.AutoModelForCausalLMWithValueHead.from_pretrained(model)
+    trainer = trl.PPOTrainer(config, policy, None, tokenizer)
+    sampling = {"do_sample": True, "top_k": 0, "top_p": 1.0, "max_new_tokens": workloads.NEW_TOKENS}
+    for start in range(0, len(records), workload.batch_size):
+        chats = [record["prompt"] for record in records[start : start + workload.batch_size]]
+        prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)["input_ids"]
+        queries = [torch.tensor(ids, device=trainer.current_device) for ids in prompts]
+        responses = trainer.generate(queries, batch_size=len(queries), return_prompt=False, **sampling)
+        scores = workloads.reward([tokenizer.decode(ids, skip_special_tokens=True) for ids in responses])
+        trainer.step(queries, responses, list(torch.tensor(scores)))

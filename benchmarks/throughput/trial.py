@@ -1,0 +1,46 @@
+"""One timed run, in a process of its own: `python -m benchmarks.throughput.trial SPEC.json`."""
+
+import dataclasses
+import gc
+import json
+import os
+import resource
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.throughput.workloads import Workload, write_rows
+
+
+def main(spec_file: Path) -> None:
+    spec = json.loads(spec_file.read_text(encoding="utf-8"))
+    workload, cuda = Workload(**spec["workload"]), torch.cuda.is_available()
+
+    def once(load: Workload, seed: int, folder: Path) -> dict[str, Any]:
+        os.environ["FORKTUNE_CACHE"] = str(folder / "cache")
+        # Each side imports only its own libraries, since they count toward the memory.
+        if spec["variant"] == "trl":
+            from benchmarks.throughput.peer import time_trl
+
+            return time_trl(load, spec["model"], write_rows(load, folder, seed), folder, spec["trl_options"])
+        from benchmarks.throughput.ours import time_forktune
+
+        return time_forktune(load, spec["model"], write_rows(load, folder, seed), folder, spec["variant"])
+
+    if cuda:  # a step on other rows loads the kernels; the timed run still starts with empty caches
+        with tempfile.TemporaryDirectory() as folder:
+            once(dataclasses.replace(workload, rows=workload.batch_size), 1, Path(folder))
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+    with tempfile.TemporaryDirectory() as folder:
+        result = once(workload, 0, Path(folder))
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    result["peak_mb"] = round((torch.cuda.max_memory_allocated() if cuda else resident) / 2**20)
+    spec_file.with_suffix(".result").write_text(json.dumps(result), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,66 @@
+"""Counting the arithmetic that a run needs, and measuring how fast the device can do it."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import nn
+
+from data.batching import pass_tokens
+from data.fork import Fork
+from models import families, linear
+from models.scoring import Scorer
+
+
+@dataclass
+class Work:
+    tokens: int = 0  # trained on, with each prompt counted once
+    flops: int = 0  # of the base model's linear layers; attention and LoRA are left out
+
+
+@contextlib.contextmanager
+def counting() -> Iterator[Work]:
+    work, sizes = Work(), {}
+    forward, next_token = Scorer.forward, Scorer.next_token
+
+    def count_tower_layer(layer: Any, inputs: Any, output: torch.Tensor) -> None:
+        work.flops += 2 * output.numel() * layer.in_features
+
+    def count(scorer: Scorer, positions: int, scored: int) -> None:
+        model = scorer.model
+        if not sizes:
+            blocks = nn.ModuleList(families.blocks(model.get_decoder(), model))
+            sizes["body"] = sum(p.numel() for name, p in blocks.named_parameters() if p.ndim == 2 and "lora_" not in name)
+            for layer in nn.ModuleList(families.towers(model)).modules():
+                if isinstance(layer, nn.Linear):
+                    layer.register_forward_hook(count_tower_layer)
+        passes = 2 if torch.is_grad_enabled() else 1  # frozen weights need only their input's gradient
+        work.flops += 2 * passes * (sizes["body"] * positions + model.get_output_embeddings().weight.numel() * scored)
+
+    def counted_forward(scorer: Scorer, forks: Sequence[Fork], *more: Any) -> Any:
+        count(scorer, pass_tokens(forks, scorer.shared), sum(fork.tokens - len(fork.prompt) for fork in forks))
+        work.tokens += sum(fork.tokens for fork in forks) * torch.is_grad_enabled()
+        return forward(scorer, forks, *more)
+
+    def counted_next_token(scorer: Scorer, inputs: dict[str, Any], *more: Any) -> Any:
+        count(scorer, inputs["input_ids"].numel(), len(inputs["input_ids"]))
+        return next_token(scorer, inputs, *more)
+
+    with patch.object(Scorer, "forward", counted_forward), patch.object(Scorer, "next_token", counted_next_token):
+        yield work
+
+
+def matmul_flops() -> float:
+    """Return the best rate of a large square product: bfloat16 on CUDA, and on CPU float32 by the faster library."""
+    cuda = torch.cuda.is_available()
+    size, best = 8192 if cuda else 2048, 0.0
+    matrix = torch.randn(size, size, device="cuda" if cuda else "cpu", dtype=torch.bfloat16 if cuda else torch.float32)
+    for product in (nn.functional.linear, linear.product) * 8:
+        started = time.perf_counter()
+        product(matrix, matrix)[0, 0].item()  # reading a value waits for the device
+        best = max(best, 2 * size**3 / (time.perf_counter() - started))
+    return best

@@ -1,0 +1,77 @@
+"""What is timed. Only lengths and media sizes matter, so words, pictures and clips are random."""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+from PIL import Image
+
+WORDS = "the of and to in is that for it as was with be by on not he this are or his from at which but have an they you were"
+LORA = {"r": 16, "alpha": 32}
+LEARNING_RATE, NEW_TOKENS, PPO_EPOCHS = 1e-5, 32, 4
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str  # text, large-vocabulary, vision or audio
+    method: str
+    prompt_words: int  # medians
+    answer_words: int
+    rows: int
+    batch_size: int = 4
+    samples: int = 1  # for each prompt
+    against: str | None = "trl"  # a key of VARIANTS, or None for no baseline
+    warm: bool = False  # time a second epoch
+
+    @property
+    def minibatch_size(self) -> int:
+        return self.batch_size // 2 if self.method == "ppo" else self.batch_size * self.samples
+
+
+MAIN = {
+    "dialogue": Workload("text", "dpo", 300, 60, rows=8),
+    "long-answers": Workload("text", "dpo", 60, 200, rows=8),
+    "vision": Workload("vision", "dpo", 15, 50, rows=4),
+    "ppo": Workload("text", "ppo", 60, 200, rows=8, batch_size=8),
+}
+MORE = {
+    "grpo": Workload("text", "grpo", 60, 200, rows=2, batch_size=2, samples=8),
+    "mdpo": Workload("vision", "mdpo", 15, 50, rows=4, against="padded-full-logits"),
+    "audio": Workload("audio", "dpo", 15, 50, rows=4, against="padded-full-logits"),
+    "dialogue-warm": Workload("text", "dpo", 300, 60, rows=8, against=None, warm=True),
+    "vision-warm": Workload("vision", "dpo", 15, 50, rows=4, against=None, warm=True),
+    "long-prompts": Workload("text", "dpo", 3000, 60, rows=2, against=None),
+    "large-vocabulary": Workload("large-vocabulary", "dpo", 60, 200, rows=8, against=None),
+}
+
+
+def write_rows(workload: Workload, folder: Path, seed: int = 0) -> Path:
+    rng, path = random.Random(seed), folder / f"rows-{seed}.jsonl"
+
+    def turn(role: str, median: int) -> list[dict[str, str]]:
+        count = max(3, min(3 * median, round(median * rng.lognormvariate(0, 0.5))))
+        return [{"role": role, "content": " ".join(rng.choices(WORDS.split(), k=count))}]
+
+    with path.open("w", encoding="utf-8") as file:
+        for number in range(workload.rows):
+            row: dict[str, Any] = {"prompt": turn("user", workload.prompt_words)}
+            row |= {name: turn("assistant", workload.answer_words) for name in ("chosen", "rejected")}
+            noise = np.random.default_rng([seed, number])
+            if workload.model == "vision":
+                row["images"] = [str(folder / f"{seed}-{number}.jpg")]
+                coarse = Image.fromarray(noise.integers(0, 256, (24, 32, 3), dtype=np.uint8))
+                coarse.resize((640, 480), Image.Resampling.BICUBIC).save(row["images"][0])
+            if workload.model == "audio":
+                row["audios"] = [str(folder / f"{seed}-{number}.wav")]
+                soundfile.write(row["audios"][0], noise.uniform(-0.5, 0.5, 8 * 16_000), 16_000)
+            file.write(json.dumps(row) + "\n")
+    return path
+
+
+def reward(responses: list[str]) -> list[float]:
+    """Costs nothing, and differs between responses."""
+    return [len(response) / 100 for response in responses]

@@ -1,0 +1,21 @@
+"""Check a config and its data without loading weights: counts, lengths, the scored tokens, and memory."""
+
+import sys
+
+from engine import command
+from engine.config import check_complete, load_config
+
+
+def main(arguments: command.Arguments = None) -> None:
+    parser = command.parser("check", __doc__, takes="config")
+    parser.add_argument("--devices", metavar="N", type=command.positive(int), help="estimate memory for N GPUs")
+    given = parser.parse_intermixed_args(arguments)
+    config = load_config(given.config, given.overrides)
+    check_complete(config)
+    from engine.inspection import inspect_run
+
+    inspect_run(config, given.devices)
+
+
+if __name__ == "__main__":
+    sys.exit(command.exit_status(main))

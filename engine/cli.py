@@ -1,0 +1,53 @@
+"""Align text, vision and audio language models. `forktune COMMAND --help` describes a command."""
+
+import argparse
+import importlib
+import json
+import shutil
+from pathlib import Path
+
+from data.errors import InputError, nearest
+from engine import command
+from engine.config import Config, recipes
+
+_MODULES = {name: f"engine.{name}" for name in ("train", "check", "evaluate", "generate", "export", "sweep", "assemble")}
+_MODULES["report"] = "engine.report.__main__"
+
+
+def _recipes(arguments: command.Arguments) -> None:
+    """List the bundled recipes, or copy one out for editing."""
+    parser = command.parser("recipes", _recipes.__doc__)
+    parser.add_argument("name", nargs="?", help="the recipe to copy")
+    parser.add_argument("file", nargs="?", type=Path, help="where to; default: NAME.yaml")
+    given = parser.parse_args(arguments)
+    if given.name is None:
+        for name, path in recipes().items():
+            print(f"{name:<22}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
+        return
+    if given.name not in recipes():
+        raise InputError(f"There is no recipe {given.name}. {nearest(given.name, recipes())}")
+    target = given.file or Path(f"{given.name}.yaml")
+    if target.exists():
+        raise InputError(f"{target} exists already. Name a new file.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    print(f"Wrote {shutil.copyfile(recipes()[given.name], target)}.")
+
+
+def _schema(arguments: command.Arguments) -> None:
+    """Print the config's JSON schema, for editors."""
+    command.parser("schema", _schema.__doc__).parse_args(arguments)
+    print(json.dumps(Config.model_json_schema(), indent=2))
+
+
+def main(arguments: command.Arguments = None) -> int:
+    modules = {name: importlib.import_module(module) for name, module in _MODULES.items()}
+    commands = {name: (module.main, module.__doc__) for name, module in modules.items()}
+    commands |= {"recipes": (_recipes, _recipes.__doc__), "schema": (_schema, _schema.__doc__)}
+    listing = "\n".join(f"  {name:<10}{summary}" for name, (_, summary) in commands.items())
+    parser = argparse.ArgumentParser(
+        "forktune", description=__doc__, epilog=f"commands:\n{listing}", formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("command", choices=commands, metavar="COMMAND")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the command's own")
+    given = parser.parse_args(arguments)
+    return command.exit_status(commands[given.command][0], given.arguments)

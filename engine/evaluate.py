@@ -1,0 +1,41 @@
+"""Score held-out data with a run's starting and tuned models. data.eval=FILE scores other data than the run's own."""
+
+import sys
+from typing import Any
+
+from engine import command, console
+from engine.config import check_complete
+from engine.training.run_folder import open_finished
+
+_READS = (
+    "seed", "data", "loss", "corruption", "rewards", "rollout", "kl.estimator", "model.name", "model.reference",
+    "model.dtype", "model.quantize", "train.batch_size", "train.micro_batch_tokens", "train.layout", "train.shard",
+)  # fmt: skip
+
+
+def main(arguments: command.Arguments = None) -> None:
+    given = command.parser("evaluate", __doc__, takes="run").parse_args(arguments)
+    folder, config = open_finished(given.run, given.overrides, _READS)
+    check_complete(config, has_data=True)
+    from engine import methods
+    from engine.finished import FinishedRun, Stage
+    from engine.inputs import held_out_rows
+
+    run = FinishedRun(folder, config.model_copy(update={"train": config.train.model_copy(update={"eval_samples": 0})}))
+    rows = held_out_rows(config, run.encoder)
+    console.log.info("\n".join([*rows.report.lines(), f"Scoring {len(rows)} held-out rows."]))
+
+    def measure(stage: Stage) -> dict[str, float]:
+        method = methods.build(session := run.session(stage))
+        session.choose_layouts(rows.representative())
+        return {f"eval/{name}": value for name, value in method.evaluate(rows).items()}
+
+    result: dict[str, Any] = {"start": measure("start"), "tuned": measure("tuned")}
+    console.print_comparison(result["start"], result["tuned"])
+    if run.cluster.is_main:
+        folder.write("evaluation.json", {"data": rows.report.source, "rows": len(rows), **result})
+        console.log.info(f"Wrote {folder.path / 'evaluation.json'}.")
+
+
+if __name__ == "__main__":
+    sys.exit(command.exit_status(main))

@@ -1,0 +1,40 @@
+"""Write a run's tuned model, merged, with its processor and a model card. transformers alone loads it."""
+
+import sys
+from pathlib import Path
+
+from data.errors import InputError
+from data.storage import atomic
+from engine import command
+from engine.console import log
+from engine.report.card import model_card
+from engine.training.run_folder import open_finished
+
+
+def main(arguments: command.Arguments = None) -> None:
+    parser = command.parser("export", __doc__)
+    parser.add_argument("run", help="a run's folder")
+    parser.add_argument("out", type=Path, help="a new or empty folder")
+    parser.add_argument(
+        "--dtype", choices=("float32", "bfloat16"), default="float32", help="bfloat16 halves the size, and rounds"
+    )
+    given = parser.parse_args(arguments)
+    folder, config = open_finished(given.run)
+    if given.out.exists() and (given.out.is_file() or any(given.out.iterdir())):
+        raise InputError(f"{given.out} exists already and is not an empty folder. Name a new one.")
+    from engine.training.interruptions import explaining_a_full_disk
+    from models import checkpoints
+    from models.export import export
+
+    checkpoint = checkpoints.find(str(folder.final), trust_remote_code=config.model.trust_remote_code)
+    out = given.out.resolve()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with explaining_a_full_disk(), atomic(out, durable=True) as draft:
+        export(checkpoint, draft, given.dtype)
+        card = model_card(folder, out.name, checkpoints.is_multimodal(checkpoint.config()))
+        (draft / "README.md").write_text(card, encoding="utf-8")
+    log.info(f"Wrote {given.out}.")
+
+
+if __name__ == "__main__":
+    sys.exit(command.exit_status(main))

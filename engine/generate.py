@@ -1,0 +1,52 @@
+"""Show what a run's starting and tuned models answer, side by side."""
+
+import json
+import sys
+from pathlib import Path
+
+from data.errors import InputError
+from data.storage import atomic
+from engine import command, console
+from engine.training.run_folder import open_finished
+
+_READS = (
+    "seed", "data.columns", "data.media_root", "data.on_bad_row", "model.name", "model.dtype", "model.quantize",
+    "train.batch_size", "train.micro_batch_tokens", "train.shard",
+)  # fmt: skip
+_SHOWN_ROWS = 10
+
+
+def main(arguments: command.Arguments = None) -> None:
+    parser = command.parser("generate", __doc__, takes="run")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--prompt", metavar="TEXT")
+    source.add_argument("--data", metavar="FILE", help="answer every prompt in a file of any form that training reads")
+    parser.add_argument("--image", metavar="FILE", action="append", default=[], help="may be repeated")
+    parser.add_argument("--audio", metavar="FILE", action="append", default=[], help="may be repeated")
+    parser.add_argument("--max-new-tokens", metavar="N", type=command.positive(int), default=128, help="default: 128")
+    parser.add_argument("--temperature", type=command.positive(float), help="sample; default: the likeliest tokens")
+    parser.add_argument("--out", metavar="FILE", type=Path, help="a new JSONL file; with --data, RUN/generations.jsonl")
+    given = parser.parse_intermixed_args(arguments)
+    if given.data and (given.image or given.audio):
+        raise InputError("--image and --audio go with --prompt. With --data, put the media in the file's rows.")
+    if given.out and given.out.exists():
+        raise InputError(f"{given.out} exists already. Name a new file.")
+    folder, config = open_finished(given.run, given.overrides, _READS)
+    from engine.answers import compare_answers, read_prompts
+    from engine.finished import FinishedRun
+
+    run = FinishedRun(folder, config.model_copy(update={"data": config.data.model_copy(update={"max_length": None})}))
+    rows = read_prompts(run, given.data or {"prompt": given.prompt, "images": given.image, "audios": given.audio})
+    records = compare_answers(run, rows, given.max_new_tokens, given.temperature)
+    shown = ("prompt", "start", "reward" if config.method == "reward" else "tuned")
+    console.print_table(shown, [[record[key] for key in shown] for record in records[:_SHOWN_ROWS]], lines=True)
+    if (given.out or given.data) and run.cluster.is_main:
+        out = given.out or folder.path / "generations.jsonl"
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with atomic(out) as draft, draft.open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+        console.log.info(f"Wrote all {len(records)} row(s) to {out}.")
+
+
+if __name__ == "__main__":
+    sys.exit(command.exit_status(main))

@@ -1,0 +1,15 @@
+# mDPO teaches SmolVLM-256M to describe a shape, and to prefer the real picture to a crop of it.
+method: mdpo
+model:
+  name: HuggingFaceTB/SmolVLM-256M-Instruct
+  lora: {}
+  processor: # a quarter of the usual pixels, to suit a CPU
+    do_image_splitting: false
+    max_image_size: {longest_edge: 256}
+    image_seq_len: 16
+data:
+  train: demo:shapes
+  eval: 0.25
+train:
+  batch_size: 4
+  learning_rate: 3e-4

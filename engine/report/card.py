@@ -1,0 +1,48 @@
+"""The model card of an exported run. Users' text appears only in code blocks and in the YAML header."""
+
+import re
+from pathlib import Path
+
+from engine.config import yaml_text
+from engine.training.run_folder import RunFolder
+
+_REWARD_USE = """
+from safetensors.torch import load_file
+
+# The reward is a linear head on the last hidden state at the answer's end-of-turn token, which `inputs` must end with.
+head = load_file(path + "/reward_head.safetensors")["weight"][0]
+reward = model(**inputs, output_hidden_states=True).hidden_states[-1][0, -1].float() @ head
+"""
+
+
+def model_card(folder: RunFolder, name: str, multimodal: bool) -> str:
+    config, summary = folder.config(), folder.read("summary.json")
+    header = {"library_name": "transformers", "tags": ["forktune", config.method]}
+    if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base := config.model.name) and not Path(base).exists():
+        header["base_model"] = base
+    model, processor = ("MultimodalLM", "Processor") if multimodal else ("CausalLM", "Tokenizer")
+    use = (
+        f"from transformers import AutoModelFor{model}, Auto{processor}\n\npath = {name!r}\n"
+        f"model = AutoModelFor{model}.from_pretrained(path)\n{processor.lower()} = Auto{processor}.from_pretrained(path)\n"
+    )
+    before, after = summary.get("eval_before", {}), summary.get("eval_after", {})
+    figures = "".join(f"{key:<40}{before.get(key, float('nan')):>12.4g}{value:>12.4g}\n" for key, value in after.items())
+    sections = [
+        f"---\n{yaml_text.dump(header)}---",
+        f"# A model tuned by {config.method} with Forktune",
+        "The starting model's licence and limits apply to this one too.",
+        "## Use",
+        _fenced(use + _REWARD_USE * (config.method == "reward"), "python"),
+        "## Held-out figures",
+        _fenced(f"{'':<40}{'start':>12}{'tuned':>12}\n{figures}") if figures else "The run had no held-out data.",
+        "## Data",
+        _fenced("\n".join(folder.read("run.json")["data"])),
+        "## Config",
+        _fenced((folder.path / "config.yaml").read_text(encoding="utf-8"), "yaml"),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _fenced(text: str, language: str = "text") -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}"

@@ -1,0 +1,68 @@
+"""A sweep's report: its runs in one table, their curves together, and for MODPO the front."""
+
+import io
+import itertools
+import json
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from data.storage import atomic
+from engine.report import charts
+from engine.report.page import curve, render
+from engine.report.samples import data_url
+from engine.training.run_folder import RunFolder
+
+_CURVES = ("loss", "rewards/accuracies", "rewards/margins", "reward/mean", "kl/mean")
+_HELD_OUT = ("eval/loss", "eval/rewards/accuracies", "eval/media_reliance", "eval/reward/mean", "eval/kl/mean")
+
+
+def comparison_table(root: RunFolder, sweep: dict[str, Any]) -> tuple[list[str], list[list[Any]]]:
+    rows = []
+    for run in sweep["runs"]:
+        row = {sweep["key"]: json.dumps(run["value"]), "last loss": curve(RunFolder(root.path / run["folder"]), "loss")[-1][1]}
+        row |= {key: run["eval"][key] for key in _HELD_OUT if key in run["eval"]}
+        if "objectives" in run:
+            row |= {f"objective/{name}": value for name, value in run["objectives"].items()}
+            row["non-dominated"] = "yes" if run["non_dominated"] else "no"
+        rows.append(row)
+    header = list(dict.fromkeys(key for row in rows for key in row))
+    return header, [[row.get(key, "") for key in header] for row in rows]
+
+
+def write_sweep_report(root: RunFolder) -> Path:
+    sweep = root.read("sweep.json")
+    folders = {json.dumps(run["value"]): RunFolder(root.path / run["folder"]) for run in sweep["runs"]}
+    drawn = [charts.chart(key, {name: curve(folder, key) for name, folder in folders.items()}) for key in _CURVES]
+    if plot := _front([run for run in sweep["runs"] if "objectives" in run]):
+        with atomic(root.path / "front.png") as draft:
+            draft.write_bytes(plot)
+    return render(
+        root.path,
+        subtitle=f"a sweep over {sweep['key']}; {len(sweep['runs'])} of {len(sweep['values'])} runs finished",
+        table=comparison_table(root, sweep),
+        plot=plot and data_url(plot, "image/png"),
+        charts=[one for one in drawn if one],
+    )
+
+
+def _front(runs: list[dict[str, Any]]) -> bytes | None:
+    """Draw a panel for each pair of objectives."""
+    names = [name for name in (runs[0]["objectives"] if runs else ()) if all(name in run["objectives"] for run in runs)]
+    if not (pairs := list(itertools.combinations(names, 2))):
+        return None
+    figure = Figure(figsize=(5.5 * len(pairs), 4), layout="constrained")
+    for axes, pair in zip(figure.subplots(1, len(pairs), squeeze=False)[0], pairs, strict=True):
+        for best, label, fill in ((True, "non-dominated", "#2563eb"), (False, "dominated", "none")):
+            if points := [[run["objectives"][name] for name in pair] for run in runs if run["non_dominated"] == best]:
+                axes.scatter(*zip(*points, strict=True), s=60, facecolors=fill, edgecolors="#2563eb", label=label)
+        for run in runs:
+            x, y = (run["objectives"][name] for name in pair)
+            axes.annotate(json.dumps(run["value"]), (x, y), (6, 6), textcoords="offset points", parse_math=False)
+        axes.set_xlabel(f"{pair[0]} (higher is better)", parse_math=False)
+        axes.set_ylabel(f"{pair[1]} (higher is better)", parse_math=False)
+        axes.margins(0.2)
+        axes.legend()
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=110)
+    return buffer.getvalue()
