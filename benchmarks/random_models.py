@@ -114,7 +114,9 @@ def qwen2_audio(size: Size) -> Parts:
         max_source_positions=50 * size.seconds,
     )
     text = tf.Qwen2Config(**text_settings(size, tokens))
-    return tf.Qwen2AudioConfig(audio_config=encoder, text_config=text, audio_token_index=processor.audio_token_id), processor
+    return tf.Qwen2AudioConfig(
+        audio_config=encoder, text_config=text, audio_token_index=processor.audio_token_id
+    ), processor
 
 
 def write(
@@ -125,7 +127,9 @@ def write(
     multimodal = type(config) in tf.MODEL_FOR_MULTIMODAL_LM_MAPPING
     torch.manual_seed(0)
     with torch.device(device):
-        model = (tf.AutoModelForMultimodalLM if multimodal else tf.AutoModelForCausalLM).from_config(config, dtype=dtype)
+        model = (tf.AutoModelForMultimodalLM if multimodal else tf.AutoModelForCausalLM).from_config(
+            config, dtype=dtype
+        )
     if adjust:
         adjust(model)
     model.save_pretrained(folder)

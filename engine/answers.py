@@ -14,7 +14,9 @@ def read_prompts(run: FinishedRun, source: str | dict[str, Any]) -> Rows:
     """Read a file with the run's own data settings, or a single row as it is."""
     data, placeholders = run.config.data, run.encoder.placeholders
     if isinstance(source, dict):
-        return prepare(sources.from_rows([source], "--prompt"), ReadOptions("prompt", placeholders=placeholders), run.encoder)
+        return prepare(
+            sources.from_rows([source], "--prompt"), ReadOptions("prompt", placeholders=placeholders), run.encoder
+        )
     columns = {str(role): name for role, name in data.columns.items() if not role.startswith("corrupted_")}
     options = ReadOptions("prompt", columns, media_root=data.media_root, placeholders=placeholders)
     rows = prepare(sources.open_source(source), options, run.encoder, skip_bad=data.on_bad_row == "skip")
@@ -22,7 +24,9 @@ def read_prompts(run: FinishedRun, source: str | dict[str, Any]) -> Rows:
     return rows
 
 
-def compare_answers(run: FinishedRun, rows: Rows, max_new_tokens: int, temperature: float | None) -> list[dict[str, Any]]:
+def compare_answers(
+    run: FinishedRun, rows: Rows, max_new_tokens: int, temperature: float | None
+) -> list[dict[str, Any]]:
     """A reward model does not answer, so it scores the starting model's answers instead."""
     records = [row.description() for row in rows]
 

@@ -10,7 +10,9 @@ from data.errors import InputError, nearest
 from engine import command
 from engine.config import Config, recipes
 
-_MODULES = {name: f"engine.{name}" for name in ("train", "check", "evaluate", "generate", "export", "sweep", "assemble")}
+_MODULES = {
+    name: f"engine.{name}" for name in ("train", "check", "evaluate", "generate", "export", "sweep", "assemble")
+}
 _MODULES["report"] = "engine.report.__main__"
 
 

@@ -74,7 +74,9 @@ def _show_lengths(config: Config, rows: Rows) -> np.ndarray:
     suggestion = min(64 * math.ceil(np.percentile(whole, 99, method="higher") / 64), int(whole.max()))
     _say(f"Suggested data.max_length: {suggestion}, which holds {np.mean(whole <= suggestion):.1%} of the used rows.")
     if "rejected" in parts:
-        _say(f"The chosen answer is the longer in {np.mean(first > second):.0%} of pairs, the shorter in {np.mean(first < second):.0%}.")
+        _say(
+            f"The chosen answer is the longer in {np.mean(first > second):.0%} of pairs, the shorter in {np.mean(first < second):.0%}."
+        )
     return prompt + first + second
 
 
@@ -114,4 +116,6 @@ def _show_memory(config: Config, inputs: Inputs, longest_fork: int, devices: int
     }
     where = f"each of {devices or 1} GPU(s)" if on_gpu else "the CPU"
     parts["total, without reward models"] = sum(parts.values())
-    print_table((f"estimated memory on {where}", "GiB"), [(name, f"{size / 2**30:.1f}") for name, size in parts.items()])
+    print_table(
+        (f"estimated memory on {where}", "GiB"), [(name, f"{size / 2**30:.1f}") for name, size in parts.items()]
+    )

@@ -29,14 +29,22 @@ def judge(folder: RunFolder, config: Config, max_new_tokens: int) -> dict[str, f
     rewards, reference = Rewards(session), session.reference()
     session.ready()
     session.choose_layouts(rows.representative())
-    scores = [row for batch in rows.batches(config.train.batch_size) for row in _scores(session, rewards, reference, batch, max_new_tokens)]
-    objectives = dict(zip(["preference", *rewards.labels], map(statistics.fmean, zip(*scores, strict=True)), strict=True))
+    scores = [
+        row
+        for batch in rows.batches(config.train.batch_size)
+        for row in _scores(session, rewards, reference, batch, max_new_tokens)
+    ]
+    objectives = dict(
+        zip(["preference", *rewards.labels], map(statistics.fmean, zip(*scores, strict=True)), strict=True)
+    )
     if run.cluster.is_main:
         folder.write("objectives.json", {**asked, "objectives": objectives, "samples": session.samples})
     return objectives
 
 
-def _scores(session: Session, rewards: Rewards, reference: Frozen, rows: list[Row], max_new_tokens: int) -> list[list[float]]:
+def _scores(
+    session: Session, rewards: Rewards, reference: Frozen, rows: list[Row], max_new_tokens: int
+) -> list[list[float]]:
     """Return [rows, 1 + rewards]."""
     answers = session.answer(rows, max_new_tokens, temperature=1.0)
     groups = [Responses(row, [session.response_text(ids)], [len(ids)]) for row, ids in zip(rows, answers, strict=True)]

@@ -19,7 +19,9 @@ from engine.training.run_folder import RunFolder
 _FORMAT = 1
 
 
-def _points(source: str, overrides: Sequence[str], key: str, texts: list[str]) -> tuple[RunFolder, list[tuple[Any, Config]]]:
+def _points(
+    source: str, overrides: Sequence[str], key: str, texts: list[str]
+) -> tuple[RunFolder, list[tuple[Any, Config]]]:
     """Return the sweep's folder, and each value with its config. All are checked before the first run starts."""
     values = [yaml_text.parse(text, f"--over {key}")[0] for text in texts]
     configs = [load_config(source, [*overrides, f"{key}={text}"]) for text in texts]
@@ -31,7 +33,9 @@ def _points(source: str, overrides: Sequence[str], key: str, texts: list[str]) -
     for name, value, config in zip(names, values, configs, strict=True):
         check_complete(config)
         if config.method == "modpo" and config.data.eval is None:
-            raise InputError("A modpo sweep judges its objectives on held-out rows. Set data.eval, for example to 0.05.")
+            raise InputError(
+                "A modpo sweep judges its objectives on held-out rows. Set data.eval, for example to 0.05."
+            )
         folder = root.path / (name if counts[name] == 1 else f"{name}-{digest(value)[:6]}")
         points.append((value, config.model_copy(update={"output_dir": str(folder)})))
     return root, points
@@ -39,7 +43,9 @@ def _points(source: str, overrides: Sequence[str], key: str, texts: list[str]) -
 
 def main(arguments: command.Arguments = None) -> None:
     parser = command.parser("sweep", __doc__, takes="config")
-    parser.add_argument("--over", required=True, nargs="+", metavar=("KEY", "VALUE"), help="a dotted key and its values")
+    parser.add_argument(
+        "--over", required=True, nargs="+", metavar=("KEY", "VALUE"), help="a dotted key and its values"
+    )
     parser.add_argument(
         "--max-new-tokens", metavar="N", type=command.positive(int), default=128, help="of modpo's judged samples"
     )
@@ -51,7 +57,9 @@ def main(arguments: command.Arguments = None) -> None:
     if root.read("sweep.json").get("key", key) != key or (root.path / "run.json").exists():
         raise InputError(f"{root.path} holds a run, or a sweep over another key. Choose another output_dir.")
     if (root.path / "report.html").exists() and not root.read("sweep.json"):
-        raise InputError(f"{root.path} is not a sweep, and its report.html would be overwritten. Choose another output_dir.")
+        raise InputError(
+            f"{root.path} is not a sweep, and its report.html would be overwritten. Choose another output_dir."
+        )
     from engine.objectives import judge, mark_non_dominated
     from engine.report.sweep import comparison_table, write_sweep_report
 

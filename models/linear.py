@@ -1,10 +1,9 @@
 """Faster linear layers that compute the same thing.
 
 LoRA's update is added inside the base layer's output and gradient buffers, which saves peft's extra passes over them.
-Float32 products on x86 go to oneDNN; torch's default, MKL, runs at under half that speed on AMD processors.
+On AMD processors with AVX-512, float32 products go to oneDNN: torch's default, MKL, runs at half its speed there.
 """
 
-import platform
 from typing import Any
 
 import torch
@@ -12,7 +11,8 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-USE_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+_CPU = torch.cpu.get_capabilities()
+USE_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in _CPU["cpu_name"] and _CPU.get("avx512_f", False)
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -95,5 +95,5 @@ def speed_up(model: nn.Module, device: torch.device) -> None:
     for module in list(model.modules()):  # parents come first
         if type(module) is lora.Linear and type(module.base_layer) in (*plain, *plain.values()):
             module.__class__ = _FastLora
-        elif type(module) in plain and device.type == "cpu":
+        elif type(module) in plain and device.type == "cpu" and USE_ONEDNN:
             module.__class__ = plain[type(module)]

@@ -25,7 +25,14 @@ _ROWS_ON_CUDA = 8  # times as many: a CPU's few steps would be over before a GPU
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.throughput", description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=[*MAIN, *MORE], default=list(MAIN), metavar="NAME", help=", ".join([*MAIN, *MORE]))
+    parser.add_argument(
+        "--workloads",
+        nargs="+",
+        choices=[*MAIN, *MORE],
+        default=list(MAIN),
+        metavar="NAME",
+        help=", ".join([*MAIN, *MORE]),
+    )
     parser.add_argument("--preset", choices=PRESETS, default="1b" if torch.cuda.is_available() else "small")
     parser.add_argument("--runs", type=int, default=3, help="alternating runs to take the median of (default: 3)")
     parser.add_argument("--against", nargs="*", choices=["trl", *VARIANTS], help="in place of each workload's baseline")

@@ -46,7 +46,9 @@ def time_trl(workload: Workload, name: str, rows: Path, folder: Path, options: d
     return {"seconds": round(time.perf_counter() - started, 3), "trl": trl.__version__}
 
 
-def _trainer(workload: Workload, model: Any, processor: Any, records: list[Any], folder: Path, options: dict[str, Any]) -> Any:
+def _trainer(
+    workload: Workload, model: Any, processor: Any, records: list[Any], folder: Path, options: dict[str, Any]
+) -> Any:
     step_rows = workload.batch_size * workload.samples
     # On a CPU, larger micro-batches of pairs are slower, and need several times the memory.
     micro_batch = options.get("per_device_train_batch_size", 1 if workload.method == "dpo" and not _CUDA else step_rows)
@@ -66,7 +68,9 @@ def _trainer(workload: Workload, model: Any, processor: Any, records: list[Any],
     if workload.model == "vision":
         dataset = dataset.cast_column("images", datasets.List(datasets.Image()))
     if workload.method == "dpo":
-        return trl.DPOTrainer(model, args=trl.DPOConfig(max_length=None, **settings), train_dataset=dataset, processing_class=processor)
+        return trl.DPOTrainer(
+            model, args=trl.DPOConfig(max_length=None, **settings), train_dataset=dataset, processing_class=processor
+        )
     rollout = {"num_generations": workload.samples, "max_completion_length": workloads.NEW_TOKENS, "beta": 0.2}
     return trl.GRPOTrainer(
         model,

@@ -37,6 +37,8 @@ def model_for(preset: str, kind: str, folder: Path) -> str:
         size = dataclasses.replace(_SIZES[preset], words=[f" {word}" for word in WORDS.split()])
         size = dataclasses.replace(size, vocabulary=_LARGE_VOCABULARY) if kind == "large-vocabulary" else size
         parts = {"vision": random_models.llava, "audio": random_models.qwen2_audio}.get(kind, random_models.llama)(size)
-    name = random_models.write(parts, folder, device="cuda" if torch.cuda.is_available() else "cpu", dtype=torch.bfloat16)
+    name = random_models.write(
+        parts, folder, device="cuda" if torch.cuda.is_available() else "cpu", dtype=torch.bfloat16
+    )
     torch.cuda.empty_cache()
     return name

@@ -34,7 +34,9 @@ def counting() -> Iterator[Work]:
         model = scorer.model
         if not sizes:
             blocks = nn.ModuleList(families.blocks(model.get_decoder(), model))
-            sizes["body"] = sum(p.numel() for name, p in blocks.named_parameters() if p.ndim == 2 and "lora_" not in name)
+            sizes["body"] = sum(
+                p.numel() for name, p in blocks.named_parameters() if p.ndim == 2 and "lora_" not in name
+            )
             for layer in nn.ModuleList(families.towers(model)).modules():
                 if isinstance(layer, nn.Linear):
                     layer.register_forward_hook(count_tower_layer)

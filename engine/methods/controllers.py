@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from engine.config import schema
+
 
 @dataclass
 class KlController:
@@ -38,3 +40,13 @@ class RunningMoments:
         """The sample standard deviation; 1 while all the scores are equal, so that dividing by it is safe."""
         spread = (self.squares / max(self.count - 1, 1)) ** 0.5
         return spread if spread > 1e-8 else 1.0
+
+
+def adjusted_scores(scores: Tensor, moments: RunningMoments, settings: schema.Ppo) -> Tensor:
+    """Add a step's scores to the moments, then centre, scale and clip them as the settings ask."""
+    moments.update(scores)
+    if settings.center_scores:
+        scores = scores - moments.mean
+    if settings.scale_scores:
+        scores = scores / moments.std
+    return scores if settings.clip_scores is None else scores.clamp(-settings.clip_scores, settings.clip_scores)

@@ -13,7 +13,7 @@ from data.batching import random_stream
 from data.example import Row
 from data.prepared import Rows
 from engine.methods.base import Method, Metrics
-from engine.methods.controllers import KlController, RunningMoments
+from engine.methods.controllers import KlController, RunningMoments, adjusted_scores
 from engine.methods.rollout import Collector, Prompts, Rollout, fitting_groups
 from engine.rewards import Rewards
 from engine.training.metrics import Means
@@ -47,7 +47,8 @@ class OnlineMethod(Method):
         rollout = self.collector.collect(batch, step)
         metrics = {name: float(values.mean()) for name, values in self._measure(rollout).items()}
         metrics["kl/coef"] = self.kl.coef
-        targets = self.estimate_advantages(rollout, self._scores(rollout), self._penalties(rollout))
+        scores = adjusted_scores(self.rewards.total(rollout.scores), self.moments, self.config.ppo)
+        targets = self.estimate_advantages(rollout, scores, self._penalties(rollout))
         with self.collector.distribution():
             metrics |= self._optimize(rollout, targets, step)
         self.kl.update(metrics["kl/mean"], len(rollout))
@@ -66,15 +67,6 @@ class OnlineMethod(Method):
 
     def _penalties(self, rollout: Rollout) -> Tensor:
         return losses.kl_penalty(rollout.logps, rollout.ref_logps, estimator=self.config.kl.estimator)
-
-    def _scores(self, rollout: Rollout) -> Tensor:
-        settings, scores = self.config.ppo, self.rewards.total(rollout.scores)
-        self.moments.update(scores)
-        if settings.center_scores:
-            scores = scores - self.moments.mean
-        if settings.scale_scores:
-            scores = scores / self.moments.std
-        return scores if settings.clip_scores is None else scores.clamp(-settings.clip_scores, settings.clip_scores)
 
     def _measure(self, rollout: Rollout) -> dict[str, Tensor]:
         return {

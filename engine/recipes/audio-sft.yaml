@@ -10,4 +10,4 @@ data:
 train:
   learning_rate: 1e-3
   schedule: constant
-  steps: 8
+  steps: 12

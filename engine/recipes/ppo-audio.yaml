@@ -9,9 +9,9 @@ data:
   eval: 0.25
 rewards:
   - {type: match, column: chosen}
-rollout: {max_new_tokens: 4, samples_per_prompt: 4}
+rollout: {max_new_tokens: 3, samples_per_prompt: 4}
 kl: {coef: 0.01, target: null}
 ppo: {epochs: 1, minibatch_size: 32}
 train:
   learning_rate: 1e-3
-  steps: 12
+  steps: 10

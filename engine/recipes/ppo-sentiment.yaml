@@ -13,4 +13,4 @@ kl: {coef: 0.1}
 ppo: {epochs: 1, minibatch_size: 16}
 train:
   learning_rate: 1e-3
-  steps: 24
+  steps: 16

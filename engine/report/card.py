@@ -26,7 +26,9 @@ def model_card(folder: RunFolder, name: str, multimodal: bool) -> str:
         f"model = AutoModelFor{model}.from_pretrained(path)\n{processor.lower()} = Auto{processor}.from_pretrained(path)\n"
     )
     before, after = summary.get("eval_before", {}), summary.get("eval_after", {})
-    figures = "".join(f"{key:<40}{before.get(key, float('nan')):>12.4g}{value:>12.4g}\n" for key, value in after.items())
+    figures = "".join(
+        f"{key:<40}{before.get(key, float('nan')):>12.4g}{value:>12.4g}\n" for key, value in after.items()
+    )
     sections = [
         f"---\n{yaml_text.dump(header)}---",
         f"# A model tuned by {config.method} with Forktune",

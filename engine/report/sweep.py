@@ -21,7 +21,10 @@ _HELD_OUT = ("eval/loss", "eval/rewards/accuracies", "eval/media_reliance", "eva
 def comparison_table(root: RunFolder, sweep: dict[str, Any]) -> tuple[list[str], list[list[Any]]]:
     rows = []
     for run in sweep["runs"]:
-        row = {sweep["key"]: json.dumps(run["value"]), "last loss": curve(RunFolder(root.path / run["folder"]), "loss")[-1][1]}
+        row = {
+            sweep["key"]: json.dumps(run["value"]),
+            "last loss": curve(RunFolder(root.path / run["folder"]), "loss")[-1][1],
+        }
         row |= {key: run["eval"][key] for key in _HELD_OUT if key in run["eval"]}
         if "objectives" in run:
             row |= {f"objective/{name}": value for name, value in run["objectives"].items()}

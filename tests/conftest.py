@@ -1,0 +1,62 @@
+import functools
+import itertools
+import os
+
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
+os.environ |= {"HF_DATASETS_DISABLE_PROGRESS_BARS": "1", "OMP_NUM_THREADS": "1", "COLUMNS": "200"}
+# The tests' tolerances are for float32 on a CPU. tests/test_cuda.py starts processes that do see the devices.
+os.environ.setdefault("FORKTUNE_TEST_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+import pytest  # noqa: E402
+
+from engine import load_config, run  # noqa: E402
+from tests import support  # noqa: E402
+from tests.tiny import write  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def own_folder_and_cache(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FORKTUNE_CACHE", str(tmp_path / ".cache"))
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", str(tmp_path / ".datasets"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Return a function from a family's name to its checkpoint's folder."""
+
+    @functools.cache
+    def folder(name):
+        write(name, path := tmp_path_factory.mktemp(name))
+        return str(path)
+
+    return folder
+
+
+@pytest.fixture
+def configure(tiny):
+    """Return a function that writes a family's data and a config for it, and returns the config's file."""
+    numbers = itertools.count()
+
+    def config_file(family="llama", rows=None):
+        name = f"run{next(numbers)}"
+        data = support.write_jsonl(f"{name}.jsonl", support.pairs(family) if rows is None else rows)
+        settings = "{batch_size: 4, learning_rate: 1e-2, eval_samples: 0}"
+        return support.write_text(
+            f"{name}.yaml", f"model: {{name: {tiny(family)}}}\ndata: {{train: {data}}}\ntrain: {settings}"
+        )
+
+    return config_file
+
+
+@pytest.fixture
+def train(configure):
+    """Return a function that trains a family's tiny model with overrides, and returns the run."""
+
+    def trained(family="llama", *overrides, rows=None, **more):
+        config = load_config(configure(family, rows), overrides)
+        run(config, **more)
+        return support.Run(config.output_dir)
+
+    return trained

@@ -1,0 +1,59 @@
+"""Seeded properties of ordering, sharing and packing."""
+
+import random
+
+import pytest
+
+from data.batching import balanced_share, micro_batches, step_rows
+from data.fork import Fork
+from models import layouts
+
+SEEDS = pytest.mark.parametrize("seed", range(25))
+
+
+def random_forks(rng):
+    def ids():
+        return [rng.randrange(9, 99) for _ in range(rng.randint(1, 20))]
+
+    return [Fork(ids(), [ids() for _ in range(rng.randint(1, 4))]) for _ in range(rng.randint(1, 12))]
+
+
+def laid_out(forks, shared):
+    return layouts.shared(forks) if shared else layouts.padded(forks, 0)
+
+
+@SEEDS
+@pytest.mark.parametrize("shared", [True, False])
+def test_micro_batches_hold_each_fork_once_within_the_budget(seed, shared):
+    forks, budget = random_forks(rng := random.Random(seed)), rng.randint(10, 300)
+    batches = micro_batches([[fork] for fork in forks], budget, shared)
+    assert sorted(item for batch in batches for item in batch) == list(range(len(forks)))
+    for batch in batches:
+        assert len(batch) == 1 or laid_out([forks[item] for item in batch], shared).ids.numel() <= budget
+
+
+@SEEDS
+@pytest.mark.parametrize("shared", [True, False])
+def test_each_answer_token_is_predicted_from_the_token_before_it(seed, shared):
+    forks = random_forks(random.Random(seed))
+    batch = laid_out(forks, shared)
+    before = [token for fork in forks for answer in fork.answers for token in (fork.prompt[-1], *answer[:-1])]
+    assert batch.ids.flatten()[batch.predicting].tolist() == before
+    assert batch.ids.flatten()[batch.last].tolist() == [answer[-1] for fork in forks for answer in fork.answers]
+
+
+@SEEDS
+def test_ranks_get_every_item_once_in_balanced_shares(seed):
+    rng = random.Random(seed)
+    costs, ranks = [rng.randint(1, 500) for _ in range(rng.randint(1, 40))], rng.randint(1, 8)
+    shares = [balanced_share(costs, rank, ranks) for rank in range(ranks)]
+    assert sorted(item for share in shares for item in share) == list(range(len(costs)))
+    loads = [sum(costs[item] for item in share) for share in shares]
+    assert max(loads) - min(loads) <= max(costs)
+
+
+def test_each_epoch_visits_every_row_once_in_an_order_of_its_own():
+    first, second = (
+        [row for step in steps for row in step_rows(step, 10, 4, True, 0)[1]] for steps in ((1, 2, 3), (4, 5, 6))
+    )
+    assert sorted(first) == sorted(second) == list(range(10)) and first != second

@@ -1,0 +1,137 @@
+"""Files as people save them give the clean file's rows, or a message that names the cause."""
+
+import csv
+import gzip
+import io
+import json
+from pathlib import Path
+
+import datasets
+import pytest
+
+from data import limits
+from data.errors import InputError
+from tests.support import encoder_for, picture, prepared, write_jsonl, write_text
+
+ROWS = [
+    {"prompt": 'Say "hi", then; stop\nnow', "chosen": "None", "rejected": "N/A"},
+    {"prompt": "Café 漢?", "chosen": "007", "rejected": "2024-01-01"},
+]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(separator=",", header=tuple(ROWS[0])):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator="\n").writerows([header, *(row.values() for row in ROWS)])
+    return text.getvalue()
+
+
+TEXT_FILES = {
+    "clean.jsonl": JSONL,
+    "bom crlf.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n"),
+    "blank rows.jsonl": "\n" + JSONL.replace("\n", "\n \n").rstrip(),
+    "my data [v2] (final)/PAIRS.JSONL": JSONL,
+    "mixed extras.jsonl": "".join(
+        json.dumps(row | {"id": extra}) + "\n" for row, extra in zip(ROWS, (1, {"a": []}), strict=True)
+    ),
+    "array.json": json.dumps(ROWS, indent=2),
+    "lines.json": JSONL,
+    "clean.csv": table(),
+    "bom crlf.csv": "\ufeff" + table().replace("\n", "\r\n"),
+    "semicolons.csv": table(";"),
+    "tabs.tsv": table("\t"),
+    "headers.csv": table(header=(" Prompt", "CHOSEN ", "Rejected")),
+    "title.csv": "Our pairs, May\n\n" + table() + ",,\n\n",
+}
+
+
+@pytest.fixture
+def encoder(tiny):
+    return encoder_for(tiny("llama"))
+
+
+def assert_clean(encoder, path):
+    found = [[encoder.text(ids) for ids in (row.prompt_ids, *row.answer_ids)] for row in prepared(encoder, path)]
+    assert found == [[row["prompt"] + "\n", row["chosen"], row["rejected"]] for row in ROWS]
+
+
+@pytest.mark.parametrize("name", TEXT_FILES)
+def test_text_files(encoder, name):
+    assert_clean(encoder, write_text(name, TEXT_FILES[name]))
+
+
+def test_gzip_parquet_shards_and_saved_datasets(encoder):
+    Path("rows.jsonl.gz").write_bytes(gzip.compress(JSONL.encode()))
+    dataset = datasets.Dataset.from_list(ROWS)
+    dataset.to_parquet("plain.parquet")
+    Path("plain.parquet").rename("rows [1].parquet")
+    dataset.save_to_disk("saved")
+    datasets.DatasetDict(train=dataset, test=dataset.select([0])).save_to_disk("splits")
+    for number, row in enumerate(ROWS):
+        write_jsonl(f"shards [a]/part-{number}.jsonl", [row])
+    for path in ("rows.jsonl.gz", "rows [1].parquet", "saved", "splits", "shards [a]"):
+        assert_clean(encoder, path)
+
+
+def test_a_hub_id_goes_to_datasets_with_its_split_named_if_unclear(encoder, monkeypatch):
+    splits = {"org/one": ["train", "test"], "org/two": ["train_prefs", "test_prefs"]}
+    monkeypatch.setattr(
+        datasets,
+        "load_dataset",
+        lambda path, name, split: dict.fromkeys(splits[path], datasets.Dataset.from_list(ROWS)),
+    )
+    assert_clean(encoder, "org/one")
+    with pytest.raises(InputError, match="has the splits train_prefs, test_prefs"):
+        prepared(encoder, "org/two")
+
+
+def test_media_paths_are_relative_to_the_file_and_may_use_backslashes(tiny):
+    encoder = encoder_for(tiny("llava"))
+    Path("set/my img").mkdir(parents=True)
+    target = Path(picture(0)).rename("set/my img/a [1].png").absolute()
+    rows = [ROWS[0] | {"image": "my img\\a [1].png"}]
+    for found in (
+        prepared(encoder, write_jsonl("set/a.jsonl", rows)),
+        prepared(encoder, write_jsonl("b.jsonl", rows), media_root="set"),
+    ):
+        assert found[0].example.media["image"][0].path == str(target)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", table().encode("utf-16"), "not UTF-8 text"),
+        ("a.csv", "prompt,chosen,rejected\nCafé,a,b\n".encode("cp1252"), "not UTF-8 text"),
+        ("a.csv", b"prompt,chosen,rejected\na,b,c\nOh, no,b,c\n", "a.csv, line 3: 4 cells under 3 column names"),
+        ("a.csv", b'prompt,chosen,rejected\n"a,b,c\nd,e,f\n', "line 2: broken quoting"),
+        ("a.csv", b"prompt,chosen,Chosen\na,b,c\n", 'two columns are named "chosen"'),
+        ("a.jsonl", JSONL.encode() + b'{"prompt": \n', "a.jsonl, line 3: not valid JSON"),
+        ("a.jsonl", b'\n{"prompt": "a", "chosen": null, "rejected": "b"}', 'a.jsonl, line 2: "chosen" is null'),
+        ("a.jsonl", b'{"prompt": "a", "chosen": "a", "chosen": "b"}', '"chosen" appears twice'),
+        ("a.jsonl", b'{"prompt": " ", "chosen": "a", "rejected": "b"}', "the prompt is empty"),
+        ("a.jsonl", b'{"prompt": ' + b"[" * 40 + b"]" * 40 + b"}", "nested more than 32 levels"),
+        ("a.jsonl", b"[" * 100_000, "nested more than 32 levels"),
+        ("a.jsonl", b"", "No usable row is left"),
+        ("a.json", json.dumps(ROWS).encode()[:-20], "does not end with ]"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "Check that the file is whole"),
+        ("a.parquet", b"PAR1", "cannot be read as Parquet"),
+        ("a.xlsx", b"PK", "this kind of file is not read"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_broken_files(encoder, name, content, message):
+    Path(name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        prepared(encoder, name)
+
+
+def test_a_folder_with_several_splits_is_not_mixed(encoder):
+    write_jsonl("set/train.jsonl", ROWS)
+    write_jsonl("set/test.jsonl", ROWS)
+    with pytest.raises(InputError, match="holds the splits train, test"):
+        prepared(encoder, "set")
+
+
+def test_a_huge_row_is_refused(encoder):
+    with pytest.raises(InputError, match="over the limit of 4,000,000"):
+        prepared(encoder, [ROWS[0] | {"prompt": "a" * limits.TEXT_CHARACTERS}])

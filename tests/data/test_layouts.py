@@ -1,0 +1,146 @@
+"""The same pair, in every layout, gives the same ids."""
+
+import json
+
+import datasets
+import pytest
+from PIL import Image
+
+from data.errors import InputError
+from tests.support import encoder_for, picture, prepared
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def bot(content):
+    return {"role": "assistant", "content": content}
+
+
+def parts(text, key="text"):
+    return [{"type": "text", key: text}]
+
+
+Q, YES, GLADLY = "Coming?", "Yes", "Yes, gladly"
+ANSWERS = {"chosen": YES, "rejected": GLADLY}
+SHAREGPT_ANSWERS = {name: {"from": "gpt", "value": text} for name, text in ANSWERS.items()}
+WHOLE_CHATS = {name: [user(Q), bot(text)] for name, text in ANSWERS.items()}
+LAYOUTS = {
+    "ours": [{"prompt": Q, **ANSWERS}],
+    "message lists": [{"prompt": [user(Q)], "chosen": [bot(YES)], "rejected": [bot(GLADLY)]}],
+    "text prompt, message answers": [{"prompt": Q, "chosen": [bot(YES)], "rejected": [bot(GLADLY)]}],
+    "hh-rlhf": [{name: f"\n\nHuman: {Q}\n\nAssistant: {text}" for name, text in ANSWERS.items()}],
+    "trl-lib ultrafeedback": [WHOLE_CHATS],
+    "H4 ultrafeedback": [{"prompt": Q, "messages": WHOLE_CHATS["chosen"], **WHOLE_CHATS, "score_chosen": 8.0}],
+    "orca": [{"system": "", "question": Q, **ANSWERS}],
+    "sharegpt": [{"conversations": [{"from": "human", "value": Q}], **SHAREGPT_ANSWERS}],
+    "newer LLaMA-Factory": [
+        {f"{name}_messages": [user(parts(Q, "value")), bot(parts(text, "value"))] for name, text in ANSWERS.items()}
+    ],
+    "OpenAI": [
+        {
+            "input": {"messages": [user(Q)], "tools": []},
+            "preferred_output": [bot(YES)],
+            "non_preferred_output": [bot(GLADLY)],
+        }
+    ],
+    "chats in text cells": [{name: json.dumps(chat) for name, chat in WHOLE_CHATS.items()}],
+}
+PKU = [{"prompt": Q, "response_0": GLADLY, "response_1": YES, "better_response_id": 1, "safer_response_id": 0}]
+HELPSTEER = [
+    {"prompt": Q, "response": GLADLY, "helpfulness": 1, "verbosity": 3},
+    {"prompt": Q, "response": YES, "helpfulness": 4, "verbosity": 0},
+]
+
+
+def written(encoder, rows):
+    return [[encoder.text(ids, special=True) for ids in (row.prompt_ids, *row.answer_ids)] for row in rows]
+
+
+EXPECTED = [f"<|user|>{Q}\n<|assistant|>", f"{YES}</s>", f"{GLADLY}</s>"]
+
+
+@pytest.fixture
+def encoder(tiny):
+    return encoder_for(tiny("llama"))
+
+
+@pytest.mark.parametrize(("need", "kept"), [("pair", 3), ("completion", 2), ("prompt", 1)])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_text_layouts(encoder, layout, need, kept):
+    assert written(encoder, prepared(encoder, LAYOUTS[layout], need)) == [EXPECTED[:kept]]
+
+
+@pytest.mark.parametrize(
+    ("rows", "one", "other"),
+    [(PKU, "better_response_id", "safer_response_id"), (HELPSTEER, "helpfulness", "verbosity")],
+)
+def test_layouts_that_need_a_choice(encoder, rows, one, other):
+    with pytest.raises(InputError, match=f"Set data.prefer_by to .*{one}, {other}"):
+        prepared(encoder, rows)
+    assert written(encoder, found := prepared(encoder, rows, prefer_by=one)) == [EXPECTED]
+    assert found.report.rows_read == len(rows)
+    assert written(encoder, prepared(encoder, rows, prefer_by=other)) == [[EXPECTED[0], EXPECTED[2], EXPECTED[1]]]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": Q, "completion": YES},
+        {"messages": [user(Q), bot(YES)]},
+        {"instruction": Q, "input": "", "output": YES},
+    ],
+)
+def test_sft_layouts(encoder, row):
+    assert written(encoder, prepared(encoder, [row], "completion")) == [EXPECTED[:2]]
+
+
+def test_system_prompts_and_earlier_turns(encoder):
+    turns = [{"from": who, "value": text} for who, text in (("human", "Hi"), ("gpt", "Ho"), ("human", Q))]
+    rows = prepared(encoder, [{"system": "Be brief.", "conversations": turns, **SHAREGPT_ANSWERS}])
+    assert written(encoder, rows) == [
+        ["<|system|>Be brief.\n<|user|>Hi\n<|assistant|>Ho</s>" + EXPECTED[0], *EXPECTED[1:]]
+    ]
+
+
+def test_transcripts_that_part_early_are_counted_and_an_empty_answer_is_kept(encoder):
+    parted = {name: f"\n\nHuman: a\n\nAssistant: {text}\n\nHuman: b\n\nAssistant: c" for name, text in ANSWERS.items()}
+    empty = {"chosen": "\n\nHuman: a\n\nAssistant: ", "rejected": "\n\nHuman: a\n\nAssistant: b"}
+    rows = prepared(encoder, [parted, empty])
+    assert rows.report.skipped == {"the two chats differ before their last turn": 1}
+    assert rows.report.notes == {"have an empty answer": 1} and rows[0].answer_ids[0] == [2]
+
+
+def test_vision_layouts(tiny):
+    encoder, path = encoder_for(tiny("llava")), picture(0)
+    slot = {"type": "image", "text": None}
+    formatted = {"prompt": [user([slot, *parts(Q)])], **{name: [bot(parts(text))] for name, text in ANSWERS.items()}}
+    forms = [
+        [{"prompt": Q, "images": [path], **ANSWERS}],
+        [{"prompt": Q, "image_path": path, **ANSWERS}],
+        [{"prompt": f"<image>{Q}", "img_path": path, **ANSWERS}],
+        [{"conversations": [{"from": "human", "value": f"<image>{Q}"}], "images": [path], **SHAREGPT_ANSWERS}],
+        [{"question": Q, "image": Image.open(path), "image_path": "only/a/label.jpg", **ANSWERS}],
+        datasets.Dataset.from_list([{"images": [Image.open(path)], **formatted}]),
+    ]
+    forks = [encoder.fork(prepared(encoder, form)[0]) for form in forms]
+    assert encoder.text(forks[0].prompt, special=True).endswith(f"<|user|>{'<image>' * 16}{Q}\n<|assistant|>")
+    assert len({fork.digest for fork in forks}) == 1
+
+
+def test_an_unknown_column_is_refused_with_its_fix(tiny):
+    encoder, row = encoder_for(tiny("llava")), {"ask": Q, "photo": picture(0), **ANSWERS}
+    with pytest.raises(InputError, match=r"data\.columns\.prompt=NAME"):
+        prepared(encoder, [row])
+    with pytest.raises(InputError, match=r"data\.columns\.images=photo"):
+        prepared(encoder, [row], columns={"prompt": "ask"})
+    with pytest.raises(InputError, match=r'data\.columns\.system is "typo"'):
+        prepared(encoder, [row], columns={"prompt": "ask", "images": "photo", "system": "typo"})
+    assert prepared(encoder, [row], columns={"prompt": "ask", "images": "photo"})[0].example.media
+    assert prepared(encoder, [row], columns={"prompt": "ask", "images": None}).report.unused_columns == ["photo"]
+
+
+def test_media_with_a_text_model_is_an_error_even_when_skipping(encoder):
+    with pytest.raises(InputError, match="the model takes none"):
+        prepared(encoder, [*LAYOUTS["ours"], {"prompt": Q, "images": [picture(0)], **ANSWERS}], skip_bad=True)

@@ -1,0 +1,105 @@
+import base64
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pytest
+import soundfile
+from PIL import Image
+
+from data import limits, media
+from data.corruption import corrupt
+from data.errors import BadRow, InputError
+from tests.support import clip, encoder_for, picture, prepared, write_jsonl, write_text
+
+PAIR = {"prompt": "What?", "chosen": "a", "rejected": "b"}
+
+
+@pytest.mark.parametrize(
+    ("image", "colour"),
+    [
+        (Image.new("L", (4, 2), 90), (90, 90, 90)),
+        (Image.new("I;16", (4, 2), 90 * 256), (90, 90, 90)),
+        (Image.new("RGB", (4, 2), (255, 0, 0)).convert("P"), (255, 0, 0)),
+        (Image.new("RGBA", (4, 2), (0, 0, 0, 0)), (255, 255, 255)),
+    ],
+)
+def test_pictures_become_rgb_on_white(image, colour):
+    image.save("a.png")
+    assert media.load_image("a.png").getpixel((0, 0)) == colour
+
+
+def test_a_rotated_photo_is_turned_upright():
+    (exif := Image.Exif())[0x0112] = 6
+    Image.new("RGB", (40, 20)).save("a.jpg", exif=exif)
+    assert media.load_image("a.jpg").size == (20, 40)
+
+
+@pytest.mark.parametrize("ending", ["wav", "flac", "mp3", "ogg"])
+@pytest.mark.parametrize(("rate", "channels"), [(8000, 1), (48_000, 2)])
+def test_a_second_of_sound_is_16000_samples_at_its_own_pitch(ending, rate, channels):
+    tone = 0.5 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
+    soundfile.write(f"a.{ending}", np.tile(tone[:, None], channels), rate)
+    samples = media.load_audio(f"a.{ending}", 16_000)
+    assert samples.shape == (16_000,) and np.abs(np.fft.rfft(samples)).argmax() == 440
+
+
+@pytest.mark.parametrize(("family", "column", "make"), [("llava", "image", picture), ("qwen2_audio", "audio", clip)])
+def test_paths_bytes_data_urls_and_features_give_the_same_fork(tiny, family, column, make):
+    encoder, path = encoder_for(tiny(family)), make(0)
+    content = Path(path).read_bytes()
+    values = [path, content, {"bytes": content, "path": None}, f"data:x;base64,{base64.b64encode(content).decode()}"]
+    feature = datasets.Image() if column == "image" else datasets.Audio()
+    table = datasets.Dataset.from_list([PAIR | {column: values[2]}]).cast_column(column, feature)
+    rows = [*prepared(encoder, [PAIR | {column: value} for value in values]), *prepared(encoder, table)]
+    assert len(rows) == 5 and len({encoder.fork(row).digest for row in rows}) == 1
+
+
+def test_clips_that_the_encoder_cannot_hear_whole_are_counted(tiny):
+    clips = [clip(0, 2.5), clip(1, 0.01), clip(2, 0.04), clip(3)]
+    report = prepared(encoder_for(tiny("qwen2_audio")), [PAIR | {"audio": path} for path in clips]).report
+    assert report.skipped == {"a clip is longer than the encoder's window": 1, "a clip is too short to give a token": 1}
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("gone.png", "was not found in"),
+        ("broken.png", "cannot be decoded"),
+        ("https://example.invalid/a.png", "nothing is fetched"),
+    ],
+)
+def test_unusable_media_stop_the_run_with_their_line(tiny, value, message):
+    write_text("broken.png", "not a picture")
+    with pytest.raises(InputError, match=f"a.jsonl, line 2: .*{message}"):
+        prepared(encoder_for(tiny("llava")), write_jsonl("a.jsonl", [PAIR, PAIR | {"image": value}]))
+
+
+def test_limits_on_pixels_and_seconds():
+    Image.new("1", (9000, 9000)).save("a.png")
+    with pytest.raises(BadRow, match="more than 80,000,000 pixels"):
+        media.load_image("a.png")
+    soundfile.write("a.wav", np.zeros(10 * limits.AUDIO_SECONDS + 1), 10)
+    with pytest.raises(BadRow, match="longer than the limit"):
+        media.load_audio("a.wav", 16_000)
+
+
+def corrupted(kind, value, method, seed=0):
+    return np.asarray(corrupt({kind: [value]}, {kind: method}, np.random.default_rng(seed))[kind][0])
+
+
+def test_a_crop_shows_up_to_a_fifth_of_the_picture_or_clip():
+    ramp = np.stack([*np.mgrid[:200, :200], np.zeros((200, 200))], axis=-1).astype(np.uint8)
+    for seed in range(20):
+        crop = corrupted("image", Image.fromarray(ramp), "crop", seed)
+        height, width = (int(np.ptp(crop[..., axis])) + 1 for axis in (0, 1))
+        assert crop.shape == ramp.shape and 0.009 < height * width / 200**2 < 0.205 and 0.7 < width / height < 1.4
+        assert 10 <= corrupted("audio", np.ones(1000), "crop", seed).sum() <= 200
+
+
+def test_blank_silence_and_noise():
+    image, sound = Image.new("RGB", (30, 20), "red"), np.sin(np.arange(4000, dtype=np.float32))
+    assert not corrupted("image", image, "blank").any() and not corrupted("audio", sound, "silence").any()
+    assert corrupted("image", image, "noise")[..., 0].std() > 60
+    noise = corrupted("audio", sound, "noise")
+    assert noise.std() == pytest.approx(sound.std(), rel=0.1) and abs(np.corrcoef(noise, sound)[0, 1]) < 0.1

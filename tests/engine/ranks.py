@@ -1,0 +1,26 @@
+"""Run by torchrun for test_distributed.py: trains each config in a JSON list, and notes how its weights were held."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from engine import load_config, run
+from engine.training.updates import Updater
+from models.placement import local
+
+apply = Updater.apply
+
+
+def noting(self, loss):
+    parameters = list(self.policy.scorer.parameters())
+    share = sum(local(p).numel() for p in parameters) / sum(p.numel() for p in parameters)
+    Path(config.output_dir, f"held-by-{os.environ['RANK']}").write_text(str(share))
+    return apply(self, loss)
+
+
+if __name__ == "__main__":
+    Updater.apply = noting
+    for file, overrides in json.loads(sys.argv[1]):
+        config = load_config(file, overrides)
+        run(config)

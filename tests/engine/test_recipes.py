@@ -1,0 +1,88 @@
+"""Each recipe, with tiny twins in place of its models and of any data that is not generated."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from data.demos import shape_classes
+from engine import assemble, load_config, run
+from engine.config import recipes
+from tests import support
+from tests.support import Run, pairs
+from tests.tiny import SIZE
+
+FAMILIES = {
+    "vision": "idefics3",
+    "mdpo": "idefics3",
+    "idefics2": "idefics2",
+    "llava": "llava",
+    "paligemma": "paligemma",
+    "audio": "qwen2_audio",
+    "mistral": "wider",
+    "sentiment": "gpt2",
+}
+SMALL = ["train.steps=1", "train.batch_size=2", "train.eval_samples=0"]
+
+
+def twin(name, tiny):
+    config = load_config(name)
+    family = next((FAMILIES[word] for word in name.split("-") if word in FAMILIES), "llama")
+    overrides = [f"model.name={tiny(family)}", *SMALL[: 2 if config.samples_responses else 3], "data.eval=null"]
+    if name == "mdpo":
+        overrides.append("model.processor={do_image_splitting: false}")
+    if name.startswith("safety"):
+        labels = {"better_response_id": 0, "safer_response_id": 1}
+        rows = [
+            {"prompt": r["prompt"], "response_0": r["chosen"], "response_1": r["rejected"], **labels} for r in pairs()
+        ]
+        overrides.append(f"data.train={support.write_jsonl('rows.jsonl', rows)}")
+    elif name.endswith(("b-dpo", "b-ppo")):
+        overrides.append(
+            f"data.train={support.write_jsonl('rows.jsonl', [row | {'answer': 'a'} for row in pairs(family)])}"
+        )
+    for reward in config.rewards:
+        if reward.type in ("clip", "classifier"):
+            overrides += [
+                f"rewards.0.name={tiny(reward.type)}",
+                *["rewards.0.target=good"] * (reward.type == "classifier"),
+            ]
+    return load_config(name, overrides)
+
+
+@pytest.mark.parametrize("name", recipes())
+def test_a_recipe_trains_from_its_methods_known_start(name, tiny):
+    Path("classes").symlink_to(shape_classes())
+    if name == "safety-7b-modpo":
+        run(twin("safety-7b-dpo", tiny))
+    run(config := twin(name, tiny))
+    (first,) = Run(config.output_dir).metrics
+    if config.samples_responses:
+        assert first["kl/mean"] == 0
+    elif config.method == "sft":
+        assert first["loss"] > 4
+    elif config.method == "modpo":
+        assert first["loss"] != pytest.approx(math.log(2), abs=1e-6)
+    else:
+        terms = 3 if config.method == "mdpo" else 1
+        assert first["loss"] - first.get("loss/sft", 0) == pytest.approx(terms * math.log(2), abs=1e-5)
+
+
+def test_the_assembled_audio_model_has_both_halves_weights_and_hears(tiny, train):
+    shape = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_attention_heads": SIZE.audio.heads}
+    whisper = transformers.WhisperModel(transformers.WhisperConfig(**shape, decoder_attention_heads=4))
+    whisper.save_pretrained("whisper")
+    assemble.main(["out", "--encoder", "whisper", "--language-model", tiny("llama"), "--seconds", "1"])
+    model, language = support.plain_model("out"), support.plain_model(tiny("llama"))
+    assert torch.equal(model.get_encoder(modality="audio").conv1.weight, whisper.encoder.conv1.weight)
+    (fork,) = support.forks_of("out", pairs(count=1))
+    support.close(support.plain_pass(model, fork, []).logits[..., :262], support.plain_pass(language, fork, []).logits)
+    projector_only = [
+        "model.name=./out",
+        "method=sft",
+        "model.train_language_model=false",
+        "model.train_projector=true",
+    ]
+    assert train("qwen2_audio", *projector_only).metrics[0]["grad_norm"] > 0

@@ -1,0 +1,109 @@
+"""The reference is the step-0 model, and its work is done once."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import transformers
+from transformers.models.qwen2_audio.modeling_qwen2_audio import Qwen2AudioEncoder
+
+from engine.training.frozen import Frozen
+from models.policy import Policy
+from tests import support
+from tests.support import LORA, PPO, close, counted, forks_of, pairs, summed_logps
+
+PROJECTOR = (LORA, "model.train_projector=true")
+
+
+@pytest.mark.parametrize("second", [(LORA,), PROJECTOR, ("model.lora=null",)], ids=str)
+@pytest.mark.parametrize("first", [(LORA,), PROJECTOR], ids=str)
+def test_starting_from_an_adapter_keeps_it_in_the_reference_and_in_final(train, first, second):
+    rows, start = pairs("llava"), train("llava", "method=sft", *first).final
+    run = train("llava", f"model.name={start}", *second, "data.shuffle=false", "train.schedule=constant")
+    after_one_step = train("llava", f"model.name={start}", *second, "data.shuffle=false", "train.steps=1").final
+    forks = forks_of(start, rows[4:])
+    gains = summed_logps(after_one_step, forks) - summed_logps(start, forks)
+    close([run.metrics[1][f"rewards/{name}"] for name in ("chosen", "rejected")], (0.1 * gains.mean(0)).tolist())
+
+
+def test_another_reference_can_be_named(train, tiny):
+    other, rows = train("llama").final, pairs(count=4)
+    forks = forks_of(other, rows)
+    gains = summed_logps(tiny("llama"), forks) - summed_logps(other, forks)
+    close(
+        train("llama", f"model.reference={other}", rows=rows).metrics[0]["rewards/chosen"],
+        0.1 * gains[:, 0].mean().item(),
+    )
+
+
+def test_lora_loads_the_weights_once_even_with_implicit_rewards(train):
+    reward = f"rewards=[{{type: implicit, name: {train('llama', LORA).final}}}]"
+    with counted(Policy, "__init__") as loads:
+        train("llama", LORA, "method=modpo", reward, "loss.weights=[0.5, 0.5]")
+    assert loads.call_count == 1
+
+
+def test_later_epochs_and_runs_skip_the_reference_pass(train):
+    with counted(Policy, "at_start") as passes:
+        first = train("llava", LORA, "train.epochs=3")
+        assert passes.call_count == 2
+        close(train("llava", LORA, "train.epochs=3").weights, first.weights, 0)
+        assert passes.call_count == 2
+
+
+@pytest.mark.parametrize("change", ["weights", "adapter", "template", "length", "dtype", "picture"])
+def test_cached_scores_are_not_reused_after_a_change(train, tiny, change):
+    shutil.copytree(tiny("llava"), "model")
+    rows = [pairs("llava", 1)[0] | {"chosen": "a long answer " * 3}]
+    earlier = train("llava", "model.name=./model", *[LORA] * (change == "adapter"), rows=rows)
+    if change == "weights":
+        shutil.copy(Path(earlier.final, "model.safetensors"), "model")
+    if change == "picture":
+        shutil.copy(support.picture(99), rows[0]["images"][0])
+    support.write_text("other.jinja", "Listen. " + Path("model/chat_template.jinja").read_text())
+    overrides = {
+        "adapter": [f"model.name={earlier.final}"],
+        "template": ["model.chat_template=other.jinja"],
+        "length": ["data.max_length=40"],
+        "dtype": ["model.dtype=bfloat16"],
+    }
+    later = train("llava", "model.name=./model", *overrides.get(change, []), rows=rows).metrics[0]
+    assert later["logps/chosen"] != earlier.metrics[0]["logps/chosen"] and later["rewards/chosen"] == 0
+
+
+def test_a_loss_without_a_reference_makes_no_reference_pass(train):
+    with counted(Frozen, "summed_logps") as passes:
+        train("llama", "loss.name=simpo")
+    assert not passes.called
+
+
+TOWERS = [
+    ("llava", transformers.CLIPVisionModel),
+    ("idefics2", transformers.models.idefics2.modeling_idefics2.Idefics2VisionTransformer),
+    ("qwen2_audio", Qwen2AudioEncoder),
+]
+
+
+@pytest.mark.parametrize("method", [(), ("train.layout=padded", "train.gradient_checkpointing=true"), PPO], ids=str)
+@pytest.mark.parametrize(("family", "tower"), TOWERS)
+def test_the_tower_runs_once_for_each_picture_or_clip_in_a_step(train, family, tower, method):
+    with counted(tower, "forward") as calls:
+        train(family, LORA, *method, "train.encoder_cache_gb=0", rows=pairs(family, 4))
+    inputs = [next(iter(call.kwargs.values())) for call in calls.call_args_list]
+    assert sum(map(len, inputs)) == 1 + 0 + 3 + 1
+
+
+def test_tower_outputs_are_reused_across_epochs_and_runs_within_their_budget(train, capsys):
+    def files():
+        return list(Path(".cache/towers").iterdir())
+
+    train("llava", LORA, "train.encoder_cache_gb=3e-5")
+    assert 0 < sum(path.stat().st_size for path in files()) <= 30_000 and "cache is full" in capsys.readouterr().err
+    expected = train("llava", LORA, "train.epochs=2").weights
+    files()[0].write_bytes(files()[0].read_bytes()[:-4] + b"oops")
+    for path in Path(".cache/scores").glob("*/*.log"):
+        path.write_bytes(path.read_bytes().replace(b"[-", b"[-1", 1))
+    with counted(transformers.CLIPVisionModel, "forward") as calls:
+        close(train("llava", LORA, "train.epochs=2").weights, expected, 1e-3)
+    said = capsys.readouterr().err
+    assert calls.call_count == 1 and "cached encoder output" in said and "cached scores" in said

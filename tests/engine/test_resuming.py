@@ -1,0 +1,221 @@
+"""A run is never lost, and never overwritten."""
+
+import errno
+import json
+import multiprocessing
+import os
+import random
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from engine import InputError, command, load_config, run
+from engine import train as train_command
+from engine.errors import RunFailure, Stopped
+from engine.training import checkpoints
+from engine.training.run_folder import RunFolder
+from engine.training.updates import Updater
+from models.scoring import Scorer
+from tests import support
+from tests.support import GRPO, LORA, MODPO, PPO, SGD, Run, close, pairs
+
+STATEFUL_PPO = (*PPO, "ppo.scale_scores=true", "kl.horizon=10", "rewards=[{type: python, function: mine.py:score}]")
+METHODS = {
+    "dpo": ("llama", "model.lora={dropout: 0.2}"),
+    "mdpo": ("llava", "method=mdpo", LORA, "model.train_projector=true"),
+    "modpo": ("llama", *MODPO),
+    "ppo": ("qwen2_audio", *STATEFUL_PPO, LORA),
+}
+CONSTANT = ("train.schedule=constant", "train.batch_size=3")
+
+
+@pytest.fixture(autouse=True)
+def reward_file():
+    support.write_text("mine.py", "def score(responses):\n    return [sum(map(ord, text)) % 7 for text in responses]")
+
+
+def assert_same_run(found, expected):
+    close(found.weights, expected.weights, 0)
+    assert found.metrics == expected.metrics
+    assert [(s["step"], s["response"]) for s in found.samples] == [(s["step"], s["response"]) for s in expected.samples]
+
+
+@pytest.mark.parametrize(
+    "method", [*METHODS.values(), ("llama", *GRPO), ("llama", "method=sft"), ("llama", "method=reward")], ids=str
+)
+def test_two_and_two_steps_equal_four(train, method):
+    train(*method, *CONSTANT, "train.steps=2", "output_dir=out")
+    assert_same_run(
+        train(*method, *CONSTANT, "train.steps=4", "output_dir=out"), train(*method, *CONSTANT, "train.steps=4")
+    )
+
+
+def run_until_killed(config, calls, in_file):
+    """Die by SIGKILL at a given call among those that the engine makes, counted in one of its files or in all."""
+
+    def count(frame, event, argument):
+        nonlocal calls
+        if frame.f_code.co_filename.startswith(in_file) and not (calls := calls - 1):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.settrace(count)
+    run(config)
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+@pytest.mark.parametrize("name", METHODS)
+def test_killed_at_arbitrary_moments_a_run_ends_with_the_same_bits(configure, name, monkeypatch):
+    family, *overrides = METHODS[name]
+    file, settings = configure(family), [*overrides, "train.steps=6", "train.save_every=2", "data.eval=0.25"]
+    run(load_config(file, [*settings, "output_dir=whole"]))
+    monkeypatch.setenv("FORKTUNE_CACHE", str(Path("cold").absolute()))
+    config, rng, kills = load_config(file, [*settings, "output_dir=out"]), random.Random(name), 0
+    # The third call in checkpoints.py after `save` starts is made with one of its two files written.
+    plan = [
+        (checkpoints.__file__, 9),
+        *((str(support.ROOT / "engine"), rng.randint(100, 500) * n) for n in range(1, 30)),
+    ]
+    for in_file, calls in plan:
+        process = multiprocessing.get_context("fork").Process(target=run_until_killed, args=(config, calls, in_file))
+        process.start()
+        process.join()
+        if not kills:
+            assert list(Path("out/checkpoints").glob(".step-2.*.partial/*")), "the first kill should be in mid-save"
+        kills += process.exitcode == -signal.SIGKILL
+        if Path("out/summary.json").exists():
+            break
+    assert kills >= 3
+    assert_same_run(Run("out"), Run("whole"))
+    assert {path.name for path in Path("out/checkpoints").iterdir()} == {"step-4", "step-6"}
+
+
+def at_update(monkeypatch, number, action):
+    apply, calls = Updater.apply, iter(range(1, 999))
+
+    def interrupted(self, loss):
+        if next(calls) == number:
+            loss = action() or loss
+        return apply(self, loss)
+
+    monkeypatch.setattr(Updater, "apply", interrupted)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_stops(train, monkeypatch, number):
+    at_update(monkeypatch, 2, lambda: signal.raise_signal(number))
+    with pytest.raises(Stopped, match="saved at step 2"):
+        train("llama", "train.steps=4", "output_dir=out")
+    assert Path("out/checkpoints/step-2").exists() and not Path("out/final").exists()
+    assert_same_run(train("llama", "train.steps=4", "output_dir=out"), train("llama", "train.steps=4"))
+
+
+def test_refusals_leave_the_folder_as_it_was(train, tiny):
+    def contents():
+        return {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file() and path.name != ".lock"}
+
+    train("llama", "output_dir=out")
+    before, longer = contents(), ("llama", "output_dir=out", "train.epochs=2")
+    with pytest.raises(InputError, match="finished after 2 steps"):
+        train("llama", "output_dir=out")
+    with pytest.raises(InputError, match=r"loss\.beta was None, and is now 0\.2"):
+        train(*longer, "loss.beta=0.2")
+    with pytest.raises(InputError, match="training data had other content"):
+        train(*longer, rows=pairs()[::-1])
+    with pytest.raises(InputError, match="starting model had other content"):
+        train(*longer, f"model.name={tiny('dropout')}")
+    with RunFolder("out").locked(), pytest.raises(InputError, match="Another run is using out"):
+        train(*longer)
+    with pytest.raises(InputError, match="is not a run"):
+        train("llama", f"output_dir={Path(support.write_text('mine/config.yaml', 'x')).parent}")
+    assert contents() == before
+
+
+def test_training_from_the_saved_config_repeats_the_run(train):
+    first = train("llava", "method=mdpo", LORA)
+    run(load_config(first.path / "config.yaml", ["output_dir=again"]))
+    assert_same_run(Run("again"), first)
+
+
+def test_a_damaged_checkpoint_is_passed_over(train, capsys):
+    settings = ("llama", *CONSTANT, "train.save_every=1")
+    train(*settings, "train.steps=3", "output_dir=out")
+    weights = Path("out/checkpoints/step-3/weights.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-4] + b"oops")
+    assert_same_run(train(*settings, "train.steps=4", "output_dir=out"), train(*settings, "train.steps=4"))
+    assert "step-3 is damaged" in capsys.readouterr().err
+    for state in Path("out/checkpoints").glob("*/state.json"):
+        state.write_text(json.dumps({"format": 2}))
+    with pytest.raises(InputError, match="has format 2.*Upgrade"):
+        train(*settings, "train.steps=5", "output_dir=out")
+
+
+def test_a_full_disk_and_a_loss_that_is_not_finite_leave_the_last_checkpoint(train, configure, monkeypatch, capsys):
+    settings, save_file = ["train.steps=4", "train.save_every=1", "output_dir=out"], checkpoints.save_file
+
+    def until_full(tensors, path):
+        if "step-2" in str(path):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save_file(tensors, path)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(checkpoints, "save_file", until_full)
+        assert command.exit_status(train_command.main, [configure(), *settings]) == 1
+        assert "The disk is full" in capsys.readouterr().err
+    at_update(monkeypatch, 2, lambda: float("nan"))
+    with pytest.raises(RunFailure, match="The loss is nan"):
+        train("llama", *settings)
+    assert_same_run(train("llama", *settings), train("llama", "train.steps=4"))
+
+
+def test_out_of_memory_halves_the_micro_batch_or_names_a_setting(train, monkeypatch, capsys):
+    expected, forward, room = train("llama", *SGD), Scorer.forward, 45
+
+    def limited(self, forks, *more):
+        if torch.is_grad_enabled() and sum(fork.tokens for fork in forks) > room:
+            raise torch.OutOfMemoryError
+        return forward(self, forks, *more)
+
+    monkeypatch.setattr(Scorer, "forward", limited)
+    close(train("llama", *SGD).weights, expected.weights, 1e-6)
+    assert "repeating the work" in capsys.readouterr().err
+    room = 5
+    with pytest.raises(RunFailure, match="gradient_checkpointing"):
+        train("llama")
+
+
+@pytest.mark.parametrize("bits", ["8bit", "4bit"])
+def test_quantised_runs_start_at_ln_2_and_learn_in_every_method(train, bits):
+    settings = ("wider", LORA, f"model.quantize={bits}")
+    metrics = train(*settings, "train.epochs=3").metrics
+    assert metrics[0]["loss"] == pytest.approx(0.693147, abs=1e-5) and metrics[-1]["loss"] < 0.4
+    for method in (PPO, GRPO, MODPO, ["method=reward"], ["method=sft"]):
+        first = train(
+            *settings,
+            *method,
+            "train.steps=1",
+            rewards=[lambda responses: list(map(len, responses))] * (method is GRPO),
+        ).metrics[0]
+        assert first["grad_norm"] > 0 and first.get("kl/mean", 0) == 0
+    assert train("llava", *settings[1:], "method=mdpo").metrics[0]["loss"] == pytest.approx(3 * 0.693147, abs=1e-5)
+
+
+def test_tensorboard_gets_the_metrics(train):
+    trained = train("llama", "train.log_with=[tensorboard]")
+    events = EventAccumulator(str(next(trained.path.rglob("events.out.*")))).Reload().Scalars("loss")
+    assert [(event.step, event.value) for event in events] == [
+        (m["step"], pytest.approx(m["loss"])) for m in trained.metrics
+    ]
+
+
+def test_a_run_stored_in_format_1_resumes():
+    """See tests/stored/README.md."""
+    shutil.copytree(support.ROOT / "tests/stored/format-1", ".", dirs_exist_ok=True)
+    run(load_config("run/config.yaml", ["train.steps=4"]))
+    expected = support.read_jsonl("metrics-of-four-steps.jsonl")
+    for found, stored in zip(Run("run").metrics, expected, strict=True):
+        assert {key: found[key] for key in stored} == pytest.approx(stored, rel=1e-3, abs=1e-4)

@@ -1,0 +1,67 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from engine.cli import main as forktune
+from engine.objectives import mark_non_dominated
+from engine.training.frozen import Frozen
+from engine.training.updates import Updater
+from models.policy import Policy
+from tests import support
+from tests.support import LORA, close, counted, forks_of, summed_logps
+
+
+def test_a_second_point_makes_no_reference_or_margin_pass(train, configure, monkeypatch):
+    monkeypatch.setattr("engine.objectives.judge", lambda *given: {"preference": 0})  # judging scores new samples
+    reward = f"rewards=[{{type: implicit, name: {train('llama', LORA, rows=support.pairs(count=1)).final}}}]"
+    sweep = ["sweep", configure(), LORA, "method=modpo", reward, "data.eval=0.25", "--over", "loss.weights", "[1,1]"]
+    with counted(Policy, "at_start") as frozen_passes, counted(Updater, "apply") as updates:
+        assert forktune(sweep) == 0 and frozen_passes.called and updates.call_count == 2
+        frozen_passes.reset_mock()
+        assert forktune([*sweep, "[1,2]"]) == 0 and updates.call_count == 4
+    assert not frozen_passes.called
+
+
+def test_a_modpo_sweep_judges_every_objective_once(configure, tiny, capsys):
+    held_out = [{"prompt": "?", "chosen": "yes", "rejected": "no", "c": 0, "r": 1}]
+    rewards = "rewards=[{type: length, scale: 2}, {type: column, chosen: c, rejected: r, label: $safe$}]"
+    file = configure("llama", [row | {"c": 0, "r": 1} for row in support.pairs()])
+    sweep = [
+        "sweep",
+        file,
+        "method=modpo",
+        rewards,
+        f"data.eval={support.write_jsonl('held.jsonl', held_out)}",
+        "output_dir=front",
+    ]
+    sweep += ["--max-new-tokens", "3", "--over", "loss.weights", "[1,0,0]", "[1,1,1]"]
+    assert forktune(sweep) == 0
+    for run in json.loads(Path("front/sweep.json").read_text())["runs"]:
+        forks = forks_of(tiny("llama"), held_out)
+        (gains,) = summed_logps(f"front/{run['folder']}/final", forks) - summed_logps(tiny("llama"), forks)
+        shift = (gains[0] - gains[1]).item()
+        close(run["objectives"], {"preference": shift, "length": -6.0, "$safe$": -shift})
+        assert run["non_dominated"]
+    assert "data:image/png" in Path("front/report.html").read_text() and "non-dominated" in capsys.readouterr().out
+    with counted(Frozen, "summed_logps") as scored:
+        assert forktune(sweep) == 0 and not scored.called
+
+
+def test_any_key_can_be_swept(configure):
+    assert forktune(["sweep", configure(), "output_dir=out", "--over", "train.learning_rate", "1e-3", "1e-2"]) == 0
+    runs = json.loads(Path("out/sweep.json").read_text())["runs"]
+    assert [support.Run(f"out/{run['folder']}").metrics[0]["learning_rate"] for run in runs] == [1e-3, 1e-2]
+
+
+@pytest.mark.parametrize(
+    "over", [["loss.beta", "0.1", "0"], ["loss.beta", "0.1", "0.1"], ["loss.beta"], ["seed", "1", "train.steps=2"]]
+)
+def test_a_mistake_in_any_value_stops_the_sweep_before_it_starts(configure, over):
+    assert forktune(["sweep", configure(), "--over", *over]) == 2 and not Path("runs").exists()
+
+
+def test_non_dominated_runs():
+    runs = [{"objectives": {"a": a, "b": b}} for a, b in ((1, 3), (2, 2), (2, 1), (0, 0), (2, 2))]
+    mark_non_dominated(runs)
+    assert [run["non_dominated"] for run in runs] == [True, True, False, False, True]

@@ -1,0 +1,153 @@
+"""Generated rows, views of a run's folder, and the plain computations that results are checked against."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import peft
+import soundfile
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import load_file
+
+from data import sources
+from data.encoding import Encoder
+from data.prepared import prepare
+from data.reading import ReadOptions
+from tests.tiny import MEDIA_FAMILIES
+
+ROOT = Path(__file__).parents[1]
+LORA = "model.lora={r: 4}"
+SGD = ("train.optimizer=sgd", "train.max_grad_norm=null", "train.schedule=constant")
+PPO = ("method=ppo", "rewards=[{type: length}]", "rollout.max_new_tokens=6", "ppo={epochs: 2, minibatch_size: 2}")
+GRPO = ("method=grpo", "rewards=[{type: length}]", "rollout={max_new_tokens: 6, samples_per_prompt: 3}", "ppo.epochs=1")
+MODPO = ("method=modpo", "rewards=[{type: length}]", "loss.weights=[0.7, 0.3]")
+
+
+def write_text(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(text, encoding="utf-8", newline="")
+    return str(name)
+
+
+def write_jsonl(name, rows):
+    return write_text(name, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").split("\n") if line]
+
+
+def picture(seed, size=(40, 24)):
+    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size, 3), dtype=np.uint8)).save(f"{seed}.png")
+    return str(Path(f"{seed}.png").absolute())
+
+
+def clip(seed, seconds=0.5):
+    time = np.arange(int(16_000 * seconds)) / 16_000
+    soundfile.write(f"{seed}.wav", 0.5 * np.sin(2 * np.pi * (200 + 370 * seed) * time), 16_000)
+    return str(Path(f"{seed}.wav").absolute())
+
+
+def media(family, *seeds):
+    """Return the column that gives a row one picture or clip for each seed, all of different sizes."""
+    if family == "qwen2_audio":
+        return {"audios": [clip(seed, 0.3 + seed % 7 / 10) for seed in seeds]}
+    return {"images": [picture(seed, (24 + seed % 3 * 16, 56 - seed % 4 * 10)) for seed in seeds]}
+
+
+def pairs(family="llama", count=8):
+    """Rows of uneven lengths. For a media family they have 1, 0, 3, 1, 1, 0, 3, 1, ... pictures or clips."""
+    rows = [
+        {"prompt": f"Say {n}" + "!" * (n % 5), "chosen": f"yes {n}" + "y" * (n % 3), "rejected": "no" * (1 + n % 4)}
+        for n in range(count)
+    ]
+    for n, row in enumerate(rows if family in MEDIA_FAMILIES else ()):
+        row |= media(family, *range(3 * n, 3 * n + (1, 0, 3, 1)[n % 4]))
+    return rows
+
+
+def encoder_for(folder, max_length=2048):
+    return Encoder(transformers.AutoProcessor.from_pretrained(folder), max_length)
+
+
+def prepared(encoder, source, need="pair", skip_bad=False, **options):
+    source = sources.open_source(source) if isinstance(source, str) else sources.from_rows(source, "rows")
+    return prepare(source, ReadOptions(need, placeholders=encoder.placeholders, **options), encoder, skip_bad=skip_bad)
+
+
+def forks_of(folder, rows):
+    encoder = encoder_for(folder)
+    return [encoder.fork(row) for row in prepared(encoder, rows)]
+
+
+def plain_model(folder, **options):
+    """Load a model or an adapter with transformers and peft alone."""
+    if (Path(folder) / "adapter_config.json").exists():
+        base = plain_model(peft.PeftConfig.from_pretrained(str(folder)).base_model_name_or_path)
+        return peft.PeftModel.from_pretrained(base, str(folder), **options).eval()
+    multimodal = type(transformers.AutoConfig.from_pretrained(folder)) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
+    kind = transformers.AutoModelForMultimodalLM if multimodal else transformers.AutoModelForCausalLM
+    return kind.from_pretrained(folder, **options).eval()
+
+
+def plain_pass(model, fork, answer, **options):
+    """One prompt and one answer, alone, through the model's own forward."""
+    ids, config = torch.tensor([fork.prompt + answer]), model.config
+    if config.model_type == "paligemma":
+        options["token_type_ids"] = torch.tensor([[0] * len(fork.prompt) + [1] * len(answer)])
+    if name := {"gemma3": "token_type_ids", "qwen2_vl": "mm_token_type_ids"}.get(config.model_type):
+        options[name] = (ids == config.image_token_id).long()
+    return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **fork.media, **options)
+
+
+def plain_logps(model, fork, answer):
+    logits = plain_pass(model, fork, answer).logits[0, -len(answer) - 1 : -1]
+    return logits.float().log_softmax(-1)[range(len(answer)), answer]
+
+
+@torch.no_grad()
+def summed_logps(folder, forks):
+    """Return [forks, answers] from a saved model or adapter."""
+    model = plain_model(folder)
+    return torch.tensor([[plain_logps(model, fork, answer).sum() for answer in fork.answers] for fork in forks])
+
+
+def close(found, expected, tolerance=1e-4):
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+
+
+def command(*arguments, **options):
+    return subprocess.run([sys.executable, "-m", *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+class Run:
+    def __init__(self, path):
+        self.path = Path(path).absolute()
+        self.final = str(self.path / "final")
+
+    @property
+    def metrics(self):
+        return read_jsonl(self.path / "metrics.jsonl")
+
+    @property
+    def samples(self):
+        return read_jsonl(self.path / "samples.jsonl")
+
+    @property
+    def summary(self):
+        return json.loads((self.path / "summary.json").read_text())
+
+    @property
+    def weights(self):
+        """The trained weights of the last checkpoint, with any head."""
+        return load_file(self.path / "checkpoints" / f"step-{self.summary['steps']}" / "weights.safetensors")
+
+
+def counted(kind, method):
+    """Return a context in which a class's method still works, and records its calls."""
+    return patch.object(kind, method, autospec=True, side_effect=getattr(kind, method))

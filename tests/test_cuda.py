@@ -1,0 +1,55 @@
+"""The CUDA path against the CPU's. Each test starts a process that sees the devices, which conftest.py hides."""
+
+import functools
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests import support
+from tests.support import GRPO, LORA, PPO, SGD, Run, close
+
+WITH_DEVICES = {"CUDA_VISIBLE_DEVICES": os.environ["FORKTUNE_TEST_DEVICES"], "NVIDIA_TF32_OVERRIDE": "0"}
+CASES = [
+    ("llama",),
+    ("mistral", LORA),
+    ("llava", "method=mdpo", LORA),
+    ("paligemma",),
+    ("qwen2_audio", *PPO, LORA),
+    ("llama", *GRPO),
+]
+
+
+@functools.cache
+def has_cuda():
+    probe = [sys.executable, "-c", "import torch; torch.zeros(1).cuda()"]
+    return subprocess.run(probe, env=os.environ | WITH_DEVICES, capture_output=True).returncode == 0
+
+
+@pytest.fixture
+def on_cuda(configure):
+    if not has_cuda():
+        pytest.skip("needs a CUDA device")
+
+    def trained(family, *overrides):
+        done = support.command(
+            "engine.train", configure(family), *overrides, "output_dir=cuda", env=os.environ | WITH_DEVICES
+        )
+        assert done.returncode == 0, done.stderr
+        assert (Run("cuda").summary["device"], Run("cuda").summary["layout"]) == ("cuda", "shared")
+        return Run("cuda")
+
+    return trained
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_float32_ends_at_the_cpus_weights(on_cuda, train, case):
+    close(on_cuda(*case, *SGD, "model.dtype=float32").weights, train(*case, *SGD).weights)
+
+
+@pytest.mark.parametrize("quantize", ["null", "8bit", "4bit"])
+def test_bfloat16_starts_at_ln_2_and_learns(on_cuda, quantize):
+    metrics = on_cuda("wider", LORA, f"model.quantize={quantize}", "train.epochs=3").metrics
+    assert metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-3) and metrics[-1]["loss"] < 0.4

@@ -1,0 +1,142 @@
+"""Tiny checkpoints of each family. Their weights are wide, since at the default scale a wrong mask hardly shows."""
+
+import torch
+import transformers as tf
+
+from benchmarks import random_models
+from benchmarks.random_models import Size, chat_template, text_settings, tokenizer, vision_settings
+
+SIZE = Size()
+MEDIA_FAMILIES = ("llava", "idefics2", "idefics3", "paligemma", "gemma3", "qwen2_audio")
+
+
+def text_model(kind, **settings):
+    tokens = tokenizer(chat_template=chat_template())
+    return kind(**text_settings(SIZE, tokens) | settings), tokens
+
+
+def gpt2():
+    """No template, no BOS, absolute positions, dropout, and a pad that is the end-of-text token."""
+    tokens = tokenizer(add_bos=False, pad_token="</s>")
+    return tf.GPT2Config(vocab_size=len(tokens), n_embd=32, n_layer=2, n_head=4, bos_token_id=1, eos_token_id=2), tokens
+
+
+def idefics2():
+    tokens = tokenizer("<image>", "<fake_token_around_image>", "<end_of_utterance>")
+    pictures = tf.Idefics2ImageProcessorPil(size={"shortest_edge": 16, "longest_edge": 32}, do_image_splitting=False)
+    processor = tf.Idefics2Processor(pictures, tokens, image_seq_len=4, chat_template=chat_template("<image>"))
+    resampler = {"n_latents": 4, "depth": 1, "n_heads": 4, "head_dim": 8}
+    config = tf.Idefics2Config(
+        text_config=tf.MistralConfig(**text_settings(SIZE, tokens)),
+        vision_config=tf.Idefics2VisionConfig(**vision_settings(SIZE)),
+        perceiver_config=tf.Idefics2PerceiverConfig(
+            hidden_size=32, num_key_value_heads=2, **{f"resampler_{name}": value for name, value in resampler.items()}
+        ),
+        image_token_id=processor.image_token_id,
+    )
+    return config, processor
+
+
+def idefics3():
+    tokens = tokenizer("<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>")
+    edge = {"longest_edge": 32}
+    pictures = tf.Idefics3ImageProcessorPil(size=edge, max_image_size=edge, do_image_splitting=False)
+    processor = tf.Idefics3Processor(pictures, tokens, image_seq_len=4, chat_template=chat_template("<image>"))
+    config = tf.Idefics3Config(
+        text_config=tf.LlamaConfig(**text_settings(SIZE, tokens)),
+        vision_config=tf.Idefics3VisionConfig(**vision_settings(SIZE)),
+        image_token_id=processor.image_token_id,
+        pad_token_id=0,
+    )
+    return config, processor
+
+
+def paligemma():
+    """No template, and a prompt that attends both ways."""
+    tokens, pictures = tokenizer("<image>", add_bos=False), tf.SiglipImageProcessorPil(size={"height": 32, "width": 32})
+    pictures.image_seq_length = 16
+    processor = tf.PaliGemmaProcessor(pictures, tokens)
+    config = tf.PaliGemmaConfig(
+        text_config=tf.GemmaConfig(**text_settings(SIZE, tokens), head_dim=8),
+        vision_config=tf.SiglipVisionConfig(**vision_settings(SIZE), vision_use_head=False),
+        image_token_index=processor.image_token_id,
+        vocab_size=len(tokens),
+        projection_dim=32,
+        hidden_size=32,
+    )
+    return config, processor
+
+
+def gemma3():
+    marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    tokens = tokenizer(*marks.values(), extra_special_tokens=marks)
+    pictures = tf.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
+    processor = tf.Gemma3Processor(pictures, tokens, chat_template("<start_of_image>"), image_seq_length=4)
+    layers = {"head_dim": 8, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+    config = tf.Gemma3Config(
+        text_config=tf.Gemma3TextConfig(**text_settings(SIZE, tokens), **layers),
+        vision_config=tf.SiglipVisionConfig(**vision_settings(SIZE), vision_use_head=False),
+        mm_tokens_per_image=4,
+        **{f"{name}_index": tokens.convert_tokens_to_ids(mark) for name, mark in marks.items()},
+    )
+    return config, processor
+
+
+def qwen2_vl():
+    """With a tokenizer alone, since its processor needs torchvision."""
+    marks = ("image", "video", "vision_start", "vision_end")
+    tokens = tokenizer(*(f"<{mark}>" for mark in marks))
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    config = tf.Qwen2VLConfig(
+        text_config=text_settings(SIZE, tokens) | {"rope_parameters": rope},
+        vision_config={"depth": 1, "embed_dim": 32, "hidden_size": 32, "num_heads": 4, "patch_size": 4},
+        **{f"{mark}_token_id": tokens.convert_tokens_to_ids(f"<{mark}>") for mark in marks},
+    )
+    return config, tokens
+
+
+def widen(model):
+    for parameter in model.parameters():
+        if parameter.ndim > 1:
+            torch.nn.init.normal_(parameter, std=0.2)
+
+
+def write_classifier(folder):
+    """Its vocabulary is not that of the language models."""
+    tokens = tokenizer("<a>", "<b>", "<c>")
+    config = tf.LlamaConfig(**text_settings(SIZE, tokens), id2label={0: "bad", 1: "good"})
+    widen(model := tf.LlamaForSequenceClassification(config))
+    model.save_pretrained(folder)
+    tokens.save_pretrained(folder)
+
+
+def write_clip(folder):
+    tokens = tokenizer(model_input_names=["input_ids", "attention_mask"])
+    text = SIZE.text.settings | {"vocab_size": len(tokens), "max_position_embeddings": 24, "eos_token_id": 2}
+    widen(model := tf.SiglipModel(tf.SiglipConfig(text_config=text, vision_config=vision_settings(SIZE))))
+    model.logit_scale.data.fill_(2.0)
+    model.save_pretrained(folder)
+    tf.SiglipProcessor(tf.SiglipImageProcessorPil(size={"height": 32, "width": 32}), tokens).save_pretrained(folder)
+
+
+_LANGUAGE_MODELS = {
+    "llama": lambda: random_models.llama(SIZE),
+    "llava": lambda: random_models.llava(SIZE),
+    "qwen2_audio": lambda: random_models.qwen2_audio(SIZE),
+    "dropout": lambda: text_model(tf.LlamaConfig, attention_dropout=0.5),
+    "wider": lambda: text_model(tf.LlamaConfig, hidden_size=64, intermediate_size=128),  # 4-bit blocks hold 64
+    "mistral": lambda: text_model(tf.MistralConfig, sliding_window=5),
+    "gemma2": lambda: text_model(tf.Gemma2Config, head_dim=8, sliding_window=5, final_logit_softcapping=2.0),
+    "mixtral": lambda: text_model(tf.MixtralConfig, num_local_experts=4, router_aux_loss_coef=0.1),
+    "lfm2": lambda: text_model(tf.Lfm2Config, layer_types=["conv", "full_attention"]),
+    "bloom": lambda: (tf.BloomConfig(vocab_size=262, hidden_size=32, n_head=4), tokenizer()),
+    **{build.__name__: build for build in (gpt2, idefics2, idefics3, paligemma, gemma3, qwen2_vl)},
+}
+
+
+def write(name, folder):
+    if name in _LANGUAGE_MODELS:
+        random_models.write(_LANGUAGE_MODELS[name](), folder, widen)
+    else:
+        torch.manual_seed(0)
+        {"classifier": write_classifier, "clip": write_clip}[name](folder)
