@@ -163,7 +163,8 @@ def _refuse_unclaimed(kind: str, row: Columns) -> None:
         named = isinstance(name, str) and "\n" not in name and name.strip().lower().endswith(media.ENDINGS[kind])
         unnamed = kind == "image" and (anonymous or isinstance(value, Image.Image))
         mapped = column in {normalise(theirs) for theirs in row.mapping.values() if theirs}
-        if (named or unnamed) and not mapped and not column.startswith("corrupted_"):
+        claimed = mapped or column.startswith("corrupted_") or (unnamed and column == row.column_for("audios"))
+        if (named or unnamed) and not claimed:
             raise InputError(
                 f'the column "{column}" seems to hold {kind}s. Use it with data.columns.{kind}s={column}, '
                 f"or leave it out with data.columns.{kind}s=null."

@@ -1,17 +1,14 @@
 """Where rows come from: files, folders, the Hub, a Dataset in memory, the demos, or templates × class names."""
 
-import glob
+import importlib
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import datasets
-import pyarrow
-
 from data import demos
-from data.errors import InputError, first_line
+from data.errors import InputError
 from data.files import TEXT_FORMATS, format_of, read_text_file
 from data.storage import digest, file_digest
 
@@ -40,11 +37,13 @@ def open_source(path: str, name: str | None = None, split: str | None = None) ->
     if path.startswith("demo:"):
         return from_rows(demos.generate(path.removeprefix("demo:")), path)
     if not local.exists():
-        return _from_hub(path, name, split)
+        if format_of(local) in _FORMATS or path.count("/") > 1 or path.startswith((".", "/", "~")):
+            raise InputError(f"{path} was not found in {Path.cwd()}. Paths in a config are relative to that folder.")
+        return _from_dataset(_tables().from_hub(path, name, split), path, Path())
     if name is not None or (split is not None and local.is_file()):
         raise InputError(f"{path} is local and has no {'subsets' if name else 'splits'}. Give the path alone.")
     if (local / "state.json").exists() or (local / "dataset_dict.json").exists():
-        return _from_dataset(_pick_split(datasets.load_from_disk(str(local)), split, path), path, local)
+        return _from_dataset(_tables().from_disk(local, split), path, local)
     files = _shards(local, split) if local.is_dir() else [local]
     for file in files:
         if format_of(file) not in _FORMATS:
@@ -55,11 +54,9 @@ def open_source(path: str, name: str | None = None, split: str | None = None) ->
 
 def from_rows(rows: Any, name: str) -> Source:
     """Open a `datasets.Dataset` or a list of dicts."""
-    if isinstance(rows, datasets.Dataset):
-        return _from_dataset(rows, name, Path())
     if not isinstance(rows, Sequence) or isinstance(rows, str):
-        raise InputError(f"{name} must be a datasets.Dataset or a list of dicts, not a {type(rows).__name__}.")
-    content = digest(datasets.fingerprint.Hasher.hash(rows), name, str(Path.cwd()))
+        return _from_dataset(rows, name, Path())
+    content = digest(_tables().content_hash(rows), name, str(Path.cwd()))
     return Source(name, content, lambda _: _numbered(rows, name, Path()))
 
 
@@ -91,11 +88,18 @@ def _numbered(rows: Any, name: str, folder: Path) -> Iterator[RawRow]:
 def _file_rows(file: Path, known_columns: Collection[str]) -> Iterator[RawRow]:
     if format_of(file) != ".parquet":
         return (RawRow(f"{file}, line {n}", row, file.parent) for n, row in read_text_file(file, known_columns))
-    try:
-        table = datasets.Dataset.from_parquet(glob.escape(str(file.absolute())))
-    except (pyarrow.ArrowException, datasets.exceptions.DatasetsError, ValueError) as error:
-        raise InputError(f"{file} cannot be read as Parquet ({first_line(error)}). Check that it is whole.") from None
-    return _from_dataset(table, str(file), file.parent).read(known_columns)
+    return _from_dataset(_tables().from_parquet(file), str(file), file.parent).read(known_columns)
+
+
+def _from_dataset(dataset: Any, name: str, folder: Path) -> Source:
+    dataset = _tables().undecoded(dataset, name)
+    content = digest(dataset._fingerprint, name, str(folder.resolve()))
+    return Source(name, content, lambda _: _numbered(dataset, name, folder))
+
+
+def _tables() -> Any:
+    """`datasets` takes a second and 100 MB to import, which a text file can do without."""
+    return importlib.import_module("data.tables")
 
 
 def _shards(folder: Path, split: str | None) -> list[Path]:
@@ -118,46 +122,3 @@ def _shards(folder: Path, split: str | None) -> list[Path]:
         raise InputError(f"{folder} mixes {' and '.join(formats)} files. Name one file, or keep the shards apart.")
     log.info(f"{folder}: reading {len(files)} file(s), from {files[0].name} to {files[-1].name}.")
     return files
-
-
-def _from_hub(path: str, name: str | None, split: str | None) -> Source:
-    missing = f"{path} was not found in {Path.cwd()}"
-    if format_of(Path(path)) in _FORMATS or path.count("/") > 1 or path.startswith((".", "/", "~")):
-        raise InputError(f"{missing}. Paths in a config are relative to the working directory.")
-    try:
-        loaded = datasets.load_dataset(path, name, split=split)
-    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
-        raise InputError(f"{missing}, and did not load from the Hub: {first_line(error)}") from None
-    return _from_dataset(_pick_split(loaded, None, path), path, Path())
-
-
-def _pick_split(loaded: Any, split: str | None, path: str) -> Any:
-    if not isinstance(loaded, Mapping):
-        if split is not None:
-            raise InputError(f"{path} has no splits. Give the path alone.")
-        return loaded
-    if split is None and len(loaded) == 1:
-        return next(iter(loaded.values()))
-    if (split or "train") not in loaded:
-        raise InputError(f"{path} has the splits {', '.join(loaded)}. Pick one with {{path: {path}, split: NAME}}.")
-    return loaded[split or "train"]
-
-
-def _from_dataset(dataset: Any, name: str, folder: Path) -> Source:
-    if dataset.format["type"] == "custom":
-        raise InputError(f"{name} has a transform set, which cannot be cached by content. Use Dataset.map instead.")
-    dataset = dataset.with_format(None)  # a copy, so the caller's features stay as they are
-    _keep_media_encoded(dataset.info.features)
-    content = digest(dataset._fingerprint, name, str(folder.resolve()))
-    return Source(name, content, lambda _: _numbered(dataset, name, folder))
-
-
-def _keep_media_encoded(feature: Any) -> None:
-    """Have media arrive as paths or bytes: `datasets` would fetch URLs, and needs torchcodec for audio."""
-    if isinstance(feature, datasets.Image | datasets.Audio):
-        feature.decode = False
-    elif isinstance(feature, Mapping):
-        for inner in feature.values():
-            _keep_media_encoded(inner)
-    elif hasattr(feature, "feature"):
-        _keep_media_encoded(feature.feature)

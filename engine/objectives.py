@@ -57,7 +57,8 @@ def _scores(
     columns = [shift := ratios[:, 0] - ratios[:, 1]]
     for index, settings in enumerate(session.config.rewards):
         if settings.type == "column":
-            given = settings.scale * torch.tensor(rewards.score_one(index, [groups[i] for i in mine])).view(-1, 2)
+            pairs = [Responses.given_in(rows[i]) for i in mine]
+            given = settings.scale * torch.tensor(rewards.score_one(index, pairs)).view(-1, 2)
             columns.append(shift * (given[:, 0] - given[:, 1]).sign())
         else:
             columns.append(settings.scale * torch.tensor(rewards.score_one(index, [groups[i] for i in mine])))

@@ -98,7 +98,9 @@ def _plan(pack: Pack, allowed: Callable[..., Tensor], dtype: torch.dtype, device
         queries, real_query = pad([list(member.tokens) for member in members])
         keys, real_key = pad([[*member.prefix, *member.tokens] for member in members])
         query_columns = to_device(pack.columns[queries], device)[:, None, :, None]
-        key_columns = to_device(pack.columns[keys], device)[:, None, None, :]
+        first_columns = pack.columns[queries[:, :1]] - torch.tensor([[len(member.prefix)] for member in members])
+        key_columns = (first_columns + torch.arange(keys.shape[1])).clamp(max=len(pack.columns) - 1)
+        key_columns = to_device(key_columns, device)[:, None, None, :]
         in_segment = to_device(real_key, device)[:, None, None, :]
         mask = allowed(zero, zero, query_columns, key_columns) & in_segment
         bias = None
@@ -112,6 +114,14 @@ def _plan(pack: Pack, allowed: Callable[..., Tensor], dtype: torch.dtype, device
     real = torch.cat(is_real).nonzero()[:, 0]
     indices = torch.cat(query_index), torch.cat(key_index), real[torch.cat(query_index)[real].argsort()]
     return _Plan(groups, *(to_device(index, device) for index in indices))
+
+
+def _cpu_sdpa(module: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, **options: Any) -> Any:
+    """Given a mask, transformers' own copies the keys for each head, which only CUDA's kernels need."""
+    output = torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, bias, is_causal=bias is None, scale=options.get("scaling"), enable_gqa=True
+    )
+    return output.transpose(1, 2), None
 
 
 def _attend(original: str, module: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Any:
@@ -130,7 +140,7 @@ def _attend(original: str, module: Any, query: Tensor, key: Tensor, value: Tenso
 
     queries = gather(query, plan.query_index, [group.queries for group in plan.groups])
     keys, values = (gather(states, plan.key_index, [group.keys for group in plan.groups]) for states in (key, value))
-    outputs = []
+    attend, outputs = _cpu_sdpa if original == "sdpa" and query.is_cpu else attend, []
     for group, *states in zip(plan.groups, queries, keys, values, strict=True):
         bias = group.bias
         if bias is None and original == "eager":

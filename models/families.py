@@ -37,6 +37,12 @@ def blocks(module: Any, model: Any) -> list[nn.Module]:
     return [block for stack in stacks for block in stack if {kind.__name__ for kind in type(block).__mro__} & names]
 
 
+def is_silu_gated(module: Any) -> bool:
+    """Say whether a layer is known to be down_proj(silu(gate_proj(x)) × up_proj(x)), and nothing more."""
+    known = type(module).__name__ in ("LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP")
+    return known and type(module.act_fn).__name__ in ("SiLU", "SiLUActivation")
+
+
 def context_length(config: Any) -> int:
     text = config.get_text_config()
     # Models with ALiBi or a recurrent state name no limit.
@@ -48,10 +54,14 @@ def media_token_ids(config: Any) -> list[int]:
     return [token for token in ids if token is not None and token < config.get_text_config().vocab_size]
 
 
+def prompt_attends_both_ways(config: Any) -> bool:
+    return config.model_type == "paligemma"
+
+
 def token_types(model: Any, ids: Tensor, is_answer: Tensor) -> dict[str, Tensor]:
     """Return the per-token inputs that this family needs beside the ids. GPT-2 accepts them too, and must not get them."""
     config = model.config
-    if config.model_type == "paligemma":  # the prompt attends both ways; without this the answer would too
+    if prompt_attends_both_ways(config):  # without this the answer would too
         return {"token_type_ids": is_answer.long()}
     if config.model_type == "gemma3":  # each picture attends both ways
         return {"token_type_ids": (ids == config.image_token_id).long()}

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 # Logits alive at once. A GPU needs large chunks to stay busy; a CPU gains nothing from them.
-_CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
+_CHUNK_LOGITS = {"cpu": 6 * 2**20, "cuda": 2**27}
 
 
 def token_logps(
@@ -19,19 +19,22 @@ def token_logps(
     """
     entropies = []
 
-    def score(states: Tensor, tokens: Tensor) -> Tensor:
-        logps = logits_of(states).log_softmax(-1)
+    def picked(logps: Tensor, tokens: Tensor) -> Tensor:
         if entropy:
             entropies.append(torch.special.entr(logps.detach().exp()).sum(-1))
         return logps.gather(-1, tokens[:, None]).squeeze(-1)
 
+    def score(states: Tensor, tokens: Tensor) -> Tensor:
+        return picked(logits_of(states).log_softmax(-1), tokens)
+
     def score_with_gradient(states: Tensor, tokens: Tensor) -> Tensor:
         # A token's log-prob depends on its own state alone, so its gradient can be taken now, while the logits exist,
         # and scaled later. That keeps [N, H] instead of [N, V], and saves recomputing the logits.
-        leaf = states.detach().requires_grad_()
-        logps = score(leaf, tokens)
-        (gradient,) = torch.autograd.grad(logps.sum(), leaf)
-        return logps.detach() + ((states - leaf.detach()) * gradient).sum(-1)
+        logits = logits_of(leaf := states.detach().requires_grad_())
+        logps = picked(slopes := logits.detach().log_softmax(-1), tokens)
+        slopes.exp_().neg_().scatter_add_(-1, tokens[:, None], torch.ones_like(logps)[:, None])  # one-hot − softmax
+        (gradient,) = torch.autograd.grad(logits, leaf, slopes)
+        return logps + ((states - leaf.detach()) * gradient).sum(-1)
 
     rows = max(1, _CHUNK_LOGITS.get(hidden.device.type, 2**25) // vocabulary)
     chunks = -(-len(hidden) // rows)

@@ -2,10 +2,12 @@
 
 padded   [prompt | chosen   ]      shared   [prompt | chosen | rejected][prompt | chosen | rejected]
          [prompt | rejected ]
+
+Where all the prompts of a shared pack begin alike, as with a system prompt, that stem too appears only once.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,12 +16,14 @@ from torch import Tensor
 
 from data.fork import Fork
 
+SHORTEST_STEM = 8  # tokens; a shorter one saves less than its masks cost
+
 
 class Segment(NamedTuple):
     """Tokens of a pack that attend among themselves and to `prefix`, and to nothing else."""
 
     tokens: range
-    prefix: range
+    prefix: list[int]  # in order, they stand for the columns just before the first of `tokens`
 
 
 class Pack(NamedTuple):
@@ -27,6 +31,7 @@ class Pack(NamedTuple):
     # The model's own mask function and position ids are read there, which keeps sliding windows and M-RoPE right.
     columns: Tensor
     fork_starts: Tensor  # [T]
+    skipped: Tensor  # [T]: the stem's length, in the forks that borrow it
     segments: list[Segment]
 
 
@@ -64,13 +69,22 @@ def padded(forks: Sequence[Fork], filler: int) -> Batch:
     )
 
 
-def shared(forks: Sequence[Fork]) -> Batch:
-    """One row without padding, in which each prompt appears once."""
+def stem_length(forks: Sequence[Fork], media_ids: Collection[int]) -> int:
+    """Return how many leading tokens the forks can share. Each keeps its media and its prompt's last token."""
+    columns = zip(*(fork.prompt[:-1] for fork in forks), strict=False)
+    length = sum(1 for _ in itertools.takewhile(lambda ids: len(set(ids)) == 1 and ids[0] not in media_ids, columns))
+    return length if length >= SHORTEST_STEM and len(forks) > 1 else 0
+
+
+def shared(forks: Sequence[Fork], stem: int = 0) -> Batch:
+    """One row without padding, in which each prompt appears once. Later forks borrow the first one's `stem`."""
     ids: list[int] = []
-    columns, starts, is_answer, predicting, last, segments = [], [], [], [], [], []  # type: ignore[var-annotated]
+    columns, starts, skipped, is_answer = [], [], [], []  # type: ignore[var-annotated]
+    predicting, last, segments, fork_tokens = [], [], [], []  # type: ignore[var-annotated]
     for fork in forks:
-        prompt = range(len(ids), len(ids) + len(fork.prompt))
-        ids += fork.prompt
+        start, borrowed = len(ids), list(range(stem if ids else 0))
+        ids += fork.prompt[len(borrowed) :]
+        prompt = range(start, len(ids))
         columns += prompt
         for answer in fork.answers:
             tokens = range(len(ids), len(ids) + len(answer))
@@ -78,12 +92,14 @@ def shared(forks: Sequence[Fork]) -> Batch:
             columns += range(prompt.stop, prompt.stop + len(answer))
             predicting += [prompt[-1], *tokens[:-1]]
             last.append(tokens[-1])
-            follows_prompt = tokens.start == prompt.stop
-            segments.append(
-                Segment(range(prompt.start, tokens.stop), range(0)) if follows_prompt else Segment(tokens, prompt)
-            )
-        starts += [prompt.start] * fork.tokens
-        is_answer += [False] * len(prompt) + [True] * (fork.tokens - len(prompt))
+            if tokens.start == prompt.stop:
+                segments.append(Segment(range(start, tokens.stop), borrowed))
+            else:
+                segments.append(Segment(tokens, [*borrowed, *prompt]))
+        starts += [start] * (len(ids) - start)
+        skipped += [len(borrowed)] * (len(ids) - start)
+        is_answer += [False] * len(prompt) + [True] * (len(ids) - prompt.stop)
+        fork_tokens.append(torch.tensor([*borrowed, *range(start, len(ids))]))
     return Batch(
         torch.tensor([ids]),
         torch.ones(1, len(ids), dtype=torch.bool),
@@ -91,8 +107,8 @@ def shared(forks: Sequence[Fork]) -> Batch:
         stack_media(forks),
         torch.tensor(predicting),
         torch.tensor(last),
-        list(torch.arange(len(ids)).split([fork.tokens for fork in forks])),
-        Pack(torch.tensor(columns), torch.tensor(starts), segments),
+        fork_tokens,
+        Pack(torch.tensor(columns), torch.tensor(starts), torch.tensor(skipped), segments),
     )
 
 

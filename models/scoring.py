@@ -45,7 +45,7 @@ class Scorer(nn.Module):
                 nn.init.zeros_(parameter)
 
     def forward(self, forks: Sequence[Fork], entropy: bool = False) -> Scores:
-        batch = layouts.shared(forks) if self.shared else layouts.padded(forks, self.filler)
+        batch = self.lay_out(forks)
         answers = [answer for fork in forks for answer in fork.answers]
         lengths = torch.tensor(list(map(len, answers)))
         mask = to_device(torch.arange(int(lengths.max())) < lengths[:, None], self.device)
@@ -72,6 +72,13 @@ class Scorer(nn.Module):
             logps = zeros.masked_scatter(mask, flat_logps)
             entropies = zeros if flat_entropy is None else zeros.masked_scatter(mask, flat_entropy)
         return Scores(mask, logps, values, entropies, rewards, router_losses)
+
+    def lay_out(self, forks: Sequence[Fork]) -> Batch:
+        if not self.shared:
+            return layouts.padded(forks, self.filler)
+        if families.prompt_attends_both_ways(self.model.config):  # so its first tokens depend on the rest
+            return layouts.shared(forks)
+        return layouts.shared(forks, layouts.stem_length(forks, families.media_token_ids(self.model.config)))
 
     def next_token(self, inputs: dict[str, Any], positions: Tensor) -> tuple[Tensor, Any, Tensor]:
         """Run a left-padded step of sampling. Return the logits [B, V], the cache, and the last tokens' positions."""
@@ -112,8 +119,8 @@ class Scorer(nn.Module):
             if batch.pack is not None:
                 own = options.get("position_ids")
                 own = torch.arange(batch.ids.shape[1], device=self.device)[None] if own is None else own
-                columns, starts = (to_device(index, self.device) for index in batch.pack[:2])
-                options["position_ids"] = own[..., columns] - own[..., starts] + own[..., :1]
+                columns, starts, skipped = (to_device(index, self.device) for index in batch.pack[:3])
+                options["position_ids"] = own[..., columns] - own[..., starts] + own[..., :1] + skipped
 
         def select(hidden: Tensor) -> Tensor:
             wanted = batch.last if self.head_kind == "reward" else batch.predicting

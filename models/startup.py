@@ -8,20 +8,23 @@ import torch
 from data.errors import InputError, first_line
 from data.fork import Fork
 from models import attention, families
+from models.layouts import SHORTEST_STEM
 from models.scoring import Scorer
 
 log = logging.getLogger("forktune")
 
-_PROMPT_TOKENS, _ANSWER_TOKENS = 16, 6
+_PROMPT_TOKENS, _ANSWER_TOKENS = 8, 6
 
 
 def _probe(scorer: Scorer, fork: Fork) -> list[Fork]:
-    """Shorten a real fork, give it two answers and put another before it, so that any leak between them shows."""
+    """Shorten a real fork, give it two answers and put another with the same stem before it, so that leaks show."""
     media_ids = families.media_token_ids(scorer.model.config)
     words = [token for token in fork.prompt if token not in media_ids] or [scorer.filler]
     answer = (fork.answers[0] if fork.answers else words)[:_ANSWER_TOKENS]
     prompt = fork.prompt if fork.media else fork.prompt[-_PROMPT_TOKENS:]
-    return [Fork(words[-2:], [answer[:2]]), Fork(prompt, [words[-len(answer) :], answer], fork.media)]
+    stem = (words[-SHORTEST_STEM:] * SHORTEST_STEM)[:SHORTEST_STEM]
+    prompt = stem + prompt
+    return [Fork(stem + words[-2:], [answer[:2]]), Fork(prompt, [words[-len(answer) :], answer], fork.media)]
 
 
 @torch.no_grad()
@@ -31,12 +34,17 @@ def choose_layout(scorer: Scorer, fork: Fork, layout: str, rounded: bool, on_any
     forks = _probe(scorer, fork)
     head_kind, scorer.head_kind = scorer.head_kind, None  # compare log-probs: a new head gives only zeros
     scorer.shared = scorer.chunked = False
-    plain = scorer(forks)
+
+    def logps(of: list[Fork]) -> torch.Tensor:
+        scores = scorer(of)
+        return scores.logps[scores.mask]
+
+    plain = torch.cat([logps([one]) for one in forks])
 
     def objection(shared: bool, chunked: bool) -> str | None:
         scorer.shared, scorer.chunked = shared, chunked
         try:
-            gap = float((scorer(forks).logps - plain.logps)[plain.mask].abs().mean())
+            gap = float((logps(forks) - plain).abs().mean())
         except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
             return f"it fails ({first_line(error)})"
         return f"its log-probs differ by {gap:.2g}" if on_any_rank(not gap <= tolerance) else None

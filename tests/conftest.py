@@ -10,6 +10,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest  # noqa: E402
 
+import engine.console  # noqa: E402, F401 (sends the log to stderr, where tests look for it)
 from engine import load_config, run  # noqa: E402
 from tests import support  # noqa: E402
 from tests.tiny import write  # noqa: E402
@@ -42,7 +43,7 @@ def configure(tiny):
     def config_file(family="llama", rows=None):
         name = f"run{next(numbers)}"
         data = support.write_jsonl(f"{name}.jsonl", support.pairs(family) if rows is None else rows)
-        settings = "{batch_size: 4, learning_rate: 1e-2, eval_samples: 0}"
+        settings = "{batch_size: 4, learning_rate: 1e-2}"
         return support.write_text(
             f"{name}.yaml", f"model: {{name: {tiny(family)}}}\ndata: {{train: {data}}}\ntrain: {settings}"
         )

@@ -37,6 +37,9 @@ VARIANTS: dict[str, tuple[list[str], dict[str, Any]]] = {
     "full-logits": ([], {"models.policy.Scorer": _FullLogits}),
     "padded-full-logits": (["train.layout=padded"], {"models.policy.Scorer": _FullLogits}),
     "plain-layers": ([], {"models.linear.speed_up": lambda *arguments: None}),
+    "no-gate-recompute": ([], {"models.families.is_silu_gated": lambda module: False}),
+    "no-stem": ([], {"models.layouts.stem_length": lambda *arguments: 0}),
+    "plain-allocator": ([], {"engine.training.memory.keep_freed_memory": lambda: None}),
     "no-onednn": ([], {"models.linear.USE_ONEDNN": False}),
     "no-tower-cache": ([], {"models.towers.TowerCache.attach": lambda *arguments: None}),
 }

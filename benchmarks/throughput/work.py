@@ -10,7 +10,6 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from data.batching import pass_tokens
 from data.fork import Fork
 from models import families, linear
 from models.scoring import Scorer
@@ -44,7 +43,7 @@ def counting() -> Iterator[Work]:
         work.flops += 2 * passes * (sizes["body"] * positions + model.get_output_embeddings().weight.numel() * scored)
 
     def counted_forward(scorer: Scorer, forks: Sequence[Fork], *more: Any) -> Any:
-        count(scorer, pass_tokens(forks, scorer.shared), sum(fork.tokens - len(fork.prompt) for fork in forks))
+        count(scorer, scorer.lay_out(forks).ids.numel(), sum(fork.tokens - len(fork.prompt) for fork in forks))
         work.tokens += sum(fork.tokens for fork in forks) * torch.is_grad_enabled()
         return forward(scorer, forks, *more)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from data.encoding import Encoder
 from data.errors import BadRow, InputError, SkipRow
-from data.example import Row
+from data.example import Row, text_of
 from data.fork import Fork
 from engine.training.session import Session
 
@@ -17,6 +17,10 @@ class Responses(NamedTuple):
     row: Row
     texts: list[str]
     lengths: list[int]  # in the policy's tokens, end-of-turn included
+
+    @classmethod
+    def given_in(cls, row: Row) -> "Responses":
+        return cls(row, list(map(text_of, row.example.answers)), list(map(len, row.answer_ids)))
 
 
 class Reward(ABC):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from data.errors import InputError
-from data.example import Row, text_of
+from data.example import Row
 from data.layouts import as_number
 from data.storage import digest
 from engine.config import schema
@@ -62,9 +62,7 @@ class Rewards:
 
     def margins(self, rows: Sequence[Row]) -> Tensor:
         """Return the scaled scores of each row's own two answers, [rows, 2, rewards]. Each is computed only once."""
-        groups = [
-            Responses(row, list(map(text_of, row.example.answers)), list(map(len, row.answer_ids))) for row in rows
-        ]
+        groups = [Responses.given_in(row) for row in rows]
         keys = [_content(row) for row in rows]
         margins = torch.zeros(len(rows), 2, len(self.each))
         for index, cache in enumerate(self._caches):

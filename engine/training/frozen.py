@@ -21,6 +21,8 @@ class Frozen:
         self.fingerprint = fingerprint
 
     def score(self, forks: Sequence[Fork]) -> list[Scores]:
+        if not self.passes.cluster.in_step(len(forks)):
+            return []
         with self.policy.at_start(self.adapters):
             return self.passes.score(self.policy.scorer, forks)
 

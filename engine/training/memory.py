@@ -1,5 +1,7 @@
-"""An estimate, from shapes alone, of the memory that a run needs on each device."""
+"""A run's memory: an estimate from shapes alone, the micro-batch that fits, and the allocator's settings."""
 
+import ctypes
+import platform
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +10,7 @@ import torch
 from engine.config import Config
 from models import families
 
-_CPU_TOKENS = 768  # enough to keep a CPU's matrix products busy; more only takes memory
+_CPU_TOKENS = 512  # enough to keep a CPU's matrix products busy; more only takes memory
 _CUDA_TOKENS = (1024, 16384)
 WORKING_BYTES = 2 * 2**30  # the head's chunks, one gathered block and the library's workspaces
 
@@ -73,3 +75,11 @@ def automatic_tokens(needs: Estimate, device_bytes: int | None) -> int:
 
 def device_bytes(device: torch.device) -> int | None:
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each pass's activations back to the system, and the next pass then pays a fault for every page."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_threshold, 2**25)

@@ -97,6 +97,8 @@ class Session:
 
     def ready(self) -> None:
         self.policy.ready(self.config.train.gradient_checkpointing, self._keeps_start)
+        if self.cluster.device.type == "cpu":
+            memory.keep_freed_memory()
 
     def choose_layouts(self, row: Row) -> None:
         """Try each model's shortcuts on a real row."""

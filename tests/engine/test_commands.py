@@ -36,7 +36,7 @@ def test_check_shows_the_data_without_loading_weights(tiny, configure, capsys):
             "question (as prompt)",
         ),
         *("layout: chosen and rejected", "longer in 75% of pairs", "4 of the 4 held-out rows", "<image>×16Why?"),
-        *("chosen, 6 tokens: ⟦x×5</s>⟧", "Suggested data.max_length: 29,", "each of 8 GPU(s)"),
+        *("chosen, 6 tokens: ⟦x×5</s>⟧", "Suggested data.max_length: 30,", "each of 8 GPU(s)"),
     ):
         assert expected in shown
 

@@ -145,7 +145,7 @@ def test_warnings_and_the_adaptive_coefficient(train, capsys):
             lambda prompts: [math.nan if "5" in prompt else 0 for prompt in prompts],
             "line 6: the reward flaky returned nan",
         ),
-        (lambda prompts: [0], r"the reward flaky returned 1 value\(s\) for 4 responses.*line 5"),
+        (lambda prompts: [0], r"The reward flaky returned 1 value\(s\) for 4 responses.*line 5"),
         (
             lambda prompts: [1 / ("5" not in prompt) for prompt in prompts],
             "line 6: the reward flaky raised ZeroDivision",

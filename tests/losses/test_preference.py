@@ -34,7 +34,8 @@ def test_values_and_gradients_match_the_original_code(file, case):
 
     found = result._asdict() | {"loss": result.losses.mean()} | {f"grad_{name}": x.grad for name, x in inputs.items()}
     for name, expected in case["expected"].items():
-        torch.testing.assert_close(found[name], torch.tensor(expected, dtype=torch.float64), rtol=1e-7, atol=1e-9)
+        if not name.startswith("mean_"):  # statistics that the original logs, and that are no part of the result
+            torch.testing.assert_close(found[name], torch.tensor(expected, dtype=torch.float64), rtol=1e-7, atol=1e-9)
     assert not result.chosen_rewards.requires_grad and not result.rejected_rewards.requires_grad
 
 

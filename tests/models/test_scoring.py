@@ -93,6 +93,15 @@ def test_long_forks_match_plain_passes(tiny, family):
     assert_matches(policy_for(tiny(family), forks[1], "shared").scorer, plain_model(tiny(family)), forks)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_stem_that_all_prompts_share_is_computed_once_where_that_is_exact(tiny, family):
+    forks = [dataclasses.replace(fork, prompt=[*range(30, 42), *fork.prompt]) for fork in forks_for(tiny, family)]
+    scorer = policy_for(tiny(family), forks[0], "shared").scorer
+    saved = sum(fork.tokens for fork in forks) - scorer.lay_out(forks).ids.numel()
+    assert saved == 0 if family == "paligemma" else saved >= 12 * (len(forks) - 1)
+    assert_matches(scorer, plain_model(tiny(family)), forks)
+
+
 @pytest.mark.parametrize("family", ["lfm2", "bloom"])
 def test_a_family_that_cannot_share_falls_back_and_says_so(tiny, family, capsys):
     forks = forks_for(tiny, family)
