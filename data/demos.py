@@ -18,7 +18,7 @@ _SKILLS = (
     "bake bread, swim, play chess, write poems, grow tomatoes, speak French, draw faces, run a mile, juggle, knit, "
     "fix a bike, save money, take photos, play guitar, cook rice, read faster, sleep better, make tea, dance, sing, "
     "write code, ski, sail, paint, type faster, climb, study maths, tell stories, row a boat, keep bees, fish, skate"
-).split(", ")
+)
 _QUESTIONS = ("How do I learn to {}?", "Any tips on how to {}?", "I want to {}. Where do I start?", "Help me {}.")
 _ADVICE = ("start small and keep at it", "practise a little each day", "find a good teacher", "learn the basics first")
 _COLOURS = {"red": (220, 40, 40), "green": (40, 160, 60), "blue": (40, 80, 220), "yellow": (240, 210, 40)}
@@ -29,7 +29,7 @@ _SOUNDS = ("hum", "whistle", "hiss", "beeps")
 def _advice_pairs(answers: Callable[[str, str, random.Random], tuple[str, str]]) -> Rows:
     rng = random.Random(0)
     rows = []
-    for skill, question in itertools.product(_SKILLS, _QUESTIONS):
+    for skill, question in itertools.product(_SKILLS.split(", "), _QUESTIONS):
         chosen, rejected = answers(skill, rng.choice(_ADVICE), rng)
         rows.append({"prompt": question.format(skill), "chosen": chosen, "rejected": rejected})
     return rows
@@ -124,9 +124,9 @@ def _sounds() -> Rows:
 
 def _reviews() -> Rows:
     """Neutral openings of reviews, for a model to continue."""
-    subjects = "movie film book show play album game story series novel acting ending plot script music cast".split()
+    subjects = "movie film book show play album game story series novel acting ending plot script music cast"
     openings = ("The {} was", "This {} is", "I thought the {} was", "Overall, the {} felt", "In the end the {} is")
-    return [{"prompt": opening.format(subject)} for subject in subjects for opening in openings]
+    return [{"prompt": opening.format(subject)} for subject in subjects.split() for opening in openings]
 
 
 def _sums() -> Rows:

@@ -235,10 +235,8 @@ class Encoder:
             return self._structured_answer(example, answer)
         text = text_of(answer)
         text = self._answer_lead + text if text else ""
-        if self._adds_space:  # SentencePiece would start the answer with a space that it does not have
-            ids = self._tokenize(_ANCHOR + text)[len(self._anchor_ids) :]
-        else:
-            ids = self._tokenize(text)
+        # After an anchor, since SentencePiece would start the answer with a space that it does not have.
+        ids = self._tokenize(_ANCHOR + text)[len(self._anchor_ids) :] if self._adds_space else self._tokenize(text)
         if control := self._control_ids.intersection(ids):
             raise BadRow(f"an answer contains the control token {self.text(list(control), special=True)}. Remove it.")
         return [*ids, self.end_of_turn]

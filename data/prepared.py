@@ -172,7 +172,7 @@ def _write(folder: Path, source: Source, options: ReadOptions, encoder: Encoder,
                 for files in (*example.media.values(), *example.corrupted.values()):
                     for file in files:
                         _append(stamp_file, [file.path, file_stamp(Path(file.path))])
-                row = encoder.row(places[0], example, reserve, index=len(index) // len(_INDEX))
+                row = encoder.row(places[0], example, reserve, index=len(index) * index.itemsize // _INDEX.itemsize)
             except (BadRow, SkipRow) as problem:
                 reason = problem.reason if isinstance(problem, SkipRow) else MALFORMED
                 skipped[reason] += len(places)

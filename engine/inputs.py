@@ -97,7 +97,7 @@ def read_rows(config: Config, encoder: Encoder, source: Any, more_rewards: bool 
 
 
 def _reward_columns(config: Config) -> dict[str, bool]:
-    columns = {}
+    columns: dict[str, bool] = {}
     for reward in config.rewards:
         if reward.type == "column":
             columns |= {reward.chosen: True, reward.rejected: True}

@@ -74,9 +74,8 @@ def _show_lengths(config: Config, rows: Rows) -> np.ndarray:
     suggestion = min(64 * math.ceil(np.percentile(whole, 99, method="higher") / 64), int(whole.max()))
     _say(f"Suggested data.max_length: {suggestion}, which holds {np.mean(whole <= suggestion):.1%} of the used rows.")
     if "rejected" in parts:
-        _say(
-            f"The chosen answer is the longer in {np.mean(first > second):.0%} of pairs, the shorter in {np.mean(first < second):.0%}."
-        )
+        longer, shorter = np.mean(first > second), np.mean(first < second)
+        _say(f"The chosen answer is the longer in {longer:.0%} of pairs, the shorter in {shorter:.0%}.")
     return prompt + first + second
 
 

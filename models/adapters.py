@@ -1,4 +1,4 @@
-"""Several LoRA adapters on one copy of the base weights: the one being trained, the one it started from, and rewards."""
+"""Several LoRA adapters on one copy of the base weights: the trained one, the starting one, and rewards'."""
 
 import contextlib
 from collections.abc import Iterator, Sequence

@@ -129,7 +129,7 @@ def _attend(original: str, module: Any, query: Tensor, key: Tensor, value: Tenso
     plan: _Plan | None = getattr(rest[0] if rest else options.get("attention_mask"), "plan", None)
     # Eager attention is the model's own code, with whatever it adds to the scores, such as Gemma 2's soft cap.
     own = vars(sys.modules[type(module).__module__]).get("eager_attention_forward")
-    attend = AttentionInterface().get_interface(original, own)
+    attend: Callable[..., Any] = AttentionInterface().get_interface(original, own)
     if plan is None:
         return attend(module, query, key, value, *rest, **options)
     options.pop("attention_mask", None)
@@ -140,8 +140,10 @@ def _attend(original: str, module: Any, query: Tensor, key: Tensor, value: Tenso
 
     queries = gather(query, plan.query_index, [group.queries for group in plan.groups])
     keys, values = (gather(states, plan.key_index, [group.keys for group in plan.groups]) for states in (key, value))
-    attend, outputs = _cpu_sdpa if original == "sdpa" and query.is_cpu else attend, []
-    for group, *states in zip(plan.groups, queries, keys, values, strict=True):
+    if original == "sdpa" and query.is_cpu:
+        attend = _cpu_sdpa
+    outputs = []
+    for group, states in zip(plan.groups, zip(queries, keys, values, strict=True), strict=True):
         bias = group.bias
         if bias is None and original == "eager":
             bias = query.new_full((1, 1, group.queries[1], group.keys[1]), -torch.inf).triu(1)

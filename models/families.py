@@ -22,7 +22,9 @@ def projectors(model: Any) -> list[nn.Module]:
     encoders = towers(model)
     others = (*encoders, model.get_decoder(), model.get_output_embeddings())
     beside = [child for child in model.base_model.children() if child not in others and list(child.parameters())]
-    inside = [tower.merger for tower in encoders if isinstance(getattr(tower, "merger", None), nn.Module)]  # Qwen-VL
+    inside: list[Any] = [
+        tower.merger for tower in encoders if isinstance(getattr(tower, "merger", None), nn.Module)
+    ]  # Qwen-VL
     return [*beside, *inside] if encoders else []
 
 
@@ -59,7 +61,7 @@ def prompt_attends_both_ways(config: Any) -> bool:
 
 
 def token_types(model: Any, ids: Tensor, is_answer: Tensor) -> dict[str, Tensor]:
-    """Return the per-token inputs that this family needs beside the ids. GPT-2 accepts them too, and must not get them."""
+    """Return the per-token inputs that a family needs beside the ids. GPT-2 accepts them, but must not get them."""
     config = model.config
     if prompt_attends_both_ways(config):  # without this the answer would too
         return {"token_type_ids": is_answer.long()}

@@ -80,7 +80,7 @@ def shared(forks: Sequence[Fork], stem: int = 0) -> Batch:
     """One row without padding, in which each prompt appears once. Later forks borrow the first one's `stem`."""
     ids: list[int] = []
     columns, starts, skipped, is_answer = [], [], [], []  # type: ignore[var-annotated]
-    predicting, last, segments, fork_tokens = [], [], [], []  # type: ignore[var-annotated]
+    predicting, last, segments, fork_tokens = [], [], [], []
     for fork in forks:
         start, borrowed = len(ids), list(range(stem if ids else 0))
         ids += fork.prompt[len(borrowed) :]

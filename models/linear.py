@@ -61,7 +61,7 @@ class _Linear(torch.autograd.Function):
             if to_x is not None:
                 to_gate, to_x = torch.ops.aten.silu_backward(to_x * x, gate), to_x.mul_(opening)
             x = opening.mul_(x)
-        rows = x if x is None else x.reshape(len(flat), -1)
+        rows: Any = x if x is None else x.reshape(len(flat), -1)
         return (
             to_x,
             product(flat.T, rows.T) if for_weight else None,
@@ -101,8 +101,9 @@ class _FastLora(lora.Linear):
         # Side by side, the factors give the sum of the adapters' updates.
         a = [self.lora_A[name].weight for name in names]
         b = [self.lora_B[name].weight * self.scaling[name] for name in names]
-        factors = (a[0], b[0]) if len(names) == 1 else (torch.cat(a), torch.cat(b, dim=1))
-        return _apply(self.base_layer, x, *factors, gate)
+        if len(names) == 1:
+            return _apply(self.base_layer, x, a[0], b[0], gate)
+        return _apply(self.base_layer, x, torch.cat(a), torch.cat(b, dim=1), gate)
 
 
 def _gated_forward(layer: Any, x: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ def place(scorer: Scorer, shard: bool) -> None:
         for name, parameter in unit.named_parameters():
             if type(parameter) is nn.Parameter:  # neither quantised nor sharded already
                 # Trained weights are float32 under autocast: in bfloat16, small updates would round away.
-                exact = parameter.requires_grad or "lora_" in name or unit is scorer and name.startswith("head.")
+                exact = parameter.requires_grad or "lora_" in name or (unit is scorer and name.startswith("head."))
                 dtype = (torch.float32 if exact else scorer.dtype) if parameter.is_floating_point() else None
                 parameter.data = parameter.data.to(scorer.device, dtype)
         if shard:
@@ -52,7 +52,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def gathered(named: Iterable[tuple[str, Tensor]], keep: bool) -> dict[str, Tensor]:
-    """Return whole tensors on the CPU, tied ones still tied. Every rank takes part; only those that `keep` hold them."""
+    """Return whole tensors on the CPU, tied ones still tied. All ranks take part; those that `keep` hold them."""
     whole: dict[int, Tensor] = {}
     state = {}
     for name, tensor in list(named):

@@ -1,4 +1,4 @@
-"""Batched sampling from exactly the distribution that the scorer scores. A checkpoint's generation settings play no part."""
+"""Batched sampling from exactly the distribution that is scored, whatever a checkpoint's generation settings."""
 
 import inspect
 from collections.abc import Callable, Collection, Sequence

@@ -51,16 +51,14 @@ class Scorer(nn.Module):
         mask = to_device(torch.arange(int(lengths.max())) < lengths[:, None], self.device)
         zeros = torch.zeros(mask.shape, device=self.device)
         logps = values = entropies = zeros
-        rewards, router_losses = zeros[:, 0], torch.zeros(len(forks), device=self.device)
+        rewards, router_losses = zeros.new_zeros(len(answers)), zeros.new_zeros(len(forks))
 
         router_weight = families.router_loss_weight(self.model.config) if torch.is_grad_enabled() else 0
         hidden, output = self._hidden_states(batch, {"output_router_logits": True} if router_weight else {})
         if router_weight:
             router_losses = router_weight * self._balance_losses(output.router_logits, batch)
-        if torch.is_grad_enabled():
-            hidden = hidden + self._touch_media_weights()
         if self.head is not None:
-            scalars = self.head(hidden.float()).squeeze(-1)
+            scalars = self.head(hidden.float()).sum(-1)  # [N]; FSDP would object to a view
             rewards = scalars if self.head_kind == "reward" else rewards
             values = zeros.masked_scatter(mask, scalars) if self.head_kind == "value" else values
         if self.head_kind != "reward":
@@ -97,7 +95,7 @@ class Scorer(nn.Module):
 
     @contextlib.contextmanager
     def sampled(self, temperature: float) -> Iterator[None]:
-        """Within this, sampling and scoring both use the temperature, and neither gives a media placeholder a chance."""
+        """Within this, sampling and scoring both use the temperature, and both ban media placeholders."""
         before = self._temperature, self._banned
         self._temperature, self._banned = temperature, families.media_token_ids(self.model.config)
         try:
@@ -141,6 +139,7 @@ class Scorer(nn.Module):
         with (
             decoder.register_forward_pre_hook(lambda _, args, options: before_decoder(options), with_kwargs=True),
             head.register_forward_pre_hook(lambda _, args: before_head(args[0])),
+            self.model.get_input_embeddings().register_forward_hook(lambda _, args, out: self._touching_media(out)),
         ):
             yield
 
@@ -167,7 +166,11 @@ class Scorer(nn.Module):
         per_fork = [(load[:, at].mean((0, 1)) * probabilities[:, at].mean((0, 1))).sum() for at in batch.fork_tokens]
         return probabilities.shape[-1] * torch.stack(per_fork)
 
-    def _touch_media_weights(self) -> Tensor | int:
-        """A zero that depends on the trainable media weights, so that a rank with only text still reduces them."""
-        modules = families.towers(self.model) + families.projectors(self.model)
-        return sum(0 * p.flatten()[0] for module in modules for p in module.parameters() if p.requires_grad)
+    def _touching_media(self, embeddings: Tensor) -> Tensor:
+        """Add a zero that depends on the trainable media weights.
+
+        A rank with only text then reduces the same gradients as the others, and in the same order.
+        """
+        modules = families.towers(self.model) + families.projectors(self.model) if torch.is_grad_enabled() else []
+        zeros = [0 * p.flatten()[0] for module in modules for p in module.parameters() if p.requires_grad]
+        return embeddings + sum(zeros) if zeros else embeddings

@@ -8,12 +8,12 @@ os.environ |= {"HF_DATASETS_DISABLE_PROGRESS_BARS": "1", "OMP_NUM_THREADS": "1",
 os.environ.setdefault("FORKTUNE_TEST_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
-import pytest  # noqa: E402
+import pytest
 
-import engine.console  # noqa: E402, F401 (sends the log to stderr, where tests look for it)
-from engine import load_config, run  # noqa: E402
-from tests import support  # noqa: E402
-from tests.tiny import write  # noqa: E402
+import engine.console  # noqa: F401 (sends the log to stderr, where tests look for it)
+from engine import load_config, run
+from tests import support
+from tests.tiny import write
 
 
 @pytest.fixture(autouse=True)

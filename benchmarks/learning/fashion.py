@@ -17,8 +17,8 @@ def mdpo(data: Path) -> dict[str, Any]:
         for folder in sorted((data / "classes").iterdir())
     }
     rng, splits = random.Random(0), ([], [])  # type: ignore[var-annotated]
-    for name, folder in classes.items():
-        for number, path in enumerate(sorted(folder.glob("*.png"))[: _TRAINED + _HELD_OUT]):
+    for name, pictures in classes.items():
+        for number, path in enumerate(sorted(pictures.glob("*.png"))[: _TRAINED + _HELD_OUT]):
             other = rng.choice([candidate for candidate in classes if candidate != name])
             answers = {"chosen": f"{name.capitalize()}.", "rejected": f"{other.capitalize()}."}
             splits[number >= _TRAINED].append({"prompt": "Name this item.", "images": [str(path)], **answers})

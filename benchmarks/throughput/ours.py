@@ -19,7 +19,7 @@ from models.scoring import Scorer
 class _FullLogits(Scorer):
     """The classic pass, in which the head runs on every position."""
 
-    chunked = property(lambda self: False, lambda self, value: None)  # type: ignore[assignment]
+    chunked = property(lambda self: False, lambda self, value: None)
 
     def _hooks(self, before_decoder: Any, before_head: Callable[[Tensor], Tensor]) -> Any:
         return super()._hooks(before_decoder, lambda hidden: (before_head(hidden), hidden)[1])

@@ -24,7 +24,7 @@ PRESETS = ("small", *_SIZES)
 
 
 def model_for(preset: str, kind: str, folder: Path) -> str:
-    """Return the name of a preset's text, large-vocabulary, vision or audio model, building it in `folder` if need be."""
+    """Return the name of a preset's model of a workload's kind, building it in `folder` if need be."""
     if preset == "small" and kind in ("text", "vision"):
         return _TEXT if kind == "text" else _VISION
     if preset == "small" and kind == "audio":

@@ -23,7 +23,7 @@ class Work:
 
 @contextlib.contextmanager
 def counting() -> Iterator[Work]:
-    work, sizes = Work(), {}
+    work, sizes = Work(), dict[str, int]()
     forward, next_token = Scorer.forward, Scorer.next_token
 
     def count_tower_layer(layer: Any, inputs: Any, output: torch.Tensor) -> None:

@@ -10,7 +10,10 @@ import numpy as np
 import soundfile
 from PIL import Image
 
-WORDS = "the of and to in is that for it as was with be by on not he this are or his from at which but have an they you were"
+WORDS = (
+    "the of and to in is that for it as was with be by on not he this are or his "
+    "from at which but have an they you were"
+)
 LORA = {"r": 16, "alpha": 32}
 LEARNING_RATE, NEW_TOKENS, PPO_EPOCHS = 1e-5, 32, 4
 

@@ -28,8 +28,9 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
 
     Raises `InputError`, naming the key and the fix.
     """
+    lines: dict[str, int] = {}
     if isinstance(source, Mapping):
-        name, origin, tree, lines = "run", "config", json.loads(json.dumps(dict(source), default=os.fspath)), {}
+        name, origin, tree = "run", "config", json.loads(json.dumps(dict(source), default=os.fspath))
     else:
         path = _find(str(source))
         name, origin = path.stem, str(source)
@@ -126,7 +127,7 @@ def _explain(error: pydantic.ValidationError, tree: dict[str, Any]) -> dict[str,
         for part in location:  # keep the parts that are the user's keys, and not names of branches
             if (isinstance(node, dict) and part in node) or (isinstance(node, list) and isinstance(part, int)):
                 path.append(str(part))
-                node = node[part]  # type: ignore[index]
+                node = node[part]
         key = ".".join(path)
         if item["type"] == "missing":
             missing = ".".join([*path, str(location[-1])])

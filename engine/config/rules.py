@@ -65,6 +65,8 @@ def check_rules(config: Config) -> None:
     model, train = config.model, config.train
     if model.quantize and model.lora is None:
         raise KeyMistake("model.quantize", "quantised weights cannot be trained. Add model.lora: {}.")
+    if model.quantize and train.shard:
+        raise KeyMistake("train.shard", "quantised weights cannot be sharded. Remove this or model.quantize.")
     if not model.train_language_model and model.lora is not None:
         raise KeyMistake("model.lora", "this trains the language model, but model.train_language_model is false.")
     if not (model.train_language_model or model.train_encoder or model.train_projector or config.method == "reward"):

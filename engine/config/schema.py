@@ -62,8 +62,10 @@ def _source_form(value: Any) -> str:
     return "(fraction)" if isinstance(value, int | float) else "(path)"
 
 
-_Path, _Location = Annotated[Text, Tag("(path)")], Annotated[Location, Tag("(location)")]
-_Templates, _Fraction = Annotated[Templates, Tag("(templates)")], Annotated[float, Field(gt=0, lt=1), Tag("(fraction)")]
+_Path = Annotated[Text, Tag("(path)")]
+_Location = Annotated[Location, Tag("(location)")]
+_Templates = Annotated[Templates, Tag("(templates)")]
+_Fraction = Annotated[float, Field(gt=0, lt=1), Tag("(fraction)")]
 
 
 class Data(Section):

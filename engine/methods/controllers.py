@@ -9,7 +9,7 @@ from engine.config import schema
 
 @dataclass
 class KlController:
-    """Moves the KL coefficient toward the value that holds KL at `target` (Ziegler et al., 2019). None keeps it fixed."""
+    """Moves the KL coefficient so as to hold KL at `target` (Ziegler et al., 2019). None keeps it fixed."""
 
     coef: float
     target: float | None

@@ -80,7 +80,7 @@ class OfflineMethod(Method):
                 cuts = passes.each(scorer, forks, passes.cut(scorer, forks))
                 return [([items[member] for member in members], scorer(own)) for members, own, _ in cuts]
 
-            first_logps = []
+            first_logps: list[tuple[Item, Tensor]] = []
             for items, scores in passes.retrying(attempt):
                 if items:
                     means.add_shares({"loss": self.loss(items, scores, totals, means)})
@@ -115,7 +115,7 @@ class OfflineMethod(Method):
         def counts(of: Row) -> dict[str, int]:
             return {kind: len(files) for kind, files in of.example.media.items()}
 
-        with_media = np.flatnonzero(rows.index["has_media"]) if row.example.media else []
+        with_media = np.flatnonzero(rows.index["has_media"] * bool(row.example.media))
         for position in random_stream(self.config.seed, "partner", row.index).permutation(with_media)[:_PARTNER_TRIES]:
             other = rows[position]
             if counts(other) == counts(row) and other.example.media_digests != row.example.media_digests:

@@ -79,7 +79,7 @@ class OnlineMethod(Method):
         }
 
     def _optimize(self, rollout: Rollout, targets: Targets, step: int) -> Metrics:
-        stop_kl, measured, norms = self.config.ppo.stop_kl, [], []
+        stop_kl, measured, norms = self.config.ppo.stop_kl, [], list[float]()
         for responses in self._minibatches(rollout, step):
             measured.append(metrics := self._backward(rollout, targets, responses))
             drift = metrics.pop("drift")

@@ -86,12 +86,11 @@ class Collector:
         answers = [answer for fork in forks for answer in fork.answers]
         mine = list(zip(numbers, answers, per_token, self.rewards.score(responses).tolist(), strict=True))
 
-        _, answers, per_token, scores = map(
-            list, zip(*sorted(session.cluster.gather(mine), key=lambda part: part[0]), strict=True)
-        )
+        everyone = sorted(session.cluster.gather(mine), key=lambda response: response[0])
+        _, answers, per_token, scores = map(list, zip(*everyone, strict=True))
         mask = pad_sequence([torch.ones(len(answer), dtype=torch.bool) for answer in answers], batch_first=True)
-        columns = pad_sequence(per_token, batch_first=True).unbind(-1)
-        rollout = Rollout(prompts, samples, answers, mask, *columns, scores=torch.tensor(scores))
+        logps, ref_logps, values, entropy = pad_sequence(per_token, batch_first=True).unbind(-1)
+        rollout = Rollout(prompts, samples, answers, mask, logps, ref_logps, values, entropy, torch.tensor(scores))
         self._record(rollout, "train" if step else "eval")
         return rollout
 

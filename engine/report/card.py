@@ -23,7 +23,8 @@ def model_card(folder: RunFolder, name: str, multimodal: bool) -> str:
     model, processor = ("MultimodalLM", "Processor") if multimodal else ("CausalLM", "Tokenizer")
     use = (
         f"from transformers import AutoModelFor{model}, Auto{processor}\n\npath = {name!r}\n"
-        f"model = AutoModelFor{model}.from_pretrained(path)\n{processor.lower()} = Auto{processor}.from_pretrained(path)\n"
+        f"model = AutoModelFor{model}.from_pretrained(path)\n"
+        f"{processor.lower()} = Auto{processor}.from_pretrained(path)\n"
     )
     before, after = summary.get("eval_before", {}), summary.get("eval_after", {})
     figures = "".join(

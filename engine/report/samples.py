@@ -32,7 +32,7 @@ def side_by_side(folder: RunFolder, count: int) -> list[Pair]:
             kept.clear()
         kept.append(sample)
     if not first:
-        pairs = [({}, sample) for sample in latest["train"]]
+        pairs: list[tuple[Any, Any]] = [({}, sample) for sample in latest["train"]]
     else:
         matches = [sample["place"] for sample in first] == [sample["place"] for sample in latest["eval"]]
         pairs = list(zip(first, latest["eval"] if matches else [{}] * len(first), strict=True))

@@ -1,4 +1,4 @@
-"""How well a contrastive model (CLIP, SigLIP) finds that a response describes its class's pictures, or its row's own."""
+"""How well a contrastive model (CLIP, SigLIP) finds that a response describes its class's or row's pictures."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -45,7 +45,7 @@ class Passes:
 
         @torch.no_grad()
         def attempt() -> list[Scores]:
-            items, results = [[fork] for fork in forks], {}
+            items, results = [[fork] for fork in forks], dict[int, Scores]()
             for batch, members, _ in self.each(scorer, items, self.cut(scorer, items)):
                 results |= dict(zip(batch, by_fork(scorer(members, entropy), members), strict=False))
             return [results[index] for index in range(len(forks))]
@@ -61,7 +61,7 @@ class Passes:
             longest = [
                 [fork.with_answers([[0] * own.shape[1]] * len(own))] for fork, own in zip(prompts, draws, strict=True)
             ]
-            batches, results = micro_batches(longest, self.budget * _SAMPLING_BUDGETS, shared=False), {}
+            batches, results = micro_batches(longest, self.budget * _SAMPLING_BUDGETS, shared=False), dict[int, Fork]()
             # An idle rank must take as many tokens as the others, so it needs to know how many that may be.
             steps = self.cluster.in_step(max((own.shape[1] for own in draws), default=0))
             for batch, forks, _ in self.each(scorer, longest, batches):
@@ -77,9 +77,8 @@ class Passes:
             try:
                 return attempt()
             except (RuntimeError, MemoryError) as error:
-                if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(
-                    error
-                ):
+                on_cpu = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+                if not (on_cpu or isinstance(error, torch.OutOfMemoryError)):
                     raise
             smaller = min(self.budget, self._divisible_tokens) // 2
             if not smaller:

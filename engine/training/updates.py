@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -38,7 +39,8 @@ class Updater:
         self.replicated = self.cluster.size > 1 and not self.cluster.sharded
         self.scorer = policy.scorer
         if self.replicated:
-            self.scorer = self.cluster.accelerator.prepare_model(policy.scorer, device_placement=False)
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of accelerate's own arguments
+                self.scorer = self.cluster.accelerator.prepare_model(policy.scorer, device_placement=False)
         groups = [
             {"params": [p for p in self.parameters.values() if p.ndim > 1], "weight_decay": settings.weight_decay},
             {"params": [p for p in self.parameters.values() if p.ndim <= 1], "weight_decay": 0.0},  # biases and norms

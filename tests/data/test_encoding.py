@@ -9,7 +9,7 @@ import transformers
 from benchmarks.random_models import chat_template, tokenizer
 from data.encoding import Encoder
 from data.errors import InputError
-from tests.support import encoder_for, prepared
+from tests.support import encoder_for, prepared, write_text
 
 EOS = 2
 
@@ -50,8 +50,7 @@ def test_the_terminator_is_the_templates_own_without_its_newline_or_a_second_eos
 def test_a_pad_that_is_eos_is_still_scored(train):
     rows = [{"prompt": "?", "chosen": "ab", "rejected": "abcde"}]
     source = "import losses\ndef lengths(policy_chosen, chosen_lengths, rejected_lengths):\n"
-    with open("mine.py", "w") as file:
-        file.write(source + "    return losses.PreferenceLoss(-policy_chosen, chosen_lengths, rejected_lengths)")
+    write_text("mine.py", source + "    return losses.PreferenceLoss(-policy_chosen, chosen_lengths, rejected_lengths)")
     (metrics,) = train("gpt2", "loss.name=mine.py:lengths", "train.layout=padded", rows=rows).metrics
     assert (metrics["rewards/chosen"], metrics["rewards/rejected"]) == (3, 6)
 

@@ -11,7 +11,7 @@ from tests import support
 from tests.support import GRPO, LORA, MODPO, PPO, SGD, Run, close, plain_model
 
 # Seven rows train in batches of 3, 3 and 1: some ranks get only text, fewer micro-batches, or nothing at all.
-COMMON = [*SGD, "train.batch_size=3", "train.micro_batch_tokens=40", "train.eval_samples=1", "data.eval=0.3"]
+COMMON = [*SGD, "train.batch_size=3", "train.micro_batch_tokens=40", "data.eval=0.3"]
 SCORE = "rewards=[{type: python, function: mine.py:score}]"
 CASES = {
     "dpo": ("llava", "model.train_projector=true", "model.train_encoder=true", "train.max_grad_norm=0.5"),

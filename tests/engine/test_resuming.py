@@ -55,12 +55,12 @@ def test_two_and_two_steps_equal_four(train, method):
     )
 
 
-def run_until_killed(config, calls, in_file):
-    """Die by SIGKILL at a given call among those that the engine makes, counted in one of its files or in all."""
+def run_until_killed(config, calls, counts):
+    """Die by SIGKILL at a given call, among those whose code `counts`."""
 
     def count(frame, event, argument):
         nonlocal calls
-        if frame.f_code.co_filename.startswith(in_file) and not (calls := calls - 1):
+        if counts(frame.f_code) and not (calls := calls - 1):
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.settrace(count)
@@ -71,17 +71,18 @@ def run_until_killed(config, calls, in_file):
 @pytest.mark.parametrize("name", METHODS)
 def test_killed_at_arbitrary_moments_a_run_ends_with_the_same_bits(configure, name, monkeypatch):
     family, *overrides = METHODS[name]
-    file, settings = configure(family), [*overrides, "train.steps=6", "train.save_every=2", "data.eval=0.25"]
+    file, settings = (
+        configure(family),
+        [*overrides, "train.steps=6", "train.save_every=2", "data.eval=0.25", "train.encoder_cache_gb=0"],
+    )
     run(load_config(file, [*settings, "output_dir=whole"]))
     monkeypatch.setenv("FORKTUNE_CACHE", str(Path("cold").absolute()))
     config, rng, kills = load_config(file, [*settings, "output_dir=out"]), random.Random(name), 0
-    # The third call in checkpoints.py after `save` starts is made with one of its two files written.
-    plan = [
-        (checkpoints.__file__, 9),
-        *((str(support.ROOT / "engine"), rng.randint(100, 500) * n) for n in range(1, 30)),
-    ]
-    for in_file, calls in plan:
-        process = multiprocessing.get_context("fork").Process(target=run_until_killed, args=(config, calls, in_file))
+    engine = str(support.ROOT / "engine")
+    plan = [(2, lambda code: code is checkpoints.save_file.__code__)]  # between a checkpoint's two files
+    plan += [(rng.randint(100, 500) * n, lambda code: code.co_filename.startswith(engine)) for n in range(1, 30)]
+    for calls, counts in plan:
+        process = multiprocessing.get_context("fork").Process(target=run_until_killed, args=(config, calls, counts))
         process.start()
         process.join()
         if not kills:
@@ -91,7 +92,8 @@ def test_killed_at_arbitrary_moments_a_run_ends_with_the_same_bits(configure, na
             break
     assert kills >= 3
     assert_same_run(Run("out"), Run("whole"))
-    assert {path.name for path in Path("out/checkpoints").iterdir()} == {"step-4", "step-6"}
+    assert not list(Path("out").rglob("*.partial"))
+    assert {path.name for path in Path("whole/checkpoints").iterdir()} == {"step-4", "step-6"}
 
 
 def at_update(monkeypatch, number, action):
@@ -150,7 +152,7 @@ def test_a_damaged_checkpoint_is_passed_over(train, capsys):
     assert "step-3 is damaged" in capsys.readouterr().err
     for state in Path("out/checkpoints").glob("*/state.json"):
         state.write_text(json.dumps({"format": 2}))
-    with pytest.raises(InputError, match="has format 2.*Upgrade"):
+    with pytest.raises(InputError, match=r"has format 2.*Upgrade"):
         train(*settings, "train.steps=5", "output_dir=out")
 
 

@@ -28,7 +28,7 @@ def test_a_classifier_scores_decoded_text_with_its_own_tokenizer(train, tiny):
     for sample in run.samples:
         inputs = tokens(f"{sample['prompt']}\n\n{sample['response']}", return_tensors="pt")
         close(sample["reward"], model(inputs.input_ids).logits[0, 1].item())
-    with pytest.raises(InputError, match="needs target.*bad, good"):
+    with pytest.raises(InputError, match=r"needs target.*bad, good"):
         train("llama", *PPO, f"rewards=[{{type: classifier, name: {tiny('classifier')}}}]")
 
 

@@ -15,7 +15,7 @@ CASES = [
     for file in ("dpo", "mdpo", "modpo")
     for case in json.loads((REFERENCE / f"{file}.json").read_text())["cases"]
 ]
-BUILT_IN = "apo_down apo_zero discopop dpo exo_pair hinge ipo mdpo modpo nca_pair orpo robust simpo sppo_hard".split()
+BUILT_IN = [name for name in losses.names() if name in losses.__all__]
 
 
 @pytest.mark.filterwarnings("ignore:exo_pair")

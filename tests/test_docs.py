@@ -1,0 +1,87 @@
+"""The manual against the code: its examples run, with tiny models in place of the hub's, and its tables are current."""
+
+import ast
+import re
+import shlex
+
+import pytest
+import yaml
+
+import losses
+from engine import load_config, run
+from engine.cli import main as forktune
+from engine.config import recipes, schema
+from engine.config.loading import known_keys
+from models import checkpoints
+from tests.support import ROOT, write_text
+
+PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+
+
+def text_of(page):
+    return PAGES[page].read_text(encoding="utf-8")
+
+
+def examples(page):
+    blocks = re.findall(r"^```(python|yaml|bash)\n(.*?)^```", text_of(page), re.S | re.M)
+    return [(language, code) for language, code in blocks if language != "bash" or code.startswith("forktune ")]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
+def test_examples_run(page, tiny, monkeypatch):
+    twins = {"HuggingFaceTB/SmolLM2-135M-Instruct": tiny("llama"), "google/siglip-base-patch16-224": tiny("clip")}
+    find = checkpoints.find
+    monkeypatch.setattr(checkpoints, "find", lambda name, *args, **more: find(twins.get(name, name), *args, **more))
+    for number, (language, code) in enumerate(examples(page)):
+        if language == "python":
+            exec(code, {"__name__": "example"})
+        elif language == "yaml":
+            assert run(load_config(write_text(f"{number}.yaml", code), ["train.steps=1"]))["steps"] == 1
+        else:
+            for line in code.splitlines():
+                assert forktune(shlex.split(line)[1:]) == 0, line
+
+
+def test_the_config_page_has_every_key_with_its_default():
+    def defaults(section, prefix):
+        found = {}
+        for name, field in section.model_fields.items():
+            if field.annotation is schema.Model or isinstance(field.default, schema.Section):
+                found |= defaults(field.annotation, f"{name}.")
+            else:
+                found[prefix + name] = "required" if field.is_required() else field.default
+        return found
+
+    listed = dict(re.findall(r"^\| `([\w.]+)` \| `?(.*?)`? \|", text_of("config.md"), re.M))
+    expected = defaults(schema.Config, "") | defaults(schema.Lora, "model.lora.")
+    assert {key: yaml.safe_load(value) for key, value in listed.items()} == expected
+
+
+def test_every_reward_key_loss_and_recipe_is_described():
+    for key in (key.removeprefix("rewards.") for key in known_keys() if key.startswith("rewards.")):
+        assert f"`{key}`" in text_of("rewards.md")
+    for name in losses.__all__:
+        assert name in text_of("losses.md")
+    for name in recipes():
+        assert f"`{name}`" in text_of("results.md")
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text_of(page)):
+        target = PAGES[page].parent / file if file else PAGES[page]
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize(
+    ("package", "forbidden"),
+    [("losses", "data models engine"), ("data", "models engine losses"), ("models", "engine losses"), ("engine", "")],
+)
+def test_imports_run_one_way(package, forbidden):
+    nodes = [node for file in (ROOT / package).rglob("*.py") for node in ast.walk(ast.parse(file.read_bytes()))]
+    names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    assert not {name.partition(".")[0] for name in names} & {*forbidden.split(), "trl", "benchmarks", "tests"}
