@@ -111,7 +111,9 @@ def _csv_rows(lines: Iterator[str], path: Path, known_columns: Collection[str]) 
     above, separator = _find_header(head, known_columns)
     if "".join(head[:above]).strip():
         log.info(f"{path}: the header is on line {above + 1}; the lines above it are not data.")
-    reader = csv.reader(itertools.chain(head[above:], lines), delimiter=separator, strict=True)
+    if spaced := 0 < head[above].count(f"{separator} ") == head[above].count(separator):
+        log.info(f"{path}: the header has a space after each {separator!r}, so cells' leading spaces are not text.")
+    reader = csv.reader(itertools.chain(head[above:], lines), delimiter=separator, strict=True, skipinitialspace=spaced)
     number = above + 1
     try:
         header = next(reader)
@@ -148,10 +150,5 @@ def _csv_row(header: list[str], cells: list[str], separator: str) -> dict[str, s
         return BadRow(f"{len(cells)} cells under {named} column names. Quote each cell that contains {separator!r}.")
     if [normalise(cell) for cell in cells] == [normalise(name) for name in header]:
         return BadRow("the header is repeated here. Delete this line.")
-    row = {}
-    for position, (name, cell) in enumerate(zip(header[:named], cells, strict=False), 1):
-        # CSV quoting starts right after the separator, so in `a, "b"` the quotes would become part of the text.
-        if cell.startswith(' "') and all(other.startswith(" ") for other in header[1:named]):
-            return BadRow(f"there is a space between {separator!r} and a quoted cell. Remove the spaces.")
-        row[name if name.strip() else f"column {position}"] = cell
-    return row
+    names = [name if name.strip() else f"column {position}" for position, name in enumerate(header[:named], 1)]
+    return dict(zip(names, cells, strict=False))

@@ -41,6 +41,7 @@ TEXT_FILES = {
     "semicolons.csv": table(";"),
     "tabs.tsv": table("\t"),
     "headers.csv": table(header=(" Prompt", "CHOSEN ", "Rejected")),
+    "spaced.csv": 'prompt, chosen, rejected\n"Say ""hi"", then; stop\nnow", None, "N/A"\nCafé 漢?, 007, 2024-01-01',
     "title.csv": "Our pairs, May\n\n" + table() + ",,\n\n",
 }
 
