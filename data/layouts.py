@@ -1,5 +1,6 @@
 """The ways in which data sets lay out a prompt and its answers, each reduced to messages."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -19,13 +20,17 @@ class Conversation(NamedTuple):
 
 def read_conversation(row: Columns, need: Need, prefer_by: str | None) -> Conversation:
     prompt, tools = _given_prompt(row)
-    if "response_0" in row.by_name and "response_1" in row.by_name and not row.has("chosen"):
+    named_completion = "completion" in row.mapping or "completion" in row.by_name
+    if need == "completion" and named_completion and row.has("completion"):
+        layout, answers = "prompt and completion", [to_messages(row.get("completion"), "assistant", "completion")]
+    elif "response_0" in row.by_name and "response_1" in row.by_name and not row.has("chosen"):
         layout, answers = "two responses and a label", [] if need == "prompt" else _labelled(row, prefer_by)
     elif need == "pair" or row.has("chosen"):
         roles = ("chosen", "rejected") if need == "pair" or row.has("rejected") else ("chosen",)
         layout, answers = "chosen and rejected", [to_messages(row.require(role), "assistant", role) for role in roles]
     elif need == "completion" and (row.has("prompt") or row.has("completion")):
-        layout, answers = "prompt and completion", [to_messages(row.require("completion"), "assistant", "completion")]
+        role = "messages" if row.has("messages") and not row.column_for("completion") else "completion"  # UltraChat's
+        layout, answers = f"prompt and {role}", [to_messages(row.require(role), "assistant", role)]
     else:
         layout, answers = "prompts" if row.has("prompt") else "chats", []
 
@@ -43,6 +48,8 @@ def read_conversation(row: Columns, need: Need, prefer_by: str | None) -> Conver
     if not any(message["role"] != "system" for message in prompt):
         row.require("prompt")
         raise BadRow("the prompt has no user turn. Add one.")
+    if need == "completion" and (final_turns[0].get("weight") == 0 or str(row.unused.get("label")).lower() == "false"):
+        raise SkipRow("the answer is marked as not to be learned, by a weight of 0 or a false label")
     wanted = {"pair": 2, "completion": 1, "prompt": 0}[need]
     return Conversation(layout, _with_system(prompt, row.get("system")), final_turns[:wanted], tools)
 
@@ -59,6 +66,11 @@ def _given_prompt(row: Columns) -> tuple[list[Message], list[Any] | None]:
     prompt = [] if value is None else to_messages(value, "user", "prompt")
     if len(prompt) > 1 and prompt[-1] == text_message("assistant", ""):  # a transcript that ends in "Assistant:"
         prompt.pop()
+    if prompt and (history := row.unused.get("history")):  # Alpaca's earlier turns
+        if not (isinstance(history, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in history)):
+            raise BadRow('"history" must be a list of [question, answer] pairs. Fix it, or rename the column.')
+        turns = zip(itertools.cycle(("user", "assistant")), itertools.chain(*row.take("history", "prompt")))
+        prompt = [message for role, text in turns for message in to_messages(text, role, "history")] + prompt
     return prompt, tools
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from data import layouts, limits, media
-from data.columns import Columns, known_names, lookup, normalise
+from data.columns import ROLES, Columns, known_names, lookup, normalise
 from data.errors import BadRow, InputError, SkipRow
 from data.example import Example, MediaFile, Message, Need, text_of
 from data.messages import parse_json
@@ -108,7 +108,7 @@ class Reader:
         role, placeholder = f"{kind}s", self.options.placeholders.get(kind)
         inline = [part["source"] for part in _parts(prompt, kind) if "source" in part]
         values = _listed(row.get(role), kind) or inline
-        if not values and role not in self.options.columns:
+        if role not in self.options.columns:
             _refuse_unclaimed(kind, row)
         if values and placeholder is None:
             raise InputError(
@@ -163,11 +163,14 @@ def _refuse_unclaimed(kind: str, row: Columns) -> None:
         named = isinstance(name, str) and "\n" not in name and name.strip().lower().endswith(media.ENDINGS[kind])
         unnamed = kind == "image" and (anonymous or isinstance(value, Image.Image))
         mapped = column in {normalise(theirs) for theirs in row.mapping.values() if theirs}
-        claimed = mapped or column.startswith("corrupted_") or (unnamed and column == row.column_for("audios"))
+        outranked = column in ROLES[f"{kind}s"]  # as RLAIF-V's image_path, which is only a label
+        claimed = (
+            mapped or outranked or column.startswith("corrupted_") or (unnamed and column == row.column_for("audios"))
+        )
         if (named or unnamed) and not claimed:
             raise InputError(
                 f'the column "{column}" seems to hold {kind}s. Use it with data.columns.{kind}s={column}, '
-                f"or leave it out with data.columns.{kind}s=null."
+                f"or leave it out with data.columns.{kind}s={row.column_for(f'{kind}s') or 'null'}."
             )
 
 

@@ -105,7 +105,8 @@ def _tables() -> Any:
 def _shards(folder: Path, split: str | None) -> list[Path]:
     """Return a folder's data files in name order, refusing to mix splits."""
     visible = [path for path in sorted(folder.rglob("*")) if "/." not in f"/{path.relative_to(folder).as_posix()}"]
-    files = [path for path in visible if path.is_file() and format_of(path) in _FORMATS]
+    runs = {path.parent for path in visible if path.name == "run.json"}  # an output_dir may lie inside
+    files = [path for path in visible if path.is_file() and format_of(path) in _FORMATS and not runs & {*path.parents}]
 
     def is_in(name: str, file: Path) -> bool:
         words = file.relative_to(folder).as_posix().lower().translate(str.maketrans("/-.", "___"))

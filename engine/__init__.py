@@ -21,7 +21,12 @@ def run(
     `train_data` and `eval_data`, each a `datasets.Dataset` or a list of dicts, take the place of `data.train` and
     `data.eval`. `rewards` are functions like those of a `python` reward, and come after the config's own.
     """
-    check_complete(config, has_data=train_data is not None, more_rewards=len(rewards))
+    if not isinstance(config, Config) or callable(rewards):
+        raise InputError("Call this as run(load_config(...), rewards=[function, ...]).")
+    check_complete(config, train_data is not None, eval_data is not None, len(rewards))
+    # The saved config must not name files that the run never read.
+    replaced = {name: None for name, rows in (("train", train_data), ("eval", eval_data)) if rows is not None}
+    config = config.model_copy(update={"data": config.data.model_copy(update=replaced)})
     from engine.loop import train
 
     return train(config, train_data, eval_data, rewards)

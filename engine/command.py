@@ -62,7 +62,8 @@ def exit_status(main: Callable[[Arguments], None], arguments: Arguments = None) 
     except OSError as error:
         if error.errno not in (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.ENOTDIR, errno.EEXIST):
             raise
-        status, message = 1, f"{error.filename or 'A file'} cannot be used: {error.strerror}."
+        status = 1 if error.errno == errno.ENOSPC else 2
+        message = f"{error.filename or 'A file'} cannot be used: {error.strerror}."
     else:
         return 0
     print(printable(message), file=sys.stderr)

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from data.errors import InputError
 from engine import command, console
 from engine.config import check_complete
 from engine.training.run_folder import open_finished
@@ -16,13 +17,25 @@ _READS = (
 def main(arguments: command.Arguments = None) -> None:
     given = command.parser("evaluate", __doc__, takes="run").parse_args(arguments)
     folder, config = open_finished(given.run, given.overrides, _READS)
-    check_complete(config, has_data=True)
+    content = folder.read("run.json")["content"]
+    functions = content.get("list of reward functions from Python")
+    if functions and not any(override.startswith("rewards=") for override in given.overrides):
+        raise InputError(
+            f"The run also had the reward functions {functions}, which are not in its config. Name all its rewards: "
+            '"rewards=[{type: python, function: FILE.py:NAME}]".'
+        )
+    check_complete(config, has_data=True, has_eval=True)
     from engine import methods
     from engine.finished import FinishedRun, Stage
     from engine.inputs import held_out_rows
 
     run = FinishedRun(folder, config.model_copy(update={"train": config.train.model_copy(update={"eval_samples": 0})}))
     rows = held_out_rows(config, run.encoder)
+    if isinstance(config.data.eval, float) and rows.content != content["held-out data"]:
+        raise InputError(
+            "These data, seed and settings do not give the rows that the run held out, so it may have trained on them. "
+            "Undo the change, or give other data with data.eval=FILE."
+        )
     console.log.info("\n".join([*rows.report.lines(), f"Scoring {len(rows)} held-out rows."]))
 
     def measure(stage: Stage) -> dict[str, float]:
@@ -33,7 +46,10 @@ def main(arguments: command.Arguments = None) -> None:
     result: dict[str, Any] = {"start": measure("start"), "tuned": measure("tuned")}
     console.print_comparison(result["start"], result["tuned"])
     if run.cluster.is_main:
-        folder.write("evaluation.json", {"data": rows.report.source, "rows": len(rows), **result})
+        folder.write(
+            "evaluation.json",
+            {"step": folder.read("summary.json").get("steps"), "data": rows.report.source, "rows": len(rows), **result},
+        )
         console.log.info(f"Wrote {folder.path / 'evaluation.json'}.")
 
 

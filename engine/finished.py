@@ -19,7 +19,9 @@ class FinishedRun:
         self.folder, self.config = folder, config
         self.cluster = Cluster(config.train.shard)
         # The saved processor has the run's template and settings, so both models get the same ids.
-        saved = config.model.model_copy(update={"name": str(folder.final), "chat_template": None, "processor": {}})
+        saved = config.model.model_copy(
+            update={"name": str(folder.final), "revision": None, "chat_template": None, "processor": {}}
+        )
         self.checkpoint, self.encoder = open_model(saved, config.data.max_length)
 
     def session(self, stage: Stage) -> Session:

@@ -1,5 +1,6 @@
 """Show what a run's starting and tuned models answer, side by side."""
 
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -41,7 +42,8 @@ def main(arguments: command.Arguments = None) -> None:
     shown = ("prompt", "start", "reward" if config.method == "reward" else "tuned")
     console.print_table(shown, [[record[key] for key in shown] for record in records[:_SHOWN_ROWS]], lines=True)
     if (given.out or given.data) and run.cluster.is_main:
-        out = given.out or folder.path / "generations.jsonl"
+        names = itertools.chain(["generations.jsonl"], (f"generations-{n}.jsonl" for n in itertools.count(2)))
+        out = given.out or next(folder.path / name for name in names if not (folder.path / name).exists())
         out.parent.mkdir(parents=True, exist_ok=True)
         with atomic(out) as draft, draft.open("w", encoding="utf-8") as file:
             file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)

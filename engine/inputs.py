@@ -4,6 +4,8 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from data import sources
 from data.encoding import Encoder
 from data.errors import InputError
@@ -22,6 +24,12 @@ class Inputs:
     train: Rows
     held_out: Rows | None
     seconds: float  # spent reading and tokenising
+
+    @property
+    def held_out_but_trained(self) -> int:
+        if self.held_out is None:
+            return 0
+        return int(np.isin(self.held_out.index["prompt_hash"], self.train.index["prompt_hash"]).sum())
 
     @property
     def sources(self) -> list[Rows]:

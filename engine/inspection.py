@@ -30,7 +30,7 @@ def inspect_run(config: Config, devices: int | None) -> None:
         _show_source(rows)
     lengths = _show_lengths(config, inputs.train)
     if inputs.held_out is not None:
-        both = np.isin(inputs.held_out.index["prompt_hash"], inputs.train.index["prompt_hash"]).sum()
+        both = inputs.held_out_but_trained
         warning = " WARNING: the held-out figures will flatter the model." * bool(both)
         _say(f"{both} of the {len(inputs.held_out)} held-out rows have a prompt that is also trained on.{warning}")
     _show_example(config, inputs.train.representative(), inputs.encoder)

@@ -13,9 +13,10 @@ import torch
 
 from data.batching import one_ahead, random_stream, step_rows
 from data.errors import InputError
-from data.storage import atomic
-from engine import console, methods
+from data.storage import file_digest
+from engine import console, methods, plugins
 from engine.config import Config
+from engine.config.rules import plugin_files
 from engine.console import log
 from engine.errors import AlreadyFinished, Stopped
 from engine.inputs import Inputs, load_inputs
@@ -72,6 +73,7 @@ class Run:
         self.steps = config.train.steps or config.train.epochs * math.ceil(len(inputs.train) / config.train.batch_size)
         held_out = inputs.held_out
         self.content = {"training data": inputs.train.content, "held-out data": held_out.content if held_out else None}
+        self.content["list of reward functions from Python"] = ", ".join(map(plugins.name_of, reward_functions)) or None
         folder.check_content(self.content)
         saved = self._checkpoint_to_resume()
         self.session = Session(config, cluster, inputs.checkpoint, inputs.encoder, trains=True)
@@ -160,11 +162,19 @@ class Run:
         return saved
 
     def _begin(self) -> None:
+        code = {str(path): file_digest(path) for path in plugin_files(self.config)}
+        if self.progress.step and self.folder.read("run.json").get("code", code) != code:
+            log.warning(f"The code in {', '.join(code)} has changed, so later figures may not compare with earlier.")
+        if self.config.train.warmup_steps > self.steps:
+            log.warning(f"train.warmup_steps is more than the run's {self.steps} steps, so the rate never peaks.")
+        if overlap := self.inputs.held_out_but_trained:
+            log.warning(f"{overlap} held-out row(s) have a prompt that is also trained on, which flatters the figures.")
         self.cluster.accelerator.wait_for_everyone()  # every rank has read the folder before one changes it
         if self.cluster.is_main:
             skipped = (skip for rows in self.inputs.sources for skip in rows.skipped())
             data = [line for rows in self.inputs.sources for line in rows.report.lines()]
-            self.folder.begin(self.config, {"content": self.content, "data": data}, skipped, self.progress.step)
+            description = {"content": self.content, "data": data, "code": code}
+            self.folder.begin(self.config, description, skipped, self.progress.step)
         if self.config.train.log_with:
             forget_later_steps = {"tensorboard": {"purge_step": self.progress.step + 1}} if self.progress.step else {}
             self.cluster.accelerator.init_trackers(self.folder.path.name, init_kwargs=forget_later_steps)
@@ -196,8 +206,7 @@ class Run:
         summary, policy = self._summary(), self.session.policy
         weights = policy.weights_to_save(keep=self.cluster.is_main)
         if self.cluster.is_main:
-            with atomic(self.folder.final, durable=True) as draft:
-                draft.mkdir()
+            with self.folder.new_final() as draft:
                 policy.save(draft, weights)
                 self.inputs.encoder.processor.save_pretrained(draft)
                 provenance.write(draft, self.config)

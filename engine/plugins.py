@@ -37,3 +37,7 @@ def describe(error: BaseException) -> str:
     """Say what the user's code raised and where, in place of a traceback. Call this in the frame that caught it."""
     theirs = traceback.extract_tb(error.__traceback__)[1:2]
     return f"{type(error).__name__}: {first_line(error)}" + "".join(f" ({f.filename}, line {f.lineno})" for f in theirs)
+
+
+def name_of(function: Any) -> str:
+    return getattr(function, "__name__", type(function).__name__)

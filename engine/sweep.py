@@ -44,15 +44,20 @@ def _points(
 def main(arguments: command.Arguments = None) -> None:
     parser = command.parser("sweep", __doc__, takes="config")
     parser.add_argument(
-        "--over", required=True, nargs="+", metavar=("KEY", "VALUE"), help="a dotted key and its values"
+        "--over",
+        required=True,
+        action="append",
+        nargs="+",
+        metavar=("KEY", "VALUE"),
+        help="a dotted key and its values",
     )
     parser.add_argument(
         "--max-new-tokens", metavar="N", type=command.positive(int), default=128, help="of modpo's judged samples"
     )
     given = parser.parse_args(arguments)
-    key, *texts = given.over
-    if not texts or any(re.match(r"[\w.]+=", text) for text in given.over):
-        raise InputError("Write --over KEY VALUE VALUE ..., with any key=value overrides before it.")
+    key, *texts = given.over[0]
+    if len(given.over) > 1 or not texts or any(re.match(r"[\w.]+=", text) for text in given.over[0]):
+        raise InputError("Write one --over KEY VALUE VALUE ..., with any key=value overrides before it.")
     root, points = _points(given.config, given.overrides, key, texts)
     if root.read("sweep.json").get("key", key) != key or (root.path / "run.json").exists():
         raise InputError(f"{root.path} holds a run, or a sweep over another key. Choose another output_dir.")

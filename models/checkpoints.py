@@ -12,6 +12,7 @@ from transformers.utils import cached_file
 from data.errors import InputError, first_line, nearest
 from data.storage import digest, file_digest
 
+_BASE_NOTE = "base_fingerprint.txt"
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "*config.json", "*.py")
 
 
@@ -56,7 +57,9 @@ def find(name: str, revision: str | None = None, trust_remote_code: bool = False
     """Resolve a hub id, a model or adapter folder, or a finished run."""
     folder = Path(name).expanduser()
     if folder.is_dir():
-        name = str((folder / "final" if (folder / "final").is_dir() else folder).resolve())
+        if revision is not None:
+            raise InputError(f"{name} is a folder, which has no revisions. Remove model.revision.")
+        name = str((folder / "final" if (folder / "final").is_dir() and not is_model(folder) else folder).resolve())
     elif name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise InputError(f"The model folder {name} was not found. Paths are relative to {Path.cwd()}.")
     try:
@@ -72,10 +75,30 @@ def find(name: str, revision: str | None = None, trust_remote_code: bool = False
         raise InputError(f"{name} is not a LoRA adapter that names its base model. Merge it with peft first.")
     if not folder.is_dir():
         snapshot_download(name, revision=revision, ignore_patterns=["*/*"])
+    _check_local_base(Path(adapter).parent, Path(settings["base_model_name_or_path"]))
     base = find(settings["base_model_name_or_path"], settings.get("revision"), trust_remote_code)
     if base.adapter is not None:
         raise InputError(f"The base of the adapter {name} is itself an adapter. Merge that one with peft first.")
     return Checkpoint(base.base, Path(adapter).parent, base.revision, trust_remote_code)
+
+
+def is_model(folder: Path) -> bool:
+    return (folder / "config.json").exists() or (folder / "adapter_config.json").exists()
+
+
+def note_local_base(adapter: Path, base: Path) -> None:
+    """A folder can be trained further or replaced, after which an adapter would still load onto it, and be wrong."""
+    if base.is_dir():
+        (adapter / _BASE_NOTE).write_text(folder_fingerprint(base), encoding="utf-8")
+
+
+def _check_local_base(adapter: Path, base: Path) -> None:
+    note = adapter / _BASE_NOTE
+    if note.exists() and note.read_text(encoding="utf-8") != folder_fingerprint(base):
+        raise InputError(
+            f"The adapter {adapter} was trained on {base}, which has since moved or changed. Put the original back, "
+            "or give its place as base_model_name_or_path in the adapter's adapter_config.json."
+        )
 
 
 def is_multimodal(config: Any) -> bool:

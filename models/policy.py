@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from data.storage import digest
 from models import families, linear, placement
 from models.adapters import START, TRAINED, Adapters, belongs_to, has_whole_modules
-from models.checkpoints import Checkpoint
+from models.checkpoints import Checkpoint, note_local_base
 from models.loading import load_base, load_merged
 from models.scoring import Head, Scorer
 from models.towers import TowerCache
@@ -165,6 +165,7 @@ class Policy:
         state = {key.removeprefix("model."): value for key, value in weights.items() if key.startswith("model.")}
         if self.adapters.active:
             self.adapters.save(folder, state, self._whole_names(), self.checkpoint.base, self.checkpoint.revision)
+            note_local_base(folder, Path(self.checkpoint.base))
         else:
             # Guests' layers wrap some of the base's; the saved model is the base alone.
             plain = {key.replace(".base_layer", ""): value for key, value in state.items() if "lora_" not in key}

@@ -144,7 +144,8 @@ class Scorer(nn.Module):
             yield
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+        # Its cache would keep a bfloat16 copy of every trained weight through the pass, and undo the sharding.
+        return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         with self._autocast():

@@ -14,7 +14,7 @@ from tests.support import GRPO, LORA, PPO, SGD, Run, close
 WITH_DEVICES = {"CUDA_VISIBLE_DEVICES": os.environ["FORKTUNE_TEST_DEVICES"], "NVIDIA_TF32_OVERRIDE": "0"}
 CASES = [
     ("llama",),
-    ("mistral", LORA),
+    ("mistral", LORA, "train.gradient_checkpointing=true"),
     ("llava", "method=mdpo", LORA),
     ("paligemma",),
     ("qwen2_audio", *PPO, LORA),

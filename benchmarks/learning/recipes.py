@@ -1,5 +1,6 @@
 """Every CPU-sized recipe, run as a user would: by its command, each from an empty cache."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -29,6 +30,12 @@ _RECIPES = {
 
 
 def run_all() -> dict[str, Any]:
+    Path("recipes").mkdir(exist_ok=True)  # apart from the other experiments' runs, which are not timed
+    with contextlib.chdir("recipes"):
+        return _run_each()
+
+
+def _run_each() -> dict[str, Any]:
     if not Path("whisper-smollm2").exists():
         subprocess.run([sys.executable, "-m", "engine.assemble", "whisper-smollm2"], check=True)
     results = {}

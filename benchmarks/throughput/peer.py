@@ -20,6 +20,7 @@ _DTYPE = torch.bfloat16 if _CUDA else torch.float32
 
 def time_trl(workload: Workload, name: str, rows: Path, folder: Path, options: dict[str, Any]) -> dict[str, Any]:
     """`options` go to TRL's config, over the settings here."""
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as Forktune does: it plans anew for each shape
     vision = workload.model == "vision"
     model = (transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM).from_pretrained(
         name, dtype=_DTYPE, device_map="cuda" if _CUDA else None

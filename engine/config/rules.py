@@ -71,8 +71,6 @@ def check_rules(config: Config) -> None:
         raise KeyMistake("model.lora", "this trains the language model, but model.train_language_model is false.")
     if not (model.train_language_model or model.train_encoder or model.train_projector or config.method == "reward"):
         raise KeyMistake("model.train_language_model", "nothing is left to train. Set model.train_projector=true.")
-    if train.eval_every and config.data.eval is None and config.data.train is not None:
-        raise KeyMistake("train.eval_every", "there is no held-out data. Set data.eval, for example to 0.05.")
     if config.method == "grpo" and config.rollout.samples_per_prompt < 2:
         raise KeyMistake("rollout.samples_per_prompt", "grpo compares a prompt's samples, so it needs 2 or more.")
     if config.samples_responses and config.rollout.max_new_tokens >= (config.data.max_length or sys.maxsize):
@@ -137,10 +135,12 @@ def _check_loss(config: Config) -> None:
             raise KeyMistake("loss.weights", "the first weight, that of the data's preference, must be greater than 0.")
 
 
-def check_complete(config: Config, has_data: bool = False, more_rewards: int = 0) -> None:
+def check_complete(config: Config, has_data: bool = False, has_eval: bool = False, more_rewards: int = 0) -> None:
     """Check what a Python caller may supply in place of the config, and so cannot be checked on loading it."""
     if config.data.train is None and not has_data:
         raise InputError("data.train is missing. Set it to a file, a folder, a hub id or demo:<name>.")
+    if config.train.eval_every and config.data.eval is None and not has_eval:
+        raise InputError("train.eval_every: there is no held-out data. Set data.eval, for example to 0.05.")
     rewards = len(config.rewards) + more_rewards
     if config.samples_responses and not rewards:
         raise InputError(f"rewards: method {config.method} needs at least one, such as [{{type: length}}].")
@@ -151,10 +151,14 @@ def check_complete(config: Config, has_data: bool = False, more_rewards: int = 0
             f"loss.weights has {weights} value(s), but with {rewards} reward(s) it needs {rewards + 1}: "
             "the first for the data's preference, then one for each reward."
         )
-    functions = [config.loss.name or "", *(reward.function for reward in config.rewards if reward.type == "python")]
-    for path in (function.rpartition(":")[0] for function in functions):
-        if path and not Path(path).expanduser().is_file():
+    for path in plugin_files(config):
+        if not path.is_file():
             raise InputError(f"{path} was not found in {Path.cwd()}. Paths in a config are relative to that folder.")
+
+
+def plugin_files(config: Config) -> list[Path]:
+    functions = [config.loss.name or "", *(reward.function for reward in config.rewards if reward.type == "python")]
+    return [Path(file).expanduser() for function in functions if (file := function.rpartition(":")[0])]
 
 
 def resolved(config: Config, name: str) -> Config:

@@ -3,6 +3,10 @@
 model:
   name: PKU-Alignment/alpaca-7b-reproduced
   lora: {r: 16, alpha: 32}
+  chat_template: >-
+    {{ bos_token }}BEGINNING OF CONVERSATION: {% for message in messages %}{{ 'USER: ' + message.content + ' '
+    if message.role == 'user' else 'ASSISTANT: ' + message.content + eos_token }}{% endfor %}{{ 'ASSISTANT:'
+    if add_generation_prompt }}
 data:
   train: {path: PKU-Alignment/PKU-SafeRLHF-10K, split: train}
   eval: 0.05

@@ -11,6 +11,7 @@ from data.errors import InputError
 from data.example import Row
 from data.layouts import as_number
 from data.storage import digest
+from engine import plugins
 from engine.config import schema
 from engine.rewards import classifier, clip, column, implicit, length, match, python
 from engine.rewards.base import Responses, Reward
@@ -35,7 +36,7 @@ class Rewards:
         self.each += [python.Function(function, session.encoder) for function in functions]
         self.scales = torch.tensor([one.scale for one in settings] + [1.0] * len(functions))
         names = [_default_label(one) for one in settings]
-        names += [getattr(function, "__name__", type(function).__name__).strip("<>") for function in functions]
+        names += [plugins.name_of(function).strip("<>") for function in functions]
         self.labels: list[str] = []
         for number, name in enumerate(names, 1):
             self.labels.append(f"{name}_{number}" if name in (*self.labels, "mean", "preference") else name)

@@ -9,12 +9,15 @@ from engine.rewards.base import Responses, Reward, encode_for
 from engine.training import provenance
 from engine.training.session import Session
 from models import checkpoints
+from models.policy import reward_head_file
 
 
 class Implicit(Reward):
     def __init__(self, settings: schema.ImplicitReward, session: Session) -> None:
         self.settings, self.session = settings, session
         checkpoint = checkpoints.find(settings.name, trust_remote_code=session.config.model.trust_remote_code)
+        if reward_head_file(checkpoint):
+            raise InputError(f"{settings.name} is a reward model, not a DPO-tuned one. Use type: classifier.")
         reference = settings.reference or provenance.read(checkpoint.folder).get("reference")
         if reference is None and checkpoint.adapter is None:
             raise InputError(

@@ -1,19 +1,29 @@
 """1 when the response gives the answer in a column, and otherwise 0."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
+from decimal import Decimal
 
 from data.columns import lookup
 from engine.config import schema
 from engine.rewards.base import Responses, Reward
 from engine.training.session import Session
 
-_WORD = re.compile(r"(?:(?<!\w)-)?\d+(?:[.,/]\d+)+|(?<!\w)-\d+|\w+")  # a number stays whole, with its sign
+_NUMBER = r"(?:(?<!\w)-)?(?:\d+(?:[.,/]\d+)*|(?<![\w.])\.\d+)"  # whole, with its sign
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # in Chinese and Japanese, each character counts as a word
+_WORD = re.compile(rf"{_NUMBER}(?![^\W{_UNSPACED}])|[{_UNSPACED}]|[^\W{_UNSPACED}]+[+#]*")
+_DECIMAL = re.compile(r"-?(\d{1,3}(,\d{3})+|\d*)(\.\d+)?")
+
+
+def _words(text: str) -> list[str | Decimal]:
+    words = _WORD.findall(unicodedata.normalize("NFKC", text).casefold().replace("−", "-"))
+    return [Decimal(word.replace(",", "")) if _DECIMAL.fullmatch(word) else word for word in words]
 
 
 def gives(response: str, answer: str) -> bool:
     """The response must end with the answer's words. Merely containing them would reward a list of every guess."""
-    said, wanted = _WORD.findall(response.casefold()), _WORD.findall(answer.casefold())
+    said, wanted = _words(response), _words(answer)
     return said[-len(wanted) :] == wanted if wanted else response.strip() == answer.strip()
 
 

@@ -27,7 +27,7 @@ def build(settings: schema.PythonReward, session: Session) -> Reward:
 class Function(Reward):
     def __init__(self, function: Callable[..., Any], encoder: Encoder) -> None:
         self.function, self.encoder = function, encoder
-        self.name = getattr(function, "__name__", type(function).__name__)
+        self.name = plugins.name_of(function)
         signature = inspect.signature(function)
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
         self.wanted = [name for name in _ARGUMENTS if takes_any or name in signature.parameters]

@@ -3,10 +3,11 @@
 import resource
 import sys
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.tracking import get_available_trackers
 from accelerate.utils import gather_object
 
@@ -25,8 +26,11 @@ class Cluster:
             mixed_precision="no",  # the scorer does its own autocast
             log_with=list(log_with) or None,
             project_dir=log_folder,
-            # Without buffers to broadcast, ranks may run different numbers of micro-batches.
-            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
+            kwargs_handlers=[
+                # Without buffers to broadcast, ranks may run different numbers of micro-batches.
+                DistributedDataParallelKwargs(broadcast_buffers=False),
+                InitProcessGroupKwargs(timeout=timedelta(hours=2)),  # the others wait while rank 0 writes a large save
+            ],
         )
         if self.accelerator.distributed_type.name in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
             raise InputError(

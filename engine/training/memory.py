@@ -23,6 +23,12 @@ class Estimate:
     training: float  # gradients and optimizer state
     reference: float
     per_token: float  # activations kept for the backward pass
+    per_sampled_token: float  # keys and values, and one block's passing activations
+
+    @property
+    def sampling_factor(self) -> int:
+        """How many tokens can be sampled in the memory of one that is trained on."""
+        return min(16, max(1, int(self.per_token / self.per_sampled_token)))
 
     @property
     def fixed(self) -> float:
@@ -54,11 +60,19 @@ def estimate(config: Config, skeleton: Any, devices: int, value_bytes: int) -> E
     # For each token, a block keeps about 12 vectors of the model's width and 4 of the feed-forward layer's.
     wide = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
     block = value_bytes * (12 * text.hidden_size + 4 * wide)
-    per_token = block * len(blocks)
+    per_token, casts = block * len(blocks), 2 * whole * (value_bytes == 2)  # autocast's copies, which are not sharded
     if config.train.gradient_checkpointing:
-        per_token = block + value_bytes * text.hidden_size * len(blocks)
+        # bitsandbytes' 8-bit layers hold on to their inputs in a way that checkpointing cannot undo.
+        kept = 4 * text.hidden_size + wide if model.quantize == "8bit" else text.hidden_size
+        per_token, casts = block + value_bytes * kept * len(blocks), 0
+    heads = getattr(text, "num_attention_heads", 1)
+    cached = (
+        2 * value_bytes * len(blocks) * text.hidden_size * (getattr(text, "num_key_value_heads", None) or heads) / heads
+    )
     parts = devices if config.train.shard else 1
-    return Estimate(weights / parts, training / parts, reference / parts, per_token or block)
+    return Estimate(
+        weights / parts, training / parts + casts, reference / parts, per_token or block, cached + block / 2
+    )
 
 
 def least_automatic_tokens(on_gpu: bool) -> int:

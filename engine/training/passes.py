@@ -18,13 +18,12 @@ from models.scoring import Scorer, Scores
 Result = TypeVar("Result")
 Item = Sequence[Fork]  # forks that must be in the same pass, because one loss term needs them all
 
-_SAMPLING_BUDGETS = 16  # a cached token costs far less memory than one that is kept for a backward pass
-
 
 class Passes:
-    def __init__(self, cluster: Cluster, budget: int) -> None:
+    def __init__(self, cluster: Cluster, budget: int, sampling_factor: int) -> None:
         self.cluster = cluster
         self.budget = budget  # tokens
+        self.sampling_factor = sampling_factor  # a cached token takes less memory than one kept for a backward pass
         self._divisible_tokens = 0  # of the pass now running, or 0 if it cannot be made smaller
 
     def cut(self, scorer: Scorer, items: Sequence[Item]) -> list[list[int]]:
@@ -61,7 +60,10 @@ class Passes:
             longest = [
                 [fork.with_answers([[0] * own.shape[1]] * len(own))] for fork, own in zip(prompts, draws, strict=True)
             ]
-            batches, results = micro_batches(longest, self.budget * _SAMPLING_BUDGETS, shared=False), dict[int, Fork]()
+            batches, results = (
+                micro_batches(longest, self.budget * self.sampling_factor, shared=False),
+                dict[int, Fork](),
+            )
             # An idle rank must take as many tokens as the others, so it needs to know how many that may be.
             steps = self.cluster.in_step(max((own.shape[1] for own in draws), default=0))
             for batch, forks, _ in self.each(scorer, longest, batches):

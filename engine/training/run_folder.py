@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,8 @@ class RunFolder:
 
     def check_config(self, config: Config) -> None:
         if not (self.path / "run.json").exists():
+            if any((self.path / name).exists() for name in ("config.json", "adapter_config.json")):
+                raise InputError(f"output_dir {self.path} is a model's folder. Choose one of its own for the run.")
             for name in (name for name in _OURS if (self.path / name).exists()):
                 raise InputError(
                     f"{self.path} is not a run, and its {name} would be overwritten. Choose another output_dir."
@@ -101,6 +104,15 @@ class RunFolder:
         self._write_lines("skipped.jsonl", map(_line, skipped))
         for name in _LOGS:
             self._write_lines(name, (_line(record) for record in self.records(name) if done and record["step"] <= done))
+
+    @contextlib.contextmanager
+    def new_final(self) -> Iterator[Path]:
+        """Yield a folder that then replaces final/, keeping any files that the user put there."""
+        with atomic(self.final, durable=True) as draft:
+            if self.final.exists():
+                shutil.copytree(self.final, draft, ignore=shutil.ignore_patterns("model*.safetensors*", "adapter_*"))
+            draft.mkdir(exist_ok=True)
+            yield draft
 
     def describe(self, **facts: Any) -> None:
         """Add to run.json, which marks the folder as a run and has what a report needs before there is a summary."""

@@ -49,7 +49,7 @@ class Session:
             trainable = Trainable(lora, all_weights, model.train_encoder, model.train_projector)
         torch.manual_seed(config.seed)  # LoRA's starting values, the same on every rank
         self.policy = Policy(checkpoint, trainable, self.hardware, _HEADS.get(config.method))
-        self.passes = Passes(cluster, self._token_budget(checkpoint))
+        self.passes = self._passes(checkpoint)
         self.stops = stop_ids(self.policy.model, encoder.end_of_turn, encoder.tokenizer.eos_token_id)
         self.sampler = CachedSampler(self.policy.scorer, self.stops, lambda going: bool(cluster.in_step(going)))
         self.samples: list[dict[str, Any]] = []  # for samples.jsonl; the loop collects them
@@ -57,11 +57,11 @@ class Session:
         self._keeps_start = False
         self._warned: set[str] = set()
 
-    def _token_budget(self, checkpoint: Checkpoint) -> int:
-        if (tokens := self.config.train.micro_batch_tokens) != "auto":
-            return int(tokens)
+    def _passes(self, checkpoint: Checkpoint) -> Passes:
         needs = memory.estimate(self.config, skeleton(checkpoint), self.cluster.size, self.hardware.dtype.itemsize)
-        return memory.automatic_tokens(needs, memory.device_bytes(self.cluster.device))
+        if (tokens := self.config.train.micro_batch_tokens) == "auto":
+            tokens = memory.automatic_tokens(needs, memory.device_bytes(self.cluster.device))
+        return Passes(self.cluster, int(tokens), needs.sampling_factor)
 
     def reference(self) -> Frozen:
         if self.config.model.reference is None:
@@ -99,6 +99,8 @@ class Session:
         self.policy.ready(self.config.train.gradient_checkpointing, self._keeps_start)
         if self.cluster.device.type == "cpu":
             memory.keep_freed_memory()
+        else:  # cuDNN's attention builds a plan for each new shape, and nearly every pack and sampling step has one
+            torch.backends.cuda.enable_cudnn_sdp(False)
 
     def choose_layouts(self, row: Row) -> None:
         """Try each model's shortcuts on a real row."""

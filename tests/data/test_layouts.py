@@ -144,3 +144,24 @@ def test_an_unknown_column_is_refused_with_its_fix(tiny):
 def test_media_with_a_text_model_is_an_error_even_when_skipping(encoder):
     with pytest.raises(InputError, match="the model takes none"):
         prepared(encoder, [*LAYOUTS["ours"], {"prompt": Q, "images": [picture(0)], **ANSWERS}], skip_bad=True)
+
+
+def test_sft_takes_the_answer_that_the_data_means(encoder):
+    assert written(
+        encoder,
+        prepared(encoder, [{"prompt": Q, "gold": YES, "chosen": "a"}], "completion", columns={"completion": "gold"}),
+    ) == [EXPECTED[:2]]
+    rows = [
+        {"prompt": Q, "messages": [user(Q), bot(YES)]},
+        {"instruction": Q, "output": YES, "history": [["Hi", "Ho"]]},
+        {"messages": [user(Q), bot("bad") | {"weight": 0}]},
+        {"prompt": Q, "completion": "bad", "label": False},
+    ]
+    found = prepared(encoder, rows, "completion")
+    assert written(encoder, found) == [EXPECTED[:2], ["<|user|>Hi\n<|assistant|>Ho</s>" + EXPECTED[0], EXPECTED[1]]]
+    assert found.report.rows_skipped == 2
+
+
+def test_a_second_column_of_pictures_is_not_dropped(tiny):
+    with pytest.raises(InputError, match=r'"image2" seems to hold images.*data\.columns\.images=image\.'):
+        prepared(encoder_for(tiny("llava")), [{"prompt": Q, "image": picture(0), "image2": picture(1), **ANSWERS}])

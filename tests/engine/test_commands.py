@@ -165,3 +165,20 @@ def test_a_users_own_data_and_models_modules_do_not_shadow_ours(configure):
         support.write_text(name, "raise SystemExit('the wrong module')")
     done = support.command("engine.train", configure())
     assert done.returncode == 0, done.stderr
+
+
+def test_an_adapter_is_not_merged_onto_a_base_that_has_changed(train, capsys):
+    base = train("llama", "output_dir=base")
+    adapter = train("llama", LORA, "model.name=base")
+    notes = Path(support.write_text(f"{base.final}/notes.txt", "mine"))
+    train("llama", "output_dir=base", "train.steps=3")
+    assert forktune(["export", str(adapter.path), "out"]) == 2 and "moved or changed" in capsys.readouterr().err
+    assert notes.read_text() == "mine"
+
+
+def test_evaluate_does_not_pass_off_other_rows_or_rewards_as_the_runs(train):
+    assert forktune(["evaluate", str(train("llama", "data.eval=0.25").path), "seed=3"]) == 2
+    assert forktune(["evaluate", str(train("llama", "data.eval=0.25", train_data=pairs()).path)]) == 2
+    run = train("llama", *PPO, "data.eval=0.25", rewards=[lambda responses: list(map(len, responses))])
+    assert forktune(["evaluate", str(run.path)]) == 2
+    assert forktune(["evaluate", str(run.path), "rewards=[{type: length}]"]) == 0

@@ -221,3 +221,18 @@ def test_a_run_stored_in_format_1_resumes():
     expected = support.read_jsonl("metrics-of-four-steps.jsonl")
     for found, stored in zip(Run("run").metrics, expected, strict=True):
         assert {key: found[key] for key in stored} == pytest.approx(stored, rel=1e-3, abs=1e-4)
+
+
+def test_resuming_notices_other_rewards(train, capsys):
+    settings = ("llama", *STATEFUL_PPO, "output_dir=out")
+    train(*settings, rewards=[lambda prompts: [0] * len(prompts)])
+    with pytest.raises(InputError, match="reward functions from Python"):
+        train(*settings, "train.steps=3")
+    support.write_text("mine.py", "def score(responses):\n    return [1] * len(responses)")
+    train(*settings, "train.steps=3", rewards=[lambda prompts: [0] * len(prompts)])
+    assert "The code in mine.py has changed" in capsys.readouterr().err
+
+
+def test_a_models_folder_is_no_output_dir(train, tiny):
+    with pytest.raises(InputError, match="is a model's folder"):
+        train("llama", f"output_dir={shutil.copytree(tiny('llama'), 'model')}")

@@ -121,6 +121,12 @@ def test_a_python_reward_gets_decoded_rows_and_is_cached_across_runs_only_on_req
         ("0.7", "7", False),
         ("7 or 8", "7", False),
         ("", "7", False),
+        (".5", "5", False),
+        ("−5", "5", False),
+        ("C#", "C++", False),
+        ("So 1,000.", "1000", True),
+        ("It is 4", "4.0", True),
+        ("答案是北京", "北京", True),
     ],
 )
 def test_match(response, answer, expected):

@@ -55,7 +55,14 @@ def test_any_key_can_be_swept(configure):
 
 
 @pytest.mark.parametrize(
-    "over", [["loss.beta", "0.1", "0"], ["loss.beta", "0.1", "0.1"], ["loss.beta"], ["seed", "1", "train.steps=2"]]
+    "over",
+    [
+        ["loss.beta", "0.1", "0"],
+        ["loss.beta", "0.1", "0.1"],
+        ["loss.beta"],
+        ["seed", "1", "--over", "seed", "2"],
+        ["seed", "1", "train.steps=2"],
+    ],
 )
 def test_a_mistake_in_any_value_stops_the_sweep_before_it_starts(configure, over):
     assert forktune(["sweep", configure(), "--over", *over]) == 2 and not Path("runs").exists()
