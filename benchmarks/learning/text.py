@@ -59,7 +59,7 @@ def reward_model(data: Path) -> dict[str, Any]:
     config = {
         "method": "reward",
         "model": {"name": "distilbert/distilgpt2", "lora": {}},
-        "train": {"learning_rate": 3e-4},
+        "train": {"learning_rate": 2e-3},
     }
     folder = train("qa-reward", config, rows=rows, held_out=held_out)
     gaps = [len(row["chosen"]) - len(row["rejected"]) for row in held_out]
