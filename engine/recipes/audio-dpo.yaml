@@ -10,4 +10,3 @@ loss:
   sft_weight: 1.0
 train:
   learning_rate: 1e-3
-  epochs: 2
