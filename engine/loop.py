@@ -163,12 +163,7 @@ class Run:
 
     def _begin(self) -> None:
         code = {str(path): file_digest(path) for path in plugin_files(self.config)}
-        if self.progress.step and self.folder.read("run.json").get("code", code) != code:
-            log.warning(f"The code in {', '.join(code)} has changed, so later figures may not compare with earlier.")
-        if self.config.train.warmup_steps > self.steps:
-            log.warning(f"train.warmup_steps is more than the run's {self.steps} steps, so the rate never peaks.")
-        if overlap := self.inputs.held_out_but_trained:
-            log.warning(f"{overlap} held-out row(s) have a prompt that is also trained on, which flatters the figures.")
+        self._warn_of_doubts(code)
         self.cluster.accelerator.wait_for_everyone()  # every rank has read the folder before one changes it
         if self.cluster.is_main:
             skipped = (skip for rows in self.inputs.sources for skip in rows.skipped())
@@ -185,6 +180,14 @@ class Run:
             f"weights, learning rate {self.config.train.learning_rate:g}, {self._layout} layout, "
             f"{self.cluster.size} × {self.cluster.device.type}"
         )
+
+    def _warn_of_doubts(self, code: dict[str, str]) -> None:
+        if self.progress.step and self.folder.read("run.json").get("code", code) != code:
+            log.warning(f"The code in {', '.join(code)} has changed, so later figures may not compare with earlier.")
+        if self.config.train.warmup_steps > self.steps:
+            log.warning(f"train.warmup_steps is more than the run's {self.steps} steps, so the rate never peaks.")
+        if overlap := self.inputs.held_out_but_trained:
+            log.warning(f"{overlap} held-out row(s) have a prompt that is also trained on, which flatters the figures.")
 
     def _log(self, step: int, metrics: Metrics) -> None:
         if self.cluster.is_main:

@@ -1,17 +1,22 @@
 """The manual against the code: its examples run, with tiny models in place of the hub's, and its tables are current."""
 
 import ast
+import itertools
 import re
 import shlex
 
 import pytest
+import torch
 import yaml
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import losses
+from benchmarks.random_models import Stack
 from engine import load_config, run
 from engine.cli import main as forktune
 from engine.config import recipes, schema
 from engine.config.loading import known_keys
+from engine.training.memory import estimate
 from models import checkpoints
 from tests.support import ROOT, write_text
 
@@ -85,3 +90,19 @@ def test_imports_run_one_way(package, forbidden):
     names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     assert not {name.partition(".")[0] for name in names} & {*forbidden.split(), "trl", "benchmarks", "tests"}
+
+
+def test_the_memory_table_is_what_the_estimate_gives():
+    shapes = {"8B": (4096, 14336, 32, 32), "70B": (8192, 28672, 80, 64)}
+    ways = {
+        "all weights, sharded": ["train.shard=true"],
+        "LoRA, sharded": ["train.shard=true", "model.lora={}"],
+        "LoRA on 4 bits, DDP": ["model.lora={}", "model.quantize=4bit"],
+    }
+    for (size, shape), (way, overrides) in itertools.product(shapes.items(), ways.items()):
+        with torch.device("meta"):
+            model = LlamaForCausalLM(LlamaConfig(**Stack(*shape).settings, num_key_value_heads=8, vocab_size=128_256))
+        config = load_config({"model": {"name": size}}, [*overrides, "train.gradient_checkpointing=true"])
+        needs = [estimate(config, model, devices, value_bytes=2) for devices in (1, 8, 64)]
+        cells = " | ".join(f"{(one.fixed + 4096 * one.per_token) / 2**30:.0f}" for one in needs)
+        assert f"| {size} | {way} | {cells} |" in text_of("scaling.md")

@@ -66,4 +66,6 @@ def time_forktune(workload: Workload, model: str, rows: Path, folder: Path, vari
             config = load_config(tree, [*overrides, f"output_dir={folder / f'run-{number}'}"])
             with counting() as work:
                 summary = run(config, rewards=[workloads.reward] * online)
+    if summary["rows_skipped"]:
+        raise ValueError(f"{summary['rows_skipped']} row(s) do not fit this model, so the time would mislead.")
     return {"seconds": summary["train_seconds"], "tokens": work.tokens, "flops": work.flops}

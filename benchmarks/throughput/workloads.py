@@ -47,7 +47,7 @@ MORE = {
     "audio": Workload("audio", "dpo", 15, 50, rows=4, against="padded-full-logits"),
     "dialogue-warm": Workload("text", "dpo", 300, 60, rows=8, against=None, warm=True),
     "vision-warm": Workload("vision", "dpo", 15, 50, rows=4, against=None, warm=True),
-    "long-prompts": Workload("text", "dpo", 3000, 60, rows=2, against=None),
+    "long-prompts": Workload("text", "dpo", 3000, 60, rows=1, against=None),
     "large-vocabulary": Workload("large-vocabulary", "dpo", 60, 200, rows=8, against=None),
 }
 
