@@ -122,7 +122,7 @@ def load_processor(checkpoint: Checkpoint, settings: dict[str, Any], chat_templa
         if settings:
             processor = loader.from_pretrained(source, **checkpoint.options, **settings)
     except ImportError as error:
-        hint = "Qwen-VL's needs torchvision: pip install 'forktune[qwen-vl]'."
+        hint = "Qwen-VL's needs torchvision: pip install torchvision."
         raise InputError(f"The processor of {checkpoint.base} needs a package: {first_line(error)} {hint}") from None
     except OSError as error:
         raise InputError(f"{checkpoint.base} has no usable tokenizer or processor: {first_line(error)}") from None

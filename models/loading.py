@@ -52,7 +52,7 @@ def load_merged(checkpoint: Checkpoint) -> Any:
 
 def _quantization(checkpoint: Checkpoint, quantize: str, dtype: torch.dtype | str) -> Any:
     if importlib.util.find_spec("bitsandbytes") is None:
-        raise InputError("model.quantize needs bitsandbytes: pip install 'forktune[quantize]'.")
+        raise InputError("model.quantize needs bitsandbytes: pip install bitsandbytes.")
     model = skeleton(checkpoint)
     kept = {model.get_output_embeddings(), *families.towers(model), *families.projectors(model)}
     return transformers.BitsAndBytesConfig(
