@@ -102,7 +102,7 @@ def _show_example(config: Config, row: Row, encoder: Encoder) -> None:
 
 def _show_memory(config: Config, inputs: Inputs, longest_fork: int, devices: int | None) -> None:
     on_gpu = devices is not None or torch.cuda.is_available()
-    half = config.model.dtype == "bfloat16" or (config.model.dtype == "auto" and on_gpu)
+    half = config.model.computes_in_bfloat16(on_gpu)
     needs = memory.estimate(config, skeleton(inputs.checkpoint), devices or 1, 2 if half else 4)
     budget = config.train.micro_batch_tokens
     tokens = max(longest_fork, memory.least_automatic_tokens(on_gpu) if budget == "auto" else int(budget))

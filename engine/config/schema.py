@@ -42,6 +42,9 @@ class Model(Section):
     revision: Text | None = None
     trust_remote_code: bool = False
 
+    def computes_in_bfloat16(self, on_gpu: bool) -> bool:
+        return self.dtype == "bfloat16" or (self.dtype == "auto" and on_gpu)
+
 
 class Location(Section):
     path: Text

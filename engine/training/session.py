@@ -39,7 +39,7 @@ class Session:
     ) -> None:
         self.config, self.cluster, self.encoder = config, cluster, encoder
         model = config.model
-        half = model.dtype == "bfloat16" or (model.dtype == "auto" and cluster.device.type == "cuda")
+        half = model.computes_in_bfloat16(on_gpu=cluster.device.type == "cuda")
         dtype, cache_bytes = torch.bfloat16 if half else torch.float32, int(config.train.encoder_cache_gb * 1e9)
         self.hardware = Hardware(cluster.device, dtype, model.quantize, cluster.sharded, cache_bytes)
         trainable = Trainable()
