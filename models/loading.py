@@ -27,7 +27,19 @@ def load_base(
     options: dict[str, Any] = {"dtype": dtype}
     if quantize:
         options |= {"quantization_config": _quantization(checkpoint, quantize, dtype), "device_map": {"": device}}
-    return load_whole(model_class(checkpoint.config()), checkpoint, "a language model", **options)
+    model = load_whole(model_class(checkpoint.config()), checkpoint, "a language model", **options)
+    _keep_4bit_layers_differentiable(model)
+    return model
+
+
+def _keep_4bit_layers_differentiable(model: Any) -> None:
+    """On a CPU with AVX-512 BF16, bitsandbytes repacks a layer in eval mode for a kernel that has no backward pass.
+
+    Our models train in eval mode, so the gradient would stop at every such layer.
+    """
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
 
 
 def load_whole(kind: Any, checkpoint: Checkpoint, what: str, **options: Any) -> Any:
