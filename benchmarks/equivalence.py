@@ -13,7 +13,7 @@ import trl
 
 from benchmarks import random_models
 from benchmarks.throughput.workloads import WORDS
-from engine import load_config, run
+from forktune.engine import load_config, run
 
 _STEPS, _BATCH, _RATE, _TOLERANCE = 3, 4, 0.05, 1e-3
 

@@ -10,9 +10,9 @@ import torch
 
 from benchmarks import reporting
 from benchmarks.throughput.workloads import Workload, write_rows
-from engine import load_config
-from engine.inputs import load_inputs
-from engine.training.cluster import peak_memory_bytes
+from forktune.engine import load_config
+from forktune.engine.inputs import load_inputs
+from forktune.engine.training.cluster import peak_memory_bytes
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

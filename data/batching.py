@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from data.fork import Fork
+from forktune.data.fork import Fork
 
 Key = TypeVar("Key")
 Loaded = TypeVar("Loaded")

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from data import limits
-from data.errors import BadRow
+from forktune.data import limits
+from forktune.data.errors import BadRow
 
 # Our name for a role, and the names it goes by. Where a row has several, the earliest wins.
 ROLES = {

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 from PIL import Image
 
-from data.media import Decoded
+from forktune.data.media import Decoded
 
 _KEPT_SHARE = (0.01, 0.2)
 

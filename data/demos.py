@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from data.errors import InputError, nearest
-from data.storage import atomic, cache_folder
+from forktune.data.errors import InputError, nearest
+from forktune.data.storage import atomic, cache_folder
 
 Rows = list[dict[str, Any]]
 

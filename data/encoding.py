@@ -10,12 +10,12 @@ import jinja2
 import torch
 from torch import Tensor
 
-from data import media
-from data.errors import BadRow, InputError, SkipRow, first_line
-from data.example import Example, Message, Row, text_message, text_of
-from data.fork import Fork
-from data.media import Decoded
-from data.storage import digest
+from forktune.data import media
+from forktune.data.errors import BadRow, InputError, SkipRow, first_line
+from forktune.data.example import Example, Message, Row, text_message, text_of
+from forktune.data.fork import Fork
+from forktune.data.media import Decoded
+from forktune.data.storage import digest
 
 _PER_TOKEN_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "labels")
 _PROBE = "Forktune probe"

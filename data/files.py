@@ -15,9 +15,9 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from data import limits
-from data.columns import normalise
-from data.errors import BadRow, InputError
+from forktune.data import limits
+from forktune.data.columns import normalise
+from forktune.data.errors import BadRow, InputError
 
 log = logging.getLogger("forktune")
 

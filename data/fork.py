@@ -9,7 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from data.storage import bytes_digest, digest
+from forktune.data.storage import bytes_digest, digest
 
 
 @dataclass(frozen=True, eq=False)

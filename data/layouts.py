@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from data.columns import Columns, normalise
-from data.errors import BadRow, InputError, SkipRow
-from data.example import Message, Need, text_message, text_of
-from data.messages import parse_json, to_messages
+from forktune.data.columns import Columns, normalise
+from forktune.data.errors import BadRow, InputError, SkipRow
+from forktune.data.example import Message, Need, text_message, text_of
+from forktune.data.messages import parse_json, to_messages
 
 
 class Conversation(NamedTuple):

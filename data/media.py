@@ -12,10 +12,10 @@ import soundfile
 import soxr
 from PIL import Image, ImageOps
 
-from data import limits
-from data.errors import BadRow, first_line
-from data.example import MediaFile
-from data.storage import atomic, bytes_digest, cache_folder, file_digest
+from forktune.data import limits
+from forktune.data.errors import BadRow, first_line
+from forktune.data.example import MediaFile
+from forktune.data.storage import atomic, bytes_digest, cache_folder, file_digest
 
 ENDINGS = {
     "image": (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif"),

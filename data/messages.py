@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from data.errors import BadRow
-from data.example import Message, text_message
+from forktune.data.errors import BadRow
+from forktune.data.example import Message, text_message
 
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),

@@ -14,13 +14,13 @@ import numpy as np
 import transformers
 from filelock import FileLock
 
-from data.columns import normalise
-from data.encoding import Encoder
-from data.errors import BadRow, InputError, SkipRow
-from data.example import Example, Row
-from data.reading import Reader, ReadOptions
-from data.sources import Source
-from data.storage import atomic, bytes_digest, cache_folder, digest, file_digest, file_stamp
+from forktune.data.columns import normalise
+from forktune.data.encoding import Encoder
+from forktune.data.errors import BadRow, InputError, SkipRow
+from forktune.data.example import Example, Row
+from forktune.data.reading import Reader, ReadOptions
+from forktune.data.sources import Source
+from forktune.data.storage import atomic, bytes_digest, cache_folder, digest, file_digest, file_stamp
 
 log = logging.getLogger("forktune")
 

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from data import layouts, limits, media
-from data.columns import ROLES, Columns, known_names, lookup, normalise
-from data.errors import BadRow, InputError, SkipRow
-from data.example import Example, MediaFile, Message, Need, text_of
-from data.messages import parse_json
-from data.sources import RawRow, Source
-from data.storage import digest
+from forktune.data import layouts, limits, media
+from forktune.data.columns import ROLES, Columns, known_names, lookup, normalise
+from forktune.data.errors import BadRow, InputError, SkipRow
+from forktune.data.example import Example, MediaFile, Message, Need, text_of
+from forktune.data.messages import parse_json
+from forktune.data.sources import RawRow, Source
+from forktune.data.storage import digest
 
 
 @dataclass(frozen=True)

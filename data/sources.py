@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from data import demos
-from data.errors import InputError
-from data.files import TEXT_FORMATS, format_of, read_text_file
-from data.storage import digest, file_digest
+from forktune.data import demos
+from forktune.data.errors import InputError
+from forktune.data.files import TEXT_FORMATS, format_of, read_text_file
+from forktune.data.storage import digest, file_digest
 
 log = logging.getLogger("forktune")
 
@@ -99,7 +99,7 @@ def _from_dataset(dataset: Any, name: str, folder: Path) -> Source:
 
 def _tables() -> Any:
     """`datasets` takes a second and 100 MB to import, which a text file can do without."""
-    return importlib.import_module("data.tables")
+    return importlib.import_module("forktune.data.tables")
 
 
 def _shards(folder: Path, split: str | None) -> list[Path]:

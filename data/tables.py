@@ -8,7 +8,7 @@ from typing import Any
 import datasets
 import pyarrow
 
-from data.errors import InputError, first_line
+from forktune.data.errors import InputError, first_line
 
 
 def from_hub(path: str, name: str | None, split: str | None) -> Any:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from data import sources
-from data.prepared import Rows, prepare
-from data.reading import ReadOptions
-from engine.console import log
-from engine.finished import FinishedRun, Stage
-from engine.training.session import Session
+from forktune.data import sources
+from forktune.data.prepared import Rows, prepare
+from forktune.data.reading import ReadOptions
+from forktune.engine.console import log
+from forktune.engine.finished import FinishedRun, Stage
+from forktune.engine.training.session import Session
 
 
 def read_prompts(run: FinishedRun, source: str | dict[str, Any]) -> Rows:

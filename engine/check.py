@@ -2,8 +2,8 @@
 
 import sys
 
-from engine import command
-from engine.config import check_complete, load_config
+from forktune.engine import command
+from forktune.engine.config import check_complete, load_config
 
 
 def main(arguments: command.Arguments = None) -> None:
@@ -12,7 +12,7 @@ def main(arguments: command.Arguments = None) -> None:
     given = parser.parse_intermixed_args(arguments)
     config = load_config(given.config, given.overrides)
     check_complete(config)
-    from engine.inspection import inspect_run
+    from forktune.engine.inspection import inspect_run
 
     inspect_run(config, given.devices)
 

@@ -6,14 +6,13 @@ import json
 import shutil
 from pathlib import Path
 
-from data.errors import InputError, nearest
-from engine import command
-from engine.config import Config, recipes
+from forktune.data.errors import InputError, nearest
+from forktune.engine import command
+from forktune.engine.config import Config, recipes
 
-_MODULES = {
-    name: f"engine.{name}" for name in ("train", "check", "evaluate", "generate", "export", "sweep", "assemble")
-}
-_MODULES["report"] = "engine.report.__main__"
+_NAMES = ("train", "check", "evaluate", "generate", "export", "sweep", "assemble")
+_MODULES = {name: f"forktune.engine.{name}" for name in _NAMES}
+_MODULES["report"] = "forktune.engine.report.__main__"
 
 
 def _recipes(arguments: command.Arguments) -> None:

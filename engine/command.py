@@ -10,9 +10,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from data.errors import InputError
-from engine.console import is_main_process, printable
-from engine.errors import RunFailure, Stopped
+from forktune.data.errors import InputError
+from forktune.engine.console import is_main_process, printable
+from forktune.engine.errors import RunFailure, Stopped
 
 Arguments = Sequence[str] | None
 

@@ -1,6 +1,6 @@
 """Ways in which a run ends early, beside `InputError`."""
 
-from data.errors import InputError
+from forktune.data.errors import InputError
 
 
 class RunFailure(RuntimeError):

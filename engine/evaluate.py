@@ -3,10 +3,10 @@
 import sys
 from typing import Any
 
-from data.errors import InputError
-from engine import command, console
-from engine.config import check_complete
-from engine.training.run_folder import open_finished
+from forktune.data.errors import InputError
+from forktune.engine import command, console
+from forktune.engine.config import check_complete
+from forktune.engine.training.run_folder import open_finished
 
 _READS = (
     "seed", "data", "loss", "corruption", "rewards", "rollout", "kl.estimator", "model.name", "model.reference",
@@ -25,9 +25,9 @@ def main(arguments: command.Arguments = None) -> None:
             '"rewards=[{type: python, function: FILE.py:NAME}]".'
         )
     check_complete(config, has_data=True, has_eval=True)
-    from engine import methods
-    from engine.finished import FinishedRun, Stage
-    from engine.inputs import held_out_rows
+    from forktune.engine import methods
+    from forktune.engine.finished import FinishedRun, Stage
+    from forktune.engine.inputs import held_out_rows
 
     run = FinishedRun(folder, config.model_copy(update={"train": config.train.model_copy(update={"eval_samples": 0})}))
     rows = held_out_rows(config, run.encoder)

@@ -3,12 +3,12 @@
 import sys
 from pathlib import Path
 
-from data.errors import InputError
-from data.storage import atomic
-from engine import command
-from engine.console import log
-from engine.report.card import model_card
-from engine.training.run_folder import open_finished
+from forktune.data.errors import InputError
+from forktune.data.storage import atomic
+from forktune.engine import command
+from forktune.engine.console import log
+from forktune.engine.report.card import model_card
+from forktune.engine.training.run_folder import open_finished
 
 
 def main(arguments: command.Arguments = None) -> None:
@@ -22,9 +22,9 @@ def main(arguments: command.Arguments = None) -> None:
     folder, config = open_finished(given.run)
     if given.out.exists() and (given.out.is_file() or any(given.out.iterdir())):
         raise InputError(f"{given.out} exists already and is not an empty folder. Name a new one.")
-    from engine.training.interruptions import explaining_a_full_disk
-    from models import checkpoints
-    from models.export import export
+    from forktune.engine.training.interruptions import explaining_a_full_disk
+    from forktune.models import checkpoints
+    from forktune.models.export import export
 
     checkpoint = checkpoints.find(str(folder.final), trust_remote_code=config.model.trust_remote_code)
     out = given.out.resolve()

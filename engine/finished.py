@@ -3,13 +3,13 @@
 import gc
 from typing import Literal
 
-from data.errors import InputError
-from engine.config import Config
-from engine.inputs import open_model
-from engine.training.cluster import Cluster
-from engine.training.run_folder import RunFolder
-from engine.training.session import Session
-from models import checkpoints
+from forktune.data.errors import InputError
+from forktune.engine.config import Config
+from forktune.engine.inputs import open_model
+from forktune.engine.training.cluster import Cluster
+from forktune.engine.training.run_folder import RunFolder
+from forktune.engine.training.session import Session
+from forktune.models import checkpoints
 
 Stage = Literal["start", "tuned"]
 

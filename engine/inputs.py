@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from data import sources
-from data.encoding import Encoder
-from data.errors import InputError
-from data.example import Need
-from data.prepared import Rows, prepare
-from data.reading import ReadOptions
-from engine.config import Config, schema
-from models import checkpoints, families
-from models.checkpoints import Checkpoint
+from forktune.data import sources
+from forktune.data.encoding import Encoder
+from forktune.data.errors import InputError
+from forktune.data.example import Need
+from forktune.data.prepared import Rows, prepare
+from forktune.data.reading import ReadOptions
+from forktune.engine.config import Config, schema
+from forktune.models import checkpoints, families
+from forktune.models.checkpoints import Checkpoint
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from rich.text import Text
 
-from data.encoding import Encoder
-from data.example import Row
-from data.prepared import Rows
-from engine import plugins
-from engine.config import Config
-from engine.console import print_table, printable, terminal
-from engine.inputs import Inputs, load_inputs
-from engine.methods.loss_binding import BoundLoss
-from engine.training import memory
-from models import checkpoints
-from models.loading import skeleton
+from forktune.data.encoding import Encoder
+from forktune.data.example import Row
+from forktune.data.prepared import Rows
+from forktune.engine import plugins
+from forktune.engine.config import Config
+from forktune.engine.console import print_table, printable, terminal
+from forktune.engine.inputs import Inputs, load_inputs
+from forktune.engine.methods.loss_binding import BoundLoss
+from forktune.engine.training import memory
+from forktune.models import checkpoints
+from forktune.models.loading import skeleton
 
 _PERCENTILES = (50, 90, 99, 100)
 _SHOWN_SKIPS = 5

@@ -11,25 +11,25 @@ from typing import Any
 
 import torch
 
-from data.batching import one_ahead, random_stream, step_rows
-from data.errors import InputError
-from data.storage import file_digest
-from engine import console, methods, plugins
-from engine.config import Config
-from engine.config.rules import plugin_files
-from engine.console import log
-from engine.errors import AlreadyFinished, Stopped
-from engine.inputs import Inputs, load_inputs
-from engine.methods.base import Metrics
-from engine.methods.loss_binding import BoundLoss
-from engine.report.page import write_run_report
-from engine.report.samples import side_by_side
-from engine.training import checkpoints, provenance
-from engine.training.cluster import Cluster
-from engine.training.interruptions import StopRequest, explaining_a_full_disk
-from engine.training.run_folder import RunFolder
-from engine.training.session import Session
-from engine.training.updates import learning_rate
+from forktune.data.batching import one_ahead, random_stream, step_rows
+from forktune.data.errors import InputError
+from forktune.data.storage import file_digest
+from forktune.engine import console, methods, plugins
+from forktune.engine.config import Config
+from forktune.engine.config.rules import plugin_files
+from forktune.engine.console import log
+from forktune.engine.errors import AlreadyFinished, Stopped
+from forktune.engine.inputs import Inputs, load_inputs
+from forktune.engine.methods.base import Metrics
+from forktune.engine.methods.loss_binding import BoundLoss
+from forktune.engine.report.page import write_run_report
+from forktune.engine.report.samples import side_by_side
+from forktune.engine.training import checkpoints, provenance
+from forktune.engine.training.cluster import Cluster
+from forktune.engine.training.interruptions import StopRequest, explaining_a_full_disk
+from forktune.engine.training.run_folder import RunFolder
+from forktune.engine.training.session import Session
+from forktune.engine.training.updates import learning_rate
 
 _SECONDS_BETWEEN_SAVES = 600
 _LIBRARIES = ("forktune", "torch", "transformers", "accelerate", "peft", "datasets", "safetensors")

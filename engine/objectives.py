@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from data.example import Row
-from engine.config import Config
-from engine.finished import FinishedRun
-from engine.inputs import held_out_rows
-from engine.rewards import Responses, Rewards
-from engine.training.frozen import Frozen
-from engine.training.run_folder import RunFolder
-from engine.training.session import Session
+from forktune.data.example import Row
+from forktune.engine.config import Config
+from forktune.engine.finished import FinishedRun
+from forktune.engine.inputs import held_out_rows
+from forktune.engine.rewards import Responses, Rewards
+from forktune.engine.training.frozen import Frozen
+from forktune.engine.training.run_folder import RunFolder
+from forktune.engine.training.session import Session
 
 
 def judge(folder: RunFolder, config: Config, max_new_tokens: int) -> dict[str, float]:

@@ -6,8 +6,8 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from data.errors import InputError, first_line
-from data.storage import digest
+from forktune.data.errors import InputError, first_line
+from forktune.data.storage import digest
 
 
 def load_module(file: str) -> Any:

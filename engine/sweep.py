@@ -9,12 +9,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from data.errors import InputError
-from data.storage import digest
-from engine import command, console, run
-from engine.config import Config, check_complete, load_config, yaml_text
-from engine.errors import AlreadyFinished
-from engine.training.run_folder import RunFolder
+from forktune.data.errors import InputError
+from forktune.data.storage import digest
+from forktune.engine import command, console, run
+from forktune.engine.config import Config, check_complete, load_config, yaml_text
+from forktune.engine.errors import AlreadyFinished
+from forktune.engine.training.run_folder import RunFolder
 
 _FORMAT = 1
 
@@ -65,8 +65,8 @@ def main(arguments: command.Arguments = None) -> None:
         raise InputError(
             f"{root.path} is not a sweep, and its report.html would be overwritten. Choose another output_dir."
         )
-    from engine.objectives import judge, mark_non_dominated
-    from engine.report.sweep import comparison_table, write_sweep_report
+    from forktune.engine.objectives import judge, mark_non_dominated
+    from forktune.engine.report.sweep import comparison_table, write_sweep_report
 
     runs: list[dict[str, Any]] = []
     sweep = {"format": _FORMAT, "key": key, "values": [value for value, _ in points], "runs": runs}

@@ -2,7 +2,7 @@
 
 import sys
 
-from engine import command, load_config, run
+from forktune.engine import command, load_config, run
 
 
 def main(arguments: command.Arguments = None) -> None:

@@ -1,10 +1,21 @@
 """Alignment losses as pure functions of tensors. This package imports torch and nothing else."""
 
-from losses.multimodal import mdpo
-from losses.multiobjective import modpo
-from losses.outputs import MediaPreferenceLoss, PreferenceLoss
-from losses.pairwise import apo_down, apo_zero, discopop, dpo, exo_pair, hinge, ipo, nca_pair, robust, sppo_hard
-from losses.ppo import (
+from forktune.losses.multimodal import mdpo
+from forktune.losses.multiobjective import modpo
+from forktune.losses.outputs import MediaPreferenceLoss, PreferenceLoss
+from forktune.losses.pairwise import (
+    apo_down,
+    apo_zero,
+    discopop,
+    dpo,
+    exo_pair,
+    hinge,
+    ipo,
+    nca_pair,
+    robust,
+    sppo_hard,
+)
+from forktune.losses.ppo import (
     clipped_policy_loss,
     clipped_value_loss,
     gae,
@@ -13,8 +24,8 @@ from losses.ppo import (
     shaped_rewards,
     whiten,
 )
-from losses.reference_free import orpo, simpo
-from losses.registry import get, names, register
+from forktune.losses.reference_free import orpo, simpo
+from forktune.losses.registry import get, names, register
 
 __all__ = [
     "MediaPreferenceLoss",

@@ -3,9 +3,9 @@
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from losses.checks import checked
-from losses.outputs import MediaPreferenceLoss
-from losses.registry import register
+from forktune.losses.checks import checked
+from forktune.losses.outputs import MediaPreferenceLoss
+from forktune.losses.registry import register
 
 
 @register("mdpo")

@@ -6,7 +6,7 @@ The two losses are per token, so that the caller can divide by a whole minibatch
 import torch
 from torch import Tensor
 
-from losses.checks import same_shape
+from forktune.losses.checks import same_shape
 
 
 def kl_penalty(logprobs: Tensor, ref_logprobs: Tensor, *, estimator: str = "kl") -> Tensor:

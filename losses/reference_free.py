@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from losses.checks import checked
-from losses.outputs import PreferenceLoss
-from losses.registry import register
+from forktune.losses.checks import checked
+from forktune.losses.outputs import PreferenceLoss
+from forktune.losses.registry import register
 
 
 @register("simpo")

@@ -1,1 +1,1 @@
-"""Loading, scoring and sampling; every difference between model families. Internal; `engine` is the public API."""
+"""Loading, scoring and sampling; every difference between model families. Internal; `forktune` is the public API."""

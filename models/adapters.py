@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from data.errors import InputError, nearest
-from models import families
+from forktune.data.errors import InputError, nearest
+from forktune.models import families
 
 TRAINED, START = "trained", "start"
 _PREFIX = "base_model.model."  # of the names in peft's files

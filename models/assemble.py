@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from data.errors import InputError
+from forktune.data.errors import InputError
 
 _AUDIO_TOKENS = ["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"]
 # Flattens each message's parts into the text that the language model's own template, which follows it, expects.

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from models.layouts import Pack, Segment, to_device
+from forktune.models.layouts import Pack, Segment, to_device
 
 _PREFIX = "forktune_"
 _current: ContextVar[Pack | None] = ContextVar("pack", default=None)

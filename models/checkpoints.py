@@ -9,8 +9,8 @@ import transformers
 from huggingface_hub import snapshot_download
 from transformers.utils import cached_file
 
-from data.errors import InputError, first_line, nearest
-from data.storage import digest, file_digest
+from forktune.data.errors import InputError, first_line, nearest
+from forktune.data.storage import digest, file_digest
 
 _BASE_NOTE = "base_fingerprint.txt"
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "*config.json", "*.py")

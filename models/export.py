@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 
-from data.encoding import Encoder
-from models import families
-from models.checkpoints import Checkpoint, load_processor
-from models.loading import load_merged
-from models.policy import reward_head_file
-from models.sampling import stop_ids
+from forktune.data.encoding import Encoder
+from forktune.models import families
+from forktune.models.checkpoints import Checkpoint, load_processor
+from forktune.models.loading import load_merged
+from forktune.models.policy import reward_head_file
+from forktune.models.sampling import stop_ids
 
 
 def export(checkpoint: Checkpoint, folder: Path, dtype: str) -> None:

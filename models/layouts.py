@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from data.fork import Fork
+from forktune.data.fork import Fork
 
 SHORTEST_STEM = 8  # tokens; a shorter one saves less than its masks cost
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 from transformers.pytorch_utils import Conv1D
 
-from models import families
+from forktune.models import families
 
 _CPU = torch.cpu.get_capabilities()
 USE_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in _CPU["cpu_name"] and _CPU.get("avx512_f", False)

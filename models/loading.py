@@ -8,9 +8,9 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
-from data.errors import InputError, first_line
-from models import families
-from models.checkpoints import Checkpoint, model_class
+from forktune.data.errors import InputError, first_line
+from forktune.models import families
+from forktune.models.checkpoints import Checkpoint, model_class
 
 
 def skeleton(checkpoint: Checkpoint) -> Any:

@@ -11,8 +11,8 @@ from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
-from models import families
-from models.scoring import Scorer
+from forktune.models import families
+from forktune.models.scoring import Scorer
 
 
 def place(scorer: Scorer, shard: bool) -> None:

@@ -11,13 +11,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from data.storage import digest
-from models import families, linear, placement
-from models.adapters import START, TRAINED, Adapters, belongs_to, has_whole_modules
-from models.checkpoints import Checkpoint, note_local_base
-from models.loading import load_base, load_merged
-from models.scoring import Head, Scorer
-from models.towers import TowerCache
+from forktune.data.storage import digest
+from forktune.models import families, linear, placement
+from forktune.models.adapters import START, TRAINED, Adapters, belongs_to, has_whole_modules
+from forktune.models.checkpoints import Checkpoint, note_local_base
+from forktune.models.loading import load_base, load_merged
+from forktune.models.scoring import Head, Scorer
+from forktune.models.towers import TowerCache
 
 REWARD_HEAD_FILE = "reward_head.safetensors"
 # Raise this when a change alters scores or tower outputs, so that cached ones are not reused.

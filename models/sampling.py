@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data.fork import Fork
-from models import families, layouts
-from models.scoring import Scorer
+from forktune.data.fork import Fork
+from forktune.models import families, layouts
+from forktune.models.scoring import Scorer
 
 
 class Sampler(Protocol):

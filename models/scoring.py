@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from data.fork import Fork
-from models import attention, families, layouts
-from models.head import token_logps
-from models.layouts import Batch, to_device
+from forktune.data.fork import Fork
+from forktune.models import attention, families, layouts
+from forktune.models.head import token_logps
+from forktune.models.layouts import Batch, to_device
 
 Head = Literal["value", "reward"]
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import torch
 
-from data.errors import InputError, first_line
-from data.fork import Fork
-from models import attention, families
-from models.layouts import SHORTEST_STEM
-from models.scoring import Scorer
+from forktune.data.errors import InputError, first_line
+from forktune.data.fork import Fork
+from forktune.models import attention, families
+from forktune.models.layouts import SHORTEST_STEM
+from forktune.models.scoring import Scorer
 
 log = logging.getLogger("forktune")
 

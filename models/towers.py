@@ -16,9 +16,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from data.fork import tensor_digest
-from data.storage import atomic, cache_folder, digest
-from models import families
+from forktune.data.fork import tensor_digest
+from forktune.data.storage import atomic, cache_folder, digest
+from forktune.models import families
 
 log = logging.getLogger("forktune")
 

@@ -10,8 +10,8 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 
-import engine.console  # noqa: F401 (sends the log to stderr, where tests look for it)
-from engine import load_config, run
+import forktune.engine.console  # noqa: F401 (sends the log to stderr, where tests look for it)
+from forktune.engine import load_config, run
 from tests import support
 from tests.tiny import write
 

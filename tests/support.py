@@ -14,10 +14,10 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file
 
-from data import sources
-from data.encoding import Encoder
-from data.prepared import prepare
-from data.reading import ReadOptions
+from forktune.data import sources
+from forktune.data.encoding import Encoder
+from forktune.data.prepared import prepare
+from forktune.data.reading import ReadOptions
 from tests.tiny import MEDIA_FAMILIES
 
 ROOT = Path(__file__).parents[1]

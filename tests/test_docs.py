@@ -10,14 +10,14 @@ import torch
 import yaml
 from transformers import LlamaConfig, LlamaForCausalLM
 
-import losses
 from benchmarks.random_models import Stack
-from engine import load_config, run
-from engine.cli import main as forktune
-from engine.config import recipes, schema
-from engine.config.loading import known_keys
-from engine.training.memory import estimate
-from models import checkpoints
+from forktune import losses
+from forktune.engine import load_config, run
+from forktune.engine.cli import main as forktune
+from forktune.engine.config import recipes, schema
+from forktune.engine.config.loading import known_keys
+from forktune.engine.training.memory import estimate
+from forktune.models import checkpoints
 from tests.support import ROOT, write_text
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -89,7 +89,9 @@ def test_imports_run_one_way(package, forbidden):
     nodes = [node for file in (ROOT / package).rglob("*.py") for node in ast.walk(ast.parse(file.read_bytes()))]
     names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    assert not {name.partition(".")[0] for name in names} & {*forbidden.split(), "trl", "benchmarks", "tests"}
+    names += [alias.name for node in nodes if getattr(node, "module", None) == "forktune" for alias in node.names]
+    packages = {name.removeprefix("forktune.").partition(".")[0] for name in names}
+    assert not packages & {*forbidden.split(), "trl", "benchmarks", "tests"}
 
 
 def test_the_memory_table_is_what_the_estimate_gives():

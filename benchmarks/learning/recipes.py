@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.learning.runs import before_and_after
-from engine.training.run_folder import RunFolder
+from forktune.engine.training.run_folder import RunFolder
 
 # In an order that puts each after the one that it starts from, with the held-out figures that matter for it.
 _RECIPES = {
@@ -37,14 +37,14 @@ def run_all() -> dict[str, Any]:
 
 def _run_each() -> dict[str, Any]:
     if not Path("whisper-smollm2").exists():
-        subprocess.run([sys.executable, "-m", "engine.assemble", "whisper-smollm2"], check=True)
+        subprocess.run([sys.executable, "-m", "forktune.engine.assemble", "whisper-smollm2"], check=True)
     results = {}
     for name, keys in _RECIPES.items():
         folder = RunFolder(f"runs/{name}")
         if not folder.read("timing.json"):
             with tempfile.TemporaryDirectory() as cache:
                 started, environment = time.perf_counter(), os.environ | {"FORKTUNE_CACHE": cache}
-                subprocess.run([sys.executable, "-m", "engine.train", name], env=environment, check=True)
+                subprocess.run([sys.executable, "-m", "forktune.engine.train", name], env=environment, check=True)
                 folder.write("timing.json", {"wall_seconds": round(time.perf_counter() - started)})
         memory = {"peak_memory_mb": folder.read("summary.json")["peak_memory_mb"]}
         results[name] = folder.read("timing.json") | memory | before_and_after(folder, *keys)

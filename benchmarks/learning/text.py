@@ -11,8 +11,8 @@ from typing import Any
 import transformers
 
 from benchmarks.learning.runs import before_and_after, draw_reward_and_kl, held_out_samples, train
-from engine import sweep
-from engine.training.run_folder import RunFolder
+from forktune.engine import sweep
+from forktune.engine.training.run_folder import RunFolder
 
 _HELD_OUT_QUESTIONS = 100
 

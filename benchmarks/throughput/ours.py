@@ -11,9 +11,9 @@ from torch import Tensor
 from benchmarks.throughput import workloads
 from benchmarks.throughput.work import counting
 from benchmarks.throughput.workloads import Workload
-from engine import load_config, run
-from models.layouts import Batch
-from models.scoring import Scorer
+from forktune.engine import load_config, run
+from forktune.models.layouts import Batch
+from forktune.models.scoring import Scorer
 
 
 class _FullLogits(Scorer):
@@ -34,14 +34,14 @@ class _FullLogits(Scorer):
 VARIANTS: dict[str, tuple[list[str], dict[str, Any]]] = {
     "forktune": ([], {}),
     "padded": (["train.layout=padded"], {}),
-    "full-logits": ([], {"models.policy.Scorer": _FullLogits}),
-    "padded-full-logits": (["train.layout=padded"], {"models.policy.Scorer": _FullLogits}),
-    "plain-layers": ([], {"models.linear.speed_up": lambda *arguments: None}),
-    "no-gate-recompute": ([], {"models.families.is_silu_gated": lambda module: False}),
-    "no-stem": ([], {"models.layouts.stem_length": lambda *arguments: 0}),
-    "plain-allocator": ([], {"engine.training.memory.keep_freed_memory": lambda: None}),
-    "no-onednn": ([], {"models.linear.USE_ONEDNN": False}),
-    "no-tower-cache": ([], {"models.towers.TowerCache.attach": lambda *arguments: None}),
+    "full-logits": ([], {"forktune.models.policy.Scorer": _FullLogits}),
+    "padded-full-logits": (["train.layout=padded"], {"forktune.models.policy.Scorer": _FullLogits}),
+    "plain-layers": ([], {"forktune.models.linear.speed_up": lambda *arguments: None}),
+    "no-gate-recompute": ([], {"forktune.models.families.is_silu_gated": lambda module: False}),
+    "no-stem": ([], {"forktune.models.layouts.stem_length": lambda *arguments: 0}),
+    "plain-allocator": ([], {"forktune.engine.training.memory.keep_freed_memory": lambda: None}),
+    "no-onednn": ([], {"forktune.models.linear.USE_ONEDNN": False}),
+    "no-tower-cache": ([], {"forktune.models.towers.TowerCache.attach": lambda *arguments: None}),
 }
 
 

@@ -10,9 +10,9 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from data.fork import Fork
-from models import families, linear
-from models.scoring import Scorer
+from forktune.data.fork import Fork
+from forktune.models import families, linear
+from forktune.models.scoring import Scorer
 
 
 @dataclass

@@ -9,11 +9,11 @@ from typing import Any
 
 import pydantic
 
-from data import limits
-from data.errors import InputError, nearest
-from engine.config import rules, schema, yaml_text
-from engine.config.rules import KeyMistake
-from engine.config.schema import Config
+from forktune.data import limits
+from forktune.data.errors import InputError, nearest
+from forktune.engine.config import rules, schema, yaml_text
+from forktune.engine.config.rules import KeyMistake
+from forktune.engine.config.schema import Config
 
 _RECIPES = Path(__file__).parents[1] / "recipes"
 _SECTIONS = ("model", "data", "loss", "corruption", "rewards", "rollout", "kl", "ppo", "train")

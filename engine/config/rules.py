@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from data.errors import InputError, nearest
-from engine.config.schema import Config, LossKeywords, Templates
+from forktune.data.errors import InputError, nearest
+from forktune.engine.config.schema import Config, LossKeywords, Templates
 
 _ROLLOUTS = ("ppo", "grpo")
 _PAIRS = ("dpo", "mdpo", "modpo")
@@ -122,7 +122,7 @@ def _check_loss(config: Config) -> None:
         LossKeywords.model_validate(keywords)
     elif ":" in name or name.endswith(".py"):
         _check_function("loss.name", name)
-    elif name not in getattr(sys.modules.get("losses"), "names", list)():  # registered by the calling program
+    elif name not in getattr(sys.modules.get("forktune.losses"), "names", list)():  # registered by the calling program
         raise KeyMistake(
             "loss.name", f"there is no loss named {name}. {nearest(name, LOSS_KEYWORDS)} Yours is file.py:name."
         )

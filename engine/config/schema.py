@@ -234,3 +234,7 @@ class Config(Section):
     @property
     def samples_responses(self) -> bool:
         return self.method in ("ppo", "grpo")
+
+    def updated(self, section: str, **values: Any) -> "Config":
+        """Return a copy with other values for some keys of one section. They are not validated."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})

@@ -5,8 +5,8 @@ from typing import Any
 
 import yaml
 
-from data import limits
-from data.errors import InputError
+from forktune.data import limits
+from forktune.data.errors import InputError
 
 
 class _Loader(yaml.SafeLoader):

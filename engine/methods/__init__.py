@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from engine.methods.base import Method
-from engine.methods.grpo import Grpo
-from engine.methods.ppo import Ppo
-from engine.methods.preference import Preference
-from engine.methods.reward import RewardModelling
-from engine.methods.sft import Sft
-from engine.rewards import Rewards
-from engine.training.session import Session
+from forktune.engine.methods.base import Method
+from forktune.engine.methods.grpo import Grpo
+from forktune.engine.methods.ppo import Ppo
+from forktune.engine.methods.preference import Preference
+from forktune.engine.methods.reward import RewardModelling
+from forktune.engine.methods.sft import Sft
+from forktune.engine.rewards import Rewards
+from forktune.engine.training.session import Session
 
 _METHODS: dict[str, Callable[[Session, Rewards], Method]] = {
     "sft": Sft,

@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
-from data.batching import one_ahead
-from data.example import Row
-from data.prepared import Rows
-from engine.rewards import Rewards
-from engine.training.session import Session
+from forktune.data.batching import one_ahead
+from forktune.data.example import Row
+from forktune.data.prepared import Rows
+from forktune.engine.rewards import Rewards
+from forktune.engine.training.session import Session
 
 Metrics = dict[str, float]
 

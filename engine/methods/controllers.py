@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from engine.config import schema
+from forktune.engine.config import schema
 
 
 @dataclass

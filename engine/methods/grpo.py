@@ -6,9 +6,9 @@ group's normalisation just the same, and lets PPO's estimators and KL controller
 
 from torch import Tensor
 
-import losses
-from engine.methods.online import OnlineMethod, Targets
-from engine.methods.rollout import Rollout
+from forktune import losses
+from forktune.engine.methods.online import OnlineMethod, Targets
+from forktune.engine.methods.rollout import Rollout
 
 
 class Grpo(OnlineMethod):

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-import losses
-from data.errors import InputError, nearest
-from engine import plugins
-from engine.config import Config
+from forktune import losses
+from forktune.data.errors import InputError, nearest
+from forktune.engine import plugins
+from forktune.engine.config import Config
 
 _PAIR_INPUTS = {"policy_chosen", "policy_rejected", "ref_chosen", "ref_rejected", "chosen_lengths", "rejected_lengths"}
 _METHOD_INPUTS = {"mdpo": {"policy_corrupted", "ref_corrupted"}, "modpo": {"margin_chosen", "margin_rejected"}}

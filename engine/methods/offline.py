@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data.batching import random_stream
-from data.example import Row
-from data.fork import Fork
-from data.prepared import Rows
-from engine.methods.base import Method, Metrics
-from engine.training.metrics import Means
-from models.scoring import Scores
+from forktune.data.batching import random_stream
+from forktune.data.example import Row
+from forktune.data.fork import Fork
+from forktune.data.prepared import Rows
+from forktune.engine.methods.base import Method, Metrics
+from forktune.engine.training.metrics import Means
+from forktune.models.scoring import Scores
 
 _SHOWN_TOKENS = 48
 _PARTNER_TRIES = 100

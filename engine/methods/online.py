@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-import losses
-from data.batching import random_stream
-from data.example import Row
-from data.prepared import Rows
-from engine.methods.base import Method, Metrics
-from engine.methods.controllers import KlController, RunningMoments, adjusted_scores
-from engine.methods.rollout import Collector, Prompts, Rollout, fitting_groups
-from engine.rewards import Rewards
-from engine.training.metrics import Means
-from engine.training.session import Session
-from models.layouts import to_device
-from models.scoring import Scores
+from forktune import losses
+from forktune.data.batching import random_stream
+from forktune.data.example import Row
+from forktune.data.prepared import Rows
+from forktune.engine.methods.base import Method, Metrics
+from forktune.engine.methods.controllers import KlController, RunningMoments, adjusted_scores
+from forktune.engine.methods.rollout import Collector, Prompts, Rollout, fitting_groups
+from forktune.engine.rewards import Rewards
+from forktune.engine.training.metrics import Means
+from forktune.engine.training.session import Session
+from forktune.models.layouts import to_device
+from forktune.models.scoring import Scores
 
 _RATIO_GUARD = 10.0
 

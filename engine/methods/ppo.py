@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-import losses
-from engine.methods.online import OnlineMethod, Targets
-from engine.methods.rollout import Rollout
+from forktune import losses
+from forktune.engine.methods.online import OnlineMethod, Targets
+from forktune.engine.methods.rollout import Rollout
 
 
 class Ppo(OnlineMethod):

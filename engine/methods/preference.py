@@ -7,18 +7,18 @@ corruption, so its media term is a constant ln 2 with no gradient.
 import torch
 from torch import Tensor
 
-from data import media
-from data.batching import random_stream
-from data.corruption import corrupt
-from data.example import Row
-from data.fork import Fork
-from engine.methods.loss_binding import BoundLoss
-from engine.methods.offline import Item, OfflineMethod, Totals, first_answers
-from engine.rewards import Rewards
-from engine.training.metrics import Means
-from engine.training.session import Session
-from losses import MediaPreferenceLoss
-from models.scoring import Scores
+from forktune.data import media
+from forktune.data.batching import random_stream
+from forktune.data.corruption import corrupt
+from forktune.data.example import Row
+from forktune.data.fork import Fork
+from forktune.engine.methods.loss_binding import BoundLoss
+from forktune.engine.methods.offline import Item, OfflineMethod, Totals, first_answers
+from forktune.engine.rewards import Rewards
+from forktune.engine.training.metrics import Means
+from forktune.engine.training.session import Session
+from forktune.losses import MediaPreferenceLoss
+from forktune.models.scoring import Scores
 
 
 class Preference(OfflineMethod):

@@ -3,11 +3,11 @@
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from data.example import Row, text_of
-from engine.methods.offline import Item, OfflineMethod, Totals
-from engine.methods.preference import reward_metrics
-from engine.training.metrics import Means
-from models.scoring import Scores
+from forktune.data.example import Row, text_of
+from forktune.engine.methods.offline import Item, OfflineMethod, Totals
+from forktune.engine.methods.preference import reward_metrics
+from forktune.engine.training.metrics import Means
+from forktune.models.scoring import Scores
 
 
 class RewardModelling(OfflineMethod):

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from data.batching import random_stream
-from data.example import Row
-from data.fork import Fork
-from engine.rewards import Responses, Rewards
-from engine.training.session import Session
+from forktune.data.batching import random_stream
+from forktune.data.example import Row
+from forktune.data.fork import Fork
+from forktune.engine.rewards import Responses, Rewards
+from forktune.engine.training.session import Session
 
 
 class Prompts:

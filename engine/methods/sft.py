@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from engine.methods.offline import Item, OfflineMethod, Totals
-from engine.training.metrics import Means
-from models.scoring import Scores
+from forktune.engine.methods.offline import Item, OfflineMethod, Totals
+from forktune.engine.training.metrics import Means
+from forktune.models.scoring import Scores
 
 
 class Sft(OfflineMethod):

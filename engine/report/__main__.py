@@ -2,8 +2,8 @@
 
 import sys
 
-from engine import command
-from engine.training.run_folder import RunFolder
+from forktune.engine import command
+from forktune.engine.training.run_folder import RunFolder
 
 
 def main(arguments: command.Arguments = None) -> None:
@@ -11,11 +11,11 @@ def main(arguments: command.Arguments = None) -> None:
     parser.add_argument("run", help="a run's or a sweep's folder")
     folder = RunFolder(parser.parse_args(arguments).run)
     if folder.read("sweep.json"):
-        from engine.report.sweep import write_sweep_report
+        from forktune.engine.report.sweep import write_sweep_report
 
         print(write_sweep_report(folder))
     else:
-        from engine.report.page import write_run_report
+        from forktune.engine.report.page import write_run_report
 
         print(write_run_report(folder, folder.read("summary.json")))
 

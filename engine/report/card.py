@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from engine.config import yaml_text
-from engine.training.run_folder import RunFolder
+from forktune.engine.config import yaml_text
+from forktune.engine.training.run_folder import RunFolder
 
 _REWARD_USE = """
 from safetensors.torch import load_file

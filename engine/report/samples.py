@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import soundfile
 
-from data import media
-from data.errors import BadRow
-from engine.training.run_folder import RunFolder
+from forktune.data import media
+from forktune.data.errors import BadRow
+from forktune.engine.training.run_folder import RunFolder
 
 _THUMBNAIL_PIXELS, _CLIP_RATE = 256, 16_000
 

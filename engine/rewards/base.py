@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from data.encoding import Encoder
-from data.errors import BadRow, InputError, SkipRow
-from data.example import Row, text_of
-from data.fork import Fork
-from engine.training.session import Session
+from forktune.data.encoding import Encoder
+from forktune.data.errors import BadRow, InputError, SkipRow
+from forktune.data.example import Row, text_of
+from forktune.data.fork import Fork
+from forktune.engine.training.session import Session
 
 
 class Responses(NamedTuple):

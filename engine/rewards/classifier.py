@@ -6,16 +6,16 @@ from typing import Any
 import torch
 import transformers
 
-from data.errors import InputError, nearest
-from data.example import text_of
-from data.storage import digest
-from engine.config import schema
-from engine.rewards.base import Responses, Reward, encode_for
-from engine.training.session import Session
-from models import checkpoints
-from models.checkpoints import Checkpoint
-from models.loading import load_whole
-from models.policy import reward_head_file
+from forktune.data.errors import InputError, nearest
+from forktune.data.example import text_of
+from forktune.data.storage import digest
+from forktune.engine.config import schema
+from forktune.engine.rewards.base import Responses, Reward, encode_for
+from forktune.engine.training.session import Session
+from forktune.models import checkpoints
+from forktune.models.checkpoints import Checkpoint
+from forktune.models.loading import load_whole
+from forktune.models.policy import reward_head_file
 
 _TEXTS_A_PASS = 16
 

@@ -8,18 +8,18 @@ import transformers
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from data import media
-from data.columns import lookup, normalise
-from data.errors import BadRow, InputError, nearest
-from data.example import Row
-from data.sources import class_folders
-from data.storage import digest, file_digest
-from engine.config import schema
-from engine.rewards.base import Responses, Reward
-from engine.training.score_cache import ScoreCache
-from engine.training.session import Session
-from models import checkpoints
-from models.loading import load_whole
+from forktune.data import media
+from forktune.data.columns import lookup, normalise
+from forktune.data.errors import BadRow, InputError, nearest
+from forktune.data.example import Row
+from forktune.data.sources import class_folders
+from forktune.data.storage import digest, file_digest
+from forktune.engine.config import schema
+from forktune.engine.rewards.base import Responses, Reward
+from forktune.engine.training.score_cache import ScoreCache
+from forktune.engine.training.session import Session
+from forktune.models import checkpoints
+from forktune.models.loading import load_whole
 
 _IMAGES_A_PASS = 16
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from data.columns import lookup
-from engine.config import schema
-from engine.rewards.base import Responses, Reward
-from engine.training.session import Session
+from forktune.data.columns import lookup
+from forktune.engine.config import schema
+from forktune.engine.rewards.base import Responses, Reward
+from forktune.engine.training.session import Session
 
 
 class Column(Reward):

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from data.errors import InputError
-from data.example import Row
-from data.layouts import as_number
-from data.storage import digest
-from engine import plugins
-from engine.config import schema
-from engine.rewards import classifier, clip, column, implicit, length, match, python
-from engine.rewards.base import Responses, Reward
-from engine.training.score_cache import ScoreCache
-from engine.training.session import Session
+from forktune.data.errors import InputError
+from forktune.data.example import Row
+from forktune.data.layouts import as_number
+from forktune.data.storage import digest
+from forktune.engine import plugins
+from forktune.engine.config import schema
+from forktune.engine.rewards import classifier, clip, column, implicit, length, match, python
+from forktune.engine.rewards.base import Responses, Reward
+from forktune.engine.training.score_cache import ScoreCache
+from forktune.engine.training.session import Session
 
 _BUILDERS: dict[str, Callable[[Any, Session], Reward]] = {
     "python": python.build,

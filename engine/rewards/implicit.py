@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from data.errors import InputError
-from data.storage import digest
-from engine.config import schema
-from engine.rewards.base import Responses, Reward, encode_for
-from engine.training import provenance
-from engine.training.session import Session
-from models import checkpoints
-from models.policy import reward_head_file
+from forktune.data.errors import InputError
+from forktune.data.storage import digest
+from forktune.engine.config import schema
+from forktune.engine.rewards.base import Responses, Reward, encode_for
+from forktune.engine.training import provenance
+from forktune.engine.training.session import Session
+from forktune.models import checkpoints
+from forktune.models.policy import reward_head_file
 
 
 class Implicit(Reward):

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from engine.config import schema
-from engine.rewards.base import Responses, Reward
-from engine.training.session import Session
+from forktune.engine.config import schema
+from forktune.engine.rewards.base import Responses, Reward
+from forktune.engine.training.session import Session
 
 
 class Length(Reward):

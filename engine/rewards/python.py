@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from data.encoding import Encoder
-from data.errors import InputError
-from data.storage import digest, file_digest
-from engine import plugins
-from engine.config import schema
-from engine.rewards.base import Responses, Reward
-from engine.training.session import Session
+from forktune.data.encoding import Encoder
+from forktune.data.errors import InputError
+from forktune.data.storage import digest, file_digest
+from forktune.engine import plugins
+from forktune.engine.config import schema
+from forktune.engine.rewards.base import Responses, Reward
+from forktune.engine.training.session import Session
 
 _ARGUMENTS = ("prompts", "responses", "rows")
 

@@ -15,12 +15,12 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from data.errors import InputError
-from data.storage import atomic, digest, file_digest, remove
-from engine.console import log
-from engine.errors import RunFailure
-from engine.training.updates import Updater
-from models import placement
+from forktune.data.errors import InputError
+from forktune.data.storage import atomic, digest, file_digest, remove
+from forktune.engine.console import log
+from forktune.engine.errors import RunFailure
+from forktune.engine.training.updates import Updater
+from forktune.models import placement
 
 FORMAT = 1
 _WEIGHTS, _OPTIMIZER, _STATE = "weights.safetensors", "optimizer.safetensors", "state.json"

@@ -11,8 +11,8 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from accelerate.tracking import get_available_trackers
 from accelerate.utils import gather_object
 
-from data.batching import balanced_share
-from data.errors import InputError
+from forktune.data.batching import balanced_share
+from forktune.data.errors import InputError
 
 Value = TypeVar("Value")
 

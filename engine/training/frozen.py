@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import torch
 
-from data.fork import Fork
-from data.storage import digest
-from engine.training.passes import Item, Passes, by_fork
-from engine.training.score_cache import ScoreCache
-from models.policy import Policy
-from models.scoring import Scores
+from forktune.data.fork import Fork
+from forktune.data.storage import digest
+from forktune.engine.training.passes import Item, Passes, by_fork
+from forktune.engine.training.score_cache import ScoreCache
+from forktune.models.policy import Policy
+from forktune.models.scoring import Scores
 
 
 class Frozen:

@@ -9,9 +9,9 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from data.errors import first_line
-from engine.console import log
-from engine.errors import RunFailure
+from forktune.data.errors import first_line
+from forktune.engine.console import log
+from forktune.engine.errors import RunFailure
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from engine.config import Config
-from models import families
+from forktune.engine.config import Config
+from forktune.models import families
 
 _CPU_TOKENS = 512  # enough to keep a CPU's matrix products busy; more only takes memory
 _CUDA_TOKENS = (1024, 16384)

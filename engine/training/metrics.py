@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from engine.training.cluster import Cluster
+from forktune.engine.training.cluster import Cluster
 
 
 class Means:

@@ -7,13 +7,13 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from data.batching import micro_batches, pass_tokens
-from data.fork import Fork
-from engine.console import log
-from engine.errors import RunFailure
-from engine.training.cluster import Cluster
-from models.sampling import Sampler
-from models.scoring import Scorer, Scores
+from forktune.data.batching import micro_batches, pass_tokens
+from forktune.data.fork import Fork
+from forktune.engine.console import log
+from forktune.engine.errors import RunFailure
+from forktune.engine.training.cluster import Cluster
+from forktune.models.sampling import Sampler
+from forktune.models.scoring import Scorer, Scores
 
 Result = TypeVar("Result")
 Item = Sequence[Fork]  # forks that must be in the same pass, because one loss term needs them all

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from engine.config import Config
+from forktune.engine.config import Config
 
 _FILE = "forktune.json"
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import filelock
 
-from data.errors import InputError
-from data.storage import atomic, remove
-from engine.config import Config, dump_config, load_config, yaml_text
-from engine.training import provenance
+from forktune.data.errors import InputError
+from forktune.data.storage import atomic, remove
+from forktune.engine.config import Config, dump_config, load_config, yaml_text
+from forktune.engine.training import provenance
 
 FORMAT = 1
 _OURS = (

@@ -7,8 +7,8 @@ file system. A line holds one pass's results and is used whole or not at all, so
 import json
 import uuid
 
-from data.storage import bytes_digest, cache_folder
-from engine.console import log
+from forktune.data.storage import bytes_digest, cache_folder
+from forktune.engine.console import log
 
 
 class ScoreCache:

@@ -8,25 +8,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from data.batching import random_stream
-from data.encoding import Encoder
-from data.errors import InputError
-from data.example import Row
-from data.fork import Fork
-from engine.config import Config
-from engine.console import log
-from engine.training import memory
-from engine.training.cluster import Cluster
-from engine.training.frozen import Frozen
-from engine.training.passes import Passes
-from engine.training.updates import Updater
-from models import checkpoints, families
-from models.checkpoints import Checkpoint
-from models.loading import skeleton
-from models.policy import Hardware, Policy, Trainable
-from models.sampling import CachedSampler, stop_ids
-from models.scoring import Head
-from models.startup import choose_layout
+from forktune.data.batching import random_stream
+from forktune.data.encoding import Encoder
+from forktune.data.errors import InputError
+from forktune.data.example import Row
+from forktune.data.fork import Fork
+from forktune.engine.config import Config
+from forktune.engine.console import log
+from forktune.engine.training import memory
+from forktune.engine.training.cluster import Cluster
+from forktune.engine.training.frozen import Frozen
+from forktune.engine.training.passes import Passes
+from forktune.engine.training.updates import Updater
+from forktune.models import checkpoints, families
+from forktune.models.checkpoints import Checkpoint
+from forktune.models.loading import skeleton
+from forktune.models.policy import Hardware, Policy, Trainable
+from forktune.models.sampling import CachedSampler, stop_ids
+from forktune.models.scoring import Head
+from forktune.models.startup import choose_layout
 
 _HEADS: dict[str, Head] = {"reward": "reward", "ppo": "value"}
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from engine.config import schema
-from engine.errors import RunFailure
-from engine.training.metrics import Means
-from engine.training.passes import Item, Passes
-from models.policy import Policy
-from models.scoring import Scores
+from forktune.engine.config import schema
+from forktune.engine.errors import RunFailure
+from forktune.engine.training.metrics import Means
+from forktune.engine.training.passes import Item, Passes
+from forktune.models.policy import Policy
+from forktune.models.scoring import Scores
 
 # Takes the indices of a pass's items, their scores, and the metrics to add to. Returns the pass's share of the loss:
 # a sum that is already divided by the count over the whole batch, on all ranks.

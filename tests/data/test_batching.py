@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from data.batching import balanced_share, micro_batches, step_rows
-from data.fork import Fork
-from models import layouts
+from forktune.data.batching import balanced_share, micro_batches, step_rows
+from forktune.data.fork import Fork
+from forktune.models import layouts
 
 SEEDS = pytest.mark.parametrize("seed", range(25))
 

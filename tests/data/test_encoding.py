@@ -7,8 +7,8 @@ import tokenizers
 import transformers
 
 from benchmarks.random_models import chat_template, tokenizer
-from data.encoding import Encoder
-from data.errors import InputError
+from forktune.data.encoding import Encoder
+from forktune.data.errors import InputError
 from tests.support import encoder_for, prepared, write_text
 
 EOS = 2

@@ -9,8 +9,8 @@ from pathlib import Path
 import datasets
 import pytest
 
-from data import limits
-from data.errors import InputError
+from forktune.data import limits
+from forktune.data.errors import InputError
 from tests.support import encoder_for, picture, prepared, write_jsonl, write_text
 
 ROWS = [

@@ -6,7 +6,7 @@ import datasets
 import pytest
 from PIL import Image
 
-from data.errors import InputError
+from forktune.data.errors import InputError
 from tests.support import encoder_for, picture, prepared
 
 

@@ -7,9 +7,9 @@ import pytest
 import soundfile
 from PIL import Image
 
-from data import limits, media
-from data.corruption import corrupt
-from data.errors import BadRow, InputError
+from forktune.data import limits, media
+from forktune.data.corruption import corrupt
+from forktune.data.errors import BadRow, InputError
 from tests.support import clip, encoder_for, picture, prepared, write_jsonl, write_text
 
 PAIR = {"prompt": "What?", "chosen": "a", "rejected": "b"}

@@ -4,8 +4,8 @@ from unittest.mock import patch
 
 import pytest
 
-from data.encoding import Encoder
-from data.errors import InputError
+from forktune.data.encoding import Encoder
+from forktune.data.errors import InputError
 from tests.support import encoder_for, pairs, picture, prepared, read_jsonl, write_jsonl
 
 

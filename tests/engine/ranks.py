@@ -5,9 +5,9 @@ import os
 import sys
 from pathlib import Path
 
-from engine import load_config, run
-from engine.training.updates import Updater
-from models.placement import local
+from forktune.engine import load_config, run
+from forktune.engine.training.updates import Updater
+from forktune.models.placement import local
 
 apply = Updater.apply
 

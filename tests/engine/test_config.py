@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-import losses
-from engine import InputError, load_config, run
-from engine.config import dump_config, recipes, yaml_text
-from engine.config.rules import LOSS_KEYWORDS
+from forktune import losses
+from forktune.engine import InputError, load_config, run
+from forktune.engine.config import dump_config, recipes, yaml_text
+from forktune.engine.config.rules import LOSS_KEYWORDS
 from tests.support import write_text
 
 BASE = "model:\n  name: m\ndata:\n  train: a.jsonl\n"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from engine import load_config, run
+from forktune.engine import load_config, run
 from tests import support
 from tests.support import GRPO, LORA, MODPO, PPO, SGD, Run, close, plain_model
 

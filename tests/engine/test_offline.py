@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 from torch.nn.functional import logsigmoid
 
-from engine.config.rules import LOSS_KEYWORDS
-from models import families
+from forktune.engine.config.rules import LOSS_KEYWORDS
+from forktune.models import families
 from tests import support
 from tests.support import LORA, MODPO, SGD, close, forks_of, pairs, plain_logps, plain_model, summed_logps
 from tests.tiny import MEDIA_FAMILIES

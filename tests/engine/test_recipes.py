@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 
-from data.demos import shape_classes
-from engine import assemble, load_config, run
-from engine.config import recipes
+from forktune.data.demos import shape_classes
+from forktune.engine import assemble, load_config, run
+from forktune.engine.config import recipes
 from tests import support
 from tests.support import Run, pairs
 from tests.tiny import SIZE

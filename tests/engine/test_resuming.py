@@ -13,13 +13,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from engine import InputError, command, load_config, run
-from engine import train as train_command
-from engine.errors import RunFailure, Stopped
-from engine.training import checkpoints
-from engine.training.run_folder import RunFolder
-from engine.training.updates import Updater
-from models.scoring import Scorer
+from forktune.engine import InputError, command, load_config, run
+from forktune.engine import train as train_command
+from forktune.engine.errors import RunFailure, Stopped
+from forktune.engine.training import checkpoints
+from forktune.engine.training.run_folder import RunFolder
+from forktune.engine.training.updates import Updater
+from forktune.models.scoring import Scorer
 from tests import support
 from tests.support import GRPO, LORA, MODPO, PPO, SGD, Run, close, pairs
 
@@ -77,7 +77,7 @@ def test_killed_at_arbitrary_moments_a_run_ends_with_the_same_bits(configure, na
     run(load_config(file, [*settings, "output_dir=whole"]))
     monkeypatch.setenv("FORKTUNE_CACHE", str(Path("cold").absolute()))
     config, rng, kills = load_config(file, [*settings, "output_dir=out"]), random.Random(name), 0
-    engine = str(support.ROOT / "engine")
+    engine = str(Path(train_command.__file__).parent)
     plan = [(2, lambda code: code is checkpoints.save_file.__code__)]  # between a checkpoint's two files
     plan += [(rng.randint(100, 500) * n, lambda code: code.co_filename.startswith(engine)) for n in range(1, 30)]
     for calls, counts in plan:

@@ -9,8 +9,8 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch.nn.functional import cosine_similarity
 
-from data.errors import InputError
-from engine.rewards.match import gives
+from forktune.data.errors import InputError
+from forktune.engine.rewards.match import gives
 from tests import support
 from tests.support import LORA, PPO, close, forks_of, pairs, summed_logps
 

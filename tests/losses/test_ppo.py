@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 
-import losses
-from engine.config.schema import Ppo
-from engine.methods.controllers import KlController, RunningMoments, adjusted_scores
+from forktune import losses
+from forktune.engine.config.schema import Ppo
+from forktune.engine.methods.controllers import KlController, RunningMoments, adjusted_scores
 
 CASES = json.loads((Path(__file__).parent / "reference" / "ppo.json").read_text())["cases"]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-import losses
+from forktune import losses
 
 REFERENCE = Path(__file__).parent / "reference"
 CASES = [
@@ -95,4 +95,4 @@ def test_the_registry_suggests_a_name_and_protects_its_own():
 def test_importing_losses_loads_nothing_that_torch_does_not():
     code = "import sys, torch; old = set(sys.modules); import losses; print(*(set(sys.modules) - old))"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert {name.partition(".")[0] for name in loaded} - set(sys.stdlib_module_names) == {"losses"}
+    assert {name.partition(".")[0] for name in loaded} - set(sys.stdlib_module_names) == {"forktune", "losses"}

@@ -7,11 +7,11 @@ import torch
 import transformers
 from PIL import Image
 
-from data.errors import InputError
-from data.fork import Fork
-from models import attention, checkpoints, linear
-from models.policy import Hardware, Policy, Trainable
-from models.startup import choose_layout
+from forktune.data.errors import InputError
+from forktune.data.fork import Fork
+from forktune.models import attention, checkpoints, linear
+from forktune.models.policy import Hardware, Policy, Trainable
+from forktune.models.startup import choose_layout
 from tests import support
 from tests.support import close, plain_logps, plain_model
 from tests.tiny import MEDIA_FAMILIES
@@ -77,7 +77,7 @@ def test_all_weights_match_plain_passes(tiny, family, layout):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_lora_with_a_cached_tower_matches_peft(tiny, family, layout, recompute, onednn, tmp_path, monkeypatch):
     monkeypatch.setattr(linear, "USE_ONEDNN", onednn and torch.backends.mkldnn.is_available())
-    monkeypatch.setattr("models.head._CHUNK_LOGITS", {"cpu": 3000})
+    monkeypatch.setattr("forktune.models.head._CHUNK_LOGITS", {"cpu": 3000})
     forks, lora = forks_for(tiny, family), {"r": 4, "alpha": 12, "dropout": 0.0, "target_modules": "all-linear"}
     policy = policy_for(tiny(family), forks[0], layout, Trainable(lora), recompute=recompute)
     for module in policy.adapters.trained_modules("lora_B"):
@@ -114,7 +114,7 @@ def test_a_family_that_cannot_share_falls_back_and_says_so(tiny, family, capsys)
 
 def test_the_start_up_comparison_catches_a_leak_and_an_unknown_logit_transform(tiny, monkeypatch, capsys):
     monkeypatch.setattr(attention, "install", lambda model: None)
-    monkeypatch.setattr("models.families.finish_logits", lambda config, logits: logits)
+    monkeypatch.setattr("forktune.models.families.finish_logits", lambda config, logits: logits)
     forks = forks_for(tiny, "gemma2")
     scorer = policy_for(tiny("gemma2"), forks[0], "auto").scorer
     assert capsys.readouterr().err.count("its log-probs differ") == 2

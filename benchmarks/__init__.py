@@ -1,1 +1,0 @@
-"""Throughput, learning and equivalence benchmarks. docs/performance.md and docs/results.md have their figures."""

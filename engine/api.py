@@ -1,0 +1,30 @@
+"""Training from Python."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from forktune.data.errors import InputError
+from forktune.engine.config import Config, check_complete
+
+
+def run(
+    config: Config, train_data: Any = None, *, eval_data: Any = None, rewards: Sequence[Callable[..., Any]] = ()
+) -> dict[str, Any]:
+    """Train, or resume, and return what `summary.json` holds.
+
+    `train_data` and `eval_data`, each a `datasets.Dataset` or a list of dicts, take the place of `data.train` and
+    `data.eval`. `rewards` are functions like those of a `python` reward, and come after the config's own.
+    """
+    if not isinstance(config, Config) or callable(rewards):
+        raise InputError("Call this as run(load_config(...), rewards=[function, ...]).")
+    check_complete(config, has_data=train_data is not None, has_eval=eval_data is not None, more_rewards=len(rewards))
+
+    # The saved config must not name files that the run never read.
+    if train_data is not None:
+        config = config.updated("data", train=None)
+    if eval_data is not None:
+        config = config.updated("data", eval=None)
+
+    from forktune.engine.loop import train  # imports torch, which a mistake above should not wait for
+
+    return train(config, train_data, eval_data, rewards)

@@ -1,0 +1,1 @@
+../../engine/report/__main__.py
