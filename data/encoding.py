@@ -10,11 +10,11 @@ import jinja2
 import torch
 from torch import Tensor
 
-from forktune.data import media
 from forktune.data.errors import BadRow, InputError, SkipRow, first_line
 from forktune.data.example import Example, Message, Row, text_message, text_of
 from forktune.data.fork import Fork
-from forktune.data.media import Decoded
+from forktune.data.media import decoding
+from forktune.data.media.decoding import Decoded
 from forktune.data.storage import digest
 
 _PER_TOKEN_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "labels")
@@ -62,7 +62,7 @@ class Encoder:
         decoded = self.decode(example)
         prompt, _ = self._prompt(example, decoded)
         if example.corrupted:
-            self._prompt(example, decoded | media.decode(example.corrupted, self.sampling_rate))
+            self._prompt(example, decoded | decoding.decode(example.corrupted, self.sampling_rate))
         whole = [self._answer(example, answer) for answer in example.answers]
         needed = len(prompt) + max(map(len, whole), default=reserve)
         room = self.max_length - len(prompt)
@@ -86,7 +86,7 @@ class Encoder:
         return Row(place, example, prompt, answers, index)
 
     def decode(self, example: Example) -> Decoded:
-        return media.decode(example.media, self.sampling_rate)
+        return decoding.decode(example.media, self.sampling_rate)
 
     def fork(self, row: Row, decoded: Decoded | None = None) -> Fork:
         """Return the row as the model takes it, with its own media or with `decoded` in their place."""

@@ -14,12 +14,12 @@ import numpy as np
 import transformers
 from filelock import FileLock
 
-from forktune.data.columns import normalise
 from forktune.data.encoding import Encoder
 from forktune.data.errors import BadRow, InputError, SkipRow
 from forktune.data.example import Example, Row
-from forktune.data.reading import Reader, ReadOptions
-from forktune.data.sources import Source
+from forktune.data.formats.columns import normalise
+from forktune.data.formats.reader import Reader, ReadOptions
+from forktune.data.sources.opening import Source
 from forktune.data.storage import atomic, bytes_digest, cache_folder, digest, file_digest, file_stamp
 
 log = logging.getLogger("forktune")
@@ -119,7 +119,7 @@ class Rows:
 
 def prepare(source: Source, options: ReadOptions, encoder: Encoder, reserve: int = 1, skip_bad: bool = False) -> Rows:
     """Return a source's rows, from the cache if its content, its media, the options and this package are unchanged."""
-    code = [file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
+    code = [file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))]
     root = options.media_root and str(Path(options.media_root).resolve())
     key = digest(source.digest, vars(options), root, encoder.fingerprint, reserve, code, transformers.__version__)
     folder = cache_folder("rows") / key

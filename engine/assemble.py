@@ -5,7 +5,7 @@ from pathlib import Path
 
 from forktune.data.errors import InputError
 from forktune.data.storage import atomic
-from forktune.engine import command
+from forktune.engine.commands import arguments as command
 
 
 def main(arguments: command.Arguments = None) -> None:
@@ -17,7 +17,7 @@ def main(arguments: command.Arguments = None) -> None:
     given = parser.parse_args(arguments)
     if given.out.exists():
         raise InputError(f"{given.out} exists already. Name a new folder.")
-    from forktune.models.assemble import assemble
+    from forktune.models.io.assemble import assemble
 
     given.out.parent.mkdir(parents=True, exist_ok=True)
     with atomic(given.out) as draft:

@@ -2,7 +2,7 @@
 
 import sys
 
-from forktune.engine import command
+from forktune.engine.commands import arguments as command
 from forktune.engine.config import check_complete, load_config
 
 
@@ -12,7 +12,7 @@ def main(arguments: command.Arguments = None) -> None:
     given = parser.parse_intermixed_args(arguments)
     config = load_config(given.config, given.overrides)
     check_complete(config)
-    from forktune.engine.inspection import inspect_run
+    from forktune.engine.commands.inspection import inspect_run
 
     inspect_run(config, given.devices)
 

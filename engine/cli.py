@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 from forktune.data.errors import InputError, nearest
-from forktune.engine import command
+from forktune.engine.commands import arguments as command
 from forktune.engine.config import Config, recipes
 
 _NAMES = ("train", "check", "evaluate", "generate", "export", "sweep", "assemble")

@@ -4,9 +4,10 @@ import sys
 from typing import Any
 
 from forktune.data.errors import InputError
-from forktune.engine import command, console
+from forktune.engine import console
+from forktune.engine.commands import arguments as command
 from forktune.engine.config import check_complete
-from forktune.engine.training.run_folder import open_finished
+from forktune.engine.runs.folder import open_finished
 
 _READS = (
     "seed", "data", "loss", "corruption", "rewards", "rollout", "kl.estimator", "model.name", "model.reference",
@@ -26,8 +27,8 @@ def main(arguments: command.Arguments = None) -> None:
         )
     check_complete(config, has_data=True, has_eval=True)
     from forktune.engine import methods
-    from forktune.engine.finished import FinishedRun, Stage
-    from forktune.engine.inputs import held_out_rows
+    from forktune.engine.commands.finished_run import FinishedRun, Stage
+    from forktune.engine.training.inputs import held_out_rows
 
     run = FinishedRun(folder, config.model_copy(update={"train": config.train.model_copy(update={"eval_samples": 0})}))
     rows = held_out_rows(config, run.encoder)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from forktune.data.errors import InputError
 from forktune.data.storage import atomic
-from forktune.engine import command
+from forktune.engine.commands import arguments as command
 from forktune.engine.console import log
 from forktune.engine.report.card import model_card
-from forktune.engine.training.run_folder import open_finished
+from forktune.engine.runs.folder import open_finished
 
 
 def main(arguments: command.Arguments = None) -> None:
@@ -22,16 +22,16 @@ def main(arguments: command.Arguments = None) -> None:
     folder, config = open_finished(given.run)
     if given.out.exists() and (given.out.is_file() or any(given.out.iterdir())):
         raise InputError(f"{given.out} exists already and is not an empty folder. Name a new one.")
-    from forktune.engine.training.interruptions import explaining_a_full_disk
-    from forktune.models import checkpoints
-    from forktune.models.export import export
+    from forktune.engine.runs.interruptions import explaining_a_full_disk
+    from forktune.models.io import locate
+    from forktune.models.io.export import export
 
-    checkpoint = checkpoints.find(str(folder.final), trust_remote_code=config.model.trust_remote_code)
+    checkpoint = locate.find(str(folder.final), trust_remote_code=config.model.trust_remote_code)
     out = given.out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
     with explaining_a_full_disk(), atomic(out, durable=True) as draft:
         export(checkpoint, draft, given.dtype)
-        card = model_card(folder, out.name, checkpoints.is_multimodal(checkpoint.config()))
+        card = model_card(folder, out.name, locate.is_multimodal(checkpoint.config()))
         (draft / "README.md").write_text(card, encoding="utf-8")
     log.info(f"Wrote {given.out}.")
 

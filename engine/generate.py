@@ -7,8 +7,9 @@ from pathlib import Path
 
 from forktune.data.errors import InputError
 from forktune.data.storage import atomic
-from forktune.engine import command, console
-from forktune.engine.training.run_folder import open_finished
+from forktune.engine import console
+from forktune.engine.commands import arguments as command
+from forktune.engine.runs.folder import open_finished
 
 _READS = (
     "seed", "data.columns", "data.media_root", "data.on_bad_row", "model.name", "model.dtype", "model.quantize",
@@ -33,8 +34,8 @@ def main(arguments: command.Arguments = None) -> None:
     if given.out and given.out.exists():
         raise InputError(f"{given.out} exists already. Name a new file.")
     folder, config = open_finished(given.run, given.overrides, _READS)
-    from forktune.engine.answers import compare_answers, read_prompts
-    from forktune.engine.finished import FinishedRun
+    from forktune.engine.commands.comparison import compare_answers, read_prompts
+    from forktune.engine.commands.finished_run import FinishedRun
 
     run = FinishedRun(folder, config.model_copy(update={"data": config.data.model_copy(update={"max_length": None})}))
     rows = read_prompts(run, given.data or {"prompt": given.prompt, "images": given.image, "audios": given.audio})

@@ -11,10 +11,11 @@ from typing import Any
 
 from forktune.data.errors import InputError
 from forktune.data.storage import digest
-from forktune.engine import command, console, run
+from forktune.engine import console, run
+from forktune.engine.commands import arguments as command
 from forktune.engine.config import Config, check_complete, load_config, yaml_text
 from forktune.engine.errors import AlreadyFinished
-from forktune.engine.training.run_folder import RunFolder
+from forktune.engine.runs.folder import RunFolder
 
 _FORMAT = 1
 
@@ -65,7 +66,7 @@ def main(arguments: command.Arguments = None) -> None:
         raise InputError(
             f"{root.path} is not a sweep, and its report.html would be overwritten. Choose another output_dir."
         )
-    from forktune.engine.objectives import judge, mark_non_dominated
+    from forktune.engine.commands.pareto import judge, mark_non_dominated
     from forktune.engine.report.sweep import comparison_table, write_sweep_report
 
     runs: list[dict[str, Any]] = []

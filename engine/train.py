@@ -2,7 +2,8 @@
 
 import sys
 
-from forktune.engine import command, load_config, run
+from forktune.engine import load_config, run
+from forktune.engine.commands import arguments as command
 
 
 def main(arguments: command.Arguments = None) -> None:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
 from forktune.models import families
-from forktune.models.scoring import Scorer
+from forktune.models.scoring.scorer import Scorer
 
 
 def place(scorer: Scorer, shard: bool) -> None:

@@ -14,10 +14,10 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file
 
-from forktune.data import sources
 from forktune.data.encoding import Encoder
+from forktune.data.formats.reader import ReadOptions
 from forktune.data.prepared import prepare
-from forktune.data.reading import ReadOptions
+from forktune.data.sources import opening
 from tests.tiny import MEDIA_FAMILIES
 
 ROOT = Path(__file__).parents[1]
@@ -76,7 +76,7 @@ def encoder_for(folder, max_length=2048):
 
 
 def prepared(encoder, source, need="pair", skip_bad=False, **options):
-    source = sources.open_source(source) if isinstance(source, str) else sources.from_rows(source, "rows")
+    source = opening.open_source(source) if isinstance(source, str) else opening.from_rows(source, "rows")
     return prepare(source, ReadOptions(need, placeholders=encoder.placeholders, **options), encoder, skip_bad=skip_bad)
 
 

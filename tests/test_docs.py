@@ -17,7 +17,7 @@ from forktune.engine.cli import main as forktune
 from forktune.engine.config import recipes, schema
 from forktune.engine.config.loading import known_keys
 from forktune.engine.training.memory import estimate
-from forktune.models import checkpoints
+from forktune.models.io import locate
 from tests.support import ROOT, write_text
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -35,8 +35,8 @@ def examples(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
 def test_examples_run(page, tiny, monkeypatch):
     twins = {"HuggingFaceTB/SmolLM2-135M-Instruct": tiny("llama"), "google/siglip-base-patch16-224": tiny("clip")}
-    find = checkpoints.find
-    monkeypatch.setattr(checkpoints, "find", lambda name, *args, **more: find(twins.get(name, name), *args, **more))
+    find = locate.find
+    monkeypatch.setattr(locate, "find", lambda name, *args, **more: find(twins.get(name, name), *args, **more))
     for number, (language, code) in enumerate(examples(page)):
         if language == "python":
             exec(code, {"__name__": "example"})

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from forktune.engine import load_config, run
 from forktune.engine.errors import AlreadyFinished
 from forktune.engine.report.page import curve
-from forktune.engine.training.run_folder import RunFolder
+from forktune.engine.runs.folder import RunFolder
 
 
 def train(name: str, config: Any, overrides: Sequence[str] = (), rows: Any = None, held_out: Any = None) -> RunFolder:

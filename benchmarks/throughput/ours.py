@@ -12,8 +12,8 @@ from benchmarks.throughput import workloads
 from benchmarks.throughput.work import counting
 from benchmarks.throughput.workloads import Workload
 from forktune.engine import load_config, run
-from forktune.models.layouts import Batch
-from forktune.models.scoring import Scorer
+from forktune.models.scoring.layouts import Batch
+from forktune.models.scoring.scorer import Scorer
 
 
 class _FullLogits(Scorer):
@@ -34,14 +34,14 @@ class _FullLogits(Scorer):
 VARIANTS: dict[str, tuple[list[str], dict[str, Any]]] = {
     "forktune": ([], {}),
     "padded": (["train.layout=padded"], {}),
-    "full-logits": ([], {"forktune.models.policy.Scorer": _FullLogits}),
-    "padded-full-logits": (["train.layout=padded"], {"forktune.models.policy.Scorer": _FullLogits}),
-    "plain-layers": ([], {"forktune.models.linear.speed_up": lambda *arguments: None}),
+    "full-logits": ([], {"forktune.models.loaded_model.Scorer": _FullLogits}),
+    "padded-full-logits": (["train.layout=padded"], {"forktune.models.loaded_model.Scorer": _FullLogits}),
+    "plain-layers": ([], {"forktune.models.patches.fused_linear.speed_up": lambda *arguments: None}),
     "no-gate-recompute": ([], {"forktune.models.families.is_silu_gated": lambda module: False}),
-    "no-stem": ([], {"forktune.models.layouts.stem_length": lambda *arguments: 0}),
+    "no-stem": ([], {"forktune.models.scoring.layouts.stem_length": lambda *arguments: 0}),
     "plain-allocator": ([], {"forktune.engine.training.memory.keep_freed_memory": lambda: None}),
-    "no-onednn": ([], {"forktune.models.linear.USE_ONEDNN": False}),
-    "no-tower-cache": ([], {"forktune.models.towers.TowerCache.attach": lambda *arguments: None}),
+    "no-onednn": ([], {"forktune.models.patches.fused_linear.USE_ONEDNN": False}),
+    "no-tower-cache": ([], {"forktune.models.patches.tower_cache.TowerCache.attach": lambda *arguments: None}),
 }
 
 

@@ -9,7 +9,7 @@ import transformers
 from benchmarks import random_models
 from benchmarks.random_models import Size, Stack
 from benchmarks.throughput.workloads import WORDS
-from forktune.models.assemble import assemble
+from forktune.models.io.assemble import assemble
 
 _TEXT, _VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 _LARGE_VOCABULARY = 150_000

@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from forktune.data.fork import Fork
-from forktune.models import families, linear
-from forktune.models.scoring import Scorer
+from forktune.models import families
+from forktune.models.patches import fused_linear
+from forktune.models.scoring.scorer import Scorer
 
 
 @dataclass
@@ -60,7 +61,7 @@ def matmul_flops() -> float:
     cuda = torch.cuda.is_available()
     size, best = 8192 if cuda else 2048, 0.0
     matrix = torch.randn(size, size, device="cuda" if cuda else "cpu", dtype=torch.bfloat16 if cuda else torch.float32)
-    for product in (nn.functional.linear, linear.product) * 8:
+    for product in (nn.functional.linear, fused_linear.product) * 8:
         started = time.perf_counter()
         product(matrix, matrix)[0, 0].item()  # reading a value waits for the device
         best = max(best, 2 * size**3 / (time.perf_counter() - started))

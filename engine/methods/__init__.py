@@ -7,10 +7,10 @@ from forktune.engine.methods.base import Method
 from forktune.engine.methods.grpo import Grpo
 from forktune.engine.methods.ppo import Ppo
 from forktune.engine.methods.preference import Preference
-from forktune.engine.methods.reward import RewardModelling
+from forktune.engine.methods.reward_model import RewardModelling
 from forktune.engine.methods.sft import Sft
 from forktune.engine.rewards import Rewards
-from forktune.engine.training.session import Session
+from forktune.engine.training.model_set import Session
 
 _METHODS: dict[str, Callable[[Session, Rewards], Method]] = {
     "sft": Sft,

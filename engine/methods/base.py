@@ -8,7 +8,7 @@ from forktune.data.batching import one_ahead
 from forktune.data.example import Row
 from forktune.data.prepared import Rows
 from forktune.engine.rewards import Rewards
-from forktune.engine.training.session import Session
+from forktune.engine.training.model_set import Session
 
 Metrics = dict[str, float]
 

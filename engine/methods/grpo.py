@@ -7,8 +7,8 @@ group's normalisation just the same, and lets PPO's estimators and KL controller
 from torch import Tensor
 
 from forktune import losses
-from forktune.engine.methods.online import OnlineMethod, Targets
-from forktune.engine.methods.rollout import Rollout
+from forktune.engine.methods.policy_gradient import OnlineMethod, Targets
+from forktune.engine.rollouts.collector import Rollout
 
 
 class Grpo(OnlineMethod):

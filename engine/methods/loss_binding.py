@@ -7,8 +7,7 @@ from torch import Tensor
 
 from forktune import losses
 from forktune.data.errors import InputError, nearest
-from forktune.engine import plugins
-from forktune.engine.config import Config
+from forktune.engine.config import Config, plugins
 
 _PAIR_INPUTS = {"policy_chosen", "policy_rejected", "ref_chosen", "ref_rejected", "chosen_lengths", "rejected_lengths"}
 _METHOD_INPUTS = {"mdpo": {"policy_corrupted", "ref_corrupted"}, "modpo": {"margin_chosen", "margin_rejected"}}

@@ -15,7 +15,7 @@ from forktune.data.fork import Fork
 from forktune.data.prepared import Rows
 from forktune.engine.methods.base import Method, Metrics
 from forktune.engine.training.metrics import Means
-from forktune.models.scoring import Scores
+from forktune.models.scoring.scorer import Scores
 
 _SHOWN_TOKENS = 48
 _PARTNER_TRIES = 100

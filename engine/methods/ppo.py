@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from forktune import losses
-from forktune.engine.methods.online import OnlineMethod, Targets
-from forktune.engine.methods.rollout import Rollout
+from forktune.engine.methods.policy_gradient import OnlineMethod, Targets
+from forktune.engine.rollouts.collector import Rollout
 
 
 class Ppo(OnlineMethod):

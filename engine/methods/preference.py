@@ -7,18 +7,18 @@ corruption, so its media term is a constant ln 2 with no gradient.
 import torch
 from torch import Tensor
 
-from forktune.data import media
 from forktune.data.batching import random_stream
-from forktune.data.corruption import corrupt
 from forktune.data.example import Row
 from forktune.data.fork import Fork
+from forktune.data.media import decoding
+from forktune.data.media.corruption import corrupt
 from forktune.engine.methods.loss_binding import BoundLoss
 from forktune.engine.methods.offline import Item, OfflineMethod, Totals, first_answers
 from forktune.engine.rewards import Rewards
 from forktune.engine.training.metrics import Means
-from forktune.engine.training.session import Session
+from forktune.engine.training.model_set import Session
 from forktune.losses import MediaPreferenceLoss
-from forktune.models.scoring import Scores
+from forktune.models.scoring.scorer import Scores
 
 
 class Preference(OfflineMethod):
@@ -35,7 +35,7 @@ class Preference(OfflineMethod):
         decoded = self.encoder.decode(row.example)
         random = random_stream(self.config.seed, "corruption", epoch, row.index)
         corrupted = corrupt(decoded, self.config.corruption.model_dump(), random)
-        corrupted |= media.decode(row.example.corrupted, self.encoder.sampling_rate)
+        corrupted |= decoding.decode(row.example.corrupted, self.encoder.sampling_rate)
         return [self.encoder.fork(row, decoded), self.encoder.fork(row, corrupted).with_answers(row.answer_ids[:1])]
 
     def fix(self, items: list[Item]) -> None:

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from forktune.engine.methods.offline import Item, OfflineMethod, Totals
 from forktune.engine.training.metrics import Means
-from forktune.models.scoring import Scores
+from forktune.models.scoring.scorer import Scores
 
 
 class Sft(OfflineMethod):

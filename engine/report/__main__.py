@@ -2,8 +2,8 @@
 
 import sys
 
-from forktune.engine import command
-from forktune.engine.training.run_folder import RunFolder
+from forktune.engine.commands import arguments as command
+from forktune.engine.runs.folder import RunFolder
 
 
 def main(arguments: command.Arguments = None) -> None:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from forktune.engine.config import yaml_text
-from forktune.engine.training.run_folder import RunFolder
+from forktune.engine.runs.folder import RunFolder
 
 _REWARD_USE = """
 from safetensors.torch import load_file

@@ -9,7 +9,7 @@ import jinja2
 from forktune.data.storage import atomic
 from forktune.engine.report import charts
 from forktune.engine.report.samples import embedded, side_by_side
-from forktune.engine.training.run_folder import RunFolder
+from forktune.engine.runs.folder import RunFolder
 
 _PAIR_CURVES = ("loss", "rewards/accuracies", "rewards/margins", "logps/chosen", "logps/rejected")
 _MEDIA_CURVES = ("rewards/corrupted_margins", "loss/media", "loss/anchor", "media_reliance")

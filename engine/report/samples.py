@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import soundfile
 
-from forktune.data import media
 from forktune.data.errors import BadRow
-from forktune.engine.training.run_folder import RunFolder
+from forktune.data.media import decoding
+from forktune.engine.runs.folder import RunFolder
 
 _THUMBNAIL_PIXELS, _CLIP_RATE = 256, 16_000
 
@@ -54,11 +54,11 @@ def embedded(path: str, kind: str) -> str | None:
     buffer = io.BytesIO()
     try:
         if kind == "image":
-            image = media.load_image(path)
+            image = decoding.load_image(path)
             image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
             image.save(buffer, "JPEG", quality=90)
         else:
-            soundfile.write(buffer, media.load_audio(path, _CLIP_RATE), _CLIP_RATE, format="WAV")
+            soundfile.write(buffer, decoding.load_audio(path, _CLIP_RATE), _CLIP_RATE, format="WAV")
     except BadRow:
         return None
     return data_url(buffer.getvalue(), "image/jpeg" if kind == "image" else "audio/wav")

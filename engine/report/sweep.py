@@ -12,7 +12,7 @@ from forktune.data.storage import atomic
 from forktune.engine.report import charts
 from forktune.engine.report.page import curve, render
 from forktune.engine.report.samples import data_url
-from forktune.engine.training.run_folder import RunFolder
+from forktune.engine.runs.folder import RunFolder
 
 _CURVES = ("loss", "rewards/accuracies", "rewards/margins", "reward/mean", "kl/mean")
 _HELD_OUT = ("eval/loss", "eval/rewards/accuracies", "eval/media_reliance", "eval/reward/mean", "eval/kl/mean")

@@ -8,7 +8,7 @@ from forktune.data.encoding import Encoder
 from forktune.data.errors import BadRow, InputError, SkipRow
 from forktune.data.example import Row, text_of
 from forktune.data.fork import Fork
-from forktune.engine.training.session import Session
+from forktune.engine.training.model_set import Session
 
 
 class Responses(NamedTuple):

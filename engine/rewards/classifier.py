@@ -11,17 +11,17 @@ from forktune.data.example import text_of
 from forktune.data.storage import digest
 from forktune.engine.config import schema
 from forktune.engine.rewards.base import Responses, Reward, encode_for
-from forktune.engine.training.session import Session
-from forktune.models import checkpoints
-from forktune.models.checkpoints import Checkpoint
-from forktune.models.loading import load_whole
-from forktune.models.policy import reward_head_file
+from forktune.engine.training.model_set import Session
+from forktune.models.io import locate
+from forktune.models.io.loading import load_whole
+from forktune.models.io.locate import Checkpoint
+from forktune.models.loaded_model import reward_head_file
 
 _TEXTS_A_PASS = 16
 
 
 def build(settings: schema.ClassifierReward, session: Session) -> Reward:
-    checkpoint = checkpoints.find(settings.name, trust_remote_code=session.config.model.trust_remote_code)
+    checkpoint = locate.find(settings.name, trust_remote_code=session.config.model.trust_remote_code)
     if reward_head_file(checkpoint):
         return RewardRun(settings, session)
     return SequenceClassifier(settings, session, checkpoint)

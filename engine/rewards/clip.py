@@ -8,18 +8,18 @@ import transformers
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from forktune.data import media
-from forktune.data.columns import lookup, normalise
 from forktune.data.errors import BadRow, InputError, nearest
 from forktune.data.example import Row
-from forktune.data.sources import class_folders
+from forktune.data.formats.columns import lookup, normalise
+from forktune.data.media import decoding
+from forktune.data.sources.opening import class_folders
 from forktune.data.storage import digest, file_digest
 from forktune.engine.config import schema
 from forktune.engine.rewards.base import Responses, Reward
+from forktune.engine.training.model_set import Session
 from forktune.engine.training.score_cache import ScoreCache
-from forktune.engine.training.session import Session
-from forktune.models import checkpoints
-from forktune.models.loading import load_whole
+from forktune.models.io import locate
+from forktune.models.io.loading import load_whole
 
 _IMAGES_A_PASS = 16
 
@@ -31,11 +31,11 @@ class Clip(Reward):
         self.settings, self.session = settings, session
         self.classes = {}
         for name, folder in class_folders(settings.images).items() if settings.images else ():
-            files = [path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() in media.ENDINGS["image"]]
+            files = [path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() in decoding.ENDINGS["image"]]
             if not files:
                 raise InputError(f"{folder} has no pictures. Add some, or remove the folder.")
             self.classes[normalise(name)] = tuple(files[: settings.images_per_class])
-        checkpoint = checkpoints.find(settings.name, trust_remote_code=session.config.model.trust_remote_code)
+        checkpoint = locate.find(settings.name, trust_remote_code=session.config.model.trust_remote_code)
         device = session.cluster.device
         dtype = torch.float16 if device.type == "cuda" else torch.float32
         self.model = load_whole(transformers.AutoModel, checkpoint, "a contrastive model", dtype=dtype).to(device)
@@ -92,7 +92,7 @@ class Clip(Reward):
 
     def _embed(self, files: Sequence[Path]) -> Tensor:
         try:
-            inputs = self.processor.image_processor([media.load_image(file) for file in files], return_tensors="pt")
+            inputs = self.processor.image_processor([decoding.load_image(file) for file in files], return_tensors="pt")
         except BadRow as problem:
             raise InputError(f"The clip reward's {problem}") from None
         features = self.model.get_image_features(**inputs.to(self.model.device, self.model.dtype)).pooler_output

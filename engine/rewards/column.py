@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from forktune.data.columns import lookup
+from forktune.data.formats.columns import lookup
 from forktune.engine.config import schema
 from forktune.engine.rewards.base import Responses, Reward
-from forktune.engine.training.session import Session
+from forktune.engine.training.model_set import Session
 
 
 class Column(Reward):

@@ -9,14 +9,13 @@ from torch import Tensor
 
 from forktune.data.errors import InputError
 from forktune.data.example import Row
-from forktune.data.layouts import as_number
+from forktune.data.formats.conversations import as_number
 from forktune.data.storage import digest
-from forktune.engine import plugins
-from forktune.engine.config import schema
+from forktune.engine.config import plugins, schema
 from forktune.engine.rewards import classifier, clip, column, implicit, length, match, python
 from forktune.engine.rewards.base import Responses, Reward
+from forktune.engine.training.model_set import Session
 from forktune.engine.training.score_cache import ScoreCache
-from forktune.engine.training.session import Session
 
 _BUILDERS: dict[str, Callable[[Any, Session], Reward]] = {
     "python": python.build,

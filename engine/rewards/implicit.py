@@ -6,16 +6,16 @@ from forktune.data.errors import InputError
 from forktune.data.storage import digest
 from forktune.engine.config import schema
 from forktune.engine.rewards.base import Responses, Reward, encode_for
-from forktune.engine.training import provenance
-from forktune.engine.training.session import Session
-from forktune.models import checkpoints
-from forktune.models.policy import reward_head_file
+from forktune.engine.runs import provenance
+from forktune.engine.training.model_set import Session
+from forktune.models.io import locate
+from forktune.models.loaded_model import reward_head_file
 
 
 class Implicit(Reward):
     def __init__(self, settings: schema.ImplicitReward, session: Session) -> None:
         self.settings, self.session = settings, session
-        checkpoint = checkpoints.find(settings.name, trust_remote_code=session.config.model.trust_remote_code)
+        checkpoint = locate.find(settings.name, trust_remote_code=session.config.model.trust_remote_code)
         if reward_head_file(checkpoint):
             raise InputError(f"{settings.name} is a reward model, not a DPO-tuned one. Use type: classifier.")
         reference = settings.reference or provenance.read(checkpoint.folder).get("reference")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from forktune.engine.config import schema
 from forktune.engine.rewards.base import Responses, Reward
-from forktune.engine.training.session import Session
+from forktune.engine.training.model_set import Session
 
 
 class Length(Reward):

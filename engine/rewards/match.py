@@ -5,10 +5,10 @@ import unicodedata
 from collections.abc import Sequence
 from decimal import Decimal
 
-from forktune.data.columns import lookup
+from forktune.data.formats.columns import lookup
 from forktune.engine.config import schema
 from forktune.engine.rewards.base import Responses, Reward
-from forktune.engine.training.session import Session
+from forktune.engine.training.model_set import Session
 
 _NUMBER = r"(?:(?<!\w)-)?(?:\d+(?:[.,/]\d+)*|(?<![\w.])\.\d+)"  # whole, with its sign
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # in Chinese and Japanese, each character counts as a word

@@ -8,10 +8,9 @@ from typing import Any
 from forktune.data.encoding import Encoder
 from forktune.data.errors import InputError
 from forktune.data.storage import digest, file_digest
-from forktune.engine import plugins
-from forktune.engine.config import schema
+from forktune.engine.config import plugins, schema
 from forktune.engine.rewards.base import Responses, Reward
-from forktune.engine.training.session import Session
+from forktune.engine.training.model_set import Session
 
 _ARGUMENTS = ("prompts", "responses", "rows")
 

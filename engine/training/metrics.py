@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from forktune.engine.training.cluster import Cluster
+from forktune.engine.training.distributed import Cluster
 
 
 class Means:

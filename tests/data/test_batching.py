@@ -6,7 +6,7 @@ import pytest
 
 from forktune.data.batching import balanced_share, micro_batches, step_rows
 from forktune.data.fork import Fork
-from forktune.models import layouts
+from forktune.models.scoring import layouts
 
 SEEDS = pytest.mark.parametrize("seed", range(25))
 

@@ -7,9 +7,10 @@ import pytest
 import soundfile
 from PIL import Image
 
-from forktune.data import limits, media
-from forktune.data.corruption import corrupt
+from forktune.data import limits
 from forktune.data.errors import BadRow, InputError
+from forktune.data.media import decoding
+from forktune.data.media.corruption import corrupt
 from tests.support import clip, encoder_for, picture, prepared, write_jsonl, write_text
 
 PAIR = {"prompt": "What?", "chosen": "a", "rejected": "b"}
@@ -26,13 +27,13 @@ PAIR = {"prompt": "What?", "chosen": "a", "rejected": "b"}
 )
 def test_pictures_become_rgb_on_white(image, colour):
     image.save("a.png")
-    assert media.load_image("a.png").getpixel((0, 0)) == colour
+    assert decoding.load_image("a.png").getpixel((0, 0)) == colour
 
 
 def test_a_rotated_photo_is_turned_upright():
     (exif := Image.Exif())[0x0112] = 6
     Image.new("RGB", (40, 20)).save("a.jpg", exif=exif)
-    assert media.load_image("a.jpg").size == (20, 40)
+    assert decoding.load_image("a.jpg").size == (20, 40)
 
 
 @pytest.mark.parametrize("ending", ["wav", "flac", "mp3", "ogg"])
@@ -40,7 +41,7 @@ def test_a_rotated_photo_is_turned_upright():
 def test_a_second_of_sound_is_16000_samples_at_its_own_pitch(ending, rate, channels):
     tone = 0.5 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
     soundfile.write(f"a.{ending}", np.tile(tone[:, None], channels), rate)
-    samples = media.load_audio(f"a.{ending}", 16_000)
+    samples = decoding.load_audio(f"a.{ending}", 16_000)
     assert samples.shape == (16_000,) and np.abs(np.fft.rfft(samples)).argmax() == 440
 
 
@@ -78,10 +79,10 @@ def test_unusable_media_stop_the_run_with_their_line(tiny, value, message):
 def test_limits_on_pixels_and_seconds():
     Image.new("1", (9000, 9000)).save("a.png")
     with pytest.raises(BadRow, match="more than 80,000,000 pixels"):
-        media.load_image("a.png")
+        decoding.load_image("a.png")
     soundfile.write("a.wav", np.zeros(10 * limits.AUDIO_SECONDS + 1), 10)
     with pytest.raises(BadRow, match="longer than the limit"):
-        media.load_audio("a.wav", 16_000)
+        decoding.load_audio("a.wav", 16_000)
 
 
 def corrupted(kind, value, method, seed=0):

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from forktune.engine import load_config, run
-from forktune.engine.training.updates import Updater
+from forktune.engine.training.updater import Updater
 from forktune.models.placement import local
 
 apply = Updater.apply

@@ -10,7 +10,7 @@ import transformers
 
 from forktune import losses
 from forktune.data.errors import InputError
-from forktune.engine.methods.rollout import Collector
+from forktune.engine.rollouts.collector import Collector
 from tests import support
 from tests.support import GRPO, LORA, PPO, SGD, close, counted, forks_of, pairs, plain_model
 
@@ -126,7 +126,7 @@ def test_early_stopping_and_the_ratio_guard(train, monkeypatch, capsys):
     settings = [*PPO, "ppo={epochs: 4, minibatch_size: 4}", "train.steps=1"]
     assert train("llama", *settings).metrics[0]["ppo/updates"] == 4
     assert train("llama", *settings, "ppo.stop_kl=1e-4").metrics[0]["ppo/updates"] == 1
-    monkeypatch.setattr("forktune.engine.methods.online._RATIO_GUARD", 1.001)
+    monkeypatch.setattr("forktune.engine.methods.policy_gradient._RATIO_GUARD", 1.001)
     assert train("llama", *settings).metrics[0]["ppo/updates"] == 1 and "skipped a minibatch" in capsys.readouterr().err
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from forktune.data.demos import shape_classes
+from forktune.data.sources.demos import shape_classes
 from forktune.engine import assemble, load_config, run
 from forktune.engine.config import recipes
 from tests import support

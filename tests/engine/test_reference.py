@@ -7,8 +7,8 @@ import pytest
 import transformers
 from transformers.models.qwen2_audio.modeling_qwen2_audio import Qwen2AudioEncoder
 
-from forktune.engine.training.frozen import Frozen
-from forktune.models.policy import Policy
+from forktune.engine.training.frozen_model import Frozen
+from forktune.models.loaded_model import Policy
 from tests import support
 from tests.support import LORA, PPO, close, counted, forks_of, pairs, summed_logps
 

@@ -13,13 +13,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from forktune.engine import InputError, command, load_config, run
+from forktune.engine import InputError, load_config, run
 from forktune.engine import train as train_command
+from forktune.engine.commands import arguments as command
 from forktune.engine.errors import RunFailure, Stopped
-from forktune.engine.training import checkpoints
-from forktune.engine.training.run_folder import RunFolder
-from forktune.engine.training.updates import Updater
-from forktune.models.scoring import Scorer
+from forktune.engine.runs import checkpoints
+from forktune.engine.runs.folder import RunFolder
+from forktune.engine.training.updater import Updater
+from forktune.models.scoring.scorer import Scorer
 from tests import support
 from tests.support import GRPO, LORA, MODPO, PPO, SGD, Run, close, pairs
 

@@ -4,18 +4,16 @@ from pathlib import Path
 import pytest
 
 from forktune.engine.cli import main as forktune
-from forktune.engine.objectives import mark_non_dominated
-from forktune.engine.training.frozen import Frozen
-from forktune.engine.training.updates import Updater
-from forktune.models.policy import Policy
+from forktune.engine.commands.pareto import mark_non_dominated
+from forktune.engine.training.frozen_model import Frozen
+from forktune.engine.training.updater import Updater
+from forktune.models.loaded_model import Policy
 from tests import support
 from tests.support import LORA, close, counted, forks_of, summed_logps
 
 
 def test_a_second_point_makes_no_reference_or_margin_pass(train, configure, monkeypatch):
-    monkeypatch.setattr(
-        "forktune.engine.objectives.judge", lambda *given: {"preference": 0}
-    )
+    monkeypatch.setattr("forktune.engine.commands.pareto.judge", lambda *given: {"preference": 0})
     reward = f"rewards=[{{type: implicit, name: {train('llama', LORA, rows=support.pairs(count=1)).final}}}]"
     sweep = ["sweep", configure(), LORA, "method=modpo", reward, "data.eval=0.25", "--over", "loss.weights", "[1,1]"]
     with counted(Policy, "at_start") as frozen_passes, counted(Updater, "apply") as updates:

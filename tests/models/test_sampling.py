@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from forktune.models.sampling import CachedSampler, stop_ids
+from forktune.models.sampling.decoding import CachedSampler, stop_ids
 from tests import support
 from tests.models.test_scoring import forks_for, policy_for
 from tests.tiny import MEDIA_FAMILIES

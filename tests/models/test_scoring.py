@@ -9,9 +9,10 @@ from PIL import Image
 
 from forktune.data.errors import InputError
 from forktune.data.fork import Fork
-from forktune.models import attention, checkpoints, linear
-from forktune.models.policy import Hardware, Policy, Trainable
-from forktune.models.startup import choose_layout
+from forktune.models.io import locate
+from forktune.models.loaded_model import Hardware, Policy, Trainable
+from forktune.models.patches import fused_linear, packed_attention
+from forktune.models.scoring.self_check import choose_layout
 from tests import support
 from tests.support import close, plain_logps, plain_model
 from tests.tiny import MEDIA_FAMILIES
@@ -21,7 +22,7 @@ FAMILIES = ("llama", "gpt2", "mistral", "gemma2", "mixtral", "qwen2_vl", *MEDIA_
 
 
 def policy_for(folder, fork, layout, trainable=EVERYTHING, dtype=torch.float32, recompute=False):
-    policy = Policy(checkpoints.find(folder), trainable, Hardware(torch.device("cpu"), dtype))
+    policy = Policy(locate.find(folder), trainable, Hardware(torch.device("cpu"), dtype))
     policy.ready(recompute)
     choose_layout(policy.scorer, fork, layout, dtype != torch.float32, bool)
     return policy
@@ -76,8 +77,8 @@ def test_all_weights_match_plain_passes(tiny, family, layout):
 )
 @pytest.mark.parametrize("family", FAMILIES)
 def test_lora_with_a_cached_tower_matches_peft(tiny, family, layout, recompute, onednn, tmp_path, monkeypatch):
-    monkeypatch.setattr(linear, "USE_ONEDNN", onednn and torch.backends.mkldnn.is_available())
-    monkeypatch.setattr("forktune.models.head._CHUNK_LOGITS", {"cpu": 3000})
+    monkeypatch.setattr(fused_linear, "USE_ONEDNN", onednn and torch.backends.mkldnn.is_available())
+    monkeypatch.setattr("forktune.models.scoring.head._CHUNK_LOGITS", {"cpu": 3000})
     forks, lora = forks_for(tiny, family), {"r": 4, "alpha": 12, "dropout": 0.0, "target_modules": "all-linear"}
     policy = policy_for(tiny(family), forks[0], layout, Trainable(lora), recompute=recompute)
     for module in policy.adapters.trained_modules("lora_B"):
@@ -113,7 +114,7 @@ def test_a_family_that_cannot_share_falls_back_and_says_so(tiny, family, capsys)
 
 
 def test_the_start_up_comparison_catches_a_leak_and_an_unknown_logit_transform(tiny, monkeypatch, capsys):
-    monkeypatch.setattr(attention, "install", lambda model: None)
+    monkeypatch.setattr(packed_attention, "install", lambda model: None)
     monkeypatch.setattr("forktune.models.families.finish_logits", lambda config, logits: logits)
     forks = forks_for(tiny, "gemma2")
     scorer = policy_for(tiny("gemma2"), forks[0], "auto").scorer

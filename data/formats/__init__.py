@@ -1,0 +1,1 @@
+"""From the many column formats of data sets to one `Example`."""

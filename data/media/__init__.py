@@ -1,0 +1,1 @@
+"""Pictures and audio clips: finding, decoding and corrupting them."""

@@ -1,0 +1,1 @@
+"""Where raw rows come from: files, folders, the Hub, memory and the demos."""

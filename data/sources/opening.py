@@ -1,0 +1,125 @@
+"""Where rows come from: files, folders, the Hub, a Dataset in memory, the demos, or templates × class names."""
+
+import importlib
+import logging
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from forktune.data.errors import InputError
+from forktune.data.sources import demos
+from forktune.data.sources.files import TEXT_FORMATS, format_of, read_text_file
+from forktune.data.storage import digest, file_digest
+
+log = logging.getLogger("forktune")
+
+_FORMATS = (*TEXT_FORMATS, ".parquet")
+_SPLIT_NAMES = ("train", "test", "validation", "valid", "val", "dev", "eval")
+
+
+class RawRow(NamedTuple):
+    place: str
+    fields: Any  # a dict in a well-formed row, or a BadRow where the reader could not parse one
+    folder: Path  # what its media paths are relative to
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    digest: str
+    read: Callable[[Collection[str]], Iterator[RawRow]]  # takes the column names that mark a CSV header
+
+
+def open_source(path: str, name: str | None = None, split: str | None = None) -> Source:
+    """Open a file, a folder, a Hub data set or `demo:<name>`."""
+    local = Path(path).expanduser()
+    if path.startswith("demo:"):
+        return from_rows(demos.generate(path.removeprefix("demo:")), path)
+    if not local.exists():
+        if format_of(local) in _FORMATS or path.count("/") > 1 or path.startswith((".", "/", "~")):
+            raise InputError(f"{path} was not found in {Path.cwd()}. Paths in a config are relative to that folder.")
+        return _from_dataset(_tables().from_hub(path, name, split), path, Path())
+    if name is not None or (split is not None and local.is_file()):
+        raise InputError(f"{path} is local and has no {'subsets' if name else 'splits'}. Give the path alone.")
+    if (local / "state.json").exists() or (local / "dataset_dict.json").exists():
+        return _from_dataset(_tables().from_disk(local, split), path, local)
+    files = _shards(local, split) if local.is_dir() else [local]
+    for file in files:
+        if format_of(file) not in _FORMATS:
+            raise InputError(f"{file}: this kind of file is not read. Save it as one of {', '.join(_FORMATS)}.")
+    content = digest([(str(file), str(file.resolve()), file_digest(file)) for file in files])
+    return Source(path, content, lambda known: (row for file in files for row in _file_rows(file, known)))
+
+
+def from_rows(rows: Any, name: str) -> Source:
+    """Open a `datasets.Dataset` or a list of dicts."""
+    if not isinstance(rows, Sequence) or isinstance(rows, str):
+        return _from_dataset(rows, name, Path())
+    content = digest(_tables().content_hash(rows), name, str(Path.cwd()))
+    return Source(name, content, lambda _: _numbered(rows, name, Path()))
+
+
+def from_templates(templates: list[str], classes: list[str] | str) -> Source:
+    """Fill each template's {class} with each class. `classes` may be a folder that has one subfolder per class."""
+    if isinstance(classes, str):
+        classes = list(class_folders(classes))
+    rows = [
+        {"prompt": template.replace("{class}", name.replace("_", " ")), "class": name}
+        for template in templates
+        for name in classes
+    ]
+    return from_rows(rows, "templates")
+
+
+def class_folders(root: str) -> dict[str, Path]:
+    """Return the subfolders of `root` by name. `demo:shapes` stands for a generated folder of pictures."""
+    folder = demos.shape_classes() if root == "demo:shapes" else Path(root).expanduser()
+    found = {path.name: path for path in sorted(folder.glob("[!.]*")) if path.is_dir()}
+    if not found:
+        raise InputError(f"{root} has no class folders. Give a folder with one subfolder of pictures per class.")
+    return found
+
+
+def _numbered(rows: Any, name: str, folder: Path) -> Iterator[RawRow]:
+    return (RawRow(f"{name}, row {number}", row, folder) for number, row in enumerate(rows, 1))
+
+
+def _file_rows(file: Path, known_columns: Collection[str]) -> Iterator[RawRow]:
+    if format_of(file) != ".parquet":
+        return (RawRow(f"{file}, line {n}", row, file.parent) for n, row in read_text_file(file, known_columns))
+    return _from_dataset(_tables().from_parquet(file), str(file), file.parent).read(known_columns)
+
+
+def _from_dataset(dataset: Any, name: str, folder: Path) -> Source:
+    dataset = _tables().undecoded(dataset, name)
+    content = digest(dataset._fingerprint, name, str(folder.resolve()))
+    return Source(name, content, lambda _: _numbered(dataset, name, folder))
+
+
+def _tables() -> Any:
+    """`datasets` takes a second and 100 MB to import, which a text file can do without."""
+    return importlib.import_module("forktune.data.sources.tables")
+
+
+def _shards(folder: Path, split: str | None) -> list[Path]:
+    """Return a folder's data files in name order, refusing to mix splits."""
+    visible = [path for path in sorted(folder.rglob("*")) if "/." not in f"/{path.relative_to(folder).as_posix()}"]
+    runs = {path.parent for path in visible if path.name == "run.json"}  # an output_dir may lie inside
+    files = [path for path in visible if path.is_file() and format_of(path) in _FORMATS and not runs & {*path.parents}]
+
+    def is_in(name: str, file: Path) -> bool:
+        words = file.relative_to(folder).as_posix().lower().translate(str.maketrans("/-.", "___"))
+        return f"_{name.lower().replace('-', '_')}_" in f"_{words}"
+
+    if split is not None:
+        files = [file for file in files if is_in(split, file)]
+    elif len(splits := [name for name in _SPLIT_NAMES if any(is_in(name, file) for file in files)]) > 1:
+        raise InputError(f"{folder} holds the splits {', '.join(splits)}. Pick one: {{path: {folder}, split: train}}.")
+    if not files:
+        which = f" for the split {split}" if split else ""
+        raise InputError(f"{folder} has no data file{which}. These endings are read: {', '.join(_FORMATS)}.")
+    if len(formats := sorted({format_of(file) for file in files})) > 1:
+        raise InputError(f"{folder} mixes {' and '.join(formats)} files. Name one file, or keep the shards apart.")
+    log.info(f"{folder}: reading {len(files)} file(s), from {files[0].name} to {files[-1].name}.")
+    return files

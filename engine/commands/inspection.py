@@ -1,0 +1,119 @@
+"""What `engine.check` shows of a run's data and memory."""
+
+import itertools
+import math
+
+import numpy as np
+import torch
+from rich.text import Text
+
+from forktune.data.encoding import Encoder
+from forktune.data.example import Row
+from forktune.data.prepared import Rows
+from forktune.engine.config import Config, plugins
+from forktune.engine.console import print_table, printable, terminal
+from forktune.engine.methods.loss_binding import BoundLoss
+from forktune.engine.training import memory
+from forktune.engine.training.inputs import Inputs, load_inputs
+from forktune.models.io import locate
+from forktune.models.io.loading import skeleton
+
+_PERCENTILES = (50, 90, 99, 100)
+_SHOWN_SKIPS = 5
+
+
+def inspect_run(config: Config, devices: int | None) -> None:
+    _check_functions_and_models(config)
+    inputs = load_inputs(config)
+    for rows in inputs.sources:
+        _show_source(rows)
+    lengths = _show_lengths(config, inputs.train)
+    if inputs.held_out is not None:
+        both = inputs.held_out_but_trained
+        warning = " WARNING: the held-out figures will flatter the model." * bool(both)
+        _say(f"{both} of the {len(inputs.held_out)} held-out rows have a prompt that is also trained on.{warning}")
+    _show_example(config, inputs.train.representative(), inputs.encoder)
+    _show_memory(config, inputs, int(lengths.max()), devices)
+
+
+def _say(*lines: str) -> None:
+    print(printable("\n".join(lines)))
+
+
+def _check_functions_and_models(config: Config) -> None:
+    if config.loss.name is not None:
+        BoundLoss(config)
+    for reward in config.rewards:
+        if reward.type == "python":
+            plugins.load_function(reward.function)
+    for name in filter(None, [config.model.reference, *(getattr(reward, "name", None) for reward in config.rewards)]):
+        locate.find(name, trust_remote_code=config.model.trust_remote_code).config()
+
+
+def _show_source(rows: Rows) -> None:
+    report = rows.report
+    columns = ", ".join(name if name == role else f"{name} (as {role})" for name, role in report.columns.items())
+    _say(*report.lines(), f"  layout: {'; '.join(report.layouts)}", f"  columns used: {columns}")
+    for skip in itertools.islice(rows.skipped(), _SHOWN_SKIPS):
+        _say(f"  skipped {skip['place']}: {skip['detail']}")
+
+
+def _show_lengths(config: Config, rows: Rows) -> np.ndarray:
+    """Return the tokens of each row's fork."""
+    prompt, first, second = (rows.index[name] for name in ("prompt", "first", "second"))
+    if config.samples_responses:
+        parts, first = {"prompt": prompt}, np.full(len(rows), config.rollout.max_new_tokens)
+    elif config.method == "sft":
+        parts = {"prompt": prompt, "completion": first}
+    else:
+        parts = {"prompt": prompt, "chosen": first, "rejected": second}
+    parts["prompt + longest answer"] = whole = prompt + np.maximum(first, second)
+    table = [[name, *np.percentile(part, _PERCENTILES, method="higher")] for name, part in parts.items()]
+    print_table(("tokens", "median", "90%", "99%", "longest"), table)
+    suggestion = min(64 * math.ceil(np.percentile(whole, 99, method="higher") / 64), int(whole.max()))
+    _say(f"Suggested data.max_length: {suggestion}, which holds {np.mean(whole <= suggestion):.1%} of the used rows.")
+    if "rejected" in parts:
+        longer, shorter = np.mean(first > second), np.mean(first < second)
+        _say(f"The chosen answer is the longer in {longer:.0%} of pairs, the shorter in {shorter:.0%}.")
+    return prompt + first + second
+
+
+def _show_example(config: Config, row: Row, encoder: Encoder) -> None:
+    def written(ids: list[int]) -> str:
+        """Decode, with a long run of one token, as media placeholders make, shortened to a count."""
+        pieces, plain = [], []
+        for token, run in itertools.groupby(ids):
+            count = len(list(run))
+            plain += [token] * (1 if count > 3 else count)
+            if count > 3:
+                pieces.append(f"{encoder.text(plain, special=True)}×{count}")
+                plain = []
+        return printable("".join(pieces) + encoder.text(plain, special=True))
+
+    _say("", f"{row.place}, with its scored tokens in ⟦ ⟧:", written(row.prompt_ids))
+    names = ("completion",) if config.method == "sft" else ("chosen", "rejected")
+    for name, ids in zip(names, row.answer_ids, strict=False):
+        scored = Text(f"⟦{written(ids)}⟧", style="reverse")
+        terminal().print(Text.assemble(f"{name}, {len(ids)} tokens: ", scored), soft_wrap=True)
+    if config.samples_responses:
+        _say(f"⟦up to {config.rollout.max_new_tokens} sampled tokens⟧")
+
+
+def _show_memory(config: Config, inputs: Inputs, longest_fork: int, devices: int | None) -> None:
+    on_gpu = devices is not None or torch.cuda.is_available()
+    half = config.model.computes_in_bfloat16(on_gpu)
+    needs = memory.estimate(config, skeleton(inputs.checkpoint), devices or 1, 2 if half else 4)
+    budget = config.train.micro_batch_tokens
+    tokens = max(longest_fork, memory.least_automatic_tokens(on_gpu) if budget == "auto" else int(budget))
+    parts = {
+        "weights": needs.weights,
+        "gradients and optimizer": needs.training,
+        "reference": needs.reference,
+        f"activations for {tokens} tokens": needs.per_token * tokens,
+        "working space": memory.WORKING_BYTES,
+    }
+    where = f"each of {devices or 1} GPU(s)" if on_gpu else "the CPU"
+    parts["total, without reward models"] = sum(parts.values())
+    print_table(
+        (f"estimated memory on {where}", "GiB"), [(name, f"{size / 2**30:.1f}") for name, size in parts.items()]
+    )

@@ -1,0 +1,1 @@
+"""Sampling responses, and the records that follow each of them to the loss."""

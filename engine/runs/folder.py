@@ -1,0 +1,197 @@
+"""A run's folder: who may write to it, whether it holds this same run, and its logs."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from forktune.data.errors import InputError
+from forktune.data.storage import atomic, remove
+from forktune.engine.config import Config, dump_config, load_config, yaml_text
+from forktune.engine.runs import provenance
+
+FORMAT = 1
+_OURS = (
+    "config.yaml",
+    "metrics.jsonl",
+    "summary.json",
+    "samples.jsonl",
+    "skipped.jsonl",
+    "report.html",
+    "checkpoints",
+    "final",
+)
+_LOGS = ("metrics.jsonl", "samples.jsonl")
+# Keys that may differ on resuming. The model and the data may move, because they are compared by content.
+_FREE_KEYS = (
+    "output_dir", "model.name", "data.train", "data.eval", "data.media_root", "data.on_bad_row",
+    "train.steps", "train.epochs", "train.micro_batch_tokens", "train.gradient_checkpointing", "train.layout",
+    "train.shard", "train.save_every", "train.keep_checkpoints", "train.eval_every", "train.eval_samples",
+    "train.encoder_cache_gb", "train.log_with",
+)  # fmt: skip
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.checkpoints, self.final = self.path / "checkpoints", self.path / "final"
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the folder against other runs. The system lets go of the lock if this process is killed."""
+        if self.path.is_file():
+            raise InputError(f"output_dir {self.path} is a file. Name a folder.")
+        is_new = not self.path.exists()
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(f"Another run is using {self.path}. Wait for it, or choose another output_dir.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+            if is_new and {path.name for path in self.path.iterdir()} <= {".lock"}:  # it never started
+                remove(self.path)
+
+    @property
+    def has_progress(self) -> bool:
+        """Before its first step a run has nothing to lose, so a mended config may take its place."""
+        metrics = self.path / "metrics.jsonl"
+        return (metrics.exists() and metrics.stat().st_size > 0) or self.checkpoints.exists() or self.final.exists()
+
+    def check_config(self, config: Config) -> None:
+        if not (self.path / "run.json").exists():
+            if any((self.path / name).exists() for name in ("config.json", "adapter_config.json")):
+                raise InputError(f"output_dir {self.path} is a model's folder. Choose one of its own for the run.")
+            for name in (name for name in _OURS if (self.path / name).exists()):
+                raise InputError(
+                    f"{self.path} is not a run, and its {name} would be overwritten. Choose another output_dir."
+                )
+        elif self.has_progress:
+            before, now = (_flattened(dump_config(one)) for one in (self.config(), config))
+            changes = [
+                f"  {key} was {before.get(key)!r:.60}, and is now {now.get(key)!r:.60}"
+                for key in before | now
+                if before.get(key) != now.get(key) and not _is_under(key, _FREE_KEYS)
+            ]
+            if changes:
+                self._refuse("with another config:\n" + "\n".join(changes[:10]) + "\n")
+
+    def check_content(self, content: dict[str, str | None]) -> None:
+        """Compare digests of the starting model and the data with those that the run began with."""
+        for name in content if self.has_progress else ():
+            if self.read("run.json")["content"].get(name) != content[name]:
+                self._refuse(f"whose {name} had other content. ")
+
+    def _refuse(self, difference: str) -> None:
+        raise InputError(
+            f"{self.path} holds a run {difference}Undo the change to resume it, or choose a new output_dir."
+        )
+
+    def begin(self, config: Config, description: dict[str, Any], skipped: Iterable[Any], done: int) -> None:
+        """Write the run's description, and drop what was logged after the step that it goes on from."""
+        for leftover in (*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")):
+            remove(leftover)
+        self.describe(**description)
+        self._write_lines("config.yaml", [yaml_text.dump(dump_config(config))])
+        self._write_lines("skipped.jsonl", map(_line, skipped))
+        for name in _LOGS:
+            self._write_lines(name, (_line(record) for record in self.records(name) if done and record["step"] <= done))
+
+    @contextlib.contextmanager
+    def new_final(self) -> Iterator[Path]:
+        """Yield a folder that then replaces final/, keeping any files that the user put there."""
+        with atomic(self.final, durable=True) as draft:
+            if self.final.exists():
+                shutil.copytree(self.final, draft, ignore=shutil.ignore_patterns("model*.safetensors*", "adapter_*"))
+            draft.mkdir(exist_ok=True)
+            yield draft
+
+    def describe(self, **facts: Any) -> None:
+        """Add to run.json, which marks the folder as a run and has what a report needs before there is a summary."""
+        self.write("run.json", self.read("run.json") | {"format": FORMAT, **facts})
+
+    def config(self, overrides: Iterable[str] = ()) -> Config:
+        if not (self.path / "config.yaml").exists() or not (self.path / "run.json").exists():
+            raise InputError(f"{self.path} is not a run's folder. Give the output_dir of a run.")
+        if (version := self.read("run.json")["format"]) > FORMAT:
+            raise InputError(
+                f"{self.path} has format {version}, and this version reads up to {FORMAT}. Upgrade Forktune."
+            )
+        return load_config(self.path / "config.yaml", list(overrides))
+
+    def read(self, name: str) -> dict[str, Any]:
+        """Return a JSON file's content, which is empty if the file is not there."""
+        try:
+            return json.loads((self.path / name).read_text(encoding="utf-8"))
+        except FileNotFoundError:
+            return {}
+        except ValueError:
+            raise InputError(f"{self.path / name} is damaged. Restore it, or choose a new output_dir.") from None
+
+    def write(self, name: str, content: dict[str, Any]) -> None:
+        self._write_lines(name, [json.dumps(content, indent=2) + "\n"])
+
+    def records(self, name: str) -> Iterator[dict[str, Any]]:
+        """Yield a log's objects. A last line without its end is still being written, or its writer was killed."""
+        with contextlib.suppress(FileNotFoundError), (self.path / name).open("rb") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    yield from [json.loads(line)] if line.endswith(b"\n") else []
+                except ValueError:
+                    raise InputError(f"{self.path / name}, line {number}: not valid JSON. Mend or delete it.") from None
+
+    def append(self, name: str, records: Iterable[dict[str, Any]]) -> None:
+        with (self.path / name).open("a", encoding="utf-8") as file:
+            file.writelines(map(_line, records))
+
+    def flush_logs(self) -> None:
+        """Put the logs on disk, so that no checkpoint is ever ahead of them."""
+        for name in _LOGS:
+            with (self.path / name).open("ab") as file:
+                os.fsync(file.fileno())
+
+    def _write_lines(self, name: str, lines: Iterable[str]) -> None:
+        with atomic(self.path / name, durable=True) as draft, draft.open("w", encoding="utf-8") as file:
+            file.writelines(lines)
+
+
+def open_finished(path: str, overrides: Sequence[str] = (), allowed: Sequence[str] = ()) -> tuple[RunFolder, Config]:
+    """Return a finished run's folder and config. `overrides` may set the `allowed` keys, and those under them."""
+    folder = RunFolder(path)
+    if folder.path.name == "final" and (folder.path.parent / "run.json").exists():
+        folder = RunFolder(folder.path.parent)
+    named_reference = folder.config().model.reference is not None
+    if not folder.final.exists():
+        raise InputError(f"{folder.path} has not finished. Run its training command again, which resumes it.")
+    # These names work from any directory, unlike those in the config.
+    record = provenance.read(folder.final)
+    models = {"name": record["start"]} | ({"reference": record["reference"]} if named_reference else {})
+    config = folder.config([*(f"model.{key}={json.dumps(name)}" for key, name in models.items()), *overrides])
+    for key in (override.partition("=")[0] for override in overrides):
+        if not _is_under(key, allowed):
+            raise InputError(f"override: {key}: this command would ignore it. It reads {', '.join(allowed)}.")
+    return folder, config
+
+
+def _is_under(key: str, sections: Sequence[str]) -> bool:
+    return f"{key}.".startswith(tuple(f"{section}." for section in sections))
+
+
+def _line(record: dict[str, Any]) -> str:
+    return json.dumps(record, ensure_ascii=False) + "\n"
+
+
+def _flattened(tree: Any, key: str = "") -> dict[str, Any]:
+    if not isinstance(tree, dict) or not tree:
+        return {key: tree}
+    return {
+        name: leaf for k, value in tree.items() for name, leaf in _flattened(value, f"{key}.{k}".lstrip(".")).items()
+    }

@@ -1,0 +1,1 @@
+"""The sampler's interface, and the built-in decoding loop."""
