@@ -24,7 +24,9 @@ ROOT = Path(__file__).parents[1]
 LORA = "model.lora={r: 4}"
 SGD = ("train.optimizer=sgd", "train.max_grad_norm=null", "train.schedule=constant")
 PPO = ("method=ppo", "rewards=[{type: length}]", "rollout.max_new_tokens=6", "ppo={epochs: 2, minibatch_size: 2}")
-GRPO = ("method=grpo", "rewards=[{type: length}]", "rollout={max_new_tokens: 6, samples_per_prompt: 3}", "ppo.epochs=1")
+# A length reward would tie in nearly every group, and leave no gradient.
+VARIED_REWARD = f"rewards=[{{type: python, function: '{ROOT}/tests/rewards.py:checksum'}}]"
+GRPO = ("method=grpo", VARIED_REWARD, "rollout={max_new_tokens: 6, samples_per_prompt: 3}", "ppo.epochs=1")
 MODPO = ("method=modpo", "rewards=[{type: length}]", "loss.weights=[0.7, 0.3]")
 
 
@@ -108,6 +110,21 @@ def plain_pass(model, fork, answer, **options):
 def plain_logps(model, fork, answer):
     logits = plain_pass(model, fork, answer).logits[0, -len(answer) - 1 : -1]
     return logits.float().log_softmax(-1)[range(len(answer)), answer]
+
+
+@torch.no_grad()
+def plain_sample(model, fork, draws, temperature, stops):
+    """One token at a time, with no cache, no batch and no padding."""
+    answer = []
+    for draw in draws:
+        logits = plain_pass(model, fork, answer).logits[0, -1].double() / temperature
+        for kind in ("image", "video", "audio"):
+            if (token := getattr(model.config, f"{kind}_token_id", None)) is not None:
+                logits[token] = -torch.inf
+        answer.append(int((logits.softmax(-1).cumsum(-1) <= draw).sum()))
+        if answer[-1] in stops:
+            break
+    return answer
 
 
 @torch.no_grad()

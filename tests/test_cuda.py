@@ -46,7 +46,9 @@ def on_cuda(configure):
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_float32_ends_at_the_cpus_weights(on_cuda, train, case):
-    close(on_cuda(*case, *SGD, "model.dtype=float32").weights, train(*case, *SGD).weights)
+    on_cpu = train(*case, *SGD)
+    assert on_cpu.metrics[0]["grad_norm"] > 0
+    close(on_cuda(*case, *SGD, "model.dtype=float32").weights, on_cpu.weights)
 
 
 @pytest.mark.parametrize("quantize", ["null", "8bit", "4bit"])

@@ -16,12 +16,7 @@ def test_quantised_runs_start_at_ln_2_and_learn_in_every_method(train, bits):
     metrics = train(*settings, "train.epochs=3").metrics
     assert metrics[0]["loss"] == pytest.approx(0.693147, abs=1e-5) and metrics[-1]["loss"] < 0.4
     for method in (PPO, GRPO, MODPO, ["method=reward"], ["method=sft"]):
-        first = train(
-            *settings,
-            *method,
-            "train.steps=1",
-            rewards=[lambda responses: list(map(len, responses))] * (method is GRPO),
-        ).metrics[0]
+        first = train(*settings, *method, "train.steps=1").metrics[0]
         assert first["grad_norm"] > 0 and first.get("kl/mean", 0) == 0
     assert train("llava", *settings[1:], "method=mdpo").metrics[0]["loss"] == pytest.approx(3 * 0.693147, abs=1e-5)
 

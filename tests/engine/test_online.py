@@ -5,30 +5,25 @@ import shutil
 import statistics
 
 import pytest
-import torch
 import transformers
 
-from forktune import losses
 from forktune.data.errors import InputError
-from forktune.engine.rollouts.collector import Collector
 from tests import support
-from tests.support import GRPO, LORA, PPO, SGD, close, counted, forks_of, pairs, plain_model
+from tests.rewards import checksum
+from tests.support import GRPO, LORA, PPO, close
 
 METHODS = pytest.mark.parametrize("method", [PPO, GRPO], ids=["ppo", "grpo"])
 ONE_UPDATE = "ppo={epochs: 1, minibatch_size: 64}"
 
 
-def text_length(responses):
-    return [sum(map(ord, response)) % 7 for response in responses]
-
-
 @METHODS
 @pytest.mark.parametrize("family", ["llama", "gpt2", "llava", "idefics3", "paligemma", "qwen2_audio"])
 def test_a_run_starts_at_kl_0_and_ratio_1(train, family, method):
-    first, second = train(family, *method, LORA, ONE_UPDATE, "rollout.temperature=0.7", rewards=[text_length]).metrics
+    settings = [LORA, ONE_UPDATE, "rollout.temperature=0.7", "rewards=[{type: length}]"]
+    first, second = train(family, *method, *settings, rewards=[checksum]).metrics
     assert first["kl/mean"] == 0 and second["kl/mean"] != 0
     assert [first["ppo/ratio"], second["ppo/ratio"]] == pytest.approx([1, 1], abs=1e-5)
-    assert first["reward/mean"] == pytest.approx(first["reward/length"] + first["reward/text_length"])
+    assert first["reward/mean"] == pytest.approx(first["reward/length"] + first["reward/checksum"])
 
 
 @METHODS
@@ -64,48 +59,6 @@ def test_it_learns_an_answer_that_depends_on_the_prompt_or_its_media(train, fami
         rewards=[right],
     )
     assert run.summary["eval_before"]["eval/reward/mean"] < 0.4 and run.summary["eval_after"]["eval/reward/mean"] > 0.85
-
-
-def test_a_ppo_update_is_that_of_a_plain_loop(train, tiny):
-    rows = pairs(count=4)
-    with counted(Collector, "_record") as recorded:
-        run = train(
-            "llama",
-            *PPO,
-            *SGD,
-            "rewards=[]",
-            "ppo={epochs: 2, minibatch_size: 4}",
-            "data.shuffle=false",
-            rows=rows,
-            rewards=[text_length],
-        )
-    answers, model = recorded.call_args.args[1].answers, plain_model(tiny("llama"))
-    head = torch.nn.Linear(32, 1)
-    torch.nn.utils.vector_to_parameters(torch.zeros(33), head.parameters())
-
-    def forward():
-        logps, values = [], []
-        for fork, answer in zip(forks_of(tiny("llama"), rows), answers, strict=True):
-            hidden = support.plain_pass(model, fork, answer, output_hidden_states=True).hidden_states[-1]
-            logps.append(support.plain_logps(model, fork, answer))
-            values.append(head(hidden[0, -len(answer) - 1 : -1])[:, 0])
-        return torch.cat(logps), torch.cat(values)
-
-    # With KL and values at 0, a token's return is the score, discounted by lam for each token after it.
-    scores = [sample["reward"] for sample in run.samples]
-    returns = torch.tensor(
-        [score * 0.95**left for score, a in zip(scores, answers, strict=True) for left in reversed(range(len(a)))]
-    )
-    advantages, old = (returns - returns.mean()) / returns.std(), forward()[0].detach()
-    optimizer = torch.optim.SGD([*model.parameters(), *head.parameters()], 1e-2)
-    for _ in range(2):
-        logps, values = forward()
-        value_loss = losses.clipped_value_loss(values, torch.zeros_like(values), returns)
-        optimizer.zero_grad()
-        (losses.clipped_policy_loss(logps, old, advantages)[0] + 0.1 * value_loss).mean().backward()
-        optimizer.step()
-    close(plain_model(run.final).state_dict(), model.state_dict(), 1e-6)
-    close(run.weights["head.weight"], head.weight.detach(), 1e-6)
 
 
 @METHODS

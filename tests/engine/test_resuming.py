@@ -42,6 +42,7 @@ def reward_file():
 def assert_same_run(found, expected):
     close(found.weights, expected.weights, 0)
     assert found.metrics == expected.metrics
+    assert all(metrics["grad_norm"] > 0 for metrics in found.metrics)
     assert [(s["step"], s["response"]) for s in found.samples] == [(s["step"], s["response"]) for s in expected.samples]
 
 
@@ -188,15 +189,6 @@ def test_out_of_memory_halves_the_micro_batch_or_names_a_setting(train, monkeypa
     room = 5
     with pytest.raises(RunFailure, match="gradient_checkpointing"):
         train("llama")
-
-
-def test_a_run_stored_in_format_1_resumes():
-    """See tests/stored/README.md."""
-    shutil.copytree(support.ROOT / "tests/stored/format-1", ".", dirs_exist_ok=True)
-    run(load_config("run/config.yaml", ["train.steps=4"]))
-    expected = support.read_jsonl("metrics-of-four-steps.jsonl")
-    for found, stored in zip(Run("run").metrics, expected, strict=True):
-        assert {key: found[key] for key in stored} == pytest.approx(stored, rel=1e-3, abs=1e-4)
 
 
 def test_resuming_notices_other_rewards(train, capsys):

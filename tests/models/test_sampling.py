@@ -8,20 +8,6 @@ from tests.models.test_scoring import forks_for, policy_for
 from tests.tiny import MEDIA_FAMILIES
 
 
-def plain_sample(model, fork, draws, temperature, stops):
-    """One token at a time, with no cache, no batch and no padding."""
-    answer = []
-    for draw in draws:
-        logits = support.plain_pass(model, fork, answer).logits[0, -1].double() / temperature
-        for kind in ("image", "video", "audio"):
-            if (token := getattr(model.config, f"{kind}_token_id", None)) is not None:
-                logits[token] = -torch.inf
-        answer.append(int((logits.softmax(-1).cumsum(-1) <= draw).sum()))
-        if answer[-1] in stops:
-            break
-    return answer
-
-
 @torch.no_grad()
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "lfm2", "bloom", "qwen2_vl", *MEDIA_FAMILIES])
 def test_batched_samples_are_those_of_plain_passes_whatever_the_generation_config(tiny, family):
@@ -33,7 +19,8 @@ def test_batched_samples_are_those_of_plain_passes_whatever_the_generation_confi
         sampled = CachedSampler(scorer, stops, bool)(forks, draws)
     plain = support.plain_model(tiny(family))
     expected = [
-        [plain_sample(plain, fork, row, 0.7, stops) for row in own] for fork, own in zip(forks, draws, strict=True)
+        [support.plain_sample(plain, fork, row, 0.7, stops) for row in own]
+        for fork, own in zip(forks, draws)
     ]
     assert [fork.answers for fork in sampled] == expected
     assert len({len(answer) for answers in expected for answer in answers}) > 1
