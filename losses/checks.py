@@ -2,11 +2,12 @@
 
 import functools
 import inspect
-import math
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from torch import Tensor
+
+from forktune.loss_keywords import KEYWORDS
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -20,9 +21,10 @@ def same_shape(**tensors: Tensor) -> None:
 
 
 def checked(loss: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Check a preference loss's per-pair tensors and its common keywords, by parameter name."""
+    """Check a preference loss's per-pair tensors and its keywords, by parameter name."""
     signature = inspect.signature(loss)
     per_pair = [name for name in signature.parameters if name.startswith(("policy_", "ref_")) or "_lengths" in name]
+    keywords = [name for name in signature.parameters if name in KEYWORDS]
 
     @functools.wraps(loss)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -31,11 +33,9 @@ def checked(loss: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         if given["policy_chosen"].ndim > 1:
             shape = list(given["policy_chosen"].shape)
             raise ValueError(f"Log-probs must have shape [B], not {shape}; sum them over each answer's tokens.")
-        for name in ("beta", "discopop_tau"):
-            if name in given and not 0 < given[name] < math.inf:
-                raise ValueError(f"{name} must be a number greater than 0, not {given[name]}.")
-        if not 0 <= given.get("label_smoothing", 0) < 0.5:
-            raise ValueError(f"label_smoothing must be at least 0 and below 0.5, not {given['label_smoothing']}.")
+        for name in keywords:
+            if name in given and not KEYWORDS[name].is_allowed(given[name]):
+                raise ValueError(f"{name} must be {KEYWORDS[name].expected}, not {given[name]!r}.")
         return loss(*args, **kwargs)
 
     return call

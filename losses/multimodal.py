@@ -29,8 +29,20 @@ def mdpo(
     chosen = beta * (policy_chosen - ref_chosen)
     rejected = beta * (policy_rejected - ref_rejected)
     corrupted = beta * (policy_corrupted - ref_corrupted)
-    preference = -logsigmoid(beta * (policy_chosen - policy_rejected) if reference_free else chosen - rejected)
-    media = -logsigmoid(beta * (policy_chosen - policy_corrupted) if reference_free else chosen - corrupted)
+    answer_margin = chosen - rejected
+    media_margin = chosen - corrupted
+    if reference_free:
+        answer_margin = beta * (policy_chosen - policy_rejected)
+        media_margin = beta * (policy_chosen - policy_corrupted)
+    preference = -logsigmoid(answer_margin)
+    media = -logsigmoid(media_margin)
     anchor = -logsigmoid(chosen)
-    reported = (value.detach() for value in (chosen, rejected, corrupted, preference, media, anchor))
-    return MediaPreferenceLoss(preference + media + anchor, *reported)
+    return MediaPreferenceLoss(
+        losses=preference + media + anchor,
+        chosen_rewards=chosen.detach(),
+        rejected_rewards=rejected.detach(),
+        corrupted_rewards=corrupted.detach(),
+        preference_losses=preference.detach(),
+        media_losses=media.detach(),
+        anchor_losses=anchor.detach(),
+    )

@@ -30,10 +30,8 @@ def modpo(
     Log-probs are summed, [B]. The margins are the other objectives' frozen rewards, [B, n − 1], and `weights` is [n].
     """
     weights = torch.as_tensor(weights, dtype=policy_chosen.dtype, device=policy_chosen.device)
-    if loss_type not in ("sigmoid", "hinge"):
-        raise ValueError(f"loss_type must be 'sigmoid' or 'hinge', not {loss_type!r}.")
-    if weights.ndim != 1 or len(weights) == 0 or not weights[0] > 0:
-        raise ValueError(f"weights must be a list with weights[0] greater than 0, not {weights.tolist()}.")
+    if weights.ndim != 1:
+        raise ValueError(f"weights must have shape [n], not {list(weights.shape)}.")
     expected = [*policy_chosen.shape, len(weights) - 1]
     if not list(margin_chosen.shape) == list(margin_rejected.shape) == expected:
         raise ValueError(

@@ -19,7 +19,8 @@ def _compare(
     policy_chosen: Tensor, policy_rejected: Tensor, ref_chosen: Tensor, ref_rejected: Tensor, beta: float, free: bool
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """Return the margin and the detached rewards. `free` drops the reference from the margin only."""
-    chosen, rejected = beta * (policy_chosen - ref_chosen), beta * (policy_rejected - ref_rejected)
+    chosen = beta * (policy_chosen - ref_chosen)
+    rejected = beta * (policy_rejected - ref_rejected)
     margin = beta * (policy_chosen - policy_rejected) if free else chosen - rejected
     return margin, (chosen.detach(), rejected.detach())
 
@@ -36,7 +37,7 @@ def dpo(
     label_smoothing: float = 0.0,
     reference_free: bool = False,
 ) -> PreferenceLoss:
-    """−log σ(margin) (Rafailov et al., 2023). `label_smoothing` is the share of labels taken to be flipped."""
+    """−log σ(margin) (Rafailov et al., 2023). `label_smoothing` is the fraction of labels taken to be flipped."""
     margin, rewards = _compare(policy_chosen, policy_rejected, ref_chosen, ref_rejected, beta, reference_free)
     losses = -(1 - label_smoothing) * logsigmoid(margin) - label_smoothing * logsigmoid(-margin)
     return PreferenceLoss(losses, *rewards)
@@ -95,7 +96,7 @@ def robust(
     label_smoothing: float = 0.0,
     reference_free: bool = False,
 ) -> PreferenceLoss:
-    """An unbiased DPO loss when a share `label_smoothing` of the labels is flipped (Chowdhury et al., 2024)."""
+    """An unbiased DPO loss when a fraction `label_smoothing` of the labels is flipped (Chowdhury et al., 2024)."""
     margin, rewards = _compare(policy_chosen, policy_rejected, ref_chosen, ref_rejected, beta, reference_free)
     losses = -(1 - label_smoothing) * logsigmoid(margin) + label_smoothing * logsigmoid(-margin)
     return PreferenceLoss(losses / (1 - 2 * label_smoothing), *rewards)
@@ -149,7 +150,8 @@ def apo_zero(
     policy_chosen: Tensor, policy_rejected: Tensor, ref_chosen: Tensor, ref_rejected: Tensor, *, beta: float = 0.1
 ) -> PreferenceLoss:
     """Raise the chosen answer and lower the rejected one, each against the reference (D'Oosterlinck et al., 2024)."""
-    chosen, rejected = beta * (policy_chosen - ref_chosen), beta * (policy_rejected - ref_rejected)
+    chosen = beta * (policy_chosen - ref_chosen)
+    rejected = beta * (policy_rejected - ref_rejected)
     losses = (-chosen).sigmoid() + rejected.sigmoid()
     return PreferenceLoss(losses, chosen.detach(), rejected.detach())
 
@@ -160,7 +162,8 @@ def apo_down(
     policy_chosen: Tensor, policy_rejected: Tensor, ref_chosen: Tensor, ref_rejected: Tensor, *, beta: float = 0.1
 ) -> PreferenceLoss:
     """Lower both answers, the rejected one more: for a model that is already better than its data."""
-    chosen, rejected = beta * (policy_chosen - ref_chosen), beta * (policy_rejected - ref_rejected)
+    chosen = beta * (policy_chosen - ref_chosen)
+    rejected = beta * (policy_rejected - ref_rejected)
     losses = chosen.sigmoid() + (rejected - chosen).sigmoid()
     return PreferenceLoss(losses, chosen.detach(), rejected.detach())
 
@@ -171,7 +174,8 @@ def nca_pair(
     policy_chosen: Tensor, policy_rejected: Tensor, ref_chosen: Tensor, ref_rejected: Tensor, *, beta: float = 0.1
 ) -> PreferenceLoss:
     """Noise-contrastive alignment, which fits each reward and not only their gap (Chen et al., 2024)."""
-    chosen, rejected = beta * (policy_chosen - ref_chosen), beta * (policy_rejected - ref_rejected)
+    chosen = beta * (policy_chosen - ref_chosen)
+    rejected = beta * (policy_rejected - ref_rejected)
     losses = -logsigmoid(chosen) - 0.5 * (logsigmoid(-chosen) + logsigmoid(-rejected))
     return PreferenceLoss(losses, chosen.detach(), rejected.detach())
 
@@ -182,6 +186,7 @@ def sppo_hard(
     policy_chosen: Tensor, policy_rejected: Tensor, ref_chosen: Tensor, ref_rejected: Tensor, *, beta: float = 0.1
 ) -> PreferenceLoss:
     """Regress the two log-ratios to ±1 / (2 beta) (Wu et al., 2024)."""
-    chosen, rejected = beta * (policy_chosen - ref_chosen), beta * (policy_rejected - ref_rejected)
+    chosen = beta * (policy_chosen - ref_chosen)
+    rejected = beta * (policy_rejected - ref_rejected)
     losses = ((chosen - 0.5) / beta) ** 2 + ((rejected + 0.5) / beta) ** 2
     return PreferenceLoss(losses, chosen.detach(), rejected.detach())

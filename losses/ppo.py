@@ -39,9 +39,10 @@ def gae(
     """Return generalised advantages, not yet whitened, and returns. The value after the last token is 0."""
     same_shape(rewards=rewards, values=values, mask=mask)
     mask = mask.bool()
-    rewards, values = torch.where(mask, rewards, 0), torch.where(mask, values, 0)
+    rewards = torch.where(mask, rewards, 0)
+    values = torch.where(mask, values, 0)
     next_values = torch.nn.functional.pad(values[:, 1:], (0, 1))
-    advantages = rewards + gamma * next_values - values
+    advantages = rewards + gamma * next_values - values  # each token's TD error, to which the later ones are added
     for step in reversed(range(advantages.shape[1] - 1)):
         advantages[:, step] += gamma * lam * advantages[:, step + 1]
     return advantages * mask, (advantages + values) * mask
@@ -73,8 +74,9 @@ def clipped_policy_loss(
     """Return each token's loss, max(−A × ratio, −A × clipped ratio), and whether the clip took effect there."""
     same_shape(logprobs=logprobs, old_logprobs=old_logprobs, advantages=advantages)
     ratio = (logprobs - old_logprobs).exp()
-    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip, 1 + clip)
-    return torch.maximum(plain, clipped), clipped > plain
+    unclipped = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - clip, 1 + clip)
+    return torch.maximum(unclipped, clipped), clipped > unclipped
 
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, *, clip: float = 0.2) -> Tensor:

@@ -22,7 +22,8 @@ def simpo(
     label_smoothing: float = 0.0,
 ) -> PreferenceLoss:
     """−log σ(beta × the gap in per-token log-probs − gamma) (Meng et al., 2024)."""
-    chosen, rejected = beta * policy_chosen / chosen_lengths, beta * policy_rejected / rejected_lengths
+    chosen = beta * policy_chosen / chosen_lengths
+    rejected = beta * policy_rejected / rejected_lengths
     margin = chosen - rejected - simpo_gamma
     losses = -(1 - label_smoothing) * logsigmoid(margin) - label_smoothing * logsigmoid(-margin)
     return PreferenceLoss(losses, chosen.detach(), rejected.detach())
@@ -39,7 +40,8 @@ def orpo(
     beta: float = 0.1,
 ) -> PreferenceLoss:
     """−beta × log σ(log odds ratio) (Hong et al., 2024). The paper adds the chosen answer's NLL to this."""
-    chosen, rejected = policy_chosen / chosen_lengths, policy_rejected / rejected_lengths
+    chosen = policy_chosen / chosen_lengths
+    rejected = policy_rejected / rejected_lengths
     losses = -beta * logsigmoid(_log_odds(chosen) - _log_odds(rejected))
     return PreferenceLoss(losses, beta * chosen.detach(), beta * rejected.detach())
 

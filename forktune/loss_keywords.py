@@ -1,0 +1,70 @@
+"""The keywords of the built-in losses, and the values that each takes. Their defaults are in the signatures.
+
+The losses and the config both check against this. It stands outside `losses/` so that the config can do so without
+importing torch.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Keyword(NamedTuple):
+    meaning: str
+    type: Any  # what a config must give. A caller from Python may also give a tensor.
+    expected: str  # completes "beta must be ..."
+    is_allowed: Callable[[Any], bool] = lambda value: True
+
+
+def _is_positive(value: float) -> bool:
+    return 0 < value < math.inf
+
+
+KEYWORDS = {
+    "beta": Keyword(
+        "The scale of the log-ratios. A higher one keeps the policy closer to the reference.",
+        float,
+        "a number greater than 0",
+        _is_positive,
+    ),
+    "label_smoothing": Keyword(
+        "The fraction of the labels that is taken to be flipped.",
+        float,
+        "at least 0 and below 0.5",
+        lambda value: 0 <= value < 0.5,
+    ),
+    "reference_free": Keyword("Leaves the reference out of the loss, but not out of the metrics.", bool, "a boolean"),
+    "simpo_gamma": Keyword("The margin by which the chosen answer should win.", float, "a number"),
+    "discopop_tau": Keyword(
+        "The temperature of the blend between the logistic and the exponential loss.",
+        float,
+        "a number greater than 0",
+        _is_positive,
+    ),
+    "loss_type": Keyword(
+        "Chooses `sigmoid` or `hinge`.", str, "'sigmoid' or 'hinge'", lambda value: value in ("sigmoid", "hinge")
+    ),
+    "weights": Keyword(
+        "A weight for the data's preference, and then one for each reward.",
+        list[float],
+        "a list with weights[0] greater than 0",
+        lambda weights: len(weights) > 0 and weights[0] > 0,
+    ),
+}
+
+KEYWORDS_OF = {
+    "apo_down": ("beta",),
+    "apo_zero": ("beta",),
+    "discopop": ("beta", "discopop_tau", "reference_free"),
+    "dpo": ("beta", "label_smoothing", "reference_free"),
+    "exo_pair": ("beta", "label_smoothing", "reference_free"),
+    "hinge": ("beta", "reference_free"),
+    "ipo": ("beta", "reference_free"),
+    "mdpo": ("beta", "reference_free"),
+    "modpo": ("beta", "loss_type", "weights"),
+    "nca_pair": ("beta",),
+    "orpo": ("beta",),
+    "robust": ("beta", "label_smoothing", "reference_free"),
+    "simpo": ("beta", "label_smoothing", "simpo_gamma"),
+    "sppo_hard": ("beta",),
+}
