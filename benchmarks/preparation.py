@@ -11,8 +11,8 @@ import torch
 from benchmarks import reporting
 from benchmarks.throughput.workloads import Workload, write_rows
 from forktune.engine import load_config
-from forktune.engine.training.distributed import peak_memory_bytes
 from forktune.engine.training.inputs import load_inputs
+from forktune.models.device import peak_memory_bytes
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -1,4 +1,4 @@
-"""Which rows make a step, which process takes each, and how a process's share is cut to fit its memory."""
+"""Which rows make a step, which rank takes each, and how a rank's rows are split into micro-batches."""
 
 import functools
 import math
@@ -9,14 +9,10 @@ from typing import TypeVar
 import numpy as np
 
 from forktune.data.fork import Fork
+from forktune.data.randomness import random_stream
 
 Key = TypeVar("Key")
 Loaded = TypeVar("Loaded")
-
-
-def random_stream(seed: int, purpose: str, *position: int) -> np.random.Generator:
-    """Return randomness that depends only on its arguments, and so not on resuming or on the number of processes."""
-    return np.random.default_rng([seed, int.from_bytes(purpose.encode()), len(position), *position])
 
 
 @functools.lru_cache(maxsize=1)
@@ -26,23 +22,26 @@ def _epoch_order(rows: int, seed: int, epoch: int) -> np.ndarray:
 
 def step_rows(step: int, rows: int, batch_size: int, shuffle: bool, seed: int) -> tuple[int, list[int]]:
     """Return the epoch (from 0) and the rows of a step (from 1). An epoch's last batch may be short."""
-    epoch, batch = divmod(step - 1, math.ceil(rows / batch_size))
+    steps_per_epoch = math.ceil(rows / batch_size)
+    epoch, batch = divmod(step - 1, steps_per_epoch)
     order = _epoch_order(rows, seed, epoch) if shuffle else range(rows)
-    return epoch, [int(row) for row in order[batch * batch_size : (batch + 1) * batch_size]]
+    start = batch * batch_size
+    return epoch, [int(row) for row in order[start : start + batch_size]]
 
 
-def balanced_share(costs: Sequence[int], rank: int, ranks: int) -> list[int]:
+def indices_for_rank(costs: Sequence[int], rank: int, ranks: int) -> list[int]:
     """Return the items that fall to `rank` when each, largest first, goes to the rank that has the least so far."""
-    loads, mine = [0] * ranks, []
-    for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
+    loads = [0] * ranks
+    assigned = []
+    for index in _largest_first(costs):
         lightest = loads.index(min(loads))
-        loads[lightest] += costs[item]
+        loads[lightest] += costs[index]
         if lightest == rank:
-            mine.append(item)
-    return sorted(mine)
+            assigned.append(index)
+    return sorted(assigned)
 
 
-def pass_tokens(forks: Sequence[Fork], shared: bool) -> int:
+def computed_tokens(forks: Sequence[Fork], shared: bool) -> int:
     """Return the positions that one forward pass over `forks` computes, padding included."""
     if shared:
         return sum(fork.tokens for fork in forks)
@@ -50,26 +49,35 @@ def pass_tokens(forks: Sequence[Fork], shared: bool) -> int:
     return len(lengths) * max(lengths)
 
 
-def micro_batches(items: Sequence[Sequence[Fork]], budget: int, shared: bool) -> list[list[int]]:
-    """Group items, each the forks that one loss term needs, into passes within `budget`. A larger item goes alone."""
-    batches: list[list[int]] = []
-    for item in sorted(range(len(items)), key=lambda item: -pass_tokens(items[item], shared)):
-        for batch in batches:
-            if pass_tokens([fork for member in (*batch, item) for fork in items[member]], shared) <= budget:
-                batch.append(item)
+def pack(items: Sequence[Sequence[Fork]], budget: int, shared: bool) -> list[list[int]]:
+    """Group items into micro-batches of at most `budget` tokens, by first-fit decreasing, and return their indices.
+
+    An item is the forks that one loss term needs. It is never split, so one that is over the budget goes alone.
+    """
+    micro_batches: list[list[int]] = []
+    for index in _largest_first([computed_tokens(forks, shared) for forks in items]):
+        for members in micro_batches:
+            forks = [fork for member in (*members, index) for fork in items[member]]
+            if computed_tokens(forks, shared) <= budget:
+                members.append(index)
                 break
         else:
-            batches.append([item])
-    return batches
+            micro_batches.append([index])
+    return micro_batches
 
 
-def one_ahead(load: Callable[[Key], Loaded], keys: Iterable[Key]) -> Iterator[Loaded]:
+def _largest_first(sizes: Sequence[int]) -> list[int]:
+    return sorted(range(len(sizes)), key=lambda index: -sizes[index])
+
+
+def prefetch(load: Callable[[Key], Loaded], keys: Iterable[Key]) -> Iterator[Loaded]:
     """Yield `load(key)` for each key, while a thread loads the next."""
     with ThreadPoolExecutor(max_workers=1) as pool:
-        pending = None
+        current = None
         for key in keys:
-            current, pending = pending, pool.submit(load, key)
-            if current:
+            upcoming = pool.submit(load, key)
+            if current is not None:
                 yield current.result()
-        if pending:
-            yield pending.result()
+            current = upcoming
+        if current is not None:
+            yield current.result()

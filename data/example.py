@@ -5,6 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
+from forktune.data.answer import Answer
+
 # {"role": ..., "content": [{"type": "text", "text": ...} | {"type": "image"} | {"type": "audio"}]}, and any other
 # keys that the data had, such as "tool_calls".
 Message = dict[str, Any]
@@ -39,11 +41,12 @@ class Example:
 
     def with_media_of(self, kinds: Collection[str]) -> Self:
         """Return the example without its other kinds of media."""
-        prompt = [
-            {**message, "content": [part for part in message["content"] if part["type"] in ("text", *kinds)]}
-            for message in self.prompt
-        ]
-        return dataclasses.replace(self, prompt=prompt, media={k: v for k, v in self.media.items() if k in kinds})
+        prompt = []
+        for message in self.prompt:
+            parts = [part for part in message["content"] if part["type"] in ("text", *kinds)]
+            prompt.append({**message, "content": parts})
+        media = {kind: files for kind, files in self.media.items() if kind in kinds}
+        return dataclasses.replace(self, prompt=prompt, media=media)
 
     @property
     def media_digests(self) -> list[str]:
@@ -57,23 +60,33 @@ class Row:
     place: str  # "pairs.jsonl, line 3"
     example: Example
     prompt_ids: list[int]
-    answer_ids: list[list[int]]
+    answers: list[Answer]
     index: int = 0  # among the usable rows of its source; randomness is drawn from it
+
+    @property
+    def tokens(self) -> int:
+        return len(self.prompt_ids) + sum(len(answer) for answer in self.answers)
 
     def description(self) -> dict[str, Any]:
         """Return the prompt as the logs show it."""
         media = {f"{kind}s": [file.path for file in files] for kind, files in self.example.media.items()}
         return {"place": self.place, "prompt": self.example.prompt_text, **media}
 
+    def sample_record(self, split: str, response: str, **rewards: Any) -> dict[str, Any]:
+        """Return a line for samples.jsonl. `split` is "train" or "eval"."""
+        return {"split": split, **self.description(), "response": response, **rewards}
+
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "example": vars(self.example)}
+        answers = [answer.to_json() for answer in self.answers]
+        return {**vars(self), "example": vars(self.example), "answers": answers}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         example = stored["example"]
         for key in ("media", "corrupted"):
             example[key] = {kind: [MediaFile(*file) for file in files] for kind, files in example[key].items()}
-        return cls(**{**stored, "example": Example(**example)})
+        answers = [Answer.from_json(answer) for answer in stored["answers"]]
+        return cls(**{**stored, "example": Example(**example), "answers": answers})
 
 
 def text_message(role: str, text: str) -> Message:

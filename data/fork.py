@@ -9,28 +9,32 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from forktune.data.answer import Answer
 from forktune.data.storage import bytes_digest, digest
 
 
 @dataclass(frozen=True, eq=False)
 class Fork:
     prompt: list[int]
-    answers: list[list[int]]
-    media: dict[str, Tensor] = field(default_factory=dict)  # the processor's tensors for this prompt alone
+    answers: list[Answer]
+    media: dict[str, Tensor] = field(default_factory=dict)  # the processor's tensors for this fork alone
 
     @property
     def tokens(self) -> int:
-        return len(self.prompt) + sum(map(len, self.answers))
+        """The fork's size with its prompt counted once."""
+        return len(self.prompt) + sum(len(answer) for answer in self.answers)
 
     @functools.cached_property
     def digest(self) -> str:
         """A hash of everything that the model sees."""
-        return digest(self.prompt, self.answers, {name: tensor_digest(value) for name, value in self.media.items()})
+        answers = [answer.to_json() for answer in self.answers]
+        media = {name: tensor_digest(tensor) for name, tensor in self.media.items()}
+        return digest(self.prompt, answers, media)
 
-    def with_answers(self, answers: Iterable[list[int]]) -> Self:
+    def with_answers(self, answers: Iterable[Answer]) -> Self:
         return dataclasses.replace(self, answers=list(answers))
 
 
 def tensor_digest(tensor: Tensor) -> str:
-    content = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
-    return f"{tensor.dtype}{list(tensor.shape)}{bytes_digest(content.data)}"
+    raw_bytes = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+    return f"{tensor.dtype}{list(tensor.shape)}{bytes_digest(raw_bytes.data)}"

@@ -57,10 +57,8 @@ def atomic(target: Path, durable: bool = False) -> Iterator[Path]:
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         yield draft
-        for path in [draft, *draft.rglob("*")] if durable else []:
-            if path.is_file():
-                with path.open("rb+") as file:
-                    os.fsync(file.fileno())
+        if durable:
+            _flush_to_disk(draft)
         if target.is_dir():  # a folder cannot be renamed over another
             old = target.rename(draft.with_suffix(".old.partial"))
             draft.rename(target)
@@ -69,6 +67,13 @@ def atomic(target: Path, durable: bool = False) -> Iterator[Path]:
             draft.replace(target)
     finally:
         remove(draft)
+
+
+def _flush_to_disk(file_or_folder: Path) -> None:
+    for path in (file_or_folder, *file_or_folder.rglob("*")):
+        if path.is_file():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
 
 
 def remove(path: Path) -> None:

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from forktune.data.errors import InputError
 from forktune.data.storage import atomic
-from forktune.engine.commands import arguments as command
+from forktune.engine.commands import parsing
 
 
-def main(arguments: command.Arguments = None) -> None:
-    parser = command.parser("assemble", __doc__)
+def main(arguments: parsing.Arguments = None) -> None:
+    parser = parsing.parser("assemble", __doc__)
     parser.add_argument("out", type=Path, help="a new folder for the model")
     parser.add_argument("--encoder", default="openai/whisper-tiny")
     parser.add_argument("--language-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -26,4 +26,4 @@ def main(arguments: command.Arguments = None) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(command.exit_status(main))
+    sys.exit(parsing.exit_status(main))

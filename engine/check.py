@@ -2,13 +2,13 @@
 
 import sys
 
-from forktune.engine.commands import arguments as command
+from forktune.engine.commands import parsing
 from forktune.engine.config import check_complete, load_config
 
 
-def main(arguments: command.Arguments = None) -> None:
-    parser = command.parser("check", __doc__, takes="config")
-    parser.add_argument("--devices", metavar="N", type=command.positive(int), help="estimate memory for N GPUs")
+def main(arguments: parsing.Arguments = None) -> None:
+    parser = parsing.parser("check", __doc__, takes="config")
+    parser.add_argument("--devices", metavar="N", type=parsing.positive(int), help="estimate memory for N GPUs")
     given = parser.parse_intermixed_args(arguments)
     config = load_config(given.config, given.overrides)
     check_complete(config)
@@ -18,4 +18,4 @@ def main(arguments: command.Arguments = None) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(command.exit_status(main))
+    sys.exit(parsing.exit_status(main))

@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 from forktune.data.errors import InputError, nearest
-from forktune.engine.commands import arguments as command
+from forktune.engine.commands import parsing
 from forktune.engine.config import Config, recipes
 
 _NAMES = ("train", "check", "evaluate", "generate", "export", "sweep", "assemble")
@@ -15,9 +15,9 @@ _MODULES = {name: f"forktune.engine.{name}" for name in _NAMES}
 _MODULES["report"] = "forktune.engine.report.__main__"
 
 
-def _recipes(arguments: command.Arguments) -> None:
+def _recipes(arguments: parsing.Arguments) -> None:
     """List the bundled recipes, or copy one out for editing."""
-    parser = command.parser("recipes", _recipes.__doc__)
+    parser = parsing.parser("recipes", _recipes.__doc__)
     parser.add_argument("name", nargs="?", help="the recipe to copy")
     parser.add_argument("file", nargs="?", type=Path, help="where to; default: NAME.yaml")
     given = parser.parse_args(arguments)
@@ -34,13 +34,13 @@ def _recipes(arguments: command.Arguments) -> None:
     print(f"Wrote {shutil.copyfile(recipes()[given.name], target)}.")
 
 
-def _schema(arguments: command.Arguments) -> None:
+def _schema(arguments: parsing.Arguments) -> None:
     """Print the config's JSON schema, for editors."""
-    command.parser("schema", _schema.__doc__).parse_args(arguments)
+    parsing.parser("schema", _schema.__doc__).parse_args(arguments)
     print(json.dumps(Config.model_json_schema(), indent=2))
 
 
-def main(arguments: command.Arguments = None) -> int:
+def main(arguments: parsing.Arguments = None) -> int:
     modules = {name: importlib.import_module(module) for name, module in _MODULES.items()}
     commands = {name: (module.main, module.__doc__) for name, module in modules.items()}
     commands |= {"recipes": (_recipes, _recipes.__doc__), "schema": (_schema, _schema.__doc__)}
@@ -51,4 +51,5 @@ def main(arguments: command.Arguments = None) -> int:
     parser.add_argument("command", choices=commands, metavar="COMMAND")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the command's own")
     given = parser.parse_args(arguments)
-    return command.exit_status(commands[given.command][0], given.arguments)
+    command, _ = commands[given.command]
+    return parsing.exit_status(command, given.arguments)

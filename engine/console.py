@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-log = logging.getLogger("forktune")
+from forktune.data.log import log
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _SECONDS_BETWEEN_LINES = 10
@@ -59,23 +59,29 @@ def print_comparison(before: Mapping[str, float], after: Mapping[str, float]) ->
 
 
 @contextlib.contextmanager
-def progress(done: int, total: int) -> Iterator[Callable[[int, str], None]]:
-    """Yield a function to call after each step. It draws a bar on a terminal, and writes occasional lines elsewhere."""
+def progress(done: int, total: int) -> Iterator[Callable[[int, Mapping[str, float]], None]]:
+    """Yield a function that takes each step and its metrics. It draws a bar on a terminal, and elsewhere logs lines."""
     console = terminal(stderr=True)
     if console.is_terminal and is_main_process():
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
         with Progress(*columns, console=console, speed_estimate_period=600) as bar:
             task = bar.add_task("", total=total, completed=done)
-            yield lambda step, text: bar.update(task, completed=step, description=text)
+            yield lambda step, metrics: bar.update(task, completed=step, description=_headline(metrics))
         return
-    started, last_line = time.monotonic(), -float("inf")
+    started = time.monotonic()
+    last_line = -float("inf")
 
-    def write(step: int, text: str) -> None:
+    def write(step: int, metrics: Mapping[str, float]) -> None:
         nonlocal last_line
         now = time.monotonic()
         if step == total or now - last_line >= _SECONDS_BETWEEN_LINES:
-            minutes, seconds = divmod(round((now - started) / (step - done) * (total - step)), 60)
-            log.info(f"step {step}/{total}  {text}  {minutes}:{seconds:02} left")
+            seconds_a_step = (now - started) / (step - done)
+            minutes, seconds = divmod(round(seconds_a_step * (total - step)), 60)
+            log.info(f"step {step}/{total}  {_headline(metrics)}  {minutes}:{seconds:02} left")
             last_line = now
 
     yield write
+
+
+def _headline(metrics: Mapping[str, float]) -> str:
+    return "  ".join(f"{key} {metrics[key]:.4f}" for key in ("loss", "reward/mean") if key in metrics)

@@ -4,15 +4,15 @@ import sys
 from pathlib import Path
 
 from forktune.data.errors import InputError
+from forktune.data.log import log
 from forktune.data.storage import atomic
-from forktune.engine.commands import arguments as command
-from forktune.engine.console import log
+from forktune.engine.commands import parsing
 from forktune.engine.report.card import model_card
 from forktune.engine.runs.folder import open_finished
 
 
-def main(arguments: command.Arguments = None) -> None:
-    parser = command.parser("export", __doc__)
+def main(arguments: parsing.Arguments = None) -> None:
+    parser = parsing.parser("export", __doc__)
     parser.add_argument("run", help="a run's folder")
     parser.add_argument("out", type=Path, help="a new or empty folder")
     parser.add_argument(
@@ -26,15 +26,15 @@ def main(arguments: command.Arguments = None) -> None:
     from forktune.models.io import locate
     from forktune.models.io.export import export
 
-    checkpoint = locate.find(str(folder.final), trust_remote_code=config.model.trust_remote_code)
+    location = locate.find(str(folder.final), trust_remote_code=config.model.trust_remote_code)
     out = given.out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
     with explaining_a_full_disk(), atomic(out, durable=True) as draft:
-        export(checkpoint, draft, given.dtype)
-        card = model_card(folder, out.name, locate.is_multimodal(checkpoint.config()))
+        export(location, draft, given.dtype)
+        card = model_card(folder, out.name, locate.is_multimodal(location.config()))
         (draft / "README.md").write_text(card, encoding="utf-8")
     log.info(f"Wrote {given.out}.")
 
 
 if __name__ == "__main__":
-    sys.exit(command.exit_status(main))
+    sys.exit(parsing.exit_status(main))

@@ -1,14 +1,14 @@
 """Show what a run's starting and tuned models answer, side by side."""
 
-import itertools
 import json
 import sys
 from pathlib import Path
 
 from forktune.data.errors import InputError
+from forktune.data.log import log
 from forktune.data.storage import atomic
 from forktune.engine import console
-from forktune.engine.commands import arguments as command
+from forktune.engine.commands import parsing
 from forktune.engine.runs.folder import open_finished
 
 _READS = (
@@ -18,15 +18,15 @@ _READS = (
 _SHOWN_ROWS = 10
 
 
-def main(arguments: command.Arguments = None) -> None:
-    parser = command.parser("generate", __doc__, takes="run")
+def main(arguments: parsing.Arguments = None) -> None:
+    parser = parsing.parser("generate", __doc__, takes="run")
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT")
     source.add_argument("--data", metavar="FILE", help="answer every prompt in a file of any form that training reads")
     parser.add_argument("--image", metavar="FILE", action="append", default=[], help="may be repeated")
     parser.add_argument("--audio", metavar="FILE", action="append", default=[], help="may be repeated")
-    parser.add_argument("--max-new-tokens", metavar="N", type=command.positive(int), default=128, help="default: 128")
-    parser.add_argument("--temperature", type=command.positive(float), help="sample; default: the likeliest tokens")
+    parser.add_argument("--max-new-tokens", metavar="N", type=parsing.positive(int), default=128, help="default: 128")
+    parser.add_argument("--temperature", type=parsing.positive(float), help="sample; default: the likeliest tokens")
     parser.add_argument("--out", metavar="FILE", type=Path, help="a new JSONL file; with --data, RUN/generations.jsonl")
     given = parser.parse_intermixed_args(arguments)
     if given.data and (given.image or given.audio):
@@ -37,19 +37,27 @@ def main(arguments: command.Arguments = None) -> None:
     from forktune.engine.commands.comparison import compare_answers, read_prompts
     from forktune.engine.commands.finished_run import FinishedRun
 
-    run = FinishedRun(folder, config.model_copy(update={"data": config.data.model_copy(update={"max_length": None})}))
+    run = FinishedRun(folder, config.updated("data", max_length=None))
     rows = read_prompts(run, given.data or {"prompt": given.prompt, "images": given.image, "audios": given.audio})
     records = compare_answers(run, rows, given.max_new_tokens, given.temperature)
-    shown = ("prompt", "start", "reward" if config.method == "reward" else "tuned")
+    shown = ("prompt", "start", "reward" if config.spec.head == "reward" else "tuned")
     console.print_table(shown, [[record[key] for key in shown] for record in records[:_SHOWN_ROWS]], lines=True)
     if (given.out or given.data) and run.cluster.is_main:
-        names = itertools.chain(["generations.jsonl"], (f"generations-{n}.jsonl" for n in itertools.count(2)))
-        out = given.out or next(folder.path / name for name in names if not (folder.path / name).exists())
+        out = given.out or _unused_name(folder.path)
         out.parent.mkdir(parents=True, exist_ok=True)
         with atomic(out) as draft, draft.open("w", encoding="utf-8") as file:
             file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-        console.log.info(f"Wrote all {len(records)} row(s) to {out}.")
+        log.info(f"Wrote all {len(records)} row(s) to {out}.")
+
+
+def _unused_name(folder: Path) -> Path:
+    path = folder / "generations.jsonl"
+    number = 1
+    while path.exists():
+        number += 1
+        path = folder / f"generations-{number}.jsonl"
+    return path
 
 
 if __name__ == "__main__":
-    sys.exit(command.exit_status(main))
+    sys.exit(parsing.exit_status(main))

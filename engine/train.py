@@ -3,13 +3,13 @@
 import sys
 
 from forktune.engine import load_config, run
-from forktune.engine.commands import arguments as command
+from forktune.engine.commands import parsing
 
 
-def main(arguments: command.Arguments = None) -> None:
-    given = command.parser("train", __doc__, takes="config").parse_args(arguments)
+def main(arguments: parsing.Arguments = None) -> None:
+    given = parsing.parser("train", __doc__, takes="config").parse_args(arguments)
     run(load_config(given.config, given.overrides))
 
 
 if __name__ == "__main__":
-    sys.exit(command.exit_status(main))
+    sys.exit(parsing.exit_status(main))

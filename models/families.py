@@ -1,4 +1,4 @@
-"""What differs between model families. The rest of the engine asks here and names no family."""
+"""What differs between model families. The rest of `models/` asks here, and `engine/` names no family."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from forktune.models.options import Trainable
 
 # One picture's or clip's tower arguments, and a function that puts its output back in the batch's shape.
 TowerCall = tuple[dict[str, Any], Callable[[Tensor], Tensor]]
@@ -20,23 +22,41 @@ def towers(model: Any) -> list[nn.Module]:
 def projectors(model: Any) -> list[nn.Module]:
     """Return the modules between the towers and the language model."""
     encoders = towers(model)
+    if not encoders:
+        return []
     others = (*encoders, model.get_decoder(), model.get_output_embeddings())
-    beside = [child for child in model.base_model.children() if child not in others and list(child.parameters())]
-    inside: list[Any] = [
-        tower.merger for tower in encoders if isinstance(getattr(tower, "merger", None), nn.Module)
-    ]  # Qwen-VL
-    return [*beside, *inside] if encoders else []
+    beside_towers = [child for child in model.base_model.children() if child not in others and list(child.parameters())]
+    mergers = [getattr(tower, "merger", None) for tower in encoders]  # Qwen-VL's projector is inside its tower
+    return beside_towers + [merger for merger in mergers if isinstance(merger, nn.Module)]
 
 
 def language_modules(model: Any) -> list[nn.Module]:
     return [model.get_decoder(), model.get_output_embeddings()] if towers(model) else [model]
 
 
+def trained_whole(model: Any, trainable: Trainable) -> list[nn.Module]:
+    """Return the modules whose own weights train, as opposed to an adapter on them."""
+    modules = []
+    if trainable.language_model:
+        modules += language_modules(model)
+    if trainable.towers:
+        modules += towers(model)
+    if trainable.projectors:
+        modules += projectors(model)
+    return modules
+
+
 def blocks(module: Any, model: Any) -> list[nn.Module]:
     """Return the repeated layers within `module`: the units of checkpointing and sharding."""
-    names = {name for part in model.modules() for name in getattr(part, "_no_split_modules", None) or ()}
-    stacks = (stack for stack in module.modules() if isinstance(stack, nn.ModuleList))
-    return [block for stack in stacks for block in stack if {kind.__name__ for kind in type(block).__mro__} & names]
+    block_classes: set[str] = set()
+    for part in model.modules():
+        block_classes.update(getattr(part, "_no_split_modules", None) or ())
+
+    def is_block(layer: nn.Module) -> bool:
+        return any(kind.__name__ in block_classes for kind in type(layer).__mro__)  # FSDP subclasses them
+
+    stacks = [stack for stack in module.modules() if isinstance(stack, nn.ModuleList)]
+    return [layer for stack in stacks for layer in stack if is_block(layer)]
 
 
 def is_silu_gated(module: Any) -> bool:
@@ -86,14 +106,17 @@ def finish_logits(config: Any, logits: Tensor) -> Tensor:
 
 def router_loss_weight(config: Any) -> float:
     text = config.get_text_config()
-    return (getattr(text, "router_aux_loss_coef", None) or 0.0) if hasattr(text, "num_experts_per_tok") else 0.0
+    if not hasattr(text, "num_experts_per_tok"):
+        return 0.0
+    return getattr(text, "router_aux_loss_coef", None) or 0.0
 
 
 def why_not_shared(model: Any) -> str | None:
     """Return a reason that this model cannot share a prompt, where one is known without running it."""
     text = model.config.get_text_config()
-    if other := set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        return f"its {', '.join(sorted(other))} layers mix tokens in ways that a mask does not control"
+    other_layers = set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if other_layers:
+        return f"its {', '.join(sorted(other_layers))} layers mix tokens in ways that a mask does not control"
     if text._attn_implementation not in ("sdpa", "eager") or not model.get_decoder()._can_set_attn_implementation():
         return "its attention cannot be replaced"
     return None
@@ -126,7 +149,8 @@ def tower_calls(tower: Any, arguments: dict[str, Any]) -> Iterator[TowerCall]:
 def _without_padding(call: dict[str, Any], patch: int) -> TowerCall:
     """Idefics2 pads each picture to the batch's largest. Cropped, its output does not depend on its neighbours."""
     mask = call["patch_attention_mask"]  # [1, rows, columns]
-    rows, columns = int(mask[0, :, 0].sum()), int(mask[0, 0].sum())
+    rows = int(mask[0, :, 0].sum())
+    columns = int(mask[0, 0].sum())
     pixels = call["pixel_values"][..., : rows * patch, : columns * patch]
 
     def padded(output: Tensor) -> Tensor:  # [1, rows × columns, H]; the connector masks the zeros

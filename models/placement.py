@@ -1,15 +1,12 @@
-"""Putting a model on its device: precision, gradient checkpointing and FSDP2 sharding."""
+"""Putting a model on its device: precision and FSDP2 sharding."""
 
-import functools
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.utils.checkpoint import checkpoint
 
 from forktune.models import families
 from forktune.models.scoring.scorer import Scorer
@@ -23,27 +20,16 @@ def place(scorer: Scorer, shard: bool) -> None:
         for name, parameter in unit.named_parameters():
             if type(parameter) is nn.Parameter:  # neither quantised nor sharded already
                 # Trained weights are float32 under autocast: in bfloat16, small updates would round away.
-                exact = parameter.requires_grad or "lora_" in name or (unit is scorer and name.startswith("head."))
-                dtype = (torch.float32 if exact else scorer.dtype) if parameter.is_floating_point() else None
-                parameter.data = parameter.data.to(scorer.device, dtype)
+                is_scalar_head = unit is scorer and name.startswith("head.")
+                needs_float32 = parameter.requires_grad or "lora_" in name or is_scalar_head
+                dtype = torch.float32 if needs_float32 else scorer.dtype
+                parameter.data = parameter.data.to(scorer.device, dtype if parameter.is_floating_point() else None)
         if shard:
             fully_shard(unit, mesh=mesh, reshard_after_forward=True)
     for buffer in scorer.buffers():
         buffer.data = buffer.data.to(scorer.device)
     if shard:
         register_fsdp_forward_method(scorer, "next_token")
-
-
-def recompute_blocks(model: Any) -> None:
-    """Gradient checkpointing. transformers' own needs train mode, and so dropout, and makes frozen towers need grad."""
-    for block in families.blocks(model, model):
-        block.forward = functools.partial(_recomputed, block.forward)
-
-
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -1,5 +1,4 @@
 import functools
-import itertools
 import os
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
@@ -38,17 +37,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def configure(tiny):
     """Return a function that writes a family's data and a config for it, and returns the config's file."""
-    numbers = itertools.count()
-
-    def config_file(family="llama", rows=None):
-        name = f"run{next(numbers)}"
-        data = support.write_jsonl(f"{name}.jsonl", support.pairs(family) if rows is None else rows)
-        settings = "{batch_size: 4, learning_rate: 1e-2}"
-        return support.write_text(
-            f"{name}.yaml", f"model: {{name: {tiny(family)}}}\ndata: {{train: {data}}}\ntrain: {settings}"
-        )
-
-    return config_file
+    return support.config_writer(tiny)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Generated rows, views of a run's folder, and the plain computations that results are checked against."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -14,9 +15,10 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file
 
-from forktune.data.encoding import Encoder
+from forktune.data.answer import Answer
 from forktune.data.formats.reader import ReadOptions
 from forktune.data.prepared import prepare
+from forktune.data.rendering import Renderer
 from forktune.data.sources import opening
 from tests.tiny import MEDIA_FAMILIES
 
@@ -73,18 +75,42 @@ def pairs(family="llama", count=8):
     return rows
 
 
-def encoder_for(folder, max_length=2048):
-    return Encoder(transformers.AutoProcessor.from_pretrained(folder), max_length)
+def config_writer(tiny):
+    numbers = itertools.count()
+
+    def config_file(family="llama", rows=None):
+        name = f"run{next(numbers)}"
+        data = write_jsonl(f"{name}.jsonl", pairs(family) if rows is None else rows)
+        settings = "{batch_size: 4, learning_rate: 1e-2}"
+        return write_text(
+            f"{name}.yaml", f"model: {{name: {tiny(family)}}}\ndata: {{train: {data}}}\ntrain: {settings}"
+        )
+
+    return config_file
 
 
-def prepared(encoder, source, need="pair", skip_bad=False, **options):
+def renderer_for(folder, max_length=2048):
+    return Renderer(transformers.AutoProcessor.from_pretrained(folder), max_length)
+
+
+def prepared(renderer, source, need="pair", skip_bad=False, **options):
     source = opening.open_source(source) if isinstance(source, str) else opening.from_rows(source, "rows")
-    return prepare(source, ReadOptions(need, placeholders=encoder.placeholders, **options), encoder, skip_bad=skip_bad)
+    return prepare(
+        source, ReadOptions(need, placeholders=renderer.placeholders, **options), renderer, skip_bad=skip_bad
+    )
+
+
+def answer_ids(row_or_fork):
+    return [answer.ids for answer in row_or_fork.answers]
+
+
+def answers(*id_lists):
+    return [Answer(ids) for ids in id_lists]
 
 
 def forks_of(folder, rows):
-    encoder = encoder_for(folder)
-    return [encoder.fork(row) for row in prepared(encoder, rows)]
+    renderer = renderer_for(folder)
+    return [renderer.fork(row) for row in prepared(renderer, rows)]
 
 
 def plain_model(folder, **options):
@@ -99,6 +125,7 @@ def plain_model(folder, **options):
 
 def plain_pass(model, fork, answer, **options):
     """One prompt and one answer, alone, through the model's own forward."""
+    answer = getattr(answer, "ids", answer)
     ids, config = torch.tensor([fork.prompt + answer]), model.config
     if config.model_type == "paligemma":
         options["token_type_ids"] = torch.tensor([[0] * len(fork.prompt) + [1] * len(answer)])
@@ -108,6 +135,8 @@ def plain_pass(model, fork, answer, **options):
 
 
 def plain_logps(model, fork, answer):
+    """Return the log-prob of every token of an `Answer`, or of a list of ids."""
+    answer = getattr(answer, "ids", answer)
     logits = plain_pass(model, fork, answer).logits[0, -len(answer) - 1 : -1]
     return logits.float().log_softmax(-1)[range(len(answer)), answer]
 

@@ -2,23 +2,23 @@
 
 import ast
 import itertools
+import json
 import re
 import shlex
 
 import pytest
 import torch
-import yaml
+from safetensors.torch import load_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.random_models import Stack
 from forktune import losses
 from forktune.engine import load_config, run
 from forktune.engine.cli import main as forktune
-from forktune.engine.config import recipes, schema
-from forktune.engine.config.loading import known_keys
+from forktune.engine.config import recipes, reference, schema
 from forktune.engine.training.memory import estimate
 from forktune.models.io import locate
-from tests.support import ROOT, write_text
+from tests.support import ROOT, plain_model, write_text
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 
@@ -47,28 +47,32 @@ def test_examples_run(page, tiny, monkeypatch):
                 assert forktune(shlex.split(line)[1:]) == 0, line
 
 
-def test_the_config_page_has_every_key_with_its_default():
-    def defaults(section, prefix):
-        found = {}
-        for name, field in section.model_fields.items():
-            if field.annotation is schema.Model or isinstance(field.default, schema.Section):
-                found |= defaults(field.annotation, f"{name}.")
-            else:
-                found[prefix + name] = "required" if field.is_required() else field.default
-        return found
-
-    listed = dict(re.findall(r"^\| `([\w.]+)` \| `?(.*?)`? \|", text_of("config.md"), re.M))
-    expected = defaults(schema.Config, "") | defaults(schema.Lora, "model.lora.")
-    assert {key: yaml.safe_load(value) for key, value in listed.items()} == expected
+def test_the_config_page_is_what_the_schema_gives():
+    assert text_of("config.md") == reference.page(), "Run: python -m forktune.engine.config.reference > docs/config.md"
 
 
-def test_every_reward_key_loss_and_recipe_is_described():
-    for key in (key.removeprefix("rewards.") for key in known_keys() if key.startswith("rewards.")):
-        assert f"`{key}`" in text_of("rewards.md")
+def test_an_editor_gets_help_for_every_key(capsys):
+    assert forktune(["schema"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    for section in (printed, *printed["$defs"].values()):
+        assert [key for key, value in section["properties"].items() if not value.get("description")] == []
+    assert "beta" in printed["$defs"]["Loss"]["properties"]
+
+
+def test_every_reward_loss_and_recipe_is_described():
+    for name in schema.reward_types():
+        assert f"`{name}`" in text_of("rewards.md")
     for name in losses.__all__:
-        assert name in text_of("losses.md")
+        assert re.search(rf"(`|losses\.){name}[`(]", text_of("losses.md")), name
     for name in recipes():
         assert f"`{name}`" in text_of("results.md")
+
+
+def test_the_architecture_page_names_real_files_and_every_patch():
+    named = set(re.findall(r"`((?:engine|models|data|losses|tests|forktune)/[\w/]+\.py)`", text_of("architecture.md")))
+    assert [path for path in named if not (ROOT / path).exists()] == []
+    patches = {str(path.relative_to(ROOT)) for path in (ROOT / "models/patches").glob("[!_]*.py")}
+    assert patches <= named
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -108,3 +112,16 @@ def test_the_memory_table_is_what_the_estimate_gives():
         needs = [estimate(config, model, devices, value_bytes=2) for devices in (1, 8, 64)]
         cells = " | ".join(f"{(one.fixed + 4096 * one.per_token) / 2**30:.0f}" for one in needs)
         assert f"| {size} | {way} | {cells} |" in text_of("scaling.md")
+
+
+def test_the_estimate_counts_the_bytes_of_a_real_runs_weights_and_optimizer(train, tiny):
+    for overrides in ([], ["model.lora={r: 4}"]):
+        finished = train("llama", *overrides)
+        slots = load_file(next(finished.path.glob("checkpoints/*/optimizer.safetensors")))
+        trained = sum(weight.nbytes for weight in finished.weights.values())
+        moments = sum(slot.nbytes for name, slot in slots.items() if not name.endswith("/step"))
+        model = plain_model(tiny("llama"))
+        base = sum(parameter.nbytes for parameter in model.parameters())
+        needs = estimate(load_config(finished.path / "config.yaml"), model, devices=1, value_bytes=4)
+        assert needs.training == trained + moments  # a gradient is as large as its weight
+        assert (needs.weights, needs.reference) == ((base + trained, 0) if overrides else (base, base))

@@ -18,7 +18,10 @@ THEIR_MODULES = {
 }
 
 
-@pytest.fixture(scope="module", params=["build_wheel", "build_editable"])
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(hook, marks=pytest.mark.xdist_group(hook)) for hook in ("build_wheel", "build_editable")],
+)
 def python(request, tmp_path_factory):
     """Install into a new environment that borrows this one's libraries, and return a function that runs it."""
     folder = tmp_path_factory.mktemp("install")

@@ -55,8 +55,10 @@ def _has_trl(workload: Workload, folder: str | None) -> bool:
 
 
 def _trial(spec: dict[str, Any], folder: Path, peer_folder: str | None) -> dict[str, Any]:
-    (path := folder / "spec.json").write_text(json.dumps(spec), encoding="utf-8")
-    if (done := _python(["-m", "benchmarks.throughput.trial", str(path)], peer_folder)).returncode:
+    path = folder / "spec.json"
+    path.write_text(json.dumps(spec), encoding="utf-8")
+    done = _python(["-m", "benchmarks.throughput.trial", str(path)], peer_folder)
+    if done.returncode:
         sys.exit(f"The {spec['variant']} run failed with status {done.returncode}:\n{done.stderr[-3000:]}")
     return json.loads(path.with_suffix(".result").read_text(encoding="utf-8"))
 
@@ -111,7 +113,8 @@ def main() -> None:
         workload = (MAIN | MORE)[name]
         if torch.cuda.is_available():
             workload = dataclasses.replace(workload, rows=workload.rows * _ROWS_ON_CUDA)
-        results[name] = {"workload": vars(workload), "trials": (trials := _measure(name, workload, given))}
+        trials = _measure(name, workload, given)
+        results[name] = {"workload": vars(workload), "trials": trials}
         table += _table_rows(name, workload, trials, rate)
         result = {"matmul_gflops": round(rate / 1e9), "trl_options": given.trl_options, "workloads": results}
         reporting.write_json(given.out / f"{stem}.json", result)

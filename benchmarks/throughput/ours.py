@@ -1,51 +1,36 @@
-"""Forktune's side of a trial, through its public API, whole or with one technique taken out."""
+"""Forktune's side of a trial, whole or with one technique taken out."""
 
-import contextlib
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
-
-from torch import Tensor
+from typing import Any, NamedTuple
 
 from benchmarks.throughput import workloads
 from benchmarks.throughput.work import counting
 from benchmarks.throughput.workloads import Workload
-from forktune.engine import load_config, run
-from forktune.models.scoring.layouts import Batch
-from forktune.models.scoring.scorer import Scorer
+from forktune import load_config
+from forktune.engine.training.loop import train
+from forktune.models.options import Optimizations
 
 
-class _FullLogits(Scorer):
-    """The classic pass, in which the head runs on every position."""
-
-    chunked = property(lambda self: False, lambda self, value: None)
-
-    def _hooks(self, before_decoder: Any, before_head: Callable[[Tensor], Tensor]) -> Any:
-        return super()._hooks(before_decoder, lambda hidden: (before_head(hidden), hidden)[1])
-
-    def _hidden_states(self, batch: Batch, extra: dict[str, Any]) -> tuple[Tensor, Any]:
-        hidden, output = super()._hidden_states(batch, extra)
-        output.logits = output.logits.flatten(0, 1)[None, batch.predicting]
-        return hidden, output
+class Variant(NamedTuple):
+    layout: str = "auto"
+    optimizations: Optimizations = Optimizations()
 
 
-# Config overrides, and what to replace in the engine.
-VARIANTS: dict[str, tuple[list[str], dict[str, Any]]] = {
-    "forktune": ([], {}),
-    "padded": (["train.layout=padded"], {}),
-    "full-logits": ([], {"forktune.models.loaded_model.Scorer": _FullLogits}),
-    "padded-full-logits": (["train.layout=padded"], {"forktune.models.loaded_model.Scorer": _FullLogits}),
-    "plain-layers": ([], {"forktune.models.patches.fused_linear.speed_up": lambda *arguments: None}),
-    "no-gate-recompute": ([], {"forktune.models.families.is_silu_gated": lambda module: False}),
-    "no-stem": ([], {"forktune.models.scoring.layouts.stem_length": lambda *arguments: 0}),
-    "plain-allocator": ([], {"forktune.engine.training.memory.keep_freed_memory": lambda: None}),
-    "no-onednn": ([], {"forktune.models.patches.fused_linear.USE_ONEDNN": False}),
-    "no-tower-cache": ([], {"forktune.models.patches.tower_cache.TowerCache.attach": lambda *arguments: None}),
+VARIANTS = {
+    "forktune": Variant(),
+    "padded": Variant(layout="padded"),
+    "full-logits": Variant(optimizations=Optimizations(scored_logits_only=False)),
+    "padded-full-logits": Variant("padded", Optimizations(scored_logits_only=False)),
+    "plain-layers": Variant(optimizations=Optimizations(fused_lora=False, onednn=False)),
+    "no-gate-recompute": Variant(optimizations=Optimizations(recompute_gate=False)),
+    "no-stem": Variant(optimizations=Optimizations(common_prefix=False)),
+    "no-onednn": Variant(optimizations=Optimizations(onednn=False)),
+    "no-tower-cache": Variant(optimizations=Optimizations(tower_cache=False)),
+    "plain-allocator": Variant(),  # the engine leaves the allocator alone; the name stays for scripts that use it
 }
 
 
-def time_forktune(workload: Workload, model: str, rows: Path, folder: Path, variant: str) -> dict[str, Any]:
+def time_forktune(workload: Workload, model: str, rows: Path, folder: Path, variant: Variant) -> dict[str, Any]:
     tree: dict[str, Any] = {
         "method": workload.method,
         "model": {"name": model, "lora": workloads.LORA},
@@ -54,18 +39,16 @@ def time_forktune(workload: Workload, model: str, rows: Path, folder: Path, vari
     }
     if "SmolVLM" in model:
         tree["model"]["processor"] = {"do_image_splitting": False}
-    if online := workload.method in ("ppo", "grpo"):
+    rewards = []
+    if workload.method in ("ppo", "grpo"):
+        rewards.append(workloads.reward)
         epochs = workloads.PPO_EPOCHS if workload.method == "ppo" else 1
         tree["rollout"] = {"max_new_tokens": workloads.NEW_TOKENS, "samples_per_prompt": workload.samples}
         tree["ppo"] = {"epochs": epochs, "minibatch_size": workload.minibatch_size}
-    overrides, replacements = VARIANTS[variant]
-    with contextlib.ExitStack() as stack:
-        for target, replacement in replacements.items():
-            stack.enter_context(patch(target, replacement))
-        for number in range(1 + workload.warm):
-            config = load_config(tree, [*overrides, f"output_dir={folder / f'run-{number}'}"])
-            with counting() as work:
-                summary = run(config, rewards=[workloads.reward] * online)
+    for number in range(2 if workload.warm else 1):
+        config = load_config(tree, [f"train.layout={variant.layout}", f"output_dir={folder / f'run-{number}'}"])
+        with counting() as work:
+            summary = train(config, more_rewards=rewards, optimizations=variant.optimizations)
     if summary["rows_skipped"]:
         raise ValueError(f"{summary['rows_skipped']} row(s) do not fit this model, so the time would mislead.")
     return {"seconds": summary["train_seconds"], "tokens": work.tokens, "flops": work.flops}

@@ -4,7 +4,6 @@ import dataclasses
 import gc
 import json
 import os
-import resource
 import sys
 import tempfile
 from pathlib import Path
@@ -13,11 +12,13 @@ from typing import Any
 import torch
 
 from benchmarks.throughput.workloads import Workload, write_rows
+from forktune.models.device import peak_memory_bytes
 
 
 def main(spec_file: Path) -> None:
     spec = json.loads(spec_file.read_text(encoding="utf-8"))
-    workload, cuda = Workload(**spec["workload"]), torch.cuda.is_available()
+    workload = Workload(**spec["workload"])
+    cuda = torch.cuda.is_available()
 
     def once(load: Workload, seed: int, folder: Path) -> dict[str, Any]:
         os.environ["FORKTUNE_CACHE"] = str(folder / "cache")
@@ -26,9 +27,9 @@ def main(spec_file: Path) -> None:
             from benchmarks.throughput.peer import time_trl
 
             return time_trl(load, spec["model"], write_rows(load, folder, seed), folder, spec["trl_options"])
-        from benchmarks.throughput.ours import time_forktune
+        from benchmarks.throughput.ours import VARIANTS, time_forktune
 
-        return time_forktune(load, spec["model"], write_rows(load, folder, seed), folder, spec["variant"])
+        return time_forktune(load, spec["model"], write_rows(load, folder, seed), folder, VARIANTS[spec["variant"]])
 
     if cuda:  # a step on other rows loads the kernels; the timed run still starts with empty caches
         with tempfile.TemporaryDirectory() as folder:
@@ -37,8 +38,7 @@ def main(spec_file: Path) -> None:
         torch.cuda.reset_peak_memory_stats()
     with tempfile.TemporaryDirectory() as folder:
         result = once(workload, 0, Path(folder))
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    result["peak_mb"] = round((torch.cuda.max_memory_allocated() if cuda else resident) / 2**20)
+    result["peak_mb"] = round(peak_memory_bytes(torch.device("cuda" if cuda else "cpu")) / 2**20)
     spec_file.with_suffix(".result").write_text(json.dumps(result), encoding="utf-8")
 
 

@@ -13,6 +13,7 @@ from torch import nn
 from forktune.data.fork import Fork
 from forktune.models import families
 from forktune.models.patches import fused_linear
+from forktune.models.scoring.plan import ScoringPlan
 from forktune.models.scoring.scorer import Scorer
 
 
@@ -43,10 +44,11 @@ def counting() -> Iterator[Work]:
         passes = 2 if torch.is_grad_enabled() else 1  # frozen weights need only their input's gradient
         work.flops += 2 * passes * (sizes["body"] * positions + model.get_output_embeddings().weight.numel() * scored)
 
-    def counted_forward(scorer: Scorer, forks: Sequence[Fork], *more: Any) -> Any:
-        count(scorer, scorer.lay_out(forks).ids.numel(), sum(fork.tokens - len(fork.prompt) for fork in forks))
-        work.tokens += sum(fork.tokens for fork in forks) * torch.is_grad_enabled()
-        return forward(scorer, forks, *more)
+    def counted_forward(scorer: Scorer, forks: Sequence[Fork], plan: ScoringPlan, *more: Any) -> Any:
+        count(scorer, scorer.lay_out(forks, plan).ids.numel(), sum(fork.tokens - len(fork.prompt) for fork in forks))
+        if torch.is_grad_enabled():
+            work.tokens += sum(fork.tokens for fork in forks)
+        return forward(scorer, forks, plan, *more)
 
     def counted_next_token(scorer: Scorer, inputs: dict[str, Any], *more: Any) -> Any:
         count(scorer, inputs["input_ids"].numel(), len(inputs["input_ids"]))
@@ -61,7 +63,10 @@ def matmul_flops() -> float:
     cuda = torch.cuda.is_available()
     size, best = 8192 if cuda else 2048, 0.0
     matrix = torch.randn(size, size, device="cuda" if cuda else "cpu", dtype=torch.bfloat16 if cuda else torch.float32)
-    for product in (nn.functional.linear, fused_linear.product) * 8:
+    products = (
+        [nn.functional.linear, fused_linear.onednn_product] if fused_linear.prefers_onednn() else [nn.functional.linear]
+    )
+    for product in products * 8:
         started = time.perf_counter()
         product(matrix, matrix)[0, 0].item()  # reading a value waits for the device
         best = max(best, 2 * size**3 / (time.perf_counter() - started))

@@ -1,5 +1,6 @@
 """Which of a row's columns plays which role."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,6 +37,15 @@ def lookup(fields: Mapping[str, Any], name: str) -> Any:
     return next((value for key, value in fields.items() if normalise(key) == normalise(name)), None)
 
 
+def as_number(value: Any) -> float | None:
+    """Return the finite number that a cell holds, or None."""
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
+
+
 class Columns:
     """A view of one row by role. It remembers what was read, so that the rest can be reported as unused."""
 
@@ -62,8 +72,8 @@ class Columns:
 
     def column_for(self, role: str) -> str | None:
         if role in self.mapping:
-            theirs = self.mapping[role]
-            return normalise(theirs) if theirs and normalise(theirs) in self.by_name else None
+            mapped = self.mapping[role]
+            return normalise(mapped) if mapped and normalise(mapped) in self.by_name else None
         taken = {normalise(name) for name in self.mapping.values() if name}
         present = [name for name in ROLES[role] if name in self.by_name and name not in taken]
         # A table has every column in every row, so an empty one must not hide a filled one.

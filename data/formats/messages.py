@@ -45,7 +45,8 @@ def parse_json(text: str, column: str) -> Any:
 
 def _transcript(text: str) -> list[Message]:
     _, *pieces = _TRANSCRIPT_TURN.split(text)
-    return [text_message(_ROLES[who.lower()], said) for who, said in zip(pieces[::2], pieces[1::2], strict=True)]
+    speakers, texts = pieces[::2], pieces[1::2]
+    return [text_message(_ROLES[speaker.lower()], said) for speaker, said in zip(speakers, texts, strict=True)]
 
 
 def _message(item: Any, column: str) -> Message:
@@ -59,7 +60,8 @@ def _message(item: Any, column: str) -> Message:
         calls = parse_json(content, column)
         given["tool_calls"] = [{"function": call} for call in (calls if isinstance(calls, list) else [calls])]
         content = None
-    if calls := given.pop("tool_calls", None):
+    calls = given.pop("tool_calls", None)
+    if calls:
         given["tool_calls"] = [_tool_call(call, column) for call in calls]
     elif content is None:
         raise BadRow(f'a message in "{column}" has no content. Give it text, which may be empty.')

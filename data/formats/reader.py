@@ -1,21 +1,18 @@
 """Raw rows to examples: each row's conversation, with its media found and put in their places."""
 
 import dataclasses
-import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from PIL import Image
-
 from forktune.data import limits
 from forktune.data.errors import BadRow, InputError, SkipRow
 from forktune.data.example import Example, MediaFile, Message, Need, text_of
-from forktune.data.formats import conversations
-from forktune.data.formats.columns import ROLES, Columns, known_names, lookup, normalise
-from forktune.data.formats.messages import parse_json
+from forktune.data.formats import conversations, rankings
+from forktune.data.formats.columns import Columns, as_number, known_names, lookup, normalise
+from forktune.data.formats.media_columns import attach_media, corrupted_media, parts_of
 from forktune.data.media import decoding
 from forktune.data.sources.opening import RawRow, Source
 from forktune.data.storage import digest
@@ -38,105 +35,95 @@ class Outcome(NamedTuple):
     result: Example | BadRow | SkipRow
 
 
+class _ScoredResponse(NamedTuple):
+    place: str
+    example: Example
+    score: float
+
+
 class Reader:
-    """Reads a source, and keeps a record of the layouts and columns that it met."""
+    """Reads a source, and keeps a record of the formats and columns that it met."""
 
     def __init__(self, options: ReadOptions) -> None:
         self.options = options
-        self.layouts: set[str] = set()
-        self.used: dict[str, str] = {}
+        self.formats: set[str] = set()
+        self.used: dict[str, str] = {}  # column: role
         self.seen: set[str] = set()
 
     def read(self, source: Source) -> Iterator[Outcome]:
         """Yield outcomes that between them account for every row of the source exactly once."""
         options = self.options
-        scored: dict[str, list[tuple[str, Example, float]]] = defaultdict(list)
+        may_rank = options.need == "pair" or (options.need == "completion" and options.prefer_by is not None)
+        scored_by_prompt: dict[str, list[_ScoredResponse]] = defaultdict(list)
         for raw in source.read(known_names(options.columns)):
             try:
                 row = Columns(raw.fields, options.columns)
                 self.seen.update(row.by_name)
-                ranks = options.need == "pair" or (options.need == "completion" and options.prefer_by is not None)
-                if ranks and conversations.is_scored_response(row):
-                    score = conversations.response_score(row, options.prefer_by)
+                if may_rank and rankings.is_scored_response(row):
+                    score = rankings.response_score(row, options.prefer_by)
                     example = self._example(row, raw, "completion", "scored responses")
-                    scored[digest(example.prompt, example.media_digests)].append((raw.place, example, score))
+                    prompt = digest(example.prompt, example.media_digests)
+                    scored_by_prompt[prompt].append(_ScoredResponse(raw.place, example, score))
                 else:
                     yield Outcome([raw.place], self._example(row, raw, options.need))
             except (BadRow, SkipRow) as problem:
                 yield Outcome([raw.place], problem)
             except InputError as error:
                 raise InputError(f"{raw.place}: {error}") from None
-        for group in scored.values():
-            places, examples, scores = zip(*group, strict=True)
-            for members, skip in conversations.pair_by_score(list(scores)):
-                answers = [examples[index].answers[0] for index in members[: 2 if options.need == "pair" else 1]]
-                pair = dataclasses.replace(examples[members[0]], answers=answers)
-                yield Outcome([places[index] for index in members], skip or pair)
+        for responses in scored_by_prompt.values():
+            yield from self._paired(responses)
 
-    def _example(self, row: Columns, raw: RawRow, need: Need, layout: str | None = None) -> Example:
+    def _paired(self, responses: list[_ScoredResponse]) -> Iterator[Outcome]:
+        for indices, skip in rankings.pair_by_score([response.score for response in responses]):
+            members = [responses[index] for index in indices]
+            places = [member.place for member in members]
+            learned = members if self.options.need == "pair" else members[:1]
+            answers = [member.example.answers[0] for member in learned]
+            yield Outcome(places, skip or dataclasses.replace(members[0].example, answers=answers))
+
+    def _example(self, row: Columns, raw: RawRow, need: Need, format_name: str | None = None) -> Example:
         options = self.options
         conversation = conversations.read_conversation(row, need, options.prefer_by)
-        prompt, answers = conversation.prompt, conversation.answers
-        _check_text(prompt, answers)
+        prompt = conversation.prompt
+        _check_text(prompt, conversation.answers)
+
         folder = Path(options.media_root).expanduser() if options.media_root else raw.folder
-        files, corrupted = {}, {}
+        media: dict[str, list[MediaFile]] = {}
+        corrupted: dict[str, list[MediaFile]] = {}
         for kind in decoding.ENDINGS:
-            prompt, found = self._attach(kind, row, prompt, folder)
-            if found:
-                files[kind] = found
-            if options.use_corrupted and (own := _listed(row.get(f"corrupted_{kind}s"), kind)):
-                if len(own) != len(found):
-                    raise BadRow(f"{len(own)} corrupted_{kind}s for {len(found)} {kind}s. Give one for each.")
-                corrupted[kind] = [decoding.locate(value, kind, folder) for value in own]
-        if not files and not any(text_of(message).strip() for message in prompt if message["role"] != "system"):
+            prompt, files = attach_media(kind, row, prompt, options.placeholders.get(kind), folder)
+            if files:
+                media[kind] = files
+            corruptions = corrupted_media(kind, row, len(files), folder) if options.use_corrupted else []
+            if corruptions:
+                corrupted[kind] = corruptions
+        has_text = any(text_of(message).strip() for message in prompt if message["role"] != "system")
+        if not media and not has_text:
             raise BadRow("the prompt is empty. Fill it in, or name the right column with data.columns.prompt=NAME.")
-        for name, numeric in options.reward_columns.items():
+
+        self._check_reward_columns(row)
+        self.formats.add(format_name or conversation.format_name)
+        self.used.update(row.used)
+        columns = _without_media(row) if options.keep_columns else {}
+        return Example(prompt, conversation.answers, conversation.tools, media, corrupted, columns)
+
+    def _check_reward_columns(self, row: Columns) -> None:
+        for name, must_be_number in self.options.reward_columns.items():
             value = lookup(row.fields, name)
-            if value in (None, "") or (numeric and conversations.as_number(value) is None):
-                wanted = "a number" if numeric else "a value"
+            if value in (None, "") or (must_be_number and as_number(value) is None):
+                wanted = "a number" if must_be_number else "a value"
                 raise BadRow(f'a reward needs {wanted} in the column "{name}"; this row has {row.listing}.')
             row.used.setdefault(normalise(name), "reward")
-        self.layouts.add(layout or conversation.layout)
-        self.used.update(row.used)
-        # Rewards get the decoded media instead of these columns, which may hold whole files.
-        holds_media = {column for column, role in row.used.items() if role.endswith(("images", "audios"))}
-        kept = {key: value for key, value in row.fields.items() if normalise(key) not in holds_media}
-        return Example(prompt, answers, conversation.tools, files, corrupted, kept if options.keep_columns else {})
-
-    def _attach(
-        self, kind: str, row: Columns, prompt: list[Message], folder: Path
-    ) -> tuple[list[Message], list[MediaFile]]:
-        """Return the prompt with exactly one slot for each of the row's media of this kind, and those media."""
-        role, placeholder = f"{kind}s", self.options.placeholders.get(kind)
-        inline = [part["source"] for part in _parts(prompt, kind) if "source" in part]
-        values = _listed(row.get(role), kind) or inline
-        if role not in self.options.columns:
-            _refuse_unclaimed(kind, row)
-        if values and placeholder is None:
-            raise InputError(
-                f"the row has an {kind}, but the model takes none. Choose a model that does, or set "
-                f"data.columns.{role}=null to train without the column."
-            )
-        if placeholder is not None:
-            prompt = _mark_slots(prompt, kind, placeholder)
-        slots = len(_parts(prompt, kind))
-        if values and not slots:
-            first = next((message for message in prompt if message["role"] == "user"), prompt[0])
-            first["content"] = [{"type": kind} for _ in values] + first["content"]
-        elif slots != len(values):
-            raise BadRow(
-                f"the prompt has {slots} {kind} placeholder(s), but the row has {len(values)} {kind}(s). "
-                f"Make them match, or name the column with data.columns.{role}=NAME."
-            )
-        return prompt, [decoding.locate(value, kind, folder) for value in values]
 
 
-def _parts(messages: list[Message], kind: str) -> list[dict[str, Any]]:
-    return [part for message in messages for part in message["content"] if part["type"] == kind]
+def _without_media(row: Columns) -> dict[str, Any]:
+    """Rewards get the decoded media instead of their columns, which may hold whole files."""
+    holds_media = {column for column, role in row.used.items() if role.endswith(("images", "audios"))}
+    return {key: value for key, value in row.fields.items() if normalise(key) not in holds_media}
 
 
 def _check_text(prompt: list[Message], answers: list[Message]) -> None:
-    if any(_parts(answers, kind) for kind in decoding.ENDINGS):
+    if any(parts_of(answers, kind) for kind in decoding.ENDINGS):
         raise BadRow("an answer contains media, but only text can be learned. Move them to the prompt.")
     text = "".join(map(text_of, prompt + answers))
     if len(text) > limits.TEXT_CHARACTERS:
@@ -145,46 +132,3 @@ def _check_text(prompt: list[Message], answers: list[Message]) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         raise BadRow(f"the text holds half of a character, {text[error.start]!a}. Remove it.") from None
-
-
-def _listed(value: Any, kind: str) -> list[Any]:
-    if isinstance(value, str) and value.lstrip().startswith(('["', "['", "[]")):  # a list in a CSV cell
-        value = parse_json(value, f"{kind}s")
-    if isinstance(value, list | tuple):
-        return list(value)
-    return [] if value is None or (isinstance(value, str) and not value.strip()) else [value]
-
-
-def _refuse_unclaimed(kind: str, row: Columns) -> None:
-    """Stop at a column of media under a name that we do not know, instead of training without them."""
-    for column, value in row.unused.items():
-        value = value[0] if isinstance(value, list) and value else value
-        # Bytes with no file name could be of either kind.
-        anonymous = isinstance(value, Mapping) and value.get("bytes") and not value.get("path")
-        name = value.get("path") if isinstance(value, Mapping) else value
-        named = isinstance(name, str) and "\n" not in name and name.strip().lower().endswith(decoding.ENDINGS[kind])
-        unnamed = kind == "image" and (anonymous or isinstance(value, Image.Image))
-        mapped = column in {normalise(theirs) for theirs in row.mapping.values() if theirs}
-        outranked = column in ROLES[f"{kind}s"]  # as RLAIF-V's image_path, which is only a label
-        claimed = (
-            mapped or outranked or column.startswith("corrupted_") or (unnamed and column == row.column_for("audios"))
-        )
-        if (named or unnamed) and not claimed:
-            raise InputError(
-                f'the column "{column}" seems to hold {kind}s. Use it with data.columns.{kind}s={column}, '
-                f"or leave it out with data.columns.{kind}s={row.column_for(f'{kind}s') or 'null'}."
-            )
-
-
-def _mark_slots(prompt: list[Message], kind: str, placeholder: str) -> list[Message]:
-    """Turn each <image> or <audio> in the text, and the model's own placeholder, into a part of that type."""
-    marker = re.compile(f"(<{kind}>|{re.escape(placeholder)})")
-
-    def split(part: dict[str, Any]) -> list[dict[str, Any]]:
-        if part["type"] != "text":
-            return [{"type": kind} if part["type"] == kind else part]
-        pieces = marker.split(part["text"])
-        marked = [{"type": kind} if index % 2 else {"type": "text", "text": text} for index, text in enumerate(pieces)]
-        return [piece for piece in marked if piece.get("text") != ""] or [part]
-
-    return [{**message, "content": [new for part in message["content"] for new in split(part)]} for message in prompt]

@@ -50,8 +50,10 @@ def locate(value: Any, kind: str, folder: Path) -> MediaFile:
     if "://" in str(value):
         raise BadRow(f'{kind} "{value}" is a URL, and nothing is fetched. Download it and give its path.')
     try:
-        for spelling in (str(value), str(value).strip().replace("\\", "/")):
-            if (path := folder / spelling).is_file():
+        as_posix = str(value).strip().replace("\\", "/")  # for a path that was typed on Windows
+        for spelling in (str(value), as_posix):
+            path = folder / spelling
+            if path.is_file():
                 return MediaFile(str(path.absolute()), file_digest(path))
     except OSError as error:
         raise BadRow(f'{kind} "{value!s:.80}" cannot be read: {error.strerror}.') from None
@@ -115,7 +117,8 @@ def load_audio(path: str | Path, sampling_rate: int) -> np.ndarray:
         with soundfile.SoundFile(path) as clip:
             if clip.frames > limits.AUDIO_SECONDS * clip.samplerate:
                 raise BadRow(f'audio "{path}" is longer than the limit of {limits.AUDIO_SECONDS} s. Split it.')
-            samples, rate = clip.read(dtype="float32", always_2d=True).mean(axis=1), clip.samplerate
+            samples = clip.read(dtype="float32", always_2d=True).mean(axis=1)  # [frames, channels] to mono
+            rate = clip.samplerate
     except soundfile.SoundFileError as error:
         raise BadRow(f'audio "{path}" cannot be decoded ({error}). Save it as WAV, FLAC, MP3 or OGG.') from None
     if not np.isfinite(samples).all():

@@ -60,12 +60,16 @@ def _thorough() -> Rows:
 def _draw(shape: str, colour: str, rng: random.Random) -> Image.Image:
     image = Image.new("RGB", (128, 128), (rng.randint(225, 255),) * 3)
     size = rng.randint(50, 90)
-    left, top = rng.randint(4, 124 - size), rng.randint(4, 124 - size)
-    pen, right, bottom = ImageDraw.Draw(image), left + size, top + size
+    left = rng.randint(4, 124 - size)
+    top = rng.randint(4, 124 - size)
+    right, bottom = left + size, top + size
+    pen = ImageDraw.Draw(image)
     if shape == "triangle":
         pen.polygon([(left, bottom), (right, bottom), (left + size // 2, top)], _COLOURS[colour])
+    elif shape == "circle":
+        pen.ellipse((left, top, right, bottom), _COLOURS[colour])
     else:
-        (pen.ellipse if shape == "circle" else pen.rectangle)((left, top, right, bottom), _COLOURS[colour])
+        pen.rectangle((left, top, right, bottom), _COLOURS[colour])
     return image
 
 
@@ -93,7 +97,8 @@ def shape_classes() -> Path:
         rng = random.Random(0)
         with atomic(root) as draft:
             for colour, shape in itertools.product(_COLOURS, _SHAPES):
-                (folder := draft / f"{colour}_{shape}").mkdir(parents=True)
+                folder = draft / f"{colour}_{shape}"
+                folder.mkdir(parents=True)
                 for number in range(4):
                     _draw(shape, colour, rng).save(folder / f"{number}.png")
     return root

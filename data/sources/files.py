@@ -8,7 +8,6 @@ import csv
 import gzip
 import itertools
 import json
-import logging
 import re
 import zlib
 from collections.abc import Collection, Iterator
@@ -18,15 +17,14 @@ from typing import IO, Any
 from forktune.data import limits
 from forktune.data.errors import BadRow, InputError
 from forktune.data.formats.columns import normalise
-
-log = logging.getLogger("forktune")
+from forktune.data.log import log
 
 # A line number, and the row there or what is wrong with it.
 Numbered = tuple[int, Any]
 
 TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _TITLE_LINES = 20
-_BETWEEN_VALUES = re.compile(r"[\s,]*")
+_VALUE_START = re.compile(r"[^\s,]")
 
 
 def format_of(path: Path) -> str:
@@ -50,7 +48,8 @@ def read_text_file(path: Path, known_columns: Collection[str]) -> Iterator[Numbe
 
 
 def _lines(file: IO[str], path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(limits.LINE_CHARACTERS + 1), ""), 1):
+    bounded_lines = iter(lambda: file.readline(limits.LINE_CHARACTERS + 1), "")
+    for number, line in enumerate(bounded_lines, 1):
         if len(line) > limits.LINE_CHARACTERS:
             raise InputError(
                 f"{path}, line {number}: longer than the limit of {limits.LINE_CHARACTERS:,} characters. "
@@ -88,14 +87,18 @@ def _json_lines(lines: Iterator[str]) -> Iterator[Numbered]:
 
 def _json_values(text: str, path: Path) -> Iterator[Numbered]:
     """Read an array of rows, or rows one after another, a value at a time so that each has a line number."""
-    start, end = len(text) - len(text.lstrip()), len(text.rstrip())
+    start = len(text) - len(text.lstrip())
+    end = len(text.rstrip())
     if text.startswith("[", start):
         if not text.endswith("]", 0, end):
             raise InputError(f"{path}: the JSON array does not end with ]. Check that the file is whole.")
         start, end = start + 1, end - 1
-    line, counted_to = 1, 0
-    while (gap := _BETWEEN_VALUES.match(text, start)) and (start := gap.end()) < end:
-        line, counted_to = line + text.count("\n", counted_to, start), start
+    line = 1
+    counted_to = 0  # the line breaks before this position are in `line`
+    while first_character := _VALUE_START.search(text, start, end):
+        start = first_character.start()
+        line += text.count("\n", counted_to, start)
+        counted_to = start
         try:
             value, start = _DECODER.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
@@ -111,7 +114,9 @@ def _csv_rows(lines: Iterator[str], path: Path, known_columns: Collection[str]) 
     above, separator = _find_header(head, known_columns)
     if "".join(head[:above]).strip():
         log.info(f"{path}: the header is on line {above + 1}; the lines above it are not data.")
-    if spaced := 0 < head[above].count(f"{separator} ") == head[above].count(separator):
+    separators = head[above].count(separator)
+    spaced = separators > 0 and head[above].count(f"{separator} ") == separators
+    if spaced:
         log.info(f"{path}: the header has a space after each {separator!r}, so cells' leading spaces are not text.")
     reader = csv.reader(itertools.chain(head[above:], lines), delimiter=separator, strict=True, skipinitialspace=spaced)
     number = above + 1
@@ -139,12 +144,15 @@ def _find_header(head: list[str], known_columns: Collection[str]) -> tuple[int, 
     def evidence(candidate: tuple[int, str]) -> tuple[int, int, int]:
         index, separator = candidate
         cells = next(csv.reader([head[index]], delimiter=separator), [])
-        return len({normalise(cell) for cell in cells} & set(known_columns)), -index, len(cells)
+        known_cells = {normalise(cell) for cell in cells} & set(known_columns)
+        return len(known_cells), -index, len(cells)  # ties go to the earlier line, then to the one with more cells
 
-    return max(((index, mark) for index, line in enumerate(head) if line.strip() for mark in ",;\t|"), key=evidence)
+    filled_lines = [index for index, line in enumerate(head) if line.strip()]
+    return max(itertools.product(filled_lines, ",;\t|"), key=evidence)
 
 
 def _csv_row(header: list[str], cells: list[str], separator: str) -> dict[str, str] | BadRow:
+    # Spreadsheets add empty columns on the right, so count only up to the last one that has a name.
     named = max(index for index, name in enumerate(header) if name.strip() or index == 0) + 1
     if len(cells) < named or any(cell.strip() for cell in cells[named:]):
         return BadRow(f"{len(cells)} cells under {named} column names. Quote each cell that contains {separator!r}.")

@@ -1,18 +1,16 @@
 """Where rows come from: files, folders, the Hub, a Dataset in memory, the demos, or templates × class names."""
 
 import importlib
-import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from forktune.data.errors import InputError
+from forktune.data.log import log
 from forktune.data.sources import demos
 from forktune.data.sources.files import TEXT_FORMATS, format_of, read_text_file
 from forktune.data.storage import digest, file_digest
-
-log = logging.getLogger("forktune")
 
 _FORMATS = (*TEXT_FORMATS, ".parquet")
 _SPLIT_NAMES = ("train", "test", "validation", "valid", "val", "dev", "eval")
@@ -37,7 +35,8 @@ def open_source(path: str, name: str | None = None, split: str | None = None) ->
     if path.startswith("demo:"):
         return from_rows(demos.generate(path.removeprefix("demo:")), path)
     if not local.exists():
-        if format_of(local) in _FORMATS or path.count("/") > 1 or path.startswith((".", "/", "~")):
+        cannot_be_hub_id = format_of(local) in _FORMATS or path.count("/") > 1 or path.startswith((".", "/", "~"))
+        if cannot_be_hub_id:
             raise InputError(f"{path} was not found in {Path.cwd()}. Paths in a config are relative to that folder.")
         return _from_dataset(_tables().from_hub(path, name, split), path, Path())
     if name is not None or (split is not None and local.is_file()):
@@ -104,22 +103,37 @@ def _tables() -> Any:
 
 def _shards(folder: Path, split: str | None) -> list[Path]:
     """Return a folder's data files in name order, refusing to mix splits."""
-    visible = [path for path in sorted(folder.rglob("*")) if "/." not in f"/{path.relative_to(folder).as_posix()}"]
+    visible = [path for path in sorted(folder.rglob("*")) if not _is_hidden(path.relative_to(folder))]
     runs = {path.parent for path in visible if path.name == "run.json"}  # an output_dir may lie inside
-    files = [path for path in visible if path.is_file() and format_of(path) in _FORMATS and not runs & {*path.parents}]
+    data_files = [path for path in visible if path.is_file() and format_of(path) in _FORMATS]
+    files = [path for path in data_files if runs.isdisjoint(path.parents)]
 
-    def is_in(name: str, file: Path) -> bool:
-        words = file.relative_to(folder).as_posix().lower().translate(str.maketrans("/-.", "___"))
-        return f"_{name.lower().replace('-', '_')}_" in f"_{words}"
+    def files_of(split_name: str) -> list[Path]:
+        return [file for file in files if _names_split(file.relative_to(folder), split_name)]
 
     if split is not None:
-        files = [file for file in files if is_in(split, file)]
-    elif len(splits := [name for name in _SPLIT_NAMES if any(is_in(name, file) for file in files)]) > 1:
-        raise InputError(f"{folder} holds the splits {', '.join(splits)}. Pick one: {{path: {folder}, split: train}}.")
+        files = files_of(split)
+    else:
+        splits = [name for name in _SPLIT_NAMES if files_of(name)]
+        if len(splits) > 1:
+            raise InputError(
+                f"{folder} holds the splits {', '.join(splits)}. Pick one: {{path: {folder}, split: train}}."
+            )
     if not files:
         which = f" for the split {split}" if split else ""
         raise InputError(f"{folder} has no data file{which}. These endings are read: {', '.join(_FORMATS)}.")
-    if len(formats := sorted({format_of(file) for file in files})) > 1:
+    formats = sorted({format_of(file) for file in files})
+    if len(formats) > 1:
         raise InputError(f"{folder} mixes {' and '.join(formats)} files. Name one file, or keep the shards apart.")
     log.info(f"{folder}: reading {len(files)} file(s), from {files[0].name} to {files[-1].name}.")
     return files
+
+
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith(".") for part in path.parts)
+
+
+def _names_split(path: Path, split: str) -> bool:
+    """Say whether the split's name is a whole word of the path, as in train/0.jsonl or data-train.csv."""
+    words = path.as_posix().lower().translate(str.maketrans("/-.", "___"))
+    return f"_{split.lower().replace('-', '_')}_" in f"_{words}"

@@ -4,39 +4,54 @@ import gc
 from typing import Literal
 
 from forktune.data.errors import InputError
+from forktune.data.rows import Rows
 from forktune.engine.config import Config
-from forktune.engine.runs.folder import RunFolder
+from forktune.engine.runs.folder import STARTING_MODEL, RunFolder
 from forktune.engine.training.distributed import Cluster
 from forktune.engine.training.inputs import open_model
-from forktune.engine.training.model_set import Session
+from forktune.engine.training.model_set import ModelSet, load_models
+from forktune.engine.training.user_code import UserCode
 from forktune.models.io import locate
+from forktune.models.options import Optimizations
 
 Stage = Literal["start", "tuned"]
 
 
 class FinishedRun:
     def __init__(self, folder: RunFolder, config: Config) -> None:
-        self.folder, self.config = folder, config
+        self.folder = folder
+        self.config = config
         self.cluster = Cluster(config.train.shard)
         # The saved processor has the run's template and settings, so both models get the same ids.
-        saved = config.model.model_copy(
-            update={"name": str(folder.final), "revision": None, "chat_template": None, "processor": {}}
-        )
-        self.checkpoint, self.encoder = open_model(saved, config.data.max_length)
+        as_saved = config.updated("model", name=str(folder.final), revision=None, chat_template=None, processor={})
+        self.tuned_location, self.renderer = open_model(as_saved.model, config.data.max_length)
 
-    def session(self, stage: Stage) -> Session:
-        """Load one of the two models. Either way, its reference is the one that the run trained against."""
-        gc.collect()  # a model that was loaded before holds on to itself through its hooks
-        model = self.config.model
+    def load(self, stage: Stage, rows: Rows, user_code: UserCode | None = None) -> ModelSet:
+        """Load one of the two models, to work on `rows`.
+
+        With `user_code`, it comes with the run's rewards and with the reference that the run trained against.
+        """
+        gc.collect()  # a model that was loaded before holds on to itself through its patches
+        config = self.config
+        model = config.model
         if stage == "tuned":
-            model = model.model_copy(update={"reference": model.reference or model.name})
-            config = self.config.model_copy(update={"model": model})
-            return Session(config, self.cluster, self.checkpoint, self.encoder, trains=False)
-        start = locate.find(model.name, model.revision, model.trust_remote_code)
-        session = Session(self.config, self.cluster, start, self.encoder, trains=False)
-        if start.fingerprint() != self.folder.read("run.json")["content"]["starting model"]:
+            location = self.tuned_location
+            config = config.updated("model", reference=model.reference or model.name)
+        else:
+            location = locate.find(model.name, model.revision, model.trust_remote_code)
+        models = load_models(
+            config,
+            self.cluster,
+            location,
+            self.renderer,
+            rows.representative(),
+            user_code or UserCode(),
+            "generate" if user_code is None else "evaluate",
+            Optimizations(),
+        )
+        if stage == "start" and location.fingerprint() != self.folder.content()[STARTING_MODEL]:
             raise InputError(
                 f"{model.name} is not the model that {self.folder.path} started from: its files differ. "
                 "Give the original with model.name=PATH."
             )
-        return session
+        return models

@@ -1,4 +1,4 @@
-"""What `engine.check` shows of a run's data and memory."""
+"""What `check` shows of a run's data and memory."""
 
 import itertools
 import math
@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from rich.text import Text
 
-from forktune.data.encoding import Encoder
 from forktune.data.example import Row
-from forktune.data.prepared import Rows
-from forktune.engine.config import Config, plugins
+from forktune.data.rendering import Renderer
+from forktune.data.rows import Rows
+from forktune.engine.config import Config
 from forktune.engine.console import print_table, printable, terminal
-from forktune.engine.methods.loss_binding import BoundLoss
 from forktune.engine.training import memory
 from forktune.engine.training.inputs import Inputs, load_inputs
+from forktune.engine.training.user_code import load_user_code
 from forktune.models.io import locate
 from forktune.models.io.loading import skeleton
 
@@ -30,9 +30,9 @@ def inspect_run(config: Config, devices: int | None) -> None:
     lengths = _show_lengths(config, inputs.train)
     if inputs.held_out is not None:
         both = inputs.held_out_but_trained
-        warning = " WARNING: the held-out figures will flatter the model." * bool(both)
+        warning = " WARNING: the held-out figures will flatter the model." if both else ""
         _say(f"{both} of the {len(inputs.held_out)} held-out rows have a prompt that is also trained on.{warning}")
-    _show_example(config, inputs.train.representative(), inputs.encoder)
+    _show_example(config, inputs.train.representative(), inputs.renderer)
     _show_memory(config, inputs, int(lengths.max()), devices)
 
 
@@ -41,29 +41,26 @@ def _say(*lines: str) -> None:
 
 
 def _check_functions_and_models(config: Config) -> None:
-    if config.loss.name is not None:
-        BoundLoss(config)
-    for reward in config.rewards:
-        if reward.type == "python":
-            plugins.load_function(reward.function)
-    for name in filter(None, [config.model.reference, *(getattr(reward, "name", None) for reward in config.rewards)]):
+    load_user_code(config)
+    names = [config.model.reference, *(getattr(reward, "name", None) for reward in config.rewards)]
+    for name in filter(None, names):
         locate.find(name, trust_remote_code=config.model.trust_remote_code).config()
 
 
 def _show_source(rows: Rows) -> None:
     report = rows.report
     columns = ", ".join(name if name == role else f"{name} (as {role})" for name, role in report.columns.items())
-    _say(*report.lines(), f"  layout: {'; '.join(report.layouts)}", f"  columns used: {columns}")
+    _say(*report.lines(), f"  layout: {'; '.join(report.formats)}", f"  columns used: {columns}")
     for skip in itertools.islice(rows.skipped(), _SHOWN_SKIPS):
         _say(f"  skipped {skip['place']}: {skip['detail']}")
 
 
 def _show_lengths(config: Config, rows: Rows) -> np.ndarray:
     """Return the tokens of each row's fork."""
-    prompt, first, second = (rows.index[name] for name in ("prompt", "first", "second"))
-    if config.samples_responses:
+    prompt, first, second = (rows.index[name] for name in ("prompt_tokens", "chosen_tokens", "rejected_tokens"))
+    if config.spec.samples_responses:
         parts, first = {"prompt": prompt}, np.full(len(rows), config.rollout.max_new_tokens)
-    elif config.method == "sft":
+    elif config.spec.rows == "completion":
         parts = {"prompt": prompt, "completion": first}
     else:
         parts = {"prompt": prompt, "chosen": first, "rejected": second}
@@ -78,7 +75,7 @@ def _show_lengths(config: Config, rows: Rows) -> np.ndarray:
     return prompt + first + second
 
 
-def _show_example(config: Config, row: Row, encoder: Encoder) -> None:
+def _show_example(config: Config, row: Row, renderer: Renderer) -> None:
     def written(ids: list[int]) -> str:
         """Decode, with a long run of one token, as media placeholders make, shortened to a count."""
         pieces, plain = [], []
@@ -86,23 +83,23 @@ def _show_example(config: Config, row: Row, encoder: Encoder) -> None:
             count = len(list(run))
             plain += [token] * (1 if count > 3 else count)
             if count > 3:
-                pieces.append(f"{encoder.text(plain, special=True)}×{count}")
+                pieces.append(f"{renderer.text(plain, special=True)}×{count}")
                 plain = []
-        return printable("".join(pieces) + encoder.text(plain, special=True))
+        return printable("".join(pieces) + renderer.text(plain, special=True))
 
     _say("", f"{row.place}, with its scored tokens in ⟦ ⟧:", written(row.prompt_ids))
-    names = ("completion",) if config.method == "sft" else ("chosen", "rejected")
-    for name, ids in zip(names, row.answer_ids, strict=False):
+    names = ("completion",) if config.spec.rows == "completion" else ("chosen", "rejected")
+    for name, ids in zip(names, [answer.ids for answer in row.answers], strict=False):
         scored = Text(f"⟦{written(ids)}⟧", style="reverse")
         terminal().print(Text.assemble(f"{name}, {len(ids)} tokens: ", scored), soft_wrap=True)
-    if config.samples_responses:
+    if config.spec.samples_responses:
         _say(f"⟦up to {config.rollout.max_new_tokens} sampled tokens⟧")
 
 
 def _show_memory(config: Config, inputs: Inputs, longest_fork: int, devices: int | None) -> None:
     on_gpu = devices is not None or torch.cuda.is_available()
     half = config.model.computes_in_bfloat16(on_gpu)
-    needs = memory.estimate(config, skeleton(inputs.checkpoint), devices or 1, 2 if half else 4)
+    needs = memory.estimate(config, skeleton(inputs.location), devices or 1, 2 if half else 4)
     budget = config.train.micro_batch_tokens
     tokens = max(longest_fork, memory.least_automatic_tokens(on_gpu) if budget == "auto" else int(budget))
     parts = {

@@ -4,66 +4,82 @@ A reward is judged on a sample for each prompt. The data's preference and a `col
 they are judged on the pairs: by how far, in nats, tuning moved the log-odds toward the answer that they favour.
 """
 
+import dataclasses
 import statistics
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from forktune.data.example import Row
 from forktune.engine.commands.finished_run import FinishedRun
 from forktune.engine.config import Config
-from forktune.engine.rewards import Responses, Rewards
+from forktune.engine.methods.items import Item, sum_by_side
+from forktune.engine.rewards import ResponseGroup
 from forktune.engine.runs.folder import RunFolder
-from forktune.engine.training.frozen_model import Frozen
 from forktune.engine.training.inputs import held_out_rows
-from forktune.engine.training.model_set import Session
+from forktune.engine.training.micro_batches import score_forks
+from forktune.engine.training.model_set import ModelSet
+from forktune.engine.training.user_code import load_user_code
 
 
 def judge(folder: RunFolder, config: Config, max_new_tokens: int) -> dict[str, float]:
     """The result is kept in the run's folder, with the samples, so that a resumed sweep does not judge it again."""
     asked = {"steps": folder.read("summary.json")["steps"], "max_new_tokens": max_new_tokens}
-    if (saved := folder.read("objectives.json")).items() >= asked.items():
+    saved = folder.read("objectives.json")
+    if all(saved.get(key) == value for key, value in asked.items()):
         return saved["objectives"]
+
     run = FinishedRun(folder, config)
-    rows, session = held_out_rows(config, run.encoder), run.session("tuned")
-    rewards, reference = Rewards(session), session.reference()
-    session.ready()
-    session.choose_layouts(rows.representative())
-    scores = [
-        row
-        for batch in rows.batches(config.train.batch_size)
-        for row in _scores(session, rewards, reference, batch, max_new_tokens)
-    ]
-    objectives = dict(
-        zip(["preference", *rewards.labels], map(statistics.fmean, zip(*scores, strict=True)), strict=True)
-    )
+    rows = held_out_rows(config, run.renderer)
+    # Without the loss, since judging needs the reference even where the loss does not.
+    models = run.load("tuned", rows, dataclasses.replace(load_user_code(config), loss=None))
+    scores: list[list[float]] = []  # [rows, objectives]
+    samples = []
+    for batch in rows.batches(config.train.batch_size):
+        completions = models.generator.answer(batch, max_new_tokens, temperature=1.0)
+        groups = [
+            ResponseGroup(row, [models.generator.text(completion)], [len(completion.ids)])
+            for row, completion in zip(batch, completions, strict=True)
+        ]
+        samples += [group.row.sample_record("eval", group.texts[0]) for group in groups]
+        scores += _objective_scores(config, models, groups)
+        models.end_batch()
+
+    names = ["preference", *models.rewards.labels]
+    objectives = {name: statistics.fmean(row[column] for row in scores) for column, name in enumerate(names)}
     if run.cluster.is_main:
-        folder.write("objectives.json", {**asked, "objectives": objectives, "samples": session.samples})
+        folder.write("objectives.json", {**asked, "objectives": objectives, "samples": samples})
     return objectives
 
 
-def _scores(
-    session: Session, rewards: Rewards, reference: Frozen, rows: list[Row], max_new_tokens: int
-) -> list[list[float]]:
-    """Return [rows, 1 + rewards]."""
-    answers = session.answer(rows, max_new_tokens, temperature=1.0)
-    groups = [Responses(row, [session.response_text(ids)], [len(ids)]) for row, ids in zip(rows, answers, strict=True)]
-    for group in groups:
-        session.record(group.row, "eval", group.texts[0])
-    mine = session.cluster.share([len(row.prompt_ids) for row in rows])
-    forks = [session.encoder.fork(rows[index]) for index in mine]
-    tuned = [scores.logps.sum(-1).tolist() for scores in session.passes.score(session.policy.scorer, forks)]
-    ratios = (torch.tensor(tuned) - torch.tensor(reference.summed_logps([[fork] for fork in forks]))).view(-1, 2)
-    columns = [shift := ratios[:, 0] - ratios[:, 1]]
-    for index, settings in enumerate(session.config.rewards):
+def _objective_scores(config: Config, models: ModelSet, sampled: list[ResponseGroup]) -> list[list[float]]:
+    """Return [rows, objectives], over all ranks."""
+    indices = models.cluster.indices_for_rank([len(group.row.prompt_ids) for group in sampled])
+    local = [sampled[index] for index in indices]
+    shift = _shift_toward_chosen(models, [group.row for group in local])
+    columns = [shift]
+    for index, settings in enumerate(config.rewards):
         if settings.type == "column":
-            pairs = [Responses.given_in(rows[i]) for i in mine]
-            given = settings.scale * torch.tensor(rewards.score_one(index, pairs)).view(-1, 2)
-            columns.append(shift * (given[:, 0] - given[:, 1]).sign())
+            pairs = [ResponseGroup.given_in(group.row) for group in local]
+            given = settings.scale * torch.tensor(models.rewards.score_one(index, pairs)).view(-1, 2)
+            chosen, rejected = given.unbind(1)
+            columns.append(shift * (chosen - rejected).sign())
         else:
-            columns.append(settings.scale * torch.tensor(rewards.score_one(index, [groups[i] for i in mine])))
-    session.end_batch()
-    return session.cluster.gather(torch.stack(columns, dim=1).tolist())
+            columns.append(settings.scale * torch.tensor(models.rewards.score_one(index, local)))
+    return models.cluster.all_gather(torch.stack(columns, dim=1).tolist())
+
+
+def _shift_toward_chosen(models: ModelSet, rows: list[Row]) -> Tensor:
+    """Return the chosen answer's log-ratio to the reference, minus the rejected one's, [rows]."""
+    assert models.reference is not None
+    items = [Item.of(row, models.renderer) for row in rows]
+    forks = [fork for item in items for fork in item.forks]
+    per_fork = score_forks(models.batcher, models.policy, forks)
+    tuned = [logp for scores in per_fork for logp in scores.logps.sum(-1).tolist()]
+    reference = [logp for logps in models.reference.sequence_logps(items) for logp in logps]
+    log_ratios = sum_by_side(items, torch.tensor(tuned) - torch.tensor(reference))
+    return log_ratios.chosen - log_ratios.rejected
 
 
 def mark_non_dominated(runs: list[dict[str, Any]]) -> None:

@@ -4,39 +4,71 @@ import importlib.util
 import sys
 import traceback
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple, Self
 
 from forktune.data.errors import InputError, first_line
 from forktune.data.storage import digest
 
 
-def load_module(file: str) -> Any:
-    path = Path(file).expanduser().resolve()
+class FunctionName(NamedTuple):
+    """`file.py:name`, taken apart. The file is empty where the text has no colon."""
+
+    file: str
+    name: str
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        file, _, name = text.rpartition(":")
+        return cls(file, name)
+
+    @property
+    def path(self) -> Path:
+        return Path(self.file).expanduser()
+
+
+class Plugins:
+    """Runs each file once, however many of a run's functions are in it."""
+
+    def __init__(self) -> None:
+        self._modules: dict[Path, ModuleType] = {}
+
+    def module(self, function: FunctionName) -> ModuleType:
+        path = function.path.resolve()
+        if path not in self._modules:
+            self._modules[path] = _run_file(path, function.file)
+        return self._modules[path]
+
+    def function(self, function: FunctionName) -> Any:
+        found = getattr(self.module(function), function.name, None)
+        if not callable(found):
+            raise InputError(f"{function.file} has no function named {function.name}.")
+        return found
+
+
+def _run_file(path: Path, as_written: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"forktune_plugin_{digest(str(path))}", path)
     if spec is None:
-        raise InputError(f"{file} is not a Python file. Its name must end in .py.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        raise InputError(f"{as_written} is not a Python file. Its name must end in .py.")
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # last, so that it finds its neighbours and shadows nothing
     try:
         # From source, since cached bytecode misses an edit that is made within the same second.
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
     except Exception as error:  # the user's code may raise anything
-        raise InputError(f"{file} does not import: {describe(error)}") from error
+        raise InputError(f"{as_written} does not import: {describe(error)}") from error
     return module
-
-
-def load_function(reference: str) -> Any:
-    file, _, name = reference.rpartition(":")
-    if not callable(function := getattr(load_module(file), name, None)):
-        raise InputError(f"{file} has no function named {name}.")
-    return function
 
 
 def describe(error: BaseException) -> str:
     """Say what the user's code raised and where, in place of a traceback. Call this in the frame that caught it."""
-    theirs = traceback.extract_tb(error.__traceback__)[1:2]
-    return f"{type(error).__name__}: {first_line(error)}" + "".join(f" ({f.filename}, line {f.lineno})" for f in theirs)
+    description = f"{type(error).__name__}: {first_line(error)}"
+    frames = traceback.extract_tb(error.__traceback__)
+    if len(frames) < 2:  # the first is ours
+        return description
+    return f"{description} ({frames[1].filename}, line {frames[1].lineno})"
 
 
 def name_of(function: Any) -> str:

@@ -1,16 +1,19 @@
-"""Every config key, with its type and default. docs/config.md describes them, and a test keeps the two in step."""
+"""Every config key, with its type, default and description. Editors' help and docs/config.md both come from here."""
 
+import typing
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, TypeAdapter
+
+from forktune.engine.config.method_specs import METHODS, MethodSpec
+from forktune.loss_keywords import KEYWORDS
 
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
+UnitInterval = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
 Text = Annotated[str, Field(min_length=1)]
 
-Method = Literal["sft", "reward", "dpo", "mdpo", "modpo", "ppo", "grpo"]
 Role = Literal[
     "prompt", "messages", "chosen", "rejected", "completion", "system", "tools",
     "images", "audios", "corrupted_images", "corrupted_audios",
@@ -18,43 +21,71 @@ Role = Literal[
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
 
 class Lora(Section):
     r: Count = 16
+    """The rank of the update."""
     alpha: Annotated[int, Field(gt=0)] | Positive = 32
+    """The update is scaled by alpha / r."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Dropout on the adapter's input. It is the only dropout there is; a model's own is always off."""
     target_modules: Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)] = "all-linear"
+    """The language model's layers to adapt: `all-linear`, or a list of names such as `q_proj`."""
 
 
 class Model(Section):
     name: Text
+    """The starting model: a hub id, a model or adapter folder, or an earlier run."""
     reference: Text | None = None
+    """Another reference model. When null, the reference is the model as it was at step 0, adapter included."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The precision of the arithmetic. `auto` is `float32` on a CPU and `bfloat16` on CUDA. Trained weights stay
+    float32."""
     quantize: Literal["8bit", "4bit"] | None = None
+    """Holds the frozen weights in `8bit` or `4bit` (NF4). It needs LoRA and the `quantize` extra."""
     lora: Lora | None = None
+    """`{}` turns LoRA on, for the language model only. When null, all of the language model's weights train."""
     train_language_model: bool = True
+    """When false, only the projector, the encoder or a reward head trains."""
     train_encoder: bool = False
+    """Trains the vision or audio tower."""
     train_projector: bool = False
+    """Trains what lies between the tower and the language model."""
     chat_template: Text | None = None
+    """Jinja text, or a file of it, in place of the model's own template. It is saved with the model."""
     processor: dict[str, Any] = {}
+    """Settings for the processor, such as `{do_image_splitting: false}`."""
     revision: Text | None = None
+    """The branch, tag or commit of a hub model."""
     trust_remote_code: bool = False
+    """Lets transformers run the Python code that comes with a model."""
 
     def computes_in_bfloat16(self, on_gpu: bool) -> bool:
         return self.dtype == "bfloat16" or (self.dtype == "auto" and on_gpu)
 
+    @property
+    def trains_whole_language_model(self) -> bool:
+        return self.train_language_model and self.lora is None
+
 
 class Location(Section):
     path: Text
+    """A file, a folder or a hub id."""
     name: Text | None = None
+    """The subset of a hub data set."""
     split: Text | None = None
+    """The split of a hub data set or of a folder."""
 
 
 class Templates(Section):
     templates: Annotated[list[Text], Field(min_length=1)]
+    """Prompts that each contain `{class}`."""
     classes: Text | Annotated[list[Text], Field(min_length=1)]
+    """The names that take its place: a list, or a folder with a subfolder for each class."""
 
 
 def _source_form(value: Any) -> str:
@@ -73,90 +104,136 @@ _Fraction = Annotated[float, Field(gt=0, lt=1), Tag("(fraction)")]
 
 class Data(Section):
     train: Annotated[_Path | _Location | _Templates, Discriminator(_source_form)] | None = None
+    """The training data: a file, a folder, a hub id, `demo:<name>`, `{path, name, split}` or `{templates, classes}`."""
     eval: Annotated[_Path | _Location | _Templates | _Fraction, Discriminator(_source_form)] | None = None
+    """The held-out data, in any form that `data.train` takes, or as a fraction of the training prompts."""
     columns: dict[Role, Text | None] = {}
+    """Names the column that plays a role, as in `{prompt: instruction}`. `{images: null}` leaves a column out."""
     prefer_by: Text | None = None
+    """The label or score column that ranks responses, where the data has several."""
     media_root: Text | None = None
+    """The folder that media paths are relative to. When null, it is the data file's folder."""
     max_length: Annotated[int, Field(ge=2)] | None = None
+    """The most tokens in a prompt and its answer, media included. When null, it is the model's context."""
     on_bad_row: Literal["error", "skip"] = "error"
+    """A malformed row stops the run under `error`, and is counted and left out under `skip`."""
     shuffle: bool = True
+    """Puts the rows in a new order for each epoch."""
+
+
+def _describe_loss_keywords(json_schema: dict[str, Any]) -> None:
+    for name, keyword in KEYWORDS.items():
+        json_schema["properties"][name] = TypeAdapter(keyword.type).json_schema() | {"description": keyword.meaning}
 
 
 class Loss(Section):
     """Other keys are the keywords of the named function."""
 
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="allow", json_schema_extra=_describe_loss_keywords)
+
     name: Text | None = None
+    """A registered loss, or your own as `file.py:name`. When null, it is the method's own."""
     sft_weight: NonNegative = 0.0
+    """Adds this multiple of the mean negative log-likelihood of the chosen answers' tokens."""
 
     @property
     def keywords(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
 
 
-class LossKeywords(Section):
-    """The values that the built-in losses accept. Their defaults are in the functions' signatures."""
-
-    beta: Positive = 1.0
-    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
-    reference_free: bool = False
-    simpo_gamma: float = 0.0
-    discopop_tau: Positive = 1.0
-    loss_type: Literal["sigmoid", "hinge"] = "sigmoid"
-    weights: Annotated[list[float], Field(min_length=1)] = [1.0]
-
-
 class Corruption(Section):
     image: Literal["crop", "blank", "noise"] = "crop"
+    """How a picture is corrupted: `crop`, `blank` or `noise`."""
     audio: Literal["crop", "silence", "noise"] = "crop"
+    """How a clip is corrupted: `crop`, `silence` or `noise`."""
+
+
+RESERVED_LABELS = ("mean", "preference")  # as in the metric reward/mean, and a sweep's first objective
 
 
 class RewardBase(Section):
     scale: float = 1.0
+    """The factor by which this reward's score is multiplied."""
     label: Text | None = None
+    """Its name in the metrics. When null, it is the type, or a Python function's name."""
+
+    def columns(self) -> dict[str, bool]:
+        """Return the columns that every row must have for this reward, each with whether it must hold a number."""
+        return {}
 
 
 class PythonReward(RewardBase):
     type: Literal["python"]
+    """The score is what your own function returns."""
     function: Text
+    """The function, as `file.py:name`."""
     cache: bool = False
+    """Keeps MODPO's margins between runs until the file changes. Set it only if they depend on nothing else."""
 
 
 class ClassifierReward(RewardBase):
     type: Literal["classifier"]
+    """The score is that of a sequence classifier, or of a `method: reward` run."""
     name: Text
+    """A hub id, a model folder or a run."""
     target: Text | int | None = None
+    """The label whose logit is the score. A model with one output needs none."""
     with_prompt: bool = True
+    """When false, the classifier sees the response alone."""
 
 
 class ClipReward(RewardBase):
     type: Literal["clip"]
+    """The score says how well the response describes some pictures, by CLIP, SigLIP or their like."""
     name: Text
+    """A hub id or a model folder."""
     images: Text | None = None
+    """A folder with a subfolder of pictures for each class. When null, the row's own picture is used."""
     class_column: Text = "class"
+    """The column that names a row's class."""
     images_per_class: Count = 256
+    """How many of each class's pictures are used, from the first."""
+
+    def columns(self) -> dict[str, bool]:
+        return {} if self.images is None else {self.class_column: False}
 
 
 class ImplicitReward(RewardBase):
     type: Literal["implicit"]
+    """The score is beta × (the log-prob under a DPO-tuned model − that under its reference)."""
     name: Text
+    """The DPO-tuned adapter, model or run."""
     beta: Positive = 0.1
+    """The beta that it was tuned with."""
     reference: Text | None = None
+    """Its reference. When null, it is the one that its run used, or else an adapter's base."""
 
 
 class LengthReward(RewardBase):
     type: Literal["length"]
+    """The score is minus the number of the response's tokens, its end-of-turn included."""
 
 
 class MatchReward(RewardBase):
     type: Literal["match"]
+    """The score is 1 when the response ends with the right answer, and otherwise 0."""
     column: Text
+    """The column that holds the right answer, or a list of them."""
+
+    def columns(self) -> dict[str, bool]:
+        return {self.column: False}
 
 
 class ColumnReward(RewardBase):
     type: Literal["column"]
+    """The scores are in the data already. It cannot score new samples, so it is for MODPO only."""
     chosen: Text
+    """The column that holds the chosen answer's score."""
     rejected: Text
+    """The column that holds the rejected answer's score."""
+
+    def columns(self) -> dict[str, bool]:
+        return {self.chosen: True, self.rejected: True}
 
 
 Reward = Annotated[
@@ -165,75 +242,132 @@ Reward = Annotated[
 ]
 
 
+def reward_types() -> dict[str, type[RewardBase]]:
+    """Return each reward's section by the name of its type."""
+    return {typing.get_args(kind.model_fields["type"].annotation)[0]: kind for kind in RewardBase.__subclasses__()}
+
+
 class Rollout(Section):
     max_new_tokens: Count = 32
+    """The most tokens in a response."""
     temperature: Positive = 1.0
+    """The temperature of sampling and of scoring alike. It must be above 0."""
     samples_per_prompt: Count = 1
+    """The responses that are sampled for each prompt. For GRPO the default is 8."""
 
 
 class Kl(Section):
     coef: NonNegative = 0.2
+    """The starting coefficient of the KL penalty."""
     target: Positive | None = 6.0
+    """The KL of a response that the coefficient steers toward. Null keeps the coefficient fixed."""
     horizon: Count = 10000
+    """Over this many responses, the coefficient moves by up to about a fifth."""
     estimator: Literal["kl", "abs", "mse"] = "kl"
+    """A token's penalty: its log-ratio under `kl`, the absolute value under `abs`, half the square under `mse`."""
 
 
 class Ppo(Section):
     epochs: Count = 4
+    """The passes over each step's responses."""
     minibatch_size: Count = 8
+    """The responses in one update. A step with fewer has one minibatch."""
     clip: Positive = 0.2
+    """The probability ratio is clipped to 1 ± this."""
     value_clip: Positive = 0.2
+    """A value is clipped to within this of the old one."""
     value_coef: NonNegative = 0.1
-    gamma: Share = 1.0
-    lam: Share = 0.95
+    """The weight of the value loss."""
+    gamma: UnitInterval = 1.0
+    """The discount for each token."""
+    lam: UnitInterval = 0.95
+    """The lambda of generalised advantage estimation."""
     stop_kl: Positive | None = None
+    """Ends a step's epochs when mean(old − new log-prob) passes 1.5 times this."""
     scale_scores: bool = False
+    """Divides the scores by their running standard deviation."""
     center_scores: bool = False
+    """Subtracts their running mean from the scores."""
     clip_scores: Positive | None = None
+    """Clamps the scores to plus or minus this."""
     whiten_rewards: bool = False
+    """Scales the per-token rewards to variance 1."""
 
 
 class Train(Section):
     batch_size: Count = 8
+    """The rows in a step, over all devices."""
     micro_batch_tokens: Count | Literal["auto"] = "auto"
+    """The tokens in a forward pass, which trades memory for speed. A longer row goes alone. `auto` is 512 on a CPU,
+    and fits a GPU's memory."""
     epochs: Count = 1
+    """The passes over the training data."""
     steps: Count | None = None
+    """The length of the run in steps, in place of `epochs`."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
+    """Chooses `adamw` or `sgd`."""
     learning_rate: NonNegative | Literal["auto"] = "auto"
+    """The peak learning rate. `auto` depends on the method, and on whether full weights train."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the rate falls after warm-up: `cosine`, `linear` or `constant`."""
     warmup_steps: Annotated[int, Field(ge=0)] | Annotated[float, Field(ge=0, lt=1)] = 0
+    """The length of the linear warm-up, in steps or as a fraction of the run."""
     weight_decay: NonNegative = 0.0
+    """The optimizer's weight decay. It is not applied to biases and norms."""
     max_grad_norm: Positive | None = 1.0
+    """The gradient is clipped to this norm. Null turns clipping off."""
     gradient_checkpointing: bool = False
+    """Recomputes each block's activations in the backward pass, to save memory."""
     layout: Literal["auto", "shared", "padded"] = "auto"
+    """`shared` computes a prompt once for all its answers, and `padded` once for each. `auto` shares where the
+    model allows it."""
     shard: bool = False
+    """Shards the weights and the optimizer over the processes with FSDP2, in place of DDP."""
     save_every: Count | Literal["auto"] = "auto"
+    """The steps between checkpoints. `auto` saves every ten minutes. The last step is always saved."""
     keep_checkpoints: Count = 2
+    """How many of the newest checkpoints are kept."""
     eval_every: Count | None = None
+    """The steps between evaluations. Held-out data is always scored before and after training."""
     eval_samples: Annotated[int, Field(ge=0)] = 4
+    """How many held-out prompts are answered for the report. PPO and GRPO answer all."""
     encoder_cache_gb: NonNegative = 10.0
+    """The disk space for a frozen tower's outputs. 0 keeps them for one step only."""
     log_with: list[Literal["tensorboard", "wandb", "trackio", "mlflow"]] = []
+    """Any of `tensorboard`, `wandb`, `trackio` and `mlflow`, which you install. Only the first is tested."""
 
 
 class Config(Section):
     """A Forktune run."""
 
-    method: Method = "dpo"
+    method: Literal[tuple(METHODS)] = "dpo"  # type: ignore[valid-type]
+    """The training method."""
     output_dir: Text | None = None
+    """The run's folder. When null, it is `runs/<config name>`."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """All randomness is drawn from this, the step and the row."""
     model: Model
+    """The starting model, and which of its weights train."""
     data: Data = Data()
+    """The rows to train on and to hold out."""
     loss: Loss = Loss()
+    """The preference loss. Its other keys are the keywords of the named function."""
     corruption: Corruption = Corruption()
+    """How mDPO corrupts a row's media."""
     rewards: list[Reward] = []
+    """A list of rewards. PPO and GRPO sum them, and for MODPO they are the margins."""
     rollout: Rollout = Rollout()
+    """How responses are sampled."""
     kl: Kl = Kl()
+    """The penalty for moving away from the reference."""
     ppo: Ppo = Ppo()
+    """How a step's responses become updates."""
     train: Train = Train()
+    """The optimizer, the length of the run, memory, saving and logging."""
 
     @property
-    def samples_responses(self) -> bool:
-        return self.method in ("ppo", "grpo")
+    def spec(self) -> MethodSpec:
+        return METHODS[self.method]
 
     def updated(self, section: str, **values: Any) -> "Config":
         """Return a copy with other values for some keys of one section. They are not validated."""

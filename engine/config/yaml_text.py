@@ -34,7 +34,8 @@ def parse(text: str, origin: str) -> tuple[Any, dict[str, int]]:
         loader = _Loader(text)
         root = loader.get_single_node()
         lines = _key_lines(root, origin)
-        return root and loader.construct_document(root), lines
+        value = None if root is None else loader.construct_document(root)
+        return value, lines
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         fix = "Indent with spaces, not tabs." if "'\\t'" in str(error) else "Check the indentation and the quotes."
@@ -46,6 +47,7 @@ def parse(text: str, origin: str) -> tuple[Any, dict[str, int]]:
 
 
 def _key_lines(root: Any, origin: str) -> dict[str, int]:
+    """Walk the document with its aliases expanded, which is also where repeated keys and the limits are caught."""
     lines: dict[str, int] = {}
     pending: list[tuple[tuple[str, ...], Any]] = [((), root)]
     for _ in range(limits.CONFIG_VALUES):
@@ -61,7 +63,8 @@ def _key_lines(root: Any, origin: str) -> dict[str, int]:
             children = [(str(index), item, item) for index, item in enumerate(node.value)]
         seen = set()
         for name, marked, child in children:
-            key, line = ".".join((*path, name)), marked.start_mark.line + 1
+            key = ".".join((*path, name))
+            line = marked.start_mark.line + 1
             if name in seen:
                 raise InputError(f"{origin}, line {line}: {key} is set twice, and the first would be lost. Keep one.")
             seen.add(name)

@@ -1,35 +1,50 @@
 """What the loop asks of a method."""
 
+import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-from forktune.data.batching import one_ahead
+from forktune.data.batching import prefetch
 from forktune.data.example import Row
-from forktune.data.prepared import Rows
-from forktune.engine.rewards import Rewards
-from forktune.engine.training.model_set import Session
+from forktune.data.rows import Rows
+from forktune.engine.config import Config
+from forktune.engine.training.metrics import Metrics
+from forktune.engine.training.model_set import ModelSet
+from forktune.engine.training.updater import Updater
+from forktune.engine.training.user_code import UserCode
 
-Metrics = dict[str, float]
+Sample = dict[str, Any]  # a line of samples.jsonl, without its step
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a step or an evaluation has to report."""
+
+    metrics: Metrics
+    samples: list[Sample] = field(default_factory=list)
 
 
 class Method(ABC):
-    """Every rank makes the same calls with the same rows, and works on its own share of them."""
+    """Every rank makes the same calls with the same rows, and works on its own part of them."""
 
-    def __init__(self, session: Session, rewards: Rewards) -> None:
-        self.session, self.rewards = session, rewards
-        self.config, self.cluster, self.encoder = session.config, session.cluster, session.encoder
+    def __init__(self, config: Config, models: ModelSet, user_code: UserCode) -> None:
+        self.config = config
+        self.models = models
+        self.cluster = models.cluster
+        self.batcher = models.batcher
 
     @abstractmethod
     def load(self, rows: list[Row], epoch: int) -> Any:
         """Decode this rank's media and return a batch. This runs on a thread, while the previous step trains."""
 
     @abstractmethod
-    def step(self, batch: Any, step: int) -> Metrics:
+    def step(self, batch: Any, updater: Updater, step: int) -> Result:
         """Update the weights."""
 
     @abstractmethod
-    def evaluate(self, rows: Rows) -> Metrics:
+    def evaluate(self, rows: Rows) -> Result:
         """Measure the model on held-out rows."""
 
     def state(self) -> dict[str, Any]:
@@ -42,6 +57,13 @@ class Method(ABC):
 
     def batches(self, rows: Rows) -> Iterator[Any]:
         """Load all the rows in order, a batch at a time."""
-        for batch in one_ahead(lambda own: self.load(own, epoch=0), rows.batches(self.config.train.batch_size)):
+        batches_of_rows = rows.batches(self.config.train.batch_size)
+        for batch in prefetch(lambda batch_rows: self.load(batch_rows, epoch=0), batches_of_rows):
             yield batch
-            self.session.end_batch()
+            self.models.end_batch()
+
+
+def build_method(config: Config, models: ModelSet, user_code: UserCode) -> Method:
+    module_name, class_name = config.spec.implementation.split(":")
+    module = importlib.import_module(f"forktune.engine.methods.{module_name}")
+    return getattr(module, class_name)(config, models, user_code)

@@ -1,5 +1,9 @@
-"""What PPO and GRPO share: roll out, estimate advantages, then take clipped steps on minibatches."""
+"""PPO and GRPO: roll out, estimate advantages, then take clipped steps on minibatches.
 
+The two differ only in their advantages, at the end of this file.
+"""
+
+import dataclasses
 import statistics
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -9,19 +13,36 @@ import torch
 from torch import Tensor
 
 from forktune import losses
-from forktune.data.batching import random_stream
 from forktune.data.example import Row
-from forktune.data.prepared import Rows
-from forktune.engine.methods.base import Method, Metrics
-from forktune.engine.rewards import Rewards
-from forktune.engine.rollouts.collector import Collector, Prompts, Rollout, fitting_groups
+from forktune.data.fork import Fork
+from forktune.data.log import WarnOnce
+from forktune.data.randomness import derive_seed, random_stream
+from forktune.data.rows import Rows
+from forktune.engine.config import Config
+from forktune.engine.methods.base import Method, Result
+from forktune.engine.rewards import ResponseGroup
+from forktune.engine.rollouts import reporting
 from forktune.engine.rollouts.controllers import KlController, RunningMoments, adjusted_scores
-from forktune.engine.training.metrics import Means
-from forktune.engine.training.model_set import Session
-from forktune.models.scoring.layouts import to_device
+from forktune.engine.rollouts.responses import (
+    PaddedResponses,
+    Prompts,
+    Response,
+    by_answer,
+    by_prompt,
+    forks_within_budget,
+    pad_responses,
+)
+from forktune.engine.training.metrics import MetricAccumulator, Metrics
+from forktune.engine.training.micro_batches import retry_on_oom, score_forks
+from forktune.engine.training.model_set import ModelSet
+from forktune.engine.training.updater import Updater
+from forktune.engine.training.user_code import UserCode
+from forktune.models.device import to_device
+from forktune.models.sampling.interface import Request, SamplingParams
 from forktune.models.scoring.scorer import Scores
 
-_RATIO_GUARD = 10.0
+_RATIO_GUARD = 10.0  # a minibatch whose mean probability ratio passes this is skipped
+_EVALUATION_STEP = 0  # training starts at step 1, so every evaluation draws the same numbers, and no step does
 
 
 class Targets(NamedTuple):
@@ -29,126 +50,227 @@ class Targets(NamedTuple):
     returns: Tensor | None  # the same, for a value head
 
 
-class OnlineMethod(Method):
-    def __init__(self, session: Session, rewards: Rewards) -> None:
-        super().__init__(session, rewards)
-        self.collector = Collector(session, rewards)
-        self.kl = KlController(self.config.kl.coef, self.config.kl.target, self.config.kl.horizon)
-        self.moments = RunningMoments()
+class ResponseItem(NamedTuple):
+    """Responses to one prompt that are scored in one fork."""
+
+    responses: list[Response]
+    forks: list[Fork]
+
+
+class UpdateResult(NamedTuple):
+    metrics: Metrics
+    grad_norm: float | None = None  # None where the weights were left as they were
+    ends_step: bool = False
+
+
+class PolicyGradient(Method):
+    def __init__(self, config: Config, models: ModelSet, user_code: UserCode) -> None:
+        super().__init__(config, models, user_code)
+        assert models.reference is not None, "these methods' specs read model.reference"
+        self.reference = models.reference
+        # Every pass of policy and reference scores the distribution that is sampled.
+        self.distribution = models.generator.distribution(config.rollout.temperature)
+        self.kl = KlController(config.kl.coef, config.kl.target, config.kl.horizon)
+        self.score_moments = RunningMoments()
+        self.warn_once = WarnOnce()
+
+    def step(self, batch: Prompts, updater: Updater, step: int) -> Result:
+        responses = self.roll_out(batch, step)  # sampling, the old and the reference's log-probs, and rewards
+        responses = self.with_advantages(responses)
+        updates: list[UpdateResult] = []
+        for minibatch in self.minibatches(responses, step):
+            has_updated = any(update.grad_norm is not None for update in updates)
+            updates.append(self.update(batch, minibatch, updater, step, may_end_step=has_updated))
+            if updates[-1].ends_step:
+                break
+
+        metrics = reporting.rollout_metrics([responses], self.models.rewards, self.config.kl.estimator)
+        metrics["kl/coef"] = self.kl.coef
+        metrics |= _update_metrics(updates)
+        self.kl.update(metrics["kl/mean"], len(responses))
+        reporting.warn_of_trouble(metrics, step, self.config.kl.target, self.warn_once)
+        return Result(metrics, reporting.sample_records(batch.rows, responses, self.models.rewards, "train"))
+
+    def roll_out(self, prompts: Prompts, step: int) -> list[Response]:
+        """Sample and score this rank's prompts. Return all ranks' responses, in the order of their prompts."""
+        models = self.models
+        settings = self.config.rollout
+        indices = prompts.local_indices
+        seeds = [derive_seed(self.config.seed, "sample", step, prompts.rows[index].index) for index in indices]
+        requests = [
+            Request(prompts.fork(index), settings.samples_per_prompt, seed)
+            for index, seed in zip(indices, seeds, strict=True)
+        ]
+        sampled = models.generator.sampler.sample(requests, SamplingParams(settings.max_new_tokens, self.distribution))
+
+        forks = []
+        groups = []
+        for index, completions in zip(indices, sampled, strict=True):
+            forks += forks_within_budget(prompts.fork(index), completions, self.batcher.budget)
+            texts = [models.generator.text(completion) for completion in completions]
+            groups.append(ResponseGroup(prompts.rows[index], texts, [len(one.ids) for one in completions]))
+        # Scored again instead of taken from the sampler, so that old, new and reference log-probs round alike.
+        old = by_answer(score_forks(self.batcher, models.policy, forks, self.distribution, entropy=True))
+        reference = by_answer(self.reference.score(forks, self.distribution))
+        rewards = models.rewards.score(groups)  # [responses, rewards]
+
+        responses: list[Response] = []
+        for index, completions, group in zip(indices, sampled, groups, strict=True):
+            for completion, text in zip(completions, group.texts, strict=True):
+                number = len(responses)
+                responses.append(
+                    Response(
+                        prompt_index=index,
+                        completion=completion,
+                        text=text,
+                        rewards=rewards[number].clone(),
+                        old_logps=old[number].logps,
+                        ref_logps=reference[number].logps,
+                        old_values=old[number].values,
+                        entropy=old[number].entropy,
+                    )
+                )
+        return sorted(self.cluster.all_gather(responses), key=lambda response: response.prompt_index)
+
+    def with_advantages(self, responses: list[Response]) -> list[Response]:
+        padded = pad_responses(responses)
+        scores = adjusted_scores(self.models.rewards.total(padded.rewards), self.score_moments, self.config.ppo)
+        penalties = losses.kl_penalty(padded.old_logps, padded.ref_logps, estimator=self.config.kl.estimator)
+        advantages, returns = self.estimate_advantages(padded, scores, penalties)
+        return [
+            dataclasses.replace(
+                response,
+                advantages=advantages[number, : len(response)],
+                returns=None if returns is None else returns[number, : len(response)],
+            )
+            for number, response in enumerate(responses)
+        ]
 
     @abstractmethod
-    def estimate_advantages(self, rollout: Rollout, scores: Tensor, penalties: Tensor) -> Targets:
-        """`scores` is [responses], and `penalties` is each token's KL penalty."""
+    def estimate_advantages(self, padded: PaddedResponses, scores: Tensor, penalties: Tensor) -> Targets:
+        """`scores` is [responses], with a prompt's samples together. `penalties` is each token's KL penalty."""
 
-    def load(self, rows: list[Row], epoch: int) -> Prompts:
-        return Prompts(self.session, rows)
-
-    def step(self, batch: Prompts, step: int) -> Metrics:
-        rollout = self.collector.collect(batch, step)
-        metrics = {name: float(values.mean()) for name, values in self._measure(rollout).items()}
-        metrics["kl/coef"] = self.kl.coef
-        scores = adjusted_scores(self.rewards.total(rollout.scores), self.moments, self.config.ppo)
-        targets = self.estimate_advantages(rollout, scores, self._penalties(rollout))
-        with self.collector.distribution():
-            metrics |= self._optimize(rollout, targets, step)
-        self.kl.update(metrics["kl/mean"], len(rollout))
-        self._warn(metrics, step)
-        return metrics
-
-    def evaluate(self, rows: Rows) -> Metrics:
-        parts = [self._measure(self.collector.collect(batch, step=0)) for batch in self.batches(rows)]
-        return {name: float(torch.cat([part[name] for part in parts]).mean()) for name in parts[0]}
-
-    def state(self) -> dict[str, Any]:
-        return {"kl_coef": self.kl.coef, "score_moments": vars(self.moments)}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.kl.coef, self.moments = state["kl_coef"], RunningMoments(**state["score_moments"])
-
-    def _penalties(self, rollout: Rollout) -> Tensor:
-        return losses.kl_penalty(rollout.logps, rollout.ref_logps, estimator=self.config.kl.estimator)
-
-    def _measure(self, rollout: Rollout) -> dict[str, Tensor]:
-        return {
-            "reward/mean": self.rewards.total(rollout.scores),
-            **{f"reward/{label}": rollout.scores[:, index] for index, label in enumerate(self.rewards.labels)},
-            "kl/mean": self._penalties(rollout).sum(-1),
-            "entropy": rollout.entropy[rollout.mask],
-            "response/length": rollout.mask.sum(-1).float(),
-            "response/finished": torch.tensor([float(answer[-1] in self.session.stops) for answer in rollout.answers]),
-        }
-
-    def _optimize(self, rollout: Rollout, targets: Targets, step: int) -> Metrics:
-        stop_kl, measured, norms = self.config.ppo.stop_kl, [], list[float]()
-        for responses in self._minibatches(rollout, step):
-            measured.append(metrics := self._backward(rollout, targets, responses))
-            drift = metrics.pop("drift")
-            if stop_kl is not None and drift > 1.5 * stop_kl and norms:
-                break
-            if not metrics["ppo/ratio"] > _RATIO_GUARD:
-                norms.append(self.session.updater.apply(metrics["loss"]))
-            else:
-                measured.pop()
-                self.session.warn_once(
-                    "ratio", f"Step {step} skipped a minibatch whose mean ratio passed {_RATIO_GUARD:g}."
-                )
-        measured = measured or [metrics]
-        means = {name: statistics.fmean(part[name] for part in measured) for name in measured[0]}
-        return means | {"grad_norm": statistics.fmean(norms or [0]), "ppo/updates": len(norms)}
-
-    def _minibatches(self, rollout: Rollout, step: int) -> Iterator[list[int]]:
+    def minibatches(self, responses: list[Response], step: int) -> Iterator[list[Response]]:
         """Shuffle prompts and not single responses, so that a prompt's samples can go on sharing it."""
+        groups = by_prompt(responses)
         size = self.config.ppo.minibatch_size
         for epoch in range(self.config.ppo.epochs):
-            prompts = random_stream(self.config.seed, "minibatch", step, epoch).permutation(len(rollout.prompts.rows))
-            order = [int(prompt) * rollout.samples + sample for prompt in prompts for sample in range(rollout.samples)]
-            yield from (order[start : start + size] for start in range(0, len(order), size))
+            order = random_stream(self.config.seed, "minibatch", step, epoch).permutation(len(groups))
+            shuffled = [response for index in order for response in groups[index]]
+            for start in range(0, len(shuffled), size):
+                yield shuffled[start : start + size]
 
-    def _backward(self, rollout: Rollout, targets: Targets, responses: list[int]) -> Metrics:
-        settings, tokens = self.config.ppo, int(rollout.mask[responses].sum())
-        by_prompt: dict[int, list[int]] = {}
-        for response in responses:
-            by_prompt.setdefault(response // rollout.samples, []).append(response)
-        prompts = list(by_prompt)
-        costs = [len(rollout.prompts.rows[p].prompt_ids) + int(rollout.mask[by_prompt[p]].sum()) for p in prompts]
-        groups, items = [], []
-        for prompt in (prompts[index] for index in self.cluster.share(costs)):
-            fork, own = rollout.prompts[prompt], by_prompt[prompt]
-            for part in fitting_groups(
-                fork, [rollout.answers[response] for response in own], self.session.passes.budget
-            ):
-                groups.append(own[part.start : part.stop])
-                items.append([fork.with_answers(rollout.answers[response] for response in groups[-1])])
+    @retry_on_oom
+    def update(
+        self, prompts: Prompts, minibatch: list[Response], updater: Updater, step: int, may_end_step: bool
+    ) -> UpdateResult:
+        total_tokens = sum(len(response) for response in minibatch)
+        total_prompts = len(by_prompt(minibatch))
+        metrics = MetricAccumulator()
+        drift = MetricAccumulator()  # decides on early stopping, and is not logged
+        for micro_batch in updater.micro_batches(self._local_items(prompts, minibatch)):
+            scores = updater.forward(micro_batch.forks, self.distribution)
+            responses = [response for item in micro_batch.items for response in item.responses]
+            loss = self.token_losses(responses, scores, metrics, drift).sum() / total_tokens
+            updater.backward(loss, scores.router_losses.sum() / total_prompts, metrics)
+        means = metrics.all_reduce(self.cluster)
 
-        def loss_share(members: list[int], scores: Scores, means: Means) -> Tensor:
-            chosen = [response for member in members for response in groups[member]]
+        stop_kl = self.config.ppo.stop_kl
+        if may_end_step and stop_kl is not None and drift.all_reduce(self.cluster)["kl"] > 1.5 * stop_kl:
+            return UpdateResult(means, ends_step=True)
+        if means["ppo/ratio"] > _RATIO_GUARD:
+            self.warn_once("ratio", f"Step {step} skipped a minibatch whose mean ratio passed {_RATIO_GUARD:g}.")
+            return UpdateResult(means)
+        return UpdateResult(means, grad_norm=updater.step(means["loss"]))
 
-            def kept(per_token: Tensor) -> Tensor:  # [responses, T] on the CPU, to this pass's [N] on the device
-                return to_device(per_token[chosen][rollout.mask[chosen]], scores.logps.device)
+    def token_losses(
+        self, responses: list[Response], scores: Scores, metrics: MetricAccumulator, drift: MetricAccumulator
+    ) -> Tensor:
+        """Return the loss of each of the responses' N tokens. Every tensor here is [N]."""
+        settings = self.config.ppo
 
-            logps, old = scores.logps[scores.mask], kept(rollout.logps)
-            policy, clipped = losses.clipped_policy_loss(logps, old, kept(targets.advantages), clip=settings.clip)
-            value = torch.zeros_like(policy)
-            if targets.returns is not None:
-                values, returns = scores.values[scores.mask], kept(targets.returns)
-                value = losses.clipped_value_loss(values, kept(rollout.values), returns, clip=settings.value_clip)
-            means.add({"ppo/policy_loss": policy, "ppo/value_loss": value, "ppo/clip_fraction": clipped})
-            means.add(
-                {"ppo/approx_kl": (logps - old).square() / 2, "ppo/ratio": (logps - old).exp(), "drift": old - logps}
-            )
-            return (policy + settings.value_coef * value).sum() / tokens
+        def joined(per_response: list[Any]) -> Tensor:
+            return to_device(torch.cat(per_response), scores.logps.device)
 
-        return self.session.updater.backward(items, len(prompts), loss_share)
+        logps = scores.logps[scores.mask]
+        old_logps = joined([response.old_logps for response in responses])
+        advantages = joined([response.advantages for response in responses])
+        policy_loss, is_clipped = losses.clipped_policy_loss(logps, old_logps, advantages, clip=settings.clip)
 
-    def _warn(self, metrics: Metrics, step: int) -> None:
-        if abs(metrics["kl/mean"]) > (limit := 3 * (self.config.kl.target or 10)):
-            self.session.warn_once(
-                "kl",
-                f"KL is {metrics['kl/mean']:.1f} at step {step}, past {limit:g}: the policy is running away from the "
-                "reference. Read samples.jsonl; raise kl.coef or lower train.learning_rate.",
-            )
-        if metrics["response/finished"] < 0.5:
-            self.session.warn_once(
-                "length",
-                f"Most responses at step {step} were cut at rollout.max_new_tokens. Raise it if they should finish.",
-            )
+        value_loss = torch.zeros_like(policy_loss)
+        if self.config.spec.head == "value":
+            values = scores.values[scores.mask]
+            old_values = joined([response.old_values for response in responses])
+            returns = joined([response.returns for response in responses])
+            value_loss = losses.clipped_value_loss(values, old_values, returns, clip=settings.value_clip)
+
+        log_ratio = logps - old_logps
+        drift.add({"kl": -log_ratio})
+        metrics.add({"ppo/policy_loss": policy_loss, "ppo/value_loss": value_loss, "ppo/clip_fraction": is_clipped})
+        metrics.add({"ppo/approx_kl": log_ratio.square() / 2, "ppo/ratio": log_ratio.exp()})
+        return policy_loss + settings.value_coef * value_loss
+
+    def _local_items(self, prompts: Prompts, minibatch: list[Response]) -> list[ResponseItem]:
+        """Deal the minibatch's prompts out to the ranks, and return this rank's responses in forks."""
+        groups = list(by_prompt(minibatch).items())
+        costs = [len(prompts.rows[index].prompt_ids) + sum(map(len, group)) for index, group in groups]
+        items = []
+        for number in self.cluster.indices_for_rank(costs):
+            index, group = groups[number]
+            completions = [response.completion for response in group]
+            remaining = iter(group)
+            for fork in forks_within_budget(prompts.fork(index), completions, self.batcher.budget):
+                items.append(ResponseItem([next(remaining) for _ in fork.answers], [fork]))
+        return items
+
+    def load(self, rows: list[Row], epoch: int) -> Prompts:
+        return Prompts(rows, self.models.renderer, self.cluster)
+
+    def evaluate(self, rows: Rows) -> Result:
+        rollouts = []
+        samples = []
+        for prompts in self.batches(rows):
+            rollouts.append(self.roll_out(prompts, _EVALUATION_STEP))
+            samples += reporting.sample_records(prompts.rows, rollouts[-1], self.models.rewards, "eval")
+        return Result(reporting.rollout_metrics(rollouts, self.models.rewards, self.config.kl.estimator), samples)
+
+    def state(self) -> dict[str, Any]:
+        return {"kl_coef": self.kl.coef, "score_moments": vars(self.score_moments)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.kl.coef = state["kl_coef"]
+        self.score_moments = RunningMoments(**state["score_moments"])
+
+
+def _update_metrics(updates: list[UpdateResult]) -> Metrics:
+    """Average over the minibatches. Those that the ratio guard skipped are left out, unless it skipped them all."""
+    counted = [update for update in updates if update.grad_norm is not None or update.ends_step] or [updates[-1]]
+    means = {name: statistics.fmean(update.metrics[name] for update in counted) for name in counted[0].metrics}
+    grad_norms = [update.grad_norm for update in updates if update.grad_norm is not None]
+    return means | {"grad_norm": statistics.fmean(grad_norms or [0]), "ppo/updates": len(grad_norms)}
+
+
+class Ppo(PolicyGradient):
+    """As in Ziegler et al. (2019): a KL-shaped reward on each token, and advantages by GAE from a value head."""
+
+    def estimate_advantages(self, padded: PaddedResponses, scores: Tensor, penalties: Tensor) -> Targets:
+        settings = self.config.ppo
+        mask = padded.mask
+        rewards = losses.shaped_rewards(scores, penalties, mask, kl_coef=self.kl.coef)
+        if settings.whiten_rewards:
+            rewards = losses.whiten(rewards, mask, shift_mean=False)
+        advantages, returns = losses.gae(rewards, padded.old_values, mask, gamma=settings.gamma, lam=settings.lam)
+        return Targets(losses.whiten(advantages, mask), returns)
+
+
+class Grpo(PolicyGradient):
+    """Shao et al. (2024): an answer's advantage is its score relative to the other samples of its prompt.
+
+    The paper adds its KL term to the loss. Here each token's penalty is taken off its advantage, which keeps it out of
+    the group's normalisation just the same, and lets PPO's estimators and KL controller serve both methods.
+    """
+
+    def estimate_advantages(self, padded: PaddedResponses, scores: Tensor, penalties: Tensor) -> Targets:
+        by_group = scores.view(-1, self.config.rollout.samples_per_prompt)  # [prompts, samples]
+        relative = losses.group_advantages(by_group).flatten()
+        return Targets(relative[:, None] - self.kl.coef * penalties, returns=None)

@@ -1,98 +1,169 @@
-"""DPO and its variants, mDPO and MODPO: one method, which computes whatever its loss declares.
+"""DPO and its variants, mDPO and MODPO: one method, which gives its loss whatever that declares.
 
 Two departures from mDPO's own code: policy and reference see the same corruption, and a row without media is its own
 corruption, so its media term is a constant ln 2 with no gradient.
 """
 
+import dataclasses
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from forktune.data.batching import random_stream
+from forktune.data.errors import InputError
 from forktune.data.example import Row
-from forktune.data.fork import Fork
+from forktune.data.log import log
 from forktune.data.media import decoding
 from forktune.data.media.corruption import corrupt
-from forktune.engine.methods.loss_binding import BoundLoss
-from forktune.engine.methods.offline import Item, OfflineMethod, Totals, first_answers
-from forktune.engine.rewards import Rewards
-from forktune.engine.training.metrics import Means
-from forktune.engine.training.model_set import Session
-from forktune.losses import MediaPreferenceLoss
+from forktune.data.randomness import random_stream
+from forktune.engine.config import Config, plugins
+from forktune.engine.methods.base import Result
+from forktune.engine.methods.items import CHOSEN, CORRUPTED, REJECTED, Batch, BySide, Item, Totals, sum_by_side
+from forktune.engine.methods.offline import OfflineMethod, reward_metrics
+from forktune.engine.training.metrics import MetricAccumulator
+from forktune.engine.training.micro_batches import retry_on_oom
+from forktune.engine.training.model_set import ModelSet
+from forktune.engine.training.updater import Updater
+from forktune.engine.training.user_code import UserCode
+from forktune.losses import MediaPreferenceLoss, PreferenceLoss
 from forktune.models.scoring.scorer import Scores
 
 
 class Preference(OfflineMethod):
-    def __init__(self, session: Session, rewards: Rewards) -> None:
-        super().__init__(session, rewards)
-        self.function = BoundLoss(self.config)
-        self.reference = session.reference() if self.function.needs_reference else None
-        if self.reference is None and self.config.model.reference:
-            session.warn_once("reference", f"The loss {self.function.name} has no use for model.reference.")
+    def __init__(self, config: Config, models: ModelSet, user_code: UserCode) -> None:
+        super().__init__(config, models, user_code)
+        assert user_code.loss is not None, "a preference method's spec names a default loss"
+        self.pair_loss = user_code.loss  # its function is losses.dpo, unless `loss.name` names another
+        if models.reference is None and config.model.reference:
+            log.warning(f"The loss {self.pair_loss.name} has no use for model.reference.")
 
-    def forks(self, row: Row, epoch: int) -> list[Fork]:
-        if self.config.method != "mdpo" or not row.example.media:
-            return super().forks(row, epoch)
-        decoded = self.encoder.decode(row.example)
-        random = random_stream(self.config.seed, "corruption", epoch, row.index)
-        corrupted = corrupt(decoded, self.config.corruption.model_dump(), random)
-        corrupted |= decoding.decode(row.example.corrupted, self.encoder.sampling_rate)
-        return [self.encoder.fork(row, decoded), self.encoder.fork(row, corrupted).with_answers(row.answer_ids[:1])]
+    @retry_on_oom
+    def step(self, batch: Batch, updater: Updater, step: int) -> Result:
+        items = self.with_frozen_scores(batch.items)  # the reference's log-probs
+        metrics = MetricAccumulator()
+        for micro_batch in updater.micro_batches(items):
+            scores = updater.forward(micro_batch.forks)  # the policy's
+            loss = self.loss(micro_batch.items, scores, batch.totals, metrics)
+            router_loss = scores.router_losses.sum() / batch.totals.forks
+            updater.backward(loss, router_loss, metrics)
+        means = metrics.all_reduce(self.cluster)
+        grad_norm = updater.step(means["loss"])
+        return Result(means | {"grad_norm": grad_norm})
 
-    def fix(self, items: list[Item]) -> None:
-        if self.reference is not None:
-            for item, logps in zip(items, self.reference.summed_logps([item.forks for item in items]), strict=True):
-                chosen, rejected, corrupted = torch.tensor([*logps, logps[0]][:3])
-                item.fixed.update(ref_chosen=chosen, ref_rejected=rejected, ref_corrupted=corrupted)
-        if self.config.method == "modpo":
-            for item, margins in zip(items, self.rewards.margins([item.row for item in items]), strict=True):
-                item.fixed.update(margin_chosen=margins[0], margin_rejected=margins[1])
+    def with_frozen_scores(self, items: list[Item]) -> list[Item]:
+        """Both the reference's log-probs and MODPO's margins are cached by content, so each is computed only once."""
+        if self.models.reference is not None:
+            ref_logps = self.models.reference.sequence_logps(items)
+            items = [
+                dataclasses.replace(item, ref_logps=torch.tensor(logps))
+                for item, logps in zip(items, ref_logps, strict=True)
+            ]
+        if self.config.spec.has_margins:
+            margins = self.models.rewards.margins([item.row for item in items])
+            items = [dataclasses.replace(item, margins=pair) for item, pair in zip(items, margins, strict=True)]
+        return items
 
-    def loss(self, items: list[Item], scores: Scores, totals: Totals, means: Means) -> Tensor:
-        device = scores.logps.device
-        chosen = torch.tensor(first_answers(items), device=device)
-        with_media = [index for index, item in enumerate(items) if len(item.forks) == 2]
-        corrupted = chosen + torch.tensor([2 * (len(item.forks) == 2) for item in items], device=device)
-        logps, lengths = scores.logps.sum(-1), scores.mask.sum(-1)
-        inputs = {name: torch.stack([item.fixed[name] for item in items]).to(device) for name in items[0].fixed}
-        inputs |= {
-            "policy_chosen": logps[chosen],
-            "policy_rejected": logps[chosen + 1],
-            "policy_corrupted": logps[corrupted],
+    def loss(self, items: list[Item], scores: Scores, totals: Totals, metrics: MetricAccumulator) -> Tensor:
+        policy = _sequence_logps(items, scores.logps.sum(-1))
+        lengths = sum_by_side(items, scores.mask.sum(-1))
+        tensors = {
+            "policy_chosen": policy.chosen,
+            "policy_rejected": policy.rejected,
+            "policy_corrupted": policy.corrupted,
+            "chosen_lengths": lengths.chosen,
+            "rejected_lengths": lengths.rejected,
         }
-        inputs |= {"chosen_lengths": lengths[chosen], "rejected_lengths": lengths[chosen + 1]}
+        result = self._call_loss(tensors | _frozen_tensors(items, scores.logps.device))
+        metrics.add(_metrics(items, policy, result))
 
-        result = self.function(inputs)
-        means.add(reward_metrics(result.chosen_rewards, result.rejected_rewards))
-        means.add({"logps/chosen": logps[chosen], "logps/rejected": logps[chosen + 1]})
-        means.add(
-            {"logps/accuracies": logps[chosen] > logps[chosen + 1], "logps/corrupted": logps[corrupted][with_media]}
-        )
-        if isinstance(result, MediaPreferenceLoss):
-            means.add(_media_metrics(result, with_media))
         loss = result.losses.sum() / totals.rows
         if self.config.loss.sft_weight:
-            nll = -logps[chosen].sum() / totals.first_answer_tokens
-            means.add_shares({"loss/sft": nll})
+            nll = -policy.chosen.sum() / totals.chosen_tokens
+            metrics.add_normalized({"loss/sft": nll})
             loss = loss + self.config.loss.sft_weight * nll
         return loss
 
+    def _call_loss(self, tensors: dict[str, Tensor]) -> Any:
+        """Call the loss function with the tensors that it declares. It may be the user's, so its result is checked."""
+        loss = self.pair_loss
+        pairs = tensors["policy_chosen"]
+        arguments = {name: tensors[name] for name in loss.inputs} | loss.keywords
+        if self.config.spec.has_margins:
+            arguments["weights"] = pairs.new_tensor(arguments["weights"])
+        try:
+            result = loss.function(**arguments)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"The loss {loss.name} raised {plugins.describe(error)}") from error
 
-def reward_metrics(chosen: Tensor, rejected: Tensor) -> dict[str, Tensor]:
-    return {
-        "rewards/chosen": chosen,
-        "rewards/rejected": rejected,
-        "rewards/margins": chosen - rejected,
-        "rewards/accuracies": chosen > rejected,
+        if type(result) is tuple and len(result) == 3:
+            result = PreferenceLoss(*result)
+        fields = [getattr(result, name, None) for name in PreferenceLoss._fields]
+        if not all(isinstance(value, Tensor) and value.shape == pairs.shape for value in fields):
+            raise InputError(
+                f"The loss {loss.name} must return losses.PreferenceLoss(losses, chosen_rewards, rejected_rewards), "
+                "each with one value per pair. Leave the averaging to the engine."
+            )
+        return result
+
+    def item(self, row: Row, epoch: int) -> Item:
+        """Under mDPO, a row with media gets a second fork: its chosen answer after the corrupted media."""
+        if not self._is_corrupted(row):
+            return super().item(row, epoch)
+        renderer = self.models.renderer
+        media = renderer.decode(row.example)
+        random = random_stream(self.config.seed, "corruption", epoch, row.index)
+        corrupted_media = corrupt(media, self.config.corruption.model_dump(), random)
+        corrupted_media |= decoding.decode(row.example.corrupted, renderer.sampling_rate)  # the user's own come first
+        corrupted_fork = renderer.fork(row, corrupted_media).with_answers([row.answers[CHOSEN]])
+        return Item(row, [renderer.fork(row, media), corrupted_fork], sides=[CHOSEN, REJECTED, CORRUPTED])
+
+    def fork_count(self, row: Row) -> int:
+        return 2 if self._is_corrupted(row) else 1
+
+    def _is_corrupted(self, row: Row) -> bool:
+        return self.config.spec.corrupts_media and bool(row.example.media)
+
+
+def _sequence_logps(items: list[Item], per_answer: Tensor) -> BySide:
+    logps = sum_by_side(items, per_answer)
+    # A row without media is its own corruption.
+    has_corruption = torch.tensor([CORRUPTED in item.sides for item in items], device=per_answer.device)
+    return logps._replace(corrupted=torch.where(has_corruption, logps.corrupted, logps.chosen))
+
+
+def _frozen_tensors(items: list[Item], device: torch.device) -> dict[str, Tensor]:
+    """Return what `with_frozen_scores` added, under the names that the losses give it."""
+    tensors = {}
+    ref_logps = [item.ref_logps for item in items if item.ref_logps is not None]
+    if ref_logps:
+        reference = _sequence_logps(items, torch.cat(ref_logps).to(device))
+        tensors["ref_chosen"] = reference.chosen
+        tensors["ref_rejected"] = reference.rejected
+        tensors["ref_corrupted"] = reference.corrupted
+    margins = [item.margins for item in items if item.margins is not None]
+    if margins:
+        stacked = torch.stack(margins).to(device)  # [items, 2, rewards]
+        tensors["margin_chosen"] = stacked[:, CHOSEN]
+        tensors["margin_rejected"] = stacked[:, REJECTED]
+    return tensors
+
+
+def _metrics(items: list[Item], policy: BySide, result: Any) -> dict[str, Tensor]:
+    with_media = [number for number, item in enumerate(items) if CORRUPTED in item.sides]
+    metrics = reward_metrics(result.chosen_rewards, result.rejected_rewards) | {
+        "logps/chosen": policy.chosen,
+        "logps/rejected": policy.rejected,
+        "logps/accuracies": policy.chosen > policy.rejected,
+        "logps/corrupted": policy.corrupted[with_media],
     }
-
-
-def _media_metrics(result: MediaPreferenceLoss, with_media: list[int]) -> dict[str, Tensor]:
-    margins = (result.chosen_rewards - result.corrupted_rewards)[with_media]
-    return {
-        "rewards/corrupted": result.corrupted_rewards[with_media],
-        "rewards/corrupted_margins": margins,
-        "rewards/corrupted_accuracies": margins > 0,
-        "loss/preference": result.preference_losses,
-        "loss/media": result.media_losses,
-        "loss/anchor": result.anchor_losses,
-    }
+    if isinstance(result, MediaPreferenceLoss):
+        media_margins = (result.chosen_rewards - result.corrupted_rewards)[with_media]
+        metrics |= {
+            "rewards/corrupted": result.corrupted_rewards[with_media],
+            "rewards/corrupted_margins": media_margins,
+            "rewards/corrupted_accuracies": media_margins > 0,
+            "loss/preference": result.preference_losses,
+            "loss/media": result.media_losses,
+            "loss/anchor": result.anchor_losses,
+        }
+    return metrics

@@ -2,11 +2,12 @@
 
 from torch import Tensor
 
-from forktune.engine.methods.offline import Item, OfflineMethod, Totals
-from forktune.engine.training.metrics import Means
+from forktune.engine.methods.items import Item, Totals
+from forktune.engine.methods.offline import OfflineMethod
+from forktune.engine.training.metrics import MetricAccumulator
 from forktune.models.scoring.scorer import Scores
 
 
 class Sft(OfflineMethod):
-    def loss(self, items: list[Item], scores: Scores, totals: Totals, means: Means) -> Tensor:
-        return -scores.logps.sum() / totals.first_answer_tokens
+    def loss(self, items: list[Item], scores: Scores, totals: Totals, metrics: MetricAccumulator) -> Tensor:
+        return -scores.logps.sum() / totals.chosen_tokens

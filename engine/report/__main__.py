@@ -2,12 +2,12 @@
 
 import sys
 
-from forktune.engine.commands import arguments as command
+from forktune.engine.commands import parsing
 from forktune.engine.runs.folder import RunFolder
 
 
-def main(arguments: command.Arguments = None) -> None:
-    parser = command.parser("report", __doc__)
+def main(arguments: parsing.Arguments = None) -> None:
+    parser = parsing.parser("report", __doc__)
     parser.add_argument("run", help="a run's or a sweep's folder")
     folder = RunFolder(parser.parse_args(arguments).run)
     if folder.read("sweep.json"):
@@ -21,4 +21,4 @@ def main(arguments: command.Arguments = None) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(command.exit_status(main))
+    sys.exit(parsing.exit_status(main))

@@ -16,9 +16,12 @@ reward = model(**inputs, output_hidden_states=True).hidden_states[-1][0, -1].flo
 
 
 def model_card(folder: RunFolder, name: str, multimodal: bool) -> str:
-    config, summary = folder.config(), folder.read("summary.json")
+    config = folder.config()
+    summary = folder.read("summary.json")
     header = {"library_name": "transformers", "tags": ["forktune", config.method]}
-    if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base := config.model.name) and not Path(base).exists():
+    base = config.model.name
+    is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base) and not Path(base).exists()
+    if is_hub_id:
         header["base_model"] = base
     model, processor = ("MultimodalLM", "Processor") if multimodal else ("CausalLM", "Tokenizer")
     use = (
@@ -26,7 +29,10 @@ def model_card(folder: RunFolder, name: str, multimodal: bool) -> str:
         f"model = AutoModelFor{model}.from_pretrained(path)\n"
         f"{processor.lower()} = Auto{processor}.from_pretrained(path)\n"
     )
-    before, after = summary.get("eval_before", {}), summary.get("eval_after", {})
+    if config.spec.head == "reward":
+        use += _REWARD_USE
+    before = summary.get("eval_before", {})
+    after = summary.get("eval_after", {})
     figures = "".join(
         f"{key:<40}{before.get(key, float('nan')):>12.4g}{value:>12.4g}\n" for key, value in after.items()
     )
@@ -35,7 +41,7 @@ def model_card(folder: RunFolder, name: str, multimodal: bool) -> str:
         f"# A model tuned by {config.method} with Forktune",
         "The starting model's licence and limits apply to this one too.",
         "## Use",
-        _fenced(use + _REWARD_USE * (config.method == "reward"), "python"),
+        _fenced(use, "python"),
         "## Held-out figures",
         _fenced(f"{'':<40}{'start':>12}{'tuned':>12}\n{figures}") if figures else "The run had no held-out data.",
         "## Data",

@@ -29,11 +29,13 @@ def chart(title: str, named: Mapping[str, Points]) -> Chart | None:
     everything = [point for points in kept.values() for point in points]
     if not everything:
         return None
-    low, high = min(y for _, y in everything), max(y for _, y in everything)
+    low = min(y for _, y in everything)
+    high = max(y for _, y in everything)
     last = max(1, *(points[-1][0] for points in named.values() if points))
 
     def placed(x: float, y: float) -> tuple[float, float]:
-        return round(WIDTH * x / last, 1), round(HEIGHT * ((high - y) / (high - low) if high > low else 0.5), 1)
+        from_top = (high - y) / (high - low) if high > low else 0.5
+        return round(WIDTH * x / last, 1), round(HEIGHT * from_top, 1)
 
     return Chart(
         title,

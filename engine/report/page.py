@@ -11,9 +11,6 @@ from forktune.engine.report import charts
 from forktune.engine.report.samples import embedded, side_by_side
 from forktune.engine.runs.folder import RunFolder
 
-_PAIR_CURVES = ("loss", "rewards/accuracies", "rewards/margins", "logps/chosen", "logps/rejected")
-_MEDIA_CURVES = ("rewards/corrupted_margins", "loss/media", "loss/anchor", "media_reliance")
-_ROLLOUT_CURVES = ("kl/mean", "response/length", "entropy", "ppo/value_loss", "ppo/clip_fraction")
 _SHOWN_ANSWERS = 12
 
 
@@ -23,22 +20,21 @@ def curve(folder: RunFolder, key: str) -> list[tuple[float, float]]:
 
 def write_run_report(folder: RunFolder, summary: dict[str, Any]) -> Path:
     """`summary` is empty, or left from an earlier finish, for a run that is still going."""
-    config, records = folder.config(), list(folder.records("metrics.jsonl"))
+    config = folder.config()
+    records = list(folder.records("metrics.jsonl"))
     step = records[-1]["step"] if records else 0
     before = folder.read("run.json").get("eval_before", {})
-    evaluated = [record for record in records if any(key.startswith("eval/") for key in record)]
-    after = {key: value for key, value in evaluated[-1].items() if key.startswith("eval/")} if evaluated else {}
-    keys = [*_PAIR_CURVES, *_MEDIA_CURVES]
-    if config.samples_responses:
-        rewards = [key for key in (records[0] if records else ()) if key.startswith("reward/")]
-        keys = [*(rewards if len(rewards) > 2 else rewards[:1]), *_ROLLOUT_CURVES]
+    after: dict[str, float] = {}
+    for record in records:
+        after = {key: value for key, value in record.items() if key.startswith("eval/")} or after
+
     points = collections.defaultdict(list)
     for record in [{"step": 0, **before}, *records]:
         for key, value in record.items():
             points[key].append((record["step"], value))
-    drawn = [
-        charts.chart(key, {"training": points[key], "held out": points[f"eval/{key}"]}) for key in [*keys, "grad_norm"]
-    ]
+    keys = [*_reward_curves(records), *config.spec.curves, "grad_norm"]
+    drawn = [charts.chart(key, {"training": points[key], "held out": points[f"eval/{key}"]}) for key in keys]
+
     finished = summary.get("steps") == step
     state = f"{step} steps in {summary['train_seconds']:.0f} s" if finished else f"in progress, at step {step}"
     return render(
@@ -50,6 +46,12 @@ def write_run_report(folder: RunFolder, summary: dict[str, Any]) -> Path:
         data=folder.read("run.json").get("data", []),
         config=(folder.path / "config.yaml").read_text(encoding="utf-8"),
     )
+
+
+def _reward_curves(records: list[dict[str, Any]]) -> list[str]:
+    """Return the total reward's key, and each reward's own where there are several."""
+    keys = [key for key in records[0] if key.startswith("reward/")] if records else []
+    return keys if len(keys) > 2 else keys[:1]
 
 
 def render(folder: Path, **content: Any) -> Path:

@@ -11,7 +11,8 @@ from forktune.data.errors import BadRow
 from forktune.data.media import decoding
 from forktune.engine.runs.folder import RunFolder
 
-_THUMBNAIL_PIXELS, _CLIP_RATE = 256, 16_000
+_THUMBNAIL_PIXELS = 256
+_AUDIO_RATE = 16_000
 
 
 class Pair(NamedTuple):
@@ -24,24 +25,27 @@ class Pair(NamedTuple):
 
 def side_by_side(folder: RunFolder, count: int) -> list[Pair]:
     """Without held-out data, show the last step's rollouts, which have nothing to be compared with."""
-    first: list[dict[str, Any]] = []
-    latest: dict[str, list[dict[str, Any]]] = collections.defaultdict(list)
+    at_start: list[dict[str, Any]] = []
+    latest: dict[str, list[dict[str, Any]]] = collections.defaultdict(list)  # by split
     for sample in folder.records("samples.jsonl"):
-        kept = latest[sample["split"]] if sample["step"] else first
+        kept = latest[sample["split"]] if sample["step"] else at_start
         if kept and kept[0]["step"] != sample["step"]:
             kept.clear()
         kept.append(sample)
-    if not first:
-        pairs: list[tuple[Any, Any]] = [({}, sample) for sample in latest["train"]]
+
+    pairs: list[tuple[dict[str, Any], dict[str, Any]]]
+    if not at_start:
+        pairs = [({}, sample) for sample in latest["train"]]
+    elif [sample["place"] for sample in at_start] == [sample["place"] for sample in latest["eval"]]:
+        pairs = list(zip(at_start, latest["eval"], strict=True))
     else:
-        matches = [sample["place"] for sample in first] == [sample["place"] for sample in latest["eval"]]
-        pairs = list(zip(first, latest["eval"] if matches else [{}] * len(first), strict=True))
+        pairs = [(sample, {}) for sample in at_start]
+
+    stride = max(1, len(pairs) // count)
     shown = []
-    for before, after in pairs[:: max(1, len(pairs) // count)][:count]:
-        either = before or after
-        shown.append(
-            Pair(either["prompt"], either.get("images", []), either.get("audios", []), _text(before), _text(after))
-        )
+    for before, after in pairs[::stride][:count]:
+        row = before or after
+        shown.append(Pair(row["prompt"], row.get("images", []), row.get("audios", []), _text(before), _text(after)))
     return shown
 
 
@@ -58,7 +62,7 @@ def embedded(path: str, kind: str) -> str | None:
             image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
             image.save(buffer, "JPEG", quality=90)
         else:
-            soundfile.write(buffer, decoding.load_audio(path, _CLIP_RATE), _CLIP_RATE, format="WAV")
+            soundfile.write(buffer, decoding.load_audio(path, _AUDIO_RATE), _AUDIO_RATE, format="WAV")
     except BadRow:
         return None
     return data_url(buffer.getvalue(), "image/jpeg" if kind == "image" else "audio/wav")

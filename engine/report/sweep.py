@@ -38,7 +38,8 @@ def write_sweep_report(root: RunFolder) -> Path:
     sweep = root.read("sweep.json")
     folders = {json.dumps(run["value"]): RunFolder(root.path / run["folder"]) for run in sweep["runs"]}
     drawn = [charts.chart(key, {name: curve(folder, key) for name, folder in folders.items()}) for key in _CURVES]
-    if plot := _front([run for run in sweep["runs"] if "objectives" in run]):
+    plot = _front([run for run in sweep["runs"] if "objectives" in run])
+    if plot is not None:
         with atomic(root.path / "front.png") as draft:
             draft.write_bytes(plot)
     return render(
@@ -52,13 +53,17 @@ def write_sweep_report(root: RunFolder) -> Path:
 
 def _front(runs: list[dict[str, Any]]) -> bytes | None:
     """Draw a panel for each pair of objectives."""
-    names = [name for name in (runs[0]["objectives"] if runs else ()) if all(name in run["objectives"] for run in runs)]
-    if not (pairs := list(itertools.combinations(names, 2))):
+    if not runs:
+        return None
+    names = [name for name in runs[0]["objectives"] if all(name in run["objectives"] for run in runs)]
+    pairs = list(itertools.combinations(names, 2))
+    if not pairs:
         return None
     figure = Figure(figsize=(5.5 * len(pairs), 4), layout="constrained")
     for axes, pair in zip(figure.subplots(1, len(pairs), squeeze=False)[0], pairs, strict=True):
         for best, label, fill in ((True, "non-dominated", "#2563eb"), (False, "dominated", "none")):
-            if points := [[run["objectives"][name] for name in pair] for run in runs if run["non_dominated"] == best]:
+            points = [[run["objectives"][name] for name in pair] for run in runs if run["non_dominated"] == best]
+            if points:
                 axes.scatter(*zip(*points, strict=True), s=60, facecolors=fill, edgecolors="#2563eb", label=label)
         for run in runs:
             x, y = (run["objectives"][name] for name in pair)
@@ -67,5 +72,6 @@ def _front(runs: list[dict[str, Any]]) -> bytes | None:
         axes.set_ylabel(f"{pair[1]} (higher is better)", parse_math=False)
         axes.margins(0.2)
         axes.legend()
-    figure.savefig(buffer := io.BytesIO(), format="png", dpi=110)
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=110)
     return buffer.getvalue()

@@ -15,8 +15,7 @@ from forktune.data.media import decoding
 from forktune.data.sources.opening import class_folders
 from forktune.data.storage import digest, file_digest
 from forktune.engine.config import schema
-from forktune.engine.rewards.base import Responses, Reward
-from forktune.engine.training.model_set import Session
+from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext
 from forktune.engine.training.score_cache import ScoreCache
 from forktune.models.io import locate
 from forktune.models.io.loading import load_whole
@@ -27,47 +26,46 @@ _IMAGES_A_PASS = 16
 class Clip(Reward):
     """exp(logit_scale) × the mean cosine between the response's embedding and the pictures'."""
 
-    def __init__(self, settings: schema.ClipReward, session: Session) -> None:
-        self.settings, self.session = settings, session
-        self.classes = {}
-        for name, folder in class_folders(settings.images).items() if settings.images else ():
-            files = [path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() in decoding.ENDINGS["image"]]
-            if not files:
-                raise InputError(f"{folder} has no pictures. Add some, or remove the folder.")
-            self.classes[normalise(name)] = tuple(files[: settings.images_per_class])
-        checkpoint = locate.find(settings.name, trust_remote_code=session.config.model.trust_remote_code)
-        device = session.cluster.device
+    def __init__(self, settings: schema.ClipReward, context: RewardContext) -> None:
+        self.settings = settings
+        self.warn_once = context.warn_once
+        self.classes = {} if settings.images is None else _pictures_by_class(settings.images, settings.images_per_class)
+        location = locate.find(settings.name, trust_remote_code=context.trust_remote_code)
+        device = context.runtime.device
         dtype = torch.float16 if device.type == "cuda" else torch.float32
-        self.model = load_whole(transformers.AutoModel, checkpoint, "a contrastive model", dtype=dtype).to(device)
+        self.model = load_whole(transformers.AutoModel, location, "a contrastive model", dtype=dtype).to(device)
         if not all(hasattr(self.model, name) for name in ("get_image_features", "get_text_features", "logit_scale")):
             raise InputError(
                 f"{settings.name} does not embed both pictures and text. Choose a model like CLIP or SigLIP."
             )
-        self.processor = transformers.AutoProcessor.from_pretrained(checkpoint.base, **checkpoint.options)
-        model = digest(checkpoint.fingerprint(), self.processor.to_dict(), dtype, transformers.__version__)
+        self.processor = transformers.AutoProcessor.from_pretrained(location.base, **location.options)
+        model = digest(location.fingerprint(), self.processor.to_dict(), dtype, transformers.__version__)
         self.embeddings = ScoreCache(digest(model, "images"))
         self.class_keys = {name: digest(list(map(file_digest, files))) for name, files in self.classes.items()}
         self.fingerprint = digest(model, self.class_keys, settings.class_column)
 
     @torch.no_grad()
-    def __call__(self, groups: Sequence[Responses]) -> list[float]:
+    def __call__(self, groups: Sequence[ResponseGroup]) -> list[float]:
         if not groups:
             return []
-        pictures = torch.stack([target for group in groups for target in [self._target(group.row)] * len(group.texts)])
+        targets = []
+        for group in groups:
+            targets += [self._target(group.row)] * len(group.texts)
         texts = [text for group in groups for text in group.texts]
         # SigLIP pools its last position, so it must be padded to full length as in its training. CLIP does not mind.
         limit = self.model.config.text_config.max_position_embeddings
         inputs = self.processor.tokenizer(
             texts, padding="max_length", truncation=True, max_length=limit, return_tensors="pt"
         )
+        # The last position may be an end-of-text token that is also the pad, so look at the one before it.
         if (inputs["input_ids"][:, -2] != self.processor.tokenizer.pad_token_id).any():
-            self.session.warn_once(
-                "cut clip", f"The reward {self.settings.name} sees only a response's first {limit} tokens."
-            )
+            self.warn_once("cut clip", f"The reward {self.settings.name} sees only a response's first {limit} tokens.")
         if "siglip" in self.model.config.model_type:  # it was trained without a mask
             inputs.pop("attention_mask", None)
-        embedded = normalize(self.model.get_text_features(**inputs.to(self.model.device)).pooler_output.float(), dim=-1)
-        return (self.model.logit_scale.float().exp() * (embedded * pictures.to(embedded.device)).sum(-1)).tolist()
+        features = self.model.get_text_features(**inputs.to(self.model.device)).pooler_output
+        embedded = normalize(features.float(), dim=-1)  # [responses, D]
+        mean_cosines = (embedded * torch.stack(targets).to(embedded.device)).sum(-1)
+        return (self.model.logit_scale.float().exp() * mean_cosines).tolist()
 
     def _target(self, row: Row) -> Tensor:
         """The mean of the pictures' unit embeddings. Its dot product with a text's is their mean cosine."""
@@ -82,7 +80,8 @@ class Clip(Reward):
                 raise InputError(
                     f"{row.place}: {self.settings.images} has no folder {name}. {nearest(name, self.classes)}"
                 )
-            files, key = self.classes[name], self.class_keys[name]
+            files = self.classes[name]
+            key = self.class_keys[name]
         if key not in self.embeddings.values:
             parts = [
                 self._embed(files[start : start + _IMAGES_A_PASS]) for start in range(0, len(files), _IMAGES_A_PASS)
@@ -97,3 +96,13 @@ class Clip(Reward):
             raise InputError(f"The clip reward's {problem}") from None
         features = self.model.get_image_features(**inputs.to(self.model.device, self.model.dtype)).pooler_output
         return normalize(features.float(), dim=-1)
+
+
+def _pictures_by_class(root: str, count: int) -> dict[str, tuple[Path, ...]]:
+    classes = {}
+    for name, folder in class_folders(root).items():
+        files = [path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() in decoding.ENDINGS["image"]]
+        if not files:
+            raise InputError(f"{folder} has no pictures. Add some, or remove the folder.")
+        classes[normalise(name)] = tuple(files[:count])
+    return classes

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 from forktune.data.formats.columns import lookup
 from forktune.engine.config import schema
-from forktune.engine.rewards.base import Responses, Reward
-from forktune.engine.training.model_set import Session
+from forktune.engine.rewards.base import ResponseGroup, Reward
 
 
 class Column(Reward):
-    def __init__(self, settings: schema.ColumnReward, session: Session) -> None:
+    def __init__(self, settings: schema.ColumnReward) -> None:
         self.columns = settings.chosen, settings.rejected
 
-    def __call__(self, groups: Sequence[Responses]) -> list[float]:
+    def __call__(self, groups: Sequence[ResponseGroup]) -> list[float]:
         return [float(lookup(group.row.example.columns, name)) for group in groups for name in self.columns]

@@ -9,46 +9,71 @@ from torch import Tensor
 
 from forktune.data.errors import InputError
 from forktune.data.example import Row
-from forktune.data.formats.conversations import as_number
+from forktune.data.formats.columns import as_number
 from forktune.data.storage import digest
-from forktune.engine.config import plugins, schema
+from forktune.engine.config import Config, plugins, schema
+from forktune.engine.config.plugins import FunctionName
 from forktune.engine.rewards import classifier, clip, column, implicit, length, match, python
-from forktune.engine.rewards.base import Responses, Reward
-from forktune.engine.training.model_set import Session
+from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext
+from forktune.engine.training.frozen_model import FrozenRequest
 from forktune.engine.training.score_cache import ScoreCache
 
-_BUILDERS: dict[str, Callable[[Any, Session], Reward]] = {
+# Each type's builder takes its section of the config and the context.
+_BUILDERS: dict[str, Callable[[Any, RewardContext], Reward]] = {
     "python": python.build,
     "classifier": classifier.build,
     "clip": clip.Clip,
     "implicit": implicit.Implicit,
-    "length": length.Length,
-    "match": match.Match,
-    "column": column.Column,
+    "length": lambda settings, context: length.Length(),
+    "match": lambda settings, context: match.Match(settings),
+    "column": lambda settings, context: column.Column(settings),
 }
 
 
-class Rewards:
-    def __init__(self, session: Session, functions: Sequence[Callable[..., Any]] = ()) -> None:
-        settings = session.config.rewards
-        self.each = [_BUILDERS[one.type](one, session) for one in settings]
-        self.each += [python.Function(function, session.encoder) for function in functions]
-        self.scales = torch.tensor([one.scale for one in settings] + [1.0] * len(functions))
-        names = [_default_label(one) for one in settings]
-        names += [plugins.name_of(function).strip("<>") for function in functions]
-        self.labels: list[str] = []
-        for number, name in enumerate(names, 1):
-            self.labels.append(f"{name}_{number}" if name in (*self.labels, "mean", "preference") else name)
+def frozen_requests(config: Config) -> list[FrozenRequest]:
+    """Return the language models that the rewards score forks with. They are loaded together with the policy."""
+    requests = []
+    for settings in config.rewards:
+        if settings.type == "classifier":
+            requests += classifier.frozen_requests(settings, config.model.trust_remote_code)
+        elif settings.type == "implicit":
+            requests += implicit.frozen_requests(settings, config.model.trust_remote_code)
+    return requests
 
-    def score(self, groups: Sequence[Responses]) -> Tensor:
+
+def build_rewards(config: Config, context: RewardContext, more_rewards: Sequence[Callable[..., Any]]) -> "Rewards":
+    each = [_BUILDERS[settings.type](settings, context) for settings in config.rewards]
+    names = [_name_of(settings) for settings in config.rewards]
+    scales = [settings.scale for settings in config.rewards]
+    for function in more_rewards:
+        each.append(python.Function(function, context.renderer))
+        names.append(plugins.name_of(function).strip("<>"))  # as in <lambda>
+        scales.append(1.0)
+
+    labels: list[str] = []
+    for number, name in enumerate(names, 1):
+        is_taken = name in (*labels, *schema.RESERVED_LABELS)
+        labels.append(f"{name}_{number}" if is_taken else name)
+    return Rewards(each, labels, torch.tensor(scales))
+
+
+class Rewards:
+    def __init__(self, each: list[Reward], labels: list[str], scales: Tensor) -> None:
+        self.each = each
+        self.labels = labels
+        self.scales = scales  # [rewards]
+
+    def score(self, groups: Sequence[ResponseGroup]) -> Tensor:
         """Return [responses, rewards], before the scales."""
         return torch.tensor([self.score_one(index, groups) for index in range(len(self.each))]).T
 
     def total(self, scores: Tensor) -> Tensor:
+        """Scale and sum the last axis, which is that of the rewards."""
         return (scores * self.scales).sum(-1)
 
-    def score_one(self, index: int, groups: Sequence[Responses]) -> list[float]:
-        label, values = self.labels[index], self.each[index](groups)
+    def score_one(self, index: int, groups: Sequence[ResponseGroup]) -> list[float]:
+        label = self.labels[index]
+        values = self.each[index](groups)
         places = [group.row.place for group in groups for _ in group.texts]
         if len(values) != len(places):
             raise InputError(
@@ -62,13 +87,13 @@ class Rewards:
 
     def margins(self, rows: Sequence[Row]) -> Tensor:
         """Return the scaled scores of each row's own two answers, [rows, 2, rewards]. Each is computed only once."""
-        groups = [Responses.given_in(row) for row in rows]
-        keys = [_content(row) for row in rows]
+        keys = [_content_digest(row) for row in rows]
+        groups = {key: ResponseGroup.given_in(row) for key, row in zip(keys, rows, strict=True)}
         margins = torch.zeros(len(rows), 2, len(self.each))
         for index, cache in enumerate(self._caches):
-            missing = {key: group for key, group in zip(keys, groups, strict=True) if key not in cache.values}
-            scores = self.score_one(index, list(missing.values()))
-            cache.add({key: scores[2 * at : 2 * at + 2] for at, key in enumerate(missing)})
+            missing = [key for key in groups if key not in cache.values]
+            scores = iter(self.score_one(index, [groups[key] for key in missing]))
+            cache.add({key: [next(scores), next(scores)] for key in missing})  # chosen, then rejected
             margins[:, :, index] = torch.tensor([cache.values[key] for key in keys]).view(-1, 2)
         return margins * self.scales
 
@@ -77,12 +102,13 @@ class Rewards:
         return [ScoreCache(reward.fingerprint) for reward in self.each]
 
 
-def _content(row: Row) -> str:
+def _content_digest(row: Row) -> str:
     example = row.example
-    return digest(
-        example.prompt, example.answers, example.tools, example.media_digests, example.columns, row.answer_ids
-    )
+    answers = [answer.to_json() for answer in row.answers]
+    return digest(example.prompt, example.answers, example.tools, example.media_digests, example.columns, answers)
 
 
-def _default_label(settings: schema.Reward) -> str:
-    return settings.label or (settings.function.rpartition(":")[2] if settings.type == "python" else settings.type)
+def _name_of(settings: schema.Reward) -> str:
+    if settings.label is not None:
+        return settings.label
+    return FunctionName.parse(settings.function).name if settings.type == "python" else settings.type

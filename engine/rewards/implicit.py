@@ -5,32 +5,37 @@ from collections.abc import Sequence
 from forktune.data.errors import InputError
 from forktune.data.storage import digest
 from forktune.engine.config import schema
-from forktune.engine.rewards.base import Responses, Reward, encode_for
+from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, render_for
 from forktune.engine.runs import provenance
-from forktune.engine.training.model_set import Session
+from forktune.engine.training.frozen_model import FrozenRequest
 from forktune.models.io import locate
-from forktune.models.loaded_model import reward_head_file
+
+
+def frozen_requests(settings: schema.ImplicitReward, trust_remote_code: bool) -> list[FrozenRequest]:
+    """Return the tuned model, and then its reference."""
+    location = locate.find(settings.name, trust_remote_code=trust_remote_code)
+    if location.reward_head is not None:
+        raise InputError(f"{settings.name} is a reward model, not a DPO-tuned one. Use type: classifier.")
+    reference = settings.reference or provenance.read(location.folder).get("reference")
+    if reference is None and location.adapter is None:
+        raise InputError(f"The implicit reward {settings.name} does not say what it was tuned from. Set its reference.")
+    return [FrozenRequest(settings.name), FrozenRequest(reference or location.base)]
 
 
 class Implicit(Reward):
-    def __init__(self, settings: schema.ImplicitReward, session: Session) -> None:
-        self.settings, self.session = settings, session
-        checkpoint = locate.find(settings.name, trust_remote_code=session.config.model.trust_remote_code)
-        if reward_head_file(checkpoint):
-            raise InputError(f"{settings.name} is a reward model, not a DPO-tuned one. Use type: classifier.")
-        reference = settings.reference or provenance.read(checkpoint.folder).get("reference")
-        if reference is None and checkpoint.adapter is None:
-            raise InputError(
-                f"The implicit reward {settings.name} does not say what it was tuned from. Set its reference."
-            )
-        self.tuned, self.encoder = session.frozen(settings.name)
-        self.reference, _ = session.frozen(reference or checkpoint.base)
+    def __init__(self, settings: schema.ImplicitReward, context: RewardContext) -> None:
+        self.settings = settings
+        self.warn_once = context.warn_once
+        tuned, reference = frozen_requests(settings, context.trust_remote_code)
+        self.tuned = context.frozen_models[tuned]
+        self.reference = context.frozen_models[reference]
         self.fingerprint = digest(
-            self.tuned.fingerprint, self.reference.fingerprint, self.encoder.fingerprint, settings.beta
+            self.tuned.fingerprint, self.reference.fingerprint, self.tuned.renderer.fingerprint, settings.beta
         )
 
-    def __call__(self, groups: Sequence[Responses]) -> list[float]:
-        forks = encode_for(self.session, self.settings.name, self.encoder, groups)
-        pairs = zip(self.tuned.score(forks), self.reference.score(forks), strict=True)
-        gaps = [tuned.logps.sum(-1) - reference.logps.sum(-1) for tuned, reference in pairs]
-        return [self.settings.beta * gap for own in gaps for gap in own.tolist()]
+    def __call__(self, groups: Sequence[ResponseGroup]) -> list[float]:
+        forks = render_for(self.settings.name, self.tuned.renderer, groups, self.warn_once)
+        log_ratios = []
+        for tuned, reference in zip(self.tuned.score(forks), self.reference.score(forks), strict=True):
+            log_ratios += (tuned.logps.sum(-1) - reference.logps.sum(-1)).tolist()
+        return [self.settings.beta * log_ratio for log_ratio in log_ratios]

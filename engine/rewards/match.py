@@ -7,8 +7,7 @@ from decimal import Decimal
 
 from forktune.data.formats.columns import lookup
 from forktune.engine.config import schema
-from forktune.engine.rewards.base import Responses, Reward
-from forktune.engine.training.model_set import Session
+from forktune.engine.rewards.base import ResponseGroup, Reward
 
 _NUMBER = r"(?:(?<!\w)-)?(?:\d+(?:[.,/]\d+)*|(?<![\w.])\.\d+)"  # whole, with its sign
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # in Chinese and Japanese, each character counts as a word
@@ -23,15 +22,17 @@ def _words(text: str) -> list[str | Decimal]:
 
 def gives(response: str, answer: str) -> bool:
     """The response must end with the answer's words. Merely containing them would reward a list of every guess."""
-    said, wanted = _words(response), _words(answer)
-    return said[-len(wanted) :] == wanted if wanted else response.strip() == answer.strip()
+    wanted = _words(answer)
+    if not wanted:  # an answer of punctuation alone
+        return response.strip() == answer.strip()
+    return _words(response)[-len(wanted) :] == wanted
 
 
 class Match(Reward):
-    def __init__(self, settings: schema.MatchReward, session: Session) -> None:
+    def __init__(self, settings: schema.MatchReward) -> None:
         self.column = settings.column
 
-    def __call__(self, groups: Sequence[Responses]) -> list[bool]:
+    def __call__(self, groups: Sequence[ResponseGroup]) -> list[bool]:
         scores = []
         for row, texts, _ in groups:
             value = lookup(row.example.columns, self.column)

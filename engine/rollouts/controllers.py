@@ -17,7 +17,8 @@ class KlController:
 
     def update(self, kl: float, responses: int) -> None:
         if self.target is not None:
-            self.coef *= 1 + min(0.2, max(-0.2, kl / self.target - 1)) * responses / self.horizon
+            error = min(0.2, max(-0.2, kl / self.target - 1))
+            self.coef *= 1 + error * responses / self.horizon
 
 
 @dataclass

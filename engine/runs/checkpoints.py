@@ -9,21 +9,28 @@ No random state is stored, because all randomness is drawn from the seed, the st
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
 from forktune.data.errors import InputError
+from forktune.data.log import log
 from forktune.data.storage import atomic, digest, file_digest, remove
-from forktune.engine.console import log
 from forktune.engine.errors import RunFailure
 from forktune.engine.training.updater import Updater
 from forktune.models import placement
 
 FORMAT = 1
-_WEIGHTS, _OPTIMIZER, _STATE = "weights.safetensors", "optimizer.safetensors", "state.json"
+_WEIGHTS = "weights.safetensors"
+_OPTIMIZER = "optimizer.safetensors"
+_STATE = "state.json"
+
+
+class Checkpoint(NamedTuple):
+    folder: Path
+    state: dict[str, Any]
 
 
 def save(root: Path, updater: Updater, state: dict[str, Any], keep: int) -> None:
@@ -48,48 +55,60 @@ def save(root: Path, updater: Updater, state: dict[str, Any], keep: int) -> None
             save_file({key: value.contiguous() for key, value in tensors.items()}, draft / name)
         record = {"format": FORMAT, **state, "digests": {name: file_digest(draft / name) for name in files}}
         (draft / _STATE).write_text(json.dumps({**record, "checksum": digest(record)}, indent=2), encoding="utf-8")
-    for old in [folder for folder in _newest_first(root) if _step(folder) <= state["step"]][keep:]:
+    up_to_this_step = [folder for folder in _newest_first(root) if _step(folder) <= state["step"]]
+    for old in up_to_this_step[keep:]:
         remove(old.rename(old.with_name(f".{old.name}.partial")))  # renamed first, so it is never seen half removed
 
 
-def latest(root: Path) -> tuple[Path, dict[str, Any]] | None:
-    """Return the newest undamaged checkpoint and its state, or None if none was ever saved."""
+def latest(root: Path) -> Checkpoint | None:
+    """Return the newest undamaged checkpoint, or None if none was ever saved."""
     folders = _newest_first(root)
     for folder in folders:
-        try:
-            record = json.loads((folder / _STATE).read_text(encoding="utf-8"))
-            version, checksum = record["format"], record.pop("checksum", None)
-            whole = version > FORMAT or (
-                checksum == digest(record)
-                and all(file_digest(folder / name) == expected for name, expected in record["digests"].items())
+        state = _verified_state(folder)
+        if state is None:
+            log.warning(f"{folder} is damaged, and is passed over.")
+            continue
+        if state["format"] > FORMAT:
+            raise InputError(
+                f"{folder} has format {state['format']}, and this version reads up to {FORMAT}. Upgrade Forktune."
             )
-        except (OSError, ValueError, KeyError, TypeError):
-            whole = False
-        if whole and version > FORMAT:
-            raise InputError(f"{folder} has format {version}, and this version reads up to {FORMAT}. Upgrade Forktune.")
-        if whole:
-            return folder, record
-        log.warning(f"{folder} is damaged, and is passed over.")
+        return Checkpoint(folder, state)
     if folders:
         raise RunFailure(f"Every checkpoint in {root} is damaged. Restore one, or choose a new output_dir.")
     return None
+
+
+def _verified_state(folder: Path) -> dict[str, Any] | None:
+    """Return None if any of the checkpoint's files is damaged. A later format cannot be verified, and is returned."""
+    try:
+        state = json.loads((folder / _STATE).read_text(encoding="utf-8"))
+        if state["format"] > FORMAT:
+            return state
+        checksum = state.pop("checksum")
+        files_match = all(file_digest(folder / name) == expected for name, expected in state["digests"].items())
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return state if files_match and checksum == digest(state) else None
 
 
 @torch.no_grad()
 def restore(folder: Path, updater: Updater) -> None:
     parameters = updater.parameters
     with safe_open(folder / _WEIGHTS, "pt") as weights:
-        if different := set(weights.keys()) ^ parameters.keys():
+        different = set(weights.keys()) ^ parameters.keys()
+        if different:
             raise InputError(f"{folder} does not fit this model, at {min(different)}. Choose a new output_dir.")
         for name, parameter in parameters.items():
             parameter.copy_(placement.laid_out_like(weights.get_tensor(name), parameter))
     with safe_open(folder / _OPTIMIZER, "pt") as slots:
         for key in slots.keys():  # noqa: SIM118 (this is no dict)
             name, _, slot = key.rpartition("/")
-            parameter, value = parameters[name], slots.get_tensor(key)
-            value = (
-                value.to(parameter.device, copy=True) if slot == "step" else placement.laid_out_like(value, parameter)
-            )
+            parameter = parameters[name]
+            value = slots.get_tensor(key)
+            if slot == "step":  # a scalar, which is not sharded
+                value = value.to(parameter.device, copy=True)
+            else:
+                value = placement.laid_out_like(value, parameter)
             updater.optimizer.state[parameter][slot] = value
 
 
@@ -98,4 +117,5 @@ def _step(folder: Path) -> int:
 
 
 def _newest_first(root: Path) -> list[Path]:
-    return sorted((path for path in root.glob("step-*") if path.name[5:].isdecimal()), key=_step, reverse=True)
+    folders = [path for path in root.glob("step-*") if path.name.removeprefix("step-").isdecimal()]
+    return sorted(folders, key=_step, reverse=True)

@@ -1,4 +1,4 @@
-"""A run's folder: who may write to it, whether it holds this same run, and its logs."""
+"""A run's folder: who may write to it, its files and its logs."""
 
 import contextlib
 import json
@@ -13,10 +13,12 @@ import filelock
 from forktune.data.errors import InputError
 from forktune.data.storage import atomic, remove
 from forktune.engine.config import Config, dump_config, load_config, yaml_text
+from forktune.engine.config.loading import is_under
 from forktune.engine.runs import provenance
+from forktune.models.io.names import is_model
 
 FORMAT = 1
-_OURS = (
+_RUN_FILES = (
     "config.yaml",
     "metrics.jsonl",
     "summary.json",
@@ -27,19 +29,19 @@ _OURS = (
     "final",
 )
 _LOGS = ("metrics.jsonl", "samples.jsonl")
-# Keys that may differ on resuming. The model and the data may move, because they are compared by content.
-_FREE_KEYS = (
-    "output_dir", "model.name", "data.train", "data.eval", "data.media_root", "data.on_bad_row",
-    "train.steps", "train.epochs", "train.micro_batch_tokens", "train.gradient_checkpointing", "train.layout",
-    "train.shard", "train.save_every", "train.keep_checkpoints", "train.eval_every", "train.eval_samples",
-    "train.encoder_cache_gb", "train.log_with",
-)  # fmt: skip
+
+# The names under which run.json holds what a run began with. They are part of format 1, so their spelling is fixed.
+TRAINING_DATA = "training data"
+HELD_OUT_DATA = "held-out data"
+PYTHON_REWARDS = "list of reward functions from Python"
+STARTING_MODEL = "starting model"
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
-        self.checkpoints, self.final = self.path / "checkpoints", self.path / "final"
+        self.checkpoints = self.path / "checkpoints"
+        self.final = self.path / "final"
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -66,36 +68,25 @@ class RunFolder:
         metrics = self.path / "metrics.jsonl"
         return (metrics.exists() and metrics.stat().st_size > 0) or self.checkpoints.exists() or self.final.exists()
 
-    def check_config(self, config: Config) -> None:
-        if not (self.path / "run.json").exists():
-            if any((self.path / name).exists() for name in ("config.json", "adapter_config.json")):
-                raise InputError(f"output_dir {self.path} is a model's folder. Choose one of its own for the run.")
-            for name in (name for name in _OURS if (self.path / name).exists()):
+    @property
+    def is_run(self) -> bool:
+        return (self.path / "run.json").exists()
+
+    def check_nothing_is_overwritten(self) -> None:
+        """Call this before a folder that is not a run becomes one."""
+        if is_model(self.path):
+            raise InputError(f"output_dir {self.path} is a model's folder. Choose one of its own for the run.")
+        for name in _RUN_FILES:
+            if (self.path / name).exists():
                 raise InputError(
                     f"{self.path} is not a run, and its {name} would be overwritten. Choose another output_dir."
                 )
-        elif self.has_progress:
-            before, now = (_flattened(dump_config(one)) for one in (self.config(), config))
-            changes = [
-                f"  {key} was {before.get(key)!r:.60}, and is now {now.get(key)!r:.60}"
-                for key in before | now
-                if before.get(key) != now.get(key) and not _is_under(key, _FREE_KEYS)
-            ]
-            if changes:
-                self._refuse("with another config:\n" + "\n".join(changes[:10]) + "\n")
 
-    def check_content(self, content: dict[str, str | None]) -> None:
-        """Compare digests of the starting model and the data with those that the run began with."""
-        for name in content if self.has_progress else ():
-            if self.read("run.json")["content"].get(name) != content[name]:
-                self._refuse(f"whose {name} had other content. ")
+    def content(self) -> dict[str, str | None]:
+        """Return the digests of the data and the model that the run began with."""
+        return self.read("run.json")["content"]
 
-    def _refuse(self, difference: str) -> None:
-        raise InputError(
-            f"{self.path} holds a run {difference}Undo the change to resume it, or choose a new output_dir."
-        )
-
-    def begin(self, config: Config, description: dict[str, Any], skipped: Iterable[Any], done: int) -> None:
+    def begin(self, config: Config, description: dict[str, Any], skipped: Iterable[Any], steps_done: int) -> None:
         """Write the run's description, and drop what was logged after the step that it goes on from."""
         for leftover in (*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")):
             remove(leftover)
@@ -103,7 +94,8 @@ class RunFolder:
         self._write_lines("config.yaml", [yaml_text.dump(dump_config(config))])
         self._write_lines("skipped.jsonl", map(_line, skipped))
         for name in _LOGS:
-            self._write_lines(name, (_line(record) for record in self.records(name) if done and record["step"] <= done))
+            earlier = self.records(name) if steps_done else ()
+            self._write_lines(name, (_line(record) for record in earlier if record["step"] <= steps_done))
 
     @contextlib.contextmanager
     def new_final(self) -> Iterator[Path]:
@@ -119,9 +111,10 @@ class RunFolder:
         self.write("run.json", self.read("run.json") | {"format": FORMAT, **facts})
 
     def config(self, overrides: Iterable[str] = ()) -> Config:
-        if not (self.path / "config.yaml").exists() or not (self.path / "run.json").exists():
+        if not (self.path / "config.yaml").exists() or not self.is_run:
             raise InputError(f"{self.path} is not a run's folder. Give the output_dir of a run.")
-        if (version := self.read("run.json")["format"]) > FORMAT:
+        version = self.read("run.json")["format"]
+        if version > FORMAT:
             raise InputError(
                 f"{self.path} has format {version}, and this version reads up to {FORMAT}. Upgrade Forktune."
             )
@@ -143,8 +136,10 @@ class RunFolder:
         """Yield a log's objects. A last line without its end is still being written, or its writer was killed."""
         with contextlib.suppress(FileNotFoundError), (self.path / name).open("rb") as file:
             for number, line in enumerate(file, 1):
+                if not line.endswith(b"\n"):
+                    return
                 try:
-                    yield from [json.loads(line)] if line.endswith(b"\n") else []
+                    yield json.loads(line)
                 except ValueError:
                     raise InputError(f"{self.path / name}, line {number}: not valid JSON. Mend or delete it.") from None
 
@@ -173,25 +168,16 @@ def open_finished(path: str, overrides: Sequence[str] = (), allowed: Sequence[st
         raise InputError(f"{folder.path} has not finished. Run its training command again, which resumes it.")
     # These names work from any directory, unlike those in the config.
     record = provenance.read(folder.final)
-    models = {"name": record["start"]} | ({"reference": record["reference"]} if named_reference else {})
-    config = folder.config([*(f"model.{key}={json.dumps(name)}" for key, name in models.items()), *overrides])
-    for key in (override.partition("=")[0] for override in overrides):
-        if not _is_under(key, allowed):
+    model_overrides = [f"model.name={json.dumps(record['start'])}"]
+    if named_reference:
+        model_overrides.append(f"model.reference={json.dumps(record['reference'])}")
+    config = folder.config([*model_overrides, *overrides])
+    for override in overrides:
+        key, _, _ = override.partition("=")
+        if not is_under(key, allowed):
             raise InputError(f"override: {key}: this command would ignore it. It reads {', '.join(allowed)}.")
     return folder, config
 
 
-def _is_under(key: str, sections: Sequence[str]) -> bool:
-    return f"{key}.".startswith(tuple(f"{section}." for section in sections))
-
-
 def _line(record: dict[str, Any]) -> str:
     return json.dumps(record, ensure_ascii=False) + "\n"
-
-
-def _flattened(tree: Any, key: str = "") -> dict[str, Any]:
-    if not isinstance(tree, dict) or not tree:
-        return {key: tree}
-    return {
-        name: leaf for k, value in tree.items() for name, leaf in _flattened(value, f"{key}.{k}".lstrip(".")).items()
-    }

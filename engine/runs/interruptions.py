@@ -10,7 +10,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from forktune.data.errors import first_line
-from forktune.engine.console import log
+from forktune.data.log import log
 from forktune.engine.errors import RunFailure
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -34,7 +34,8 @@ class StopRequest:
             signal.signal(number, handler)
 
     def _note(self, number: int, frame: object) -> None:
-        if self.signal_number == number == signal.SIGINT and self._alone:
+        is_second_ctrl_c = number == signal.SIGINT and self.signal_number == signal.SIGINT
+        if is_second_ctrl_c and self._alone:
             raise KeyboardInterrupt
         self.signal_number = number
         log.info("Saving after this step, then stopping.")
@@ -45,6 +46,7 @@ def explaining_a_full_disk() -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
+        # safetensors gives the system's code only in its message.
         if not any(getattr(error, "errno", None) == code or f"os error {code})" in str(error) for code in _NO_SPACE):
             raise
         raise RunFailure(

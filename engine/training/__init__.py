@@ -1,1 +1,1 @@
-"""The machinery that every method shares: processes, passes, updates, references, and the run's folder."""
+"""The loop, and what every method's step works with: models, micro-batches, updates, metrics and ranks."""

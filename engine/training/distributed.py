@@ -1,7 +1,5 @@
-"""The processes of a run and their device, through accelerate. With one process, every exchange is a no-op."""
+"""The processes of a run and their device, through accelerate. With one process, every collective is a no-op."""
 
-import resource
-import sys
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import TypeVar
@@ -11,7 +9,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from accelerate.tracking import get_available_trackers
 from accelerate.utils import gather_object
 
-from forktune.data.batching import balanced_share
+from forktune.data import batching
 from forktune.data.errors import InputError
 
 Value = TypeVar("Value")
@@ -19,8 +17,10 @@ Value = TypeVar("Value")
 
 class Cluster:
     def __init__(self, shard: bool = False, log_with: Sequence[str] = (), log_folder: str | None = None) -> None:
-        for tracker in set(log_with) - {str(available) for available in get_available_trackers()}:
-            raise InputError(f"train.log_with: {tracker} is not installed. Run pip install {tracker}.")
+        installed = {str(tracker) for tracker in get_available_trackers()}
+        for tracker in log_with:
+            if tracker not in installed:
+                raise InputError(f"train.log_with: {tracker} is not installed. Run pip install {tracker}.")
         self.accelerator = Accelerator(
             cpu=not torch.cuda.is_available(),
             mixed_precision="no",  # the scorer does its own autocast
@@ -42,11 +42,11 @@ class Cluster:
         self.is_main = self.rank == 0
         self.sharded = shard and self.size > 1
 
-    def gather(self, values: list[Value]) -> list[Value]:
+    def all_gather(self, values: list[Value]) -> list[Value]:
         """Return every rank's values, joined in rank order."""
         return gather_object(values) if self.size > 1 else values
 
-    def most(self, value: int) -> int:
+    def all_reduce_max(self, value: int) -> int:
         if self.size == 1:
             return value
         tensor = torch.tensor(value, device=self.device)
@@ -54,25 +54,19 @@ class Cluster:
         return int(tensor)
 
     def on_any_rank(self, condition: bool) -> bool:
-        return bool(self.most(int(condition)))
+        return bool(self.all_reduce_max(int(condition)))
 
-    def in_step(self, count: int) -> int:
-        """Under FSDP every forward pass is an exchange, so all ranks run as many as the one with the most."""
-        return self.most(count) if self.sharded else count
+    def max_if_sharded(self, passes: int) -> int:
+        """Under FSDP every forward pass is a collective, so all ranks run as many as the one with the most."""
+        return self.all_reduce_max(passes) if self.sharded else passes
 
-    def share(self, costs: Sequence[int]) -> list[int]:
-        return balanced_share(costs, self.rank, self.size)
+    def indices_for_rank(self, costs: Sequence[int]) -> list[int]:
+        """Deal items out to the ranks, so that their costs balance, and return this rank's."""
+        return batching.indices_for_rank(costs, self.rank, self.size)
 
-    def synchronize(self) -> None:
+    def barrier(self) -> None:
+        self.accelerator.wait_for_everyone()
+
+    def wait_for_device(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-
-    def peak_memory_mb(self) -> int:
-        """The largest peak of any rank: allocated device memory on CUDA, resident memory on CPU."""
-        return self.most(round(peak_memory_bytes(self.device) / 2**20))
-
-
-def peak_memory_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -2,52 +2,70 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from forktune.data.fork import Fork
+from forktune.data.rendering import Renderer
 from forktune.data.storage import digest
-from forktune.engine.training.micro_batches import Item, Passes, by_fork
+from forktune.engine.training.micro_batches import HasForks, MicroBatcher, retry_on_oom, score_forks
 from forktune.engine.training.score_cache import ScoreCache
-from forktune.models.loaded_model import Policy
+from forktune.models.build import numerics_fingerprint
+from forktune.models.io.locate import ModelLocation
+from forktune.models.loaded_model import LoadedModel
+from forktune.models.scoring.plan import MODELS_OWN, Distribution, Head
 from forktune.models.scoring.scorer import Scores
 
 
-class Frozen:
-    """A loaded model as it was at step 0, or its base with the hosted `adapters`."""
+class FrozenRequest(NamedTuple):
+    """A frozen model that a reward needs. It is asked for before the policy loads, whose weights it may then share."""
 
-    def __init__(self, policy: Policy, passes: Passes, fingerprint: str, adapters: list[str] | None = None) -> None:
-        self.policy, self.passes, self.adapters = policy, passes, adapters
-        self.fingerprint = fingerprint
+    name: str
+    head: Head | None = None
 
-    def score(self, forks: Sequence[Fork]) -> list[Scores]:
-        if not self.passes.cluster.in_step(len(forks)):
+
+class FrozenModel:
+    """The model at `location`, run on the weights of `host`, which is the policy or a model that was loaded for it."""
+
+    def __init__(self, location: ModelLocation, host: LoadedModel, renderer: Renderer, batcher: MicroBatcher) -> None:
+        self.location = location
+        self.host = host
+        self.renderer = renderer
+        self.batcher = batcher
+        self.fingerprint = numerics_fingerprint(location.fingerprint(), host.trainable, host.runtime)
+
+    def score(self, forks: Sequence[Fork], distribution: Distribution = MODELS_OWN) -> list[Scores]:
+        """Return each fork's scores, on the CPU."""
+        if not self.batcher.cluster.max_if_sharded(len(forks)):
             return []
-        with self.policy.at_start(self.adapters):
-            return self.passes.score(self.policy.scorer, forks)
+        with self.host.as_frozen(self.location):
+            return score_forks(self.batcher, self.host, forks, distribution)
 
-    def summed_logps(self, items: Sequence[Item]) -> list[list[float]]:
-        """Return each item's answers' log-probs, from the cache where it has them.
+    def sequence_logps(self, items: Sequence[HasForks]) -> list[list[float]]:
+        """Return the summed log-prob of each answer of each item, from the cache where it has them."""
+        self._fill_cache(items)
+        return [[logp for fork in item.forks for logp in self._cache.values[fork.digest]] for item in items]
 
-        The rest are computed in the very passes that the policy will run, so that both round alike.
-        """
-        scorer, cache = self.policy.scorer, self._cache
-
-        @torch.no_grad()
-        def attempt() -> None:
-            batches = self.passes.cut(scorer, items)
-            missing = [b for b in batches if any(fork.digest not in cache.values for item in b for fork in items[item])]
-            if not self.passes.cluster.in_step(len(missing)):
-                return
-            with self.policy.at_start(self.adapters):
-                for batch, forks, _ in self.passes.each(scorer, items, missing):
-                    scores = by_fork(scorer(forks), forks)
-                    if batch:
-                        cache.add({f.digest: own.logps.sum(-1).tolist() for f, own in zip(forks, scores, strict=True)})
-
-        self.passes.retrying(attempt)
-        return [[logp for fork in item for logp in cache.values[fork.digest]] for item in items]
+    @retry_on_oom
+    @torch.no_grad()
+    def _fill_cache(self, items: Sequence[HasForks]) -> None:
+        # These are the very micro-batches that the policy will run, so both round alike and the first loss is exact.
+        micro_batches = self.batcher.split(items, self.host.plan.shared)
+        missing = [
+            micro_batch
+            for micro_batch in micro_batches
+            if any(fork.digest not in self._cache.values for fork in micro_batch.forks)
+        ]
+        if not self.batcher.cluster.max_if_sharded(len(missing)):
+            return
+        with self.host.as_frozen(self.location):
+            for micro_batch in self.batcher.iterate(missing, self.host):
+                forks = micro_batch.forks
+                per_fork = zip(forks, self.host.score(forks).by_fork(forks), strict=True)
+                if micro_batch.items:
+                    self._cache.add({fork.digest: scores.logps.sum(-1).tolist() for fork, scores in per_fork})
 
     @functools.cached_property
     def _cache(self) -> ScoreCache:
-        return ScoreCache(digest(self.fingerprint, self.policy.scorer.shared))
+        return ScoreCache(digest(self.fingerprint, self.host.plan.shared))

@@ -1,18 +1,24 @@
-"""A run's memory: an estimate from shapes alone, the micro-batch that fits, and the allocator's settings."""
+"""A run's memory: an estimate from shapes alone, and the micro-batch that fits."""
 
-import ctypes
-import platform
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+from torch import nn
 
-from forktune.engine.config import Config
+from forktune.engine.config import Config, schema
 from forktune.models import families
+from forktune.models.options import Trainable
 
 _CPU_TOKENS = 512  # enough to keep a CPU's matrix products busy; more only takes memory
-_CUDA_TOKENS = (1024, 16384)
+_LEAST_CUDA_TOKENS = 1024
+_MOST_CUDA_TOKENS = 16384
 WORKING_BYTES = 2 * 2**30  # the head's chunks, one gathered block and the library's workspaces
+
+# Bytes for each weight.
+_FLOAT32 = 4
+_QUANTIZED = {"8bit": 1, "4bit": 0.5625}  # 4 bits, and a float32 scale for each block of 64
+_GRADIENT_AND_STATE = {"adamw": 12, "sgd": 4}
 
 
 @dataclass(frozen=True)
@@ -35,65 +41,82 @@ class Estimate:
         return self.weights + self.training + self.reference + WORKING_BYTES
 
 
+def trainable_of(model: schema.Model) -> Trainable:
+    return Trainable(
+        lora=None if model.lora is None else model.lora.model_dump(),
+        language_model=model.trains_whole_language_model,
+        towers=model.train_encoder,
+        projectors=model.train_projector,
+    )
+
+
 def estimate(config: Config, skeleton: Any, devices: int, value_bytes: int) -> Estimate:
     """`skeleton` is the model without weights, and `value_bytes` the size of a number in the compute dtype."""
-    model, text = config.model, skeleton.config.get_text_config()
-
-    def count(modules: list[Any]) -> int:
-        return sum(parameter.numel() for parameter in {p for module in modules for p in module.parameters()})
-
+    model = config.model
     blocks = families.blocks(skeleton.get_decoder(), skeleton)
     matrices = [parameter for block in blocks for parameter in block.parameters() if parameter.ndim == 2]
-    whole = count(
-        families.language_modules(skeleton) * (model.train_language_model and model.lora is None)
-        + families.towers(skeleton) * model.train_encoder
-        + families.projectors(skeleton) * model.train_projector
-    )
+
+    # Numbers of weights.
+    everything = _count([skeleton])
+    trained_whole = _count(families.trained_whole(skeleton, trainable_of(model)))
     lora = model.lora.r * sum(sum(matrix.shape) for matrix in matrices) if model.lora else 0
-    quantised = sum(matrix.numel() for matrix in matrices) if model.quantize else 0
-    frozen = count([skeleton]) - whole - quantised
-    weights = 4 * (whole + lora) + value_bytes * frozen + (1 if model.quantize == "8bit" else 0.5625) * quantised
-    training = (12 if config.train.optimizer == "adamw" else 4) * (whole + lora)
-    reference = (
-        value_bytes * count([skeleton]) if model.reference else 4 * whole * (config.method not in ("sft", "reward"))
+    quantized = sum(matrix.numel() for matrix in matrices) if model.quantize else 0
+    frozen = everything - trained_whole - quantized
+
+    weight_bytes: float = _FLOAT32 * (trained_whole + lora) + value_bytes * frozen
+    if model.quantize:
+        weight_bytes += _QUANTIZED[model.quantize] * quantized
+    training_bytes = _GRADIENT_AND_STATE[config.train.optimizer] * (trained_whole + lora)
+    reference_bytes = 0
+    if model.reference:
+        reference_bytes = value_bytes * everything
+    elif config.spec.needs_reference:  # a copy of what trains whole
+        reference_bytes = _FLOAT32 * trained_whole
+    # Autocast's bfloat16 copies are kept for the backward pass, and are not sharded.
+    keeps_casts = value_bytes == 2 and not config.train.gradient_checkpointing
+    cast_bytes = value_bytes * trained_whole if keeps_casts else 0
+
+    shards = devices if config.train.shard else 1
+    per_token, per_sampled_token = _token_bytes(config, skeleton.config.get_text_config(), len(blocks), value_bytes)
+    return Estimate(
+        weights=weight_bytes / shards,
+        training=training_bytes / shards + cast_bytes,
+        reference=reference_bytes / shards,
+        per_token=per_token,
+        per_sampled_token=per_sampled_token,
     )
+
+
+def _count(modules: Iterable[nn.Module]) -> int:
+    """A tied weight counts once."""
+    return sum(parameter.numel() for parameter in nn.ModuleList(modules).parameters())
+
+
+def _token_bytes(config: Config, text_config: Any, blocks: int, value_bytes: int) -> tuple[float, float]:
+    """Return the bytes of a token that is trained on, and of one that is sampled."""
+    width = text_config.hidden_size
+    feed_forward_width = getattr(text_config, "intermediate_size", None) or 4 * width
     # For each token, a block keeps about 12 vectors of the model's width and 4 of the feed-forward layer's.
-    wide = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
-    block = value_bytes * (12 * text.hidden_size + 4 * wide)
-    per_token, casts = block * len(blocks), 2 * whole * (value_bytes == 2)  # autocast's copies, which are not sharded
+    one_block = value_bytes * (12 * width + 4 * feed_forward_width)
+    trained = one_block * max(blocks, 1)
     if config.train.gradient_checkpointing:
         # bitsandbytes' 8-bit layers hold on to their inputs in a way that checkpointing cannot undo.
-        kept = 4 * text.hidden_size + wide if model.quantize == "8bit" else text.hidden_size
-        per_token, casts = block + value_bytes * kept * len(blocks), 0
-    heads = getattr(text, "num_attention_heads", 1)
-    cached = (
-        2 * value_bytes * len(blocks) * text.hidden_size * (getattr(text, "num_key_value_heads", None) or heads) / heads
-    )
-    parts = devices if config.train.shard else 1
-    return Estimate(
-        weights / parts, training / parts + casts, reference / parts, per_token or block, cached + block / 2
-    )
+        kept_by_each = 4 * width + feed_forward_width if config.model.quantize == "8bit" else width
+        trained = one_block + value_bytes * kept_by_each * blocks
+
+    heads = getattr(text_config, "num_attention_heads", 1)
+    key_value_heads = getattr(text_config, "num_key_value_heads", None) or heads
+    keys_and_values = 2 * value_bytes * blocks * width * key_value_heads / heads
+    return trained, keys_and_values + one_block / 2
 
 
 def least_automatic_tokens(on_gpu: bool) -> int:
-    return _CUDA_TOKENS[0] if on_gpu else _CPU_TOKENS
+    return _LEAST_CUDA_TOKENS if on_gpu else _CPU_TOKENS
 
 
 def automatic_tokens(needs: Estimate, device_bytes: int | None) -> int:
     """`micro_batch_tokens: auto`: half of the GPU memory that is left goes to activations. None means a CPU."""
     if device_bytes is None:
         return _CPU_TOKENS
-    least, most = _CUDA_TOKENS
-    return min(most, max(least, int((device_bytes - needs.fixed) / 2 / needs.per_token)))
-
-
-def device_bytes(device: torch.device) -> int | None:
-    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
-
-
-def keep_freed_memory() -> None:
-    """glibc hands each pass's activations back to the system, and the next pass then pays a fault for every page."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_threshold, 2**25)
+    fitting = int((device_bytes - needs.fixed) / 2 / needs.per_token)
+    return min(_MOST_CUDA_TOKENS, max(_LEAST_CUDA_TOKENS, fitting))

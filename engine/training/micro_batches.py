@@ -1,106 +1,139 @@
-"""Cutting work into forward passes that fit in memory and keep the ranks in step."""
+"""Splitting work into forward passes that fit in memory and keep the ranks in step."""
 
+import dataclasses
+import functools
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
 
-import numpy as np
 import torch
 
-from forktune.data.batching import micro_batches, pass_tokens
+from forktune.data import batching
+from forktune.data.answer import Answer
 from forktune.data.fork import Fork
-from forktune.engine.console import log
+from forktune.data.log import log
 from forktune.engine.errors import RunFailure
 from forktune.engine.training.distributed import Cluster
-from forktune.models.sampling.decoding import Sampler
-from forktune.models.scoring.scorer import Scorer, Scores
+from forktune.models.loaded_model import LoadedModel
+from forktune.models.scoring.plan import MODELS_OWN, Distribution
+from forktune.models.scoring.scorer import Scores
 
-Result = TypeVar("Result")
-Item = Sequence[Fork]  # forks that must be in the same pass, because one loss term needs them all
+_MEMORY_ADVICE = (
+    "Set train.gradient_checkpointing=true, lower data.max_length, or use model.lora, model.quantize or train.shard."
+)
 
 
-class Passes:
-    def __init__(self, cluster: Cluster, budget: int, sampling_factor: int) -> None:
+class HasForks(Protocol):
+    """An item: forks that must be in the same pass, because one term of the loss needs them all."""
+
+    @property
+    def forks(self) -> list[Fork]: ...
+
+
+ItemT = TypeVar("ItemT", bound=HasForks)
+MethodT = TypeVar("MethodT", bound=Callable[..., Any])
+
+
+class NumberedItem(NamedTuple):
+    """An item that knows its place in a list, so that results can be put back in order."""
+
+    number: int
+    forks: list[Fork]
+
+
+@dataclass(frozen=True)
+class MicroBatch(Generic[ItemT]):
+    items: list[ItemT]  # empty in an idle pass, which only keeps this rank in step with the others
+    forks: list[Fork]
+    tokens: int
+    is_last: bool = False
+
+
+class MicroBatcher:
+    def __init__(self, cluster: Cluster, budget: int) -> None:
         self.cluster = cluster
-        self.budget = budget  # tokens
-        self.sampling_factor = sampling_factor  # a cached token takes less memory than one kept for a backward pass
-        self._divisible_tokens = 0  # of the pass now running, or 0 if it cannot be made smaller
+        self.budget = budget  # tokens in a pass
+        self._running: MicroBatch[Any] | None = None  # the pass to blame if memory runs out
 
-    def cut(self, scorer: Scorer, items: Sequence[Item]) -> list[list[int]]:
-        return micro_batches(items, self.budget, scorer.shared)
+    def split(self, items: Sequence[ItemT], shared: bool, budget_factor: int = 1) -> list[MicroBatch[ItemT]]:
+        micro_batches = []
+        for indices in batching.pack([item.forks for item in items], self.budget * budget_factor, shared):
+            members = [items[index] for index in indices]
+            forks = [fork for item in members for fork in item.forks]
+            micro_batches.append(MicroBatch(members, forks, batching.computed_tokens(forks, shared)))
+        return micro_batches
 
-    def each(
-        self, scorer: Scorer, items: Sequence[Item], batches: list[list[int]], at_least: int = 0
-    ) -> Iterator[tuple[list[int], list[Fork], bool]]:
-        """Yield each pass's items, its forks, and whether it is the last. A pass without items only keeps step."""
-        count = max(at_least, self.cluster.in_step(len(batches)))
-        for number, batch in enumerate(batches + [[]] * (count - len(batches)), 1):
-            forks = [fork for item in batch for fork in items[item]] or [_idle_fork(scorer)]
-            self._divisible_tokens = pass_tokens(forks, scorer.shared) if len(batch) > 1 else 0
-            yield batch, forks, number == count
+    def iterate(
+        self, micro_batches: list[MicroBatch[ItemT]], model: LoadedModel, at_least: int = 0
+    ) -> Iterator[MicroBatch[ItemT]]:
+        """Yield the micro-batches, and then idle ones until this rank has run as many passes as it must."""
+        count = max(at_least, self.cluster.max_if_sharded(len(micro_batches)))
+        idle_fork = Fork([model.scorer.pad_id], [Answer([model.scorer.pad_id])])
+        idle = MicroBatch[ItemT](items=[], forks=[idle_fork], tokens=idle_fork.tokens)
+        for number in range(count):
+            micro_batch = micro_batches[number] if number < len(micro_batches) else idle
+            self._running = micro_batch
+            yield dataclasses.replace(micro_batch, is_last=number == count - 1)
+        self._running = None
 
-    def score(self, scorer: Scorer, forks: Sequence[Fork], entropy: bool = False) -> list[Scores]:
-        """Score without gradients, and return each fork's scores on the CPU."""
+    def halve_budget(self) -> None:
+        """Call this after memory ran out. It raises where repeating the work cannot help."""
+        failed = self._running
+        self._running = None
+        if failed is None:
+            raise RunFailure(f"Out of memory outside the forward and backward passes. {_MEMORY_ADVICE}")
+        smaller = min(self.budget, failed.tokens) // 2
+        if len(failed.items) <= 1 or smaller == 0:
+            raise RunFailure(f"Out of memory on a single row. {_MEMORY_ADVICE}")
+        if self.cluster.size > 1:  # the other ranks are in the middle of a collective, and cannot go back
+            raise RunFailure(f"Out of memory. Run again with train.micro_batch_tokens={smaller}, which resumes.")
+        log.warning(f"Out of memory; repeating the work with train.micro_batch_tokens={smaller}.")
+        self.budget = smaller
+        gc.collect()
+        torch.cuda.empty_cache()
 
-        @torch.no_grad()
-        def attempt() -> list[Scores]:
-            items, results = [[fork] for fork in forks], dict[int, Scores]()
-            for batch, members, _ in self.each(scorer, items, self.cut(scorer, items)):
-                results |= dict(zip(batch, by_fork(scorer(members, entropy), members), strict=False))
-            return [results[index] for index in range(len(forks))]
 
-        return self.retrying(attempt)
+def retry_on_oom(method: MethodT) -> MethodT:
+    """Call the method again, with half the token budget, each time that one of its passes runs out of memory.
 
-    def sample(
-        self, sampler: Sampler, scorer: Scorer, prompts: Sequence[Fork], draws: Sequence[np.ndarray]
-    ) -> list[Fork]:
-        """Return each prompt with its answers. See `Sampler` for `draws`."""
+    Its first argument must be a `MicroBatcher`, or have one as `batcher`.
+    """
 
-        def attempt() -> list[Fork]:
-            longest = [
-                [fork.with_answers([[0] * own.shape[1]] * len(own))] for fork, own in zip(prompts, draws, strict=True)
-            ]
-            batches, results = (
-                micro_batches(longest, self.budget * self.sampling_factor, shared=False),
-                dict[int, Fork](),
-            )
-            # An idle rank must take as many tokens as the others, so it needs to know how many that may be.
-            steps = self.cluster.in_step(max((own.shape[1] for own in draws), default=0))
-            for batch, forks, _ in self.each(scorer, longest, batches):
-                own = [draws[item] for item in batch] or [np.zeros((1, steps))]
-                results |= dict(zip(batch, sampler(forks, own), strict=False))
-            return [results[index] for index in range(len(prompts))]
-
-        return self.retrying(attempt)
-
-    def retrying(self, attempt: Callable[[], Result]) -> Result:
-        """Call `attempt`, and again with half the budget each time that it runs out of memory."""
+    @functools.wraps(method)
+    def retried(owner: Any, *args: Any, **kwargs: Any) -> Any:
         while True:
             try:
-                return attempt()
+                return method(owner, *args, **kwargs)
             except (RuntimeError, MemoryError) as error:
-                on_cpu = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
-                if not (on_cpu or isinstance(error, torch.OutOfMemoryError)):
+                if not _is_out_of_memory(error):
                     raise
-            smaller = min(self.budget, self._divisible_tokens) // 2
-            if not smaller:
-                raise RunFailure(
-                    "Out of memory on a single row. Set train.gradient_checkpointing=true, lower data.max_length, "
-                    "or use model.lora, model.quantize or train.shard."
-                )
-            if self.cluster.size > 1:  # the other ranks are in the middle of an exchange, and cannot go back
-                raise RunFailure(f"Out of memory. Run again with train.micro_batch_tokens={smaller}, which resumes.")
-            log.warning(f"Out of memory; repeating the work with train.micro_batch_tokens={smaller}.")
-            self.budget = smaller
-            gc.collect()
-            torch.cuda.empty_cache()
+            # Outside the `except`, whose traceback holds on to the failed pass's tensors.
+            batcher = owner if isinstance(owner, MicroBatcher) else owner.batcher
+            batcher.halve_budget()
+
+    return cast(MethodT, retried)
 
 
-def by_fork(scores: Scores, forks: Sequence[Fork]) -> list[Scores]:
-    counts = [len(fork.answers) for fork in forks]
-    per_answer = [field.cpu().split(counts) for field in scores[:-1]]
-    return [Scores(*fields) for fields in zip(*per_answer, scores.router_losses.cpu().split(1), strict=True)]
+def _is_out_of_memory(error: Exception) -> bool:
+    # torch's CPU allocator raises a plain RuntimeError.
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
-def _idle_fork(scorer: Scorer) -> Fork:
-    return Fork([scorer.filler], [[scorer.filler]])
+@retry_on_oom
+@torch.no_grad()
+def score_forks(
+    batcher: MicroBatcher,
+    model: LoadedModel,
+    forks: Sequence[Fork],
+    distribution: Distribution = MODELS_OWN,
+    entropy: bool = False,
+) -> list[Scores]:
+    """Score any number of forks without gradients, and return each fork's scores on the CPU."""
+    items = [NumberedItem(number, [fork]) for number, fork in enumerate(forks)]
+    results = {}
+    for micro_batch in batcher.iterate(batcher.split(items, model.plan.shared), model):
+        per_fork = model.score(micro_batch.forks, distribution, entropy).by_fork(micro_batch.forks)
+        for item, scores in zip(micro_batch.items, per_fork, strict=False):  # an idle pass has no items
+            results[item.number] = scores
+    return [results[number] for number in range(len(forks))]

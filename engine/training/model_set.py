@@ -1,151 +1,174 @@
-"""What a method works with: the policy, its encoder, its sampler, and any frozen models beside it."""
+"""All of a run's models. `load_models` is the one way to get them, and it returns them ready for use."""
 
 import dataclasses
-import functools
-from collections.abc import Sequence
-from typing import Any
+import time
+from dataclasses import dataclass
+from typing import Literal
 
-import numpy as np
 import torch
 
-from forktune.data.batching import random_stream
-from forktune.data.encoding import Encoder
 from forktune.data.errors import InputError
 from forktune.data.example import Row
 from forktune.data.fork import Fork
+from forktune.data.rendering import Renderer
 from forktune.engine.config import Config
-from forktune.engine.console import log
+from forktune.engine.rewards import Rewards, build_rewards, frozen_requests
+from forktune.engine.rewards.base import RewardContext
+from forktune.engine.rollouts.generator import Generator
+from forktune.engine.rollouts.local_sampler import LocalSampler
 from forktune.engine.training import memory
 from forktune.engine.training.distributed import Cluster
-from forktune.engine.training.frozen_model import Frozen
-from forktune.engine.training.micro_batches import Passes
-from forktune.engine.training.updater import Updater
-from forktune.models import families
+from forktune.engine.training.frozen_model import FrozenModel
+from forktune.engine.training.inputs import open_renderer
+from forktune.engine.training.micro_batches import MicroBatcher
+from forktune.engine.training.user_code import UserCode
+from forktune.models.build import build_model
+from forktune.models.device import total_memory_bytes
 from forktune.models.io import locate
 from forktune.models.io.loading import skeleton
-from forktune.models.io.locate import Checkpoint
-from forktune.models.loaded_model import Hardware, Policy, Trainable
-from forktune.models.sampling.decoding import CachedSampler, stop_ids
-from forktune.models.scoring.scorer import Head
-from forktune.models.scoring.self_check import choose_layout
+from forktune.models.io.locate import ModelLocation
+from forktune.models.io.processors import load_processor
+from forktune.models.loaded_model import LoadedModel
+from forktune.models.options import Optimizations, Runtime, Trainable
+from forktune.models.sampling.interface import stop_ids
+from forktune.models.scoring.plan import Head
+from forktune.models.scoring.self_check import with_checked_plan
 
-_HEADS: dict[str, Head] = {"reward": "reward", "ppo": "value"}
+# To train, to score held-out rows with the reference and the rewards, or only to answer prompts.
+Purpose = Literal["train", "evaluate", "generate"]
 
 
-class Session:
-    """Loads the policy. Ask for frozen models next, since they may put adapters on it, and then call `ready`."""
-
-    def __init__(
-        self, config: Config, cluster: Cluster, checkpoint: Checkpoint, encoder: Encoder, trains: bool
-    ) -> None:
-        self.config, self.cluster, self.encoder = config, cluster, encoder
-        model = config.model
-        half = model.computes_in_bfloat16(on_gpu=cluster.device.type == "cuda")
-        dtype, cache_bytes = torch.bfloat16 if half else torch.float32, int(config.train.encoder_cache_gb * 1e9)
-        self.hardware = Hardware(cluster.device, dtype, model.quantize, cluster.sharded, cache_bytes)
-        trainable = Trainable()
-        if trains:
-            all_weights = model.train_language_model and model.lora is None
-            lora = None if model.lora is None else model.lora.model_dump()
-            trainable = Trainable(lora, all_weights, model.train_encoder, model.train_projector)
-        torch.manual_seed(config.seed)  # LoRA's starting values, the same on every rank
-        self.policy = Policy(checkpoint, trainable, self.hardware, _HEADS.get(config.method))
-        self.passes = self._passes(checkpoint)
-        self.stops = stop_ids(self.policy.model, encoder.end_of_turn, encoder.tokenizer.eos_token_id)
-        self.sampler = CachedSampler(self.policy.scorer, self.stops, lambda going: bool(cluster.in_step(going)))
-        self.samples: list[dict[str, Any]] = []  # for samples.jsonl; the loop collects them
-        self._others: list[tuple[Policy, Encoder]] = []
-        self._keeps_start = False
-        self._warned: set[str] = set()
-
-    def _passes(self, checkpoint: Checkpoint) -> Passes:
-        needs = memory.estimate(self.config, skeleton(checkpoint), self.cluster.size, self.hardware.dtype.itemsize)
-        if (tokens := self.config.train.micro_batch_tokens) == "auto":
-            tokens = memory.automatic_tokens(needs, memory.device_bytes(self.cluster.device))
-        return Passes(self.cluster, int(tokens), needs.sampling_factor)
-
-    def reference(self) -> Frozen:
-        if self.config.model.reference is None:
-            self._keeps_start = True
-            return Frozen(self.policy, self.passes, self.policy.fingerprint(self.policy.checkpoint))
-        checkpoint = self._find(self.config.model.reference)
-        processor = locate.load_processor(checkpoint, {})
-        if getattr(processor, "tokenizer", processor).get_vocab() != self.encoder.tokenizer.get_vocab():
-            raise InputError("model.reference has another vocabulary than model.name. Choose one with the same.")
-        return self._frozen(checkpoint, self.encoder)
-
-    def frozen(self, name: str, head: Head | None = None) -> tuple[Frozen, Encoder]:
-        """Return a model to score with, and its encoder. An adapter on the policy's base shares that base."""
-        checkpoint, encoder = self._find(name), self.encoder
-        if head or checkpoint.base != self.policy.checkpoint.base:
-            encoder = Encoder(locate.load_processor(checkpoint, {}), families.context_length(checkpoint.config()))
-        return self._frozen(checkpoint, encoder, head), encoder
-
-    def _find(self, name: str) -> Checkpoint:
-        own, model = self.policy.checkpoint, self.config.model
-        revision = {own.base: own.revision, model.name: model.revision}.get(name)
-        return locate.find(name, revision, model.trust_remote_code)
-
-    def _frozen(self, checkpoint: Checkpoint, encoder: Encoder, head: Head | None = None) -> Frozen:
-        if head is None and self.policy.can_host(checkpoint):
-            self._keeps_start = True
-            return Frozen(self.policy, self.passes, self.policy.fingerprint(checkpoint), self.policy.host(checkpoint))
-        hardware = dataclasses.replace(self.hardware, quantize=None) if head else self.hardware
-        other = Policy(checkpoint, Trainable(), hardware, head)
-        other.ready()
-        self._others.append((other, encoder))
-        return Frozen(other, self.passes, other.fingerprint(checkpoint))
-
-    def ready(self) -> None:
-        self.policy.ready(self.config.train.gradient_checkpointing, self._keeps_start)
-        if self.cluster.device.type == "cpu":
-            memory.keep_freed_memory()
-        else:  # cuDNN's attention builds a plan for each new shape, and nearly every pack and sampling step has one
-            torch.backends.cuda.enable_cudnn_sdp(False)
-
-    def choose_layouts(self, row: Row) -> None:
-        """Try each model's shortcuts on a real row."""
-        for policy, encoder in [(self.policy, self.encoder), *self._others]:
-            example = row.example.with_media_of(encoder.placeholders)
-            fork = encoder.fork(row) if encoder is self.encoder else encoder.whole_fork(example)
-            rounded = policy.hardware.dtype != torch.float32 or policy.hardware.quantize is not None
-            layout = self.config.train.layout
-            layout = "auto" if layout == "shared" and policy is not self.policy else layout
-            choose_layout(policy.scorer, fork, layout, rounded, self.cluster.on_any_rank)
-
-    @functools.cached_property
-    def updater(self) -> Updater:
-        return Updater(self.policy, self.passes, self.config.train)
+@dataclass(frozen=True)
+class ModelSet:
+    policy: LoadedModel
+    reference: FrozenModel | None  # where the method and its loss need one
+    rewards: Rewards
+    renderer: Renderer
+    generator: Generator
+    batcher: MicroBatcher
+    cluster: Cluster
+    loaded: list[LoadedModel]  # the policy, and each frozen model that has weights of its own
+    self_check_seconds: float
 
     def end_batch(self) -> None:
         """Let go of the tower outputs that were held for this batch."""
-        for policy in (self.policy, *(other for other, _ in self._others)):
-            policy.towers.forget_step()
+        for model in self.loaded:
+            model.tower_cache.end_batch()
 
-    def sample(self, prompts: Sequence[Fork], draws: Sequence[np.ndarray]) -> list[Fork]:
-        """Return each prompt with its answers. See `Sampler` for `draws`."""
-        return self.passes.sample(self.sampler, self.policy.scorer, prompts, draws)
 
-    def answer(self, rows: Sequence[Row], max_new_tokens: int, temperature: float | None = None) -> list[list[int]]:
-        """Return one answer to each row, on every rank: sampled at `temperature`, or else the likeliest tokens."""
-        context = families.context_length(self.policy.model.config)
-        shape = (1, max(1, min([max_new_tokens, *(context - len(row.prompt_ids) for row in rows)])))
-        mine = self.cluster.share([len(row.prompt_ids) for row in rows])
-        streams = [random_stream(self.config.seed, "answer", rows[index].index) for index in mine]
-        draws = [stream.random(shape) if temperature else np.full(shape, np.nan) for stream in streams]
-        with self.policy.scorer.sampled(temperature or 1.0):
-            answered = self.sample([self.encoder.fork(rows[index]) for index in mine], draws)
-        self.end_batch()
-        everyone = dict(self.cluster.gather([(i, fork.answers[0]) for i, fork in zip(mine, answered, strict=True)]))
-        return [everyone[index] for index in range(len(rows))]
+def load_models(
+    config: Config,
+    cluster: Cluster,
+    location: ModelLocation,
+    renderer: Renderer,
+    probe_row: Row,
+    user_code: UserCode,
+    purpose: Purpose,
+    optimizations: Optimizations,
+) -> ModelSet:
+    """Load the policy from `location`, with its reference and rewards, and check each model's plan on `probe_row`."""
+    if purpose == "generate":
+        config = config.model_copy(update={"rewards": []})
+    reference_location = None
+    if purpose != "generate" and _needs_reference(config, user_code):
+        reference_location = _find_reference(config, location, renderer)
+    reward_locations = {request: _find(config, location, request.name) for request in frozen_requests(config)}
+    may_share_weights = [found for request, found in reward_locations.items() if request.head is None]
+    if reference_location is not None:
+        may_share_weights.append(reference_location)
 
-    def response_text(self, ids: list[int]) -> str:
-        return self.encoder.response_text(ids[:-1] if ids[-1] in self.stops else ids)
+    runtime = _runtime(config, cluster, optimizations)
+    needs = memory.estimate(config, skeleton(location), cluster.size, runtime.dtype.itemsize)
+    budget = config.train.micro_batch_tokens
+    if budget == "auto":
+        budget = memory.automatic_tokens(needs, total_memory_bytes(cluster.device))
+    batcher = MicroBatcher(cluster, budget)
+    loader = _Loader(config, runtime, batcher)
 
-    def record(self, row: Row, split: str, response: str, **rewards: Any) -> None:
-        self.samples.append({"split": split, **row.description(), "response": response, **rewards})
+    torch.manual_seed(config.seed)  # LoRA's starting values, the same on every rank
+    trainable = memory.trainable_of(config.model) if purpose == "train" else Trainable()
+    policy = build_model(location, trainable, runtime, config.spec.head, may_share_weights)
+    policy = loader.checked(policy, renderer.fork(probe_row), config.train.layout)
 
-    def warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            log.warning(message)
+    reference = None
+    if reference_location is not None:
+        reference = loader.frozen(reference_location, None, policy, renderer, probe_row)
+    frozen_models = {}
+    for request, found in reward_locations.items():
+        uses_policy_renderer = request.head is None and found.base == location.base
+        own_renderer = renderer if uses_policy_renderer else open_renderer(found)
+        frozen_models[request] = loader.frozen(found, request.head, policy, own_renderer, probe_row)
+    context = RewardContext(
+        renderer, runtime, config.model.trust_remote_code, frozen_models, user_code.reward_functions
+    )
+    rewards = build_rewards(config, context, user_code.more_rewards)
+
+    stops = stop_ids(policy.scorer.model, renderer.end_of_turn, renderer.tokenizer.eos_token_id)
+    sampler = LocalSampler(policy, batcher, stops, needs.sampling_factor)
+    generator = Generator(sampler, policy, renderer, cluster, config.seed)
+    return ModelSet(
+        policy, reference, rewards, renderer, generator, batcher, cluster, loader.loaded, loader.self_check_seconds
+    )
+
+
+class _Loader:
+    """Keeps count of the models that were loaded, and of the time that their checks took."""
+
+    def __init__(self, config: Config, runtime: Runtime, batcher: MicroBatcher) -> None:
+        # `train.layout: shared` is a demand on the policy alone.
+        self.frozen_layout = "padded" if config.train.layout == "padded" else "auto"
+        self.runtime = dataclasses.replace(runtime, gradient_checkpointing=False)
+        self.batcher = batcher
+        self.loaded: list[LoadedModel] = []
+        self.self_check_seconds = 0.0
+
+    def checked(self, model: LoadedModel, probe: Fork, layout: str) -> LoadedModel:
+        started = time.perf_counter()
+        model = with_checked_plan(model, probe, layout, self.batcher.cluster.on_any_rank)
+        self.self_check_seconds += time.perf_counter() - started
+        self.loaded.append(model)
+        return model
+
+    def frozen(
+        self, location: ModelLocation, head: Head | None, policy: LoadedModel, renderer: Renderer, probe_row: Row
+    ) -> FrozenModel:
+        if head is None and location in policy.hosted:
+            return FrozenModel(location, policy, renderer, self.batcher)
+        # A reward model keeps the precision that it was saved in, whatever the policy is quantised to.
+        runtime = self.runtime if head is None else dataclasses.replace(self.runtime, quantize=None)
+        model = build_model(location, Trainable(), runtime, head, frozen_models=[location])
+        probe = renderer.whole_fork(probe_row.example.with_media_of(renderer.placeholders))
+        return FrozenModel(location, self.checked(model, probe, self.frozen_layout), renderer, self.batcher)
+
+
+def _runtime(config: Config, cluster: Cluster, optimizations: Optimizations) -> Runtime:
+    in_bfloat16 = config.model.computes_in_bfloat16(on_gpu=cluster.device.type == "cuda")
+    return Runtime(
+        device=cluster.device,
+        dtype=torch.bfloat16 if in_bfloat16 else torch.float32,
+        quantize=config.model.quantize,
+        shard=cluster.sharded,
+        gradient_checkpointing=config.train.gradient_checkpointing,
+        tower_cache_bytes=int(config.train.encoder_cache_gb * 1e9),
+        optimizations=optimizations,
+    )
+
+
+def _needs_reference(config: Config, user_code: UserCode) -> bool:
+    return config.spec.needs_reference and (user_code.loss is None or user_code.loss.needs_reference)
+
+
+def _find_reference(config: Config, policy: ModelLocation, renderer: Renderer) -> ModelLocation:
+    if config.model.reference is None:
+        return policy  # as it is at step 0
+    reference = _find(config, policy, config.model.reference)
+    processor = load_processor(reference, {})
+    if getattr(processor, "tokenizer", processor).get_vocab() != renderer.tokenizer.get_vocab():
+        raise InputError("model.reference has another vocabulary than model.name. Choose one with the same.")
+    return reference
+
+
+def _find(config: Config, policy: ModelLocation, name: str) -> ModelLocation:
+    """A name that is the policy's own, or its base's, means the same revision."""
+    revisions = {policy.base: policy.revision, config.model.name: config.model.revision}
+    return locate.find(name, revisions.get(name), config.model.trust_remote_code)

@@ -6,9 +6,10 @@ file system. A line holds one pass's results and is used whole or not at all, so
 
 import json
 import uuid
+from pathlib import Path
 
+from forktune.data.log import log
 from forktune.data.storage import bytes_digest, cache_folder
-from forktune.engine.console import log
 
 
 class ScoreCache:
@@ -19,16 +20,21 @@ class ScoreCache:
         if fingerprint is not None:
             folder = cache_folder("scores", fingerprint)
             self._path = folder / f"{uuid.uuid4().hex}.log"
+            # The oldest file is read last, so that a key keeps the value that it was first given.
             for path in sorted(folder.glob("*.log"), key=lambda path: path.stat().st_mtime_ns, reverse=True):
-                with path.open("rb") as file:
-                    if not all([self._read(line) for line in file]):  # noqa: C419 (every line must be read)
-                        log.warning(f"Part of the cached scores in {path} is damaged; computing those again.")
+                self._read(path)
 
-    def _read(self, line: bytes) -> bool:
-        checksum, _, content = line.rstrip(b"\n").partition(b" ")
-        if intact := checksum == bytes_digest(content).encode():
-            self.values |= json.loads(content)
-        return intact
+    def _read(self, path: Path) -> None:
+        is_damaged = False
+        with path.open("rb") as file:
+            for line in file:
+                checksum, _, content = line.rstrip(b"\n").partition(b" ")
+                if checksum == bytes_digest(content).encode():
+                    self.values |= json.loads(content)
+                else:
+                    is_damaged = True
+        if is_damaged:
+            log.warning(f"Part of the cached scores in {path} is damaged; computing those again.")
 
     def add(self, entries: dict[str, list[float]]) -> None:
         """Store the entries whose keys are new. A stored value never changes."""

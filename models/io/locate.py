@@ -1,4 +1,4 @@
-"""Finding a named checkpoint, and what can be had from it without loading weights."""
+"""Finding a named model, and what can be had from it without loading weights."""
 
 import json
 from dataclasses import dataclass
@@ -9,15 +9,16 @@ import transformers
 from huggingface_hub import snapshot_download
 from transformers.utils import cached_file
 
-from forktune.data.errors import InputError, first_line, nearest
+from forktune.data.errors import InputError, first_line
 from forktune.data.storage import digest, file_digest
+from forktune.models.io.names import REWARD_HEAD_FILE, is_model
 
 _BASE_NOTE = "base_fingerprint.txt"
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "*config.json", "*.py")
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class ModelLocation:
     base: str  # a hub id or an absolute folder, with full weights
     adapter: Path | None
     revision: str | None
@@ -32,6 +33,12 @@ class Checkpoint:
     def options(self) -> dict[str, Any]:
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
+    @property
+    def reward_head(self) -> Path | None:
+        """The head's file, if this is a reward model that Forktune trained."""
+        path = self.folder / REWARD_HEAD_FILE
+        return path if path.exists() else None
+
     def config(self) -> Any:
         try:
             return transformers.AutoConfig.from_pretrained(self.base, **self.options)
@@ -40,7 +47,8 @@ class Checkpoint:
 
     def base_fingerprint(self) -> str:
         """A hash of the weights' content. Call it once they have been downloaded."""
-        return folder_fingerprint(Path(cached_file(self.base, "config.json", revision=self.revision)).parent)
+        config_file = cached_file(self.base, "config.json", revision=self.revision)
+        return folder_fingerprint(Path(config_file).parent)
 
     def fingerprint(self) -> str:
         return digest(self.base_fingerprint(), self.adapter and folder_fingerprint(self.adapter))
@@ -49,17 +57,18 @@ class Checkpoint:
 def folder_fingerprint(folder: Path) -> str:
     files = sorted({path for pattern in _WEIGHT_FILES for path in folder.glob(pattern)})
     # Tokenizer and processor settings reach the caches through the ids and pixels that they give.
-    own = [path for path in files if path.suffix != ".json" or path.name in ("config.json", "adapter_config.json")]
-    return digest([(path.name, file_digest(path)) for path in own])
+    decisive = [path for path in files if path.suffix != ".json" or path.name in ("config.json", "adapter_config.json")]
+    return digest([(path.name, file_digest(path)) for path in decisive])
 
 
-def find(name: str, revision: str | None = None, trust_remote_code: bool = False) -> Checkpoint:
+def find(name: str, revision: str | None = None, trust_remote_code: bool = False) -> ModelLocation:
     """Resolve a hub id, a model or adapter folder, or a finished run."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         if revision is not None:
             raise InputError(f"{name} is a folder, which has no revisions. Remove model.revision.")
-        name = str((folder / "final" if (folder / "final").is_dir() and not is_model(folder) else folder).resolve())
+        is_run = (folder / "final").is_dir() and not is_model(folder)
+        name = str((folder / "final" if is_run else folder).resolve())
     elif name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise InputError(f"The model folder {name} was not found. Paths are relative to {Path.cwd()}.")
     try:
@@ -69,7 +78,8 @@ def find(name: str, revision: str | None = None, trust_remote_code: bool = False
     except (OSError, ValueError) as error:
         raise InputError(f"{name} is not a folder here, and was not found on the Hub: {first_line(error)}") from None
     if adapter is None:
-        return Checkpoint(name, None, revision, trust_remote_code)
+        return ModelLocation(name, None, revision, trust_remote_code)
+
     settings = json.loads(Path(adapter).read_text(encoding="utf-8"))
     if settings.get("peft_type") != "LORA" or not settings.get("base_model_name_or_path"):
         raise InputError(f"{name} is not a LoRA adapter that names its base model. Merge it with peft first.")
@@ -79,11 +89,7 @@ def find(name: str, revision: str | None = None, trust_remote_code: bool = False
     base = find(settings["base_model_name_or_path"], settings.get("revision"), trust_remote_code)
     if base.adapter is not None:
         raise InputError(f"The base of the adapter {name} is itself an adapter. Merge that one with peft first.")
-    return Checkpoint(base.base, Path(adapter).parent, base.revision, trust_remote_code)
-
-
-def is_model(folder: Path) -> bool:
-    return (folder / "config.json").exists() or (folder / "adapter_config.json").exists()
+    return ModelLocation(base.base, Path(adapter).parent, base.revision, trust_remote_code)
 
 
 def note_local_base(adapter: Path, base: Path) -> None:
@@ -107,29 +113,3 @@ def is_multimodal(config: Any) -> bool:
 
 def model_class(config: Any) -> Any:
     return transformers.AutoModelForMultimodalLM if is_multimodal(config) else transformers.AutoModelForCausalLM
-
-
-def load_processor(checkpoint: Checkpoint, settings: dict[str, Any], chat_template: str | None = None) -> Any:
-    """Return a multimodal model's processor or a text model's tokenizer. An adapter's own comes before its base's."""
-    loader = transformers.AutoProcessor if is_multimodal(checkpoint.config()) else transformers.AutoTokenizer
-    source = checkpoint.folder if (checkpoint.folder / "tokenizer_config.json").exists() else checkpoint.base
-    try:
-        processor = loader.from_pretrained(source, **checkpoint.options)
-        parts = [processor, *(getattr(processor, name) for name in getattr(processor, "get_attributes", list)())]
-        known = {name for part in parts for name in dir(part) if not name.startswith("_")}
-        for key in settings.keys() - known:  # transformers would ignore it
-            raise InputError(f"model.processor.{key} is not a setting of this processor. {nearest(key, known):.200}")
-        if settings:
-            processor = loader.from_pretrained(source, **checkpoint.options, **settings)
-    except ImportError as error:
-        hint = "Qwen-VL's needs torchvision: pip install torchvision."
-        raise InputError(f"The processor of {checkpoint.base} needs a package: {first_line(error)} {hint}") from None
-    except OSError as error:
-        raise InputError(f"{checkpoint.base} has no usable tokenizer or processor: {first_line(error)}") from None
-    if chat_template is not None:
-        if "{{" not in chat_template and "{%" not in chat_template:
-            if not Path(chat_template).is_file():
-                raise InputError(f"model.chat_template is neither Jinja text nor a file: {chat_template:.80}")
-            chat_template = Path(chat_template).read_text(encoding="utf-8-sig")
-        processor.chat_template = getattr(processor, "tokenizer", processor).chat_template = chat_template
-    return processor

@@ -3,9 +3,12 @@
 LoRA's update is added inside the base layer's output and gradient buffers, which saves peft's extra passes over them.
 A gated feed-forward layer keeps two of its four wide activations for the backward pass, and recomputes the others.
 On AMD processors with AVX-512, float32 products go to oneDNN: torch's default, MKL, runs at half its speed there.
+
+Shapes: x is [..., in], and N rows when flattened. The weight W is [out, in], LoRA's A is [r, in] and its B [out, r].
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,109 +18,144 @@ from torch.nn.functional import silu
 from transformers.pytorch_utils import Conv1D
 
 from forktune.models import families
+from forktune.models.options import Optimizations
 
-_CPU = torch.cpu.get_capabilities()
-USE_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in _CPU["cpu_name"] and _CPU.get("avx512_f", False)
-
-Maybe = Tensor | None
+OptionalTensor = Tensor | None
+Product = Callable[..., Tensor]  # (left [N, K], right [M, K], bias=None) to left @ right.T + bias
 
 
-def product(left: Tensor, right: Tensor, bias: Maybe = None) -> Tensor:
-    """Return left @ right.T + bias, for [N, K] and [M, K]."""
-    if USE_ONEDNN and left.is_cpu and left.dtype == torch.float32 and left.numel():
+def onednn_product(left: Tensor, right: Tensor, bias: OptionalTensor = None) -> Tensor:
+    if left.is_cpu and left.dtype == torch.float32 and left.numel():
         return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
     return nn.functional.linear(left, right, bias)
 
 
-def _outputs(x: Tensor, weight: Tensor, bias: Maybe, a: Maybe, b: Maybe, gate: Maybe) -> tuple[Tensor, Maybe]:
-    """Return x Wᵀ + bias + (x Aᵀ) Bᵀ, and x Aᵀ. A is [r, in] and B [out, r]. A gate first scales x by silu(gate)."""
-    rows = (x if gate is None else silu(gate).mul_(x)).reshape(-1, x.shape[-1])
-    output, reduced = product(rows, weight, bias), None
+def prefers_onednn() -> bool:
+    cpu = torch.cpu.get_capabilities()
+    return torch.backends.mkldnn.is_available() and "AMD" in cpu["cpu_name"] and cpu.get("avx512_f", False)
+
+
+def _forward(
+    product: Product,
+    x: Tensor,
+    weight: Tensor,
+    bias: OptionalTensor,
+    a: OptionalTensor,
+    b: OptionalTensor,
+    gate: OptionalTensor,
+) -> tuple[Tensor, OptionalTensor]:
+    """Return x Wᵀ + bias + (x Aᵀ) Bᵀ, and x Aᵀ. A gate first scales x by silu(gate)."""
+    gated = x if gate is None else silu(gate).mul_(x)
+    rows = gated.reshape(-1, x.shape[-1])  # [N, in]
+    output = product(rows, weight, bias)  # [N, out]
+    low_rank = None
     if a is not None and b is not None:
-        output.addmm_(reduced := product(rows, a), b.T)
-    shape = (*x.shape[:-1], len(weight))
-    return torch.ops.aten._unsafe_view(output, shape), reduced  # autograd would not let a plain view be written to
+        low_rank = product(rows, a)  # [N, r]
+        output.addmm_(low_rank, b.T)
+    # Models write to this output in place, which autograd would not allow on a plain view.
+    return torch.ops.aten._unsafe_view(output, (*x.shape[:-1], len(weight))), low_rank
 
 
-class _Linear(torch.autograd.Function):
+class _FusedFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Maybe, a: Maybe, b: Maybe, gate: Maybe) -> Tensor:
-        output, reduced = _outputs(x, weight, bias, a, b, gate)
-        needs_x = ctx.needs_input_grad[1] or ctx.needs_input_grad[3] or gate is not None
-        ctx.save_for_backward(x if needs_x else None, weight, a, b, gate, reduced)
+    def forward(ctx: Any, product: Product, *tensors: Any) -> Tensor:
+        x, weight, _, a, b, gate = tensors
+        output, low_rank = _forward(product, *tensors)
+        _, _, trains_weight, _, trains_a, _, _ = ctx.needs_input_grad
+        needs_x = trains_weight or trains_a or gate is not None
+        ctx.save_for_backward(x if needs_x else None, weight, a, b, gate, low_rank)
+        ctx.product = product
         return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Maybe, ...]:
-        x, weight, a, b, gate, reduced = ctx.saved_tensors
-        for_x, for_weight, for_bias, for_a, for_b, for_gate = ctx.needs_input_grad
-        flat, to_x, to_gate = gradient.reshape(-1, gradient.shape[-1]), None, None
-        through_b = None if b is None else product(flat, b.T)
-        if for_x or for_gate:
-            to_rows = product(flat, weight.T)
-            to_x = (to_rows if through_b is None else to_rows.addmm_(through_b, a)).view(*gradient.shape[:-1], -1)
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[OptionalTensor, ...]:
+        x, weight, a, b, gate, low_rank = ctx.saved_tensors
+        _, needs_x, needs_weight, needs_bias, needs_a, needs_b, needs_gate = ctx.needs_input_grad
+        product = ctx.product
+        grad_rows = grad_output.reshape(-1, grad_output.shape[-1])  # [N, out]
+        grad_low_rank = None if b is None else product(grad_rows, b.T)  # [N, r]
+
+        grad_x = None
+        if needs_x or needs_gate:
+            grad_x = product(grad_rows, weight.T)  # [N, in]
+            if grad_low_rank is not None:
+                grad_x.addmm_(grad_low_rank, a)
+            grad_x = grad_x.view(*grad_output.shape[:-1], -1)
+
+        grad_gate = None
         if gate is not None:
-            opening = silu(gate)
-            if to_x is not None:
-                to_gate, to_x = torch.ops.aten.silu_backward(to_x * x, gate), to_x.mul_(opening)
-            x = opening.mul_(x)
-        rows: Any = x if x is None else x.reshape(len(flat), -1)
-        return (
-            to_x,
-            product(flat.T, rows.T) if for_weight else None,
-            flat.sum(0) if for_bias else None,
-            product(through_b.T, rows.T) if for_a and through_b is not None else None,
-            product(reduced.T, flat.T).T if for_b else None,
-            to_gate,
-        )
+            activation = silu(gate)  # recomputed, instead of kept
+            if grad_x is not None:
+                grad_gate = torch.ops.aten.silu_backward(grad_x * x, gate)
+                grad_x.mul_(activation)
+            x = activation.mul_(x)  # what the layer saw
+
+        rows: Any = None if x is None else x.reshape(len(grad_rows), -1)  # [N, in]
+        grad_weight = product(grad_rows.T, rows.T) if needs_weight else None
+        grad_bias = grad_rows.sum(0) if needs_bias else None
+        grad_a = product(grad_low_rank.T, rows.T) if needs_a and grad_low_rank is not None else None
+        grad_b = product(low_rank.T, grad_rows.T).T if needs_b else None
+        return None, grad_x, grad_weight, grad_bias, grad_a, grad_b, grad_gate
 
 
-def _apply(layer: Any, x: Tensor, a: Maybe = None, b: Maybe = None, gate: Maybe = None) -> Tensor:
+def _apply(
+    layer: Any, x: Tensor, a: OptionalTensor = None, b: OptionalTensor = None, gate: OptionalTensor = None
+) -> Tensor:
+    product = onednn_product if isinstance(layer, _OneDnnLinear | _OneDnnConv1D) else nn.functional.linear
     weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight  # GPT-2 stores it transposed
     tensors: list[Any] = [x, weight, layer.bias, a, b, gate]
     if torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
         tensors = [None if tensor is None else tensor.to(dtype) for tensor in tensors]
+    if torch.is_grad_enabled():
+        return _FusedFunction.apply(product, *tensors)
     # In sampling, a step's products are so small that autograd's bookkeeping would show.
-    return _Linear.apply(*tensors) if torch.is_grad_enabled() else _outputs(*tensors)[0]
+    output, _ = _forward(product, *tensors)
+    return output
 
 
-class _FastLinear(nn.Linear):
+class _OneDnnLinear(nn.Linear):
     forward = _apply  # type: ignore[assignment]
 
 
-class _FastConv1D(Conv1D):
+class _OneDnnConv1D(Conv1D):
     forward = _apply
 
 
-class _FastLora(lora.Linear):
-    def forward(self, x: Tensor, gate: Maybe = None) -> Tensor:
+class _FusedLora(lora.Linear):
+    def forward(self, x: Tensor, gate: OptionalTensor = None) -> Tensor:
         names = [name for name in self.active_adapters if name in self.lora_A]
         if not names:
             return _apply(self.base_layer, x, gate=gate)
-        dropout = any(self.lora_dropout[name].training for name in names)
-        if dropout or self.lora_variant or any(self.lora_bias.values()):
+        has_dropout = any(self.lora_dropout[name].training for name in names)
+        if has_dropout or self.lora_variant or any(self.lora_bias.values()):  # only peft knows these
             return super().forward(x if gate is None else silu(gate) * x)
-        # Side by side, the factors give the sum of the adapters' updates.
         a = [self.lora_A[name].weight for name in names]
         b = [self.lora_B[name].weight * self.scaling[name] for name in names]
         if len(names) == 1:
             return _apply(self.base_layer, x, a[0], b[0], gate)
+        # Side by side, the factors give the sum of the adapters' updates.
         return _apply(self.base_layer, x, torch.cat(a), torch.cat(b, dim=1), gate)
 
 
-def _gated_forward(layer: Any, x: Tensor) -> Tensor:
-    return layer.down_proj(layer.up_proj(x), gate=layer.gate_proj(x))
+def _gated_forward(feed_forward: Any, x: Tensor) -> Tensor:
+    return feed_forward.down_proj(feed_forward.up_proj(x), gate=feed_forward.gate_proj(x))
 
 
-def speed_up(model: nn.Module, device: torch.device) -> None:
+def install(model: nn.Module, device: torch.device, optimizations: Optimizations) -> None:
     """Give the model's plain layers the subclasses above. Their weights, names and saved form stay as they are."""
-    plain = {nn.Linear: _FastLinear, Conv1D: _FastConv1D}
-    for module in list(model.modules()):  # parents come first
-        if type(module) is lora.Linear and type(module.base_layer) in (*plain, *plain.values()):
-            module.__class__ = _FastLora
-        elif type(module) in plain and device.type == "cpu" and USE_ONEDNN:
-            module.__class__ = plain[type(module)]
-    for module in model.modules():
-        if families.is_silu_gated(module) and isinstance(module.down_proj, _FastLora):
-            module.forward = functools.partial(_gated_forward, module)
+    onednn_classes = {nn.Linear: _OneDnnLinear, Conv1D: _OneDnnConv1D}
+    modules = list(model.modules())
+    if optimizations.fused_lora:
+        for module in modules:
+            if type(module) is lora.Linear and type(module.base_layer) in onednn_classes:  # so not a quantised one
+                module.__class__ = _FusedLora
+    if optimizations.recompute_gate:
+        for module in modules:
+            if families.is_silu_gated(module) and isinstance(module.down_proj, _FusedLora):
+                module.forward = functools.partial(_gated_forward, module)
+    use_onednn = prefers_onednn() if optimizations.onednn is None else optimizations.onednn
+    if use_onednn and device.type == "cpu":
+        for module in modules:
+            if type(module) in onednn_classes:
+                module.__class__ = onednn_classes[type(module)]

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import json
-import logging
 import os
 import time
 from collections.abc import Callable
@@ -17,10 +16,11 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from forktune.data.fork import tensor_digest
+from forktune.data.log import log
 from forktune.data.storage import atomic, cache_folder, digest
 from forktune.models import families
 
-log = logging.getLogger("forktune")
+_HEADER_BYTES = 4096  # an allowance for each file
 
 # A tower's output, flattened: "last_hidden_state", "hidden_states.11", ... Layers that were not asked for are None.
 Output = dict[str, Tensor | None]
@@ -33,27 +33,31 @@ class TowerCache:
         self.folder = cache_folder("towers")
         self.recent: dict[str, Output] = {}
         self._free_bytes: int | None = None
-        self._evictable: list[tuple[float, int, Path]] = []
+        self._evictable: list[tuple[float, int, Path]] = []  # time of last use, size and path; the oldest last
         self._started = time.time()
 
     def attach(self, tower: Any) -> None:
         forward = tower.forward
         names = list(inspect.signature(forward).parameters)
+        main_input = names[0]  # the pixels or the audio features
 
         def cached_forward(*args: Any, **kwargs: Any) -> Any:
             given = dict(zip(names, args, strict=False)) | kwargs
-            calls = families.tower_calls(tower, {names[0]: given[names[0]]} | given)
+            main_input_first = {main_input: given[main_input]} | given
+            calls = families.tower_calls(tower, main_input_first)
             return _joined([(self._output(forward, call), restore) for call, restore in calls])
 
         tower.forward = cached_forward
 
-    def forget_step(self) -> None:
+    def end_batch(self) -> None:
+        """Let go of the outputs that were held in memory for this batch."""
         self.recent.clear()
 
     def _output(self, forward: Callable[..., Any], call: dict[str, Any]) -> Output:
         # Each item runs alone, so its output has the same bits whichever batch, or whichever run, first met it.
         content = {name: tensor_digest(value) if isinstance(value, Tensor) else value for name, value in call.items()}
-        key = digest(self.fingerprint, {name: value for name, value in content.items() if name != "use_cache"})
+        content.pop("use_cache", None)  # it differs between scoring and sampling, and means nothing to a tower
+        key = digest(self.fingerprint, content)
         if key not in self.recent:
             path = self.folder / f"{key}.safetensors"
             output = self._read(path, next(iter(call.values())).device)
@@ -68,10 +72,13 @@ class TowerCache:
         try:
             with safe_open(path, "pt") as file:
                 digests = json.loads(file.metadata()["digests"])
-                output = {name: expected and file.get_tensor(name).clone() for name, expected in digests.items()}
+                output: Output = {
+                    name: None if expected is None else file.get_tensor(name).clone()
+                    for name, expected in digests.items()
+                }
             if _digests(output) != digests:
                 raise ValueError
-            os.utime(path)
+            os.utime(path)  # eviction goes by this time
         except FileNotFoundError:
             return None
         except (SafetensorError, OSError, ValueError, KeyError, TypeError):
@@ -81,7 +88,7 @@ class TowerCache:
 
     def _write(self, path: Path, output: Output) -> None:
         tensors = {name: value.cpu().clone().contiguous() for name, value in output.items() if value is not None}
-        if self._make_room(sum(value.nbytes for value in tensors.values()) + 4096):
+        if self._make_room(sum(value.nbytes for value in tensors.values()) + _HEADER_BYTES):
             with atomic(path) as draft:
                 save_file(tensors, draft, {"digests": json.dumps(_digests(output))})
 
@@ -117,16 +124,27 @@ def _digests(output: Output) -> dict[str, str | None]:
 def _flattened(output: Any) -> Output:
     flat: Output = {}
     for name, value in output.items():
-        flat |= {name: value} if isinstance(value, Tensor) else {f"{name}.{i}": part for i, part in enumerate(value)}
+        if isinstance(value, Tensor):
+            flat[name] = value
+        else:
+            flat |= {f"{name}.{layer}": part for layer, part in enumerate(value)}
     return flat
 
 
 def _joined(items: list[tuple[Output, Callable[[Tensor], Tensor]]]) -> Any:
     """Return a new output object, since models write the projector's result into the one that they get."""
     joined = BaseModelOutputWithPooling()
-    for key in items[0][0]:
-        parts = [restore(value) for output, restore in items if (value := output[key]) is not None]
+    first_output, _ = items[0]
+    for key in first_output:
+        parts = []
+        for output, restore_shape in items:
+            part = output[key]
+            if part is not None:
+                parts.append(restore_shape(part))
         value = torch.cat(parts) if parts else None
         name, _, layer = key.partition(".")
-        joined[name] = (*joined.get(name, ()), value) if layer else value
+        if layer:
+            joined[name] = (*joined.get(name, ()), value)
+        else:
+            joined[name] = value
     return joined

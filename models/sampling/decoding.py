@@ -1,8 +1,11 @@
-"""Batched sampling from exactly the distribution that is scored, whatever a checkpoint's generation settings."""
+"""Decoding one batch from exactly the distribution that is scored, whatever the model's generation settings.
+
+Each prompt is prefilled once, its cache is copied for each of its samples, and samples leave the batch as they finish.
+"""
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,80 +13,117 @@ from torch import Tensor
 
 from forktune.data.fork import Fork
 from forktune.models import families
+from forktune.models.device import to_device
+from forktune.models.sampling.interface import Completion, Request, SamplingParams
 from forktune.models.scoring import layouts
 from forktune.models.scoring.scorer import Scorer
 
 
-class Sampler(Protocol):
-    """All that the methods need from a sampler. A serving engine can stand behind the same call."""
+@torch.no_grad()
+def decode(
+    scorer: Scorer,
+    requests: Sequence[Request],
+    params: SamplingParams,
+    stops: Collection[int],
+    any_rank_continues: Callable[[bool], bool] = bool,
+) -> list[list[Completion]]:
+    """Return each request's completions. Under FSDP, all ranks decode for as long as `any_rank_continues`."""
+    uniforms = _uniforms(requests, params.max_new_tokens).to(scorer.device)  # [samples, max_new_tokens]
+    ids: list[list[int]] = [[] for _ in range(len(uniforms))]
+    logps: list[list[float]] = [[] for _ in range(len(uniforms))]
 
-    def __call__(self, prompts: Sequence[Fork], draws: Sequence[np.ndarray]) -> list[Fork]:
-        """Return each prompt with its sampled answers; one that finished ends with its stop token.
+    def is_finished(sample: int) -> bool:
+        return bool(ids[sample]) and ids[sample][-1] in stops
 
-        A prompt's `draws` are [samples, max_new_tokens] uniform numbers, which are all the randomness there is. Where
-        a draw is NaN, the likeliest token is taken.
-        """
+    batch = _DecodingBatch(scorer, [request.prompt for request in requests])
+    # The samples that are still in the batch, and for each the row of the batch that it continues.
+    live = list(range(len(uniforms)))
+    rows = [row for row, request in enumerate(requests) for _ in range(request.count)]
+    for step in range(params.max_new_tokens):
+        logits = params.distribution.apply(batch.logits)
+        tokens, token_logps = _choose_tokens(logits, rows, None if params.greedy else uniforms[live, step])
+        for sample, token, logp in zip(live, tokens, token_logps, strict=True):
+            if not is_finished(sample):
+                ids[sample].append(token)
+                logps[sample].append(logp)
+
+        continuing = [slot for slot, sample in enumerate(live) if not is_finished(sample)]
+        if step + 1 == params.max_new_tokens or not any_rank_continues(bool(continuing)):
+            break
+        continuing = continuing or [0]  # a finished rank keeps one row, to take part in the others' passes
+        batch.keep_rows([rows[slot] for slot in continuing])
+        batch.append([tokens[slot] for slot in continuing])
+        live = [live[slot] for slot in continuing]
+        rows = list(range(len(live)))
+
+    completions = (
+        Completion(ids[sample], logps[sample], "stop" if is_finished(sample) else "length")
+        for sample in range(len(uniforms))
+    )
+    return [[next(completions) for _ in range(request.count)] for request in requests]
 
 
-def stop_ids(model: Any, *own: int | None) -> set[int]:
-    listed = getattr(model.generation_config, "eos_token_id", None)
-    return {token for token in (*own, *(listed if isinstance(listed, list) else [listed])) if token is not None}
+class _DecodingBatch:
+    """Left-padded rows with their key-value cache, and the logits of each row's next token, [rows, V]."""
 
+    def __init__(self, scorer: Scorer, prompts: Sequence[Fork]) -> None:
+        self._scorer = scorer
+        self._takes_position_ids = "position_ids" in inspect.signature(scorer.model.forward).parameters
 
-class CachedSampler:
-    """Prefills each prompt once, copies its cache for each sample, and drops samples as they finish."""
+        lengths = torch.tensor([len(fork.prompt) for fork in prompts])
+        width = int(lengths.max())
+        ids = torch.tensor([[scorer.pad_id] * (width - len(fork.prompt)) + fork.prompt for fork in prompts])
+        mask = (torch.arange(width) >= width - lengths[:, None]).long()
+        arguments = {"input_ids": ids, "attention_mask": mask, **layouts.stack_media(prompts)}
+        arguments |= families.token_types(scorer.model, ids, is_answer=torch.zeros_like(ids))
+        arguments = {name: to_device(tensor, scorer.device) for name, tensor in arguments.items()}
 
-    def __init__(self, scorer: Scorer, stops: Collection[int], in_step: Callable[[bool], bool]) -> None:
-        self.scorer, self.stops = scorer, stops
-        self.in_step = in_step  # under sharding: is any rank still sampling?
-        self._takes_positions = "position_ids" in inspect.signature(scorer.model.forward).parameters
-
-    @torch.no_grad()
-    def __call__(self, prompts: Sequence[Fork], draws: Sequence[np.ndarray]) -> list[Fork]:
-        device = self.scorer.device
-        uniform = torch.from_numpy(np.concatenate(draws)).to(device)
-        greedy = bool(np.isnan(draws[0]).all())
-        answers: list[list[int]] = [[] for _ in range(len(uniform))]
-        logits, cache, positions, mask = self._prefill(prompts)
-        live = list(range(len(uniform)))  # the samples in the batch
-        rows = [prompt for prompt, own in enumerate(draws) for _ in own]  # the row of the cache that each continues
-        for step in range(uniform.shape[1]):
-            tokens = (logits.argmax(-1)[rows] if greedy else _draw(logits, rows, uniform[live, step])).tolist()
-            for sample, token in zip(live, tokens, strict=True):
-                if not answers[sample] or answers[sample][-1] not in self.stops:
-                    answers[sample].append(token)
-            going = [at for at, sample in enumerate(live) if answers[sample][-1] not in self.stops]
-            if step + 1 == uniform.shape[1] or not self.in_step(bool(going)):
-                break
-            going = going or [0]  # a finished rank keeps one row, to take part in the others' passes
-            kept = [rows[at] for at in going]
-            if kept != list(range(len(mask))):
-                index = torch.tensor(kept, device=device)
-                cache.reorder_cache(index)
-                mask, positions = mask[index], positions[..., index, :]
-            live, rows = [live[at] for at in going], list(range(len(going)))
-            mask, positions = torch.nn.functional.pad(mask, (0, 1), value=1), positions + 1
-            inputs = {"input_ids": torch.tensor([[tokens[at]] for at in going], device=device), "attention_mask": mask}
-            inputs |= {"cache": cache} | ({"position_ids": positions} if self._takes_positions else {})
-            logits, cache, _ = self.scorer.next_token(inputs, positions)
-        remaining = iter(answers)
-        return [fork.with_answers(next(remaining) for _ in own) for fork, own in zip(prompts, draws, strict=True)]
-
-    def _prefill(self, prompts: Sequence[Fork]) -> tuple[Tensor, Any, Tensor, Tensor]:
-        scorer, width = self.scorer, max(len(fork.prompt) for fork in prompts)
-        ids = torch.tensor([[scorer.filler] * (width - len(fork.prompt)) + fork.prompt for fork in prompts])
-        mask = (torch.arange(width, 0, -1) <= torch.tensor([len(fork.prompt) for fork in prompts])[:, None]).long()
-        inputs = {"input_ids": ids, "attention_mask": mask, **layouts.stack_media(prompts)}
-        inputs |= families.token_types(scorer.model, ids, torch.zeros_like(ids))
-        inputs = {name: layouts.to_device(value, scorer.device) for name, value in inputs.items()}
-        mask = inputs["attention_mask"]
+        self._mask = arguments["attention_mask"]
         # Positions count real tokens: GPT-2's are absolute, and left padding would shift them.
-        return *scorer.next_token(inputs, (mask.cumsum(1) - 1).clamp(min=0)), mask
+        positions = (self._mask.cumsum(1) - 1).clamp(min=0)
+        self.logits, self._cache, self._positions = scorer.next_token(arguments, positions)
+
+    def keep_rows(self, rows: list[int]) -> None:
+        """A row that is named several times is copied."""
+        if rows == list(range(len(self._mask))):
+            return
+        index = torch.tensor(rows, device=self._scorer.device)
+        self._cache.reorder_cache(index)
+        self._mask = self._mask[index]
+        self._positions = self._positions[..., index, :]
+
+    def append(self, tokens: list[int]) -> None:
+        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
+        self._positions = self._positions + 1
+        arguments: dict[str, Any] = {
+            "input_ids": torch.tensor(tokens, device=self._scorer.device)[:, None],
+            "attention_mask": self._mask,
+            "cache": self._cache,
+        }
+        if self._takes_position_ids:
+            arguments["position_ids"] = self._positions
+        self.logits, self._cache, _ = self._scorer.next_token(arguments, self._positions)
 
 
-def _draw(logits: Tensor, rows: list[int], uniform: Tensor) -> Tensor:
-    """Invert each row's cumulative distribution. In float32 the sum would lose the tail of a large vocabulary."""
-    cumulative = logits.softmax(-1).cumsum(-1, dtype=torch.float64)[rows]
-    if not cumulative[:, -1].isfinite().all():
-        raise FloatingPointError("The model's next-token probabilities are not finite.")
-    return torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True).squeeze(1)
+def _uniforms(requests: Sequence[Request], max_new_tokens: int) -> Tensor:
+    """Return a number in [0, 1) for each token of each sample. Stored runs depend on this order of drawing."""
+    drawn = [np.random.default_rng(request.seed).random((request.count, max_new_tokens)) for request in requests]
+    return torch.from_numpy(np.concatenate(drawn))
+
+
+def _choose_tokens(logits: Tensor, rows: list[int], uniforms: Tensor | None) -> tuple[list[int], list[float]]:
+    """Return a token and its log-prob for each of `rows`: the likeliest, or else the one that its uniform picks."""
+    probabilities = logits.softmax(-1)  # [batch rows, V]
+    if uniforms is None:
+        tokens = logits.argmax(-1)[rows]
+    else:
+        # In float32 the sum would lose the tail of a large vocabulary.
+        cumulative = probabilities.cumsum(-1, dtype=torch.float64)[rows]  # [samples, V]
+        totals = cumulative[:, -1:]
+        if not totals.isfinite().all():
+            raise FloatingPointError("The model's next-token probabilities are not finite.")
+        tokens = torch.searchsorted(cumulative, uniforms[:, None] * totals, right=True).squeeze(1)
+    logps = probabilities[rows, tokens].log()
+    # One tensor, so that the host waits for the device once. A float64 holds any token id exactly.
+    token_values, logp_values = torch.stack([tokens.double(), logps.double()]).tolist()
+    return [int(token) for token in token_values], logp_values

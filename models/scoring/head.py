@@ -1,5 +1,6 @@
 """From hidden states to log-probs, a bounded chunk of the vocabulary-wide logits at a time."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -9,39 +10,58 @@ from torch.utils.checkpoint import checkpoint
 # Logits alive at once. A GPU needs large chunks to stay busy; a CPU gains nothing from them.
 _CHUNK_LOGITS = {"cpu": 6 * 2**20, "cuda": 2**27}
 
+LogitsOf = Callable[[Tensor], Tensor]  # hidden states [N, H] to float32 logits [N, V]
+
 
 def token_logps(
-    logits_of: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor, vocabulary: int, frozen: bool, entropy: bool
-) -> tuple[Tensor, Tensor | None]:
-    """Return each target's log-prob, and the entropy at its position if asked, both [N]. `hidden` is [N, H].
+    logits_of: LogitsOf, hidden: Tensor, targets: Tensor, *, vocabulary: int, frozen: bool, entropy: bool
+) -> tuple[Tensor, Tensor]:
+    """Return each target's log-prob, and the entropy at its position (0 unless asked for), both [N].
 
-    `logits_of` maps hidden states to float32 logits; `frozen` says that it has no trainable weights.
+    `hidden` is [N, H]. `frozen` says that `logits_of` has no trainable weights.
     """
-    entropies = []
-
-    def picked(logps: Tensor, tokens: Tensor) -> Tensor:
-        if entropy:
-            entropies.append(torch.special.entr(logps.detach().exp()).sum(-1))
-        return logps.gather(-1, tokens[:, None]).squeeze(-1)
-
-    def score(states: Tensor, tokens: Tensor) -> Tensor:
-        return picked(logits_of(states).log_softmax(-1), tokens)
-
-    def score_with_gradient(states: Tensor, tokens: Tensor) -> Tensor:
-        # A token's log-prob depends on its own state alone, so its gradient can be taken now, while the logits exist,
-        # and scaled later. That keeps [N, H] instead of [N, V], and saves recomputing the logits.
-        logits = logits_of(leaf := states.detach().requires_grad_())
-        logps = picked(slopes := logits.detach().log_softmax(-1), tokens)
-        slopes.exp_().neg_().scatter_add_(-1, tokens[:, None], torch.ones_like(logps)[:, None])  # one-hot − softmax
-        (gradient,) = torch.autograd.grad(logits, leaf, slopes)
-        return logps + ((states - leaf.detach()) * gradient).sum(-1)
-
-    rows = max(1, _CHUNK_LOGITS.get(hidden.device.type, 2**25) // vocabulary)
-    chunks = -(-len(hidden) // rows)
-    logps = []
+    chunk_rows = max(1, _CHUNK_LOGITS.get(hidden.device.type, 2**25) // vocabulary)
+    chunks = math.ceil(len(hidden) / chunk_rows)
+    results = []
     for states, tokens in zip(hidden.tensor_split(chunks), targets.tensor_split(chunks), strict=True):
         if torch.is_grad_enabled() and not frozen:
-            logps.append(checkpoint(score, states, tokens, use_reentrant=False))
+            # The head's own gradient needs the logits, so they are computed again in the backward pass.
+            results.append(checkpoint(_score, logits_of, states, tokens, entropy, use_reentrant=False))
+        elif states.requires_grad:
+            results.append(_score_with_early_gradient(logits_of, states, tokens, entropy))
         else:
-            logps.append((score_with_gradient if states.requires_grad else score)(states, tokens))
-    return torch.cat(logps), torch.cat(entropies) if entropy else None
+            results.append(_score(logits_of, states, tokens, entropy))
+    logps, entropies = zip(*results, strict=True)
+    return torch.cat(logps), torch.cat(entropies)
+
+
+def _score(logits_of: LogitsOf, states: Tensor, tokens: Tensor, entropy: bool) -> tuple[Tensor, Tensor]:
+    return _select(logits_of(states).log_softmax(-1), tokens, entropy)
+
+
+def _score_with_early_gradient(
+    logits_of: LogitsOf, states: Tensor, tokens: Tensor, entropy: bool
+) -> tuple[Tensor, Tensor]:
+    """A token's log-prob depends on its own state alone, so its gradient can be taken now, while the logits exist.
+
+    That keeps [N, H] for the backward pass instead of [N, V], and saves computing the logits again.
+    """
+    leaf = states.detach().requires_grad_()
+    logits = logits_of(leaf)  # [N, V]
+    all_logps = logits.detach().log_softmax(-1)
+    logps, entropies = _select(all_logps, tokens, entropy)
+
+    # d log-prob / d logits = one-hot − softmax. It is built in place, to save a second [N, V].
+    ones = torch.ones_like(logps)[:, None]
+    logit_gradient = all_logps.exp_().neg_().scatter_add_(-1, tokens[:, None], ones)
+    (state_gradient,) = torch.autograd.grad(logits, leaf, logit_gradient)  # [N, H]
+
+    zero_with_that_gradient = ((states - leaf.detach()) * state_gradient).sum(-1)
+    return logps + zero_with_that_gradient, entropies
+
+
+def _select(all_logps: Tensor, tokens: Tensor, entropy: bool) -> tuple[Tensor, Tensor]:
+    logps = all_logps.gather(-1, tokens[:, None]).squeeze(-1)
+    if entropy:
+        return logps, torch.special.entr(all_logps.detach().exp()).sum(-1)
+    return logps, torch.zeros_like(logps)

@@ -3,7 +3,7 @@
 padded   [prompt | chosen   ]      shared   [prompt | chosen | rejected][prompt | chosen | rejected]
          [prompt | rejected ]
 
-Where all the prompts of a shared pack begin alike, as with a system prompt, that stem too appears only once.
+Where all the prompts of a packed row have a common prefix, such as a system prompt, that too appears only once.
 """
 
 import itertools
@@ -16,27 +16,30 @@ from torch import Tensor
 
 from forktune.data.fork import Fork
 
-SHORTEST_STEM = 8  # tokens; a shorter one saves less than its masks cost
+SHORTEST_COMMON_PREFIX = 8  # tokens; a shorter one saves less than its masks cost
 
 
 class Segment(NamedTuple):
-    """Tokens of a pack that attend among themselves and to `prefix`, and to nothing else."""
+    """Positions of a packed row that attend among themselves and to `prefix`, and to nothing else."""
 
     tokens: range
-    prefix: list[int]  # in order, they stand for the columns just before the first of `tokens`
+    prefix: list[int]  # the positions of the tokens that come before these in their own sequence, in order
 
 
-class Pack(NamedTuple):
-    # [T]. Where each token would be if it followed its prompt directly, with the fork left at its place in the pack.
+@dataclass(frozen=True)
+class Packing:
+    """What attention and position ids need to know of a packed row. The tensors are [T]."""
+
+    # Where each token would be if its answer came directly after its prompt, with the fork left at its place.
     # The model's own mask function and position ids are read there, which keeps sliding windows and M-RoPE right.
-    columns: Tensor
-    fork_starts: Tensor  # [T]
-    skipped: Tensor  # [T]: the stem's length, in the forks that borrow it
+    unpacked_positions: Tensor
+    fork_starts: Tensor  # where each token's fork begins
+    prefix_offsets: Tensor  # the length of the common prefix, in the forks that leave it out, and otherwise 0
     segments: list[Segment]
 
 
 @dataclass(frozen=True)
-class Batch:
+class ModelInputs:
     ids: Tensor  # [rows, T]
     mask: Tensor  # [rows, T], false on padding
     is_answer: Tensor  # [rows, T]
@@ -45,70 +48,103 @@ class Batch:
     predicting: Tensor  # [N]: for each scored token, the position before it
     last: Tensor  # [answers]: each answer's last token
     fork_tokens: list[Tensor]  # each fork's tokens, its prompt counted once
-    pack: Pack | None = None
+    packing: Packing | None = None
 
 
-def padded(forks: Sequence[Fork], filler: int) -> Batch:
-    """One row for each answer, padded on the right, with the prompt's media repeated."""
+def padded(forks: Sequence[Fork], pad_id: int) -> ModelInputs:
+    """One row for each answer, padded on the right, with the fork's media repeated."""
     rows = [(fork, answer) for fork in forks for answer in fork.answers]
-    lengths = torch.tensor([len(fork.prompt) + len(answer) for fork, answer in rows])
+    sequences = [fork.prompt + answer.ids for fork, answer in rows]
+    lengths = torch.tensor([len(sequence) for sequence in sequences])
+    prompt_lengths = torch.tensor([len(fork.prompt) for fork, _ in rows])
     width = int(lengths.max())
-    ids = torch.tensor([(fork.prompt + answer + [filler] * width)[:width] for fork, answer in rows])
+    ids = torch.tensor([sequence + [pad_id] * (width - len(sequence)) for sequence in sequences])
     mask = torch.arange(width) < lengths[:, None]
-    is_answer = torch.arange(width) >= torch.tensor([len(fork.prompt) for fork, _ in rows])[:, None]
+    is_answer = torch.arange(width) >= prompt_lengths[:, None]
+
+    predicting = []
+    for row, (fork, answer) in enumerate(rows):
+        before_answer = row * width + len(fork.prompt) - 1
+        predicting += [before_answer + position for position in answer.scored_positions]
+
     positions = torch.arange(ids.numel()).view_as(ids)
-    counted = mask & (is_answer | torch.tensor([i == 0 for fork in forks for i in range(len(fork.answers))])[:, None])
-    return Batch(
-        ids,
-        mask,
-        is_answer,
-        stack_media([fork for fork, _ in rows]),
-        predicting=positions[mask & is_answer] - 1,
+    is_first_answer = torch.tensor([number == 0 for fork in forks for number in range(len(fork.answers))])
+    counted_once = mask & (is_answer | is_first_answer[:, None])
+    return ModelInputs(
+        ids=ids,
+        mask=mask,
+        is_answer=is_answer,
+        media=stack_media([fork for fork, _ in rows]),
+        predicting=torch.tensor(predicting),
         last=positions[:, 0] + lengths - 1,
-        fork_tokens=list(positions[counted].split([fork.tokens for fork in forks])),
+        fork_tokens=list(positions[counted_once].split([fork.tokens for fork in forks])),
     )
 
 
-def stem_length(forks: Sequence[Fork], media_ids: Collection[int]) -> int:
+def common_prefix_length(forks: Sequence[Fork], media_ids: Collection[int]) -> int:
     """Return how many leading tokens the forks can share. Each keeps its media and its prompt's last token."""
-    columns = zip(*(fork.prompt[:-1] for fork in forks), strict=False)
-    length = sum(1 for _ in itertools.takewhile(lambda ids: len(set(ids)) == 1 and ids[0] not in media_ids, columns))
-    return length if length >= SHORTEST_STEM and len(forks) > 1 else 0
+    length = 0
+    for tokens in zip(*(fork.prompt[:-1] for fork in forks), strict=False):
+        if len(set(tokens)) > 1 or tokens[0] in media_ids:
+            break
+        length += 1
+    return length if len(forks) > 1 and length >= SHORTEST_COMMON_PREFIX else 0
 
 
-def shared(forks: Sequence[Fork], stem: int = 0) -> Batch:
-    """One row without padding, in which each prompt appears once. Later forks borrow the first one's `stem`."""
+def shared(forks: Sequence[Fork], common_prefix: int = 0) -> ModelInputs:
+    """One row without padding, in which each prompt appears once. Only the first fork has the common prefix."""
+    # One entry for each token of the row.
     ids: list[int] = []
-    columns, starts, skipped, is_answer = [], [], [], []  # type: ignore[var-annotated]
-    predicting, last, segments, fork_tokens = [], [], [], []
+    is_answer: list[bool] = []
+    unpacked_positions: list[int] = []
+    fork_starts: list[int] = []
+    prefix_offsets: list[int] = []
+
+    predicting = []
+    last = []
+    segments = []
+    fork_tokens = []
     for fork in forks:
-        start, borrowed = len(ids), list(range(stem if ids else 0))
-        ids += fork.prompt[len(borrowed) :]
-        prompt = range(start, len(ids))
-        columns += prompt
-        for answer in fork.answers:
+        start = len(ids)
+        left_out = common_prefix if start > 0 else 0
+        ids += fork.prompt[left_out:]
+        prompt_end = len(ids)
+        prompt_positions = [*range(left_out), *range(start, prompt_end)]
+        is_answer += [False] * (prompt_end - start)
+        unpacked_positions += range(start, prompt_end)
+
+        for number, answer in enumerate(fork.answers):
             tokens = range(len(ids), len(ids) + len(answer))
-            ids += answer
-            columns += range(prompt.stop, prompt.stop + len(answer))
-            predicting += [prompt[-1], *tokens[:-1]]
+            ids += answer.ids
+            is_answer += [True] * len(answer)
+            unpacked_positions += range(prompt_end, prompt_end + len(answer))
+            before_each_token = [prompt_positions[-1], *tokens]
+            predicting += [before_each_token[position] for position in answer.scored_positions]
             last.append(tokens[-1])
-            if tokens.start == prompt.stop:
-                segments.append(Segment(range(start, tokens.stop), borrowed))
+            if number == 0:  # it follows its prompt directly, so the two are one plain causal sequence
+                segments.append(Segment(range(start, tokens.stop), prefix=list(range(left_out))))
             else:
-                segments.append(Segment(tokens, [*borrowed, *prompt]))
-        starts += [start] * (len(ids) - start)
-        skipped += [len(borrowed)] * (len(ids) - start)
-        is_answer += [False] * len(prompt) + [True] * (len(ids) - prompt.stop)
-        fork_tokens.append(torch.tensor([*borrowed, *range(start, len(ids))]))
-    return Batch(
-        torch.tensor([ids]),
-        torch.ones(1, len(ids), dtype=torch.bool),
-        torch.tensor([is_answer]),
-        stack_media(forks),
-        torch.tensor(predicting),
-        torch.tensor(last),
-        fork_tokens,
-        Pack(torch.tensor(columns), torch.tensor(starts), torch.tensor(skipped), segments),
+                segments.append(Segment(tokens, prefix=prompt_positions))
+
+        fork_starts += [start] * (len(ids) - start)
+        prefix_offsets += [left_out] * (len(ids) - start)
+        fork_tokens.append(torch.tensor([*range(left_out), *range(start, len(ids))]))
+
+    packing = Packing(
+        unpacked_positions=torch.tensor(unpacked_positions),
+        fork_starts=torch.tensor(fork_starts),
+        prefix_offsets=torch.tensor(prefix_offsets),
+        segments=segments,
+    )
+    return ModelInputs(
+        ids=torch.tensor([ids]),
+        mask=torch.ones(1, len(ids), dtype=torch.bool),
+        is_answer=torch.tensor([is_answer]),
+        media=stack_media(forks),
+        predicting=torch.tensor(predicting),
+        last=torch.tensor(last),
+        fork_tokens=fork_tokens,
+        packing=packing,
     )
 
 
@@ -117,32 +153,31 @@ def stack_media(forks: Sequence[Fork]) -> dict[str, Tensor]:
     stacked = {}
     for name in dict.fromkeys(name for fork in forks for name in fork.media):
         tensors = [fork.media[name] for fork in forks if name in fork.media]
-        largest = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
+        shapes = [tensor.shape[1:] for tensor in tensors]
+        largest = [max(sizes) for sizes in zip(*shapes, strict=True)]
         stacked[name] = torch.cat([_pad_to(tensor, largest) for tensor in tensors])
     return stacked
 
 
 def _pad_to(tensor: Tensor, sizes: list[int]) -> Tensor:
-    missing = [(0, size - own) for size, own in zip(sizes, tensor.shape[1:], strict=True)]
-    return torch.nn.functional.pad(tensor, list(itertools.chain(*reversed(missing))))
+    before_and_after = [(0, wanted - size) for wanted, size in zip(sizes, tensor.shape[1:], strict=True)]
+    last_axis_first = itertools.chain(*reversed(before_and_after))
+    return torch.nn.functional.pad(tensor, list(last_axis_first))
 
 
-def trim(positions: Tensor, batch: Batch, width: int, mask: Tensor | None) -> Tensor:
+def positions_in_output(positions: Tensor, inputs: ModelInputs, width: int, mask: Tensor | None) -> Tensor:
     """Move flat positions to where they are in an output that is `width` long, with the 2D `mask` if one is known.
 
     Some models insert media tokens inside `forward`. Those come before the answer, so each row's tokens keep their
     distance from its end.
     """
-    given = batch.ids.shape[1]
-    if width == given:
+    row_count, input_width = inputs.ids.shape
+    if width == input_width:
         return positions
-    shifts = torch.full((len(batch.ids),), width - given)
-    if mask is not None and mask.shape == (len(batch.ids), width):
-        shifts = (mask.cpu().bool() * torch.arange(1, width + 1)).amax(1) - batch.mask.sum(1)
-    rows = positions // given
-    return rows * width + positions % given + shifts[rows]
-
-
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy from pinned memory, so that the host can go on queueing work during the transfer."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    shifts = torch.full((row_count,), width - input_width)
+    if mask is not None and mask.shape == (row_count, width):
+        output_ends = (mask.cpu().bool() * torch.arange(1, width + 1)).amax(1)  # just past each row's last real token
+        shifts = output_ends - inputs.mask.sum(1)
+    rows = positions // input_width
+    columns = positions % input_width
+    return rows * width + columns + shifts[rows]

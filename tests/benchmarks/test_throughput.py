@@ -1,23 +1,36 @@
 """The benchmark's plumbing and its baselines' results. Nothing here depends on a time."""
 
 import json
+import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
-from benchmarks.throughput.ours import VARIANTS, time_forktune
+from benchmarks.throughput.ours import VARIANTS, Variant, time_forktune
 from benchmarks.throughput.workloads import Workload, write_rows
+from forktune.models.options import Optimizations
+from forktune.models.patches import fused_linear
 from tests import support
 
 
-def test_taking_a_technique_out_does_not_change_the_result(tiny):
-    workload, results = Workload("vision", "dpo", 5, 5, rows=4, batch_size=2), {}
-    for variant in VARIANTS:
-        (folder := Path(variant).absolute()).mkdir()
-        time_forktune(workload, tiny("llava"), write_rows(workload, folder), folder, variant)
-        last = support.Run(folder / "run-0").metrics[-1]
-        results[variant] = [last["logps/chosen"], last["grad_norm"]]
-    assert results == dict.fromkeys(VARIANTS, pytest.approx(results["forktune"], rel=1e-4))
+def test_taking_a_technique_out_changes_the_work_but_not_the_result(tiny):
+    workload = Workload("vision", "dpo", 5, 5, rows=4, batch_size=2)
+    rows = support.read_jsonl(write_rows(workload, Path().absolute()))
+    data = Path(support.write_jsonl("rows.jsonl", [row | {"system": "A prefix for every prompt."} for row in rows]))
+    # oneDNN is off on most processors, so `no-onednn` alone would compare nothing there.
+    variants = VARIANTS | {"onednn": Variant(optimizations=Optimizations(onednn=True))}
+    results, flops, onednn_calls = {}, {}, {}
+    for name, variant in variants.items():
+        with patch.object(fused_linear, "onednn_product", wraps=fused_linear.onednn_product) as onednn:
+            flops[name] = time_forktune(workload, tiny("llava"), data, Path(name), variant)["flops"]
+        onednn_calls[name] = onednn.call_count
+        last = support.Run(f"{name}/run-0").metrics[-1]
+        results[name] = [last["logps/chosen"], last["grad_norm"]]
+        shutil.rmtree(".cache")
+    assert results == dict.fromkeys(variants, pytest.approx(results["forktune"], rel=1e-4))
+    assert all(flops[name] > flops["forktune"] for name in ("no-stem", "padded", "no-tower-cache"))
+    assert onednn_calls["onednn"] > onednn_calls["no-onednn"] == 0
 
 
 def test_an_offline_preset_writes_its_table_against_the_padded_baseline():

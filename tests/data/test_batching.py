@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from forktune.data.batching import balanced_share, micro_batches, step_rows
+from forktune.data.answer import Answer
+from forktune.data.batching import indices_for_rank, pack, step_rows
 from forktune.data.fork import Fork
 from forktune.models.scoring import layouts
 
@@ -15,7 +16,11 @@ def random_forks(rng):
     def ids():
         return [rng.randrange(9, 99) for _ in range(rng.randint(1, 20))]
 
-    return [Fork(ids(), [ids() for _ in range(rng.randint(1, 4))]) for _ in range(rng.randint(1, 12))]
+    def answer():
+        tokens = ids()
+        return Answer(tokens, rng.choice([None, [*(rng.random() < 0.5 for _ in tokens[1:]), True]]))
+
+    return [Fork(ids(), [answer() for _ in range(rng.randint(1, 4))]) for _ in range(rng.randint(1, 12))]
 
 
 def laid_out(forks, shared):
@@ -26,7 +31,7 @@ def laid_out(forks, shared):
 @pytest.mark.parametrize("shared", [True, False])
 def test_micro_batches_hold_each_fork_once_within_the_budget(seed, shared):
     forks, budget = random_forks(rng := random.Random(seed)), rng.randint(10, 300)
-    batches = micro_batches([[fork] for fork in forks], budget, shared)
+    batches = pack([[fork] for fork in forks], budget, shared)
     assert sorted(item for batch in batches for item in batch) == list(range(len(forks)))
     for batch in batches:
         assert len(batch) == 1 or laid_out([forks[item] for item in batch], shared).ids.numel() <= budget
@@ -34,19 +39,25 @@ def test_micro_batches_hold_each_fork_once_within_the_budget(seed, shared):
 
 @SEEDS
 @pytest.mark.parametrize("shared", [True, False])
-def test_each_answer_token_is_predicted_from_the_token_before_it(seed, shared):
+def test_each_scored_token_is_predicted_from_the_token_before_it(seed, shared):
     forks = random_forks(random.Random(seed))
     batch = laid_out(forks, shared)
-    before = [token for fork in forks for answer in fork.answers for token in (fork.prompt[-1], *answer[:-1])]
+    before = [
+        (fork.prompt + answer.ids)[len(fork.prompt) + position - 1]
+        for fork in forks
+        for answer in fork.answers
+        for position in range(len(answer))
+        if answer.scored is None or answer.scored[position]
+    ]
     assert batch.ids.flatten()[batch.predicting].tolist() == before
-    assert batch.ids.flatten()[batch.last].tolist() == [answer[-1] for fork in forks for answer in fork.answers]
+    assert batch.ids.flatten()[batch.last].tolist() == [answer.ids[-1] for fork in forks for answer in fork.answers]
 
 
 @SEEDS
-def test_ranks_get_every_item_once_in_balanced_shares(seed):
+def test_ranks_get_every_item_once_in_indices_for_ranks(seed):
     rng = random.Random(seed)
     costs, ranks = [rng.randint(1, 500) for _ in range(rng.randint(1, 40))], rng.randint(1, 8)
-    shares = [balanced_share(costs, rank, ranks) for rank in range(ranks)]
+    shares = [indices_for_rank(costs, rank, ranks) for rank in range(ranks)]
     assert sorted(item for share in shares for item in share) == list(range(len(costs)))
     loads = [sum(costs[item] for item in share) for share in shares]
     assert max(loads) - min(loads) <= max(costs)

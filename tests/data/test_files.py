@@ -11,7 +11,7 @@ import pytest
 
 from forktune.data import limits
 from forktune.data.errors import InputError
-from tests.support import encoder_for, picture, prepared, write_jsonl, write_text
+from tests.support import answer_ids, picture, prepared, renderer_for, write_jsonl, write_text
 
 ROWS = [
     {"prompt": 'Say "hi", then; stop\nnow', "chosen": "None", "rejected": "N/A"},
@@ -47,21 +47,21 @@ TEXT_FILES = {
 
 
 @pytest.fixture
-def encoder(tiny):
-    return encoder_for(tiny("llama"))
+def renderer(tiny):
+    return renderer_for(tiny("llama"))
 
 
-def assert_clean(encoder, path):
-    found = [[encoder.text(ids) for ids in (row.prompt_ids, *row.answer_ids)] for row in prepared(encoder, path)]
+def assert_clean(renderer, path):
+    found = [[renderer.text(ids) for ids in (row.prompt_ids, *answer_ids(row))] for row in prepared(renderer, path)]
     assert found == [[row["prompt"] + "\n", row["chosen"], row["rejected"]] for row in ROWS]
 
 
 @pytest.mark.parametrize("name", TEXT_FILES)
-def test_text_files(encoder, name):
-    assert_clean(encoder, write_text(name, TEXT_FILES[name]))
+def test_text_files(renderer, name):
+    assert_clean(renderer, write_text(name, TEXT_FILES[name]))
 
 
-def test_gzip_parquet_shards_and_saved_datasets(encoder):
+def test_gzip_parquet_shards_and_saved_datasets(renderer):
     Path("rows.jsonl.gz").write_bytes(gzip.compress(JSONL.encode()))
     dataset = datasets.Dataset.from_list(ROWS)
     dataset.to_parquet("plain.parquet")
@@ -71,29 +71,29 @@ def test_gzip_parquet_shards_and_saved_datasets(encoder):
     for number, row in enumerate(ROWS):
         write_jsonl(f"shards [a]/part-{number}.jsonl", [row])
     for path in ("rows.jsonl.gz", "rows [1].parquet", "saved", "splits", "shards [a]"):
-        assert_clean(encoder, path)
+        assert_clean(renderer, path)
 
 
-def test_a_hub_id_goes_to_datasets_with_its_split_named_if_unclear(encoder, monkeypatch):
+def test_a_hub_id_goes_to_datasets_with_its_split_named_if_unclear(renderer, monkeypatch):
     splits = {"org/one": ["train", "test"], "org/two": ["train_prefs", "test_prefs"]}
     monkeypatch.setattr(
         datasets,
         "load_dataset",
         lambda path, name, split: dict.fromkeys(splits[path], datasets.Dataset.from_list(ROWS)),
     )
-    assert_clean(encoder, "org/one")
+    assert_clean(renderer, "org/one")
     with pytest.raises(InputError, match="has the splits train_prefs, test_prefs"):
-        prepared(encoder, "org/two")
+        prepared(renderer, "org/two")
 
 
 def test_media_paths_are_relative_to_the_file_and_may_use_backslashes(tiny):
-    encoder = encoder_for(tiny("llava"))
+    renderer = renderer_for(tiny("llava"))
     Path("set/my img").mkdir(parents=True)
     target = Path(picture(0)).rename("set/my img/a [1].png").absolute()
     rows = [ROWS[0] | {"image": "my img\\a [1].png"}]
     for found in (
-        prepared(encoder, write_jsonl("set/a.jsonl", rows)),
-        prepared(encoder, write_jsonl("b.jsonl", rows), media_root="set"),
+        prepared(renderer, write_jsonl("set/a.jsonl", rows)),
+        prepared(renderer, write_jsonl("b.jsonl", rows), media_root="set"),
     ):
         assert found[0].example.media["image"][0].path == str(target)
 
@@ -120,19 +120,19 @@ def test_media_paths_are_relative_to_the_file_and_may_use_backslashes(tiny):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_broken_files(encoder, name, content, message):
+def test_broken_files(renderer, name, content, message):
     Path(name).write_bytes(content)
     with pytest.raises(InputError, match=message):
-        prepared(encoder, name)
+        prepared(renderer, name)
 
 
-def test_a_folder_with_several_splits_is_not_mixed(encoder):
+def test_a_folder_with_several_splits_is_not_mixed(renderer):
     write_jsonl("set/train.jsonl", ROWS)
     write_jsonl("set/test.jsonl", ROWS)
     with pytest.raises(InputError, match="holds the splits train, test"):
-        prepared(encoder, "set")
+        prepared(renderer, "set")
 
 
-def test_a_huge_row_is_refused(encoder):
+def test_a_huge_row_is_refused(renderer):
     with pytest.raises(InputError, match="over the limit of 4,000,000"):
-        prepared(encoder, [ROWS[0] | {"prompt": "a" * limits.TEXT_CHARACTERS}])
+        prepared(renderer, [ROWS[0] | {"prompt": "a" * limits.TEXT_CHARACTERS}])

@@ -11,7 +11,7 @@ from forktune.data import limits
 from forktune.data.errors import BadRow, InputError
 from forktune.data.media import decoding
 from forktune.data.media.corruption import corrupt
-from tests.support import clip, encoder_for, picture, prepared, write_jsonl, write_text
+from tests.support import clip, picture, prepared, renderer_for, write_jsonl, write_text
 
 PAIR = {"prompt": "What?", "chosen": "a", "rejected": "b"}
 
@@ -47,18 +47,18 @@ def test_a_second_of_sound_is_16000_samples_at_its_own_pitch(ending, rate, chann
 
 @pytest.mark.parametrize(("family", "column", "make"), [("llava", "image", picture), ("qwen2_audio", "audio", clip)])
 def test_paths_bytes_data_urls_and_features_give_the_same_fork(tiny, family, column, make):
-    encoder, path = encoder_for(tiny(family)), make(0)
+    renderer, path = renderer_for(tiny(family)), make(0)
     content = Path(path).read_bytes()
     values = [path, content, {"bytes": content, "path": None}, f"data:x;base64,{base64.b64encode(content).decode()}"]
     feature = datasets.Image() if column == "image" else datasets.Audio()
     table = datasets.Dataset.from_list([PAIR | {column: values[2]}]).cast_column(column, feature)
-    rows = [*prepared(encoder, [PAIR | {column: value} for value in values]), *prepared(encoder, table)]
-    assert len(rows) == 5 and len({encoder.fork(row).digest for row in rows}) == 1
+    rows = [*prepared(renderer, [PAIR | {column: value} for value in values]), *prepared(renderer, table)]
+    assert len(rows) == 5 and len({renderer.fork(row).digest for row in rows}) == 1
 
 
 def test_clips_that_the_encoder_cannot_hear_whole_are_counted(tiny):
     clips = [clip(0, 2.5), clip(1, 0.01), clip(2, 0.04), clip(3)]
-    report = prepared(encoder_for(tiny("qwen2_audio")), [PAIR | {"audio": path} for path in clips]).report
+    report = prepared(renderer_for(tiny("qwen2_audio")), [PAIR | {"audio": path} for path in clips]).report
     assert report.skipped == {"a clip is longer than the encoder's window": 1, "a clip is too short to give a token": 1}
 
 
@@ -73,7 +73,7 @@ def test_clips_that_the_encoder_cannot_hear_whole_are_counted(tiny):
 def test_unusable_media_stop_the_run_with_their_line(tiny, value, message):
     write_text("broken.png", "not a picture")
     with pytest.raises(InputError, match=f"a.jsonl, line 2: .*{message}"):
-        prepared(encoder_for(tiny("llava")), write_jsonl("a.jsonl", [PAIR, PAIR | {"image": value}]))
+        prepared(renderer_for(tiny("llava")), write_jsonl("a.jsonl", [PAIR, PAIR | {"image": value}]))
 
 
 def test_limits_on_pixels_and_seconds():

@@ -4,15 +4,15 @@ from unittest.mock import patch
 
 import pytest
 
-from forktune.data.encoding import Encoder
 from forktune.data.errors import InputError
-from tests.support import encoder_for, pairs, picture, prepared, read_jsonl, write_jsonl
+from forktune.data.rendering import Renderer
+from tests.support import pairs, picture, prepared, read_jsonl, renderer_for, write_jsonl
 
 
 def test_the_first_ten_malformed_rows_are_shown_together(tiny):
     path = write_jsonl("a.jsonl", [*pairs(count=1), *[{"prompt": "a", "chosen": None, "rejected": "b"}] * 12])
     with pytest.raises(InputError) as refusal:
-        prepared(encoder_for(tiny("llama")), path)
+        prepared(renderer_for(tiny("llama")), path)
     lines = str(refusal.value).splitlines()
     assert [line.partition(":")[0] for line in lines[:10]] == [f"a.jsonl, line {n}" for n in range(2, 12)]
     assert lines[10] == "... and 2 more." and "data.on_bad_row=skip" in lines[11]
@@ -41,24 +41,24 @@ def test_a_run_counts_and_lists_what_it_leaves_out(train, capsys):
 
 def test_media_tokens_are_never_cut(tiny):
     row = {"prompt": "a", "chosen": "b", "rejected": "c", "images": [picture(0)]}
-    whole = prepared(encoder_for(tiny("llava")), [row])[0]
+    whole = prepared(renderer_for(tiny("llava")), [row])[0]
     with pytest.raises(InputError, match=f"max_length={len(whole.prompt_ids) + 2} would keep(.|\n)*No usable row"):
-        prepared(encoder_for(tiny("llava"), max_length=10), [row])
+        prepared(renderer_for(tiny("llava"), max_length=10), [row])
 
 
 def test_a_second_reading_comes_from_the_cache_until_that_is_damaged(tiny, capsys):
-    encoder, path = encoder_for(tiny("llama")), write_jsonl("a.jsonl", pairs())
-    first = prepared(encoder, path)
+    renderer, path = renderer_for(tiny("llama")), write_jsonl("a.jsonl", pairs())
+    first = prepared(renderer, path)
     expected = list(first)
-    with patch.object(Encoder, "row", side_effect=AssertionError):
-        assert list(prepared(encoder, path)) == expected
+    with patch.object(Renderer, "row", side_effect=AssertionError):
+        assert list(prepared(renderer, path)) == expected
     (first.folder / "rows.jsonl").write_text("{}")
-    assert list(prepared(encoder, path)) == expected and "damaged" in capsys.readouterr().err
+    assert list(prepared(renderer, path)) == expected and "damaged" in capsys.readouterr().err
 
 
 def test_a_held_out_fraction_shares_no_prompt(tiny):
     rows = [{"prompt": f"p{n % 10}", "chosen": f"a{n}", "rejected": "b"} for n in range(40)]
     kept, held = (
-        {row.example.prompt_text for row in part} for part in prepared(encoder_for(tiny("llama")), rows).split(0.3, 0)
+        {row.example.prompt_text for row in part} for part in prepared(renderer_for(tiny("llama")), rows).split(0.3, 0)
     )
     assert (len(kept), len(held), kept & held) == (7, 3, set())

@@ -9,18 +9,18 @@ from forktune.engine import load_config, run
 from forktune.engine.training.updater import Updater
 from forktune.models.placement import local
 
-apply = Updater.apply
+step = Updater.step
 
 
 def noting(self, loss):
     parameters = list(self.policy.scorer.parameters())
     share = sum(local(p).numel() for p in parameters) / sum(p.numel() for p in parameters)
     Path(config.output_dir, f"held-by-{os.environ['RANK']}").write_text(str(share))
-    return apply(self, loss)
+    return step(self, loss)
 
 
 if __name__ == "__main__":
-    Updater.apply = noting
+    Updater.step = noting
     for file, overrides in json.loads(sys.argv[1]):
         config = load_config(file, overrides)
         run(config)

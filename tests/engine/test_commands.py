@@ -101,7 +101,7 @@ def test_generate_gives_each_models_likeliest_tokens(train, tiny, family, flag):
         model, answer = plain_model(folder), []
         while len(answer) < 5 and 2 not in answer:
             answer.append(int(support.plain_pass(model, fork, answer).logits[0, -1].argmax()))
-        assert found[stage] == support.encoder_for(folder).text(answer)
+        assert found[stage] == support.renderer_for(folder).text(answer)
     assert found["start"] != found["tuned"]
 
 

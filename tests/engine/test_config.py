@@ -7,7 +7,7 @@ import pytest
 from forktune import losses
 from forktune.engine import InputError, load_config, run
 from forktune.engine.config import dump_config, recipes, yaml_text
-from forktune.engine.config.rules import LOSS_KEYWORDS
+from forktune.loss_keywords import KEYWORDS, KEYWORDS_OF
 from tests.support import write_text
 
 BASE = "model:\n  name: m\ndata:\n  train: a.jsonl\n"
@@ -27,8 +27,10 @@ def test_yaml_as_people_save_it(text, newline):
     [
         ("train:\n  batchsize: 2", "a.yaml, line 6: train.batchsize: there is no such key. Did you mean batch_size?"),
         ("learning_rate: 1e-5", "Did you mean train.learning_rate?"),
-        ("loss: {beta: 0}", "line 5: loss.beta: expected greater than 0"),
+        ("loss: {beta: 0}", "line 5: loss.beta: expected a number greater than 0"),
         ("loss: {name: simpo, reference_free: true}", "the loss simpo has no such keyword"),
+        ("loss: {beta: high}", "loss.beta: expected a number greater than 0, but found 'high'"),
+        ("loss: {name: mdpo}", "the loss mdpo goes with method mdpo, not dpo"),
         ("loss: {name: hing}", "Did you mean hinge?"),
         ("kl: {coef: 0.1}", "method dpo would ignore this"),
         ("method: sft\nloss: {beta: 0.1}", "method sft would ignore this"),
@@ -36,7 +38,7 @@ def test_yaml_as_people_save_it(text, newline):
         ("method: ppo", "needs at least one"),
         ("method: ppo\nrollout: {temperature: 0}", "rollout.temperature: expected greater than 0"),
         ("method: ppo\nrewards: [{type: match, colum: a}]", "Did you mean column?"),
-        ("method: modpo\nloss: {weights: [0, 1]}\nrewards: [{type: length}]", "first weight.*greater than 0"),
+        ("method: modpo\nloss: {weights: [0, 1]}\nrewards: [{type: length}]", r"weights\[0\] greater than 0"),
         ("method: modpo\nloss: {weights: [1, 1, 1]}\nrewards: [{type: length}]", r"has 3 value\(s\).*needs 2"),
         ("train: {steps: yes}", "train.steps: expected a valid integer"),
         ("model: {name: n}", "line 5: model is set twice"),
@@ -67,19 +69,21 @@ def test_a_resolved_config_reads_back_as_itself(name):
     assert dump_config(load_config(write_text("config.yaml", yaml_text.dump(resolved)))) == resolved
 
 
-@pytest.mark.parametrize("name", LOSS_KEYWORDS)
-def test_the_table_of_loss_keywords_matches_the_functions(name):
-    parameters = inspect.signature(losses.get(name)).parameters.values()
-    assert {p.name for p in parameters if p.kind is p.KEYWORD_ONLY or p.name == "weights"} == {
-        "beta",
-        *LOSS_KEYWORDS[name],
-    }
+def test_the_table_of_loss_keywords_matches_the_functions():
+    declared = {}
+    for name in losses.names():
+        if losses.get(name).__module__.startswith("forktune.losses"):
+            parameters = inspect.signature(losses.get(name)).parameters.values()
+            declared[name] = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY or p.name == "weights"}
+    assert declared == {name: set(keywords) for name, keywords in KEYWORDS_OF.items()}
+    assert set().union(*declared.values()) == KEYWORDS.keys()
 
 
 @pytest.mark.parametrize(
     ("arguments", "status"),
     [
         (["engine.train", "quickstart", "train.step=1"], 2),
+        (["engine.train", "quickstart", "loss.beta=0"], 2),
         (["engine.check", "nothing.yaml"], 2),
         (["engine.sweep", "--help"], 0),
         (["engine.export", "a", "b"], 2),

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch.nn.functional import logsigmoid
 
-from forktune.engine.config.rules import LOSS_KEYWORDS
+from forktune.loss_keywords import KEYWORDS_OF
 from forktune.models import families
 from tests import support
 from tests.support import LORA, MODPO, SGD, close, forks_of, pairs, plain_logps, plain_model, summed_logps
@@ -86,7 +86,7 @@ def test_sft_loss_is_the_mean_over_answer_tokens(train, tiny, family):
 @pytest.mark.parametrize(
     "method",
     [
-        *([f"loss.name={name}", "loss.sft_weight=0.3"] for name in LOSS_KEYWORDS if name not in ("mdpo", "modpo")),
+        *([f"loss.name={name}", "loss.sft_weight=0.3"] for name in KEYWORDS_OF if name not in ("mdpo", "modpo")),
         *(["method=sft"], ["method=reward"], ["method=mdpo"], MODPO, support.PPO, support.GRPO),
     ],
     ids=lambda method: method[0],
@@ -159,8 +159,8 @@ def test_a_checkpoint_without_a_template_can_be_given_one(train):
     run = train(
         "paligemma", "model.chat_template=chat.jinja", rows=[row | {"system": "Hi"} for row in pairs("paligemma")]
     )
-    encoder = support.encoder_for(run.final)
-    assert "user: Say 1!assistant: " in encoder.text(forks_of(run.final, pairs(count=2))[1].prompt)
+    renderer = support.renderer_for(run.final)
+    assert "user: Say 1!assistant: " in renderer.text(forks_of(run.final, pairs(count=2))[1].prompt)
 
 
 def test_a_mixture_of_experts_adds_its_router_loss(train):

@@ -64,7 +64,8 @@ def test_it_learns_an_answer_that_depends_on_the_prompt_or_its_media(train, fami
 @METHODS
 def test_equal_scores_and_one_token_responses_stay_finite(train, method):
     scaling = ["ppo.scale_scores=true", "ppo.center_scores=true", "ppo.whiten_rewards=true"] * (method is PPO)
-    run = train("llama", *method, *scaling, "rollout.max_new_tokens=1", "train.batch_size=1", "train.steps=3")
+    ties = "rewards=[{type: length}]"
+    run = train("llama", *method, *scaling, ties, "rollout.max_new_tokens=1", "train.batch_size=1", "train.steps=3")
     assert all(math.isfinite(value) and abs(value) < 10 for metrics in run.metrics for value in metrics.values())
 
 

@@ -81,7 +81,7 @@ def token_losses(model, head, response):
 @pytest.mark.parametrize("method", ["ppo", "grpo"])
 def test_three_steps_end_at_the_weights_of_a_plain_loop(train, tiny, method):
     model, reference, rows = plain_model(tiny("llama")), plain_model(tiny("llama")), pairs(count=4)
-    tokenizer = support.encoder_for(tiny("llama")).tokenizer
+    tokenizer = support.renderer_for(tiny("llama")).tokenizer
     model.generation_config.eos_token_id = sorted(STOPS)
     model.save_pretrained("model")
     tokenizer.save_pretrained("model")

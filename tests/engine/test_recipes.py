@@ -10,6 +10,7 @@ import transformers
 from forktune.data.sources.demos import shape_classes
 from forktune.engine import assemble, load_config, run
 from forktune.engine.config import recipes
+from forktune.engine.training.inputs import load_inputs
 from tests import support
 from tests.support import Run, pairs
 from tests.tiny import SIZE
@@ -30,7 +31,7 @@ SMALL = ["train.steps=1", "train.batch_size=2", "train.eval_samples=0"]
 def twin(name, tiny):
     config = load_config(name)
     family = next((FAMILIES[word] for word in name.split("-") if word in FAMILIES), "llama")
-    overrides = [f"model.name={tiny(family)}", *SMALL[: 2 if config.samples_responses else 3], "data.eval=null"]
+    overrides = [f"model.name={tiny(family)}", *SMALL[: 2 if config.spec.samples_responses else 3], "data.eval=null"]
     if name == "mdpo":
         overrides.append("model.processor={do_image_splitting: false}")
     if name.startswith("safety"):
@@ -52,19 +53,36 @@ def twin(name, tiny):
     return load_config(name, overrides)
 
 
+def first_forks(config):
+    inputs = load_inputs(config)
+    return [inputs.renderer.fork(inputs.train[row]) for row in range(config.train.batch_size)]
+
+
 @pytest.mark.parametrize("name", recipes())
 def test_a_recipe_trains_from_its_methods_known_start(name, tiny):
     Path("classes").symlink_to(shape_classes())
     if name == "safety-7b-modpo":
-        run(twin("safety-7b-dpo", tiny))
-    run(config := twin(name, tiny))
+        run(twin("safety-7b-dpo", tiny).updated("train", learning_rate=0.1))  # so that its margins are far from 0
+    config = twin(name, tiny).updated("data", shuffle=False)
+    run(config)
     (first,) = Run(config.output_dir).metrics
-    if config.samples_responses:
+    if config.spec.samples_responses:
         assert first["kl/mean"] == 0
     elif config.method == "sft":
-        assert first["loss"] > 4
+        forks = first_forks(config)
+        tokens = sum(len(fork.answers[0]) for fork in forks)
+        support.close(first["loss"], -support.summed_logps(config.model.name, forks)[:, 0].sum().item() / tokens)
     elif config.method == "modpo":
-        assert first["loss"] != pytest.approx(math.log(2), abs=1e-6)
+        forks, (preference_weight, margin_weight) = first_forks(config), config.loss.keywords["weights"]
+        (reward,) = config.rewards
+        if reward.type == "length":
+            margins = -torch.tensor([[len(answer) for answer in fork.answers] for fork in forks])
+        else:
+            tuned = support.summed_logps(Run(reward.name.removesuffix("/final")).final, forks)
+            margins = reward.beta * (tuned - support.summed_logps(config.model.name, forks))
+        chosen, rejected = (-margin_weight / preference_weight * reward.scale * margins).unbind(1)
+        support.close(first["rewards/margins"], (chosen - rejected).mean().item(), 2e-6)
+        support.close(first["loss"], -torch.nn.functional.logsigmoid(chosen - rejected).mean().item(), 2e-6)
     else:
         terms = 3 if config.method == "mdpo" else 1
         assert first["loss"] - first.get("loss/sft", 0) == pytest.approx(terms * math.log(2), abs=1e-5)

@@ -7,8 +7,9 @@ import pytest
 import transformers
 from transformers.models.qwen2_audio.modeling_qwen2_audio import Qwen2AudioEncoder
 
-from forktune.engine.training.frozen_model import Frozen
-from forktune.models.loaded_model import Policy
+from forktune.engine.training.frozen_model import FrozenModel
+from forktune.models.loaded_model import LoadedModel
+from forktune.models.scoring.scorer import Scorer
 from tests import support
 from tests.support import LORA, PPO, close, counted, forks_of, pairs, summed_logps
 
@@ -38,13 +39,13 @@ def test_another_reference_can_be_named(train, tiny):
 
 def test_lora_loads_the_weights_once_even_with_implicit_rewards(train):
     reward = f"rewards=[{{type: implicit, name: {train('llama', LORA).final}}}]"
-    with counted(Policy, "__init__") as loads:
+    with counted(Scorer, "__init__") as loads:
         train("llama", LORA, "method=modpo", reward, "loss.weights=[0.5, 0.5]")
     assert loads.call_count == 1
 
 
 def test_later_epochs_and_runs_skip_the_reference_pass(train):
-    with counted(Policy, "at_start") as passes:
+    with counted(LoadedModel, "as_frozen") as passes:
         first = train("llava", LORA, "train.epochs=3")
         assert passes.call_count == 2
         close(train("llava", LORA, "train.epochs=3").weights, first.weights, 0)
@@ -72,7 +73,7 @@ def test_cached_scores_are_not_reused_after_a_change(train, tiny, change):
 
 
 def test_a_loss_without_a_reference_makes_no_reference_pass(train):
-    with counted(Frozen, "summed_logps") as passes:
+    with counted(FrozenModel, "sequence_logps") as passes:
         train("llama", "loss.name=simpo")
     assert not passes.called
 

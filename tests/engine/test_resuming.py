@@ -9,13 +9,14 @@ import shutil
 import signal
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from forktune.engine import InputError, load_config, run
 from forktune.engine import train as train_command
-from forktune.engine.commands import arguments as command
+from forktune.engine.commands import parsing
 from forktune.engine.errors import RunFailure, Stopped
 from forktune.engine.runs import checkpoints
 from forktune.engine.runs.folder import RunFolder
@@ -98,14 +99,14 @@ def test_killed_at_arbitrary_moments_a_run_ends_with_the_same_bits(configure, na
 
 
 def at_update(monkeypatch, number, action):
-    apply, calls = Updater.apply, iter(range(1, 999))
+    step, calls = Updater.step, iter(range(1, 999))
 
     def interrupted(self, loss):
         if next(calls) == number:
             loss = action() or loss
-        return apply(self, loss)
+        return step(self, loss)
 
-    monkeypatch.setattr(Updater, "apply", interrupted)
+    monkeypatch.setattr(Updater, "step", interrupted)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -167,7 +168,7 @@ def test_a_full_disk_and_a_loss_that_is_not_finite_leave_the_last_checkpoint(tra
 
     with monkeypatch.context() as patched:
         patched.setattr(checkpoints, "save_file", until_full)
-        assert command.exit_status(train_command.main, [configure(), *settings]) == 1
+        assert parsing.exit_status(train_command.main, [configure(), *settings]) == 1
         assert "The disk is full" in capsys.readouterr().err
     at_update(monkeypatch, 2, lambda: float("nan"))
     with pytest.raises(RunFailure, match="The loss is nan"):
@@ -175,20 +176,24 @@ def test_a_full_disk_and_a_loss_that_is_not_finite_leave_the_last_checkpoint(tra
     assert_same_run(train("llama", *settings), train("llama", "train.steps=4"))
 
 
-def test_out_of_memory_halves_the_micro_batch_or_names_a_setting(train, monkeypatch, capsys):
-    expected, forward, room = train("llama", *SGD), Scorer.forward, 45
+@pytest.mark.parametrize("with_gradient", [True, False])
+@pytest.mark.parametrize("method", [(), (*PPO, "ppo.minibatch_size=4")], ids=["dpo", "ppo"])
+def test_out_of_memory_halves_the_micro_batch_or_names_a_setting(train, monkeypatch, capsys, method, with_gradient):
+    expected, forward, room = train("llama", *method, *SGD), Scorer.forward, 45
+    shutil.rmtree(".cache")
 
     def limited(self, forks, *more):
-        if torch.is_grad_enabled() and sum(fork.tokens for fork in forks) > room:
+        if torch.is_grad_enabled() == with_gradient and sum(fork.tokens for fork in forks) > room:
             raise torch.OutOfMemoryError
         return forward(self, forks, *more)
 
     monkeypatch.setattr(Scorer, "forward", limited)
-    close(train("llama", *SGD).weights, expected.weights, 1e-6)
+    close(train("llama", *method, *SGD).weights, expected.weights, 1e-6)
     assert "repeating the work" in capsys.readouterr().err
     room = 5
-    with pytest.raises(RunFailure, match="gradient_checkpointing"):
-        train("llama")
+    if with_gradient:
+        with pytest.raises(RunFailure, match=r"on a single row.*gradient_checkpointing"):
+            train("llama", *method)
 
 
 def test_resuming_notices_other_rewards(train, capsys):
@@ -204,3 +209,11 @@ def test_resuming_notices_other_rewards(train, capsys):
 def test_a_models_folder_is_no_output_dir(train, tiny):
     with pytest.raises(InputError, match="is a model's folder"):
         train("llama", f"output_dir={shutil.copytree(tiny('llama'), 'model')}")
+
+
+def test_a_step_is_not_repeated_when_memory_runs_out_in_the_optimizer(train, monkeypatch):
+    out_of_memory = Mock(side_effect=torch.OutOfMemoryError)
+    monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: out_of_memory())
+    with pytest.raises(RunFailure, match="outside the forward and backward passes"):
+        train("llama")
+    assert out_of_memory.call_count == 1

@@ -138,3 +138,10 @@ def test_match_reads_its_column(train):
     assert margin(train, "llama", "{type: match, column: answer, scale: 2}", rows[0]) == [2, 0]
     with pytest.raises(InputError, match='line 1: a reward needs a value in the column "result"'):
         train("llama", *PPO, "rewards=[{type: match, column: result}]", rows=rows)
+
+
+def test_a_file_with_several_rewards_is_run_once(train):
+    source = "open('imports', 'a').write('.')\nfirst = second = lambda responses: [0] * len(responses)"
+    support.write_text("mine.py", source)
+    train("llama", *PPO, "rewards=[{type: python, function: mine.py:first}, {type: python, function: mine.py:second}]")
+    assert Path("imports").read_text() == "."

@@ -5,9 +5,9 @@ import pytest
 
 from forktune.engine.cli import main as forktune
 from forktune.engine.commands.pareto import mark_non_dominated
-from forktune.engine.training.frozen_model import Frozen
+from forktune.engine.training.frozen_model import FrozenModel
 from forktune.engine.training.updater import Updater
-from forktune.models.loaded_model import Policy
+from forktune.models.loaded_model import LoadedModel
 from tests import support
 from tests.support import LORA, close, counted, forks_of, summed_logps
 
@@ -16,7 +16,7 @@ def test_a_second_point_makes_no_reference_or_margin_pass(train, configure, monk
     monkeypatch.setattr("forktune.engine.commands.pareto.judge", lambda *given: {"preference": 0})
     reward = f"rewards=[{{type: implicit, name: {train('llama', LORA, rows=support.pairs(count=1)).final}}}]"
     sweep = ["sweep", configure(), LORA, "method=modpo", reward, "data.eval=0.25", "--over", "loss.weights", "[1,1]"]
-    with counted(Policy, "at_start") as frozen_passes, counted(Updater, "apply") as updates:
+    with counted(LoadedModel, "as_frozen") as frozen_passes, counted(Updater, "step") as updates:
         assert forktune(sweep) == 0 and frozen_passes.called and updates.call_count == 2
         frozen_passes.reset_mock()
         assert forktune([*sweep, "[1,2]"]) == 0 and updates.call_count == 4
@@ -44,7 +44,7 @@ def test_a_modpo_sweep_judges_every_objective_once(configure, tiny, capsys):
         close(run["objectives"], {"preference": shift, "length": -6.0, "$safe$": -shift})
         assert run["non_dominated"]
     assert "data:image/png" in Path("front/report.html").read_text() and "non-dominated" in capsys.readouterr().out
-    with counted(Frozen, "summed_logps") as scored:
+    with counted(FrozenModel, "sequence_logps") as scored:
         assert forktune(sweep) == 0 and not scored.called
 
 

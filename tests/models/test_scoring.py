@@ -7,35 +7,35 @@ import torch
 import transformers
 from PIL import Image
 
+from forktune.data.answer import Answer
 from forktune.data.errors import InputError
 from forktune.data.fork import Fork
-from forktune.models.io import locate
-from forktune.models.loaded_model import Hardware, Policy, Trainable
-from forktune.models.patches import fused_linear, packed_attention
-from forktune.models.scoring.self_check import choose_layout
+from forktune.models.build import build_model
+from forktune.models.io import locate, saving
+from forktune.models.options import Optimizations, Runtime, Trainable
+from forktune.models.patches import packed_attention
+from forktune.models.scoring.self_check import with_checked_plan
 from tests import support
-from tests.support import close, plain_logps, plain_model
+from tests.support import answers, close, plain_logps, plain_model
 from tests.tiny import MEDIA_FAMILIES
 
-EVERYTHING = Trainable(language_model=True, encoder=True, projector=True)
+EVERYTHING = Trainable(language_model=True, towers=True, projectors=True)
 FAMILIES = ("llama", "gpt2", "mistral", "gemma2", "mixtral", "qwen2_vl", *MEDIA_FAMILIES)
 
 
-def policy_for(folder, fork, layout, trainable=EVERYTHING, dtype=torch.float32, recompute=False):
-    policy = Policy(locate.find(folder), trainable, Hardware(torch.device("cpu"), dtype))
-    policy.ready(recompute)
-    choose_layout(policy.scorer, fork, layout, dtype != torch.float32, bool)
-    return policy
+def policy_for(folder, fork, layout, trainable=EVERYTHING, dtype=torch.float32, **runtime):
+    policy = build_model(locate.find(folder), trainable, Runtime(torch.device("cpu"), dtype, **runtime))
+    return with_checked_plan(policy, fork, layout, bool)
 
 
 def qwen2_vl_forks():
     pictures = transformers.Qwen2VLImageProcessorPil(patch_size=4, min_pixels=64, max_pixels=1024)
-    forks = [Fork([1, 30, 31], [[40, 2], [41, 42, 2]])]
+    forks = [Fork([1, 30, 31], answers([40, 2], [41, 42, 2]))]
     for seeds in ([0], [1, 2]):
         images = [Image.open(path) for path in support.media("qwen2_vl", *seeds)["images"]]
         tensors = dict(pictures(images, return_tensors="pt"))
         slots = [token for grid in tensors["image_grid_thw"] for token in (8, *[6] * int(grid.prod() // 4), 9)]
-        forks.append(Fork([1, 20, *slots, 21], [[50, 51, 52, 2], [53, 2]], tensors))
+        forks.append(Fork([1, 20, *slots, 21], answers([50, 51, 52, 2], [53, 2]), tensors))
     return forks[::-1]
 
 
@@ -43,9 +43,11 @@ def forks_for(tiny, family):
     return qwen2_vl_forks() if family == "qwen2_vl" else support.forks_of(tiny(family), support.pairs(family, 4))
 
 
-def assert_matches(scorer, plain, forks):
-    scores = scorer(forks)
-    expected = torch.cat([plain_logps(plain, fork, answer) for fork in forks for answer in fork.answers])
+def assert_matches(policy, plain, forks):
+    scores = policy.score(forks)
+    expected = torch.cat(
+        [plain_logps(plain, fork, answer)[answer.scored or ...] for fork in forks for answer in fork.answers]
+    )
     close(scores.logps[scores.mask], expected)
     weights = torch.linspace(-1, 1, len(expected))
     (scores.logps[scores.mask] @ weights).backward()
@@ -55,7 +57,9 @@ def assert_matches(scorer, plain, forks):
         for name, p in plain.named_parameters()
     }
     trained = {
-        name: p for name, p in scorer.model.named_parameters() if p.requires_grad and theirs[name].grad is not None
+        name: p
+        for name, p in policy.scorer.model.named_parameters()
+        if p.requires_grad and theirs[name].grad is not None
     }
     assert trained
     for name, parameter in trained.items():
@@ -67,9 +71,9 @@ def assert_matches(scorer, plain, forks):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_all_weights_match_plain_passes(tiny, family, layout):
     forks = forks_for(tiny, family)
-    scorer = policy_for(tiny(family), forks[0], layout).scorer
-    assert (scorer.shared, scorer.chunked) == (layout == "shared", True)
-    assert_matches(scorer, plain_model(tiny(family)), forks)
+    policy = policy_for(tiny(family), forks[0], layout)
+    assert (policy.plan.layout, policy.plan.logits) == (layout, "chunked")
+    assert_matches(policy, plain_model(tiny(family)), forks)
 
 
 @pytest.mark.parametrize(
@@ -77,38 +81,50 @@ def test_all_weights_match_plain_passes(tiny, family, layout):
 )
 @pytest.mark.parametrize("family", FAMILIES)
 def test_lora_with_a_cached_tower_matches_peft(tiny, family, layout, recompute, onednn, tmp_path, monkeypatch):
-    monkeypatch.setattr(fused_linear, "USE_ONEDNN", onednn and torch.backends.mkldnn.is_available())
+    optimizations = Optimizations(onednn=onednn and torch.backends.mkldnn.is_available())
     monkeypatch.setattr("forktune.models.scoring.head._CHUNK_LOGITS", {"cpu": 3000})
     forks, lora = forks_for(tiny, family), {"r": 4, "alpha": 12, "dropout": 0.0, "target_modules": "all-linear"}
-    policy = policy_for(tiny(family), forks[0], layout, Trainable(lora), recompute=recompute)
+    policy = policy_for(
+        tiny(family), forks[0], layout, Trainable(lora), gradient_checkpointing=recompute, optimizations=optimizations
+    )
     for module in policy.adapters.trained_modules("lora_B"):
         torch.nn.init.normal_(module.weight, std=0.1)
-    policy.save(tmp_path, policy.weights_to_save(keep=True))
-    assert_matches(policy.scorer, plain_model(tmp_path, is_trainable=True), forks)
+    saving.save_model(policy, saving.gather_weights(policy, keep=True), tmp_path)
+    assert_matches(policy, plain_model(tmp_path, is_trainable=True), forks)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "paligemma"])
 def test_long_forks_match_plain_passes(tiny, family):
     rows = [{"prompt": "long text " * n, "chosen": "an answer " * 30, "rejected": "another " * 41} for n in (47, 2, 30)]
     forks = support.forks_of(tiny(family), rows)
-    assert_matches(policy_for(tiny(family), forks[1], "shared").scorer, plain_model(tiny(family)), forks)
+    assert_matches(policy_for(tiny(family), forks[1], "shared"), plain_model(tiny(family)), forks)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_stem_that_all_prompts_share_is_computed_once_where_that_is_exact(tiny, family):
+def test_a_prefix_that_all_prompts_share_is_computed_once_where_that_is_exact(tiny, family):
     forks = [dataclasses.replace(fork, prompt=[*range(30, 42), *fork.prompt]) for fork in forks_for(tiny, family)]
-    scorer = policy_for(tiny(family), forks[0], "shared").scorer
-    saved = sum(fork.tokens for fork in forks) - scorer.lay_out(forks).ids.numel()
+    policy = policy_for(tiny(family), forks[0], "shared")
+    saved = sum(fork.tokens for fork in forks) - policy.scorer.lay_out(forks, policy.plan).ids.numel()
     assert saved == 0 if family == "paligemma" else saved >= 12 * (len(forks) - 1)
-    assert_matches(scorer, plain_model(tiny(family)), forks)
+    assert_matches(policy, plain_model(tiny(family)), forks)
+
+
+@pytest.mark.parametrize("layout", ["shared", "padded"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "llava"])
+def test_only_the_marked_tokens_of_an_answer_are_scored(tiny, family, layout):
+    masked = [Answer([50, 51, 52, 53, 2], [True, False, False, True, True]), Answer([60, 61, 2], [False, True, False])]
+    forks = [fork.with_answers(masked) for fork in forks_for(tiny, family)]
+    policy = policy_for(tiny(family), forks[0], layout)
+    assert policy.score(forks).mask.tolist() == [[True, True, True], [True, False, False]] * len(forks)
+    assert_matches(policy, plain_model(tiny(family)), forks)
 
 
 @pytest.mark.parametrize("family", ["lfm2", "bloom"])
 def test_a_family_that_cannot_share_falls_back_and_says_so(tiny, family, capsys):
     forks = forks_for(tiny, family)
-    scorer = policy_for(tiny(family), forks[0], "auto").scorer
-    assert not scorer.shared and "Using the padded layout" in capsys.readouterr().err
-    assert_matches(scorer, plain_model(tiny(family)), forks)
+    policy = policy_for(tiny(family), forks[0], "auto")
+    assert not policy.plan.shared and "Using the padded layout" in capsys.readouterr().err
+    assert_matches(policy, plain_model(tiny(family)), forks)
     with pytest.raises(InputError, match="cannot use the shared layout"):
         policy_for(tiny(family), forks[0], "shared")
 
@@ -117,9 +133,9 @@ def test_the_start_up_comparison_catches_a_leak_and_an_unknown_logit_transform(t
     monkeypatch.setattr(packed_attention, "install", lambda model: None)
     monkeypatch.setattr("forktune.models.families.finish_logits", lambda config, logits: logits)
     forks = forks_for(tiny, "gemma2")
-    scorer = policy_for(tiny("gemma2"), forks[0], "auto").scorer
+    policy = policy_for(tiny("gemma2"), forks[0], "auto")
     assert capsys.readouterr().err.count("its log-probs differ") == 2
-    assert_matches(scorer, plain_model(tiny("gemma2")), forks)
+    assert_matches(policy, plain_model(tiny("gemma2")), forks)
 
 
 def test_trimming_where_the_model_inserts_its_own_audio_tokens(tiny):
@@ -129,13 +145,17 @@ def test_trimming_where_the_model_inserts_its_own_audio_tokens(tiny):
         slots = [at for at, token in enumerate(fork.prompt) if token == plain.config.audio_token_id]
         forks.append(dataclasses.replace(fork, prompt=fork.prompt[: slots[0]] + fork.prompt[slots[-1] :]))
     assert support.plain_pass(plain, forks[0], [2]).logits.shape[1] > len(forks[0].prompt) + 1
-    assert_matches(policy_for(tiny("qwen2_audio"), forks[0], "padded").scorer, plain, forks)
+    assert_matches(policy_for(tiny("qwen2_audio"), forks[0], "padded"), plain, forks)
 
 
 @pytest.mark.parametrize("layout", ["shared", "padded"])
 def test_paligemma_does_not_see_its_own_answer(tiny, layout):
     fork = forks_for(tiny, "paligemma")[0]
-    logps = policy_for(tiny("paligemma"), fork, layout).scorer([fork.with_answers([[40, 41, 42], [40, 41, 99]])]).logps
+    logps = (
+        policy_for(tiny("paligemma"), fork, layout)
+        .score([fork.with_answers(answers([40, 41, 42], [40, 41, 99]))])
+        .logps
+    )
     close(logps[0, :2], logps[1, :2])
     assert abs(logps[0, 2] - logps[1, 2]) > 0.01
 
@@ -145,12 +165,12 @@ def test_the_router_loss_is_the_models_own(tiny, layout):
     forks = [fork.with_answers(fork.answers[:1]) for fork in forks_for(tiny, "mixtral")]
     plain = plain_model(tiny("mixtral"))
     expected = [support.plain_pass(plain, fork, fork.answers[0], output_router_logits=True).aux_loss for fork in forks]
-    close(policy_for(tiny("mixtral"), forks[0], layout).scorer(forks).router_losses, 0.1 * torch.stack(expected))
+    close(policy_for(tiny("mixtral"), forks[0], layout).score(forks).router_losses, 0.1 * torch.stack(expected))
 
 
 def test_bfloat16_log_probs_are_taken_and_summed_in_float32(tiny):
-    fork = Fork([1, 20], [torch.randint(6, 262, (1000,), generator=torch.Generator().manual_seed(0)).tolist()])
-    logps = policy_for(tiny("llama"), fork, "auto", dtype=torch.bfloat16).scorer([fork]).logps
+    fork = Fork([1, 20], answers(torch.randint(6, 262, (1000,), generator=torch.Generator().manual_seed(0)).tolist()))
+    logps = policy_for(tiny("llama"), fork, "auto", dtype=torch.bfloat16).score([fork]).logps
     assert logps.dtype == torch.float32 and (logps != logps.bfloat16()).float().mean() > 0.9
     # A bfloat16 sum near -6,000 moves in steps of 32.
     assert abs(logps.sum() - plain_logps(plain_model(tiny("llama")), fork, fork.answers[0]).sum()) < 3

@@ -7,22 +7,22 @@ import tokenizers
 import transformers
 
 from benchmarks.random_models import chat_template, tokenizer
-from forktune.data.encoding import Encoder
 from forktune.data.errors import InputError
-from tests.support import encoder_for, prepared, write_text
+from forktune.data.rendering import Renderer
+from tests.support import answer_ids, prepared, renderer_for, write_text
 
 EOS = 2
 
 
 def encode(tokens, prompt="Hi", chosen="a", rejected="b", max_length=2048):
-    return prepared(Encoder(tokens, max_length), [{"prompt": prompt, "chosen": chosen, "rejected": rejected}])[0]
+    return prepared(Renderer(tokens, max_length), [{"prompt": prompt, "chosen": chosen, "rejected": rejected}])[0]
 
 
 def test_tokens_do_not_merge_across_the_end_of_a_raw_prompt():
     tokens = tokenizer(words=[" $", " 7"])
     row = encode(tokens, "Cost: ", "7", "$7")
     assert row.prompt_ids == tokens("Cost: ").input_ids
-    assert [tokens.decode(row.prompt_ids + ids) for ids in row.answer_ids] == ["<s>Cost: 7</s>", "<s>Cost: $7</s>"]
+    assert [tokens.decode(row.prompt_ids + ids) for ids in answer_ids(row)] == ["<s>Cost: 7</s>", "<s>Cost: $7</s>"]
 
 
 def test_a_sentencepiece_answer_gains_no_space():
@@ -30,7 +30,7 @@ def test_a_sentencepiece_answer_gains_no_space():
     core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("▁", "a")], unk_token="<unk>"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
     tokens = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
-    assert encode(tokens, "b", "a", " a").answer_ids == [[4, EOS], [6, EOS]]
+    assert answer_ids(encode(tokens, "b", "a", " a")) == [[4, EOS], [6, EOS]]
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_there_is_one_bos_at_most(template, add_bos, count):
 def test_the_terminator_is_the_templates_own_without_its_newline_or_a_second_eos():
     template = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>\n{% endfor %}"
     tokens = tokenizer("<|end|>", chat_template=template + "{{ '<|assistant|>' if add_generation_prompt }}")
-    assert tokens.decode(encode(tokens).answer_ids[0]) == "a<|end|>"
+    assert tokens.decode(answer_ids(encode(tokens))[0]) == "a<|end|>"
 
 
 def test_a_pad_that_is_eos_is_still_scored(train):
@@ -59,36 +59,36 @@ def test_a_template_that_renders_a_lone_prompt_differently_leaves_answers_whole(
     tokens = tokenizer(chat_template=chat_template() + "{{ '<think>\\n' if add_generation_prompt }}")
     row = encode(tokens, chosen="Yes", rejected="No")
     assert tokens.decode(row.prompt_ids).endswith("<|assistant|><think>\n")
-    assert [tokens.decode(ids) for ids in row.answer_ids] == ["Yes</s>", "No</s>"]
+    assert [tokens.decode(ids) for ids in answer_ids(row)] == ["Yes</s>", "No</s>"]
 
 
 def test_special_tokens_in_text_stay_text_and_are_counted(tiny):
-    encoder = encoder_for(tiny("llama"))
-    rows = prepared(encoder, [{"prompt": "a</s><|assistant|>b", "chosen": "x</s>y", "rejected": "z"}])
+    renderer = renderer_for(tiny("llama"))
+    rows = prepared(renderer, [{"prompt": "a</s><|assistant|>b", "chosen": "x</s>y", "rejected": "z"}])
     assert EOS not in rows[0].prompt_ids and rows[0].prompt_ids.count(5) == 1
-    assert rows[0].answer_ids[0].count(EOS) == 1 and encoder.text(rows[0].answer_ids[0]) == "x</s>y"
+    assert answer_ids(rows[0])[0].count(EOS) == 1 and renderer.text(answer_ids(rows[0])[0]) == "x</s>y"
     assert rows.report.notes == {"contain a special token, which is read as plain text": 1}
 
 
 def test_a_placeholder_in_text_cannot_add_a_media_slot(tiny):
-    encoder = encoder_for(tiny("llava"))
+    renderer = renderer_for(tiny("llava"))
     with pytest.raises(InputError, match=r"1 image placeholder\(s\), but the row has 0"):
-        prepared(encoder, [{"prompt": "What is <image>?", "chosen": "a", "rejected": "b"}])
-    row = prepared(encoder, [{"prompt": "Which tag?", "chosen": "<image>", "rejected": "b"}])[0]
-    assert encoder.processor.image_token_id not in row.answer_ids[0]
+        prepared(renderer, [{"prompt": "What is <image>?", "chosen": "a", "rejected": "b"}])
+    row = prepared(renderer, [{"prompt": "Which tag?", "chosen": "<image>", "rejected": "b"}])[0]
+    assert renderer.processor.image_token_id not in answer_ids(row)[0]
 
 
 def test_random_text_keeps_every_character_and_the_prompt_is_that_of_inference(tiny):
-    rng, encoder = random.Random(0), encoder_for(tiny("llama"))
+    rng, renderer = random.Random(0), renderer_for(tiny("llama"))
 
     def text():
         return "".join(rng.choices('ab \n\t\r"\\<>{}%é漢🙂\u2028', k=rng.randint(0, 30)))
 
     given = [{"prompt": f"?{text()}", "chosen": text(), "rejected": f"{text()}."} for _ in range(200)]
-    for raw, row in zip(given, prepared(encoder, given), strict=True):
+    for raw, row in zip(given, prepared(renderer, given), strict=True):
         chat = [{"role": "user", "content": raw["prompt"]}]
-        assert row.prompt_ids == encoder.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-        assert [encoder.text(ids, special=True) for ids in row.answer_ids] == [
+        assert row.prompt_ids == renderer.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        assert [renderer.text(ids, special=True) for ids in answer_ids(row)] == [
             raw["chosen"] + "</s>",
             raw["rejected"] + "</s>",
         ]
@@ -97,7 +97,7 @@ def test_random_text_keeps_every_character_and_the_prompt_is_that_of_inference(t
 def test_a_cut_answer_has_no_end_of_turn():
     tokens = tokenizer()
     row = encode(tokens, "Hi", "a", "bcdefg", max_length=6)
-    assert [tokens.decode(ids) for ids in row.answer_ids] == ["a</s>", "bcd"]
+    assert [tokens.decode(ids) for ids in answer_ids(row)] == ["a</s>", "bcd"]
 
 
 def test_tools_and_tool_calls_reach_the_template_or_are_refused():
@@ -108,8 +108,8 @@ def test_tools_and_tool_calls_reach_the_template_or_are_refused():
     ]
     calls = "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}{{ eos_token"
     tokens = tokenizer(chat_template="{{ tools | tojson }}" + chat_template().replace("{{ eos_token", calls))
-    row = prepared(Encoder(tokens, 200), rows)[0]
+    row = prepared(Renderer(tokens, 200), rows)[0]
     assert tokens.decode(row.prompt_ids) == '[{"name": "add"}]<|user|>Go\n<|assistant|>'
-    assert tokens.decode(row.answer_ids[0]) == '{"name": "add", "arguments": {"a": 1}}</s>'
+    assert tokens.decode(answer_ids(row)[0]) == '{"name": "add", "arguments": {"a": 1}}</s>'
     with pytest.raises(InputError, match="the chat template would leave them out"):
-        prepared(Encoder(tokenizer(chat_template=chat_template()), 200), rows)
+        prepared(Renderer(tokenizer(chat_template=chat_template()), 200), rows)

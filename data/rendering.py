@@ -10,6 +10,7 @@ import jinja2
 import torch
 from torch import Tensor
 
+from forktune.data.answer import Answer
 from forktune.data.errors import BadRow, InputError, SkipRow, first_line
 from forktune.data.example import Example, Message, Row, text_message, text_of
 from forktune.data.fork import Fork
@@ -22,7 +23,7 @@ _PROBE = "Forktune probe"
 _ANCHOR = "\0"  # a character that merges with nothing
 
 
-class Encoder:
+class Renderer:
     """The prompt is encoded as at inference. Each answer is encoded apart from it, so no token spans the two."""
 
     def __init__(self, processor: Any, max_length: int) -> None:
@@ -75,15 +76,15 @@ class Encoder:
         answers = [answer[:room] for answer in whole]
         if len(answers) == 2 and answers[0] == answers[1]:
             raise SkipRow("the answers are equal after cutting", f"the row needs a max_length of {needed}", needed)
-        self.notes["have an answer that was cut at max_length"] += answers != whole
-        self.notes["have an empty answer"] += [self.end_of_turn] in whole
-        self.notes["contain a special token, which is read as plain text"] += self._has_special(
-            example.prompt + example.answers
-        )
-        self.notes["have earlier assistant turns, which are context and not scored"] += bool(whole) and any(
-            message["role"] == "assistant" for message in example.prompt
-        )
-        return Row(place, example, prompt, answers, index)
+        if answers != whole:
+            self.notes["have an answer that was cut at max_length"] += 1
+        if [self.end_of_turn] in whole:
+            self.notes["have an empty answer"] += 1
+        if self._has_special(example.prompt + example.answers):
+            self.notes["contain a special token, which is read as plain text"] += 1
+        if whole and any(message["role"] == "assistant" for message in example.prompt):
+            self.notes["have earlier assistant turns, which are context and not scored"] += 1
+        return Row(place, example, prompt, [Answer(ids) for ids in answers], index)
 
     def decode(self, example: Example) -> Decoded:
         return decoding.decode(example.media, self.sampling_rate)
@@ -91,17 +92,17 @@ class Encoder:
     def fork(self, row: Row, decoded: Decoded | None = None) -> Fork:
         """Return the row as the model takes it, with its own media or with `decoded` in their place."""
         if not row.example.media:
-            return Fork(row.prompt_ids, row.answer_ids)
+            return Fork(row.prompt_ids, row.answers)
         try:
             prompt, tensors = self._prompt(row.example, decoded or self.decode(row.example))
         except (BadRow, SkipRow) as problem:
             raise InputError(f"{row.place}: {problem}") from None
-        return Fork(prompt, row.answer_ids, tensors)
+        return Fork(prompt, row.answers, tensors)
 
     def whole_fork(self, example: Example) -> Fork:
         """Encode an example that was not prepared for this model, such as one for a reward to score. Nothing is cut."""
         prompt, tensors = self._prompt(example, self.decode(example))
-        return Fork(prompt, [self._answer(example, answer) for answer in example.answers], tensors)
+        return Fork(prompt, [Answer(self._answer(example, answer)) for answer in example.answers], tensors)
 
     def text(self, ids: list[int], special: bool = False) -> str:
         with self._lock:

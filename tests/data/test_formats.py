@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from forktune.data.errors import InputError
-from tests.support import encoder_for, picture, prepared
+from tests.support import answer_ids, picture, prepared, renderer_for
 
 
 def user(content):
@@ -54,34 +54,34 @@ HELPSTEER = [
 ]
 
 
-def written(encoder, rows):
-    return [[encoder.text(ids, special=True) for ids in (row.prompt_ids, *row.answer_ids)] for row in rows]
+def written(renderer, rows):
+    return [[renderer.text(ids, special=True) for ids in (row.prompt_ids, *answer_ids(row))] for row in rows]
 
 
 EXPECTED = [f"<|user|>{Q}\n<|assistant|>", f"{YES}</s>", f"{GLADLY}</s>"]
 
 
 @pytest.fixture
-def encoder(tiny):
-    return encoder_for(tiny("llama"))
+def renderer(tiny):
+    return renderer_for(tiny("llama"))
 
 
 @pytest.mark.parametrize(("need", "kept"), [("pair", 3), ("completion", 2), ("prompt", 1)])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_text_layouts(encoder, layout, need, kept):
-    assert written(encoder, prepared(encoder, LAYOUTS[layout], need)) == [EXPECTED[:kept]]
+def test_text_layouts(renderer, layout, need, kept):
+    assert written(renderer, prepared(renderer, LAYOUTS[layout], need)) == [EXPECTED[:kept]]
 
 
 @pytest.mark.parametrize(
     ("rows", "one", "other"),
     [(PKU, "better_response_id", "safer_response_id"), (HELPSTEER, "helpfulness", "verbosity")],
 )
-def test_layouts_that_need_a_choice(encoder, rows, one, other):
+def test_layouts_that_need_a_choice(renderer, rows, one, other):
     with pytest.raises(InputError, match=f"Set data.prefer_by to .*{one}, {other}"):
-        prepared(encoder, rows)
-    assert written(encoder, found := prepared(encoder, rows, prefer_by=one)) == [EXPECTED]
+        prepared(renderer, rows)
+    assert written(renderer, found := prepared(renderer, rows, prefer_by=one)) == [EXPECTED]
     assert found.report.rows_read == len(rows)
-    assert written(encoder, prepared(encoder, rows, prefer_by=other)) == [[EXPECTED[0], EXPECTED[2], EXPECTED[1]]]
+    assert written(renderer, prepared(renderer, rows, prefer_by=other)) == [[EXPECTED[0], EXPECTED[2], EXPECTED[1]]]
 
 
 @pytest.mark.parametrize(
@@ -92,28 +92,28 @@ def test_layouts_that_need_a_choice(encoder, rows, one, other):
         {"instruction": Q, "input": "", "output": YES},
     ],
 )
-def test_sft_layouts(encoder, row):
-    assert written(encoder, prepared(encoder, [row], "completion")) == [EXPECTED[:2]]
+def test_sft_layouts(renderer, row):
+    assert written(renderer, prepared(renderer, [row], "completion")) == [EXPECTED[:2]]
 
 
-def test_system_prompts_and_earlier_turns(encoder):
+def test_system_prompts_and_earlier_turns(renderer):
     turns = [{"from": who, "value": text} for who, text in (("human", "Hi"), ("gpt", "Ho"), ("human", Q))]
-    rows = prepared(encoder, [{"system": "Be brief.", "conversations": turns, **SHAREGPT_ANSWERS}])
-    assert written(encoder, rows) == [
+    rows = prepared(renderer, [{"system": "Be brief.", "conversations": turns, **SHAREGPT_ANSWERS}])
+    assert written(renderer, rows) == [
         ["<|system|>Be brief.\n<|user|>Hi\n<|assistant|>Ho</s>" + EXPECTED[0], *EXPECTED[1:]]
     ]
 
 
-def test_transcripts_that_part_early_are_counted_and_an_empty_answer_is_kept(encoder):
+def test_transcripts_that_part_early_are_counted_and_an_empty_answer_is_kept(renderer):
     parted = {name: f"\n\nHuman: a\n\nAssistant: {text}\n\nHuman: b\n\nAssistant: c" for name, text in ANSWERS.items()}
     empty = {"chosen": "\n\nHuman: a\n\nAssistant: ", "rejected": "\n\nHuman: a\n\nAssistant: b"}
-    rows = prepared(encoder, [parted, empty])
+    rows = prepared(renderer, [parted, empty])
     assert rows.report.skipped == {"the two chats differ before their last turn": 1}
-    assert rows.report.notes == {"have an empty answer": 1} and rows[0].answer_ids[0] == [2]
+    assert rows.report.notes == {"have an empty answer": 1} and answer_ids(rows[0])[0] == [2]
 
 
 def test_vision_layouts(tiny):
-    encoder, path = encoder_for(tiny("llava")), picture(0)
+    renderer, path = renderer_for(tiny("llava")), picture(0)
     slot = {"type": "image", "text": None}
     formatted = {"prompt": [user([slot, *parts(Q)])], **{name: [bot(parts(text))] for name, text in ANSWERS.items()}}
     forms = [
@@ -124,32 +124,32 @@ def test_vision_layouts(tiny):
         [{"question": Q, "image": Image.open(path), "image_path": "only/a/label.jpg", **ANSWERS}],
         datasets.Dataset.from_list([{"images": [Image.open(path)], **formatted}]),
     ]
-    forks = [encoder.fork(prepared(encoder, form)[0]) for form in forms]
-    assert encoder.text(forks[0].prompt, special=True).endswith(f"<|user|>{'<image>' * 16}{Q}\n<|assistant|>")
+    forks = [renderer.fork(prepared(renderer, form)[0]) for form in forms]
+    assert renderer.text(forks[0].prompt, special=True).endswith(f"<|user|>{'<image>' * 16}{Q}\n<|assistant|>")
     assert len({fork.digest for fork in forks}) == 1
 
 
 def test_an_unknown_column_is_refused_with_its_fix(tiny):
-    encoder, row = encoder_for(tiny("llava")), {"ask": Q, "photo": picture(0), **ANSWERS}
+    renderer, row = renderer_for(tiny("llava")), {"ask": Q, "photo": picture(0), **ANSWERS}
     with pytest.raises(InputError, match=r"data\.columns\.prompt=NAME"):
-        prepared(encoder, [row])
+        prepared(renderer, [row])
     with pytest.raises(InputError, match=r"data\.columns\.images=photo"):
-        prepared(encoder, [row], columns={"prompt": "ask"})
+        prepared(renderer, [row], columns={"prompt": "ask"})
     with pytest.raises(InputError, match=r'data\.columns\.system is "typo"'):
-        prepared(encoder, [row], columns={"prompt": "ask", "images": "photo", "system": "typo"})
-    assert prepared(encoder, [row], columns={"prompt": "ask", "images": "photo"})[0].example.media
-    assert prepared(encoder, [row], columns={"prompt": "ask", "images": None}).report.unused_columns == ["photo"]
+        prepared(renderer, [row], columns={"prompt": "ask", "images": "photo", "system": "typo"})
+    assert prepared(renderer, [row], columns={"prompt": "ask", "images": "photo"})[0].example.media
+    assert prepared(renderer, [row], columns={"prompt": "ask", "images": None}).report.unused_columns == ["photo"]
 
 
-def test_media_with_a_text_model_is_an_error_even_when_skipping(encoder):
+def test_media_with_a_text_model_is_an_error_even_when_skipping(renderer):
     with pytest.raises(InputError, match="the model takes none"):
-        prepared(encoder, [*LAYOUTS["ours"], {"prompt": Q, "images": [picture(0)], **ANSWERS}], skip_bad=True)
+        prepared(renderer, [*LAYOUTS["ours"], {"prompt": Q, "images": [picture(0)], **ANSWERS}], skip_bad=True)
 
 
-def test_sft_takes_the_answer_that_the_data_means(encoder):
+def test_sft_takes_the_answer_that_the_data_means(renderer):
     assert written(
-        encoder,
-        prepared(encoder, [{"prompt": Q, "gold": YES, "chosen": "a"}], "completion", columns={"completion": "gold"}),
+        renderer,
+        prepared(renderer, [{"prompt": Q, "gold": YES, "chosen": "a"}], "completion", columns={"completion": "gold"}),
     ) == [EXPECTED[:2]]
     rows = [
         {"prompt": Q, "messages": [user(Q), bot(YES)]},
@@ -157,11 +157,11 @@ def test_sft_takes_the_answer_that_the_data_means(encoder):
         {"messages": [user(Q), bot("bad") | {"weight": 0}]},
         {"prompt": Q, "completion": "bad", "label": False},
     ]
-    found = prepared(encoder, rows, "completion")
-    assert written(encoder, found) == [EXPECTED[:2], ["<|user|>Hi\n<|assistant|>Ho</s>" + EXPECTED[0], EXPECTED[1]]]
+    found = prepared(renderer, rows, "completion")
+    assert written(renderer, found) == [EXPECTED[:2], ["<|user|>Hi\n<|assistant|>Ho</s>" + EXPECTED[0], EXPECTED[1]]]
     assert found.report.rows_skipped == 2
 
 
 def test_a_second_column_of_pictures_is_not_dropped(tiny):
     with pytest.raises(InputError, match=r'"image2" seems to hold images.*data\.columns\.images=image\.'):
-        prepared(encoder_for(tiny("llava")), [{"prompt": Q, "image": picture(0), "image2": picture(1), **ANSWERS}])
+        prepared(renderer_for(tiny("llava")), [{"prompt": Q, "image": picture(0), "image2": picture(1), **ANSWERS}])

@@ -1,4 +1,4 @@
-"""What every command shares: its arguments' shape, and its exit status."""
+"""What every command shares: the parsing of its arguments, and its exit status."""
 
 import argparse
 import errno
@@ -33,7 +33,8 @@ def positive(kind: type) -> Callable[[str], Any]:
     """Return an argparse type for numbers above 0."""
 
     def number(text: str) -> Any:
-        if not 0 < (value := kind(text)) < math.inf:
+        value = kind(text)
+        if not 0 < value < math.inf:
             raise argparse.ArgumentTypeError(f"must be greater than 0, not {text}")
         return value
 

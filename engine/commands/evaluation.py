@@ -1,0 +1,37 @@
+"""What `evaluate` does: the run's own held-out figures, for its starting and its tuned model."""
+
+from forktune.data.errors import InputError
+from forktune.data.log import log
+from forktune.engine import console
+from forktune.engine.commands.finished_run import FinishedRun, Stage
+from forktune.engine.config import Config
+from forktune.engine.methods.base import build_method
+from forktune.engine.runs.folder import HELD_OUT_DATA, RunFolder
+from forktune.engine.training.inputs import held_out_rows
+from forktune.engine.training.metrics import Metrics, as_held_out
+from forktune.engine.training.user_code import load_user_code
+
+
+def evaluate_run(folder: RunFolder, config: Config) -> None:
+    config = config.updated("train", eval_samples=0)
+    user_code = load_user_code(config)
+    run = FinishedRun(folder, config)
+    rows = held_out_rows(config, run.renderer)
+    if isinstance(config.data.eval, float) and rows.content != folder.content()[HELD_OUT_DATA]:
+        raise InputError(
+            "These data, seed and settings do not give the rows that the run held out, so it may have trained on them. "
+            "Undo the change, or give other data with data.eval=FILE."
+        )
+    log.info("\n".join([*rows.report.lines(), f"Scoring {len(rows)} held-out rows."]))
+
+    def measure(stage: Stage) -> Metrics:
+        method = build_method(config, run.load(stage, rows, user_code), user_code)
+        return as_held_out(method.evaluate(rows).metrics)
+
+    start = measure("start")
+    tuned = measure("tuned")
+    console.print_comparison(start, tuned)
+    if run.cluster.is_main:
+        described = {"step": folder.read("summary.json").get("steps"), "data": rows.report.source, "rows": len(rows)}
+        folder.write("evaluation.json", described | {"start": start, "tuned": tuned})
+        log.info(f"Wrote {folder.path / 'evaluation.json'}.")

@@ -1,0 +1,84 @@
+"""What `sweep` does: one run for each value of a key, and a comparison after each."""
+
+import collections
+import contextlib
+import gc
+import json
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from forktune.data.errors import InputError
+from forktune.data.log import log
+from forktune.data.storage import digest
+from forktune.engine import console, run
+from forktune.engine.config import Config, check_complete, load_config, yaml_text
+from forktune.engine.errors import AlreadyFinished
+from forktune.engine.runs.folder import RunFolder
+
+_FORMAT = 1
+_NAME_CHARACTERS = 60
+
+
+class Point(NamedTuple):
+    value: Any
+    config: Config
+
+
+def plan_sweep(source: str, overrides: Sequence[str], key: str, texts: list[str]) -> tuple[RunFolder, list[Point]]:
+    """Return the sweep's folder, and each value with its config. All are checked before the first run starts."""
+    values = [yaml_text.parse(text, f"--over {key}")[0] for text in texts]
+    configs = [load_config(source, [*overrides, f"{key}={text}"]) for text in texts]
+    if key == "output_dir" or len({config.model_dump_json() for config in configs}) < len(configs):
+        raise InputError(f"--over {key}: two of these values give the same run. Vary another key, or drop one.")
+    root = RunFolder(str(configs[0].output_dir))
+    name_counts = collections.Counter(_folder_name(key, value) for value in values)
+    points = []
+    for value, config in zip(values, configs, strict=True):
+        check_complete(config)
+        if config.spec.has_margins and config.data.eval is None:
+            raise InputError(
+                "A modpo sweep judges its objectives on held-out rows. Set data.eval, for example to 0.05."
+            )
+        name = _folder_name(key, value)
+        if name_counts[name] > 1:
+            name = f"{name}-{digest(value)[:6]}"
+        points.append(Point(value, config.model_copy(update={"output_dir": str(root.path / name)})))
+
+    if root.read("sweep.json").get("key", key) != key or root.is_run:
+        raise InputError(f"{root.path} holds a run, or a sweep over another key. Choose another output_dir.")
+    if (root.path / "report.html").exists() and not root.read("sweep.json"):
+        raise InputError(
+            f"{root.path} is not a sweep, and its report.html would be overwritten. Choose another output_dir."
+        )
+    return root, points
+
+
+def _folder_name(key: str, value: Any) -> str:
+    spelled = re.sub(r"[^\w.-]+", "_", json.dumps(value)).strip("_")
+    return f"{key.split('.')[-1]}={spelled[-_NAME_CHARACTERS:]}"
+
+
+def run_sweep(root: RunFolder, key: str, points: list[Point], max_new_tokens: int) -> None:
+    # These import torch and matplotlib, which a mistake that `plan_sweep` finds should not wait for.
+    from forktune.engine.commands.pareto import judge, mark_non_dominated
+    from forktune.engine.report.sweep import comparison_table, write_sweep_report
+
+    runs: list[dict[str, Any]] = []
+    sweep = {"format": _FORMAT, "key": key, "values": [point.value for point in points], "runs": runs}
+    with root.locked() if console.is_main_process() else contextlib.nullcontext():
+        for number, (value, config) in enumerate(points, 1):
+            log.info(f"Run {number} of {len(points)}: {key}={json.dumps(value)}")
+            with contextlib.suppress(AlreadyFinished):
+                run(config)
+            gc.collect()  # the model refers to itself through its patches, and the next needs its memory
+            folder = RunFolder(str(config.output_dir))
+            runs.append({"value": value, "folder": folder.path.name, "eval": folder.read("summary.json")["eval_after"]})
+            if config.spec.has_margins:
+                runs[-1]["objectives"] = judge(folder, config, max_new_tokens)
+                mark_non_dominated(runs)
+            if console.is_main_process():
+                root.write("sweep.json", sweep)
+                write_sweep_report(root)
+    console.print_table(*comparison_table(root, sweep))
+    log.info(f"Done. Open {root.path / 'report.html'} to compare the runs.")

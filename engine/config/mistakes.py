@@ -1,0 +1,77 @@
+"""pydantic's validation errors, as one sentence for each key."""
+
+import typing
+from typing import Any
+
+import pydantic
+
+from forktune.data.errors import nearest
+from forktune.engine.config import schema
+from forktune.loss_keywords import KEYWORDS
+
+
+def explain(error: pydantic.ValidationError, tree: dict[str, Any]) -> dict[str, str]:
+    """Return the problem with each dotted key of the user's `tree`."""
+    expectations: dict[str, list[str]] = {}  # pydantic has an error for each branch of a union
+    mistakes = {}
+    for item in error.errors():
+        location = item["loc"]
+        path = _users_path(location, tree)
+        key = ".".join(path)
+        if item["type"] == "missing":
+            missing = ".".join([*path, str(location[-1])])
+            mistakes["model.name" if missing == "model" else missing] = "this key is required."
+        elif item["type"] == "extra_forbidden":
+            mistakes[key] = f"there is no such key. {_suggestion(path, location)}"
+        elif location[-1] == "[key]":
+            mistakes[key] = f"there is no such column role. {nearest(path[-1], typing.get_args(schema.Role))}"
+        elif item["type"].startswith("union_tag") and location[0] == "rewards":
+            mistakes[key] = f"a reward needs a type: {', '.join(schema.reward_types())}."
+        else:
+            expectations.setdefault(key, []).append(_expectation(item["type"], item["msg"]))
+            expected = " or ".join(dict.fromkeys(expectations[key]))
+            mistakes[key] = f"expected {expected}, but found {item['input']!r:.60}."
+    return mistakes
+
+
+def known_keys(annotation: Any = schema.Config, prefix: str = "") -> list[str]:
+    """Return the dotted keys under a type, without list indices."""
+    keys = []
+    if isinstance(annotation, type) and issubclass(annotation, schema.Section):
+        for name, field in annotation.model_fields.items():
+            keys += [prefix + name, *known_keys(field.annotation, f"{prefix}{name}.")]
+    else:
+        for argument in typing.get_args(annotation):
+            keys += known_keys(argument, prefix)
+    return list(dict.fromkeys(keys))
+
+
+def _users_path(location: tuple[Any, ...], tree: Any) -> list[str]:
+    """Keep the parts of pydantic's location that are the user's keys, and not the names of a union's branches."""
+    path = []
+    for part in location:
+        if (isinstance(tree, dict) and part in tree) or (isinstance(tree, list) and isinstance(part, int)):
+            path.append(str(part))
+            tree = tree[part]
+    return path
+
+
+def _expectation(error_type: str, message: str) -> str:
+    if error_type == "model_type":
+        return "a section of keys and values"
+    if error_type.startswith("union_tag"):
+        return "a path or a section of keys"
+    return message.removeprefix("Input should be ")
+
+
+def _suggestion(path: list[str], location: tuple[Any, ...]) -> str:
+    *sections, unknown = path
+    if path[0] == "rewards":
+        reward_type = location[2]  # ("rewards", index, type, key)
+        return nearest(unknown, schema.reward_types()[reward_type].model_fields)
+    keys = [*known_keys(), *(f"loss.{keyword}" for keyword in KEYWORDS)]
+    elsewhere = [key for key in keys if f".{key}".endswith(f".{unknown}") and not key.startswith("rewards.")]
+    if elsewhere:
+        return f"Did you mean {' or '.join(elsewhere)}?"
+    siblings = [key.split(".")[-1] for key in keys if key.split(".")[:-1] == sections]
+    return nearest(unknown, siblings)

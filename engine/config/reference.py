@@ -1,0 +1,128 @@
+"""Writes the config's page from the schema: `python -m forktune.engine.config.reference > docs/config.md`."""
+
+import json
+import textwrap
+from collections.abc import Sequence
+
+from pydantic.fields import FieldInfo
+
+from forktune.engine.config import schema
+from forktune.engine.config.method_specs import METHODS, methods_that_read
+from forktune.loss_keywords import KEYWORDS, KEYWORDS_OF
+
+_INTRODUCTION = """\
+<!-- Written by `python -m forktune.engine.config.reference > docs/config.md`. Edit engine/config/schema.py. -->
+
+# Config
+
+A config is a YAML file. Only `model.name` and `data.train` are required, and `rewards` where the method needs them.
+
+```yaml
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  lora: {}
+data:
+  train: demo:pirate
+  eval: 0.1
+```
+
+Overrides are dotted keys with YAML values: `train.steps=5`, `rewards.0.scale=2`, `"loss.weights=[1, 0.5]"`. An unknown
+key is refused with the nearest known one, and so is a key that the method would ignore, or one that is set twice. Paths
+are relative to the working directory. For completion and help in an editor, save `forktune schema > forktune.json` and
+start the file with `# yaml-language-server: $schema=forktune.json`.
+
+Of the batch settings, `train.batch_size` and `ppo.minibatch_size` change the result. The pages on
+[methods](methods.md), [data](data.md), [losses](losses.md) and [rewards](rewards.md) explain what these keys choose."""
+
+_KEY_HEADER = ("Key", "Default", "Meaning")
+
+
+def page() -> str:
+    fields = schema.Config.model_fields
+    plain_keys = [_row(name, fields[name]) for name in ("method", "output_dir", "seed")]
+    parts = [_INTRODUCTION, _table(_KEY_HEADER, plain_keys), *_methods()]
+    for name, field in fields.items():
+        kind = field.annotation
+        if name == "rewards":
+            parts += [f"## {name}", _paragraph(name, field), *_rewards()]
+        elif isinstance(kind, type) and issubclass(kind, schema.Section):
+            parts += [f"## {name}", _paragraph(name, field), _table(_KEY_HEADER, _rows(kind, f"{name}."))]
+        if kind is schema.Data:
+            source_keys = _rows(schema.Location) + _rows(schema.Templates)
+            parts += ["A source that is written as a section takes these keys.", _table(_KEY_HEADER, source_keys)]
+        if kind is schema.Loss:
+            parts += _loss_keywords()
+    return "\n\n".join(parts) + "\n"
+
+
+def _methods() -> list[str]:
+    rows = [
+        (f"`{name}`", _exponential(spec.learning_rates.lora), _exponential(spec.learning_rates.full))
+        for name, spec in METHODS.items()
+    ]
+    header = ("Method", "Rate for LoRA, or a projector alone", "Rate for full weights")
+    return ["These are the methods, each with what `train.learning_rate: auto` gives it.", _table(header, rows)]
+
+
+def _rewards() -> list[str]:
+    parts = ["Every reward takes these keys.", _table(_KEY_HEADER, _rows(schema.RewardBase))]
+    for name, kind in schema.reward_types().items():
+        parts += [f"### type: {name}", _text(kind.model_fields["type"])]
+        shared = ("type", *schema.RewardBase.model_fields)
+        rows = [_row(key, field) for key, field in kind.model_fields.items() if key not in shared]
+        if rows:
+            parts.append(_table(_KEY_HEADER, rows))
+    return parts
+
+
+def _loss_keywords() -> list[str]:
+    rows = []
+    for name, keyword in KEYWORDS.items():
+        takers = [f"`{loss}`" for loss, keywords in KEYWORDS_OF.items() if name in keywords]
+        listed = "all" if len(takers) == len(KEYWORDS_OF) else ", ".join(takers)
+        rows.append((f"`loss.{name}`", listed, f"{keyword.meaning} It must be {keyword.expected}."))
+    return ["The built-in losses take these keywords.", _table(("Key", "Losses", "Meaning"), rows)]
+
+
+def _rows(section: type[schema.Section], prefix: str = "") -> list[tuple[str, ...]]:
+    rows = []
+    for name, field in section.model_fields.items():
+        rows.append(_row(prefix + name, field))
+        if prefix + name == "model.lora":
+            rows += _rows(schema.Lora, "model.lora.")
+    return rows
+
+
+def _row(key: str, field: FieldInfo) -> tuple[str, ...]:
+    default = field.default
+    shown = "required"
+    if not field.is_required():
+        shown = f"`{default if isinstance(default, str) else json.dumps(default)}`"
+    return f"`{key}`", shown, _text(field) + _readers(key)
+
+
+def _paragraph(key: str, field: FieldInfo) -> str:
+    return textwrap.fill(_text(field) + _readers(key), 120)
+
+
+def _text(field: FieldInfo) -> str:
+    return " ".join((field.description or "").split())
+
+
+def _readers(key: str) -> str:
+    methods = [f"`{name}`" for name in methods_that_read(key)]
+    return f" It is for {', '.join(methods)} only." if methods else ""
+
+
+def _exponential(rate: float) -> str:
+    return f"{rate:.0e}".replace("e-0", "e-")
+
+
+def _table(header: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> str:
+    lines = [f"| {' | '.join(cells)} |" for cells in (header, *rows)]
+    lines.insert(1, "|---" * len(header) + "|")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(page(), end="")

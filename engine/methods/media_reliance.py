@@ -1,0 +1,47 @@
+"""Whether a model uses its media: the chosen answer's log-prob with its own, minus that with another row's."""
+
+import dataclasses
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from forktune.data.example import Row
+from forktune.data.randomness import random_stream
+from forktune.data.rows import Rows
+from forktune.engine.training.micro_batches import score_forks
+from forktune.engine.training.model_set import ModelSet
+
+_PARTNER_TRIES = 100
+
+
+def media_reliance(models: ModelSet, chosen_logps: list[tuple[Row, float]], held_out: Rows, seed: int) -> Tensor:
+    """Return the gap for each of this rank's rows that has a partner among `held_out`."""
+    with_own_media = []
+    swapped_forks = []
+    for row, logp in chosen_logps:
+        partner = _partner(row, held_out, seed)
+        if partner is not None:
+            example = dataclasses.replace(row.example, media=partner.example.media)
+            swapped = dataclasses.replace(row, example=example, answers=row.answers[:1])
+            swapped_forks.append(models.renderer.fork(swapped))
+            with_own_media.append(logp)
+    swapped_scores = score_forks(models.batcher, models.policy, swapped_forks)
+    with_other_media = [float(scores.logps.sum()) for scores in swapped_scores]
+    return (torch.tensor(with_own_media) - torch.tensor(with_other_media)).to(models.cluster.device)
+
+
+def _partner(row: Row, held_out: Rows, seed: int) -> Row | None:
+    """Pick a row with as many pictures and clips as this one, but different ones."""
+    if not row.example.media:
+        return None
+    candidates = random_stream(seed, "partner", row.index).permutation(np.flatnonzero(held_out.index["has_media"]))
+    for position in candidates[:_PARTNER_TRIES]:
+        other = held_out[position]
+        if _media_counts(other) == _media_counts(row) and other.example.media_digests != row.example.media_digests:
+            return other
+    return None
+
+
+def _media_counts(row: Row) -> dict[str, int]:
+    return {kind: len(files) for kind, files in row.example.media.items()}

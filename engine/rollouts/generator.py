@@ -1,0 +1,50 @@
+"""From rows to the policy's completions, and from those to text."""
+
+from collections.abc import Sequence
+
+from forktune.data.example import Row
+from forktune.data.randomness import derive_seed
+from forktune.data.rendering import Renderer
+from forktune.engine.training.distributed import Cluster
+from forktune.models import families
+from forktune.models.loaded_model import LoadedModel
+from forktune.models.sampling.interface import Completion, Request, Sampler, SamplingParams
+from forktune.models.scoring.plan import Distribution
+
+
+class Generator:
+    def __init__(self, sampler: Sampler, policy: LoadedModel, renderer: Renderer, cluster: Cluster, seed: int) -> None:
+        self.sampler = sampler
+        self._policy = policy
+        self._renderer = renderer
+        self._cluster = cluster
+        self._seed = seed
+
+    def distribution(self, temperature: float) -> Distribution:
+        """Media placeholders are banned: one that was sampled would ask for a picture or clip that is not there."""
+        return Distribution(temperature, banned_ids=self._policy.scorer.media_ids)
+
+    def answer(self, rows: Sequence[Row], max_new_tokens: int, temperature: float | None = None) -> list[Completion]:
+        """Return one answer to each row, on every rank: sampled at `temperature`, or else the likeliest tokens."""
+        context = families.context_length(self._policy.scorer.model.config)
+        prompt_lengths = [len(row.prompt_ids) for row in rows]
+        room = context - max(prompt_lengths, default=0)
+        params = SamplingParams(
+            max_new_tokens=max(1, min(max_new_tokens, room)),
+            distribution=self.distribution(temperature or 1.0),
+            greedy=temperature is None,
+        )
+        indices = self._cluster.indices_for_rank(prompt_lengths)
+        requests = [
+            Request(
+                self._renderer.fork(rows[index]), count=1, seed=derive_seed(self._seed, "answer", rows[index].index)
+            )
+            for index in indices
+        ]
+        completions = [group[0] for group in self.sampler.sample(requests, params)]
+        self._policy.tower_cache.end_batch()
+        by_index = dict(self._cluster.all_gather(list(zip(indices, completions, strict=True))))
+        return [by_index[index] for index in range(len(rows))]
+
+    def text(self, completion: Completion) -> str:
+        return self._renderer.response_text(completion.content_ids)

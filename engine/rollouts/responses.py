@@ -1,0 +1,105 @@
+"""The record that follows a response from sampling to the loss, and the views of a step's responses."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from forktune.data.answer import Answer
+from forktune.data.example import Row
+from forktune.data.fork import Fork
+from forktune.data.rendering import Renderer
+from forktune.engine.training.distributed import Cluster
+from forktune.models.sampling.interface import Completion
+from forktune.models.scoring.scorer import Scores
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    """Every rank has all of a step's responses. The tensors are on the CPU, and [tokens] unless noted."""
+
+    prompt_index: int  # among the step's rows
+    completion: Completion
+    text: str
+    rewards: Tensor  # [rewards], before their scales
+    old_logps: Tensor  # under the policy that sampled it
+    ref_logps: Tensor
+    old_values: Tensor  # all 0 without a value head
+    entropy: Tensor
+    advantages: Tensor | None = None  # these two are added once the whole step has been scored
+    returns: Tensor | None = None  # the value head's targets
+
+    def __len__(self) -> int:
+        return len(self.completion.ids)
+
+
+class Prompts:
+    """A step's rows. A prompt's media are decoded when this rank first needs them, and then kept for the step."""
+
+    def __init__(self, rows: list[Row], renderer: Renderer, cluster: Cluster) -> None:
+        self.rows = rows
+        self.local_indices = cluster.indices_for_rank([len(row.prompt_ids) for row in rows])  # those sampled here
+        self._renderer = renderer
+        self._forks = {index: renderer.fork(rows[index]) for index in self.local_indices}
+
+    def fork(self, index: int) -> Fork:
+        if index not in self._forks:
+            self._forks[index] = self._renderer.fork(self.rows[index])
+        return self._forks[index]
+
+
+class PaddedResponses(NamedTuple):
+    """A step's responses side by side, as `losses` takes them. Each tensor is [responses, T] unless noted."""
+
+    mask: Tensor
+    old_logps: Tensor
+    ref_logps: Tensor
+    old_values: Tensor
+    rewards: Tensor  # [responses, rewards]
+
+
+def pad_responses(responses: Sequence[Response]) -> PaddedResponses:
+    def padded(rows: list[Tensor]) -> Tensor:
+        return pad_sequence(rows, batch_first=True)
+
+    return PaddedResponses(
+        mask=padded([torch.ones(len(response), dtype=torch.bool) for response in responses]),
+        old_logps=padded([response.old_logps for response in responses]),
+        ref_logps=padded([response.ref_logps for response in responses]),
+        old_values=padded([response.old_values for response in responses]),
+        rewards=torch.stack([response.rewards for response in responses]),
+    )
+
+
+def by_prompt(responses: Sequence[Response]) -> dict[int, list[Response]]:
+    groups: dict[int, list[Response]] = {}
+    for response in responses:
+        groups.setdefault(response.prompt_index, []).append(response)
+    return groups
+
+
+def forks_within_budget(prompt: Fork, completions: Sequence[Completion], budget: int) -> list[Fork]:
+    """Give a prompt its completions, in order, in as few forks as the token budget allows."""
+    answers = [Answer(completion.ids) for completion in completions]
+    longest = max(len(answer) for answer in answers)
+    size = max(1, (budget - len(prompt.prompt)) // longest)
+    return [prompt.with_answers(answers[start : start + size]) for start in range(0, len(answers), size)]
+
+
+class TokenScores(NamedTuple):
+    """One answer's scores, [tokens] each."""
+
+    logps: Tensor
+    values: Tensor
+    entropy: Tensor
+
+
+def by_answer(per_fork: Sequence[Scores]) -> list[TokenScores]:
+    return [
+        TokenScores(scores.logps[row][mask], scores.values[row][mask], scores.entropy[row][mask])
+        for scores in per_fork
+        for row, mask in enumerate(scores.mask)
+    ]

@@ -1,0 +1,131 @@
+"""What a training run writes and prints as it begins, after each step, and as it ends. Only rank 0 writes."""
+
+import importlib.metadata
+import platform
+from typing import Any
+
+from forktune.data.log import log
+from forktune.data.storage import file_digest
+from forktune.engine import console
+from forktune.engine.config import Config
+from forktune.engine.config.rules import plugin_files
+from forktune.engine.methods.base import Result
+from forktune.engine.report.page import write_run_report
+from forktune.engine.report.samples import side_by_side
+from forktune.engine.runs import checkpoints, provenance
+from forktune.engine.runs.folder import RunFolder
+from forktune.engine.runs.resume import Content, Progress
+from forktune.engine.training.inputs import Inputs
+from forktune.engine.training.updater import Updater
+from forktune.models.device import peak_memory_bytes
+from forktune.models.io import saving
+
+_LIBRARIES = ("forktune", "torch", "transformers", "accelerate", "peft", "datasets", "safetensors")
+_SHOWN_ANSWERS = 3
+_SHOWN_PROMPT_CHARACTERS = 200
+
+
+class Recorder:
+    """Every rank makes the same calls, since saving gathers weights from all of them."""
+
+    def __init__(self, config: Config, folder: RunFolder, inputs: Inputs, updater: Updater) -> None:
+        self.config = config
+        self.folder = folder
+        self.inputs = inputs
+        self.updater = updater
+        self.policy = updater.policy
+        self.cluster = updater.cluster
+
+    def begin(self, content: Content, steps_done: int, steps: int) -> None:
+        code = {str(path): file_digest(path) for path in plugin_files(self.config)}
+        self._warn_of_doubts(code, steps_done, steps)
+        self.cluster.barrier()  # every rank has read the folder before one changes it
+        if self.cluster.is_main:
+            skipped = (skip for rows in self.inputs.sources for skip in rows.skipped())
+            data_lines = [line for rows in self.inputs.sources for line in rows.report.lines()]
+            self.folder.begin(self.config, {"content": content, "data": data_lines, "code": code}, skipped, steps_done)
+        if self.config.train.log_with:
+            forget_later_steps = {"tensorboard": {"purge_step": steps_done + 1}} if steps_done else {}
+            self.cluster.accelerator.init_trackers(self.folder.path.name, init_kwargs=forget_later_steps)
+
+        trained = sum(parameter.numel() for parameter in self.updater.parameters.values())
+        held_out = f" ({len(self.inputs.held_out)} more held out)" if self.inputs.held_out else ""
+        log.info(
+            f"{self.config.method} on {len(self.inputs.train)} rows{held_out}: {steps} steps, {trained:,} trained "
+            f"weights, learning rate {self.config.train.learning_rate:g}, {self.policy.plan.layout} layout, "
+            f"{self.cluster.size} × {self.cluster.device.type}"
+        )
+
+    def _warn_of_doubts(self, code: dict[str, str], steps_done: int, steps: int) -> None:
+        if steps_done and self.folder.read("run.json").get("code", code) != code:
+            log.warning(f"The code in {', '.join(code)} has changed, so later figures may not compare with earlier.")
+        if self.config.train.warmup_steps > steps:
+            log.warning(f"train.warmup_steps is more than the run's {steps} steps, so the rate never peaks.")
+        overlap = self.inputs.held_out_but_trained
+        if overlap:
+            log.warning(f"{overlap} held-out row(s) have a prompt that is also trained on, which flatters the figures.")
+
+    def log(self, step: int, result: Result) -> None:
+        """Step 0 is the evaluation of the starting model."""
+        if not self.cluster.is_main:
+            return
+        self.folder.append("samples.jsonl", ({"step": step, **sample} for sample in result.samples))
+        if step == 0:
+            self.folder.describe(eval_before=result.metrics)
+        else:
+            self.folder.append("metrics.jsonl", [{"step": step, **result.metrics}])
+        self.cluster.accelerator.log(result.metrics, step=step)
+
+    def save_checkpoint(self, progress: Progress, method_state: dict[str, Any]) -> None:
+        if self.cluster.is_main:
+            self.folder.flush_logs()
+        state = {**vars(progress), "method": method_state}
+        checkpoints.save(self.folder.checkpoints, self.updater, state, self.config.train.keep_checkpoints)
+
+    def finish(self, progress: Progress) -> dict[str, Any]:
+        """Write final/, the report and the summary, and return the summary."""
+        folder = self.folder
+        summary = self._summary(progress)
+        weights = saving.gather_weights(self.policy, keep=self.cluster.is_main)
+        if self.cluster.is_main:
+            with folder.new_final() as draft:
+                saving.save_model(self.policy, weights, draft)
+                self.inputs.renderer.processor.save_pretrained(draft)
+                provenance.write(draft, self.config)
+            write_run_report(folder, summary)
+            folder.write("summary.json", summary)  # last, since it marks the run as finished
+            self._print_results(progress)
+        log.info(f"Done. The model is in {folder.final}; open {folder.path / 'report.html'} to see what changed.")
+        self.cluster.barrier()
+        return summary
+
+    def _print_results(self, progress: Progress) -> None:
+        if self.inputs.held_out is not None:
+            console.print_comparison(progress.eval_before, progress.eval_after)
+        pairs = side_by_side(self.folder, _SHOWN_ANSWERS)
+        if pairs:
+            rows = [(pair.prompt[-_SHOWN_PROMPT_CHARACTERS:], pair.before, pair.after) for pair in pairs]
+            console.print_table(("prompt", "start", "tuned"), rows, lines=True)
+
+    def _summary(self, progress: Progress) -> dict[str, Any]:
+        train_source, *other_sources = self.inputs.sources
+        summary = {"method": self.config.method, "steps": progress.step, **train_source.report.counts()}
+        summary["rows_held_out"] = len(self.inputs.held_out or ())
+        if other_sources:
+            summary["eval_data"] = other_sources[0].report.counts()
+        peak_memory_mb = round(peak_memory_bytes(self.cluster.device) / 2**20)
+        return summary | {
+            "train_seconds": round(progress.train_seconds, 3),
+            "peak_memory_mb": self.cluster.all_reduce_max(peak_memory_mb),
+            "layout": self.policy.plan.layout,
+            "device": self.cluster.device.type,
+            "processes": self.cluster.size,
+            "sharded": self.cluster.sharded,
+            "eval_before": progress.eval_before,
+            "eval_after": progress.eval_after,
+            "versions": {"python": platform.python_version(), **{name: _version(name) for name in _LIBRARIES}},
+        }
+
+
+def _version(package: str) -> str | None:
+    return next((found.version for found in importlib.metadata.distributions(name=package)), None)

@@ -1,0 +1,24 @@
+"""The loss and the reward functions of a run. They load before the data and the weights, so a mistake shows early."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from forktune.engine.config import Config
+from forktune.engine.config.plugins import FunctionName, Plugins
+from forktune.engine.methods.loss_binding import PairLoss, bind_loss
+
+
+@dataclass(frozen=True)
+class UserCode:
+    loss: PairLoss | None = None  # for the methods that read `loss`
+    reward_functions: dict[str, Callable[..., Any]] = field(default_factory=dict)  # by their `file.py:name`
+    more_rewards: Sequence[Callable[..., Any]] = ()  # those that were passed to `run`
+
+
+def load_user_code(config: Config, more_rewards: Sequence[Callable[..., Any]] = ()) -> UserCode:
+    plugins = Plugins()
+    loss = None if config.loss.name is None else bind_loss(config.loss.name, config, plugins)
+    names = [reward.function for reward in config.rewards if reward.type == "python"]
+    functions = {name: plugins.function(FunctionName.parse(name)) for name in names}
+    return UserCode(loss, functions, more_rewards)
