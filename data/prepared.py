@@ -14,7 +14,7 @@ from forktune.data.example import Example, Row
 from forktune.data.formats.columns import normalise
 from forktune.data.formats.reader import Reader, ReadOptions
 from forktune.data.log import log
-from forktune.data.rendering import Renderer
+from forktune.data.rendering.renderer import Renderer
 from forktune.data.report import Report
 from forktune.data.rows import INDEX_DTYPE, IndexEntry, Rows
 from forktune.data.sources.opening import Source

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from forktune.data.answer import Answer
 from forktune.data.formats.reader import ReadOptions
 from forktune.data.prepared import prepare
-from forktune.data.rendering import Renderer
+from forktune.data.rendering.renderer import Renderer
 from forktune.data.sources import opening
 from tests.tiny import MEDIA_FAMILIES
 

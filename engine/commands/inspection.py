@@ -8,7 +8,7 @@ import torch
 from rich.text import Text
 
 from forktune.data.example import Row
-from forktune.data.rendering import Renderer
+from forktune.data.rendering.renderer import Renderer
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
 from forktune.engine.console import print_table, printable, terminal

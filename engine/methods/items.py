@@ -9,7 +9,7 @@ from torch import Tensor
 
 from forktune.data.example import Row
 from forktune.data.fork import Fork
-from forktune.data.rendering import Renderer
+from forktune.data.rendering.renderer import Renderer
 
 # The sides of a row. An SFT row has only the first. The third is mDPO's: the chosen answer with corrupted media.
 CHOSEN, REJECTED, CORRUPTED = range(3)

@@ -9,7 +9,7 @@ from forktune.data.errors import BadRow, InputError, SkipRow
 from forktune.data.example import Row, text_of
 from forktune.data.fork import Fork
 from forktune.data.log import WarnOnce
-from forktune.data.rendering import Renderer
+from forktune.data.rendering.renderer import Renderer
 from forktune.engine.training.frozen_model import FrozenModel, FrozenRequest
 from forktune.models.options import Runtime
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from forktune.data.errors import InputError
-from forktune.data.rendering import Renderer
+from forktune.data.rendering.renderer import Renderer
 from forktune.data.storage import digest, file_digest
 from forktune.engine.config import plugins, schema
 from forktune.engine.config.plugins import FunctionName

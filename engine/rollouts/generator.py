@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from forktune.data.example import Row
 from forktune.data.randomness import derive_seed
-from forktune.data.rendering import Renderer
+from forktune.data.rendering.renderer import Renderer
 from forktune.engine.training.distributed import Cluster
 from forktune.models import families
 from forktune.models.loaded_model import LoadedModel

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from forktune.data.answer import Answer
 from forktune.data.example import Row
 from forktune.data.fork import Fork
-from forktune.data.rendering import Renderer
+from forktune.data.rendering.renderer import Renderer
 from forktune.engine.training.distributed import Cluster
 from forktune.models.sampling.interface import Completion
 from forktune.models.scoring.scorer import Scores

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from forktune.data.fork import Fork
-from forktune.data.rendering import Renderer
+from forktune.data.rendering.renderer import Renderer
 from forktune.data.storage import digest
 from forktune.engine.training.micro_batches import HasForks, MicroBatcher, retry_on_oom, score_forks
 from forktune.engine.training.score_cache import ScoreCache

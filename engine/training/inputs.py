@@ -9,7 +9,7 @@ import numpy as np
 from forktune.data.errors import InputError
 from forktune.data.formats.reader import ReadOptions
 from forktune.data.prepared import prepare
-from forktune.data.rendering import Renderer
+from forktune.data.rendering.renderer import Renderer
 from forktune.data.rows import Rows
 from forktune.data.sources import opening
 from forktune.engine.config import Config, schema

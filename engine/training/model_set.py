@@ -10,7 +10,7 @@ import torch
 from forktune.data.errors import InputError
 from forktune.data.example import Row
 from forktune.data.fork import Fork
-from forktune.data.rendering import Renderer
+from forktune.data.rendering.renderer import Renderer
 from forktune.engine.config import Config
 from forktune.engine.rewards import Rewards, build_rewards, frozen_requests
 from forktune.engine.rewards.base import RewardContext

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from forktune.data.rendering import Renderer
+from forktune.data.rendering.renderer import Renderer
 from forktune.models import families
 from forktune.models.io.loading import load_merged
 from forktune.models.io.locate import ModelLocation

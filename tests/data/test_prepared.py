@@ -5,7 +5,7 @@ from unittest.mock import patch
 import pytest
 
 from forktune.data.errors import InputError
-from forktune.data.rendering import Renderer
+from forktune.data.rendering.renderer import Renderer
 from tests.support import pairs, picture, prepared, read_jsonl, renderer_for, write_jsonl
 
 

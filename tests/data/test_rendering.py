@@ -8,7 +8,7 @@ import transformers
 
 from benchmarks.random_models import chat_template, tokenizer
 from forktune.data.errors import InputError
-from forktune.data.rendering import Renderer
+from forktune.data.rendering.renderer import Renderer
 from tests.support import answer_ids, prepared, renderer_for, write_text
 
 EOS = 2
