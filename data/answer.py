@@ -1,7 +1,9 @@
-"""An answer: the tokens that follow a prompt, and which of them are scored."""
+"""An answer: the tokens that follow a fork's prompt, and which of them are scored."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+
+# The sides of a row. An SFT row has only the first. The third is mDPO's: the chosen answer with corrupted media.
+CHOSEN, REJECTED, CORRUPTED = range(3)
 
 
 @dataclass(frozen=True)
@@ -9,6 +11,8 @@ class Answer:
     ids: list[int]
     # One flag for each id, or None where all are scored. The others are context, such as a tool's result.
     scored: list[bool] | None = None
+    # The side whose log-prob this adds to. A side has several answers where its template rewrites earlier turns.
+    side: int = CHOSEN
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -23,14 +27,7 @@ class Answer:
     def scored_ids(self) -> list[int]:
         return [self.ids[position] for position in self.scored_positions]
 
-    def truncated(self, length: int) -> "Answer":
-        scored = None if self.scored is None else self.scored[:length]
-        return Answer(self.ids[:length], scored)
-
-    def to_json(self) -> Any:
-        """An answer without a mask is its bare ids, as in the digests that stored runs hold of their data."""
-        return self.ids if self.scored is None else {"ids": self.ids, "scored": self.scored}
-
-    @classmethod
-    def from_json(cls, stored: Any) -> Self:
-        return cls(stored) if isinstance(stored, list) else cls(**stored)
+    @property
+    def leading_context(self) -> list[int]:
+        """The ids before the first scored one."""
+        return [] if self.scored is None else self.ids[: self.scored.index(True)]

@@ -1,15 +1,16 @@
-"""A row in our own form, before and after tokenising."""
+"""A row in our own form, before it is tokenised. This module is light enough to import before torch."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
-
-from forktune.data.answer import Answer
 
 # {"role": ..., "content": [{"type": "text", "text": ...} | {"type": "image"} | {"type": "audio"}]}, and any other
 # keys that the data had, such as "tool_calls".
 Message = dict[str, Any]
+
+# The keys under which transformers finds a message's reasoning. The first is the standard one.
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 # What a method needs from a row: two answers, one, or none.
 Need = Literal["pair", "completion", "prompt"]
@@ -20,27 +21,62 @@ class MediaFile(NamedTuple):
     digest: str
 
 
+class Branch(NamedTuple):
+    """The messages of one side after the prompt: usually one assistant turn, but perhaps the rest of a chat."""
+
+    messages: list[Message]
+    scored: list[int]  # the indices of the assistant turns that are learned
+
+    @property
+    def text(self) -> str:
+        return transcript(self.messages)
+
+    def last_turn_only(self) -> "Branch":
+        return Branch(self.messages, self.scored[-1:])
+
+
+class ScoredTurn(NamedTuple):
+    side: int
+    context: list[Message]  # all that comes before it
+    message: Message
+
+
 @dataclass(frozen=True)
 class Example:
     prompt: list[Message]
-    answers: list[Message]  # [chosen, rejected], [completion] or []
+    branches: list[Branch]  # [chosen, rejected], [completion] or []
     tools: list[Any] | None = None
-    media: dict[str, list[MediaFile]] = field(default_factory=dict)  # by "image" and "audio"
+    media: dict[str, list[MediaFile]] = field(default_factory=dict)  # by "image" and "audio", in the chat's order
     corrupted: dict[str, list[MediaFile]] = field(default_factory=dict)  # the user's own, for mDPO
     columns: dict[str, Any] = field(default_factory=dict)  # the row as it was read, for rewards
 
     @property
     def prompt_text(self) -> str:
-        """The text of a single turn, or a transcript of several."""
-        if len(self.prompt) == 1:
-            return text_of(self.prompt[0])
-        return "\n\n".join(f"{message['role']}: {text_of(message)}" for message in self.prompt)
+        return transcript(self.prompt)
 
-    def with_answers(self, texts: list[str]) -> Self:
-        return dataclasses.replace(self, answers=[text_message("assistant", text) for text in texts])
+    @property
+    def messages(self) -> list[Message]:
+        """Those of the prompt, and then those of each branch."""
+        return self.prompt + [message for branch in self.branches for message in branch.messages]
+
+    @property
+    def media_digests(self) -> list[str]:
+        return [file.digest for files in self.media.values() for file in files]
+
+    def scored_turns(self) -> Iterator[ScoredTurn]:
+        for side, branch in enumerate(self.branches):
+            for index in branch.scored:
+                yield ScoredTurn(side, self.prompt + branch.messages[:index], branch.messages[index])
+
+    def with_responses(self, texts: list[str]) -> Self:
+        """Return the example with other answers, each of them one turn, in place of the first scored one."""
+        first_turn = next(self.scored_turns(), None)
+        prompt = self.prompt if first_turn is None else first_turn.context
+        branches = [Branch([text_message("assistant", text)], [0]) for text in texts]
+        return dataclasses.replace(self, prompt=prompt, branches=branches)
 
     def with_media_of(self, kinds: Collection[str]) -> Self:
-        """Return the example without its other kinds of media."""
+        """Return the example without its other kinds of media. Only the prompt's are looked at."""
         prompt = []
         for message in self.prompt:
             parts = [part for part in message["content"] if part["type"] in ("text", *kinds)]
@@ -48,50 +84,39 @@ class Example:
         media = {kind: files for kind, files in self.media.items() if kind in kinds}
         return dataclasses.replace(self, prompt=prompt, media=media)
 
-    @property
-    def media_digests(self) -> list[str]:
-        return [file.digest for files in self.media.values() for file in files]
-
-
-@dataclass(frozen=True)
-class Row:
-    """An example with its token ids. Its media stay on disk until a step needs them."""
-
-    place: str  # "pairs.jsonl, line 3"
-    example: Example
-    prompt_ids: list[int]
-    answers: list[Answer]
-    index: int = 0  # among the usable rows of its source; randomness is drawn from it
-
-    @property
-    def tokens(self) -> int:
-        return len(self.prompt_ids) + sum(len(answer) for answer in self.answers)
-
-    def description(self) -> dict[str, Any]:
-        """Return the prompt as the logs show it."""
-        media = {f"{kind}s": [file.path for file in files] for kind, files in self.example.media.items()}
-        return {"place": self.place, "prompt": self.example.prompt_text, **media}
-
-    def sample_record(self, split: str, response: str, **rewards: Any) -> dict[str, Any]:
-        """Return a line for samples.jsonl. `split` is "train" or "eval"."""
-        return {"split": split, **self.description(), "response": response, **rewards}
-
     def to_json(self) -> dict[str, Any]:
-        answers = [answer.to_json() for answer in self.answers]
-        return {**vars(self), "example": vars(self.example), "answers": answers}
+        return vars(self)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        example = stored["example"]
+        fields = {**stored, "branches": [Branch(*branch) for branch in stored["branches"]]}
         for key in ("media", "corrupted"):
-            example[key] = {kind: [MediaFile(*file) for file in files] for kind, files in example[key].items()}
-        answers = [Answer.from_json(answer) for answer in stored["answers"]]
-        return cls(**{**stored, "example": Example(**example), "answers": answers})
+            fields[key] = {kind: [MediaFile(*file) for file in files] for kind, files in stored[key].items()}
+        return cls(**fields)
 
 
 def text_message(role: str, text: str) -> Message:
     return {"role": role, "content": [{"type": "text", "text": text}]}
 
 
+def with_text(message: Message, text: str) -> Message:
+    return {**message, "content": [{"type": "text", "text": text}]}
+
+
 def text_of(message: Message) -> str:
     return "".join(part["text"] for part in message["content"] if part["type"] == "text")
+
+
+def reasoning_of(message: Message) -> str:
+    return next((str(message[key]) for key in REASONING_KEYS if message.get(key)), "")
+
+
+def parts_of(messages: list[Message], kind: str) -> list[dict[str, Any]]:
+    return [part for message in messages for part in message["content"] if part["type"] == kind]
+
+
+def transcript(messages: list[Message]) -> str:
+    """Return the text of a single turn, or of several with their roles."""
+    if len(messages) == 1:
+        return text_of(messages[0])
+    return "\n\n".join(f"{message['role']}: {text_of(message)}" for message in messages)

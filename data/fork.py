@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -13,26 +13,53 @@ from forktune.data.answer import Answer
 from forktune.data.storage import bytes_digest, digest
 
 
+class SharedStart(NamedTuple):
+    """An answer's first `length` ids are those of an earlier answer of its fork."""
+
+    earlier_answer: int
+    length: int
+
+
 @dataclass(frozen=True, eq=False)
 class Fork:
     prompt: list[int]
     answers: list[Answer]
     media: dict[str, Tensor] = field(default_factory=dict)  # the processor's tensors for this fork alone
 
-    @property
+    @functools.cached_property
+    def shared_starts(self) -> list[SharedStart]:
+        """For each answer, the most leading context that it can take from an earlier one. That is computed once."""
+        starts = []
+        for number, answer in enumerate(self.answers):
+            context = answer.leading_context
+            lengths = [common_length(context, earlier.ids) for earlier in self.answers[:number]] if context else []
+            longest = max(lengths, default=0)
+            starts.append(SharedStart(lengths.index(longest) if lengths else 0, longest))
+        return starts
+
+    @functools.cached_property
     def tokens(self) -> int:
-        """The fork's size with its prompt counted once."""
-        return len(self.prompt) + sum(len(answer) for answer in self.answers)
+        """The fork's size, with its prompt and its answers' shared starts counted once."""
+        shared = sum(start.length for start in self.shared_starts)
+        return len(self.prompt) + sum(len(answer) for answer in self.answers) - shared
 
     @functools.cached_property
     def digest(self) -> str:
         """A hash of everything that the model sees."""
-        answers = [answer.to_json() for answer in self.answers]
+        answers = [(answer.ids, answer.scored) for answer in self.answers]
         media = {name: tensor_digest(tensor) for name, tensor in self.media.items()}
         return digest(self.prompt, answers, media)
 
     def with_answers(self, answers: Iterable[Answer]) -> Self:
         return dataclasses.replace(self, answers=list(answers))
+
+
+def common_length(one: list[int], other: list[int]) -> int:
+    """Return how many leading ids the two have in common."""
+    for length, (token, other_token) in enumerate(zip(one, other, strict=False)):
+        if token != other_token:
+            return length
+    return min(len(one), len(other))
 
 
 def tensor_digest(tensor: Tensor) -> str:

@@ -2,6 +2,7 @@
 
 import array
 import json
+from collections import Counter
 from pathlib import Path
 from typing import IO, Any
 
@@ -9,13 +10,16 @@ import numpy as np
 import transformers
 from filelock import FileLock
 
+from forktune.data.answer import CHOSEN, REJECTED
 from forktune.data.errors import BadRow, InputError, SkipRow
-from forktune.data.example import Example, Row
+from forktune.data.example import Example
 from forktune.data.formats.columns import normalise
+from forktune.data.formats.notes import notes_on
 from forktune.data.formats.reader import Reader, ReadOptions
 from forktune.data.log import log
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.report import Report
+from forktune.data.row import Row
 from forktune.data.rows import INDEX_DTYPE, IndexEntry, Rows
 from forktune.data.sources.opening import Source
 from forktune.data.storage import atomic, cache_folder, digest, file_digest, file_stamp
@@ -69,6 +73,7 @@ def _write(folder: Path, source: Source, options: ReadOptions, renderer: Rendere
     report = Report(source.name)
     index = array.array("q")  # IndexEntry after IndexEntry; a list of tuples would take several times the memory
     row_count = 0
+    notes: Counter[str] = Counter()
     renderer.notes.clear()
     with (
         (folder / "rows.jsonl").open("wb") as row_file,
@@ -88,6 +93,7 @@ def _write(folder: Path, source: Source, options: ReadOptions, renderer: Rendere
                 _record_skip(report, skip_file, places, problem)
                 continue
             row_count += 1
+            notes += notes_on(row.example, options.train_on, has_template=bool(renderer.template_source))
             report.rows_used += len(places)
             report.content = _extended_digest(report.content, row)
             index.extend(_index_entry(row, offset=row_file.tell()))
@@ -95,7 +101,7 @@ def _write(folder: Path, source: Source, options: ReadOptions, renderer: Rendere
     if row_count:
         _check_names_were_met(source.name, options, reader)
 
-    report.notes = dict(renderer.notes)
+    report.notes = dict(renderer.notes + notes)
     report.formats = sorted(reader.formats)
     report.columns = reader.used
     report.unused_columns = sorted(reader.seen - set(reader.used))
@@ -124,18 +130,20 @@ def _prompt_digest(row: Row) -> str:
 
 def _extended_digest(so_far: str, row: Row) -> str:
     """Stored runs hold this digest of their data, so what goes into it must not change for the rows that they had."""
-    answers = [answer.to_json() for answer in row.answers]
     corruptions = [file.digest for files in row.example.corrupted.values() for file in files]
-    return digest(so_far, _prompt_digest(row), answers, corruptions, row.example.columns)
+    return digest(so_far, _prompt_digest(row), row.answers_content(), corruptions, row.example.columns)
 
 
 def _index_entry(row: Row, offset: int) -> IndexEntry:
-    scored = [len(answer.scored_positions) for answer in row.answers]
+    lengths = [len(fork.prompt) + len(answer) for fork in row.forks for answer in fork.answers]
     return IndexEntry(
         offset=offset,
         prompt_tokens=len(row.prompt_ids),
-        chosen_tokens=scored[0] if scored else 0,
-        rejected_tokens=scored[1] if len(scored) > 1 else 0,
+        chosen_tokens=row.scored_tokens(CHOSEN),
+        rejected_tokens=row.scored_tokens(REJECTED),
+        longest_tokens=max(lengths, default=len(row.prompt_ids)),
+        fork_tokens=row.tokens,
+        scored_turns=max((len(branch.scored) for branch in row.example.branches), default=0),
         has_media=bool(row.example.media),
         prompt_hash=int(_prompt_digest(row)[:15], 16),  # 60 bits, which fit an int64
     )

@@ -10,8 +10,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from forktune.data.errors import InputError
-from forktune.data.example import Row
 from forktune.data.report import Report
+from forktune.data.row import Row
 from forktune.data.storage import bytes_digest, digest
 
 
@@ -22,6 +22,9 @@ class IndexEntry(NamedTuple):
     prompt_tokens: int
     chosen_tokens: int  # the scored ones; an SFT row's answer counts as chosen
     rejected_tokens: int
+    longest_tokens: int  # in a prompt and one answer, which is what max_length bounds
+    fork_tokens: int
+    scored_turns: int  # of the side that has the most
     has_media: bool
     prompt_hash: int
 

@@ -30,7 +30,7 @@ def main(arguments: parsing.Arguments = None) -> None:
     out = given.out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
     with explaining_a_full_disk(), atomic(out, durable=True) as draft:
-        export(location, draft, given.dtype)
+        export(location, draft, given.dtype, folder.render_options(config))
         card = model_card(folder, out.name, locate.is_multimodal(location.config()))
         (draft / "README.md").write_text(card, encoding="utf-8")
     log.info(f"Wrote {given.out}.")

@@ -23,6 +23,7 @@ from forktune.data.sources import opening
 from tests.tiny import MEDIA_FAMILIES
 
 ROOT = Path(__file__).parents[1]
+TEMPLATES = ROOT / "tests/templates"
 LORA = "model.lora={r: 4}"
 SGD = ("train.optimizer=sgd", "train.max_grad_norm=null", "train.schedule=constant")
 PPO = ("method=ppo", "rewards=[{type: length}]", "rollout.max_new_tokens=6", "ppo={epochs: 2, minibatch_size: 2}")
@@ -110,7 +111,7 @@ def answers(*id_lists):
 
 def forks_of(folder, rows):
     renderer = renderer_for(folder)
-    return [renderer.fork(row) for row in prepared(renderer, rows)]
+    return [fork for row in prepared(renderer, rows) for fork in renderer.forks(row)]
 
 
 def plain_model(folder, **options):
@@ -197,3 +198,31 @@ class Run:
 def counted(kind, method):
     """Return a context in which a class's method still works, and records its calls."""
     return patch.object(kind, method, autospec=True, side_effect=getattr(kind, method))
+
+
+def template(name):
+    return (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+def user(content, **more):
+    return {"role": "user", "content": content, **more}
+
+
+def bot(content, **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+def call(name, arguments):
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def marked(renderer, row):
+    """Return each of a row's answers after its prompt, as text with the scored spans in ⟦ ⟧."""
+    texts = []
+    for fork in row.forks:
+        for answer in fork.answers:
+            flags = [False] * len(fork.prompt) + (answer.scored or [True] * len(answer))
+            runs = itertools.groupby(zip(fork.prompt + answer.ids, flags, strict=True), key=lambda pair: pair[1])
+            spans = [(scored, renderer.text([token for token, _ in run], special=True)) for scored, run in runs]
+            texts.append("".join(f"⟦{text}⟧" if scored else text for scored, text in spans))
+    return texts

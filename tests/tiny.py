@@ -1,5 +1,7 @@
 """Tiny checkpoints of each family. Their weights are wide, since at the default scale a wrong mask hardly shows."""
 
+from pathlib import Path
+
 import torch
 import transformers as tf
 
@@ -7,11 +9,20 @@ from benchmarks import random_models
 from benchmarks.random_models import Size, chat_template, text_settings, tokenizer, vision_settings
 
 SIZE = Size()
+# The special tokens of the templates in tests/templates.
+MARKERS = ("<|turn|>", "<|body|>", "<|via|>", "<|close|>", "<|invoke|>", "<|said|>", "<|tool|>", "<muse>", "<mused>")
 MEDIA_FAMILIES = ("llava", "idefics2", "idefics3", "paligemma", "gemma3", "qwen2_audio")
 
 
 def text_model(kind, **settings):
     tokens = tokenizer(chat_template=chat_template())
+    return kind(**text_settings(SIZE, tokens) | settings), tokens
+
+
+def reasoning(kind, **settings):
+    """Its template drops the reasoning of earlier turns."""
+    template = (Path(__file__).parent / "templates/forgets_reasoning.jinja").read_text(encoding="utf-8")
+    tokens = tokenizer(*MARKERS, words=["<think>", "</think>"], chat_template=template)
     return kind(**text_settings(SIZE, tokens) | settings), tokens
 
 
@@ -123,6 +134,8 @@ _LANGUAGE_MODELS = {
     "llama": lambda: random_models.llama(SIZE),
     "llava": lambda: random_models.llava(SIZE),
     "qwen2_audio": lambda: random_models.qwen2_audio(SIZE),
+    "reasoning": lambda: reasoning(tf.LlamaConfig),
+    "reasoning_window": lambda: reasoning(tf.MistralConfig, sliding_window=9),
     "dropout": lambda: text_model(tf.LlamaConfig, attention_dropout=0.5),
     "wider": lambda: text_model(tf.LlamaConfig, hidden_size=64, intermediate_size=128),  # 4-bit blocks hold 64
     "mistral": lambda: text_model(tf.MistralConfig, sliding_window=5),

@@ -5,35 +5,51 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from forktune.data.errors import BadRow, SkipRow
-from forktune.data.example import Message, Need, text_message, text_of
+from forktune.data.example import Branch, Message, Need, text_message, text_of
+from forktune.data.formats import marks
 from forktune.data.formats.columns import Columns
+from forktune.data.formats.marks import TrainOn
 from forktune.data.formats.messages import parse_json, to_messages
 from forktune.data.formats.rankings import winner_and_loser
 
-_ANSWERS_NEEDED = {"pair": 2, "completion": 1, "prompt": 0}
+PARTED_EARLY = "the two chats differ before their last turn"
 
 
 class Conversation(NamedTuple):
     format_name: str
     prompt: list[Message]
-    answers: list[Message]
+    branches: list[Branch]
     tools: list[Any] | None
 
 
-def read_conversation(row: Columns, need: Need, prefer_by: str | None) -> Conversation:
+def read_conversation(
+    row: Columns, need: Need, prefer_by: str | None, train_on: TrainOn, first_release: bool
+) -> Conversation:
     prompt, tools = _given_prompt(row)
     format_name, answers = _given_answers(row, need, prefer_by)
-    if not row.has("prompt") and row.has("messages") and all(len(answer) == 1 for answer in answers):
+    answers_follow_chat = all(len(answer) == 1 or (answer and answer[0]["role"] == "assistant") for answer in answers)
+    if not row.has("prompt") and row.has("messages") and answers_follow_chat:
         prompt, answers = _split_chat(row, need, answers)
-    prompt, last_turns = _split_at_last_turn(prompt, answers)
-
+    prompt, endings = _split_where_they_part(prompt, answers, train_on)
     if all(message["role"] == "system" for message in prompt):
         row.require("prompt")  # a missing column has the better message
         raise BadRow("the prompt has no user turn. Add one.")
-    if need == "completion" and _is_marked_unwanted(row, last_turns[0]):
-        raise SkipRow("the answer is marked as not to be learned, by a weight of 0 or a false label")
     prompt = _with_system(prompt, row.get("system"))
-    return Conversation(format_name, prompt, last_turns[: _ANSWERS_NEEDED[need]], tools)
+
+    branches = []
+    if need == "pair" and train_on == "all":
+        branches = [marks.wanted_turns(ending) for ending in endings]
+    elif need == "pair":  # the pair itself says what is to be learned from its last turns
+        branches = [Branch(ending, [0]) for ending in endings]
+    elif need == "completion":
+        ending = endings[0]
+        if str(row.unused.get("label")).lower() == "false" or (first_release and ending[-1].get("weight") == 0):
+            raise SkipRow(marks.UNWANTED)
+        if first_release:  # it knew no other marks
+            return Conversation(format_name, prompt, [Branch(ending, [0])], tools)
+        prompt, branch = marks.split_for_sft(prompt + ending, train_on)
+        branches = [branch]
+    return Conversation(format_name, prompt, branches, tools)
 
 
 def _given_answers(row: Columns, need: Need, prefer_by: str | None) -> tuple[str, list[list[Message]]]:
@@ -70,10 +86,6 @@ def _split_chat(row: Columns, need: Need, answers: list[list[Message]]) -> tuple
     return chat, answers
 
 
-def _is_marked_unwanted(row: Columns, answer: Message) -> bool:
-    return answer.get("weight") == 0 or str(row.unused.get("label")).lower() == "false"
-
-
 def _given_prompt(row: Columns) -> tuple[list[Message], list[Any] | None]:
     """Return the prompt's messages and the tools."""
     value = row.get("prompt")
@@ -97,13 +109,24 @@ def _given_prompt(row: Columns) -> tuple[list[Message], list[Any] | None]:
     return prompt, tools
 
 
-def _split_at_last_turn(prompt: list[Message], answers: list[list[Message]]) -> tuple[list[Message], list[Message]]:
-    """Move whatever precedes each answer's last turn into the prompt, where it appears once."""
+def _split_where_they_part(
+    prompt: list[Message], answers: list[list[Message]], train_on: TrainOn
+) -> tuple[list[Message], list[list[Message]]]:
+    """Move the messages that all the answers begin with into the prompt. Each answer keeps its last turn."""
     if any(not answer or answer[-1]["role"] != "assistant" for answer in answers):
         raise BadRow("an answer does not end with an assistant turn. Add one, or give the answer as text.")
-    if any(answer[:-1] != answers[0][:-1] for answer in answers):
-        raise SkipRow("the two chats differ before their last turn")
-    earlier = answers[0][:-1] if answers else []
+    earlier = []
+    for messages in zip(*(answer[:-1] for answer in answers), strict=False):
+        if any(message != messages[0] for message in messages):
+            break
+        earlier.append(messages[0])
+    endings = [answer[len(earlier) :] for answer in answers]
+    if any(len(ending) > 1 for ending in endings):
+        if train_on == "last":
+            raise SkipRow(PARTED_EARLY, f"{PARTED_EARLY}; data.train_on=all learns from such pairs")
+        share_a_turn = any(message["role"] != "system" for message in earlier)
+        if not share_a_turn and any(ending[0]["role"] != "assistant" for ending in endings):
+            raise SkipRow("the two chats do not begin with the same prompt")
 
     def spoken(messages: list[Message]) -> list[str]:
         return [text_of(message).strip() for message in messages if message["role"] != "system"]
@@ -117,7 +140,7 @@ def _split_at_last_turn(prompt: list[Message], answers: list[list[Message]]) -> 
         )
     else:
         prompt = prompt + earlier
-    return prompt, [answer[-1] for answer in answers]
+    return prompt, endings
 
 
 def _with_system(prompt: list[Message], system: Any) -> list[Message]:

@@ -8,7 +8,7 @@ from typing import Any
 from PIL import Image
 
 from forktune.data.errors import BadRow, InputError
-from forktune.data.example import MediaFile, Message
+from forktune.data.example import MediaFile, Message, parts_of
 from forktune.data.formats.columns import ROLES, Columns, normalise
 from forktune.data.formats.messages import parse_json
 from forktune.data.media import decoding
@@ -54,8 +54,9 @@ def corrupted_media(kind: str, row: Columns, count: int, folder: Path) -> list[M
     return [decoding.locate(value, kind, folder) for value in values]
 
 
-def parts_of(messages: list[Message], kind: str) -> list[dict[str, Any]]:
-    return [part for message in messages for part in message["content"] if part["type"] == kind]
+def has_media_slot(message: Message, placeholders: Mapping[str, str]) -> bool:
+    marked = [_with_slots(message, kind, placeholder) for kind, placeholder in placeholders.items()]
+    return any(part["type"] != "text" for one in (message, *marked) for part in one["content"])
 
 
 def _listed(value: Any, kind: str) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forktune.data.errors import BadRow
@@ -15,6 +15,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function"), "tool"),
 }
 _MEDIA_PARTS = {"image": "image", "image_url": "image", "audio": "audio", "audio_url": "audio"}
+_PART_TYPES = "text, image, audio, reasoning or tool_call"
 _SERIALISED_CHAT = re.compile(
     r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:.*["'](role|from|content|value)["']\s*:""", re.S
 )
@@ -60,13 +61,24 @@ def _message(item: Any, column: str) -> Message:
         calls = parse_json(content, column)
         given["tool_calls"] = [{"function": call} for call in (calls if isinstance(calls, list) else [calls])]
         content = None
-    calls = given.pop("tool_calls", None)
+    calls = given.pop("tool_calls", None) or []
+    if content is None and not calls:
+        raise BadRow(f'a message in "{column}" has no content. Give it text, which may be empty.')
+
+    parts = []
+    given_parts: Sequence[Any] = content if isinstance(content, list | tuple) else [content or ""]
+    for part in given_parts:
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if kind in ("reasoning", "thinking"):  # templates take these two kinds beside the content
+            given["reasoning_content"] = given.get("reasoning_content", "") + _text_in(part, kind, column)
+        elif kind == "tool_call":
+            call = part.get("value") or part.get("tool_call")
+            calls = [*calls, parse_json(call, column) if isinstance(call, str) else call]
+        else:
+            parts.append(_part(part, column))
     if calls:
         given["tool_calls"] = [_tool_call(call, column) for call in calls]
-    elif content is None:
-        raise BadRow(f'a message in "{column}" has no content. Give it text, which may be empty.')
-    parts = content if isinstance(content, list | tuple) else [content or ""]
-    return {**given, "role": _ROLES[speaker], "content": [_part(part, column) for part in parts]}
+    return {**given, "role": _ROLES[speaker], "content": parts or [{"type": "text", "text": ""}]}
 
 
 def _tool_call(call: Any, column: str) -> dict[str, Any]:
@@ -85,11 +97,16 @@ def _part(part: Any, column: str) -> dict[str, Any]:
         return {"type": "text", "text": part}
     kind = str(part.get("type")) if isinstance(part, Mapping) else ""
     if kind == "text":
-        text = part["text"] if part.get("text") is not None else part.get("value")
-        if isinstance(text, str):
-            return {"type": "text", "text": text}
+        return {"type": "text", "text": _text_in(part, kind, column)}
     if kind in _MEDIA_PARTS:
         inline = next((part[key] for key in (kind, "value", "path", "url") if part.get(key) is not None), None)
         inline = inline.get("url", inline) if isinstance(inline, Mapping) else inline
         return {"type": _MEDIA_PARTS[kind]} | ({} if inline is None else {"source": inline})
-    raise BadRow(f'content in "{column}" must be text, or parts of type text, image or audio; found {part!r:.60}.')
+    raise BadRow(f'content in "{column}" must be text, or parts of type {_PART_TYPES}; found {part!r:.60}.')
+
+
+def _text_in(part: Mapping[str, Any], kind: str, column: str) -> str:
+    text = next((part[key] for key in (kind, "text", "value") if part.get(key) is not None), None)
+    if not isinstance(text, str):
+        raise BadRow(f'a part of type {kind} in "{column}" needs its text; found {part!r:.60}.')
+    return text

@@ -1,6 +1,7 @@
 """Raw rows to examples: each row's conversation, with its media found and put in their places."""
 
 import dataclasses
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,10 +10,12 @@ from typing import Any, NamedTuple
 
 from forktune.data import limits
 from forktune.data.errors import BadRow, InputError, SkipRow
-from forktune.data.example import Example, MediaFile, Message, Need, text_of
+from forktune.data.example import Branch, Example, MediaFile, Message, Need, parts_of, reasoning_of, text_of
 from forktune.data.formats import conversations, rankings
 from forktune.data.formats.columns import Columns, as_number, known_names, lookup, normalise
-from forktune.data.formats.media_columns import attach_media, corrupted_media, parts_of
+from forktune.data.formats.marks import TrainOn
+from forktune.data.formats.media_columns import attach_media, corrupted_media, has_media_slot
+from forktune.data.formats.tool_calls import with_clean_tools
 from forktune.data.media import decoding
 from forktune.data.sources.opening import RawRow, Source
 from forktune.data.storage import digest
@@ -28,6 +31,9 @@ class ReadOptions:
     use_corrupted: bool = False
     keep_columns: bool = False  # for rewards
     reward_columns: dict[str, bool] = field(default_factory=dict)  # columns that rewards read: must it be a number?
+    train_on: TrainOn = "last"
+    last_turn_only: bool = False  # of each side, wherever the sides part: a reward model scores a chat at its end
+    first_release: bool = False  # read rows as that release did, for the runs that it made
 
 
 class Outcome(NamedTuple):
@@ -78,25 +84,32 @@ class Reader:
             members = [responses[index] for index in indices]
             places = [member.place for member in members]
             learned = members if self.options.need == "pair" else members[:1]
-            answers = [member.example.answers[0] for member in learned]
-            yield Outcome(places, skip or dataclasses.replace(members[0].example, answers=answers))
+            branches = [member.example.branches[0] for member in learned]
+            yield Outcome(places, skip or dataclasses.replace(members[0].example, branches=branches))
 
     def _example(self, row: Columns, raw: RawRow, need: Need, format_name: str | None = None) -> Example:
         options = self.options
-        conversation = conversations.read_conversation(row, need, options.prefer_by)
-        prompt = conversation.prompt
-        _check_text(prompt, conversation.answers)
+        # Scored responses are paired up by their prompt, so they differ only in their last turn.
+        train_on = options.train_on if need == options.need else "last"
+        conversation = conversations.read_conversation(row, need, options.prefer_by, train_on, options.first_release)
+        branches = conversation.branches
+        if options.last_turn_only:
+            branches = [branch.last_turn_only() for branch in branches]
+        _check_messages(conversation.prompt, branches, options.placeholders)
 
+        # Media may stand in any message but a scored one, where <image> is only text.
+        context = conversation.prompt + [message for branch in branches for message in _unscored(branch)]
         folder = Path(options.media_root).expanduser() if options.media_root else raw.folder
         media: dict[str, list[MediaFile]] = {}
         corrupted: dict[str, list[MediaFile]] = {}
         for kind in decoding.ENDINGS:
-            prompt, files = attach_media(kind, row, prompt, options.placeholders.get(kind), folder)
+            context, files = attach_media(kind, row, context, options.placeholders.get(kind), folder)
             if files:
                 media[kind] = files
             corruptions = corrupted_media(kind, row, len(files), folder) if options.use_corrupted else []
             if corruptions:
                 corrupted[kind] = corruptions
+        prompt, branches = _put_back(context, len(conversation.prompt), branches)
         has_text = any(text_of(message).strip() for message in prompt if message["role"] != "system")
         if not media and not has_text:
             raise BadRow("the prompt is empty. Fill it in, or name the right column with data.columns.prompt=NAME.")
@@ -105,7 +118,8 @@ class Reader:
         self.formats.add(format_name or conversation.format_name)
         self.used.update(row.used)
         columns = _without_media(row) if options.keep_columns else {}
-        return Example(prompt, conversation.answers, conversation.tools, media, corrupted, columns)
+        example = Example(prompt, branches, conversation.tools, media, corrupted, columns)
+        return example if options.first_release else with_clean_tools(example, raw.from_table)
 
     def _check_reward_columns(self, row: Columns) -> None:
         for name, must_be_number in self.options.reward_columns.items():
@@ -122,13 +136,37 @@ def _without_media(row: Columns) -> dict[str, Any]:
     return {key: value for key, value in row.fields.items() if normalise(key) not in holds_media}
 
 
-def _check_text(prompt: list[Message], answers: list[Message]) -> None:
-    if any(parts_of(answers, kind) for kind in decoding.ENDINGS):
+def _unscored(branch: Branch) -> list[Message]:
+    return [message for index, message in enumerate(branch.messages) if index not in branch.scored]
+
+
+def _put_back(context: list[Message], prompt_length: int, branches: list[Branch]) -> tuple[list[Message], list[Branch]]:
+    """Return the prompt and the branches, given the prompt's messages followed by the branches' unscored ones."""
+    unscored = iter(context[prompt_length:])
+    rebuilt = []
+    for branch in branches:
+        numbered = enumerate(branch.messages)
+        messages = [message if index in branch.scored else next(unscored) for index, message in numbered]
+        rebuilt.append(Branch(messages, branch.scored))
+    return context[:prompt_length], rebuilt
+
+
+def _check_messages(prompt: list[Message], branches: list[Branch], placeholders: dict[str, str]) -> None:
+    scored = [branch.messages[index] for branch in branches for index in branch.scored]
+    unscored = [message for branch in branches for message in _unscored(branch)]
+    if any(parts_of(scored, kind) for kind in decoding.ENDINGS):
         raise BadRow("an answer contains media, but only text can be learned. Move them to the prompt.")
-    text = "".join(map(text_of, prompt + answers))
+    if len(branches) > 1 and any(has_media_slot(message, placeholders) for message in unscored):
+        raise BadRow("a picture or clip comes after the two chats part. In a pair, put them in the turns before that.")
+    text = "".join(_all_text(message) for message in prompt + scored + unscored)
     if len(text) > limits.TEXT_CHARACTERS:
         raise BadRow(f"{len(text):,} characters of text, over the limit of {limits.TEXT_CHARACTERS:,}. Split the row.")
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise BadRow(f"the text holds half of a character, {text[error.start]!a}. Remove it.") from None
+
+
+def _all_text(message: Message) -> str:
+    calls = json.dumps(message["tool_calls"], ensure_ascii=False, default=str) if "tool_calls" in message else ""
+    return text_of(message) + reasoning_of(message) + calls

@@ -1,52 +1,51 @@
-"""Examples to token ids and media tensors, through the model's own processor and chat template."""
+"""Examples to rows and forks, through the model's own processor and chat template."""
 
-import json
-import re
-import threading
+import dataclasses
 from collections import Counter
 from typing import Any
 
-import jinja2
-import torch
-from torch import Tensor
-
-from forktune.data.answer import Answer
-from forktune.data.errors import BadRow, InputError, SkipRow, first_line
-from forktune.data.example import Example, Message, Row, text_message, text_of
+from forktune.data.errors import BadRow, InputError, SkipRow
+from forktune.data.example import Branch, Example
 from forktune.data.fork import Fork
 from forktune.data.media import decoding
 from forktune.data.media.decoding import Decoded
+from forktune.data.rendering.answers import AnswerWriter, RawWriter, TemplateWriter
+from forktune.data.rendering.first_release import FirstReleaseWriter
+from forktune.data.rendering.options import RenderOptions
+from forktune.data.rendering.prompts import PromptEncoder
+from forktune.data.rendering.template import ChatTemplate
+from forktune.data.rendering.tokens import Tokens
+from forktune.data.rendering.turns import Turn, first_scored, to_forks, within_length
+from forktune.data.row import Row
 from forktune.data.storage import digest
-
-_PER_TOKEN_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "labels")
-_PROBE = "Forktune probe"
-_ANCHOR = "\0"  # a character that merges with nothing
 
 
 class Renderer:
-    """The prompt is encoded as at inference. Each answer is encoded apart from it, so no token spans the two."""
+    """Each scored turn gets the context that it would have at inference, and the tokens that its template writes."""
 
-    def __init__(self, processor: Any, max_length: int) -> None:
+    def __init__(self, processor: Any, max_length: int, options: RenderOptions | None = None) -> None:
         self.processor = processor
-        self.tokenizer = tokenizer = getattr(processor, "tokenizer", processor)
+        self.tokenizer = getattr(processor, "tokenizer", processor)
         self.max_length = max_length
-        self.template = processor.chat_template or tokenizer.chat_template
-        self.extractor = getattr(processor, "feature_extractor", None)
-        self.sampling_rate: int = getattr(self.extractor, "sampling_rate", 16_000)
-        self.placeholders = {
-            kind: str(token)
-            for kind, part in (("image", "image_processor"), ("audio", "feature_extractor"))
-            if hasattr(processor, part) and (token := getattr(processor, f"{kind}_token", None))
-        }
+        self.options = options or RenderOptions()
         self.notes: Counter[str] = Counter()  # things that were handled, but that the user should hear of
-        # A tokenizer's options are state that it sets on each call, and media are loaded on another thread.
-        self._lock = threading.RLock()
-        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
-        self._anchor_ids = self._tokenize(_ANCHOR)
-        self._adds_space = self._tokenize(_ANCHOR + "a") != self._anchor_ids + self._tokenize("a")
-        self._answer_lead, self.end_of_turn = self._probe_template()
-        self._control_ids = {self.end_of_turn, *tokenizer.convert_tokens_to_ids(list(self.placeholders.values()))}
+        self.template_source = processor.chat_template or self.tokenizer.chat_template
+
+        self._tokens = Tokens(self.tokenizer)
+        self._template = ChatTemplate(processor, self.template_source, self.options) if self.template_source else None
+        self._prompts = PromptEncoder(processor, self._tokens, self._template, self.options.first_release)
+        self.placeholders = self._prompts.placeholders
+        self.sampling_rate = self._prompts.sampling_rate
+        self._media_ids = set(self.tokenizer.convert_tokens_to_ids(list(self.placeholders.values())))
+        self._answers = self._answer_writer()
+        self.end_of_turn = self._answers.end_of_turn
+
+    def _answer_writer(self) -> AnswerWriter:
+        if self._template is None:
+            return RawWriter(self._tokens, self.placeholders.values())
+        if self.options.first_release:
+            return FirstReleaseWriter(self._template, self._tokens)
+        return TemplateWriter(self._template, self._tokens, self.options.stop_ids, self.placeholders.values())
 
     @property
     def fingerprint(self) -> str:
@@ -56,205 +55,126 @@ class Renderer:
         else:
             vocabulary = self.tokenizer.get_vocab()
         settings = self.processor.to_dict() if self.processor is not self.tokenizer else None
-        return digest(vocabulary, self.tokenizer.special_tokens_map, settings, self.template, self.max_length)
+        template = self._template and self._template.fingerprint_parts  # with the date, if the template prints it
+        options = {**vars(self.options), "date": None}
+        return digest(vocabulary, self.tokenizer.special_tokens_map, settings, template, options, self.max_length)
 
     def row(self, place: str, example: Example, reserve: int = 1, index: int = 0) -> Row:
-        """Encode an example. The prompt is never cut, and must leave `reserve` tokens; answers lose their ends."""
-        decoded = self.decode(example)
-        prompt, _ = self._prompt(example, decoded)
+        """Check and tokenise an example. One without answers must leave `reserve` tokens for them."""
+        media = self.decode(example)
         if example.corrupted:
-            self._prompt(example, decoded | decoding.decode(example.corrupted, self.sampling_rate))
-        whole = [self._answer(example, answer) for answer in example.answers]
-        needed = len(prompt) + max(map(len, whole), default=reserve)
-        room = self.max_length - len(prompt)
-        if len(whole) == 2 and whole[0] == whole[1]:
-            raise SkipRow("the answers are equal")
-        if room < reserve:
-            detail = f"the prompt has {len(prompt)} tokens, and the row needs a max_length of {needed}"
-            raise SkipRow("the prompt leaves no room for an answer", detail, needed)
-        # A cut answer loses its end-of-turn with the rest, so the model never learns to stop where we cut.
-        answers = [answer[:room] for answer in whole]
-        if len(answers) == 2 and answers[0] == answers[1]:
-            raise SkipRow("the answers are equal after cutting", f"the row needs a max_length of {needed}", needed)
-        if answers != whole:
-            self.notes["have an answer that was cut at max_length"] += 1
-        if [self.end_of_turn] in whole:
-            self.notes["have an empty answer"] += 1
-        if self._has_special(example.prompt + example.answers):
+            self.first_prompt(example, media | decoding.decode(example.corrupted, self.sampling_rate))
+        if example.branches:
+            example, forks = self._checked_forks(example, media)
+        else:
+            prompt = self.first_prompt(example, media).prompt
+            if len(prompt) + reserve > self.max_length:
+                raise _no_room(len(prompt), needed=len(prompt) + reserve)
+            forks = [Fork(prompt, [])]
+
+        if self._prompts.has_special(example.messages, example.tools):
             self.notes["contain a special token, which is read as plain text"] += 1
-        if whole and any(message["role"] == "assistant" for message in example.prompt):
-            self.notes["have earlier assistant turns, which are context and not scored"] += 1
-        return Row(place, example, prompt, [Answer(ids) for ids in answers], index)
+        if self._answers.coverage(example).drops_earlier_reasoning:
+            self.notes["have earlier reasoning, which the template leaves out of later turns as at inference"] += 1
+        return Row(place, example, [dataclasses.replace(fork, media={}) for fork in forks], index)
+
+    def _checked_forks(self, example: Example, media: Decoded) -> tuple[Example, list[Fork]]:
+        """Return the example with only those turns scored that fit `max_length`, and its forks."""
+        whole = self._turns_by_side(example, media)
+        needed = max(turn.length for turns in whole for turn in turns)
+        if _are_equal(whole):
+            raise SkipRow("the answers are equal")
+        kept = self._within_length(whole)
+        if _are_equal(kept):
+            raise SkipRow("the answers are equal after cutting", f"the row needs a max_length of {needed}", needed)
+
+        if needed > self.max_length:
+            self.notes["have an answer that was cut at max_length"] += 1
+        branches = [
+            Branch(branch.messages, branch.scored[: len(turns)])
+            for branch, turns in zip(example.branches, kept, strict=True)
+        ]
+        return dataclasses.replace(example, branches=branches), self._to_forks(kept)
 
     def decode(self, example: Example) -> Decoded:
         return decoding.decode(example.media, self.sampling_rate)
 
-    def fork(self, row: Row, decoded: Decoded | None = None) -> Fork:
-        """Return the row as the model takes it, with its own media or with `decoded` in their place."""
+    def forks(self, row: Row, media: Decoded | None = None) -> list[Fork]:
+        """Return the row's forks with their media tensors: of its own media, or of `media` in their place."""
         if not row.example.media:
-            return Fork(row.prompt_ids, row.answers)
+            return row.forks
+        if not row.example.branches:
+            return [self.prompt_fork(row)]
         try:
-            prompt, tensors = self._prompt(row.example, decoded or self.decode(row.example))
+            sides = self._turns_by_side(row.example, media or self.decode(row.example))
         except (BadRow, SkipRow) as problem:
             raise InputError(f"{row.place}: {problem}") from None
-        return Fork(prompt, row.answers, tensors)
+        # Other media may take more or fewer tokens, but the same ones must be scored.
+        return self._to_forks([first_scored(turns, row.scored_tokens(side)) for side, turns in enumerate(sides)])
 
-    def whole_fork(self, example: Example) -> Fork:
-        """Encode an example that was not prepared for this model, such as one for a reward to score. Nothing is cut."""
-        prompt, tensors = self._prompt(example, self.decode(example))
-        return Fork(prompt, [Answer(self._answer(example, answer)) for answer in example.answers], tensors)
+    def prompt_fork(self, row: Row) -> Fork:
+        """Return what the model is given to answer, with its media and without answers."""
+        if not row.example.media:
+            return Fork(row.prompt_ids, [])
+        try:
+            return self.first_prompt(row.example)
+        except (BadRow, SkipRow) as problem:
+            raise InputError(f"{row.place}: {problem}") from None
+
+    def first_prompt(self, example: Example, media: Decoded | None = None) -> Fork:
+        """Return the context of the example's first scored turn, as a fork without answers."""
+        dialect = self._answers.coverage(example).dialect
+        context = example.with_responses([]).prompt
+        ids, tensors = self._prompts.encode(context, example.tools, dialect, media or self.decode(example))
+        return Fork(ids, [], tensors)
+
+    def render(self, example: Example, is_sampled: bool) -> tuple[list[Fork], bool]:
+        """Return the forks of an example that was not prepared for this model, and whether anything was cut.
+
+        This is how a reward model gets its input. `is_sampled` says that a model wrote the answers.
+        """
+        whole = self._turns_by_side(example, self.decode(example), is_sampled)
+        was_cut = any(turn.length > self.max_length for turns in whole for turn in turns)
+        return self._to_forks(self._within_length(whole)), was_cut
 
     def text(self, ids: list[int], special: bool = False) -> str:
-        with self._lock:
-            return self.tokenizer.decode(ids, skip_special_tokens=not special)
+        return self._tokens.decode(ids, special)
 
     def response_text(self, ids: list[int]) -> str:
         """Decode a sampled answer, without the space that the template puts before every answer."""
-        return self.text(ids).removeprefix(self._answer_lead)
+        return self.text(ids).removeprefix(self._answers.answer_lead)
 
-    def _tokenize(self, text: str) -> list[int]:
-        with self._lock:
-            return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    def _turns_by_side(self, example: Example, media: Decoded, is_sampled: bool = False) -> list[list[Turn]]:
+        dialect = self._answers.coverage(example).dialect
+        sides: list[list[Turn]] = [[] for _ in example.branches]
+        first_prompt = None  # all the sides have it, and its media are costly to process
+        for turn in example.scored_turns():
+            if len(turn.context) == len(example.prompt):
+                first_prompt = first_prompt or self._prompts.encode(turn.context, example.tools, dialect, media)
+                prompt = first_prompt
+            else:
+                prompt = self._prompts.encode(turn.context, example.tools, dialect, media)
+            ids = self._answers.ids(turn, example.tools, dialect, is_sampled)
+            sides[turn.side].append(Turn(turn.side, prompt.ids, ids, prompt.media))
+        return sides
 
-    def _has_special(self, messages: list[Message]) -> bool:
-        return any(self._special.search(text_of(message)) for message in messages)
+    def _within_length(self, sides: list[list[Turn]]) -> list[list[Turn]]:
+        kept = [within_length(turns, self.max_length) for turns in sides]
+        if not all(kept):
+            prompt_length = max(len(turns[0].context) for turns in sides)
+            raise _no_room(prompt_length, needed=max(turn.length for turns in sides for turn in turns))
+        return kept
 
-    def _chat(self, messages: list[Message], decoded: Decoded) -> list[Message]:
-        """Return messages as templates expect them: parts for a multimodal processor, strings for a tokenizer."""
-        if self.processor is self.tokenizer:
-            return [{**message, "content": text_of(message)} for message in messages]
-        queues = {kind: iter(values) for kind, values in decoded.items()}
+    def _to_forks(self, sides: list[list[Turn]]) -> list[Fork]:
+        turns = [turn for turns in sides for turn in turns]
+        return to_forks(turns, self._media_ids, self.options.bidirectional_prompt)
 
-        def filled(part: dict[str, Any]) -> dict[str, Any]:
-            return {**part, part["type"]: next(queues[part["type"]])} if part["type"] in queues else part
 
-        return [{**message, "content": [filled(part) for part in message["content"]]} for message in messages]
+def _are_equal(sides: list[list[Turn]]) -> bool:
+    tokens = [[(turn.context, turn.ids) for turn in turns] for turns in sides]
+    return len(tokens) == 2 and tokens[0] == tokens[1]
 
-    def _render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
-        return self.processor.apply_chat_template(
-            self._chat(messages, {}),
-            chat_template=self.template,
-            tools=tools,
-            tokenize=False,
-            add_generation_prompt=prompt,
-        )
 
-    def _probe_template(self) -> tuple[str, int]:
-        """Find the white space that the template puts before an answer, and the token that it ends one with."""
-        lead, terminator = "", self.tokenizer.eos_token_id
-        if self.template:
-            question = [text_message("user", "?")]
-            try:
-                prompt = self._render(question, prompt=True)
-                before, found, after = self._render([*question, text_message("assistant", _PROBE)]).partition(_PROBE)
-            except (jinja2.TemplateError, TypeError) as error:
-                raise InputError(f"The chat template fails: {first_line(error)}. Fix model.chat_template.") from None
-            if not found:
-                raise InputError("The chat template leaves out the assistant's text. Fix model.chat_template.")
-            if before.startswith(prompt) and before[len(prompt) :].isspace():
-                lead = before[len(prompt) :]
-            with self._lock:
-                closing = self.tokenizer.encode(after.strip(), add_special_tokens=False)
-            if closing and closing[0] in self.tokenizer.added_tokens_decoder:
-                terminator = closing[0]
-        if terminator is None:
-            raise InputError("The tokenizer has no end-of-text token. Give a model.chat_template that ends each turn.")
-        return lead, terminator
-
-    def _prompt(self, example: Example, decoded: Decoded) -> tuple[list[int], dict[str, Tensor]]:
-        for clip in decoded.get("audio", []):
-            self._check_clip(len(clip))
-        try:
-            with self._lock:
-                inputs = self._templated(example, decoded) if self.template else self._raw(example, decoded)
-        except (jinja2.TemplateError, ValueError, TypeError) as error:
-            raise BadRow(f"the model's processor refuses this prompt: {first_line(error)}") from None
-        ids = inputs["input_ids"]
-        ids = ids[0].tolist() if isinstance(ids, Tensor) else ids
-        if ids[:2] == [self.tokenizer.bos_token_id] * 2:
-            ids = ids[1:]
-        if not ids:
-            raise BadRow("the prompt has no tokens. Fill it in.")
-        tensors = {key: value for key, value in inputs.items() if key not in _PER_TOKEN_OUTPUTS}
-        for kind in decoded:
-            if self.tokenizer.convert_tokens_to_ids(self.placeholders[kind]) not in ids:
-                raise BadRow(f"the chat template leaves out the {kind}. Give a model.chat_template that shows it.")
-        return ids, {key: torch.as_tensor(value) for key, value in tensors.items()}
-
-    def _check_clip(self, samples: int) -> None:
-        seconds, window = samples / self.sampling_rate, getattr(self.extractor, "n_samples", samples)
-        if samples > window:  # the extractor would cut it without a word
-            detail = f"the clip lasts {seconds:.1f} s, and the encoder hears {window / self.sampling_rate:g} s"
-            raise SkipRow("a clip is longer than the encoder's window", detail)
-        if samples <= 2 * getattr(self.extractor, "hop_length", 0):  # fewer than three frames pool to nothing
-            raise SkipRow("a clip is too short to give a token", f"the clip lasts {seconds:.3f} s")
-
-    def _templated(self, example: Example, decoded: Decoded) -> Any:
-        if example.tools and "tools" not in str(self.template):
-            raise BadRow("the row has tools, but the chat template would leave them out. Set model.chat_template.")
-        if any("tool_calls" in message for message in example.prompt + example.answers) and (
-            "tool_calls" not in str(self.template)
-        ):
-            raise BadRow("the row has tool calls, but the chat template would leave them out. Set model.chat_template.")
-        # PaliGemma's processor refuses a prompt without a picture; its tokenizer does not.
-        text_only = self.processor is self.tokenizer or (not decoded and self._needs_image)
-        return (self.tokenizer if text_only else self.processor).apply_chat_template(
-            self._chat(example.prompt, decoded),
-            chat_template=self.template,
-            tools=example.tools,
-            add_generation_prompt=True,
-            tokenize=True,
-            return_dict=True,
-            return_tensors=None if text_only else "pt",
-            sanitize_control_tokens=self._has_special(example.prompt),
-        )
-
-    @property
-    def _needs_image(self) -> bool:
-        return type(self.processor).__name__ == "PaliGemmaProcessor"
-
-    def _raw(self, example: Example, decoded: Decoded) -> Any:
-        if len(example.prompt) > 1 or example.tools:
-            raise InputError(
-                "The data has chats, a system prompt or tools, but the model has no chat template. "
-                "Give it one with model.chat_template."
-            )
-        text = "".join(self.placeholders.get(part["type"]) or part["text"] for part in example.prompt[0]["content"])
-        has_special = self._has_special(example.prompt)
-        if has_special and (decoded or self._needs_image):
-            raise BadRow("the prompt's text contains one of the model's special tokens. Remove it.")
-        if decoded:
-            audio = {"audio": decoded["audio"], "sampling_rate": self.sampling_rate} if "audio" in decoded else {}
-            images = {"images": [decoded["image"]]} if "image" in decoded else {}
-            return self.processor(text=[text], **images, **audio, return_tensors="pt")
-        if self._needs_image:  # what its processor writes after the pictures
-            text = f"{self.tokenizer.bos_token}{text}\n"
-        return self.tokenizer(text, split_special_tokens=has_special, verbose=False)
-
-    def _answer(self, example: Example, answer: Message) -> list[int]:
-        if answer.keys() & {"tool_calls", "reasoning_content", "thinking"}:
-            return self._structured_answer(example, answer)
-        text = text_of(answer)
-        text = self._answer_lead + text if text else ""
-        # After an anchor, since SentencePiece would start the answer with a space that it does not have.
-        ids = self._tokenize(_ANCHOR + text)[len(self._anchor_ids) :] if self._adds_space else self._tokenize(text)
-        if control := self._control_ids.intersection(ids):
-            raise BadRow(f"an answer contains the control token {self.text(list(control), special=True)}. Remove it.")
-        return [*ids, self.end_of_turn]
-
-    def _structured_answer(self, example: Example, answer: Message) -> list[int]:
-        """Only the template knows how to write tool calls and reasoning, so take them from its rendering."""
-        if not self.template or self._special.search(json.dumps(answer, ensure_ascii=False, default=str)):
-            raise BadRow("an answer with tool calls or reasoning needs a chat template, and no special tokens in it.")
-        try:
-            prompt = self._render(example.prompt, example.tools, prompt=True)
-            whole = self._render([*example.prompt, answer], example.tools)
-        except (jinja2.TemplateError, TypeError) as error:
-            raise BadRow(f"the chat template refuses this answer: {first_line(error)}") from None
-        if not whole.startswith(prompt):
-            raise BadRow("the chat template does not write this answer after the prompt. Give the answer as text.")
-        with self._lock:
-            ids = self.tokenizer.encode(whole[len(prompt) :].rstrip(), add_special_tokens=False)
-        if self.end_of_turn in ids:
-            return ids[: ids.index(self.end_of_turn) + 1]
-        return ids if ids and ids[-1] in self.tokenizer.all_special_ids else [*ids, self.end_of_turn]
+def _no_room(prompt_length: int, needed: int) -> SkipRow:
+    detail = f"the prompt has {prompt_length} tokens, and the row needs a max_length of {needed}"
+    return SkipRow("the prompt leaves no room for an answer", detail, needed)

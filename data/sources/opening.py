@@ -20,6 +20,7 @@ class RawRow(NamedTuple):
     place: str
     fields: Any  # a dict in a well-formed row, or a BadRow where the reader could not parse one
     folder: Path  # what its media paths are relative to
+    from_table: bool = False  # Arrow held it
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,8 @@ def class_folders(root: str) -> dict[str, Path]:
     return found
 
 
-def _numbered(rows: Any, name: str, folder: Path) -> Iterator[RawRow]:
-    return (RawRow(f"{name}, row {number}", row, folder) for number, row in enumerate(rows, 1))
+def _numbered(rows: Any, name: str, folder: Path, from_table: bool = False) -> Iterator[RawRow]:
+    return (RawRow(f"{name}, row {number}", row, folder, from_table) for number, row in enumerate(rows, 1))
 
 
 def _file_rows(file: Path, known_columns: Collection[str]) -> Iterator[RawRow]:
@@ -93,7 +94,7 @@ def _file_rows(file: Path, known_columns: Collection[str]) -> Iterator[RawRow]:
 def _from_dataset(dataset: Any, name: str, folder: Path) -> Source:
     dataset = _tables().undecoded(dataset, name)
     content = digest(dataset._fingerprint, name, str(folder.resolve()))
-    return Source(name, content, lambda _: _numbered(dataset, name, folder))
+    return Source(name, content, lambda _: _numbered(dataset, name, folder, from_table=True))
 
 
 def _tables() -> Any:

@@ -56,8 +56,8 @@ def _rewards(run: FinishedRun, rows: Rows, answers: list[str]) -> list[float]:
     models = run.load("tuned", rows)
     rewards = []
     for row, answer in zip(rows, answers, strict=True):
-        fork = run.renderer.whole_fork(row.example.with_answers([answer]))
-        (scores,) = score_forks(models.batcher, models.policy, [fork])
+        forks, _ = run.renderer.render(row.example.with_responses([answer]), is_sampled=True)
+        (scores,) = score_forks(models.batcher, models.policy, forks)
         rewards.append(float(scores.rewards))
         models.end_batch()
     return rewards

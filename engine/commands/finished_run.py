@@ -24,7 +24,8 @@ class FinishedRun:
         self.cluster = Cluster(config.train.shard)
         # The saved processor has the run's template and settings, so both models get the same ids.
         as_saved = config.updated("model", name=str(folder.final), revision=None, chat_template=None, processor={})
-        self.tuned_location, self.renderer = open_model(as_saved.model, config.data.max_length)
+        options = folder.render_options(config)
+        self.tuned_location, self.renderer = open_model(as_saved.model, options, config.data.max_length)
 
     def load(self, stage: Stage, rows: Rows, user_code: UserCode | None = None) -> ModelSet:
         """Load one of the two models, to work on `rows`.

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from rich.text import Text
 
-from forktune.data.example import Row
+from forktune.data.answer import Answer
 from forktune.data.rendering.renderer import Renderer
+from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
 from forktune.engine.console import print_table, printable, terminal
@@ -20,6 +21,7 @@ from forktune.models.io.loading import skeleton
 
 _PERCENTILES = (50, 90, 99, 100)
 _SHOWN_SKIPS = 5
+_LONGEST_SHOWN_RUN = 3
 
 
 def inspect_run(config: Config, devices: int | None) -> None:
@@ -32,7 +34,7 @@ def inspect_run(config: Config, devices: int | None) -> None:
         both = inputs.held_out_but_trained
         warning = " WARNING: the held-out figures will flatter the model." if both else ""
         _say(f"{both} of the {len(inputs.held_out)} held-out rows have a prompt that is also trained on.{warning}")
-    _show_example(config, inputs.train.representative(), inputs.renderer)
+    _show_example(config, _row_to_show(inputs.train), inputs.renderer)
     _show_memory(config, inputs, int(lengths.max()), devices)
 
 
@@ -56,44 +58,71 @@ def _show_source(rows: Rows) -> None:
 
 
 def _show_lengths(config: Config, rows: Rows) -> np.ndarray:
-    """Return the tokens of each row's fork."""
-    prompt, first, second = (rows.index[name] for name in ("prompt_tokens", "chosen_tokens", "rejected_tokens"))
-    if config.spec.samples_responses:
-        parts, first = {"prompt": prompt}, np.full(len(rows), config.rollout.max_new_tokens)
-    elif config.spec.rows == "completion":
-        parts = {"prompt": prompt, "completion": first}
-    else:
-        parts = {"prompt": prompt, "chosen": first, "rejected": second}
-    parts["prompt + longest answer"] = whole = prompt + np.maximum(first, second)
+    """Return the tokens of each row's forks."""
+    index = rows.index
+    sampled = config.rollout.max_new_tokens if config.spec.samples_responses else 0
+    longest = index["longest_tokens"] + sampled
+    parts = {"prompt": index["prompt_tokens"]}
+    if config.spec.rows == "completion":
+        parts["completion"] = index["chosen_tokens"]
+    elif config.spec.rows == "pair":
+        parts |= {"chosen": index["chosen_tokens"], "rejected": index["rejected_tokens"]}
+    parts["prompt + longest answer"] = longest
     table = [[name, *np.percentile(part, _PERCENTILES, method="higher")] for name, part in parts.items()]
     print_table(("tokens", "median", "90%", "99%", "longest"), table)
-    suggestion = min(64 * math.ceil(np.percentile(whole, 99, method="higher") / 64), int(whole.max()))
-    _say(f"Suggested data.max_length: {suggestion}, which holds {np.mean(whole <= suggestion):.1%} of the used rows.")
-    if "rejected" in parts:
-        longer, shorter = np.mean(first > second), np.mean(first < second)
+
+    rounded_up = 64 * math.ceil(np.percentile(longest, 99, method="higher") / 64)
+    suggestion = min(rounded_up, int(longest.max()))
+    _say(f"Suggested data.max_length: {suggestion}, which holds {np.mean(longest <= suggestion):.1%} of the used rows.")
+    if config.spec.rows == "pair":
+        longer = np.mean(parts["chosen"] > parts["rejected"])
+        shorter = np.mean(parts["chosen"] < parts["rejected"])
         _say(f"The chosen answer is the longer in {longer:.0%} of pairs, the shorter in {shorter:.0%}.")
-    return prompt + first + second
+    return index["fork_tokens"] + sampled
+
+
+def _row_to_show(rows: Rows) -> Row:
+    """Return the first row with several scored turns, where there is one."""
+    has_several = rows.index["scored_turns"] > 1
+    return rows[int(has_several.argmax())] if has_several.any() else rows.representative()
 
 
 def _show_example(config: Config, row: Row, renderer: Renderer) -> None:
-    def written(ids: list[int]) -> str:
-        """Decode, with a long run of one token, as media placeholders make, shortened to a count."""
-        pieces, plain = [], []
-        for token, run in itertools.groupby(ids):
-            count = len(list(run))
-            plain += [token] * (1 if count > 3 else count)
-            if count > 3:
-                pieces.append(f"{renderer.text(plain, special=True)}×{count}")
-                plain = []
-        return printable("".join(pieces) + renderer.text(plain, special=True))
-
-    _say("", f"{row.place}, with its scored tokens in ⟦ ⟧:", written(row.prompt_ids))
+    _say("", f"{row.place}, with its scored tokens in ⟦ ⟧:")
     names = ("completion",) if config.spec.rows == "completion" else ("chosen", "rejected")
-    for name, ids in zip(names, [answer.ids for answer in row.answers], strict=False):
-        scored = Text(f"⟦{written(ids)}⟧", style="reverse")
-        terminal().print(Text.assemble(f"{name}, {len(ids)} tokens: ", scored), soft_wrap=True)
+    for fork in row.forks:
+        _say(_written(fork.prompt, renderer))
+        for answer, shared in zip(fork.answers, fork.shared_starts, strict=True):
+            label = f"{names[answer.side]}, {len(answer.scored_positions)} tokens: "
+            if shared.length:
+                label += f"(after {shared.length} tokens as above) "
+            terminal().print(Text.assemble(label, *_spans(answer, shared.length, renderer)), soft_wrap=True)
     if config.spec.samples_responses:
         _say(f"⟦up to {config.rollout.max_new_tokens} sampled tokens⟧")
+
+
+def _spans(answer: Answer, start: int, renderer: Renderer) -> list[Text]:
+    """Return the answer's tokens from `start` on, as runs of context and of scored tokens."""
+    flags = answer.scored or [True] * len(answer)
+    spans = []
+    for is_scored, positions in itertools.groupby(range(start, len(answer)), key=lambda position: flags[position]):
+        text = _written([answer.ids[position] for position in positions], renderer)
+        spans.append(Text(f"⟦{text}⟧", style="reverse") if is_scored else Text(text))
+    return spans
+
+
+def _written(ids: list[int], renderer: Renderer) -> str:
+    """Decode, with a long run of one token, as media placeholders make, shortened to a count."""
+    pieces = []
+    pending: list[int] = []
+    for token, run in itertools.groupby(ids):
+        count = len(list(run))
+        if count > _LONGEST_SHOWN_RUN:
+            pieces.append(f"{renderer.text([*pending, token], special=True)}×{count}")
+            pending = []
+        else:
+            pending += [token] * count
+    return printable("".join(pieces) + renderer.text(pending, special=True))
 
 
 def _show_memory(config: Config, inputs: Inputs, longest_fork: int, devices: int | None) -> None:

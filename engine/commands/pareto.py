@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from forktune.data.example import Row
+from forktune.data.row import Row
 from forktune.engine.commands.finished_run import FinishedRun
 from forktune.engine.config import Config
 from forktune.engine.methods.items import Item, sum_by_side
@@ -73,7 +73,7 @@ def _objective_scores(config: Config, models: ModelSet, sampled: list[ResponseGr
 def _shift_toward_chosen(models: ModelSet, rows: list[Row]) -> Tensor:
     """Return the chosen answer's log-ratio to the reference, minus the rejected one's, [rows]."""
     assert models.reference is not None
-    items = [Item.of(row, models.renderer) for row in rows]
+    items = [Item(row, models.renderer.forks(row)) for row in rows]
     forks = [fork for item in items for fork in item.forks]
     per_fork = score_forks(models.batcher, models.policy, forks)
     tuned = [logp for scores in per_fork for logp in scores.logps.sum(-1).tolist()]

@@ -46,7 +46,7 @@ class MethodSpec:
         return "margin_chosen" in self.loss_inputs
 
 
-_OFFLINE_KEYS = ("data.prefer_by", "train.eval_samples")
+_OFFLINE_KEYS = ("data.prefer_by", "data.train_on", "train.eval_samples")
 _PREFERENCE_KEYS = (*_OFFLINE_KEYS, "loss", "model.reference")
 _CORRUPTION_KEYS = ("corruption", "data.columns.corrupted_images", "data.columns.corrupted_audios")
 _ONLINE_KEYS = ("rewards", "rollout", "kl", "ppo", "model.reference")

@@ -12,6 +12,12 @@ from forktune.engine.config.plugins import FunctionName
 from forktune.engine.config.schema import RESERVED_LABELS, ClipReward, Config, Templates
 from forktune.loss_keywords import KEYWORDS, KEYWORDS_OF
 
+# Arguments of `apply_chat_template` itself, which would change more than a variable of the template.
+_OUR_TEMPLATE_ARGUMENTS = (
+    "messages", "conversation", "tools", "chat_template", "add_generation_prompt", "continue_final_message",
+    "tokenize", "padding", "truncation", "max_length", "return_dict", "return_tensors", "sanitize_control_tokens",
+)  # fmt: skip
+
 
 class KeyMistake(Exception):
     """A wrong key or value. The loader adds the file and line."""
@@ -90,6 +96,9 @@ def _check_no_key_is_ignored(config: Config) -> None:
 
 def _check_model(config: Config) -> None:
     model = config.model
+    for key in model.chat_template_kwargs:
+        if key in _OUR_TEMPLATE_ARGUMENTS:
+            raise KeyMistake(f"model.chat_template_kwargs.{key}", "Forktune sets this itself. Remove it.")
     if model.quantize and model.lora is None:
         raise KeyMistake("model.quantize", "quantised weights cannot be trained. Add model.lora: {}.")
     if model.quantize and config.train.shard:

@@ -57,6 +57,9 @@ class Model(Section):
     """Trains what lies between the tower and the language model."""
     chat_template: Text | None = None
     """Jinja text, or a file of it, in place of the model's own template. It is saved with the model."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the chat template, such as `{enable_thinking: false}`. Training, sampling, `generate` and the
+    rewards all use them, and they are saved with the run."""
     processor: dict[str, Any] = {}
     """Settings for the processor, such as `{do_image_splitting: false}`."""
     revision: Text | None = None
@@ -111,6 +114,8 @@ class Data(Section):
     """Names the column that plays a role, as in `{prompt: instruction}`. `{images: null}` leaves a column out."""
     prefer_by: Text | None = None
     """The label or score column that ranks responses, where the data has several."""
+    train_on: Literal["last", "all"] = "last"
+    """Which assistant turns of a chat are scored: the `last`, or `all`."""
     media_root: Text | None = None
     """The folder that media paths are relative to. When null, it is the data file's folder."""
     max_length: Annotated[int, Field(ge=2)] | None = None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from forktune.data.batching import prefetch
-from forktune.data.example import Row
+from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
 from forktune.engine.training.metrics import Metrics

@@ -7,12 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from forktune.data.example import Row
 from forktune.data.fork import Fork
-from forktune.data.rendering.renderer import Renderer
-
-# The sides of a row. An SFT row has only the first. The third is mDPO's: the chosen answer with corrupted media.
-CHOSEN, REJECTED, CORRUPTED = range(3)
+from forktune.data.row import Row
 
 
 @dataclass(frozen=True)
@@ -21,13 +17,13 @@ class Item:
 
     row: Row
     forks: list[Fork]
-    sides: list[int]  # the side that each of the forks' answers belongs to, in order
     ref_logps: Tensor | None = None  # [answers], summed over tokens
     margins: Tensor | None = None  # [2, rewards]: MODPO's scores of the chosen and the rejected answer
 
-    @classmethod
-    def of(cls, row: Row, renderer: Renderer) -> "Item":
-        return cls(row, [renderer.fork(row)], sides=list(range(len(row.answers))))
+    @property
+    def sides(self) -> list[int]:
+        """The side that each of the forks' answers belongs to, in order."""
+        return [answer.side for fork in self.forks for answer in fork.answers]
 
 
 class Totals(NamedTuple):

@@ -1,13 +1,11 @@
 """Whether a model uses its media: the chosen answer's log-prob with its own, minus that with another row's."""
 
-import dataclasses
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from forktune.data.example import Row
 from forktune.data.randomness import random_stream
+from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.engine.training.micro_batches import score_forks
 from forktune.engine.training.model_set import ModelSet
@@ -18,16 +16,14 @@ _PARTNER_TRIES = 100
 def media_reliance(models: ModelSet, chosen_logps: list[tuple[Row, float]], held_out: Rows, seed: int) -> Tensor:
     """Return the gap for each of this rank's rows that has a partner among `held_out`."""
     with_own_media = []
-    swapped_forks = []
+    swapped = []
     for row, logp in chosen_logps:
         partner = _partner(row, held_out, seed)
         if partner is not None:
-            example = dataclasses.replace(row.example, media=partner.example.media)
-            swapped = dataclasses.replace(row, example=example, answers=row.answers[:1])
-            swapped_forks.append(models.renderer.fork(swapped))
+            swapped.append(models.renderer.forks(row.chosen_only().with_example(media=partner.example.media)))
             with_own_media.append(logp)
-    swapped_scores = score_forks(models.batcher, models.policy, swapped_forks)
-    with_other_media = [float(scores.logps.sum()) for scores in swapped_scores]
+    scores = iter(score_forks(models.batcher, models.policy, [fork for forks in swapped for fork in forks]))
+    with_other_media = [sum(float(next(scores).logps.sum()) for _ in forks) for forks in swapped]
     return (torch.tensor(with_own_media) - torch.tensor(with_other_media)).to(models.cluster.device)
 
 

@@ -5,7 +5,8 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from forktune.data.example import Row
+from forktune.data.answer import CHOSEN
+from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.engine.methods.base import Method, Result, Sample
 from forktune.engine.methods.items import Batch, Item, Totals, sum_by_side
@@ -38,17 +39,17 @@ class OfflineMethod(Method):
         local_indices = self.cluster.indices_for_rank([row.tokens for row in rows])
         totals = Totals(
             rows=len(rows),
-            chosen_tokens=sum(len(row.answers[0].scored_positions) for row in rows),
+            chosen_tokens=sum(row.scored_tokens(CHOSEN) for row in rows),
             forks=sum(self.fork_count(row) for row in rows),
         )
         return Batch([self.item(rows[index], epoch) for index in local_indices], totals)
 
     def item(self, row: Row, epoch: int) -> Item:
-        return Item.of(row, self.models.renderer)
+        return Item(row, self.models.renderer.forks(row))
 
     def fork_count(self, row: Row) -> int:
         """Say how many forks `item` gives, without decoding the media of another rank's row."""
-        return 1
+        return len(row.forks)
 
     def with_frozen_scores(self, items: list[Item]) -> list[Item]:
         """Add what the reference and the rewards say of each item."""

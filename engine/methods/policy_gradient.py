@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from forktune import losses
-from forktune.data.example import Row
 from forktune.data.fork import Fork
 from forktune.data.log import WarnOnce
 from forktune.data.randomness import derive_seed, random_stream
+from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
 from forktune.engine.methods.base import Method, Result

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from forktune.data.answer import CHOSEN, CORRUPTED, REJECTED
 from forktune.data.errors import InputError
-from forktune.data.example import Row
 from forktune.data.log import log
 from forktune.data.media import decoding
 from forktune.data.media.corruption import corrupt
 from forktune.data.randomness import random_stream
+from forktune.data.row import Row
 from forktune.engine.config import Config, plugins
 from forktune.engine.methods.base import Result
-from forktune.engine.methods.items import CHOSEN, CORRUPTED, REJECTED, Batch, BySide, Item, Totals, sum_by_side
+from forktune.engine.methods.items import Batch, BySide, Item, Totals, sum_by_side
 from forktune.engine.methods.offline import OfflineMethod, reward_metrics
 from forktune.engine.training.metrics import MetricAccumulator
 from forktune.engine.training.micro_batches import retry_on_oom
@@ -114,11 +115,15 @@ class Preference(OfflineMethod):
         random = random_stream(self.config.seed, "corruption", epoch, row.index)
         corrupted_media = corrupt(media, self.config.corruption.model_dump(), random)
         corrupted_media |= decoding.decode(row.example.corrupted, renderer.sampling_rate)  # the user's own come first
-        corrupted_fork = renderer.fork(row, corrupted_media).with_answers([row.answers[CHOSEN]])
-        return Item(row, [renderer.fork(row, media), corrupted_fork], sides=[CHOSEN, REJECTED, CORRUPTED])
+        corrupted_forks = [
+            fork.with_answers(dataclasses.replace(answer, side=CORRUPTED) for answer in fork.answers)
+            for fork in renderer.forks(row.chosen_only(), corrupted_media)
+        ]
+        return Item(row, renderer.forks(row, media) + corrupted_forks)
 
     def fork_count(self, row: Row) -> int:
-        return 2 if self._is_corrupted(row) else 1
+        with_chosen = [fork for fork in row.forks if any(answer.side == CHOSEN for answer in fork.answers)]
+        return len(row.forks) + (len(with_chosen) if self._is_corrupted(row) else 0)
 
     def _is_corrupted(self, row: Row) -> bool:
         return self.config.spec.corrupts_media and bool(row.example.media)

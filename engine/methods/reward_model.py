@@ -1,9 +1,13 @@
-"""A Bradley-Terry reward model: −log σ(chosen − rejected), from a scalar head on each answer's last token."""
+"""A Bradley-Terry reward model: −log σ(chosen − rejected), from a scalar head on each answer's last token.
 
+A side has one answer however many turns it has, since a chat is scored at its end.
+"""
+
+import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from forktune.data.example import Row, text_of
+from forktune.data.row import Row
 from forktune.engine.methods.base import Sample
 from forktune.engine.methods.items import Item, Totals, sum_by_side
 from forktune.engine.methods.offline import OfflineMethod, reward_metrics
@@ -20,10 +24,15 @@ class RewardModelling(OfflineMethod):
 
     def held_out_samples(self, rows: list[Row]) -> list[Sample]:
         """A reward model does not answer, so record its scores for the given answers."""
-        forks = [self.models.renderer.fork(row) for row in rows]
+        items = [self.item(row, epoch=0) for row in rows]
+        forks = [fork for item in items for fork in item.forks]
+        per_fork = score_forks(self.batcher, self.models.policy, forks)
+        per_answer = [reward for scores in per_fork for reward in scores.rewards.tolist()]
+        rewards = sum_by_side(items, torch.tensor(per_answer))
         samples = []
-        for row, scores in zip(rows, score_forks(self.batcher, self.models.policy, forks), strict=True):
-            for answer, reward in zip(row.example.answers, scores.rewards.tolist(), strict=True):
-                samples.append(row.sample_record("eval", text_of(answer), reward=reward))
+        for number, row in enumerate(rows):
+            chosen, rejected = row.example.branches
+            samples.append(row.sample_record("eval", chosen.text, reward=float(rewards.chosen[number])))
+            samples.append(row.sample_record("eval", rejected.text, reward=float(rewards.rejected[number])))
         self.models.end_batch()
         return samples

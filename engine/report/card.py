@@ -29,6 +29,8 @@ def model_card(folder: RunFolder, name: str, multimodal: bool) -> str:
         f"model = AutoModelFor{model}.from_pretrained(path)\n"
         f"{processor.lower()} = Auto{processor}.from_pretrained(path)\n"
     )
+    if config.model.chat_template_kwargs:
+        use += f"template_kwargs = {config.model.chat_template_kwargs!r}  # give these to apply_chat_template\n"
     if config.spec.head == "reward":
         use += _REWARD_USE
     before = summary.get("eval_before", {})

@@ -5,11 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from forktune.data.errors import BadRow, InputError, SkipRow
-from forktune.data.example import Row, text_of
+from forktune.data.example import Example
 from forktune.data.fork import Fork
 from forktune.data.log import WarnOnce
 from forktune.data.rendering.renderer import Renderer
+from forktune.data.row import Row
 from forktune.engine.training.frozen_model import FrozenModel, FrozenRequest
 from forktune.models.options import Runtime
 
@@ -20,12 +23,19 @@ class ResponseGroup(NamedTuple):
     row: Row
     texts: list[str]
     lengths: list[int]  # in the policy's tokens, end-of-turn included
+    is_sampled: bool = True  # or else they are the row's own answers
 
     @classmethod
     def given_in(cls, row: Row) -> "ResponseGroup":
         """Return the answers that the data has for the row."""
-        texts = [text_of(answer) for answer in row.example.answers]
-        return cls(row, texts, [len(answer) for answer in row.answers])
+        branches = row.example.branches
+        lengths = [row.scored_tokens(side) for side in range(len(branches))]
+        return cls(row, [branch.text for branch in branches], lengths, is_sampled=False)
+
+    @property
+    def example(self) -> Example:
+        """The row's example, with these responses as its answers."""
+        return self.row.example.with_responses(self.texts) if self.is_sampled else self.row.example
 
 
 @dataclass(frozen=True)
@@ -48,23 +58,33 @@ class Reward(ABC):
         """Return one number for each response, in order. Every rank is called, even one that has no groups."""
 
 
-def render_for(name: str, renderer: Renderer, groups: Sequence[ResponseGroup], warn_once: WarnOnce) -> list[Fork]:
-    """Turn prompts and responses into forks with the processor of the reward model `name`."""
-    forks = []
-    for row, texts, _ in groups:
-        example = row.example.with_answers(texts).with_media_of(renderer.placeholders)
-        if example.media != row.example.media:
-            warn_once(f"media {name}", f"The reward {name} cannot take this data's media, and scores its text alone.")
-        try:
-            fork = renderer.whole_fork(example)
-        except (BadRow, SkipRow) as problem:
-            raise InputError(f"{row.place}: the reward {name} cannot score this row: {problem}") from None
-        room = renderer.max_length - len(fork.prompt)
-        if room < 1:
-            raise InputError(f"{row.place}: the prompt is too long for the reward {name}. Lower data.max_length.")
-        if any(len(answer) > room for answer in fork.answers):
-            warn_once(
-                f"cut {name}", f"The reward {name} sees only the first {renderer.max_length} tokens of long rows."
-            )
-        forks.append(fork.with_answers(answer.truncated(room) for answer in fork.answers))
+def render_for(
+    name: str, renderer: Renderer, group: ResponseGroup, example: Example, warn_once: WarnOnce
+) -> list[Fork]:
+    """Turn a group's `example` into forks with the processor of the reward model `name`."""
+    readable = example.with_media_of(renderer.placeholders)
+    if readable.media != example.media:
+        warn_once(f"media {name}", f"The reward {name} cannot take this data's media, and scores its text alone.")
+    try:
+        forks, was_cut = renderer.render(readable, group.is_sampled)
+    except (BadRow, SkipRow) as problem:
+        message = f"the reward {name} cannot score this row: {problem}"
+        if isinstance(problem, SkipRow) and problem.needed_length:
+            message = f"the prompt is too long for the reward {name}. Lower data.max_length."
+        raise InputError(f"{group.row.place}: {message}") from None
+    if was_cut:
+        warn_once(f"cut {name}", f"The reward {name} sees only the first {renderer.max_length} tokens of long rows.")
     return forks
+
+
+def sum_by_response(forks_by_group: list[list[Fork]], per_fork: list[Tensor]) -> list[float]:
+    """Add up the values of each response's answers. `per_fork` has an [answers] tensor for each fork, in order."""
+    values = iter(per_fork)
+    totals: list[float] = []
+    for forks in forks_by_group:
+        by_side: dict[int, float] = {}
+        for fork in forks:
+            for answer, value in zip(fork.answers, next(values).tolist(), strict=True):
+                by_side[answer.side] = by_side.get(answer.side, 0.0) + value
+        totals += [by_side[side] for side in sorted(by_side)]
+    return totals

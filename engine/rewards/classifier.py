@@ -1,5 +1,6 @@
 """A sequence classifier, or a `method: reward` run, on decoded text through its own tokenizer."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,10 +8,10 @@ import torch
 import transformers
 
 from forktune.data.errors import InputError, nearest
-from forktune.data.example import text_of
+from forktune.data.example import Branch, Example, text_of
 from forktune.data.storage import digest
 from forktune.engine.config import schema
-from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, render_for
+from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, render_for, sum_by_response
 from forktune.engine.training.frozen_model import FrozenRequest
 from forktune.models.io import locate
 from forktune.models.io.loading import load_whole
@@ -41,8 +42,13 @@ class RewardRun(Reward):
         self.fingerprint = digest(self.model.fingerprint, self.model.renderer.fingerprint)
 
     def __call__(self, groups: Sequence[ResponseGroup]) -> list[float]:
-        forks = render_for(self.name, self.model.renderer, groups, self.warn_once)
-        return [reward for scores in self.model.score(forks) for reward in scores.rewards.tolist()]
+        by_group = []
+        for group in groups:
+            at_chat_end = [branch.last_turn_only() for branch in group.example.branches]
+            example = dataclasses.replace(group.example, branches=at_chat_end)
+            by_group.append(render_for(self.name, self.model.renderer, group, example, self.warn_once))
+        per_fork = self.model.score([fork for forks in by_group for fork in forks])
+        return sum_by_response(by_group, [scores.rewards for scores in per_fork])
 
 
 class SequenceClassifier(Reward):
@@ -56,6 +62,7 @@ class SequenceClassifier(Reward):
             )
         self.settings = settings
         self.context = context
+        self.template_kwargs = context.renderer.options.template_kwargs
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(location.base, **location.options)
         self.tokenizer.truncation_side = "left"  # keep the response
         runtime = context.runtime
@@ -63,12 +70,17 @@ class SequenceClassifier(Reward):
         self.model = load_whole(kind, location, "a sequence classifier", dtype=runtime.dtype).to(runtime.device)
         self.target = _label_index(settings, self.model.config.id2label)
         self.limit = min(self.tokenizer.model_max_length, getattr(self.model.config, "max_position_embeddings", 2**20))
-        what_it_reads = (self.tokenizer.get_vocab(), self.tokenizer.chat_template, settings.with_prompt)
+        what_it_reads = (
+            self.tokenizer.get_vocab(),
+            self.tokenizer.chat_template,
+            self.template_kwargs,
+            settings.with_prompt,
+        )
         self.fingerprint = digest(location.fingerprint(), what_it_reads, self.target, runtime.dtype)
 
     @torch.no_grad()
     def __call__(self, groups: Sequence[ResponseGroup]) -> list[float]:
-        texts = [self._text(group, response) for group in groups for response in group.texts]
+        texts = [self._text(group.example, branch) for group in groups for branch in group.example.branches]
         # A decoder finds its last token by the pad id, so without an agreed one it can take only one text at a time.
         pad_id = self.tokenizer.pad_token_id
         can_pad = pad_id is not None and pad_id == self.model.config.pad_token_id
@@ -96,17 +108,16 @@ class SequenceClassifier(Reward):
     def _is_chat(self) -> bool:
         return bool(self.tokenizer.chat_template) and self.settings.with_prompt
 
-    def _text(self, group: ResponseGroup, response: str) -> str:
-        example = group.row.example
+    def _text(self, example: Example, branch: Branch) -> str:
         if self._is_chat:
-            chat = [{"role": message["role"], "content": text_of(message)} for message in example.prompt]
-            return self.tokenizer.apply_chat_template(
-                [*chat, {"role": "assistant", "content": response}], tokenize=False
-            )
+            messages = example.prompt + branch.messages
+            chat = [{"role": message["role"], "content": text_of(message)} for message in messages]
+            return self.tokenizer.apply_chat_template(chat, tokenize=False, **self.template_kwargs)
+        response = branch.text
         if not self.settings.with_prompt:
             return response or " "  # a tokenizer without special tokens would give no ids at all
         # Without a chat template, the policy's response continues its prompt directly.
-        return example.prompt_text + ("\n\n" if self.context.renderer.template else "") + response
+        return example.prompt_text + ("\n\n" if self.context.renderer.template_source else "") + response
 
 
 def _label_index(settings: schema.ClassifierReward, labels: dict[int, Any]) -> int:

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from forktune.data.errors import BadRow, InputError, nearest
-from forktune.data.example import Row
 from forktune.data.formats.columns import lookup, normalise
 from forktune.data.media import decoding
+from forktune.data.row import Row
 from forktune.data.sources.opening import class_folders
 from forktune.data.storage import digest, file_digest
 from forktune.engine.config import schema

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from forktune.data.errors import InputError
-from forktune.data.example import Row
 from forktune.data.formats.columns import as_number
+from forktune.data.row import Row
 from forktune.data.storage import digest
 from forktune.engine.config import Config, plugins, schema
 from forktune.engine.config.plugins import FunctionName
@@ -104,8 +104,8 @@ class Rewards:
 
 def _content_digest(row: Row) -> str:
     example = row.example
-    answers = [answer.to_json() for answer in row.answers]
-    return digest(example.prompt, example.answers, example.tools, example.media_digests, example.columns, answers)
+    answers = row.answers_content()
+    return digest(example.prompt, example.branches, example.tools, example.media_digests, example.columns, answers)
 
 
 def _name_of(settings: schema.Reward) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from forktune.data.errors import InputError
 from forktune.data.storage import digest
 from forktune.engine.config import schema
-from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, render_for
+from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, render_for, sum_by_response
 from forktune.engine.runs import provenance
 from forktune.engine.training.frozen_model import FrozenRequest
 from forktune.models.io import locate
@@ -34,8 +34,11 @@ class Implicit(Reward):
         )
 
     def __call__(self, groups: Sequence[ResponseGroup]) -> list[float]:
-        forks = render_for(self.settings.name, self.tuned.renderer, groups, self.warn_once)
-        log_ratios = []
-        for tuned, reference in zip(self.tuned.score(forks), self.reference.score(forks), strict=True):
-            log_ratios += (tuned.logps.sum(-1) - reference.logps.sum(-1)).tolist()
-        return [self.settings.beta * log_ratio for log_ratio in log_ratios]
+        renderer = self.tuned.renderer
+        by_group = [render_for(self.settings.name, renderer, group, group.example, self.warn_once) for group in groups]
+        forks = [fork for group_forks in by_group for fork in group_forks]
+        log_ratios = [
+            tuned.logps.sum(-1) - reference.logps.sum(-1)
+            for tuned, reference in zip(self.tuned.score(forks), self.reference.score(forks), strict=True)
+        ]
+        return [self.settings.beta * log_ratio for log_ratio in sum_by_response(by_group, log_ratios)]

@@ -34,7 +34,8 @@ class Match(Reward):
 
     def __call__(self, groups: Sequence[ResponseGroup]) -> list[bool]:
         scores = []
-        for row, texts, _ in groups:
+        for group in groups:
+            row, texts = group.row, group.texts
             value = lookup(row.example.columns, self.column)
             accepted = value if isinstance(value, list) else [value]
             scores += [any(gives(text, str(answer)) for answer in accepted) for text in texts]

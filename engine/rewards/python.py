@@ -41,7 +41,8 @@ class Function(Reward):
         if not groups:
             return []
         arguments: dict[str, list[Any]] = {name: [] for name in _ARGUMENTS}
-        for row, texts, _ in groups:
+        for group in groups:
+            row, texts = group.row, group.texts
             decoded = self.renderer.decode(row.example) if "rows" in self.wanted else {}
             columns = row.example.columns | {f"{kind}s": decoded.get(kind, []) for kind in ("image", "audio")}
             arguments["prompts"] += [row.example.prompt_text] * len(texts)

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from forktune.data.example import Row
 from forktune.data.randomness import derive_seed
 from forktune.data.rendering.renderer import Renderer
+from forktune.data.row import Row
 from forktune.engine.training.distributed import Cluster
 from forktune.models import families
 from forktune.models.loaded_model import LoadedModel
@@ -37,7 +37,9 @@ class Generator:
         indices = self._cluster.indices_for_rank(prompt_lengths)
         requests = [
             Request(
-                self._renderer.fork(rows[index]), count=1, seed=derive_seed(self._seed, "answer", rows[index].index)
+                self._renderer.prompt_fork(rows[index]),
+                count=1,
+                seed=derive_seed(self._seed, "answer", rows[index].index),
             )
             for index in indices
         ]

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from forktune import losses
-from forktune.data.example import Row
 from forktune.data.log import WarnOnce
+from forktune.data.row import Row
 from forktune.engine.rewards import Rewards
 from forktune.engine.rollouts.responses import Response, pad_responses
 from forktune.engine.training.metrics import Metrics

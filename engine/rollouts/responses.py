@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from forktune.data.answer import Answer
-from forktune.data.example import Row
 from forktune.data.fork import Fork
 from forktune.data.rendering.renderer import Renderer
+from forktune.data.row import Row
 from forktune.engine.training.distributed import Cluster
 from forktune.models.sampling.interface import Completion
 from forktune.models.scoring.scorer import Scores
@@ -43,11 +43,11 @@ class Prompts:
         self.rows = rows
         self.local_indices = cluster.indices_for_rank([len(row.prompt_ids) for row in rows])  # those sampled here
         self._renderer = renderer
-        self._forks = {index: renderer.fork(rows[index]) for index in self.local_indices}
+        self._forks = {index: renderer.prompt_fork(rows[index]) for index in self.local_indices}
 
     def fork(self, index: int) -> Fork:
         if index not in self._forks:
-            self._forks[index] = self._renderer.fork(self.rows[index])
+            self._forks[index] = self._renderer.prompt_fork(self.rows[index])
         return self._forks[index]
 
 

@@ -1,6 +1,7 @@
 """A run's folder: who may write to it, its files and its logs."""
 
 import contextlib
+import datetime
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ from typing import Any
 import filelock
 
 from forktune.data.errors import InputError
+from forktune.data.rendering.options import RenderOptions
 from forktune.data.storage import atomic, remove
 from forktune.engine.config import Config, dump_config, load_config, yaml_text
 from forktune.engine.config.loading import is_under
@@ -85,6 +87,15 @@ class RunFolder:
     def content(self) -> dict[str, str | None]:
         """Return the digests of the data and the model that the run began with."""
         return self.read("run.json")["content"]
+
+    def render_options(self, config: Config) -> RenderOptions:
+        """Return the options with which the run's rows were tokenised."""
+        stored = self.read("run.json").get("rendering")
+        if stored is not None:
+            return provenance.render_options(stored, config.model.chat_template_kwargs)
+        # The first release did not store the date. The folder's oldest file is from the day on which the run began.
+        began = min(path.stat().st_mtime for path in self.path.iterdir())
+        return RenderOptions(date=datetime.date.fromtimestamp(began), first_release=True)
 
     def begin(self, config: Config, description: dict[str, Any], skipped: Iterable[Any], steps_done: int) -> None:
         """Write the run's description, and drop what was logged after the step that it goes on from."""

@@ -1,15 +1,17 @@
 """`forktune.json`, beside a trained model's weights: how it was made, and from what."""
 
+import datetime
 import json
 from pathlib import Path
 from typing import Any
 
+from forktune.data.rendering.options import RenderOptions
 from forktune.engine.config import Config
 
 _FILE = "forktune.json"
 
 
-def write(folder: Path, config: Config) -> None:
+def write(folder: Path, config: Config, options: RenderOptions) -> None:
     def findable(name: str) -> str:
         path = Path(name).expanduser()
         return str(path.resolve()) if path.is_dir() else name
@@ -19,6 +21,8 @@ def write(folder: Path, config: Config) -> None:
         "method": config.method,
         "start": findable(model.name),
         "reference": findable(model.reference or model.name),
+        "chat_template_kwargs": model.chat_template_kwargs,
+        "rendering": rendering_record(options),
     }
     (folder / _FILE).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 
@@ -26,3 +30,23 @@ def write(folder: Path, config: Config) -> None:
 def read(folder: Path) -> dict[str, Any]:
     """Return the record, which is empty for a model that was made elsewhere."""
     return json.loads((folder / _FILE).read_text(encoding="utf-8")) if (folder / _FILE).exists() else {}
+
+
+def rendering_record(options: RenderOptions) -> dict[str, Any]:
+    """Return how rows were tokenised, as this file and run.json hold it. The first release wrote no such record."""
+    return {"version": 1 if options.first_release else 2, "date": options.date.isoformat()}
+
+
+def render_options(record: dict[str, Any], template_kwargs: dict[str, Any]) -> RenderOptions:
+    date = datetime.date.fromisoformat(record["date"])
+    return RenderOptions(template_kwargs, date, first_release=record["version"] == 1)
+
+
+def options_for_reward(folder: Path, of_run: RenderOptions) -> RenderOptions:
+    """A reward model that Forktune trained is given its text as it learned it. Any other takes the run's options."""
+    record = read(folder)
+    if not record:
+        return RenderOptions(of_run.template_kwargs, of_run.date, first_release=of_run.first_release)
+    if "rendering" not in record:
+        return RenderOptions(date=of_run.date, first_release=True)
+    return render_options(record["rendering"], of_run.template_kwargs | record["chat_template_kwargs"])

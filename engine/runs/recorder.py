@@ -43,7 +43,9 @@ class Recorder:
         if self.cluster.is_main:
             skipped = (skip for rows in self.inputs.sources for skip in rows.skipped())
             data_lines = [line for rows in self.inputs.sources for line in rows.report.lines()]
-            self.folder.begin(self.config, {"content": content, "data": data_lines, "code": code}, skipped, steps_done)
+            rendering = provenance.rendering_record(self.inputs.renderer.options)
+            description = {"content": content, "data": data_lines, "code": code, "rendering": rendering}
+            self.folder.begin(self.config, description, skipped, steps_done)
         if self.config.train.log_with:
             forget_later_steps = {"tensorboard": {"purge_step": steps_done + 1}} if steps_done else {}
             self.cluster.accelerator.init_trackers(self.folder.path.name, init_kwargs=forget_later_steps)
@@ -61,6 +63,9 @@ class Recorder:
             log.warning(f"The code in {', '.join(code)} has changed, so later figures may not compare with earlier.")
         if self.config.train.warmup_steps > steps:
             log.warning(f"train.warmup_steps is more than the run's {steps} steps, so the rate never peaks.")
+        start_kwargs = provenance.read(self.inputs.location.folder).get("chat_template_kwargs")
+        if start_kwargs and start_kwargs != self.config.model.chat_template_kwargs:
+            log.warning(f"model.name was tuned with model.chat_template_kwargs={start_kwargs}, and this run is not.")
         overlap = self.inputs.held_out_but_trained
         if overlap:
             log.warning(f"{overlap} held-out row(s) have a prompt that is also trained on, which flatters the figures.")
@@ -91,7 +96,7 @@ class Recorder:
             with folder.new_final() as draft:
                 saving.save_model(self.policy, weights, draft)
                 self.inputs.renderer.processor.save_pretrained(draft)
-                provenance.write(draft, self.config)
+                provenance.write(draft, self.config, self.inputs.renderer.options)
             write_run_report(folder, summary)
             folder.write("summary.json", summary)  # last, since it marks the run as finished
             self._print_results(progress)

@@ -1,17 +1,20 @@
 """Whether a folder holds this same run, and from which checkpoint it goes on."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from forktune.data.errors import InputError
-from forktune.data.rows import Rows
+from forktune.data.rendering.options import RenderOptions
 from forktune.engine.config import Config, dump_config, plugins
 from forktune.engine.config.loading import is_under
 from forktune.engine.errors import AlreadyFinished
 from forktune.engine.runs import checkpoints
 from forktune.engine.runs.checkpoints import Checkpoint
 from forktune.engine.runs.folder import HELD_OUT_DATA, PYTHON_REWARDS, TRAINING_DATA, RunFolder
+from forktune.engine.training import schedule
+from forktune.engine.training.inputs import Inputs
 
 _SHOWN_CHANGES = 10
 # Keys that may differ on resuming. The model and the data may move, because they are compared by content.
@@ -56,12 +59,58 @@ def check_same_config(folder: RunFolder, config: Config) -> None:
         raise _refusal(folder, "with another config:\n" + "".join(changes[:_SHOWN_CHANGES]))
 
 
-def data_content(train: Rows, held_out: Rows | None, more_rewards: Sequence[Callable[..., Any]]) -> Content:
-    return {
-        TRAINING_DATA: train.content,
-        HELD_OUT_DATA: None if held_out is None else held_out.content,
-        PYTHON_REWARDS: ", ".join(plugins.name_of(function) for function in more_rewards) or None,
-    }
+def inputs_for(
+    folder: RunFolder,
+    config: Config,
+    load: Callable[[RenderOptions | None], Inputs],
+    more_rewards: Sequence[Callable[..., Any]],
+) -> tuple[Inputs, Content]:
+    """Load the inputs of a new run, or of the one in the folder, and return them with their digests.
+
+    A run that goes on keeps its date. One that the first release began can go on only where its tokens were right.
+    """
+
+    def load_checked(options: RenderOptions | None) -> tuple[Inputs, Content]:
+        inputs = load(options)
+        content: Content = {
+            TRAINING_DATA: inputs.train.content,
+            HELD_OUT_DATA: None if inputs.held_out is None else inputs.held_out.content,
+            PYTHON_REWARDS: ", ".join(plugins.name_of(function) for function in more_rewards) or None,
+        }
+        check_same_content(folder, content)
+        return inputs, content
+
+    if not folder.has_progress:
+        return load_checked(None)
+    stored = folder.render_options(config)
+    try:
+        return load_checked(dataclasses.replace(stored, first_release=False))
+    except InputError:
+        if not stored.first_release:
+            raise
+    # If this fails too, then the data has changed, and its message says so.
+    inputs, content = load_checked(stored)
+    saved = checkpoints.latest(folder.checkpoints)
+    reached = saved.state["step"] if saved else folder.read("summary.json").get("steps", 0)
+    if schedule.total_steps(config.train, len(inputs.train)) > reached:
+        raise _tokens_were_corrected(folder, reached)
+    return inputs, content  # nothing is left to train, and final/ can still be written
+
+
+def _tokens_were_corrected(folder: RunFolder, reached: int) -> InputError:
+    new_run = f"start a new run with model.name={folder.final} and a new output_dir"
+    if reached == 0:
+        way_on = "It has no checkpoint, so start afresh with a new output_dir."
+    elif folder.read("summary.json").get("steps") == reached:
+        way_on = f"To go on from its weights, {new_run}."
+    else:
+        way_on = f"To go on from its weights, run this again with train.steps={reached} to write final/, "
+        way_on += f"and then {new_run}."
+    return InputError(
+        f"{folder.path} cannot be resumed. The version that began it did not tokenise these rows as the model's chat "
+        f"template and the rows' own marks ask, and this version corrects that. {way_on} "
+        "export, generate, evaluate and report still work on the finished run."
+    )
 
 
 def check_same_content(folder: RunFolder, content: Content) -> None:

@@ -1,14 +1,16 @@
 """A run's processor and rows: everything that can be checked before any weights load."""
 
+import re
 import time
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from forktune.data.errors import InputError
+from forktune.data.errors import InputError, nearest
 from forktune.data.formats.reader import ReadOptions
 from forktune.data.prepared import prepare
+from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.rows import Rows
 from forktune.data.sources import opening
@@ -16,7 +18,7 @@ from forktune.engine.config import Config, schema
 from forktune.models import families
 from forktune.models.io import locate
 from forktune.models.io.locate import ModelLocation
-from forktune.models.io.processors import load_processor
+from forktune.models.io.processors import build_renderer, load_processor
 
 
 @dataclass(frozen=True)
@@ -42,26 +44,44 @@ class Inputs:
         return [self.train, self.held_out]
 
 
-def open_renderer(location: ModelLocation) -> Renderer:
-    """Return the renderer of a model just as it was saved."""
-    return Renderer(load_processor(location, {}), families.context_length(location.config()))
-
-
-def open_model(model: schema.Model, max_length: int | None = None) -> tuple[ModelLocation, Renderer]:
+def open_model(
+    model: schema.Model, options: RenderOptions, max_length: int | None = None
+) -> tuple[ModelLocation, Renderer]:
     location = locate.find(model.name, model.revision, model.trust_remote_code)
     context = families.context_length(location.config())
     if max_length is not None and max_length > context:
         raise InputError(f"data.max_length is {max_length}, but {model.name} has a context of {context}. Lower it.")
     processor = load_processor(location, model.processor, model.chat_template)
-    renderer = Renderer(processor, max_length or context)
+    renderer = build_renderer(location, processor, options, max_length)
+    _check_template_kwargs(model, renderer)
     if (model.train_encoder or model.train_projector) and not renderer.placeholders:
         raise InputError(f"{model.name} takes text only. Remove model.train_encoder and model.train_projector.")
     return location, renderer
 
 
-def load_inputs(config: Config, train_data: Any = None, eval_data: Any = None, more_rewards: bool = False) -> Inputs:
-    """`train_data`, `eval_data` and `more_rewards` stand for what a Python caller passed to `run`."""
-    location, renderer = open_model(config.model, config.data.max_length)
+def _check_template_kwargs(model: schema.Model, renderer: Renderer) -> None:
+    """Jinja ignores a variable that the template never names, and so would hide a typing mistake."""
+    words = set(re.findall(r"\w+", str(renderer.template_source or "")))
+    for key in model.chat_template_kwargs:
+        if key not in words:
+            close = nearest(key, words)
+            fix = close if close.startswith("Did you mean") else "Remove it."
+            raise InputError(f"model.chat_template_kwargs.{key}: the model's chat template does not read this. {fix}")
+
+
+def load_inputs(
+    config: Config,
+    train_data: Any = None,
+    eval_data: Any = None,
+    more_rewards: bool = False,
+    options: RenderOptions | None = None,
+) -> Inputs:
+    """`train_data`, `eval_data` and `more_rewards` stand for what a Python caller passed to `run`.
+
+    `options` are those of a run that is resumed. A new run takes them from its config, and today's date.
+    """
+    options = options or RenderOptions(config.model.chat_template_kwargs)
+    location, renderer = open_model(config.model, options, config.data.max_length)
     started = time.perf_counter()
     source = config.data.train if train_data is None else opening.from_rows(train_data, "train_data")
     train = _read_rows(config, renderer, source, more_rewards)
@@ -112,6 +132,9 @@ def _read_rows(config: Config, renderer: Renderer, source: Any, more_rewards: bo
         use_corrupted=config.spec.corrupts_media,
         keep_columns=bool(config.rewards) or more_rewards,
         reward_columns=reward_columns,
+        train_on=config.data.train_on,
+        last_turn_only=config.spec.head == "reward",
+        first_release=renderer.options.first_release,
     )
     reserve = config.rollout.max_new_tokens if config.spec.samples_responses else 1
     return prepare(_opened(source), options, renderer, reserve, skip_bad=config.data.on_bad_row == "skip")

@@ -1,6 +1,7 @@
 """The training loop, for every method. What happens within a step is in the method's own `step`."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from forktune.engine.runs import checkpoints, resume
 from forktune.engine.runs.folder import STARTING_MODEL, RunFolder
 from forktune.engine.runs.interruptions import StopRequest, explaining_a_full_disk
 from forktune.engine.runs.recorder import Recorder
-from forktune.engine.runs.resume import Progress
+from forktune.engine.runs.resume import Content, Progress
 from forktune.engine.training import schedule
 from forktune.engine.training.distributed import Cluster
 from forktune.engine.training.inputs import Inputs, load_inputs
@@ -52,6 +53,8 @@ class TrainingLoop:
             self.recorder.log(0, held_out)
 
         remaining = range(progress.step + 1, self.steps + 1)
+        if not remaining:  # the run was stopped here, and now ends here
+            progress.eval_after = self._evaluate().metrics
         batches = prefetch(self._load_batch, remaining)
         last_save = time.monotonic()
         with StopRequest(alone=self.cluster.size == 1) as stop, console.progress(progress.step, self.steps) as show:
@@ -131,11 +134,12 @@ def train(
     with folder.locked() if cluster.is_main else contextlib.nullcontext(), explaining_a_full_disk():
         resume.check_same_config(folder, config)
         user_code = load_user_code(config, more_rewards)
-        inputs = load_inputs(config, train_data, eval_data, bool(more_rewards))
+        load = functools.partial(load_inputs, config, train_data, eval_data, bool(more_rewards))
+        inputs, content = resume.inputs_for(folder, config, load, more_rewards)
         for rows in inputs.sources:
             log.info("\n".join(rows.report.lines()))
         try:
-            return _set_up(config, cluster, folder, inputs, user_code, optimizations or Optimizations()).run()
+            return _set_up(config, cluster, folder, inputs, content, user_code, optimizations or Optimizations()).run()
         finally:
             cluster.accelerator.free_memory()
             for tracker in cluster.accelerator.trackers:
@@ -147,12 +151,11 @@ def _set_up(
     cluster: Cluster,
     folder: RunFolder,
     inputs: Inputs,
+    content: Content,
     user_code: UserCode,
     optimizations: Optimizations,
 ) -> TrainingLoop:
     steps = schedule.total_steps(config.train, len(inputs.train))
-    content = resume.data_content(inputs.train, inputs.held_out, user_code.more_rewards)
-    resume.check_same_content(folder, content)
     saved = resume.checkpoint_to_resume(folder, steps)
 
     probe_row = inputs.train.representative()

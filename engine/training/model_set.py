@@ -8,18 +8,18 @@ from typing import Literal
 import torch
 
 from forktune.data.errors import InputError
-from forktune.data.example import Row
 from forktune.data.fork import Fork
 from forktune.data.rendering.renderer import Renderer
+from forktune.data.row import Row
 from forktune.engine.config import Config
 from forktune.engine.rewards import Rewards, build_rewards, frozen_requests
 from forktune.engine.rewards.base import RewardContext
 from forktune.engine.rollouts.generator import Generator
 from forktune.engine.rollouts.local_sampler import LocalSampler
+from forktune.engine.runs import provenance
 from forktune.engine.training import memory
 from forktune.engine.training.distributed import Cluster
-from forktune.engine.training.frozen_model import FrozenModel
-from forktune.engine.training.inputs import open_renderer
+from forktune.engine.training.frozen_model import FrozenModel, FrozenRequest
 from forktune.engine.training.micro_batches import MicroBatcher
 from forktune.engine.training.user_code import UserCode
 from forktune.models.build import build_model
@@ -27,7 +27,7 @@ from forktune.models.device import total_memory_bytes
 from forktune.models.io import locate
 from forktune.models.io.loading import skeleton
 from forktune.models.io.locate import ModelLocation
-from forktune.models.io.processors import load_processor
+from forktune.models.io.processors import build_renderer, load_processor
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.options import Optimizations, Runtime, Trainable
 from forktune.models.sampling.interface import stop_ids
@@ -88,16 +88,15 @@ def load_models(
     torch.manual_seed(config.seed)  # LoRA's starting values, the same on every rank
     trainable = memory.trainable_of(config.model) if purpose == "train" else Trainable()
     policy = build_model(location, trainable, runtime, config.spec.head, may_share_weights)
-    policy = loader.checked(policy, renderer.fork(probe_row), config.train.layout)
+    policy = loader.checked(policy, renderer.prompt_fork(probe_row), config.train.layout)
 
     reference = None
     if reference_location is not None:
         reference = loader.frozen(reference_location, None, policy, renderer, probe_row)
     frozen_models = {}
     for request, found in reward_locations.items():
-        uses_policy_renderer = request.head is None and found.base == location.base
-        own_renderer = renderer if uses_policy_renderer else open_renderer(found)
-        frozen_models[request] = loader.frozen(found, request.head, policy, own_renderer, probe_row)
+        reward_renderer = _reward_renderer(request, found, location, renderer)
+        frozen_models[request] = loader.frozen(found, request.head, policy, reward_renderer, probe_row)
     context = RewardContext(
         renderer, runtime, config.model.trust_remote_code, frozen_models, user_code.reward_functions
     )
@@ -137,8 +136,18 @@ class _Loader:
         # A reward model keeps the precision that it was saved in, whatever the policy is quantised to.
         runtime = self.runtime if head is None else dataclasses.replace(self.runtime, quantize=None)
         model = build_model(location, Trainable(), runtime, head, frozen_models=[location])
-        probe = renderer.whole_fork(probe_row.example.with_media_of(renderer.placeholders))
+        example = probe_row.example.with_responses([]).with_media_of(renderer.placeholders)
+        probe = renderer.first_prompt(example)
         return FrozenModel(location, self.checked(model, probe, self.frozen_layout), renderer, self.batcher)
+
+
+def _reward_renderer(
+    request: FrozenRequest, reward: ModelLocation, policy: ModelLocation, policy_renderer: Renderer
+) -> Renderer:
+    options = provenance.options_for_reward(reward.folder, policy_renderer.options)
+    if request.head is None and reward.base == policy.base:
+        return build_renderer(reward, policy_renderer.processor, options, policy_renderer.max_length)
+    return build_renderer(reward, load_processor(reward, {}), options)
 
 
 def _runtime(config: Config, cluster: Cluster, optimizations: Optimizations) -> Runtime:

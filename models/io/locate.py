@@ -45,6 +45,16 @@ class ModelLocation:
         except (OSError, ValueError) as error:
             raise InputError(f"{self.base} does not load as a model: {first_line(error)}") from None
 
+    def stop_ids(self) -> tuple[int, ...]:
+        """Return the ids at which the loaded model's generation config will stop."""
+        try:
+            generation = transformers.GenerationConfig.from_pretrained(self.base, revision=self.revision)
+        except OSError:  # it has no file of its own
+            generation = transformers.GenerationConfig.from_model_config(self.config())
+        configured = generation.eos_token_id
+        listed = configured if isinstance(configured, list) else [configured]
+        return tuple(token for token in listed if token is not None)
+
     def base_fingerprint(self) -> str:
         """A hash of the weights' content. Call it once they have been downloaded."""
         config_file = cached_file(self.base, "config.json", revision=self.revision)

@@ -1,11 +1,15 @@
 """Loading a model's tokenizer or processor, with the user's settings and chat template."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 import transformers
 
 from forktune.data.errors import InputError, first_line, nearest
+from forktune.data.rendering.options import RenderOptions
+from forktune.data.rendering.renderer import Renderer
+from forktune.models import families
 from forktune.models.io.locate import ModelLocation, is_multimodal
 
 
@@ -27,6 +31,17 @@ def load_processor(location: ModelLocation, settings: dict[str, Any], chat_templ
         processor.chat_template = _template_text(chat_template)
         getattr(processor, "tokenizer", processor).chat_template = processor.chat_template
     return processor
+
+
+def build_renderer(
+    location: ModelLocation, processor: Any, options: RenderOptions, max_length: int | None = None
+) -> Renderer:
+    """Add what the model's own files say to the run's `options`. Without `max_length`, it is the model's context."""
+    config = location.config()
+    options = dataclasses.replace(
+        options, stop_ids=location.stop_ids(), bidirectional_prompt=families.prompt_attends_both_ways(config)
+    )
+    return Renderer(processor, max_length or families.context_length(config), options)
 
 
 def _check_settings(processor: Any, settings: dict[str, Any]) -> None:

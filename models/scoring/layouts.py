@@ -3,7 +3,8 @@
 padded   [prompt | chosen   ]      shared   [prompt | chosen | rejected][prompt | chosen | rejected]
          [prompt | rejected ]
 
-Where all the prompts of a packed row have a common prefix, such as a system prompt, that too appears only once.
+Where all the prompts of a packed row have a common prefix, such as a system prompt, that too appears only once. So does
+the context that an answer has in common with an earlier one, as the turns of a chat do when history is rewritten.
 """
 
 import itertools
@@ -68,8 +69,10 @@ def padded(forks: Sequence[Fork], pad_id: int) -> ModelInputs:
         predicting += [before_answer + position for position in answer.scored_positions]
 
     positions = torch.arange(ids.numel()).view_as(ids)
-    is_first_answer = torch.tensor([number == 0 for fork in forks for number in range(len(fork.answers))])
-    counted_once = mask & (is_answer | is_first_answer[:, None])
+    first_own_columns = []  # a row's tokens before this column are in an earlier row too
+    for fork in forks:
+        first_own_columns += [0, *(len(fork.prompt) + start.length for start in fork.shared_starts[1:])]
+    counted_once = mask & (torch.arange(width) >= torch.tensor(first_own_columns)[:, None])
     return ModelInputs(
         ids=ids,
         mask=mask,
@@ -113,18 +116,22 @@ def shared(forks: Sequence[Fork], common_prefix: int = 0) -> ModelInputs:
         is_answer += [False] * (prompt_end - start)
         unpacked_positions += range(start, prompt_end)
 
-        for number, answer in enumerate(fork.answers):
-            tokens = range(len(ids), len(ids) + len(answer))
-            ids += answer.ids
-            is_answer += [True] * len(answer)
-            unpacked_positions += range(prompt_end, prompt_end + len(answer))
-            before_each_token = [prompt_positions[-1], *tokens]
+        answer_positions: list[list[int]] = []  # where each answer's tokens are, those that it shares included
+        for answer, (earlier, shared_length) in zip(fork.answers, fork.shared_starts, strict=True):
+            shared_positions = answer_positions[earlier][:shared_length] if shared_length else []
+            own_ids = answer.ids[shared_length:]
+            tokens = range(len(ids), len(ids) + len(own_ids))
+            ids += own_ids
+            is_answer += [True] * len(own_ids)
+            unpacked_positions += range(prompt_end + shared_length, prompt_end + len(answer))
+            before_each_token = [prompt_positions[-1], *shared_positions, *tokens]
             predicting += [before_each_token[position] for position in answer.scored_positions]
             last.append(tokens[-1])
-            if number == 0:  # it follows its prompt directly, so the two are one plain causal sequence
+            if not answer_positions:  # the first follows its prompt directly, so the two are one causal sequence
                 segments.append(Segment(range(start, tokens.stop), prefix=list(range(left_out))))
             else:
-                segments.append(Segment(tokens, prefix=prompt_positions))
+                segments.append(Segment(tokens, prefix=prompt_positions + shared_positions))
+            answer_positions.append([*shared_positions, *tokens])
 
         fork_starts += [start] * (len(ids) - start)
         prefix_offsets += [left_out] * (len(ids) - start)

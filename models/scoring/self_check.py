@@ -26,7 +26,7 @@ _LOW_PRECISION_TOLERANCE = 0.25
 
 @torch.no_grad()
 def with_checked_plan(model: LoadedModel, fork: Fork, layout: str, on_any_rank: Callable[[bool], bool]) -> LoadedModel:
-    """Return the model with the fastest plan that scores a real `fork` rightly. `layout` is `train.layout`."""
+    """Return the model with the fastest plan that is right on a real prompt. `layout` is `train.layout`."""
     scorer = model.scorer
     is_float32 = model.runtime.dtype == torch.float32 and model.runtime.quantize is None
     tolerance = _FLOAT32_TOLERANCE if is_float32 else _LOW_PRECISION_TOLERANCE
@@ -73,9 +73,9 @@ def _logps(scorer: Scorer, forks: list[Fork], plan: ScoringPlan) -> Tensor:
 
 
 def _probes(scorer: Scorer, fork: Fork) -> list[Fork]:
-    """Shorten a real fork, give it two answers, and put another with the same prefix before it, so that leaks show."""
+    """Shorten a real prompt, give it two answers, and put another with its prefix before it, so that leaks show."""
     words = [token for token in fork.prompt if token not in scorer.media_ids] or [scorer.pad_id]
-    answer = (fork.answers[0].ids if fork.answers else words)[:_ANSWER_TOKENS]
+    answer = words[:_ANSWER_TOKENS]
     other_answer = words[-len(answer) :]
     prompt = fork.prompt if fork.media else fork.prompt[-_PROMPT_TOKENS:]  # media need all their placeholders
     repeated_words = words[-SHORTEST_COMMON_PREFIX:] * SHORTEST_COMMON_PREFIX

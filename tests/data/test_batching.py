@@ -14,11 +14,11 @@ SEEDS = pytest.mark.parametrize("seed", range(25))
 
 def random_forks(rng):
     def ids():
-        return [rng.randrange(9, 99) for _ in range(rng.randint(1, 20))]
+        return [rng.randrange(9, 11) for _ in range(rng.randint(1, 20))]
 
     def answer():
         tokens = ids()
-        return Answer(tokens, rng.choice([None, [*(rng.random() < 0.5 for _ in tokens[1:]), True]]))
+        return Answer(tokens, rng.choice([None, [*(rng.random() < 0.2 for _ in tokens[1:]), True]]))
 
     return [Fork(ids(), [answer() for _ in range(rng.randint(1, 4))]) for _ in range(rng.randint(1, 12))]
 

@@ -7,15 +7,7 @@ import pytest
 from PIL import Image
 
 from forktune.data.errors import InputError
-from tests.support import answer_ids, picture, prepared, renderer_for
-
-
-def user(content):
-    return {"role": "user", "content": content}
-
-
-def bot(content):
-    return {"role": "assistant", "content": content}
+from tests.support import answer_ids, bot, picture, prepared, renderer_for, user
 
 
 def parts(text, key="text"):
@@ -124,7 +116,7 @@ def test_vision_layouts(tiny):
         [{"question": Q, "image": Image.open(path), "image_path": "only/a/label.jpg", **ANSWERS}],
         datasets.Dataset.from_list([{"images": [Image.open(path)], **formatted}]),
     ]
-    forks = [renderer.fork(prepared(renderer, form)[0]) for form in forms]
+    forks = [renderer.forks(prepared(renderer, form)[0])[0] for form in forms]
     assert renderer.text(forks[0].prompt, special=True).endswith(f"<|user|>{'<image>' * 16}{Q}\n<|assistant|>")
     assert len({fork.digest for fork in forks}) == 1
 

@@ -53,7 +53,7 @@ def test_paths_bytes_data_urls_and_features_give_the_same_fork(tiny, family, col
     feature = datasets.Image() if column == "image" else datasets.Audio()
     table = datasets.Dataset.from_list([PAIR | {column: values[2]}]).cast_column(column, feature)
     rows = [*prepared(renderer, [PAIR | {column: value} for value in values]), *prepared(renderer, table)]
-    assert len(rows) == 5 and len({renderer.fork(row).digest for row in rows}) == 1
+    assert len(rows) == 5 and len({renderer.forks(row)[0].digest for row in rows}) == 1
 
 
 def test_clips_that_the_encoder_cannot_hear_whole_are_counted(tiny):

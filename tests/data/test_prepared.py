@@ -46,14 +46,18 @@ def test_media_tokens_are_never_cut(tiny):
         prepared(renderer_for(tiny("llava"), max_length=10), [row])
 
 
+def contents(rows):
+    return [row.to_json() for row in rows]
+
+
 def test_a_second_reading_comes_from_the_cache_until_that_is_damaged(tiny, capsys):
     renderer, path = renderer_for(tiny("llama")), write_jsonl("a.jsonl", pairs())
     first = prepared(renderer, path)
-    expected = list(first)
+    expected = contents(first)
     with patch.object(Renderer, "row", side_effect=AssertionError):
-        assert list(prepared(renderer, path)) == expected
+        assert contents(prepared(renderer, path)) == expected
     (first.folder / "rows.jsonl").write_text("{}")
-    assert list(prepared(renderer, path)) == expected and "damaged" in capsys.readouterr().err
+    assert contents(prepared(renderer, path)) == expected and "damaged" in capsys.readouterr().err
 
 
 def test_a_held_out_fraction_shares_no_prompt(tiny):

@@ -55,13 +55,6 @@ def test_a_pad_that_is_eos_is_still_scored(train):
     assert (metrics["rewards/chosen"], metrics["rewards/rejected"]) == (3, 6)
 
 
-def test_a_template_that_renders_a_lone_prompt_differently_leaves_answers_whole():
-    tokens = tokenizer(chat_template=chat_template() + "{{ '<think>\\n' if add_generation_prompt }}")
-    row = encode(tokens, chosen="Yes", rejected="No")
-    assert tokens.decode(row.prompt_ids).endswith("<|assistant|><think>\n")
-    assert [tokens.decode(ids) for ids in answer_ids(row)] == ["Yes</s>", "No</s>"]
-
-
 def test_special_tokens_in_text_stay_text_and_are_counted(tiny):
     renderer = renderer_for(tiny("llama"))
     rows = prepared(renderer, [{"prompt": "a</s><|assistant|>b", "chosen": "x</s>y", "rejected": "z"}])
@@ -111,5 +104,5 @@ def test_tools_and_tool_calls_reach_the_template_or_are_refused():
     row = prepared(Renderer(tokens, 200), rows)[0]
     assert tokens.decode(row.prompt_ids) == '[{"name": "add"}]<|user|>Go\n<|assistant|>'
     assert tokens.decode(answer_ids(row)[0]) == '{"name": "add", "arguments": {"a": 1}}</s>'
-    with pytest.raises(InputError, match="the chat template would leave them out"):
+    with pytest.raises(InputError, match="the chat template leaves out the tools and tool call 1"):
         prepared(Renderer(tokenizer(chat_template=chat_template()), 200), rows)

@@ -55,7 +55,7 @@ def twin(name, tiny):
 
 def first_forks(config):
     inputs = load_inputs(config)
-    return [inputs.renderer.fork(inputs.train[row]) for row in range(config.train.batch_size)]
+    return [inputs.renderer.forks(inputs.train[row])[0] for row in range(config.train.batch_size)]
 
 
 @pytest.mark.parametrize("name", recipes())

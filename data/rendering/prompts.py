@@ -1,0 +1,120 @@
+"""A prompt's ids and media tensors, from the model's own processor, exactly as at inference."""
+
+import json
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from forktune.data.errors import BadRow, SkipRow, first_line
+from forktune.data.example import Message, parts_of, text_of
+from forktune.data.media.decoding import Decoded
+from forktune.data.rendering.template import TEMPLATE_ERRORS, ChatTemplate, Dialect
+from forktune.data.rendering.tokens import Tokens
+
+_PER_TOKEN_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "labels")
+_LIVE_SPECIAL_TOKEN = (
+    "the prompt's text contains one of the model's special tokens, which this processor cannot read as plain text. "
+    "Remove it."
+)
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    media: dict[str, Tensor]
+
+
+class PromptEncoder:
+    def __init__(self, processor: Any, tokens: Tokens, template: ChatTemplate | None, first_release: bool) -> None:
+        self._processor = processor
+        self._tokenizer = tokens.tokenizer
+        self._tokens = tokens
+        self._template = template
+        self._first_release = first_release
+        self._extractor = getattr(processor, "feature_extractor", None)
+        # PaliGemma's processor refuses a prompt without a picture; its tokenizer does not.
+        self._needs_image = type(processor).__name__ == "PaliGemmaProcessor"
+        self.sampling_rate: int = getattr(self._extractor, "sampling_rate", 16_000)
+        self.placeholders: dict[str, str] = {}  # the model's token for each kind of media that it takes
+        for kind, part in (("image", "image_processor"), ("audio", "feature_extractor")):
+            token = getattr(processor, f"{kind}_token", None)
+            if token and hasattr(processor, part):
+                self.placeholders[kind] = str(token)
+
+    def has_special(self, messages: list[Message], tools: list[Any] | None) -> bool:
+        """Say whether the user wrote a special token anywhere: in text, reasoning, a tool call or a tool."""
+        if self._first_release:  # it looked at the text alone
+            return any(self._tokens.has_special(text_of(message)) for message in messages)
+
+        def found_in(value: Any, is_assistant: bool) -> bool:
+            return self._tokens.has_special(json.dumps(value, ensure_ascii=False, default=str), is_assistant)
+
+        return found_in(tools, False) or any(found_in(message, message["role"] == "assistant") for message in messages)
+
+    def encode(self, messages: list[Message], tools: list[Any] | None, dialect: Dialect, chat_media: Decoded) -> Prompt:
+        """`chat_media` is that of the whole chat, of which these messages may be only the start."""
+        media = {kind: values[: len(parts_of(messages, kind))] for kind, values in chat_media.items()}
+        media = {kind: values for kind, values in media.items() if values}
+        for clip in media.get("audio", []):
+            self._check_audio_length(len(clip))
+        has_special = self.has_special(messages, tools)
+        try:
+            with self._tokens.lock:
+                if self._template is None:
+                    inputs = self._raw(messages, tools, media, has_special)
+                else:
+                    arguments = self._template.arguments(messages, tools, dialect, media)
+                    inputs = self._templated(arguments, media, has_special)
+        except (*TEMPLATE_ERRORS, NotImplementedError) as error:
+            if has_special:
+                raise BadRow(_LIVE_SPECIAL_TOKEN) from None
+            raise BadRow(f"the model's processor refuses this prompt: {first_line(error)}") from None
+
+        ids = inputs["input_ids"]
+        ids = ids[0].tolist() if isinstance(ids, Tensor) else ids
+        if ids[:2] == [self._tokenizer.bos_token_id] * 2:  # one from the template, and one from the tokenizer
+            ids = ids[1:]
+        if not ids:
+            raise BadRow("the prompt has no tokens. Fill it in.")
+        for kind in media:
+            if self._tokenizer.convert_tokens_to_ids(self.placeholders[kind]) not in ids:
+                raise BadRow(f"the chat template leaves out the {kind}. Give a model.chat_template that shows it.")
+        tensors = {key: torch.as_tensor(value) for key, value in inputs.items() if key not in _PER_TOKEN_OUTPUTS}
+        return Prompt(ids, tensors)
+
+    def _templated(self, arguments: dict[str, Any], media: Decoded, has_special: bool) -> Any:
+        text_only = self._processor is self._tokenizer or (not media and self._needs_image)
+        return (self._tokenizer if text_only else self._processor).apply_chat_template(
+            **arguments,
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors=None if text_only else "pt",
+            sanitize_control_tokens=has_special,
+        )
+
+    def _raw(self, messages: list[Message], tools: list[Any] | None, media: Decoded, has_special: bool) -> Any:
+        if len(messages) > 1 or tools:
+            raise BadRow(
+                "the row has a chat, a system prompt or tools, but the model has no chat template. "
+                "Give it one with model.chat_template."
+            )
+        text = "".join(self.placeholders.get(part["type"]) or part["text"] for part in messages[0]["content"])
+        if has_special and (media or self._needs_image):
+            raise BadRow(_LIVE_SPECIAL_TOKEN)
+        if media:
+            audio = {"audio": media["audio"], "sampling_rate": self.sampling_rate} if "audio" in media else {}
+            images = {"images": [media["image"]]} if "image" in media else {}
+            return self._processor(text=[text], **images, **audio, return_tensors="pt")
+        if self._needs_image:  # what its processor writes after the pictures
+            text = f"{self._tokenizer.bos_token}{text}\n"
+        return self._tokenizer(text, split_special_tokens=has_special, verbose=False)
+
+    def _check_audio_length(self, samples: int) -> None:
+        seconds = samples / self.sampling_rate
+        window = getattr(self._extractor, "n_samples", samples)
+        if samples > window:  # the extractor would cut it without a word
+            detail = f"the clip lasts {seconds:.1f} s, and the encoder hears {window / self.sampling_rate:g} s"
+            raise SkipRow("a clip is longer than the encoder's window", detail)
+        if samples <= 2 * getattr(self._extractor, "hop_length", 0):  # fewer than three frames pool to nothing
+            raise SkipRow("a clip is too short to give a token", f"the clip lasts {seconds:.3f} s")

@@ -1,0 +1,91 @@
+"""Calling a model's chat template, with the run's settings and date."""
+
+import datetime
+import json
+from typing import Any, NamedTuple
+
+import jinja2
+
+from forktune.data.example import Message, text_of
+from forktune.data.media.decoding import Decoded
+from forktune.data.rendering.options import RenderOptions
+
+# What a template raises at a chat that it was not written for.
+TEMPLATE_ERRORS = (jinja2.TemplateError, TypeError, ValueError, AttributeError, LookupError)
+
+
+class Dialect(NamedTuple):
+    """Templates differ in the form in which they take the same chat. The default is the form of transformers' docs."""
+
+    other_content: bool = False  # parts for a tokenizer, or strings for a multimodal processor
+    arguments_as_text: bool = False  # a tool call's arguments as JSON text, in place of an object
+    wrapped_tools: bool = False  # a bare tool schema inside {"type": "function", "function": ...}
+
+
+class ChatTemplate:
+    def __init__(self, processor: Any, source: str | dict[str, str], options: RenderOptions) -> None:
+        self.processor = processor
+        self._is_multimodal = hasattr(processor, "tokenizer")
+        named = source if isinstance(source, dict) else {"default": source}
+        self._sources = {name: _with_fixed_date(text, options.date) for name, text in named.items()}
+        self._kwargs = options.template_kwargs
+
+    @property
+    def fingerprint_parts(self) -> Any:
+        return self._sources, self._kwargs
+
+    def arguments(
+        self, messages: list[Message], tools: list[Any] | None, dialect: Dialect, media: Decoded | None = None
+    ) -> dict[str, Any]:
+        """Return the arguments of `apply_chat_template` for a chat, with any decoded `media` in their slots."""
+        name = "tool_use" if tools and "tool_use" in self._sources else "default"
+        source = self._sources[name]
+        if tools and dialect.wrapped_tools:
+            tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+        queues = {kind: iter(values) for kind, values in (media or {}).items()}
+        conversation = [self._in_dialect(message, dialect, queues) for message in messages]
+        # A processor would take a keyword that its template does not read for a setting of its own.
+        kwargs = {key: value for key, value in self._kwargs.items() if key in source}
+        return {"conversation": conversation, "tools": tools, "chat_template": source, **kwargs}
+
+    def render(
+        self, messages: list[Message], tools: list[Any] | None, dialect: Dialect, generation_prompt: bool = False
+    ) -> str:
+        arguments = self.arguments(messages, tools, dialect)
+        return self.processor.apply_chat_template(**arguments, add_generation_prompt=generation_prompt, tokenize=False)
+
+    def _in_dialect(self, message: Message, dialect: Dialect, media_queues: dict[str, Any]) -> Message:
+        message = dict(message)
+        has_media = any(part["type"] != "text" for part in message["content"])
+        takes_parts = self._is_multimodal != dialect.other_content
+        if takes_parts or has_media:
+            message["content"] = [_filled(part, media_queues) for part in message["content"]]
+        else:
+            message["content"] = text_of(message)
+        if dialect.arguments_as_text and "tool_calls" in message:
+            message["tool_calls"] = [_with_arguments_as_text(call) for call in message["tool_calls"]]
+        return message
+
+
+def _filled(part: dict[str, Any], media_queues: dict[str, Any]) -> dict[str, Any]:
+    kind = part["type"]
+    return {**part, kind: next(media_queues[kind])} if kind in media_queues else part
+
+
+def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
+    text = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return {**call, "function": {**call["function"], "arguments": text}}
+
+
+def _with_fixed_date(source: str, date: datetime.date) -> str:
+    """Put a macro before the template that takes the place of `strftime_now`, and always gives midnight on `date`.
+
+    transformers lets no function be passed to a template, so the macro replaces each format code by its value.
+    """
+    if "strftime_now" not in source:
+        return source
+    codes = [f"%{letter}" for letter in "aAbBcdeFHIjmMpSTuwxXyYzZ"]
+    codes += ["%-d", "%-m", "%-H", "%-I"]
+    replacements = "".join(f".replace('{code}', {json.dumps(date.strftime(code))})" for code in codes)
+    # transformers has Jinja drop the one line break that follows a block.
+    return "{% macro strftime_now(format) %}{{ format" + replacements + " }}{% endmacro %}\n" + source

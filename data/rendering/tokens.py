@@ -1,0 +1,92 @@
+"""Tokenising text in which the template's special tokens are live, and the user's are only text."""
+
+import re
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+# Inline reasoning stands between these. In an assistant's text they are markup, even where they are special tokens.
+OPEN_REASONING = "<think>"
+CLOSE_REASONING = "</think>"
+
+_ANCHOR = "\0"  # a character that merges with nothing
+_BOUNDARY_CHARACTERS = 64  # of the prompt, which is enough to tokenise what follows as if the whole were there
+# Stands for a special token that the user wrote. It is letters and digits, so no template escapes or splits it.
+_LITERAL = re.compile(r"FORKTUNELITERAL(\d+)X")
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern, with one group, that matches any of the texts. The longest one wins."""
+    alternatives = "|".join(re.escape(text) for text in sorted(texts, key=len, reverse=True))
+    return re.compile(f"({alternatives or '(?!)'})")
+
+
+class Tokens:
+    # A tokenizer's options are state that it sets on each call, and media are loaded on another thread. The lock is
+    # the class's, since a reward's renderer may have the policy's tokenizer.
+    lock = threading.RLock()
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        added = tokenizer.added_tokens_decoder
+        self.added = {token.content: token_id for token_id, token in added.items() if token.content.strip()}
+        self.special = {token.content: token_id for token_id, token in added.items() if token.special}
+        self.special_pattern = any_of(self.special)
+        self._escaped_pattern = any_of(self.special.keys() - {OPEN_REASONING, CLOSE_REASONING})
+        self._special_by_id = {token_id: text for text, token_id in self.special.items()}
+        self._anchor_ids = self._encode(_ANCHOR)
+        self._adds_space = self._encode(_ANCHOR + "a") != self._anchor_ids + self._encode("a")
+
+    def decode(self, ids: list[int], special: bool = False) -> str:
+        with self.lock:
+            return self.tokenizer.decode(ids, skip_special_tokens=not special)
+
+    def has_special(self, text: str, is_assistant: bool = False) -> bool:
+        return bool((self._escaped_pattern if is_assistant else self.special_pattern).search(text))
+
+    def escape(self, value: Any) -> Any:
+        """Replace the special tokens throughout an assistant's message, so that `encode_after` keeps them text."""
+        if isinstance(value, str):
+            return self._escaped_pattern.sub(lambda match: f"FORKTUNELITERAL{self.special[match[0]]}X", value)
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.escape(item) for item in value]
+        return value
+
+    def encode_plain(self, text: str) -> list[int]:
+        """Tokenise text that follows other text. Any special token in it is read as plain text."""
+        return self._encode_anchored(text, as_plain_text=True)
+
+    def encode_after(self, prompt: str, text: str) -> list[int]:
+        """Tokenise what a template wrote after `prompt`. No token spans the two, as none can at inference."""
+        if _LITERAL.search(text):
+            return self._encode_with_literals(text)
+        boundary = prompt[-_BOUNDARY_CHARACTERS:]
+        before = self._encode(boundary)
+        together = self._encode(boundary + text)
+        if together[: len(before)] == before:
+            return together[len(before) :]
+        return self._encode_anchored(text, as_plain_text=False)
+
+    def _encode_with_literals(self, text: str) -> list[int]:
+        ids = []
+        for piece in self.special_pattern.split(text):
+            if piece in self.special:
+                ids.append(self.special[piece])
+            else:
+                as_written = _LITERAL.sub(lambda match: self._special_by_id.get(int(match[1]), match[0]), piece)
+                ids += self.encode_plain(as_written)
+        return ids
+
+    def _encode_anchored(self, text: str, as_plain_text: bool) -> list[int]:
+        if not self._adds_space:
+            return self._encode(text, as_plain_text)
+        # SentencePiece would start the text with a space that it does not have.
+        return self._encode(_ANCHOR + text, as_plain_text)[len(self._anchor_ids) :]
+
+    def _encode(self, text: str, as_plain_text: bool = False) -> list[int]:
+        with self.lock:
+            return self.tokenizer.encode(
+                text, add_special_tokens=False, split_special_tokens=as_plain_text, verbose=False
+            )

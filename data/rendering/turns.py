@@ -1,0 +1,108 @@
+"""From tokenised turns to forks, so that each turn has the context of inference and little is computed twice.
+
+Where a turn's context begins with all of the turn before it, the two are one answer with a mask. Where the template has
+rewritten that history, the turn starts another answer, which the shared layout joins to the others where they part.
+"""
+
+import dataclasses
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from forktune.data.answer import Answer
+from forktune.data.fork import Fork, common_length
+
+
+@dataclass(frozen=True)
+class Turn:
+    side: int
+    context: list[int]  # through the generation prompt
+    ids: list[int]  # the scored ones
+    media: dict[str, Tensor]  # of the context
+
+    @property
+    def length(self) -> int:
+        return len(self.context) + len(self.ids)
+
+    def cut_to(self, scored: int) -> "Turn":
+        """It loses its stop token with the rest, so the model never learns to stop where we cut."""
+        return dataclasses.replace(self, ids=self.ids[:scored])
+
+
+def within_length(turns: list[Turn], max_length: int) -> list[Turn]:
+    """Keep one side's turns up to the first that does not fit, and as much of that one as does. No context is cut."""
+    kept = []
+    for turn in turns:
+        room = max_length - len(turn.context)
+        if room > 0:
+            kept.append(turn.cut_to(room))
+        if turn.length > max_length:
+            break
+    return kept
+
+
+def first_scored(turns: list[Turn], count: int) -> list[Turn]:
+    """Keep the first `count` scored tokens of one side's turns."""
+    kept = []
+    for turn in turns:
+        if count > 0:
+            kept.append(turn.cut_to(count))
+        count -= len(turn.ids)
+    return kept
+
+
+@dataclass
+class _Sequence:
+    """Turns that one causal pass can score."""
+
+    side: int
+    ids: list[int]
+    scored: list[bool]
+    media: dict[str, Tensor]
+
+    @property
+    def prompt_length(self) -> int:
+        return self.scored.index(True)
+
+
+def to_forks(turns: list[Turn], media_ids: Collection[int], bidirectional_prompt: bool) -> list[Fork]:
+    """`turns` has each side's in order. The result is one fork wherever the model can take them as one."""
+    sequences = _joined(turns, may_join=not bidirectional_prompt)
+
+    def has_media_from(start: int, sequence: _Sequence) -> bool:
+        return any(token in media_ids for token in sequence.ids[start:])
+
+    first = sequences[0]
+    shared = min(min(common_length(first.ids, other.ids), other.prompt_length) for other in sequences)
+    # A fork's answers all get the same media, so media after the prompt need a fork with one answer.
+    media_in_answers = any(has_media_from(shared, sequence) for sequence in sequences)
+    if shared > 0 and not bidirectional_prompt and not media_in_answers:
+        return [_fork(sequences, shared)]
+
+    groups: dict[object, list[_Sequence]] = {}
+    for number, sequence in enumerate(sequences):
+        prompt = tuple(sequence.ids[: sequence.prompt_length])
+        key = number if has_media_from(len(prompt), sequence) else prompt
+        groups.setdefault(key, []).append(sequence)
+    return [_fork(group, group[0].prompt_length) for group in groups.values()]
+
+
+def _joined(turns: list[Turn], may_join: bool) -> list[_Sequence]:
+    sequences: list[_Sequence] = []
+    for turn in turns:
+        scored = [False] * len(turn.context) + [True] * len(turn.ids)
+        previous = sequences[-1] if sequences and sequences[-1].side == turn.side else None
+        if may_join and previous is not None and turn.context[: len(previous.ids)] == previous.ids:
+            scored[: len(previous.scored)] = previous.scored
+            sequences.pop()
+        sequences.append(_Sequence(turn.side, turn.context + turn.ids, scored, turn.media))
+    return sequences
+
+
+def _fork(sequences: list[_Sequence], prompt_length: int) -> Fork:
+    answers = []
+    for sequence in sequences:
+        scored = sequence.scored[prompt_length:]
+        answers.append(Answer(sequence.ids[prompt_length:], None if all(scored) else scored, sequence.side))
+    return Fork(sequences[0].ids[:prompt_length], answers, sequences[0].media)

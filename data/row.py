@@ -1,0 +1,68 @@
+"""A row: an example with its token ids."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Self
+
+from forktune.data.answer import Answer
+from forktune.data.example import Example
+from forktune.data.fork import Fork
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str  # "pairs.jsonl, line 3"
+    example: Example
+    # Nearly always one. They lack the media, which stay on disk until `Renderer.forks` is asked for them.
+    forks: list[Fork]
+    index: int = 0  # among the usable rows of its source; randomness is drawn from it
+
+    @property
+    def answers(self) -> list[Answer]:
+        return [answer for fork in self.forks for answer in fork.answers]
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        """The ids that the model is given before it writes the first scored turn."""
+        fork = self.forks[0]
+        return fork.prompt + fork.answers[0].leading_context if fork.answers else fork.prompt
+
+    @property
+    def tokens(self) -> int:
+        return sum(fork.tokens for fork in self.forks)
+
+    def scored_tokens(self, side: int) -> int:
+        return sum(len(answer.scored_positions) for answer in self.answers if answer.side == side)
+
+    def answers_content(self) -> Any:
+        """Return the answers as JSON values, for a digest."""
+        if len(self.forks) == 1 and all(answer.scored is None for answer in self.answers):
+            return [answer.ids for answer in self.answers]  # the form in the digests that stored runs hold
+        return self._forks_json()
+
+    def description(self) -> dict[str, Any]:
+        """Return the prompt as the logs show it."""
+        media = {f"{kind}s": [file.path for file in files] for kind, files in self.example.media.items()}
+        return {"place": self.place, "prompt": self.example.prompt_text, **media}
+
+    def sample_record(self, split: str, response: str, **rewards: Any) -> dict[str, Any]:
+        """Return a line for samples.jsonl. `split` is "train" or "eval"."""
+        return {"split": split, **self.description(), "response": response, **rewards}
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "example": self.example.to_json(), "forks": self._forks_json()}
+
+    def _forks_json(self) -> list[dict[str, Any]]:
+        return [{"prompt": fork.prompt, "answers": [vars(answer) for answer in fork.answers]} for fork in self.forks]
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        forks = [Fork(fork["prompt"], [Answer(**answer) for answer in fork["answers"]]) for fork in stored["forks"]]
+        return cls(stored["place"], Example.from_json(stored["example"]), forks, stored["index"])
+
+    def with_example(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, example=dataclasses.replace(self.example, **changes))
+
+    def chosen_only(self) -> Self:
+        """Return the row without its rejected side, to be rendered again with other media."""
+        return self.with_example(branches=self.example.branches[:1])
