@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import reporting
-from benchmarks.learning import digits, fashion, recipes, text
+from benchmarks.learning import digits, fashion, recipes, text, tools
 
 # Each runs inside --out. Those with a description take that data folder.
 _EXPERIMENTS: dict[str, tuple[Callable[..., dict[str, Any]], str | None]] = {
@@ -16,6 +16,8 @@ _EXPERIMENTS: dict[str, tuple[Callable[..., dict[str, Any]], str | None]] = {
     "sentiment-ppo": (text.sentiment, None),
     "modpo-front": (text.front, None),
     "qa-reward": (text.reward_model, "FineGrainedRLHF's qa_feedback data, which holds dev_feedback.json"),
+    "tool-calls": (tools.calls, "LLaMA-Factory's data, which holds glaive_toolcall_en_demo.json"),
+    "turns-time": (tools.timing, "LLaMA-Factory's data, which holds glaive_toolcall_en_demo.json"),
     "digits-dpo": (digits.dpo, "the Free Spoken Digit Dataset, which holds recordings/"),
     "digits-ppo": (digits.ppo, "the Free Spoken Digit Dataset, which holds recordings/"),
     "fashion-mdpo": (fashion.mdpo, "Fashion-MNIST pictures, as classes/NAME/*.png"),
