@@ -14,8 +14,8 @@ from forktune.engine.training.user_code import load_user_code
 
 def evaluate_run(folder: RunFolder, config: Config) -> None:
     config = config.updated("train", eval_samples=0)
-    user_code = load_user_code(config)
     run = FinishedRun(folder, config)
+    user_code = load_user_code(config)
     rows = held_out_rows(config, run.renderer)
     if isinstance(config.data.eval, float) and rows.content != folder.content()[HELD_OUT_DATA]:
         raise InputError(

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from forktune.engine.config import Config
 from forktune.engine.config.plugins import FunctionName, Plugins
 from forktune.engine.methods.loss_binding import PairLoss, bind_loss
@@ -11,12 +13,14 @@ from forktune.engine.methods.loss_binding import PairLoss, bind_loss
 
 @dataclass(frozen=True)
 class UserCode:
-    loss: PairLoss | None = None  # for the methods that read `loss`
+    loss: PairLoss | None = None  # built in or the user's, for the methods that read `loss`
     reward_functions: dict[str, Callable[..., Any]] = field(default_factory=dict)  # by their `file.py:name`
     more_rewards: Sequence[Callable[..., Any]] = ()  # those that were passed to `run`
 
 
 def load_user_code(config: Config, more_rewards: Sequence[Callable[..., Any]] = ()) -> UserCode:
+    """Call this once the process has its device, since a file may build a model of its own as it is imported."""
+    torch.manual_seed(config.seed)  # so that such a model is the same on every rank, and after resuming
     plugins = Plugins()
     loss = None if config.loss.name is None else bind_loss(config.loss.name, config, plugins)
     names = [reward.function for reward in config.rewards if reward.type == "python"]

@@ -145,3 +145,10 @@ def test_a_file_with_several_rewards_is_run_once(train):
     support.write_text("mine.py", source)
     train("llama", *PPO, "rewards=[{type: python, function: mine.py:first}, {type: python, function: mine.py:second}]")
     assert Path("imports").read_text() == "."
+
+
+def test_a_reward_that_draws_random_numbers_as_it_is_imported_gets_the_runs_seed(train):
+    source = "import torch\nbias = torch.rand(1).item()\nscore = lambda responses: [bias] * len(responses)"
+    support.write_text("mine.py", source)
+    run = train("llama", *PPO, "seed=7", "rewards=[{type: python, function: mine.py:score}]")
+    close(run.metrics[0]["reward/mean"], torch.rand(1, generator=torch.Generator().manual_seed(7)).item())
