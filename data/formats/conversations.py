@@ -45,7 +45,7 @@ def read_conversation(
         ending = endings[0]
         if str(row.unused.get("label")).lower() == "false" or (first_release and ending[-1].get("weight") == 0):
             raise SkipRow(marks.UNWANTED)
-        if first_release:  # it knew no other marks
+        if first_release and train_on == "last":  # it knew no other marks
             return Conversation(format_name, prompt, [Branch(ending, [0])], tools)
         prompt, branch = marks.split_for_sft(prompt + ending, train_on)
         branches = [branch]

@@ -44,7 +44,7 @@ def _say(*lines: str) -> None:
 
 def _check_functions_and_models(config: Config) -> None:
     load_user_code(config)
-    names = [config.model.reference, *(getattr(reward, "name", None) for reward in config.rewards)]
+    names = [config.model.reference, *(name for reward in config.rewards for name in reward.models())]
     for name in filter(None, names):
         locate.find(name, trust_remote_code=config.model.trust_remote_code).config()
 

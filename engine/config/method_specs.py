@@ -23,7 +23,7 @@ class MethodSpec:
     reads: tuple[str, ...]
     curves: tuple[str, ...]  # the metrics that its report draws
     head: Literal["value", "reward"] | None = None
-    loss: str | None = None  # the default of `loss.name`
+    loss: str | None = None  # the default of `loss.name`, which a method that reads "loss" must have
     loss_inputs: tuple[str, ...] = ()  # what it gives its loss beside a pair's log-probs and lengths
     samples_per_prompt: int = 1  # the default of `rollout.samples_per_prompt`
     compares_samples: bool = False  # so it needs at least two for each prompt

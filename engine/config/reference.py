@@ -4,6 +4,7 @@ import json
 import textwrap
 from collections.abc import Sequence
 
+import numpy as np
 from pydantic.fields import FieldInfo
 
 from forktune.engine.config import schema
@@ -115,7 +116,7 @@ def _readers(key: str) -> str:
 
 
 def _exponential(rate: float) -> str:
-    return f"{rate:.0e}".replace("e-0", "e-")
+    return np.format_float_scientific(rate, trim="-", exp_digits=1)
 
 
 def _table(header: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> str:

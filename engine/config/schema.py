@@ -166,6 +166,10 @@ class RewardBase(Section):
         """Return the columns that every row must have for this reward, each with whether it must hold a number."""
         return {}
 
+    def models(self) -> list[str]:
+        """Return the names of the models that this reward loads, so that `check` can look for them."""
+        return []
+
 
 class PythonReward(RewardBase):
     type: Literal["python"]
@@ -186,6 +190,9 @@ class ClassifierReward(RewardBase):
     with_prompt: bool = True
     """When false, the classifier sees the response alone."""
 
+    def models(self) -> list[str]:
+        return [self.name]
+
 
 class ClipReward(RewardBase):
     type: Literal["clip"]
@@ -202,6 +209,9 @@ class ClipReward(RewardBase):
     def columns(self) -> dict[str, bool]:
         return {} if self.images is None else {self.class_column: False}
 
+    def models(self) -> list[str]:
+        return [self.name]
+
 
 class ImplicitReward(RewardBase):
     type: Literal["implicit"]
@@ -212,6 +222,9 @@ class ImplicitReward(RewardBase):
     """The beta that it was tuned with."""
     reference: Text | None = None
     """Its reference. When null, it is the one that its run used, or else an adapter's base."""
+
+    def models(self) -> list[str]:
+        return [self.name] if self.reference is None else [self.name, self.reference]
 
 
 class LengthReward(RewardBase):
@@ -241,7 +254,7 @@ class ColumnReward(RewardBase):
         return {self.chosen: True, self.rejected: True}
 
 
-Reward = Annotated[
+RewardSettings = Annotated[
     PythonReward | ClassifierReward | ClipReward | ImplicitReward | LengthReward | MatchReward | ColumnReward,
     Field(discriminator="type"),
 ]
@@ -359,7 +372,7 @@ class Config(Section):
     """The preference loss. Its other keys are the keywords of the named function."""
     corruption: Corruption = Corruption()
     """How mDPO corrupts a row's media."""
-    rewards: list[Reward] = []
+    rewards: list[RewardSettings] = []
     """A list of rewards. PPO and GRPO sum them, and for MODPO they are the margins."""
     rollout: Rollout = Rollout()
     """How responses are sampled."""

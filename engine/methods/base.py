@@ -40,7 +40,7 @@ class Method(ABC):
         """Decode this rank's media and return a batch. This runs on a thread, while the previous step trains."""
 
     @abstractmethod
-    def step(self, batch: Any, updater: Updater, step: int) -> Result:
+    def step(self, batch: Any, updater: Updater, step_number: int) -> Result:
         """Update the weights."""
 
     @abstractmethod

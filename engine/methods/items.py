@@ -18,7 +18,7 @@ class Item:
     row: Row
     forks: list[Fork]
     ref_logps: Tensor | None = None  # [answers], summed over tokens
-    margins: Tensor | None = None  # [2, rewards]: MODPO's scores of the chosen and the rejected answer
+    margin_rewards: Tensor | None = None  # [2, rewards]: MODPO's scores of the chosen and the rejected answer
 
     @property
     def sides(self) -> list[int]:

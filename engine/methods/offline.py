@@ -1,5 +1,6 @@
 """What the methods that learn from given answers share: one update a step, and the same loss on held-out rows."""
 
+import dataclasses
 from abc import abstractmethod
 
 import torch
@@ -25,15 +26,27 @@ class OfflineMethod(Method):
         """Return these items' part of the batch's loss, a sum divided by one of `totals`, and add their metrics."""
 
     @retry_on_oom
-    def step(self, batch: Batch, updater: Updater, step: int) -> Result:
-        """The step of a method without a reference. preference.py has the one with a reference."""
+    def step(self, batch: Batch, updater: Updater, step_number: int) -> Result:
+        items = self.with_frozen_scores(batch.items)  # the reference's log-probs
         metrics = MetricAccumulator()
-        for micro_batch in updater.micro_batches(batch.items):
-            scores = updater.forward(micro_batch.forks)
+        for micro_batch in updater.micro_batches(items):
+            scores = updater.forward(micro_batch.forks)  # the policy's
             loss = self.loss(micro_batch.items, scores, batch.totals, metrics)
-            updater.backward(loss, scores.router_losses.sum() / batch.totals.forks, metrics)
+            router_loss = scores.router_losses.sum() / batch.totals.forks  # 0 but for a mixture of experts
+            updater.backward(loss, router_loss, metrics)
         means = metrics.all_reduce(self.cluster)
-        return Result(means | {"grad_norm": updater.step(means["loss"])})
+        grad_norm = updater.step(means["loss"])
+        return Result(means | {"grad_norm": grad_norm})
+
+    def with_frozen_scores(self, items: list[Item]) -> list[Item]:
+        """Add the reference's log-probs, where the method has a reference. They are cached by content."""
+        if self.models.reference is None:
+            return items
+        ref_logps = self.models.reference.sequence_logps(items)
+        return [
+            dataclasses.replace(item, ref_logps=torch.tensor(logps))
+            for item, logps in zip(items, ref_logps, strict=True)
+        ]
 
     def load(self, rows: list[Row], epoch: int) -> Batch:
         local_indices = self.cluster.indices_for_rank([row.tokens for row in rows])
@@ -50,10 +63,6 @@ class OfflineMethod(Method):
     def fork_count(self, row: Row) -> int:
         """Say how many forks `item` gives, without decoding the media of another rank's row."""
         return len(row.forks)
-
-    def with_frozen_scores(self, items: list[Item]) -> list[Item]:
-        """Add what the reference and the rewards say of each item."""
-        return items
 
     @torch.no_grad()
     def evaluate(self, rows: Rows) -> Result:

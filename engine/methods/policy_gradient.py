@@ -1,6 +1,6 @@
 """PPO and GRPO: roll out, estimate advantages, then take clipped steps on minibatches.
 
-The two differ only in their advantages, at the end of this file.
+The two differ in their advantages, at the end of this file, and in PPO's value head.
 """
 
 import dataclasses
@@ -42,6 +42,7 @@ from forktune.models.sampling.interface import Request, SamplingParams
 from forktune.models.scoring.scorer import Scores
 
 _RATIO_GUARD = 10.0  # a minibatch whose mean probability ratio passes this is skipped
+_STOP_KL_SLACK = 1.5  # as in OpenAI's and TRL's PPO
 _EVALUATION_STEP = 0  # training starts at step 1, so every evaluation draws the same numbers, and no step does
 
 
@@ -74,13 +75,13 @@ class PolicyGradient(Method):
         self.score_moments = RunningMoments()
         self.warn_once = WarnOnce()
 
-    def step(self, batch: Prompts, updater: Updater, step: int) -> Result:
-        responses = self.roll_out(batch, step)  # sampling, the old and the reference's log-probs, and rewards
+    def step(self, batch: Prompts, updater: Updater, step_number: int) -> Result:
+        responses = self.roll_out(batch, step_number)  # sampling, the old and the reference's log-probs, and rewards
         responses = self.with_advantages(responses)
         updates: list[UpdateResult] = []
-        for minibatch in self.minibatches(responses, step):
+        for minibatch in self.minibatches(responses, step_number):
             has_updated = any(update.grad_norm is not None for update in updates)
-            updates.append(self.update(batch, minibatch, updater, step, may_end_step=has_updated))
+            updates.append(self.update(batch, minibatch, updater, step_number, may_end_step=has_updated))
             if updates[-1].ends_step:
                 break
 
@@ -88,15 +89,15 @@ class PolicyGradient(Method):
         metrics["kl/coef"] = self.kl.coef
         metrics |= _update_metrics(updates)
         self.kl.update(metrics["kl/mean"], len(responses))
-        reporting.warn_of_trouble(metrics, step, self.config.kl.target, self.warn_once)
+        reporting.warn_of_trouble(metrics, step_number, self.config.kl.target, self.warn_once)
         return Result(metrics, reporting.sample_records(batch.rows, responses, self.models.rewards, "train"))
 
-    def roll_out(self, prompts: Prompts, step: int) -> list[Response]:
+    def roll_out(self, prompts: Prompts, step_number: int) -> list[Response]:
         """Sample and score this rank's prompts. Return all ranks' responses, in the order of their prompts."""
         models = self.models
         settings = self.config.rollout
         indices = prompts.local_indices
-        seeds = [derive_seed(self.config.seed, "sample", step, prompts.rows[index].index) for index in indices]
+        seeds = [derive_seed(self.config.seed, "sample", step_number, prompts.rows[index].index) for index in indices]
         requests = [
             Request(prompts.fork(index), settings.samples_per_prompt, seed)
             for index, seed in zip(indices, seeds, strict=True)
@@ -134,9 +135,10 @@ class PolicyGradient(Method):
 
     def with_advantages(self, responses: list[Response]) -> list[Response]:
         padded = pad_responses(responses)
-        scores = adjusted_scores(self.models.rewards.total(padded.rewards), self.score_moments, self.config.ppo)
+        total_rewards = self.models.rewards.total(padded.rewards)  # [responses]
+        total_rewards = adjusted_scores(total_rewards, self.score_moments, self.config.ppo)
         penalties = losses.kl_penalty(padded.old_logps, padded.ref_logps, estimator=self.config.kl.estimator)
-        advantages, returns = self.estimate_advantages(padded, scores, penalties)
+        advantages, returns = self.estimate_advantages(padded, total_rewards, penalties)
         return [
             dataclasses.replace(
                 response,
@@ -147,22 +149,25 @@ class PolicyGradient(Method):
         ]
 
     @abstractmethod
-    def estimate_advantages(self, padded: PaddedResponses, scores: Tensor, penalties: Tensor) -> Targets:
-        """`scores` is [responses], with a prompt's samples together. `penalties` is each token's KL penalty."""
+    def estimate_advantages(self, padded: PaddedResponses, total_rewards: Tensor, penalties: Tensor) -> Targets:
+        """`total_rewards` is [responses], with a prompt's samples together, and `penalties` each token's KL penalty.
 
-    def minibatches(self, responses: list[Response], step: int) -> Iterator[list[Response]]:
+        The penalties have no other way into the loss, so this must apply them, times `self.kl.coef`.
+        """
+
+    def minibatches(self, responses: list[Response], step_number: int) -> Iterator[list[Response]]:
         """Shuffle prompts and not single responses, so that a prompt's samples can go on sharing it."""
         groups = by_prompt(responses)
         size = self.config.ppo.minibatch_size
         for epoch in range(self.config.ppo.epochs):
-            order = random_stream(self.config.seed, "minibatch", step, epoch).permutation(len(groups))
+            order = random_stream(self.config.seed, "minibatch", step_number, epoch).permutation(len(groups))
             shuffled = [response for index in order for response in groups[index]]
             for start in range(0, len(shuffled), size):
                 yield shuffled[start : start + size]
 
     @retry_on_oom
     def update(
-        self, prompts: Prompts, minibatch: list[Response], updater: Updater, step: int, may_end_step: bool
+        self, prompts: Prompts, minibatch: list[Response], updater: Updater, step_number: int, may_end_step: bool
     ) -> UpdateResult:
         total_tokens = sum(len(response) for response in minibatch)
         total_prompts = len(by_prompt(minibatch))
@@ -176,10 +181,12 @@ class PolicyGradient(Method):
         means = metrics.all_reduce(self.cluster)
 
         stop_kl = self.config.ppo.stop_kl
-        if may_end_step and stop_kl is not None and drift.all_reduce(self.cluster)["kl"] > 1.5 * stop_kl:
-            return UpdateResult(means, ends_step=True)
+        if stop_kl is not None and may_end_step:  # before the step's first update, any drift is only noise
+            kl_to_old_policy = drift.all_reduce(self.cluster)["kl"]
+            if kl_to_old_policy > _STOP_KL_SLACK * stop_kl:
+                return UpdateResult(means, ends_step=True)
         if means["ppo/ratio"] > _RATIO_GUARD:
-            self.warn_once("ratio", f"Step {step} skipped a minibatch whose mean ratio passed {_RATIO_GUARD:g}.")
+            self.warn_once("ratio", f"Step {step_number} skipped a minibatch whose mean ratio passed {_RATIO_GUARD:g}.")
             return UpdateResult(means)
         return UpdateResult(means, grad_norm=updater.step(means["loss"]))
 
@@ -218,9 +225,11 @@ class PolicyGradient(Method):
         for number in self.cluster.indices_for_rank(costs):
             index, group = groups[number]
             completions = [response.completion for response in group]
-            remaining = iter(group)
+            start = 0
             for fork in forks_within_budget(prompts.fork(index), completions, self.batcher.budget):
-                items.append(ResponseItem([next(remaining) for _ in fork.answers], [fork]))
+                end = start + len(fork.answers)
+                items.append(ResponseItem(group[start:end], [fork]))
+                start = end
         return items
 
     def load(self, rows: list[Row], epoch: int) -> Prompts:
@@ -244,7 +253,8 @@ class PolicyGradient(Method):
 
 def _update_metrics(updates: list[UpdateResult]) -> Metrics:
     """Average over the minibatches. Those that the ratio guard skipped are left out, unless it skipped them all."""
-    counted = [update for update in updates if update.grad_norm is not None or update.ends_step] or [updates[-1]]
+    not_skipped = [update for update in updates if update.grad_norm is not None or update.ends_step]
+    counted = not_skipped or updates[-1:]
     means = {name: statistics.fmean(update.metrics[name] for update in counted) for name in counted[0].metrics}
     grad_norms = [update.grad_norm for update in updates if update.grad_norm is not None]
     return means | {"grad_norm": statistics.fmean(grad_norms or [0]), "ppo/updates": len(grad_norms)}
@@ -253,13 +263,13 @@ def _update_metrics(updates: list[UpdateResult]) -> Metrics:
 class Ppo(PolicyGradient):
     """As in Ziegler et al. (2019): a KL-shaped reward on each token, and advantages by GAE from a value head."""
 
-    def estimate_advantages(self, padded: PaddedResponses, scores: Tensor, penalties: Tensor) -> Targets:
+    def estimate_advantages(self, padded: PaddedResponses, total_rewards: Tensor, penalties: Tensor) -> Targets:
         settings = self.config.ppo
         mask = padded.mask
-        rewards = losses.shaped_rewards(scores, penalties, mask, kl_coef=self.kl.coef)
+        shaped = losses.shaped_rewards(total_rewards, penalties, mask, kl_coef=self.kl.coef)  # [responses, T]
         if settings.whiten_rewards:
-            rewards = losses.whiten(rewards, mask, shift_mean=False)
-        advantages, returns = losses.gae(rewards, padded.old_values, mask, gamma=settings.gamma, lam=settings.lam)
+            shaped = losses.whiten(shaped, mask, shift_mean=False)
+        advantages, returns = losses.gae(shaped, padded.old_values, mask, gamma=settings.gamma, lam=settings.lam)
         return Targets(losses.whiten(advantages, mask), returns)
 
 
@@ -270,7 +280,7 @@ class Grpo(PolicyGradient):
     the group's normalisation just the same, and lets PPO's estimators and KL controller serve both methods.
     """
 
-    def estimate_advantages(self, padded: PaddedResponses, scores: Tensor, penalties: Tensor) -> Targets:
-        by_group = scores.view(-1, self.config.rollout.samples_per_prompt)  # [prompts, samples]
+    def estimate_advantages(self, padded: PaddedResponses, total_rewards: Tensor, penalties: Tensor) -> Targets:
+        by_group = total_rewards.view(-1, self.config.rollout.samples_per_prompt)  # [prompts, samples]
         relative = losses.group_advantages(by_group).flatten()
         return Targets(relative[:, None] - self.kl.coef * penalties, returns=None)

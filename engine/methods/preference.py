@@ -1,5 +1,7 @@
 """DPO and its variants, mDPO and MODPO: one method, which gives its loss whatever that declares.
 
+Its step is `OfflineMethod.step`, which calls `loss` below for each micro-batch.
+
 Two departures from mDPO's own code: policy and reference see the same corruption, and a row without media is its own
 corruption, so its media term is a constant ln 2 with no gradient.
 """
@@ -18,13 +20,10 @@ from forktune.data.media.corruption import corrupt
 from forktune.data.randomness import random_stream
 from forktune.data.row import Row
 from forktune.engine.config import Config, plugins
-from forktune.engine.methods.base import Result
-from forktune.engine.methods.items import Batch, BySide, Item, Totals, sum_by_side
+from forktune.engine.methods.items import BySide, Item, Totals, sum_by_side
 from forktune.engine.methods.offline import OfflineMethod, reward_metrics
 from forktune.engine.training.metrics import MetricAccumulator
-from forktune.engine.training.micro_batches import retry_on_oom
 from forktune.engine.training.model_set import ModelSet
-from forktune.engine.training.updater import Updater
 from forktune.engine.training.user_code import UserCode
 from forktune.losses import MediaPreferenceLoss, PreferenceLoss
 from forktune.models.scoring.scorer import Scores
@@ -38,34 +37,9 @@ class Preference(OfflineMethod):
         if models.reference is None and config.model.reference:
             log.warning(f"The loss {self.pair_loss.name} has no use for model.reference.")
 
-    @retry_on_oom
-    def step(self, batch: Batch, updater: Updater, step: int) -> Result:
-        items = self.with_frozen_scores(batch.items)  # the reference's log-probs
-        metrics = MetricAccumulator()
-        for micro_batch in updater.micro_batches(items):
-            scores = updater.forward(micro_batch.forks)  # the policy's
-            loss = self.loss(micro_batch.items, scores, batch.totals, metrics)
-            router_loss = scores.router_losses.sum() / batch.totals.forks
-            updater.backward(loss, router_loss, metrics)
-        means = metrics.all_reduce(self.cluster)
-        grad_norm = updater.step(means["loss"])
-        return Result(means | {"grad_norm": grad_norm})
-
-    def with_frozen_scores(self, items: list[Item]) -> list[Item]:
-        """Both the reference's log-probs and MODPO's margins are cached by content, so each is computed only once."""
-        if self.models.reference is not None:
-            ref_logps = self.models.reference.sequence_logps(items)
-            items = [
-                dataclasses.replace(item, ref_logps=torch.tensor(logps))
-                for item, logps in zip(items, ref_logps, strict=True)
-            ]
-        if self.config.spec.has_margins:
-            margins = self.models.rewards.margins([item.row for item in items])
-            items = [dataclasses.replace(item, margins=pair) for item, pair in zip(items, margins, strict=True)]
-        return items
-
     def loss(self, items: list[Item], scores: Scores, totals: Totals, metrics: MetricAccumulator) -> Tensor:
-        policy = _sequence_logps(items, scores.logps.sum(-1))
+        per_answer = scores.logps.sum(-1)  # [answers, T] to [answers]
+        policy = _sequence_logps(items, per_answer)  # [items] for each side
         lengths = sum_by_side(items, scores.mask.sum(-1))
         tensors = {
             "policy_chosen": policy.chosen,
@@ -106,6 +80,15 @@ class Preference(OfflineMethod):
             )
         return result
 
+    def with_frozen_scores(self, items: list[Item]) -> list[Item]:
+        items = super().with_frozen_scores(items)
+        if not self.config.spec.has_margins:
+            return items
+        margin_rewards = self.models.rewards.margins([item.row for item in items])  # cached by content too
+        return [
+            dataclasses.replace(item, margin_rewards=pair) for item, pair in zip(items, margin_rewards, strict=True)
+        ]
+
     def item(self, row: Row, epoch: int) -> Item:
         """Under mDPO, a row with media gets a second fork: its chosen answer after the corrupted media."""
         if not self._is_corrupted(row):
@@ -145,7 +128,7 @@ def _frozen_tensors(items: list[Item], device: torch.device) -> dict[str, Tensor
         tensors["ref_chosen"] = reference.chosen
         tensors["ref_rejected"] = reference.rejected
         tensors["ref_corrupted"] = reference.corrupted
-    margins = [item.margins for item in items if item.margins is not None]
+    margins = [item.margin_rewards for item in items if item.margin_rewards is not None]
     if margins:
         stacked = torch.stack(margins).to(device)  # [items, 2, rewards]
         tensors["margin_chosen"] = stacked[:, CHOSEN]

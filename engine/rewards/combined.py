@@ -108,7 +108,7 @@ def _content_digest(row: Row) -> str:
     return digest(example.prompt, example.branches, example.tools, example.media_digests, example.columns, answers)
 
 
-def _name_of(settings: schema.Reward) -> str:
+def _name_of(settings: schema.RewardSettings) -> str:
     if settings.label is not None:
         return settings.label
     return FunctionName.parse(settings.function).name if settings.type == "python" else settings.type

@@ -68,7 +68,7 @@ def estimate(config: Config, skeleton: Any, devices: int, value_bytes: int) -> E
         weight_bytes += _QUANTIZED[model.quantize] * quantized
     training_bytes = _GRADIENT_AND_STATE[config.train.optimizer] * (trained_whole + lora)
     reference_bytes = 0
-    if model.reference:
+    if model.reference not in (None, model.name):
         reference_bytes = value_bytes * everything
     elif config.spec.needs_reference:  # a copy of what trains whole
         reference_bytes = _FLOAT32 * trained_whole

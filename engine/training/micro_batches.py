@@ -11,6 +11,7 @@ import torch
 
 from forktune.data import batching
 from forktune.data.answer import Answer
+from forktune.data.errors import first_line
 from forktune.data.fork import Fork
 from forktune.data.log import log
 from forktune.engine.errors import RunFailure
@@ -77,12 +78,15 @@ class MicroBatcher:
             yield dataclasses.replace(micro_batch, is_last=number == count - 1)
         self._running = None
 
-    def halve_budget(self) -> None:
+    def halve_budget(self, cause: str) -> None:
         """Call this after memory ran out. It raises where repeating the work cannot help."""
         failed = self._running
         self._running = None
         if failed is None:
-            raise RunFailure(f"Out of memory outside the forward and backward passes. {_MEMORY_ADVICE}")
+            raise RunFailure(
+                f"Out of memory outside the forward and backward passes, as in the optimizer or a reward ({cause}). "
+                "Use model.lora, model.quantize or train.shard, or a smaller reward model."
+            )
         smaller = min(self.budget, failed.tokens) // 2
         if len(failed.items) <= 1 or smaller == 0:
             raise RunFailure(f"Out of memory on a single row. {_MEMORY_ADVICE}")
@@ -108,9 +112,10 @@ def retry_on_oom(method: MethodT) -> MethodT:
             except (RuntimeError, MemoryError) as error:
                 if not _is_out_of_memory(error):
                     raise
+                cause = first_line(error)
             # Outside the `except`, whose traceback holds on to the failed pass's tensors.
             batcher = owner if isinstance(owner, MicroBatcher) else owner.batcher
-            batcher.halve_budget()
+            batcher.halve_budget(cause)
 
     return cast(MethodT, retried)
 

@@ -88,7 +88,8 @@ def load_models(
     torch.manual_seed(config.seed)  # LoRA's starting values, the same on every rank
     trainable = memory.trainable_of(config.model) if purpose == "train" else Trainable()
     policy = build_model(location, trainable, runtime, config.spec.head, may_share_weights)
-    policy = loader.checked(policy, renderer.prompt_fork(probe_row), config.train.layout)
+    layout = "padded" if purpose == "generate" else config.train.layout  # answering has no forks to share
+    policy = loader.checked(policy, renderer.prompt_fork(probe_row), layout)
 
     reference = None
     if reference_location is not None:

@@ -1,10 +1,4 @@
-"""One optimizer update: accumulate the gradient over micro-batches and ranks, clip it, and step.
-
-for micro_batch in updater.micro_batches(items):
-    scores = updater.forward(micro_batch.forks)
-    updater.backward(loss, router_loss, metrics)
-grad_norm = updater.step(whole_loss)
-"""
+"""One optimizer update: accumulate the gradient over micro-batches and ranks, clip it, and step."""
 
 import contextlib
 import math
@@ -73,7 +67,10 @@ class Updater:
         (loss * self.cluster.size).backward()
 
     def step(self, loss: float) -> float:
-        """Clip the gradient and update the weights. Return the gradient's norm before clipping."""
+        """Clip the gradient and update the weights. Return the gradient's norm before clipping.
+
+        `loss` is the whole batch's. It is only checked to be finite.
+        """
         gradients = [weight.grad for weight in self.parameters.values() if weight.grad is not None]
         total_norm = torch.nn.utils.get_total_norm(gradients)
         norm = float(total_norm.full_tensor() if isinstance(total_norm, DTensor) else total_norm)

@@ -103,10 +103,10 @@ class Scorer(nn.Module):
                 states, logits_of = hidden, functools.partial(self._logits, distribution)
             else:
                 states, logits_of = output.logits, functools.partial(Distribution.apply, distribution)
-            head = self.model.get_output_embeddings()
-            frozen = not any(parameter.requires_grad for parameter in head.parameters())
+            lm_head = self.model.get_output_embeddings()
+            frozen = not any(parameter.requires_grad for parameter in lm_head.parameters())
             flat_logps, flat_entropies = token_logps(
-                logits_of, states, targets, vocabulary=head.out_features, frozen=frozen, entropy=entropy
+                logits_of, states, targets, vocabulary=lm_head.out_features, frozen=frozen, entropy=entropy
             )
             logps = zeros.masked_scatter(mask, flat_logps)
             if entropy:

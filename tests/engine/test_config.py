@@ -7,6 +7,7 @@ import pytest
 from forktune import losses
 from forktune.engine import InputError, load_config, run
 from forktune.engine.config import dump_config, recipes, yaml_text
+from forktune.engine.config.method_specs import METHODS
 from forktune.loss_keywords import KEYWORDS, KEYWORDS_OF
 from tests.support import write_text
 
@@ -67,6 +68,10 @@ def test_overrides_reach_into_sections_and_lists():
 def test_a_resolved_config_reads_back_as_itself(name):
     resolved = dump_config(load_config(name))
     assert dump_config(load_config(write_text("config.yaml", yaml_text.dump(resolved)))) == resolved
+
+
+def test_a_method_reads_the_loss_section_just_when_it_has_a_default_loss():
+    assert [name for name, spec in METHODS.items() if ("loss" in spec.reads) != (spec.loss is not None)] == []
 
 
 def test_the_table_of_loss_keywords_matches_the_functions():
