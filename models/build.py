@@ -10,7 +10,7 @@ from torch import nn
 
 from forktune.data.storage import digest
 from forktune.models import families, placement
-from forktune.models.adapters import START, TRAINED, Adapters, has_whole_modules
+from forktune.models.adapters.adapter_set import START, TRAINED, Adapters, has_whole_modules
 from forktune.models.io.loading import load_base, load_merged
 from forktune.models.io.locate import ModelLocation
 from forktune.models.loaded_model import LoadedModel

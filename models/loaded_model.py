@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from forktune.data.fork import Fork
 from forktune.models import placement
-from forktune.models.adapters import Adapters
+from forktune.models.adapters.adapter_set import Adapters
 from forktune.models.io.locate import ModelLocation
 from forktune.models.options import Runtime, Trainable
 from forktune.models.patches.tower_cache import TowerCache

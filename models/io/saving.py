@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from forktune.models import families, placement
-from forktune.models.adapters import PEFT_PREFIX
+from forktune.models.adapters.adapter_set import PEFT_PREFIX
 from forktune.models.io.locate import note_local_base
 from forktune.models.io.names import REWARD_HEAD_FILE
 from forktune.models.loaded_model import LoadedModel
