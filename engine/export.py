@@ -22,7 +22,9 @@ def main(arguments: parsing.Arguments = None) -> None:
     folder, config = open_finished(given.run)
     if given.out.exists() and (given.out.is_file() or any(given.out.iterdir())):
         raise InputError(f"{given.out} exists already and is not an empty folder. Name a new one.")
+    from forktune.engine.runs.ancestry import original_model
     from forktune.engine.runs.interruptions import explaining_a_full_disk
+    from forktune.models import families
     from forktune.models.io import locate
     from forktune.models.io.export import export
 
@@ -30,8 +32,9 @@ def main(arguments: parsing.Arguments = None) -> None:
     out = given.out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
     with explaining_a_full_disk(), atomic(out, durable=True) as draft:
-        export(location, draft, given.dtype, folder.render_options(config))
-        card = model_card(folder, out.name, locate.is_multimodal(location.config()))
+        original = original_model(location, config.model.revision)
+        exported = export(location, original, draft, given.dtype, folder.render_options(config))
+        card = model_card(folder, out.name, families.takes_media(location.config()), *exported)
         (draft / "README.md").write_text(card, encoding="utf-8")
     log.info(f"Wrote {given.out}.")
 

@@ -8,20 +8,33 @@ import transformers
 from safetensors.torch import load_file
 from torch import nn
 
+from forktune.data.log import log
 from forktune.data.storage import digest
 from forktune.models import families, placement
-from forktune.models.adapters.adapter_set import START, TRAINED, Adapters, has_whole_modules
-from forktune.models.io.loading import load_base, load_merged
+from forktune.models.adapters import stored
+from forktune.models.adapters.adapter_set import Adapters
+from forktune.models.adapters.names import START, TRAINED
+from forktune.models.adapters.saving import whole_modules
+from forktune.models.io.loading import load_base, load_frozen, load_merged, skeleton
 from forktune.models.io.locate import ModelLocation
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.options import Runtime, Trainable
-from forktune.models.patches import checkpointing, flags, fused_linear
+from forktune.models.patches import checkpointing, flags, fused_linear, token_rows
 from forktune.models.patches.tower_cache import TowerCache
 from forktune.models.scoring.plan import Head, ScoringPlan
 from forktune.models.scoring.scorer import Scorer
+from forktune.models.self_check.attempt import attempt
+from forktune.models.self_check.layers import fusing_differs
 
 # Raise this when a change alters scores or tower outputs, so that cached ones are not reused.
-_NUMERICS_VERSION = 2
+_NUMERICS_VERSION = 3
+
+
+def dry_build(location: ModelLocation, trainable: Trainable) -> Adapters:
+    """Return the adapters on a model without weights. It refuses whatever `build_model` or saving would."""
+    model = skeleton(location)
+    with torch.device("meta"):
+        return _adapt(model, location, trainable)
 
 
 def build_model(
@@ -37,34 +50,23 @@ def build_model(
     this model at step 0, always can.
     """
     # Where all the weights train, a starting adapter is simply added into them.
-    merges_adapter = trainable.language_model and location.adapter is not None
-    model = load_merged(location) if merges_adapter else _load_unmerged(location, trainable, runtime)
-
-    adapters = Adapters(model)
-    start_adapters = []
-    if location.adapter is not None and not merges_adapter:
-        adapters.load(location.adapter, START)
-        start_adapters.append(START)
-    if trainable.lora is not None:
-        adapters.create(**trainable.lora)
-        adapters.activate([*start_adapters, TRAINED])
+    if trainable.language_model and location.adapter is not None:
+        adapters = Adapters(load_merged(location))
     else:
-        adapters.activate(start_adapters)
+        adapters = _adapt(_load_unmerged(location, trainable, runtime), location, trainable)
+    model = adapters.model
 
     scorer = Scorer(model, runtime.device, runtime.dtype, head)
     if scorer.head is not None and head == "reward" and location.reward_head is not None:
         scorer.head.load_state_dict(load_file(location.reward_head))
 
-    hosted = {}
-    base_is_intact = not trainable.language_model and not adapters.replaced
-    for frozen in dict.fromkeys(frozen_models):
-        if frozen == location:
-            hosted[frozen] = start_adapters
-        elif base_is_intact and _differs_only_by_lora(frozen, location):
-            hosted[frozen] = _load_guest_adapter(adapters, frozen)
-
+    hosted = _host(adapters, location, trainable, frozen_models)
+    if trainable.token_ids:
+        token_rows.attach(model, trainable.token_ids, runtime.device)
     _choose_trainable(model, adapters, trainable, head)
-    tower_weights = location.fingerprint() if adapters.replaced else location.base_fingerprint()
+
+    is_base = location.adapter is None or (adapters.start is not None and not adapters.start.stored.changes_base)
+    tower_weights = location.base_fingerprint() if is_base else location.fingerprint()
     tower_cache = TowerCache(numerics_fingerprint(tower_weights, trainable, runtime), runtime.tower_cache_bytes)
     _patch(model, runtime, tower_cache)
     placement.place(scorer, runtime.shard)
@@ -72,7 +74,7 @@ def build_model(
     start_weights = []
     if hosted:
         for name, parameter in model.named_parameters():
-            if parameter.requires_grad and "lora_" not in name:
+            if parameter.requires_grad and f".{TRAINED}." not in name:
                 start_weights.append((parameter, placement.local(parameter).clone()))
 
     optimizations = runtime.optimizations
@@ -100,21 +102,49 @@ def _load_unmerged(location: ModelLocation, trainable: Trainable, runtime: Runti
         dtype = "auto"
     elif trainable.language_model:
         dtype = torch.float32
-    return load_base(location, dtype, runtime.quantize, runtime.device)
+    if trainable.language_model:
+        return load_base(location, dtype)
+    return load_frozen(location, dtype, runtime.quantize, runtime.device)
 
 
-def _differs_only_by_lora(guest: ModelLocation, host: ModelLocation) -> bool:
-    if (guest.base, guest.revision) != (host.base, host.revision):
-        return False
-    return guest.adapter is None or not has_whole_modules(guest.adapter)
+def _adapt(model: Any, location: ModelLocation, trainable: Trainable) -> Adapters:
+    """Put the model's own adapter on it, and the one that trains."""
+    adapters = Adapters(model)
+    names = []
+    if location.adapter is not None:
+        adapters.load(stored.read(location.adapter), START)
+        names.append(START)
+    if trainable.lora is not None:
+        adapters.create(trainable.lora)
+        names.append(TRAINED)
+    adapters.activate(names)
+    if not trainable.language_model:
+        adapters.check_can_save_whole(whole_modules(adapters, trainable))
+    return adapters
 
 
-def _load_guest_adapter(adapters: Adapters, guest: ModelLocation) -> list[str]:
-    if guest.adapter is None:
-        return []
-    name = f"guest_{digest(str(guest.adapter))}"
-    adapters.load(guest.adapter, name)
-    return [name]
+def _host(
+    adapters: Adapters, location: ModelLocation, trainable: Trainable, frozen_models: Sequence[ModelLocation]
+) -> dict[ModelLocation, list[str]]:
+    """Return the frozen models that differ from this one only by LoRA layers, each with the adapters that make it."""
+    start = adapters.start
+    base_is_intact = not trainable.language_model and not (start and start.stored.changes_base)
+    hosted: dict[ModelLocation, list[str]] = {}
+    for frozen in dict.fromkeys(frozen_models):
+        if frozen == location:
+            hosted[frozen] = [START] if start else []
+        elif not base_is_intact or (frozen.base, frozen.revision) != (location.base, location.revision):
+            continue
+        elif frozen.adapter is None:
+            hosted[frozen] = []
+        else:
+            guest = stored.read(frozen.adapter)
+            # peft would insist that all the adapters of a model have the same experts.
+            if not guest.changes_base and not guest.adapts_experts:
+                name = f"guest_{digest(str(frozen.adapter))}"
+                adapters.load(guest, name)
+                hosted[frozen] = [name]
+    return hosted
 
 
 def _choose_trainable(model: Any, adapters: Adapters, trainable: Trainable, head: Head | None) -> None:
@@ -122,6 +152,8 @@ def _choose_trainable(model: Any, adapters: Adapters, trainable: Trainable, head
     lora_factors = adapters.trained_modules("lora_A") + adapters.trained_modules("lora_B")
     for module in families.trained_whole(model, trainable) + lora_factors:
         module.requires_grad_(True)
+    for update in token_rows.updates(model):
+        update.requires_grad_(True)
     for projector in families.projectors(model):  # Qwen-VL's is inside its tower, but has a key of its own
         projector.requires_grad_(trainable.projectors)
     # A reward model computes no logits, so DDP would wait for this layer's gradient in vain.
@@ -131,7 +163,11 @@ def _choose_trainable(model: Any, adapters: Adapters, trainable: Trainable, head
 
 
 def _patch(model: Any, runtime: Runtime, tower_cache: TowerCache) -> None:
-    fused_linear.install(model, runtime.device, runtime.optimizations)
+    objection = attempt(lambda: fusing_differs(model, runtime.optimizations))
+    if objection is None:
+        fused_linear.install(model, runtime.device, runtime.optimizations)
+    else:
+        log.warning(f"Using peft's own layers, which need more memory, because {objection.reason}.")
     if runtime.gradient_checkpointing:
         checkpointing.recompute_blocks(model)
     for tower in families.towers(model):

@@ -1,37 +1,74 @@
 """What differs between model families. The rest of `models/` asks here, and `engine/` names no family."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import transformers
 from torch import Tensor, nn
 
 from forktune.models.options import Trainable
 
-# One picture's or clip's tower arguments, and a function that puts its output back in the batch's shape.
-TowerCall = tuple[dict[str, Any], Callable[[Tensor], Tensor]]
+
+class Widths(NamedTuple):
+    hidden: int
+    feed_forward: int
+    keys: float  # of all the key heads together
+
+
+def takes_media(config: Any) -> bool:
+    return type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
+
+
+def text_answering_part(config: Any) -> Any:
+    """Qwen's Omni models also hold a part that speaks the answer. Only the thinker is loaded."""
+    return getattr(config, "thinker_config", None) or config
+
+
+def decoder(model: Any) -> Any:
+    """Return the language model without its head."""
+    found = model.get_decoder()
+    return model.model if found is model and hasattr(model, "model") else found  # Omni's thinker does not say
 
 
 def towers(model: Any) -> list[nn.Module]:
-    """Return the vision and audio encoders."""
+    """Return the vision and audio encoders. Some models, such as Gemma 4 12B, take media without any."""
     found = [model.get_encoder(modality=modality) for modality in ("image", "audio")]
-    return [tower for tower in found if tower not in (model, model.base_model)]
+    return [tower for tower in found if tower not in (None, model, model.base_model)]
 
 
 def projectors(model: Any) -> list[nn.Module]:
     """Return the modules between the towers and the language model."""
     encoders = towers(model)
-    if not encoders:
+    language = decoder(model)
+    if model.base_model is language or not (encoders or takes_media(model.config)):
         return []
-    others = (*encoders, model.get_decoder(), model.get_output_embeddings())
+    others = (*encoders, language, model.get_output_embeddings())
     beside_towers = [child for child in model.base_model.children() if child not in others and list(child.parameters())]
     mergers = [getattr(tower, "merger", None) for tower in encoders]  # Qwen-VL's projector is inside its tower
     return beside_towers + [merger for merger in mergers if isinstance(merger, nn.Module)]
 
 
 def language_modules(model: Any) -> list[nn.Module]:
-    return [model.get_decoder(), model.get_output_embeddings()] if towers(model) else [model]
+    return [decoder(model), model.get_output_embeddings()] if towers(model) or projectors(model) else [model]
+
+
+def expert_weights(model: Any) -> dict[str, nn.Parameter]:
+    """Return the weights, by path, that hold a matrix for each of a mixture's experts, [experts, ·, ·]."""
+    return {path: weight for path, weight in model.named_parameters() if weight.ndim == 3 and "experts." in path}
+
+
+def widths(model: Any) -> Widths:
+    """Return the language model's sizes, for estimates. Where its layers differ, they are the first one's."""
+    text = model.config.get_text_config()
+
+    def size(name: str, default: int) -> int:
+        value = vars(text).get(text.attribute_map.get(name, name))  # as an attribute, one that varies would raise
+        return (value[0] if isinstance(value, list | tuple) else value) or default
+
+    hidden = model.get_input_embeddings().weight.shape[1]
+    heads = size("num_attention_heads", 1)
+    return Widths(hidden, size("intermediate_size", 4 * hidden), hidden * size("num_key_value_heads", heads) / heads)
 
 
 def trained_whole(model: Any, trainable: Trainable) -> list[nn.Module]:
@@ -72,12 +109,35 @@ def context_length(config: Any) -> int:
 
 
 def media_token_ids(config: Any) -> list[int]:
-    ids = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+    """Return the tokens at which the model would look for media, and which an answer therefore must not contain."""
+    kinds = ["image", "video", "audio"]
+    if config.model_type.endswith("omni_thinker"):  # it counts the media by the tokens that open them
+        kinds += ["vision_start", "audio_start"]
+    ids = (getattr(config, f"{kind}_token_id", None) for kind in kinds)
     return [token for token in ids if token is not None and token < config.get_text_config().vocab_size]
 
 
 def prompt_attends_both_ways(config: Any) -> bool:
     return config.model_type == "paligemma"
+
+
+def processor_needs_image(config: Any) -> bool:
+    return config.model_type == "paligemma"
+
+
+def missing_media(config: Any) -> tuple[str, ...]:
+    """Return the kinds of media that the family's processor takes but this model does not, as Gemma 4 31B is deaf."""
+    parts = {"image": "vision_config", "audio": "audio_config"}
+    return tuple(kind for kind, part in parts.items() if getattr(config, part, True) is None)
+
+
+def longest_clip(config: Any, processor: Any) -> int | None:
+    """Return the number of samples after which the processor would cut a clip without a word."""
+    extractor = getattr(processor, "feature_extractor", None)
+    if extractor is None or config.model_type == "voxtral":  # which hears a long clip in several pieces
+        return None
+    limit = inspect.signature(extractor.__call__).parameters.get("max_length")  # Gemma's is only this default
+    return getattr(extractor, "n_samples", None) or (limit.default if limit else None)
 
 
 def token_types(model: Any, ids: Tensor, is_answer: Tensor) -> dict[str, Tensor]:
@@ -106,7 +166,7 @@ def finish_logits(config: Any, logits: Tensor) -> Tensor:
 
 def router_loss_weight(config: Any) -> float:
     text = config.get_text_config()
-    if not hasattr(text, "num_experts_per_tok"):
+    if not getattr(text, "num_experts_per_tok", 0):  # a dense Granite 4 has the settings, with 0 experts
         return 0.0
     return getattr(text, "router_aux_loss_coef", None) or 0.0
 
@@ -114,47 +174,19 @@ def router_loss_weight(config: Any) -> float:
 def why_not_shared(model: Any) -> str | None:
     """Return a reason that this model cannot share a prompt, where one is known without running it."""
     text = model.config.get_text_config()
-    other_layers = set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    other_layers = set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention", "attention"}
     if other_layers:
-        return f"its {', '.join(sorted(other_layers))} layers mix tokens in ways that a mask does not control"
-    if text._attn_implementation not in ("sdpa", "eager") or not model.get_decoder()._can_set_attn_implementation():
-        return "its attention cannot be replaced"
+        kinds = ", ".join(sorted(other_layers)).replace("_", " ")
+        return f"this model's {kinds} layers carry a state along the row, so one answer would run on into the next"
+    language = decoder(model)
+    takes_positions = "position_ids" in inspect.signature(language.forward).parameters
+    is_replaceable = text._attn_implementation in ("sdpa", "eager") and language._can_set_attn_implementation()
+    if not (takes_positions and is_replaceable):
+        return "this model has attention code of its own, which cannot be told where each answer begins"
     return None
 
 
-def tower_calls(tower: Any, arguments: dict[str, Any]) -> Iterator[TowerCall]:
-    """Split a tower's batched arguments into one call for each picture or clip."""
-    main = next(iter(arguments))
-    if arguments.get("grid_thw") is not None:  # Qwen-VL: every picture's patches are in one flat list
-        grids = arguments["grid_thw"]
-        for patches, grid in zip(arguments[main].split(grids.prod(-1).tolist()), grids, strict=True):
-            yield {**arguments, main: patches, "grid_thw": grid[None]}, lambda output: output
-        return
-    count = len(arguments[main])
-    for item in range(count):
-        call = {
-            name: value[item : item + 1] if isinstance(value, Tensor) and len(value) == count else value
-            for name, value in arguments.items()
-        }
-        if tower.config.model_type == "idefics2_vision":
-            yield _without_padding(call, tower.config.patch_size)
-        else:
-            # A mask that hides nothing is left out in some batches; leave it out in all, so the call is the same.
-            mask = call.get("attention_mask")
-            if isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.all():
-                call["attention_mask"] = None
-            yield call, lambda output: output
-
-
-def _without_padding(call: dict[str, Any], patch: int) -> TowerCall:
-    """Idefics2 pads each picture to the batch's largest. Cropped, its output does not depend on its neighbours."""
-    mask = call["patch_attention_mask"]  # [1, rows, columns]
-    rows = int(mask[0, :, 0].sum())
-    columns = int(mask[0, 0].sum())
-    pixels = call["pixel_values"][..., : rows * patch, : columns * patch]
-
-    def padded(output: Tensor) -> Tensor:  # [1, rows × columns, H]; the connector masks the zeros
-        grid = output.unflatten(1, (rows, columns))
-        return nn.functional.pad(grid, (0, 0, 0, mask.shape[2] - columns, 0, mask.shape[1] - rows)).flatten(1, 2)
-
-    return {**call, "pixel_values": pixels, "patch_attention_mask": mask[:, :rows, :columns].contiguous()}, padded
+def long_rope_threshold(config: Any) -> int | None:
+    """Return the length above which a sequence gets other rotary frequencies at all its positions, as in Phi-4-mini."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None

@@ -1,19 +1,34 @@
 """How a model is to be loaded."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+
+
+@dataclass(frozen=True)
+class LoraOptions:
+    r: int
+    alpha: float
+    dropout: float = 0.0
+    target_modules: str | list[str] = "all-linear"  # of the language model
+    language_model: bool = True
+    experts: bool = False
+    encoder: bool = False
+    token_ids: tuple[int, ...] = ()  # their rows of the embeddings and the head train
 
 
 @dataclass(frozen=True)
 class Trainable:
     """Which weights train. The default is none."""
 
-    lora: dict[str, Any] | None = None  # the arguments of `Adapters.create`
+    lora: LoraOptions | None = None
     language_model: bool = False  # all of its weights
     towers: bool = False
     projectors: bool = False
+
+    @property
+    def token_ids(self) -> tuple[int, ...]:
+        return () if self.lora is None else self.lora.token_ids
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ def place(scorer: Scorer, shard: bool) -> None:
     """Move the weights a block at a time, so that a sharded model is never whole in any process."""
     mesh = init_device_mesh(scorer.device.type, (torch.distributed.get_world_size(),)) if shard else None
     # Towers stay in the root unit, which every pass gathers: a rank with only text never enters their blocks.
-    for unit in [*families.blocks(scorer.model.get_decoder(), scorer.model), scorer]:
+    for unit in [*families.blocks(families.decoder(scorer.model), scorer.model), scorer]:
         for name, parameter in unit.named_parameters():
             if type(parameter) is nn.Parameter:  # neither quantised nor sharded already
                 # Trained weights are float32 under autocast: in bfloat16, small updates would round away.

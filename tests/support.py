@@ -18,12 +18,16 @@ from safetensors.torch import load_file
 from forktune.data.answer import Answer
 from forktune.data.formats.reader import ReadOptions
 from forktune.data.prepared import prepare
-from forktune.data.rendering.renderer import Renderer
+from forktune.data.rendering.options import RenderOptions
 from forktune.data.sources import opening
+from forktune.models.io import locate
+from forktune.models.io.processors import build_renderer, load_processor
+from forktune.models.options import Trainable
 from tests.tiny import MEDIA_FAMILIES
 
 ROOT = Path(__file__).parents[1]
 TEMPLATES = ROOT / "tests/templates"
+FROZEN = Trainable()
 LORA = "model.lora={r: 4}"
 SGD = ("train.optimizer=sgd", "train.max_grad_norm=null", "train.schedule=constant")
 PPO = ("method=ppo", "rewards=[{type: length}]", "rollout.max_new_tokens=6", "ppo={epochs: 2, minibatch_size: 2}")
@@ -91,7 +95,8 @@ def config_writer(tiny):
 
 
 def renderer_for(folder, max_length=2048):
-    return Renderer(transformers.AutoProcessor.from_pretrained(folder), max_length)
+    location = locate.find(str(folder))
+    return build_renderer(location, load_processor(location, {}), RenderOptions(), max_length)
 
 
 def prepared(renderer, source, need="pair", skip_bad=False, **options):
@@ -119,7 +124,10 @@ def plain_model(folder, **options):
     if (Path(folder) / "adapter_config.json").exists():
         base = plain_model(peft.PeftConfig.from_pretrained(str(folder)).base_model_name_or_path)
         return peft.PeftModel.from_pretrained(base, str(folder), **options).eval()
-    multimodal = type(transformers.AutoConfig.from_pretrained(folder)) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
+    config = transformers.AutoConfig.from_pretrained(folder)
+    if config.model_type == "qwen2_5_omni":
+        return transformers.Qwen2_5OmniThinkerForConditionalGeneration.from_pretrained(folder, **options).eval()
+    multimodal = type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
     kind = transformers.AutoModelForMultimodalLM if multimodal else transformers.AutoModelForCausalLM
     return kind.from_pretrained(folder, **options).eval()
 

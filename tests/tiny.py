@@ -7,6 +7,7 @@ import transformers as tf
 
 from benchmarks import random_models
 from benchmarks.random_models import Size, chat_template, text_settings, tokenizer, vision_settings
+from tests.twins import TWINS
 
 SIZE = Size()
 # The special tokens of the templates in tests/templates.
@@ -24,6 +25,12 @@ def reasoning(kind, **settings):
     template = (Path(__file__).parent / "templates/forgets_reasoning.jinja").read_text(encoding="utf-8")
     tokens = tokenizer(*MARKERS, words=["<think>", "</think>"], chat_template=template)
     return kind(**text_settings(SIZE, tokens) | settings), tokens
+
+
+def pads_with_end():
+    """As SmolLM2, it pads with the token that ends a turn."""
+    tokens = tokenizer(pad_token="</s>", unk_token="<pad>", chat_template=chat_template())
+    return tf.LlamaConfig(**text_settings(SIZE, tokens)), tokens
 
 
 def gpt2():
@@ -107,8 +114,8 @@ def qwen2_vl():
 
 
 def widen(model):
-    for parameter in model.parameters():
-        if parameter.ndim > 1:
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1 and "timm" not in name:  # Gemma 3n's tower is deep even when it is narrow
             torch.nn.init.normal_(parameter, std=0.2)
 
 
@@ -143,7 +150,8 @@ _LANGUAGE_MODELS = {
     "mixtral": lambda: text_model(tf.MixtralConfig, num_local_experts=4, router_aux_loss_coef=0.1),
     "lfm2": lambda: text_model(tf.Lfm2Config, layer_types=["conv", "full_attention"]),
     "bloom": lambda: (tf.BloomConfig(vocab_size=262, hidden_size=32, n_head=4), tokenizer()),
-    **{build.__name__: build for build in (gpt2, idefics2, idefics3, paligemma, gemma3, qwen2_vl)},
+    **{build.__name__: build for build in (gpt2, pads_with_end, idefics2, idefics3, paligemma, gemma3, qwen2_vl)},
+    **{name: twin.build for name, twin in TWINS.items()},
 }
 
 

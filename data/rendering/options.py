@@ -9,6 +9,12 @@ from typing import Any
 class RenderOptions:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     date: datetime.date = field(default_factory=lambda: datetime.date.today())  # for a template that prints it
-    stop_ids: tuple[int, ...] = ()  # those of the model's generation config
-    bidirectional_prompt: bool = False  # the model reads a prompt both ways, so no turn can continue another
     first_release: bool = False  # write answers as that release did, for the runs and models that it made
+
+    # The rest is what `models/` knows of the model.
+    stop_ids: tuple[int, ...] = ()  # those of the model's generation config
+    embedding_rows: int = 2**31  # a tokenizer may know more tokens than its model
+    bidirectional_prompt: bool = False  # the model reads a prompt both ways, so no turn can continue another
+    processor_needs_image: bool = False  # it refuses a prompt without a picture, but its tokenizer does not
+    missing_media: tuple[str, ...] = ()  # the kinds that the processor takes, and the model does not
+    longest_clip: int | None = None  # in samples

@@ -9,6 +9,7 @@ from torch import Tensor
 from forktune.data.errors import BadRow, SkipRow, first_line
 from forktune.data.example import Message, parts_of, text_of
 from forktune.data.media.decoding import Decoded
+from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.template import TEMPLATE_ERRORS, ChatTemplate, Dialect
 from forktune.data.rendering.tokens import Tokens
 
@@ -25,20 +26,20 @@ class Prompt(NamedTuple):
 
 
 class PromptEncoder:
-    def __init__(self, processor: Any, tokens: Tokens, template: ChatTemplate | None, first_release: bool) -> None:
+    def __init__(self, processor: Any, tokens: Tokens, template: ChatTemplate | None, options: RenderOptions) -> None:
         self._processor = processor
         self._tokenizer = tokens.tokenizer
         self._tokens = tokens
         self._template = template
-        self._first_release = first_release
+        self._first_release = options.first_release
+        self._longest_clip = options.longest_clip
         self._extractor = getattr(processor, "feature_extractor", None)
-        # PaliGemma's processor refuses a prompt without a picture; its tokenizer does not.
-        self._needs_image = type(processor).__name__ == "PaliGemmaProcessor"
+        self._needs_image = options.processor_needs_image
         self.sampling_rate: int = getattr(self._extractor, "sampling_rate", 16_000)
         self.placeholders: dict[str, str] = {}  # the model's token for each kind of media that it takes
         for kind, part in (("image", "image_processor"), ("audio", "feature_extractor")):
             token = getattr(processor, f"{kind}_token", None)
-            if token and hasattr(processor, part):
+            if token and hasattr(processor, part) and kind not in options.missing_media:
                 self.placeholders[kind] = str(token)
 
     def has_special(self, messages: list[Message], tools: list[Any] | None) -> bool:
@@ -112,7 +113,7 @@ class PromptEncoder:
 
     def _check_audio_length(self, samples: int) -> None:
         seconds = samples / self.sampling_rate
-        window = getattr(self._extractor, "n_samples", samples)
+        window = self._longest_clip or samples
         if samples > window:  # the extractor would cut it without a word
             detail = f"the clip lasts {seconds:.1f} s, and the encoder hears {window / self.sampling_rate:g} s"
             raise SkipRow("a clip is longer than the encoder's window", detail)

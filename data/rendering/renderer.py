@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from forktune.data.errors import BadRow, InputError, SkipRow
-from forktune.data.example import Branch, Example
+from forktune.data.example import Branch, Example, text_message
 from forktune.data.fork import Fork
 from forktune.data.media import decoding
 from forktune.data.media.decoding import Decoded
@@ -33,7 +33,7 @@ class Renderer:
 
         self._tokens = Tokens(self.tokenizer)
         self._template = ChatTemplate(processor, self.template_source, self.options) if self.template_source else None
-        self._prompts = PromptEncoder(processor, self._tokens, self._template, self.options.first_release)
+        self._prompts = PromptEncoder(processor, self._tokens, self._template, self.options)
         self.placeholders = self._prompts.placeholders
         self.sampling_rate = self._prompts.sampling_rate
         self._media_ids = set(self.tokenizer.convert_tokens_to_ids(list(self.placeholders.values())))
@@ -59,6 +59,15 @@ class Renderer:
         options = {**vars(self.options), "date": None}
         return digest(vocabulary, self.tokenizer.special_tokens_map, settings, template, options, self.max_length)
 
+    @property
+    def writes_after_last_turn(self) -> bool:
+        """Say whether the template goes on after the token that ends a chat's last answer, as with a line break."""
+        if self._template is None:
+            return False
+        example = Example([text_message("user", "?")], [Branch([text_message("assistant", "!")], [0])])
+        chat = self._template.render(example.messages, None, self._answers.coverage(example).dialect)
+        return not chat.endswith(self.text([self.end_of_turn], special=True))
+
     def row(self, place: str, example: Example, reserve: int = 1, index: int = 0) -> Row:
         """Check and tokenise an example. One without answers must leave `reserve` tokens for them."""
         media = self.decode(example)
@@ -72,6 +81,7 @@ class Renderer:
                 raise _no_room(len(prompt), needed=len(prompt) + reserve)
             forks = [Fork(prompt, [])]
 
+        self._check_embedded(forks)
         if self._prompts.has_special(example.messages, example.tools):
             self.notes["contain a special token, which is read as plain text"] += 1
         if self._answers.coverage(example).drops_earlier_reasoning:
@@ -95,6 +105,15 @@ class Renderer:
             for branch, turns in zip(example.branches, kept, strict=True)
         ]
         return dataclasses.replace(example, branches=branches), self._to_forks(kept)
+
+    def _check_embedded(self, forks: list[Fork]) -> None:
+        tokens = {token for fork in forks for ids in (fork.prompt, *(one.ids for one in fork.answers)) for token in ids}
+        largest = max(tokens - self._media_ids, default=0)  # some models give their placeholders no row on purpose
+        if largest >= self.options.embedding_rows:
+            raise BadRow(
+                f"the tokenizer gives the token {self.text([largest], special=True)}, for which the model has no "
+                "embedding. Use the model's own tokenizer, or save the model after resize_token_embeddings."
+            )
 
     def decode(self, example: Example) -> Decoded:
         return decoding.decode(example.media, self.sampling_rate)
@@ -135,7 +154,9 @@ class Renderer:
         """
         whole = self._turns_by_side(example, self.decode(example), is_sampled)
         was_cut = any(turn.length > self.max_length for turns in whole for turn in turns)
-        return self._to_forks(self._within_length(whole)), was_cut
+        forks = self._to_forks(self._within_length(whole))
+        self._check_embedded(forks)
+        return forks, was_cut
 
     def text(self, ids: list[int], special: bool = False) -> str:
         return self._tokens.decode(ids, special)

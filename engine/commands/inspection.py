@@ -14,10 +14,12 @@ from forktune.data.rows import Rows
 from forktune.engine.config import Config
 from forktune.engine.console import print_table, printable, terminal
 from forktune.engine.training import memory
-from forktune.engine.training.inputs import Inputs, load_inputs
+from forktune.engine.training.inputs import load_inputs
+from forktune.engine.training.model_plan import ModelPlan, plan_model
 from forktune.engine.training.user_code import load_user_code
-from forktune.models.io import locate
-from forktune.models.io.loading import skeleton
+from forktune.models.build import dry_build
+from forktune.models.io import locate, quantization
+from forktune.models.options import Trainable
 
 _PERCENTILES = (50, 90, 99, 100)
 _SHOWN_SKIPS = 5
@@ -35,7 +37,9 @@ def inspect_run(config: Config, devices: int | None) -> None:
         warning = " WARNING: the held-out figures will flatter the model." if both else ""
         _say(f"{both} of the {len(inputs.held_out)} held-out rows have a prompt that is also trained on.{warning}")
     _show_example(config, _row_to_show(inputs.train), inputs.renderer)
-    _show_memory(config, inputs, int(lengths.max()), devices)
+    plan = plan_model(config, inputs.location, inputs.renderer)
+    _say("", *plan.description)
+    _show_memory(config, plan, int(lengths.max()), devices)
 
 
 def _say(*lines: str) -> None:
@@ -46,7 +50,10 @@ def _check_functions_and_models(config: Config) -> None:
     load_user_code(config)
     names = [config.model.reference, *(name for reward in config.rewards for name in reward.models())]
     for name in filter(None, names):
-        locate.find(name, trust_remote_code=config.model.trust_remote_code).config()
+        location = locate.find(name, trust_remote_code=config.model.trust_remote_code)
+        quantization.check(location.config(), name)
+        if location.adapter is not None:
+            dry_build(location, Trainable())
 
 
 def _show_source(rows: Rows) -> None:
@@ -125,10 +132,10 @@ def _written(ids: list[int], renderer: Renderer) -> str:
     return printable("".join(pieces) + renderer.text(pending, special=True))
 
 
-def _show_memory(config: Config, inputs: Inputs, longest_fork: int, devices: int | None) -> None:
+def _show_memory(config: Config, plan: ModelPlan, longest_fork: int, devices: int | None) -> None:
     on_gpu = devices is not None or torch.cuda.is_available()
     half = config.model.computes_in_bfloat16(on_gpu)
-    needs = memory.estimate(config, skeleton(inputs.location), devices or 1, 2 if half else 4)
+    needs = memory.estimate(config, plan.adapters, plan.trainable, devices or 1, 2 if half else 4)
     budget = config.train.micro_batch_tokens
     tokens = max(longest_fork, memory.least_automatic_tokens(on_gpu) if budget == "auto" else int(budget))
     parts = {

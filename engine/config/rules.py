@@ -9,7 +9,7 @@ import pydantic
 from forktune.data.errors import InputError, nearest
 from forktune.engine.config.method_specs import METHODS, methods_that_read, unread_keys
 from forktune.engine.config.plugins import FunctionName
-from forktune.engine.config.schema import RESERVED_LABELS, ClipReward, Config, Templates
+from forktune.engine.config.schema import RESERVED_LABELS, ClipReward, Config, Lora, Model, Templates
 from forktune.loss_keywords import KEYWORDS, KEYWORDS_OF
 
 # Arguments of `apply_chat_template` itself, which would change more than a variable of the template.
@@ -103,10 +103,21 @@ def _check_model(config: Config) -> None:
         raise KeyMistake("model.quantize", "quantised weights cannot be trained. Add model.lora: {}.")
     if model.quantize and config.train.shard:
         raise KeyMistake("train.shard", "quantised weights cannot be sharded. Remove this or model.quantize.")
-    if not model.train_language_model and model.lora is not None:
-        raise KeyMistake("model.lora", "this trains the language model, but model.train_language_model is false.")
-    if not (model.train_language_model or model.train_encoder or model.train_projector or config.spec.head == "reward"):
+    trains_media_weights = model.train_encoder or model.train_projector
+    if model.lora is not None:
+        _check_lora(model, model.lora)
+    elif not (model.train_language_model or trains_media_weights or config.spec.head == "reward"):
         raise KeyMistake("model.train_language_model", "nothing is left to train. Set model.train_projector=true.")
+
+
+def _check_lora(model: Model, lora: Lora) -> None:
+    adapts_only_encoder = lora.encoder and not (lora.experts or lora.tokens) and lora.target_modules == "all-linear"
+    if not model.train_language_model and not adapts_only_encoder:
+        raise KeyMistake("model.lora", "this trains the language model, but model.train_language_model is false.")
+    if lora.encoder and model.train_encoder:
+        raise KeyMistake("model.lora.encoder", "model.train_encoder trains the whole tower already. Remove one.")
+    if lora.experts and lora.dropout:
+        raise KeyMistake("model.lora.dropout", "peft has no dropout for experts. Remove this or model.lora.experts.")
 
 
 def _check_sampling(config: Config) -> None:

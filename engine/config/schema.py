@@ -35,6 +35,12 @@ class Lora(Section):
     """Dropout on the adapter's input. It is the only dropout there is; a model's own is always off."""
     target_modules: Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)] = "all-linear"
     """The language model's layers to adapt: `all-linear`, or a list of names such as `q_proj`."""
+    experts: bool = False
+    """Also adapts the experts of a mixture of experts, each with an update of its own."""
+    encoder: bool = False
+    """Also adapts the linear layers of the vision and audio towers."""
+    tokens: list[Text] = []
+    """Tokens, such as `<|im_end|>`, whose rows of the embeddings and the head also train."""
 
 
 class Model(Section):
@@ -48,7 +54,7 @@ class Model(Section):
     quantize: Literal["8bit", "4bit"] | None = None
     """Holds the frozen weights in `8bit` or `4bit` (NF4). It needs LoRA and the `quantize` extra."""
     lora: Lora | None = None
-    """`{}` turns LoRA on, for the language model only. When null, all of the language model's weights train."""
+    """`{}` turns LoRA on, for the language model's linear layers. When null, all of its weights train."""
     train_language_model: bool = True
     """When false, only the projector, the encoder or a reward head trains."""
     train_encoder: bool = False

@@ -15,7 +15,16 @@ reward = model(**inputs, output_hidden_states=True).hidden_states[-1][0, -1].flo
 """
 
 
-def model_card(folder: RunFolder, name: str, multimodal: bool) -> str:
+_CLASSIFIER_USE = """
+# Or as a classifier. The chat template ends a chat with that token; without a template, add the end-of-text token.
+from transformers import AutoModelForSequenceClassification
+
+reward = AutoModelForSequenceClassification.from_pretrained(path)(**inputs).logits[0, 0]
+"""
+
+
+def model_card(folder: RunFolder, name: str, multimodal: bool, rewritten: list[str], is_classifier: bool) -> str:
+    """`rewritten` names the parts whose files are not the base model's own."""
     config = folder.config()
     summary = folder.read("summary.json")
     header = {"library_name": "transformers", "tags": ["forktune", config.method]}
@@ -32,7 +41,13 @@ def model_card(folder: RunFolder, name: str, multimodal: bool) -> str:
     if config.model.chat_template_kwargs:
         use += f"template_kwargs = {config.model.chat_template_kwargs!r}  # give these to apply_chat_template\n"
     if config.spec.head == "reward":
-        use += _REWARD_USE
+        use += _REWARD_USE + (_CLASSIFIER_USE if is_classifier else "")
+    needs = "Its config and tokenizer files are the base model's own, so a program that reads the base reads this too."
+    if rewritten:
+        needs = (
+            f"It needs transformers 5 or later, which wrote the files of its {' and '.join(rewritten)}. "
+            "Version 4 may refuse those, or misread them without a word."
+        )
     before = summary.get("eval_before", {})
     after = summary.get("eval_after", {})
     figures = "".join(
@@ -43,6 +58,7 @@ def model_card(folder: RunFolder, name: str, multimodal: bool) -> str:
         f"# A model tuned by {config.method} with Forktune",
         "The starting model's licence and limits apply to this one too.",
         "## Use",
+        needs,
         _fenced(use, "python"),
         "## Held-out figures",
         _fenced(f"{'':<40}{'start':>12}{'tuned':>12}\n{figures}") if figures else "The run had no held-out data.",

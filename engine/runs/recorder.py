@@ -94,7 +94,7 @@ class Recorder:
         weights = saving.gather_weights(self.policy, keep=self.cluster.is_main)
         if self.cluster.is_main:
             with folder.new_final() as draft:
-                saving.save_model(self.policy, weights, draft)
+                saving.save_model(self.policy, weights, draft, self.inputs.renderer.end_of_turn)
                 self.inputs.renderer.processor.save_pretrained(draft)
                 provenance.write(draft, self.config, self.inputs.renderer.options)
             write_run_report(folder, summary)

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
-from forktune.engine.config import Config, schema
+from forktune.engine.config import Config
 from forktune.models import families
+from forktune.models.adapters.adapter_set import Adapters
+from forktune.models.adapters.names import TRAINED
+from forktune.models.families import Widths
 from forktune.models.options import Trainable
 
 _CPU_TOKENS = 512  # enough to keep a CPU's matrix products busy; more only takes memory
@@ -41,26 +44,19 @@ class Estimate:
         return self.weights + self.training + self.reference + WORKING_BYTES
 
 
-def trainable_of(model: schema.Model) -> Trainable:
-    return Trainable(
-        lora=None if model.lora is None else model.lora.model_dump(),
-        language_model=model.trains_whole_language_model,
-        towers=model.train_encoder,
-        projectors=model.train_projector,
-    )
-
-
-def estimate(config: Config, skeleton: Any, devices: int, value_bytes: int) -> Estimate:
-    """`skeleton` is the model without weights, and `value_bytes` the size of a number in the compute dtype."""
+def estimate(config: Config, adapters: Adapters, trainable: Trainable, devices: int, value_bytes: int) -> Estimate:
+    """`adapters` are on the model without weights, and `value_bytes` is the size of a number in the compute dtype."""
     model = config.model
-    blocks = families.blocks(skeleton.get_decoder(), skeleton)
-    matrices = [parameter for block in blocks for parameter in block.parameters() if parameter.ndim == 2]
+    skeleton = adapters.model
+    blocks = families.blocks(families.decoder(skeleton), skeleton)
 
     # Numbers of weights.
     everything = _count([skeleton])
-    trained_whole = _count(families.trained_whole(skeleton, trainable_of(model)))
-    lora = model.lora.r * sum(sum(matrix.shape) for matrix in matrices) if model.lora else 0
-    quantized = sum(matrix.numel() for matrix in matrices) if model.quantize else 0
+    trained_whole = _count(families.trained_whole(skeleton, trainable))
+    lora = sum(weight.numel() for name, weight in skeleton.named_parameters() if f".{TRAINED}." in name)
+    linear_layers = [layer for block in blocks for layer in block.modules() if isinstance(layer, nn.Linear | Conv1D)]
+    factors = {layer for name, layer in skeleton.named_modules() if "lora_" in name}
+    quantized = _count(set(linear_layers) - factors) if model.quantize else 0
     frozen = everything - trained_whole - quantized
 
     weight_bytes: float = _FLOAT32 * (trained_whole + lora) + value_bytes * frozen
@@ -77,7 +73,7 @@ def estimate(config: Config, skeleton: Any, devices: int, value_bytes: int) -> E
     cast_bytes = value_bytes * trained_whole if keeps_casts else 0
 
     shards = devices if config.train.shard else 1
-    per_token, per_sampled_token = _token_bytes(config, skeleton.config.get_text_config(), len(blocks), value_bytes)
+    per_token, per_sampled_token = _token_bytes(config, families.widths(skeleton), len(blocks), value_bytes)
     return Estimate(
         weights=weight_bytes / shards,
         training=training_bytes / shards + cast_bytes,
@@ -88,14 +84,13 @@ def estimate(config: Config, skeleton: Any, devices: int, value_bytes: int) -> E
 
 
 def _count(modules: Iterable[nn.Module]) -> int:
-    """A tied weight counts once."""
-    return sum(parameter.numel() for parameter in nn.ModuleList(modules).parameters())
+    """A tied weight counts once, and LoRA's factors not at all."""
+    return sum(weight.numel() for name, weight in nn.ModuleList(modules).named_parameters() if "lora_" not in name)
 
 
-def _token_bytes(config: Config, text_config: Any, blocks: int, value_bytes: int) -> tuple[float, float]:
+def _token_bytes(config: Config, widths: Widths, blocks: int, value_bytes: int) -> tuple[float, float]:
     """Return the bytes of a token that is trained on, and of one that is sampled."""
-    width = text_config.hidden_size
-    feed_forward_width = getattr(text_config, "intermediate_size", None) or 4 * width
+    width, feed_forward_width, key_width = widths
     # For each token, a block keeps about 12 vectors of the model's width and 4 of the feed-forward layer's.
     one_block = value_bytes * (12 * width + 4 * feed_forward_width)
     trained = one_block * max(blocks, 1)
@@ -104,9 +99,7 @@ def _token_bytes(config: Config, text_config: Any, blocks: int, value_bytes: int
         kept_by_each = 4 * width + feed_forward_width if config.model.quantize == "8bit" else width
         trained = one_block + value_bytes * kept_by_each * blocks
 
-    heads = getattr(text_config, "num_attention_heads", 1)
-    key_value_heads = getattr(text_config, "num_key_value_heads", None) or heads
-    keys_and_values = 2 * value_bytes * blocks * width * key_value_heads / heads
+    keys_and_values = 2 * value_bytes * blocks * key_width
     return trained, keys_and_values + one_block / 2
 
 

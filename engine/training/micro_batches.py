@@ -16,11 +16,12 @@ from forktune.data.fork import Fork
 from forktune.data.log import log
 from forktune.engine.errors import RunFailure
 from forktune.engine.training.distributed import Cluster
+from forktune.models.device import is_out_of_memory
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.scoring.plan import MODELS_OWN, Distribution
 from forktune.models.scoring.scorer import Scores
 
-_MEMORY_ADVICE = (
+MEMORY_ADVICE = (
     "Set train.gradient_checkpointing=true, lower data.max_length, or use model.lora, model.quantize or train.shard."
 )
 
@@ -89,7 +90,7 @@ class MicroBatcher:
             )
         smaller = min(self.budget, failed.tokens) // 2
         if len(failed.items) <= 1 or smaller == 0:
-            raise RunFailure(f"Out of memory on a single row. {_MEMORY_ADVICE}")
+            raise RunFailure(f"Out of memory on a single row. {MEMORY_ADVICE}")
         if self.cluster.size > 1:  # the other ranks are in the middle of a collective, and cannot go back
             raise RunFailure(f"Out of memory. Run again with train.micro_batch_tokens={smaller}, which resumes.")
         log.warning(f"Out of memory; repeating the work with train.micro_batch_tokens={smaller}.")
@@ -110,7 +111,7 @@ def retry_on_oom(method: MethodT) -> MethodT:
             try:
                 return method(owner, *args, **kwargs)
             except (RuntimeError, MemoryError) as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
                 cause = first_line(error)
             # Outside the `except`, whose traceback holds on to the failed pass's tensors.
@@ -118,11 +119,6 @@ def retry_on_oom(method: MethodT) -> MethodT:
             batcher.halve_budget(cause)
 
     return cast(MethodT, retried)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    # torch's CPU allocator raises a plain RuntimeError.
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
 @retry_on_oom

@@ -9,9 +9,11 @@ import torch
 
 from forktune.data.errors import InputError
 from forktune.data.fork import Fork
+from forktune.data.log import log
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.row import Row
 from forktune.engine.config import Config
+from forktune.engine.errors import RunFailure
 from forktune.engine.rewards import Rewards, build_rewards, frozen_requests
 from forktune.engine.rewards.base import RewardContext
 from forktune.engine.rollouts.generator import Generator
@@ -20,19 +22,19 @@ from forktune.engine.runs import provenance
 from forktune.engine.training import memory
 from forktune.engine.training.distributed import Cluster
 from forktune.engine.training.frozen_model import FrozenModel, FrozenRequest
-from forktune.engine.training.micro_batches import MicroBatcher
+from forktune.engine.training.micro_batches import MEMORY_ADVICE, MicroBatcher
+from forktune.engine.training.model_plan import plan_model, warn_of_untrained_stop
 from forktune.engine.training.user_code import UserCode
 from forktune.models.build import build_model
-from forktune.models.device import total_memory_bytes
+from forktune.models.device import is_out_of_memory, total_memory_bytes
 from forktune.models.io import locate
-from forktune.models.io.loading import skeleton
 from forktune.models.io.locate import ModelLocation
 from forktune.models.io.processors import build_renderer, load_processor
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.options import Optimizations, Runtime, Trainable
 from forktune.models.sampling.interface import stop_ids
 from forktune.models.scoring.plan import Head
-from forktune.models.scoring.self_check import with_checked_plan
+from forktune.models.self_check.plan import with_checked_plan
 
 # To train, to score held-out rows with the reference and the rewards, or only to answer prompts.
 Purpose = Literal["train", "evaluate", "generate"]
@@ -77,8 +79,11 @@ def load_models(
     if reference_location is not None:
         may_share_weights.append(reference_location)
 
+    plan = plan_model(config, location, renderer, trains=purpose == "train")
+    for line in plan.description:
+        log.info(line)
     runtime = _runtime(config, cluster, optimizations)
-    needs = memory.estimate(config, skeleton(location), cluster.size, runtime.dtype.itemsize)
+    needs = memory.estimate(config, plan.adapters, plan.trainable, cluster.size, runtime.dtype.itemsize)
     budget = config.train.micro_batch_tokens
     if budget == "auto":
         budget = memory.automatic_tokens(needs, total_memory_bytes(cluster.device))
@@ -86,8 +91,9 @@ def load_models(
     loader = _Loader(config, runtime, batcher)
 
     torch.manual_seed(config.seed)  # LoRA's starting values, the same on every rank
-    trainable = memory.trainable_of(config.model) if purpose == "train" else Trainable()
-    policy = build_model(location, trainable, runtime, config.spec.head, may_share_weights)
+    policy = build_model(location, plan.trainable, runtime, config.spec.head, may_share_weights)
+    if purpose == "train":
+        warn_of_untrained_stop(policy, renderer, cluster.is_main)
     layout = "padded" if purpose == "generate" else config.train.layout  # answering has no forks to share
     policy = loader.checked(policy, renderer.prompt_fork(probe_row), layout)
 
@@ -124,7 +130,12 @@ class _Loader:
 
     def checked(self, model: LoadedModel, probe: Fork, layout: str) -> LoadedModel:
         started = time.perf_counter()
-        model = with_checked_plan(model, probe, layout, self.batcher.cluster.on_any_rank)
+        try:
+            model = with_checked_plan(model, probe, layout, self.batcher.cluster.on_any_rank)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise RunFailure(f"Out of memory on a single row, at start-up. {MEMORY_ADVICE}") from None
         self.self_check_seconds += time.perf_counter() - started
         self.loaded.append(model)
         return model

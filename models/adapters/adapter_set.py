@@ -1,21 +1,24 @@
 """Several LoRA adapters on one copy of the base weights: the trained one, the starting one, and rewards'."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import peft
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from forktune.data.errors import InputError, nearest
+from forktune.data.errors import InputError, first_line
+from forktune.models.adapters import stored, targets
+from forktune.models.adapters.names import START, TRAINED, is_within, unwrapped
+from forktune.models.adapters.stored import LoadedAdapter, StoredAdapter
+from forktune.models.adapters.targets import Targets
+from forktune.models.options import LoraOptions
 from forktune.models.patches.flags import set_active_adapters
 
-TRAINED = "trained"
-START = "start"  # the adapter that `model.name` came with
-PEFT_PREFIX = "base_model.model."  # of the names in peft's files
+_MERGE_FIRST = "Merge it into its base first, by peft's merge_and_unload or by forktune export."
 
 
 class Adapters:
@@ -25,53 +28,89 @@ class Adapters:
         self.model = model
         self.layers: dict[str, Any] = {}
         self.active: list[str] = []
-        self.replaced: list[str] = []  # whole modules that came with the starting adapter, such as a projector
+        self.start: LoadedAdapter | None = None
+        self.targets = Targets([], [], [])  # those of the trained adapter
+        # peft's layers for experts register their weights anew in each pass, which changes this order.
+        self.weight_order = [name for name, _ in model.named_parameters()]
+        self._was_tied = _is_tied(model)
         self._wrapper: Any = None
 
-    def load(self, folder: Path, name: str) -> None:
-        """Add a saved adapter, frozen. Whole modules saved beside it replace the model's own."""
-        config = peft.LoraConfig.from_pretrained(str(folder))
-        self.replaced += config.modules_to_save or []
-        config.modules_to_save, config.task_type = None, None
-        self._add(name, config)
-        loaded = self._wrapper.load_adapter(str(folder), name, torch_device="cpu")
-        weights = peft.load_peft_weights(str(folder), device="cpu")
-        tensors = dict(self.model.named_parameters(remove_duplicate=False)) | dict(self.model.named_buffers())
-        unknown_keys = [key for key in loaded.unexpected_keys if key.removeprefix(PEFT_PREFIX) not in tensors]
-        misfits = loaded.missing_keys + unknown_keys
-        if misfits:
-            raise InputError(f"The adapter {folder} does not fit its base model, at {misfits[0]}.")
-        for key, value in weights.items():
-            old = tensors.get(key.removeprefix(PEFT_PREFIX))
-            if "lora_" not in key and isinstance(old, nn.Parameter):
-                # A new parameter keeps float32 values whole, and is no longer tied to another.
-                path, _, attribute = key.removeprefix(PEFT_PREFIX).rpartition(".")
-                new = nn.Parameter(value.to(old.device), requires_grad=False)
-                setattr(self.model.get_submodule(path), attribute, new)
+    def load(self, adapter: StoredAdapter, name: str) -> None:
+        """Add a saved adapter, frozen. Anything that it holds beside LoRA factors replaces the model's own weights."""
+        config = copy.deepcopy(adapter.config)
+        config.task_type = None
+        stored.resize_vocabulary(self.model, adapter)
+        if self.model.device.type == "meta":  # some ways to initialise read the base's weights
+            config.init_lora_weights = True
+        try:
+            self._add(name, config)
+        except stored.PEFT_ERRORS as error:
+            raise stored.misfit(adapter, first_line(error)) from None
+        loaded = stored.load_weights(self._wrapper, adapter, name)
+        if name == START:
+            self.start = loaded
+        self._find_layers()
 
-    def create(self, r: int, alpha: float, dropout: float, target_modules: str | list[str]) -> None:
-        """Add the adapter to train, on the language model only. Its update starts at 0."""
-        if any(not _is_plain(layer) for layer in self.layers.values()):
-            raise InputError("A new adapter stacks only on a plain LoRA one. Merge model.name with peft first.")
-        layers = self._linear_layers()
-        targets = list(layers) if target_modules == "all-linear" else _matching(list(layers), target_modules)
+    def create(self, lora: LoraOptions) -> None:
+        """Add the adapter to train. Its update starts at 0."""
+        if self.start is not None:
+            self._check_start_can_be_stacked_on(self.start, lora)
+            # peft would insist on the same experts in both, for the sake of names that we work out on saving.
+            self.config(START).target_parameters = None
+        self.targets = targets.find(self.model, lora)
+        layers = self.targets.language + self.targets.towers
+        first_layer = self.model.get_submodule(layers[0])
         config = peft.LoraConfig(
-            r=r,
-            lora_alpha=alpha,
-            lora_dropout=dropout,
-            target_modules=targets,
-            fan_in_fan_out=isinstance(layers[targets[0]], Conv1D),  # GPT-2 stores its weights transposed
+            r=lora.r,
+            lora_alpha=lora.alpha,
+            lora_dropout=lora.dropout,
+            target_modules=layers,
+            target_parameters=self.targets.experts or None,
+            # GPT-2 stores its weights transposed.
+            fan_in_fan_out=isinstance(getattr(first_layer, "base_layer", first_layer), Conv1D),
         )
         self._add(TRAINED, config)
+        self._find_layers()
 
-    def _linear_layers(self) -> dict[str, nn.Module]:
-        """Return the language model's linear layers by path, without its head or an earlier adapter's factors."""
-        in_decoder = set(self.model.get_decoder().modules()) - {self.model.get_output_embeddings()}
-        return {
-            path.removesuffix(".base_layer"): module
-            for path, module in self.model.named_modules()
-            if isinstance(module, nn.Linear | Conv1D) and module in in_decoder and "lora_" not in path
-        }
+    def _check_start_can_be_stacked_on(self, start: LoadedAdapter, lora: LoraOptions) -> None:
+        """The two must be saved as one adapter of the same base."""
+        if start.stored.rewrites_base_layers or not all(is_plain(layer) for layer in self.layers.values()):
+            raise InputError(
+                f"model.lora stacks only on plain LoRA of linear layers and experts, which {start.stored.folder} is "
+                f"not. {_MERGE_FIRST}"
+            )
+        if not lora.token_ids:
+            return
+        vocabulary_layers = self.vocabulary_paths()
+        has_more_than_rows = any(
+            is_within(key, vocabulary_layers) != key.endswith("trainable_tokens_delta") for key in start.tensors
+        )
+        if has_more_than_rows or _is_tied(self.model) != self._was_tied:
+            raise InputError(
+                f"model.lora.tokens cannot be saved together with the embeddings or the head of {start.stored.folder}. "
+                f"{_MERGE_FIRST}"
+            )
+
+    def check_can_save_whole(self, module_paths: list[str]) -> None:
+        """A module that is saved whole has the updates of its LoRA layers added into its weights."""
+        for path, layer in self.layers.items():
+            if is_within(path, module_paths) and (not is_plain(layer) or isinstance(layer, ParamWrapper)):
+                raise InputError(
+                    f"{unwrapped(path)} would be saved whole, but has an adapter that is not plain LoRA. {_MERGE_FIRST}"
+                )
+
+    def check_can_merge(self) -> None:
+        for path, layer in self.layers.items():
+            if self.start and layer.lora_bias.get(START) and layer.get_base_layer().bias is None:
+                raise InputError(
+                    f"The adapter {self.start.stored.folder} has lora_bias, but {path} has no bias to add it to, so "
+                    "the tuned model could not be exported. Start from its base."
+                )
+
+    def vocabulary_paths(self) -> list[str]:
+        """Return the paths of the embeddings and of the head."""
+        paths = {module: path for path, module in self.model.named_modules()}
+        return [paths[self.model.get_input_embeddings()], paths[self.model.get_output_embeddings()]]
 
     def config(self, name: str) -> Any:
         return self._wrapper.peft_config[name]
@@ -81,6 +120,8 @@ class Adapters:
             self._wrapper = peft.PeftModel(self.model, config, name)
         else:
             self._wrapper.add_adapter(name, config)
+
+    def _find_layers(self) -> None:
         self.layers = {path: layer for path, layer in self.model.named_modules() if isinstance(layer, LoraLayer)}
         self.activate(self.active)
 
@@ -101,24 +142,26 @@ class Adapters:
         """Return the trained adapter's `lora_A`, `lora_B` or `lora_dropout` modules."""
         return [getattr(layer, kind)[TRAINED] for layer in self.layers.values() if TRAINED in layer.lora_A]
 
-
-def _matching(paths: list[str], names: Sequence[str]) -> list[str]:
-    """Return the paths that end in one of the names, as peft matches them."""
-
-    def ends_in(path: str, name: str) -> bool:
-        return f".{path}".endswith(f".{name}")
-
-    for name in names:
-        if not any(ends_in(path, name) for path in paths):
-            hint = nearest(name, {path.rpartition(".")[2] for path in paths})
-            raise InputError(f"model.lora.target_modules: the language model has no layer {name}. {hint}")
-    return [path for path in paths if any(ends_in(path, name) for name in names)]
-
-
-def has_whole_modules(folder: Path) -> bool:
-    return any("lora_" not in key for key in peft.load_peft_weights(str(folder), device="cpu"))
+    def merged(self) -> Any:
+        """Add the active adapters into the weights, and return the model without peft's layers."""
+        self.check_can_merge()
+        model = self.model
+        embeddings = model.get_input_embeddings()
+        head = model.get_output_embeddings()
+        if _is_tied(model) and (isinstance(head, LoraLayer) or isinstance(embeddings, LoraLayer)):
+            # Each of the two has an update of its own, which must not reach the other.
+            getattr(head, "base_layer", head).weight = nn.Parameter(head.weight.detach().clone())
+        if not _is_tied(model):
+            model.config.tie_word_embeddings = False
+            model.config.get_text_config().tie_word_embeddings = False
+        return self._wrapper.merge_and_unload(adapter_names=self.active)
 
 
-def _is_plain(layer: Any) -> bool:
-    linear = isinstance(layer.get_base_layer(), nn.Linear | Conv1D)
-    return linear and not layer.lora_variant and not any(layer.lora_bias.values())
+def is_plain(layer: Any) -> bool:
+    """Say whether a layer's update is scaling × B A, and nothing more."""
+    is_matrix = isinstance(layer, ParamWrapper) or isinstance(layer.get_base_layer(), nn.Linear | Conv1D)
+    return is_matrix and not layer.lora_variant and not any(layer.lora_bias.values())
+
+
+def _is_tied(model: Any) -> bool:
+    return model.get_output_embeddings().weight is model.get_input_embeddings().weight

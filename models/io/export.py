@@ -2,24 +2,43 @@
 
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from safetensors.torch import load_file
 
 from forktune.data.rendering.options import RenderOptions
+from forktune.models.io import classifier_form, original_files
 from forktune.models.io.loading import load_merged
 from forktune.models.io.locate import ModelLocation
 from forktune.models.io.processors import build_renderer, load_processor
-from forktune.models.sampling.interface import stop_ids
+from forktune.models.io.saving import add_stop_token
 
 
-def export(location: ModelLocation, folder: Path, dtype: str, options: RenderOptions) -> None:
-    model = load_merged(location)
+class Exported(NamedTuple):
+    rewritten: list[str]  # which of the config, the tokenizer and the processor are not the original's own files
+    is_classifier: bool
+
+
+def export(
+    location: ModelLocation, original: ModelLocation | None, folder: Path, dtype: str, options: RenderOptions
+) -> Exported:
+    """`original` is the published model that the run goes back to, if it can still be found."""
+    model = load_merged(location).to(getattr(torch, dtype))
     processor = load_processor(location, {})
-    # A template that was given for training may end turns with a token at which the base model does not stop.
-    end_of_turn = build_renderer(location, processor, options).end_of_turn
-    if end_of_turn not in stop_ids(model):
-        model.generation_config.eos_token_id = sorted(stop_ids(model, end_of_turn))
-    model.to(getattr(torch, dtype)).save_pretrained(folder)
+    renderer = build_renderer(location, processor, options)
+    add_stop_token(model, renderer.end_of_turn)
+
+    classifier_head = {}
+    if location.reward_head is not None:
+        head = load_file(location.reward_head)["weight"]
+        classifier_head = classifier_form.head_weights(model, head.to(model.dtype))
+    if classifier_head:
+        classifier_form.end_at_the_answer(model, renderer)
+
+    model.save_pretrained(folder, state_dict=model.state_dict() | classifier_head)
     processor.save_pretrained(folder)
     if location.reward_head is not None:
         shutil.copy(location.reward_head, folder)
+    rewritten = ["config", "tokenizer"] if original is None else original_files.restore(original, folder)
+    return Exported(rewritten, is_classifier=bool(classifier_head))

@@ -7,10 +7,12 @@ from typing import Any
 
 import transformers
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError
 from transformers.utils import cached_file
 
 from forktune.data.errors import InputError, first_line
 from forktune.data.storage import digest, file_digest
+from forktune.models import families
 from forktune.models.io.names import REWARD_HEAD_FILE, is_model
 
 _BASE_NOTE = "base_fingerprint.txt"
@@ -41,9 +43,11 @@ class ModelLocation:
 
     def config(self) -> Any:
         try:
-            return transformers.AutoConfig.from_pretrained(self.base, **self.options)
+            config = transformers.AutoConfig.from_pretrained(self.base, **self.options)
         except (OSError, ValueError) as error:
+            _check_access(self.base, error)
             raise InputError(f"{self.base} does not load as a model: {first_line(error)}") from None
+        return families.text_answering_part(config)
 
     def stop_ids(self) -> tuple[int, ...]:
         """Return the ids at which the loaded model's generation config will stop."""
@@ -86,6 +90,7 @@ def find(name: str, revision: str | None = None, trust_remote_code: bool = False
             name, "adapter_config.json", revision=revision, _raise_exceptions_for_missing_entries=False
         )
     except (OSError, ValueError) as error:
+        _check_access(name, error)
         raise InputError(f"{name} is not a folder here, and was not found on the Hub: {first_line(error)}") from None
     if adapter is None:
         return ModelLocation(name, None, revision, trust_remote_code)
@@ -100,6 +105,14 @@ def find(name: str, revision: str | None = None, trust_remote_code: bool = False
     if base.adapter is not None:
         raise InputError(f"The base of the adapter {name} is itself an adapter. Merge that one with peft first.")
     return ModelLocation(base.base, Path(adapter).parent, base.revision, trust_remote_code)
+
+
+def _check_access(name: str, error: Exception) -> None:
+    if isinstance(error.__cause__, GatedRepoError):
+        raise InputError(
+            f"{name} is gated. Ask for access at https://huggingface.co/{name}, and then log in with `hf auth login` "
+            "or set HF_TOKEN."
+        ) from None
 
 
 def note_local_base(adapter: Path, base: Path) -> None:
@@ -117,9 +130,5 @@ def _check_local_base(adapter: Path, base: Path) -> None:
         )
 
 
-def is_multimodal(config: Any) -> bool:
-    return type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
-
-
 def model_class(config: Any) -> Any:
-    return transformers.AutoModelForMultimodalLM if is_multimodal(config) else transformers.AutoModelForCausalLM
+    return transformers.AutoModelForMultimodalLM if families.takes_media(config) else transformers.AutoModelForCausalLM

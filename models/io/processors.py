@@ -10,26 +10,58 @@ from forktune.data.errors import InputError, first_line, nearest
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.renderer import Renderer
 from forktune.models import families
-from forktune.models.io.locate import ModelLocation, is_multimodal
+from forktune.models.adapters import stored
+from forktune.models.io import tekken
+from forktune.models.io.loading import skeleton
+from forktune.models.io.locate import ModelLocation
 
 
 def load_processor(location: ModelLocation, settings: dict[str, Any], chat_template: str | None = None) -> Any:
     """Return a multimodal model's processor or a text model's tokenizer. An adapter's own comes before its base's."""
-    loader = transformers.AutoProcessor if is_multimodal(location.config()) else transformers.AutoTokenizer
-    source = location.folder if (location.folder / "tokenizer_config.json").exists() else location.base
+    has_own = any((location.folder / name).exists() for name in ("tokenizer_config.json", "tekken.json"))
+    source = location.folder if has_own else location.base
     try:
-        processor = loader.from_pretrained(source, **location.options)
+        processor = _load(location, source, {})
         if settings:
             _check_settings(processor, settings)
-            processor = loader.from_pretrained(source, **location.options, **settings)
+            processor = _load(location, source, settings)
+    except InputError:
+        raise
     except ImportError as error:
-        hint = "Qwen-VL's needs torchvision: pip install torchvision."
+        hint = "Most need torchvision, and Voxtral's mistral-common; docs/models.md says which."
         raise InputError(f"The processor of {location.base} needs a package: {first_line(error)} {hint}") from None
-    except OSError as error:
+    except (OSError, ValueError) as error:
         raise InputError(f"{location.base} has no usable tokenizer or processor: {first_line(error)}") from None
     if chat_template is not None:
+        if isinstance(processor, tekken.VoxtralChat):
+            raise InputError("model.chat_template: Voxtral's processor would not use it afterwards. Remove it.")
         processor.chat_template = _template_text(chat_template)
         getattr(processor, "tokenizer", processor).chat_template = processor.chat_template
+    return processor
+
+
+def _load(location: ModelLocation, source: str | Path, settings: dict[str, Any]) -> Any:
+    config = location.config()
+    loader = transformers.AutoProcessor if families.takes_media(config) else transformers.AutoTokenizer
+    options = location.options | settings
+    tekken_file = tekken.only_tokenizer_file(source, location.revision)
+    if tekken_file is None:
+        processor = loader.from_pretrained(source, **options)
+        # Given both kinds of tokenizer, transformers prefers Mistral's where mistral-common happens to be installed.
+        if type(getattr(processor, "tokenizer", processor)).__name__ == "MistralCommonBackend":
+            processor = loader.from_pretrained(source, **options, mistral_format=False)
+        return processor
+
+    tokenizer = tekken.tokenizer(tekken_file)
+    if not families.takes_media(config):
+        for name, value in settings.items():
+            setattr(tokenizer, name, value)
+        return tokenizer
+    processor = loader.from_pretrained(source, **options)
+    if config.model_type == "voxtral":
+        return tekken.VoxtralChat(processor, tokenizer)
+    processor.tokenizer = tokenizer
+    processor.chat_template = processor.chat_template or tokenizer.chat_template
     return processor
 
 
@@ -39,9 +71,23 @@ def build_renderer(
     """Add what the model's own files say to the run's `options`. Without `max_length`, it is the model's context."""
     config = location.config()
     options = dataclasses.replace(
-        options, stop_ids=location.stop_ids(), bidirectional_prompt=families.prompt_attends_both_ways(config)
+        options,
+        stop_ids=location.stop_ids(),
+        embedding_rows=_embedding_rows(location),
+        bidirectional_prompt=families.prompt_attends_both_ways(config),
+        processor_needs_image=families.processor_needs_image(config),
+        missing_media=families.missing_media(config),
+        longest_clip=families.longest_clip(config, processor),
     )
     return Renderer(processor, max_length or families.context_length(config), options)
+
+
+def _embedding_rows(location: ModelLocation) -> int:
+    if location.adapter is None:
+        return location.config().get_text_config().vocab_size
+    model = skeleton(location)
+    stored.resize_vocabulary(model, stored.read(location.adapter))
+    return len(model.get_input_embeddings().weight)
 
 
 def _check_settings(processor: Any, settings: dict[str, Any]) -> None:

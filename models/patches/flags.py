@@ -12,14 +12,17 @@ def set_active_adapters(lora_layers: Iterable[Any], names: list[str]) -> None:
         layer._active_adapter = names
 
 
-def keep_4bit_layers_differentiable(model: Any) -> None:
-    """On a CPU with AVX-512 BF16, bitsandbytes repacks a layer in eval mode for a kernel that has no backward pass.
-
-    Our models train in eval mode, so the gradient would stop at every such layer.
-    """
+def make_quantized_layers_exact(model: Any) -> None:
+    """Switch off the two habits of bitsandbytes that are meant for inference."""
     for layer in model.modules():
+        # On a CPU with AVX-512 BF16, it repacks a 4-bit layer in eval mode for a kernel that has no backward pass.
+        # Our models train in eval mode, so the gradient would stop at every such layer.
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False
+        # An 8-bit layer treats a column apart if any token of the pass has an outlier in it. A row's scores would then
+        # depend on the other rows, and the policy would differ from its own reference.
+        if type(layer).__name__ == "Linear8bitLt":
+            layer.state.threshold = 0.0
 
 
 def disable_cudnn_attention() -> None:

@@ -142,13 +142,17 @@ def _gated_forward(feed_forward: Any, x: Tensor) -> Tensor:
     return feed_forward.down_proj(feed_forward.up_proj(x), gate=feed_forward.gate_proj(x))
 
 
+def can_fuse(module: nn.Module) -> bool:
+    return type(module) is lora.Linear and type(module.base_layer) in (nn.Linear, Conv1D)  # so not a quantised one
+
+
 def install(model: nn.Module, device: torch.device, optimizations: Optimizations) -> None:
     """Give the model's plain layers the subclasses above. Their weights, names and saved form stay as they are."""
     onednn_classes = {nn.Linear: _OneDnnLinear, Conv1D: _OneDnnConv1D}
     modules = list(model.modules())
     if optimizations.fused_lora:
         for module in modules:
-            if type(module) is lora.Linear and type(module.base_layer) in onednn_classes:  # so not a quantised one
+            if can_fuse(module):
                 module.__class__ = _FusedLora
     if optimizations.recompute_gate:
         for module in modules:

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from forktune.models import families
+
 
 @contextlib.contextmanager
 def forward_hooks(
@@ -15,7 +17,7 @@ def forward_hooks(
     after_embeddings: Callable[[Tensor], Tensor] = lambda embeddings: embeddings,
 ) -> Iterator[None]:
     """`before_decoder` may change the decoder's keyword arguments in place. The other two replace a tensor."""
-    decoder = model.get_decoder()
+    decoder = families.decoder(model)
     head = model.get_output_embeddings()
     embeddings = model.get_input_embeddings()
     with (

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from forktune.models import families
 from forktune.models.device import to_device
 from forktune.models.scoring.layouts import Packing, Segment
 
@@ -41,9 +42,22 @@ class _Schedule(NamedTuple):
     output_index: Tensor  # [T]: each position's place in query_index
 
 
+class _Carrier(Tensor):
+    """An empty mask on which a schedule rides.
+
+    transformers hands a 4D tensor to the layers untouched, also when checkpointing runs them again.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    schedule: _Schedule
+
+    def __getitem__(self, index: Any) -> "_Carrier":  # Gemma 4 takes all its rows by a slice
+        return self
+
+
 def install(model: Any) -> None:
     """Route the language model's attention through here. Outside `packed`, it still does what it did."""
-    config = model.get_decoder().config
+    config = families.decoder(model).config
     original = config._attn_implementation.removeprefix(_NAME_PREFIX)
     AttentionInterface.register(_NAME_PREFIX + original, functools.partial(_attend, original))
     AttentionMaskInterface.register(_NAME_PREFIX + original, functools.partial(_mask, original))
@@ -51,7 +65,7 @@ def install(model: Any) -> None:
 
 
 def uninstall(model: Any) -> None:
-    config = model.get_decoder().config
+    config = families.decoder(model).config
     config._attn_implementation_internal = config._attn_implementation.removeprefix(_NAME_PREFIX)
 
 
@@ -69,9 +83,7 @@ def _mask(original: str, **arguments: Any) -> Any:
     packing = _current_packing.get()
     if packing is None:
         return AttentionMaskInterface()[original](**arguments)
-    # The schedule rides on an empty mask. transformers hands a 4D tensor to the layers untouched, also when
-    # checkpointing runs them again.
-    carrier: Any = torch.empty(1, 1, 0, 0, dtype=torch.bool)
+    carrier = torch.empty(1, 1, 0, 0, dtype=torch.bool).as_subclass(_Carrier)
     device = torch.device(arguments["device"])
     carrier.schedule = _schedule(packing, arguments["mask_function"], arguments["dtype"], device)
     return carrier

@@ -1,6 +1,7 @@
 """A frozen tower runs once for each picture or clip. Its outputs are kept for the step, and on disk within a budget."""
 
 import contextlib
+import functools
 import inspect
 import json
 import os
@@ -13,17 +14,16 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from forktune.data.fork import tensor_digest
 from forktune.data.log import log
 from forktune.data.storage import atomic, cache_folder, digest
-from forktune.models import families
+from forktune.models import tower_items
+from forktune.models.self_check.attempt import attempt
+from forktune.models.self_check.towers import splitting_differs
+from forktune.models.tower_items import Output
 
 _HEADER_BYTES = 4096  # an allowance for each file
-
-# A tower's output, flattened: "last_hidden_state", "hidden_states.11", ... Layers that were not asked for are None.
-Output = dict[str, Tensor | None]
 
 
 class TowerCache:
@@ -37,15 +37,26 @@ class TowerCache:
         self._started = time.time()
 
     def attach(self, tower: Any) -> None:
+        """The tower's first call, and its first with items that differ, are checked against its own forward."""
         forward = tower.forward
         names = list(inspect.signature(forward).parameters)
         main_input = names[0]  # the pixels or the audio features
+        checked: set[bool] = set()
 
         def cached_forward(*args: Any, **kwargs: Any) -> Any:
             given = dict(zip(names, args, strict=False)) | kwargs
-            main_input_first = {main_input: given[main_input]} | given
-            calls = families.tower_calls(tower, main_input_first)
-            return _joined([(self._output(forward, call), restore) for call, restore in calls])
+            arguments = {main_input: given[main_input]} | given
+            items_differ = True in checked or tower_items.differ(arguments)
+            if items_differ not in checked:
+                objection = attempt(lambda: splitting_differs(tower, forward, arguments))
+                if objection is not None:
+                    log.warning(
+                        f"The outputs of {type(tower).__name__} will not be cached, because {objection.reason}."
+                    )
+                    tower.forward = forward
+                    return forward(*args, **kwargs)
+                checked.add(items_differ)
+            return tower_items.by_item(tower, arguments, functools.partial(self._output, forward))
 
         tower.forward = cached_forward
 
@@ -63,7 +74,7 @@ class TowerCache:
             output = self._read(path, next(iter(call.values())).device)
             if output is None:
                 with torch.no_grad():
-                    output = _flattened(forward(**call))
+                    output = tower_items.flattened(forward(**call))
                 self._write(path, output)
             self.recent[key] = output
         return self.recent[key]
@@ -119,32 +130,3 @@ class TowerCache:
 
 def _digests(output: Output) -> dict[str, str | None]:
     return {name: None if value is None else tensor_digest(value) for name, value in output.items()}
-
-
-def _flattened(output: Any) -> Output:
-    flat: Output = {}
-    for name, value in output.items():
-        if isinstance(value, Tensor):
-            flat[name] = value
-        else:
-            flat |= {f"{name}.{layer}": part for layer, part in enumerate(value)}
-    return flat
-
-
-def _joined(items: list[tuple[Output, Callable[[Tensor], Tensor]]]) -> Any:
-    """Return a new output object, since models write the projector's result into the one that they get."""
-    joined = BaseModelOutputWithPooling()
-    first_output, _ = items[0]
-    for key in first_output:
-        parts = []
-        for output, restore_shape in items:
-            part = output[key]
-            if part is not None:
-                parts.append(restore_shape(part))
-        value = torch.cat(parts) if parts else None
-        name, _, layer = key.partition(".")
-        if layer:
-            joined[name] = (*joined.get(name, ()), value)
-        else:
-            joined[name] = value
-    return joined

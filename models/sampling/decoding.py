@@ -69,7 +69,13 @@ class _DecodingBatch:
     def __init__(self, scorer: Scorer, prompts: Sequence[Fork]) -> None:
         self._scorer = scorer
         self._takes_position_ids = "position_ids" in inspect.signature(scorer.model.forward).parameters
+        self._long_rope_threshold = families.long_rope_threshold(scorer.model.config)
+        self._prompts = list(prompts)
+        self._appended: list[list[int]] = [[] for _ in prompts]
+        self._prefill(prompts)
 
+    def _prefill(self, prompts: Sequence[Fork]) -> None:
+        scorer = self._scorer
         lengths = torch.tensor([len(fork.prompt) for fork in prompts])
         width = int(lengths.max())
         ids = torch.tensor([[scorer.pad_id] * (width - len(fork.prompt)) + fork.prompt for fork in prompts])
@@ -89,10 +95,20 @@ class _DecodingBatch:
             return
         index = torch.tensor(rows, device=self._scorer.device)
         self._cache.reorder_cache(index)
+        self._prompts = [self._prompts[row] for row in rows]
+        self._appended = [list(self._appended[row]) for row in rows]
         self._mask = self._mask[index]
         self._positions = self._positions[..., index, :]
 
     def append(self, tokens: list[int]) -> None:
+        for appended, token in zip(self._appended, tokens, strict=True):
+            appended.append(token)
+        rows = list(zip(self._prompts, self._appended, strict=True))
+        if any(len(fork.prompt) + len(appended) - 1 == self._long_rope_threshold for fork, appended in rows):
+            # A row has just become long, so its cached keys have the wrong frequencies.
+            self._prefill([Fork(fork.prompt + appended, [], fork.media) for fork, appended in rows])
+            return
+
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
         self._positions = self._positions + 1
         arguments: dict[str, Any] = {

@@ -1,1 +1,1 @@
-"""From forks to log-probs: the layouts, the one forward pass, and the start-up check of its shortcuts."""
+"""From forks to log-probs: the layouts, and the one forward pass."""

@@ -7,6 +7,7 @@ Where all the prompts of a packed row have a common prefix, such as a system pro
 the context that an answer has in common with an earlier one, as the turns of a chat do when history is rewritten.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -45,6 +46,7 @@ class ModelInputs:
     mask: Tensor  # [rows, T], false on padding
     is_answer: Tensor  # [rows, T]
     media: dict[str, Tensor]
+    lengths: Tensor  # of the longest sequence that a token is part of: [rows, 1] if padded, and [1, T] if packed
     # The next three index the flattened [rows × T] positions.
     predicting: Tensor  # [N]: for each scored token, the position before it
     last: Tensor  # [answers]: each answer's last token
@@ -78,6 +80,7 @@ def padded(forks: Sequence[Fork], pad_id: int) -> ModelInputs:
         mask=mask,
         is_answer=is_answer,
         media=stack_media([fork for fork, _ in rows]),
+        lengths=lengths[:, None],
         predicting=torch.tensor(predicting),
         last=positions[:, 0] + lengths - 1,
         fork_tokens=list(positions[counted_once].split([fork.tokens for fork in forks])),
@@ -102,6 +105,7 @@ def shared(forks: Sequence[Fork], common_prefix: int = 0) -> ModelInputs:
     unpacked_positions: list[int] = []
     fork_starts: list[int] = []
     prefix_offsets: list[int] = []
+    lengths: list[int] = []
 
     predicting = []
     last = []
@@ -135,6 +139,7 @@ def shared(forks: Sequence[Fork], common_prefix: int = 0) -> ModelInputs:
 
         fork_starts += [start] * (len(ids) - start)
         prefix_offsets += [left_out] * (len(ids) - start)
+        lengths += [len(fork.prompt) + max(len(answer) for answer in fork.answers)] * (len(ids) - start)
         fork_tokens.append(torch.tensor([*range(left_out), *range(start, len(ids))]))
 
     packing = Packing(
@@ -148,10 +153,26 @@ def shared(forks: Sequence[Fork], common_prefix: int = 0) -> ModelInputs:
         mask=torch.ones(1, len(ids), dtype=torch.bool),
         is_answer=torch.tensor([is_answer]),
         media=stack_media(forks),
+        lengths=torch.tensor([lengths]),
         predicting=torch.tensor(predicting),
         last=torch.tensor(last),
         fork_tokens=fork_tokens,
         packing=packing,
+    )
+
+
+def shared_on_each_side(forks: Sequence[Fork], threshold: int) -> ModelInputs:
+    """The shared layout, except that no sequence longer than `threshold` shares its prompt with one that is not."""
+
+    def split(fork: Fork) -> list[Fork]:
+        runs = itertools.groupby(fork.answers, key=lambda answer: len(fork.prompt) + len(answer) > threshold)
+        return [fork.with_answers(answers) for _, answers in runs]
+
+    parts_by_fork = [split(fork) for fork in forks]
+    inputs = shared([part for parts in parts_by_fork for part in parts])
+    tokens = iter(inputs.fork_tokens)
+    return dataclasses.replace(
+        inputs, fork_tokens=[torch.cat([next(tokens) for _ in parts]) for parts in parts_by_fork]
     )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from forktune.data.fork import Fork
 from forktune.models import families
 from forktune.models.device import to_device
-from forktune.models.patches import packed_attention
+from forktune.models.patches import long_rope, packed_attention
 from forktune.models.patches.hooks import forward_hooks
 from forktune.models.scoring import layouts
 from forktune.models.scoring.head import token_logps
@@ -70,7 +70,7 @@ class Scorer(nn.Module):
         self.pad_id = min({0, 1, 2, 3} - set(self.media_ids))  # padding is masked, so any plain id does
         self.head = None
         if head is not None:
-            self.head = nn.Linear(model.get_output_embeddings().in_features, 1, bias=head == "value")
+            self.head = nn.Linear(model.get_output_embeddings().weight.shape[1], 1, bias=head == "value")
             for parameter in self.head.parameters():
                 nn.init.zeros_(parameter)
 
@@ -106,7 +106,7 @@ class Scorer(nn.Module):
             lm_head = self.model.get_output_embeddings()
             frozen = not any(parameter.requires_grad for parameter in lm_head.parameters())
             flat_logps, flat_entropies = token_logps(
-                logits_of, states, targets, vocabulary=lm_head.out_features, frozen=frozen, entropy=entropy
+                logits_of, states, targets, vocabulary=len(lm_head.weight), frozen=frozen, entropy=entropy
             )
             logps = zeros.masked_scatter(mask, flat_logps)
             if entropy:
@@ -116,6 +116,9 @@ class Scorer(nn.Module):
     def lay_out(self, forks: Sequence[Fork], plan: ScoringPlan) -> ModelInputs:
         if not plan.shared:
             return layouts.padded(forks, self.pad_id)
+        threshold = families.long_rope_threshold(self.model.config)
+        if threshold and any(len(fork.prompt) + len(answer) > threshold for fork in forks for answer in fork.answers):
+            return layouts.shared_on_each_side(forks, threshold)
         # Where a prompt attends both ways, its first tokens depend on the rest, and cannot serve another prompt.
         if not plan.common_prefix or families.prompt_attends_both_ways(self.model.config):
             return layouts.shared(forks)
@@ -135,7 +138,11 @@ class Scorer(nn.Module):
         def last_position(hidden: Tensor) -> Tensor:
             return hidden[:, -1:]
 
-        with forward_hooks(self.model, set_positions, last_position), self._autocast():
+        with (
+            forward_hooks(self.model, set_positions, last_position),
+            long_rope.by_own_length(self.model, positions[..., -1:] + 1),
+            self._autocast(),
+        ):
             output = self.model(**arguments, use_cache=True)
         return NextToken(output.logits[:, -1], output.cache, positions[..., -1:])
 
@@ -170,6 +177,7 @@ class Scorer(nn.Module):
         with (
             forward_hooks(self.model, set_positions, select_positions, self._add_dummy_media_gradient),
             packed_attention.packed(inputs.packing),
+            long_rope.by_own_length(self.model, inputs.lengths),
             self._autocast(),
         ):
             output = self.model(**arguments, **router, use_cache=False)

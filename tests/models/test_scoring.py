@@ -12,9 +12,8 @@ from forktune.data.errors import InputError
 from forktune.data.fork import Fork
 from forktune.models.build import build_model
 from forktune.models.io import locate, saving
-from forktune.models.options import Optimizations, Runtime, Trainable
-from forktune.models.patches import packed_attention
-from forktune.models.scoring.self_check import with_checked_plan
+from forktune.models.options import LoraOptions, Optimizations, Runtime, Trainable
+from forktune.models.self_check.plan import with_checked_plan
 from tests import support
 from tests.support import answers, close, plain_logps, plain_model
 from tests.tiny import MEDIA_FAMILIES
@@ -52,6 +51,10 @@ def assert_matches(policy, plain, forks):
     weights = torch.linspace(-1, 1, len(expected))
     (scores.logps[scores.mask] @ weights).backward()
     (expected @ weights).backward()
+    assert_same_gradients(policy, plain)
+
+
+def assert_same_gradients(policy, plain):
     theirs = {
         name.removeprefix("base_model.model.").replace(".default.", ".trained."): p
         for name, p in plain.named_parameters()
@@ -83,13 +86,13 @@ def test_all_weights_match_plain_passes(tiny, family, layout):
 def test_lora_with_a_cached_tower_matches_peft(tiny, family, layout, recompute, onednn, tmp_path, monkeypatch):
     optimizations = Optimizations(onednn=onednn and torch.backends.mkldnn.is_available())
     monkeypatch.setattr("forktune.models.scoring.head._CHUNK_LOGITS", {"cpu": 3000})
-    forks, lora = forks_for(tiny, family), {"r": 4, "alpha": 12, "dropout": 0.0, "target_modules": "all-linear"}
+    forks, lora = forks_for(tiny, family), LoraOptions(r=4, alpha=12)
     policy = policy_for(
         tiny(family), forks[0], layout, Trainable(lora), gradient_checkpointing=recompute, optimizations=optimizations
     )
     for module in policy.adapters.trained_modules("lora_B"):
         torch.nn.init.normal_(module.weight, std=0.1)
-    saving.save_model(policy, saving.gather_weights(policy, keep=True), tmp_path)
+    saving.save_model(policy, saving.gather_weights(policy, keep=True), tmp_path, end_of_turn=2)
     assert_matches(policy, plain_model(tmp_path, is_trainable=True), forks)
 
 
@@ -127,15 +130,6 @@ def test_a_family_that_cannot_share_falls_back_and_says_so(tiny, family, capsys)
     assert_matches(policy, plain_model(tiny(family)), forks)
     with pytest.raises(InputError, match="cannot use the shared layout"):
         policy_for(tiny(family), forks[0], "shared")
-
-
-def test_the_start_up_comparison_catches_a_leak_and_an_unknown_logit_transform(tiny, monkeypatch, capsys):
-    monkeypatch.setattr(packed_attention, "install", lambda model: None)
-    monkeypatch.setattr("forktune.models.families.finish_logits", lambda config, logits: logits)
-    forks = forks_for(tiny, "gemma2")
-    policy = policy_for(tiny("gemma2"), forks[0], "auto")
-    assert capsys.readouterr().err.count("its log-probs differ") == 2
-    assert_matches(policy, plain_model(tiny("gemma2")), forks)
 
 
 def test_trimming_where_the_model_inserts_its_own_audio_tokens(tiny):

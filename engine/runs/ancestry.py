@@ -1,0 +1,28 @@
+"""The published model that a tuned one goes back to."""
+
+import contextlib
+import dataclasses
+
+from forktune.data.errors import InputError
+from forktune.engine.runs import provenance
+from forktune.models.io import locate
+from forktune.models.io.locate import ModelLocation
+
+
+def original_model(tuned: ModelLocation, revision: str | None) -> ModelLocation | None:
+    """Follow a tuned model back through earlier runs. Return None where one's starting model can no longer be found.
+
+    `revision` is that of the model with which the last run started.
+    """
+    location = tuned
+    visited = set()
+    while location not in visited:
+        visited.add(location)
+        if location.adapter is not None:
+            location = dataclasses.replace(location, adapter=None)
+        elif start := provenance.read(location.folder).get("start"):
+            with contextlib.suppress(InputError):
+                found = locate.find(start, revision if location == tuned else None, location.trust_remote_code)
+                found.config()
+                location = found
+    return None if provenance.read(location.folder) else location

@@ -1,0 +1,59 @@
+"""The check of the fused layers, against peft's and the model's own code."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+
+from forktune.models import families
+from forktune.models.options import Optimizations
+from forktune.models.patches import fused_linear
+
+_TOKENS = 4
+_TOLERANCE = 1e-3  # of a tensor's norm
+
+
+def fusing_differs(model: nn.Module, optimizations: Optimizations) -> str | None:
+    """Try one layer of each kind, as a float32 copy on the CPU, so that the answer is the same in any dtype."""
+    adapted: list[Any] = [module for module in model.modules() if fused_linear.can_fuse(module)]
+    gated = [module for module in model.modules() if families.is_silu_gated(module) and module.down_proj in adapted]
+    by_kind = {}
+    for module in sorted(adapted, key=lambda layer: -layer.weight.numel()):  # so the smallest of a kind stays
+        by_kind[type(module.base_layer)] = module
+    by_kind |= {type(module): module for module in gated}
+    for original in by_kind.values():
+        layer = copy.deepcopy(original).to("cpu", torch.float32).requires_grad_(False)
+        gradients = _trial(layer)
+        expected = gradients()
+        fused_linear.install(layer, torch.device("cpu"), optimizations)
+        for found, wanted in zip(gradients(), expected, strict=True):
+            if not (found - wanted).norm() <= _TOLERANCE * wanted.norm():
+                return f"a fused {type(original).__name__} does not compute what the plain one does"
+    return None
+
+
+def _trial(layer: Any) -> Callable[[], list[Tensor]]:
+    """Return a function that gives the layer's output and gradients, each time for the same random input."""
+    generator = torch.Generator().manual_seed(0)
+    adapted = [part for part in layer.modules() if isinstance(part, lora.Linear)]
+    factors = [
+        factor[name].weight
+        for part in adapted
+        for factor in (part.lora_A, part.lora_B)
+        for name in part.active_adapters
+        if name in factor
+    ]
+    for factor in factors:  # B starts at 0, which would hide any mistake
+        factor.normal_(std=0.05, generator=generator).requires_grad_()
+    first_layer = getattr(layer, "up_proj", layer)
+    x = torch.randn(_TOKENS, first_layer.in_features, generator=generator).requires_grad_()
+
+    @torch.enable_grad()
+    def output_and_gradients() -> list[Tensor]:
+        output = layer(x)
+        return [output.detach(), *torch.autograd.grad(output.square().sum(), [x, *factors])]
+
+    return output_and_gradients

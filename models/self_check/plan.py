@@ -1,0 +1,57 @@
+"""Choosing a model's scoring plan: the shared layout and the chunked head, where they are right."""
+
+import dataclasses
+from collections.abc import Callable
+
+from forktune.data.errors import InputError
+from forktune.data.fork import Fork
+from forktune.data.log import log
+from forktune.models import families
+from forktune.models.loaded_model import LoadedModel
+from forktune.models.patches import packed_attention
+from forktune.models.self_check import scoring
+from forktune.models.self_check.attempt import Objection, attempt
+
+
+def with_checked_plan(model: LoadedModel, fork: Fork, layout: str, on_any_rank: Callable[[bool], bool]) -> LoadedModel:
+    """Return the model with the fastest plan that is right. `fork` has a real prompt; `layout` is `train.layout`."""
+    scorer = model.scorer
+    plan = model.plan
+
+    def objection_on_any_rank(check: Callable[[], str | None]) -> Objection | None:
+        objection = attempt(check)
+        if on_any_rank(objection is not None):
+            return objection or Objection("it failed its check in another process")
+        return None
+
+    # This is no shortcut, so whatever it raises is the run's failure.
+    plain = scoring.plain_passes(scorer, fork)
+
+    objection = objection_on_any_rank(lambda: scoring.changes_logits(scorer))
+    if objection is not None and plan.logits == "chunked":
+        log.warning(f"The head will not run in chunks, which needs more memory: {objection.reason}.")
+        plan = dataclasses.replace(plan, logits="scored")
+    if layout == "padded":
+        return dataclasses.replace(model, plan=plan)
+
+    shared = dataclasses.replace(plan, shared=True)
+    known_reason = families.why_not_shared(scorer.model)
+    if known_reason is None:
+        packed_attention.install(scorer.model)
+        objection = objection_on_any_rank(lambda: scoring.leaks(scorer, shared))
+        objection = objection or objection_on_any_rank(lambda: scoring.differs_from(plain, scorer, shared))
+        if objection is None:
+            return dataclasses.replace(model, plan=shared)
+        packed_attention.uninstall(scorer.model)
+    else:
+        objection = Objection(known_reason)
+
+    if layout == "shared" and objection.error is not None:
+        raise objection.error
+    if layout == "shared":
+        raise InputError(f"This model cannot use the shared layout: {objection.reason}. Set train.layout=auto.")
+    log.warning(
+        "Using the padded layout, which gives the same results, but computes a prompt again for each of its answers. "
+        f"The shared one is not used because {objection.reason}."
+    )
+    return dataclasses.replace(model, plan=plan)
