@@ -1,0 +1,136 @@
+"""Every family against plain passes, whose inputs come from transformers' own processor and from nothing of ours."""
+
+import json
+from pathlib import Path
+
+import pytest
+import soundfile
+import torch
+import transformers
+from PIL import Image
+
+from forktune.engine import export, generate
+from forktune.models.sampling.decoding import decode
+from forktune.models.sampling.interface import Request, SamplingParams
+from forktune.models.scoring.plan import Distribution
+from tests import support
+from tests.models.test_scoring import EVERYTHING, assert_same_gradients, policy_for
+from tests.support import GRPO, LORA, close, plain_model
+from tests.twins import TWINS
+
+PER_TOKEN = {"input_ids": None, "attention_mask": 1, "token_type_ids": 0, "mm_token_type_ids": 0}
+
+
+@pytest.fixture(params=TWINS)
+def family(request):
+    TWINS[request.param].skip_unless_installed()
+    return request.param
+
+
+def rows_of(family):
+    """For each kind of media that the family takes, the rows have 1, 0, 2 and 1 items, of different sizes."""
+    rows = support.pairs(count=4)
+    rows[2]["rejected"] = "a longer answer"
+    kinds = TWINS[family].media
+    for number, (row, count) in enumerate(zip(rows, (1, 0, 2, 1), strict=True)):
+        seeds = range(3 * number, 3 * number + count)
+        if "image" in kinds and (len(kinds) == 1 or number != 3):
+            row |= support.media("llava", *seeds)
+        if "audio" in kinds and (len(kinds) == 1 or number != 0):
+            row |= support.media("qwen2_audio", *seeds)
+    return rows
+
+
+def prompt_inputs(processor, row):
+    parts = [{"type": "audio", "audio": soundfile.read(path, dtype="float32")[0]} for path in row.get("audios", [])]
+    if isinstance(processor, transformers.VoxtralProcessor):  # it takes only files, and no options
+        parts = [{"type": "audio", "path": path} for path in row.get("audios", [])]
+        return dict(processor.apply_chat_template([support.user([*parts, {"type": "text", "text": row["prompt"]}])]))
+    parts += [{"type": "image", "image": Image.open(path)} for path in row.get("images", [])]
+    content = [*parts, {"type": "text", "text": row["prompt"]}] if hasattr(processor, "tokenizer") else row["prompt"]
+    options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    return dict(processor.apply_chat_template([support.user(content)], **options))
+
+
+def plain_logits(model, prompt, answer):
+    """Return the logits at the prompt's last token, and after each of the answer's."""
+    inputs = dict(prompt)
+    for name in PER_TOKEN.keys() & prompt.keys():
+        more = answer if name == "input_ids" else [PER_TOKEN[name]] * len(answer)
+        inputs[name] = torch.cat([prompt[name], torch.tensor([more], dtype=prompt[name].dtype)], dim=1)
+    return model(**inputs, use_cache=False).logits[0, -len(answer) - 1 :].float()
+
+
+def plain_logps(model, folder, rows, forks):
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    logps = []
+    for row, fork in zip(rows, forks, strict=True):
+        prompt = prompt_inputs(processor, row)
+        assert fork.prompt == prompt["input_ids"][0].tolist()
+        for answer in support.answer_ids(fork):
+            logps.append(plain_logits(model, prompt, answer).log_softmax(-1)[range(len(answer)), answer])
+    return torch.cat(logps)
+
+
+def test_log_probs_and_gradients_are_those_of_plain_passes(tiny, family, capsys):
+    folder, rows = tiny(family), rows_of(family)
+    forks = support.forks_of(folder, rows)
+    plain = plain_model(folder)
+    expected = plain_logps(plain, folder, rows, forks)
+    weights = torch.linspace(-1, 1, len(expected))
+    (expected @ weights).backward()
+    for layout, recompute in (("auto", True), ("padded", False)):
+        policy = policy_for(folder, forks[0], layout, EVERYTHING, gradient_checkpointing=recompute)
+        assert policy.plan.layout == (TWINS[family].layout if layout == "auto" else layout)
+        assert policy.plan.logits == "chunked"
+        scores = policy.score(forks)
+        close(scores.logps[scores.mask], expected)
+        (scores.logps[scores.mask] @ weights).backward()
+        assert_same_gradients(policy, plain)
+    assert "fault of Forktune" not in capsys.readouterr().err
+
+
+@torch.no_grad()
+def test_greedy_samples_are_those_of_plain_passes(tiny, family, capsys):
+    folder, rows = tiny(family), rows_of(family)
+    forks = support.forks_of(folder, rows)
+    policy = policy_for(folder, forks[0], "auto", support.FROZEN)
+    banned = policy.scorer.media_ids
+    params = SamplingParams(10, Distribution(banned_ids=banned), greedy=True)
+    sampled = decode(policy.scorer, [Request(fork, 2, (0,)) for fork in forks], params, stops=())
+
+    plain = plain_model(folder)
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    for row, completions in zip(rows, sampled, strict=True):
+        prompt = prompt_inputs(processor, row)
+        answer = []
+        for _ in range(params.max_new_tokens):
+            logits = plain_logits(plain, prompt, answer)[-1]
+            logits[list(banned)] = -torch.inf
+            answer.append(int(logits.argmax()))
+        assert [completion.ids for completion in completions] == [answer, answer]
+    assert "will not be cached" not in capsys.readouterr().err
+
+
+def test_it_trains_in_bfloat16_with_checkpointing_and_exports_what_it_trained(train, tiny, family, capsys):
+    rows = rows_of(family)
+    settings = (family, LORA, "model.dtype=bfloat16", "train.gradient_checkpointing=true")
+    online = train(*settings, *GRPO, "train.steps=1", rows=rows)
+    assert online.metrics[0]["grad_norm"] > 0 and online.metrics[0]["kl/mean"] == 0
+    trained = train(*settings, "train.steps=3", rows=rows)
+    assert trained.summary["layout"] == TWINS[family].layout
+    losses = [metrics["loss"] - metrics.get("router_loss", 0) for metrics in trained.metrics]
+    assert losses[0] == pytest.approx(0.693147, abs=1e-5) and losses[-1] < losses[0]
+    warnings = capsys.readouterr().err
+    assert "will not" not in warnings and "peft's own layers" not in warnings
+
+    generate.main([str(trained.path), "--data", support.write_jsonl("row.jsonl", rows[2:3]), "--max-new-tokens", "2"])
+    assert len(support.read_jsonl(trained.path / "generations.jsonl")) == 1
+
+    export.main([str(trained.path), "out"])
+    assert json.loads(Path("out/config.json").read_text())["architectures"]
+    forks = support.forks_of(tiny(family), rows)
+    with torch.no_grad():
+        exported = plain_logps(plain_model("out"), "out", rows, forks)
+        close(exported, plain_logps(plain_model(trained.final), trained.final, rows, forks), 2e-4)
+        assert (exported - plain_logps(plain_model(tiny(family)), "out", rows, forks)).abs().max() > 0.05
