@@ -21,6 +21,9 @@ CASES = {
     "reward": ("llava", "method=reward", LORA),
     "ppo": ("qwen2_audio", *PPO, VARIED_REWARD, LORA, "model.train_projector=true"),
     "grpo": ("llama", *GRPO, "rollout.max_new_tokens=24"),
+    "experts": ("mixtral", "model.lora={r: 4, experts: true}"),
+    "tokens": ("llama3", "model.lora={r: 4, tokens: [y, '</s>']}", "train.gradient_checkpointing=true"),
+    "tower": ("llava", "model.lora={r: 4, encoder: true, tokens: [y]}"),
 }
 
 

@@ -9,6 +9,7 @@ import torch
 import transformers
 from PIL import Image
 
+from forktune.data.errors import InputError
 from forktune.engine import export, generate
 from forktune.models.sampling.decoding import decode
 from forktune.models.sampling.interface import Request, SamplingParams
@@ -134,3 +135,17 @@ def test_it_trains_in_bfloat16_with_checkpointing_and_exports_what_it_trained(tr
         exported = plain_logps(plain_model("out"), "out", rows, forks)
         close(exported, plain_logps(plain_model(trained.final), trained.final, rows, forks), 2e-4)
         assert (exported - plain_logps(plain_model(tiny(family)), "out", rows, forks)).abs().max() > 0.05
+
+
+def test_sound_is_refused_by_a_model_whose_processor_alone_would_take_it(tiny):
+    TWINS["gemma4_31b"].skip_unless_installed()
+    row = support.pairs(count=1)[0] | support.media("qwen2_audio", 0)
+    with pytest.raises(InputError, match="audio"):
+        support.forks_of(tiny("gemma4_31b"), [row])
+
+
+@pytest.mark.parametrize("name", ["gemma4_e2b", "gemma3n"])
+def test_a_clip_that_gemmas_processor_would_cut_is_skipped(tiny, name):
+    TWINS[name].skip_unless_installed()
+    rows = [support.pairs(count=1)[0] | {"audios": [support.clip(seconds, seconds)]} for seconds in (29, 31)]
+    assert len(support.prepared(support.renderer_for(tiny(name)), rows)) == 1
