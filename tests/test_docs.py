@@ -18,7 +18,10 @@ from forktune.engine.cli import main as forktune
 from forktune.engine.config import recipes, reference, schema
 from forktune.engine.training.memory import estimate
 from forktune.models.io import locate
+from tests.models.test_scoring import FAMILIES, PADDED_FAMILIES
 from tests.support import ROOT, plain_model, write_text
+from tests.tiny import MEDIA_FAMILIES
+from tests.twins import TWINS, Twin
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 
@@ -66,6 +69,54 @@ def test_every_reward_loss_and_recipe_is_described():
         assert re.search(rf"(`|losses\.){name}[`(]", text_of("losses.md")), name
     for name in recipes():
         assert f"`{name}`" in text_of("results.md")
+
+
+TWINS_OF_ROW = {
+    "Llama 2 and 3, SmolLM2": "llama llama3",
+    "Mistral, Mixtral": "mistral mixtral",
+    "Mistral with only `tekken.json`": "mistral_tekken",
+    "Qwen3, Qwen3-MoE, Qwen2-MoE": "qwen3 qwen3_moe qwen2_moe",
+    "Qwen3.5, text only": "qwen3_5_text",
+    "Gemma 2; Gemma 3, 3n and 4, text only": "gemma2 gemma3_text gemma3n_text gemma4_text",
+    "gpt-oss": "gpt_oss",
+    "Phi-4, Phi-4-mini": "phi4 phi4_mini",
+    "Granite 3, Granite 4 dense": "granite granite4_dense",
+    "Granite 4 hybrid": "granite4_hybrid",
+    "OLMo 2 and 3": "olmo2 olmo3",
+    "GPT-2": "gpt2",
+    "LFM2, BLOOM": "lfm2 bloom",
+    "LLaVA, LLaVA-NeXT": "llava llava_next",
+    "LLaVA-OneVision": "llava_onevision",
+    "Idefics2, Idefics3, SmolVLM": "idefics2 idefics3",
+    "PaliGemma, Gemma 3": "paligemma gemma3",
+    "Mistral 3": "mistral3",
+    "InternVL": "internvl",
+    "Qwen2-VL, Qwen2.5-VL, Qwen3-VL": "qwen2_vl_whole qwen2_5_vl qwen3_vl",
+    "Qwen3.5": "qwen3_5",
+    "Gemma 4 31B": "gemma4_31b",
+    "Gemma 3n, Gemma 4 E2B and 12B": "gemma3n gemma4_e2b gemma4_12b",
+    "Qwen2.5-Omni": "qwen2_5_omni qwen2_5_omni_thinker",
+    "Qwen2-Audio": "qwen2_audio",
+    "Voxtral": "voxtral",
+}
+
+
+def test_the_table_of_families_is_what_the_twins_are_tested_for():
+    tested = dict(TWINS)
+    for name in {*FAMILIES, *PADDED_FAMILIES} - {"qwen2_vl"}:  # that one has no processor
+        media = ("audio",) if name == "qwen2_audio" else ("image",) * (name in MEDIA_FAMILIES)
+        tested[name] = Twin(None, media, "padded" if name in PADDED_FAMILIES else "shared")
+    words = {"image": "pictures", "audio": "sound"}
+    extras = {"torchvision": "`vision`", "timm": "`vision`", "mistral_common": "`mistral`"}
+
+    table = text_of("models.md").partition("| Family | Media | Layout | Extra |\n")[2].partition("\n\n")[0]
+    for line in table.splitlines()[1:]:
+        family, *cells = (cell.strip() for cell in line.split("|")[1:-1])
+        for name in TWINS_OF_ROW[family].split():
+            twin = tested.pop(name)
+            extra = ", ".join({extras[package] for package in twin.needs})
+            assert cells == [", ".join(words[kind] for kind in twin.media), twin.layout, extra], name
+    assert list(tested) == []
 
 
 def test_the_architecture_page_names_real_files_and_every_patch():

@@ -20,6 +20,7 @@ from tests.tiny import MEDIA_FAMILIES
 
 EVERYTHING = Trainable(language_model=True, towers=True, projectors=True)
 FAMILIES = ("llama", "gpt2", "mistral", "gemma2", "mixtral", "qwen2_vl", *MEDIA_FAMILIES)
+PADDED_FAMILIES = ("lfm2", "bloom")
 
 
 def policy_for(folder, fork, layout, trainable=EVERYTHING, dtype=torch.float32, **runtime):
@@ -122,7 +123,7 @@ def test_only_the_marked_tokens_of_an_answer_are_scored(tiny, family, layout):
     assert_matches(policy, plain_model(tiny(family)), forks)
 
 
-@pytest.mark.parametrize("family", ["lfm2", "bloom"])
+@pytest.mark.parametrize("family", PADDED_FAMILIES)
 def test_a_family_that_cannot_share_falls_back_and_says_so(tiny, family, capsys):
     forks = forks_for(tiny, family)
     policy = policy_for(tiny(family), forks[0], "auto")
