@@ -63,7 +63,9 @@ def test_a_quantised_update_is_pefts_on_any_cpu(train, tiny, monkeypatch, bits, 
     tuned = train(*settings, "train.learning_rate=1", rows=rows)
 
     base = quantised(tiny("wider"), NF4 if bits == "4bit" else INT8)
-    model = peft.PeftModel.from_pretrained(base, start.final, is_trainable=True).train()
+    model = peft.PeftModel.from_pretrained(base, start.final, is_trainable=True)
+    # On a CPU, 4 bits need train mode for a backward pass, and 8 bits need eval mode to round inputs as a GPU does.
+    model.train(bits == "4bit")
     logps = torch.cat([plain_logps(model, fork, fork.answers[0]) for fork in forks_of(start.final, rows)])
     (-logps.mean()).backward()
     torch.optim.SGD(model.parameters(), lr=1).step()
