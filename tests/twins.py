@@ -423,7 +423,7 @@ TWINS = {
     "llava_next": Twin(llava_next, PICTURES),
     "llava_onevision": Twin(llava_onevision, PICTURES, needs=TORCHVISION),
     "internvl": Twin(internvl, PICTURES, needs=TORCHVISION),
-    "mistral3": Twin(mistral3, PICTURES),
+    "mistral3": Twin(mistral3, PICTURES, needs=TORCHVISION),
     "mistral_tekken": Twin(lambda: (tf.MistralConfig(**TEKKEN_TEXT), TekkenFiles()), needs=("mistral_common",)),
     "voxtral": Twin(voxtral, ("audio",), needs=("mistral_common",)),
 }
