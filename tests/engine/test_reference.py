@@ -85,6 +85,13 @@ TOWERS = [
 ]
 
 
+@pytest.fixture
+def unchecked_tower(monkeypatch):
+    """The cache's check at start-up calls the tower too, though only as far as its first block."""
+    monkeypatch.setattr("forktune.models.patches.tower_cache.splitting_differs", lambda *args: None)
+
+
+@pytest.mark.usefixtures("unchecked_tower")
 @pytest.mark.parametrize("method", [(), ("train.layout=padded", "train.gradient_checkpointing=true"), PPO], ids=str)
 @pytest.mark.parametrize(("family", "tower"), TOWERS)
 def test_the_tower_runs_once_for_each_picture_or_clip_in_a_step(train, family, tower, method):
@@ -94,6 +101,7 @@ def test_the_tower_runs_once_for_each_picture_or_clip_in_a_step(train, family, t
     assert sum(map(len, inputs)) == 1 + 0 + 3 + 1
 
 
+@pytest.mark.usefixtures("unchecked_tower")
 def test_tower_outputs_are_reused_across_epochs_and_runs_within_their_budget(train, capsys):
     def files():
         return list(Path(".cache/towers").iterdir())
