@@ -7,9 +7,8 @@ import re
 import shlex
 
 import pytest
-import torch
 from safetensors.torch import load_file
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig
 
 from benchmarks.random_models import Stack
 from forktune import losses
@@ -17,6 +16,7 @@ from forktune.engine import load_config, run
 from forktune.engine.cli import main as forktune
 from forktune.engine.config import recipes, reference, schema
 from forktune.engine.training.memory import estimate
+from forktune.engine.training.model_plan import plan_model
 from forktune.models.io import locate
 from tests.models.test_scoring import FAMILIES, PADDED_FAMILIES
 from tests.support import ROOT, plain_model, write_text
@@ -149,6 +149,11 @@ def test_imports_run_one_way(package, forbidden):
     assert not packages & {*forbidden.split(), "trl", "benchmarks", "tests"}
 
 
+def estimated(config, devices, value_bytes):
+    plan = plan_model(config, locate.find(config.model.name), renderer=None)
+    return [estimate(config, plan.adapters, plan.trainable, count, value_bytes) for count in devices]
+
+
 def test_the_memory_table_is_what_the_estimate_gives():
     shapes = {"8B": (4096, 14336, 32, 32), "70B": (8192, 28672, 80, 64)}
     ways = {
@@ -157,10 +162,9 @@ def test_the_memory_table_is_what_the_estimate_gives():
         "LoRA on 4 bits, DDP": ["model.lora={}", "model.quantize=4bit"],
     }
     for (size, shape), (way, overrides) in itertools.product(shapes.items(), ways.items()):
-        with torch.device("meta"):
-            model = LlamaForCausalLM(LlamaConfig(**Stack(*shape).settings, num_key_value_heads=8, vocab_size=128_256))
+        LlamaConfig(**Stack(*shape).settings, num_key_value_heads=8, vocab_size=128_256).save_pretrained(size)
         config = load_config({"model": {"name": size}}, [*overrides, "train.gradient_checkpointing=true"])
-        needs = [estimate(config, model, devices, value_bytes=2) for devices in (1, 8, 64)]
+        needs = estimated(config, devices=(1, 8, 64), value_bytes=2)
         cells = " | ".join(f"{(one.fixed + 4096 * one.per_token) / 2**30:.0f}" for one in needs)
         assert f"| {size} | {way} | {cells} |" in text_of("scaling.md")
 
@@ -173,6 +177,6 @@ def test_the_estimate_counts_the_bytes_of_a_real_runs_weights_and_optimizer(trai
         moments = sum(slot.nbytes for name, slot in slots.items() if not name.endswith("/step"))
         model = plain_model(tiny("llama"))
         base = sum(parameter.nbytes for parameter in model.parameters())
-        needs = estimate(load_config(finished.path / "config.yaml"), model, devices=1, value_bytes=4)
+        (needs,) = estimated(load_config(finished.path / "config.yaml"), devices=[1], value_bytes=4)
         assert needs.training == trained + moments  # a gradient is as large as its weight
         assert (needs.weights, needs.reference) == ((base + trained, 0) if overrides else (base, base))

@@ -15,6 +15,7 @@ from forktune.models import families
 from forktune.models.patches import fused_linear
 from forktune.models.scoring.plan import ScoringPlan
 from forktune.models.scoring.scorer import Scorer
+from forktune.models.self_check.scoring import leaks
 
 
 @dataclass
@@ -54,7 +55,17 @@ def counting() -> Iterator[Work]:
         count(scorer, inputs["input_ids"].numel(), len(inputs["input_ids"]))
         return next_token(scorer, inputs, *more)
 
-    with patch.object(Scorer, "forward", counted_forward), patch.object(Scorer, "next_token", counted_next_token):
+    def check_for_leaks(scorer: Scorer, plan: ScoringPlan) -> str | None:
+        trained = work.tokens
+        reason = leaks(scorer, plan)
+        work.tokens = trained  # this check takes a gradient, but trains on nothing
+        return reason
+
+    with (
+        patch.object(Scorer, "forward", counted_forward),
+        patch.object(Scorer, "next_token", counted_next_token),
+        patch("forktune.models.self_check.scoring.leaks", check_for_leaks),
+    ):
         yield work
 
 
