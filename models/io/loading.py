@@ -14,11 +14,22 @@ from forktune.models.io.locate import ModelLocation, model_class
 from forktune.models.patches.flags import make_quantized_layers_exact
 
 
+def missing_package(location: ModelLocation, error: ImportError) -> InputError:
+    cause = str(error).strip().partition(". ")[0].rstrip(".")  # transformers goes on with advice of its own
+    return InputError(
+        f"{location.base} needs a package that is not installed ({cause}). The `vision` extra has torchvision and "
+        "timm, and the `mistral` extra has mistral-common; docs/models.md says which a family needs."
+    )
+
+
 def skeleton(location: ModelLocation) -> Any:
     """Return the base model's modules and shapes, without weights."""
     config = location.config()
-    with torch.device("meta"):
-        return model_class(config).from_config(config, trust_remote_code=location.trust_remote_code)
+    try:
+        with torch.device("meta"):
+            return model_class(config).from_config(config, trust_remote_code=location.trust_remote_code)
+    except ImportError as error:
+        raise missing_package(location, error) from None
 
 
 def load_base(location: ModelLocation, dtype: torch.dtype | str) -> Any:
@@ -57,6 +68,8 @@ def load_whole(kind: Any, location: ModelLocation, what: str, **options: Any) ->
     options |= location.options
     try:
         model, info = kind.from_pretrained(location.base, config=config, output_loading_info=True, **options)
+    except ImportError as error:
+        raise missing_package(location, error) from None
     except (OSError, ValueError, SafetensorError) as error:
         raise InputError(f"{location.base} does not load as {what}: {first_line(error)}") from None
     missing = sorted(info["missing_keys"])

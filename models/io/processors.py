@@ -12,7 +12,7 @@ from forktune.data.rendering.renderer import Renderer
 from forktune.models import families
 from forktune.models.adapters import stored
 from forktune.models.io import tekken
-from forktune.models.io.loading import skeleton
+from forktune.models.io.loading import missing_package, skeleton
 from forktune.models.io.locate import ModelLocation
 
 
@@ -28,8 +28,7 @@ def load_processor(location: ModelLocation, settings: dict[str, Any], chat_templ
     except InputError:
         raise
     except ImportError as error:
-        hint = "Most need torchvision, and Voxtral's mistral-common; docs/models.md says which."
-        raise InputError(f"The processor of {location.base} needs a package: {first_line(error)} {hint}") from None
+        raise missing_package(location, error) from None
     except (OSError, ValueError) as error:
         raise InputError(f"{location.base} has no usable tokenizer or processor: {first_line(error)}") from None
     if chat_template is not None:

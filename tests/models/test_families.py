@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import soundfile
@@ -10,7 +11,7 @@ import transformers
 from PIL import Image
 
 from forktune.data.errors import InputError
-from forktune.engine import export, generate
+from forktune.engine import check, export, generate
 from forktune.models.sampling.decoding import decode
 from forktune.models.sampling.interface import Request, SamplingParams
 from forktune.models.scoring.plan import Distribution
@@ -149,3 +150,12 @@ def test_a_clip_that_gemmas_processor_would_cut_is_skipped(tiny, name):
     TWINS[name].skip_unless_installed()
     rows = [support.pairs(count=1)[0] | {"audios": [support.clip(seconds, seconds)]} for seconds in (29, 31)]
     assert len(support.prepared(support.renderer_for(tiny(name)), rows)) == 1
+
+
+@pytest.mark.parametrize("needer", ["AutoProcessor.from_pretrained", "LlavaForConditionalGeneration.__init__"])
+def test_check_names_a_package_that_the_model_or_its_processor_lacks(configure, monkeypatch, needer):
+    config_file = configure("llava")
+    advice = "\nIt requires the timm library but it was not found. You can install it with pip:\n`pip install timm`."
+    monkeypatch.setattr(f"transformers.{needer}", Mock(side_effect=ImportError(advice)))
+    with pytest.raises(InputError, match=r"\(It requires the timm library but it was not found\). The `vision` extra"):
+        check.main([str(config_file)])
