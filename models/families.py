@@ -85,7 +85,7 @@ def trained_whole(model: Any, trainable: Trainable) -> list[nn.Module]:
 
 def blocks(module: Any, model: Any) -> list[nn.Module]:
     """Return the repeated layers within `module`: the units of checkpointing and sharding."""
-    block_classes: set[str] = set()
+    block_classes = {"GradientCheckpointingLayer"}  # some towers mark their blocks only by this base class
     for part in model.modules():
         block_classes.update(getattr(part, "_no_split_modules", None) or ())
 

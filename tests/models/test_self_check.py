@@ -1,7 +1,9 @@
 """The start-up checks, against faults that are planted in each shortcut."""
 
+import contextlib
 import dataclasses
 import math
+import re
 
 import pytest
 import torch
@@ -14,9 +16,13 @@ from forktune.models.patches import fused_linear, packed_attention
 from forktune.models.scoring import layouts
 from forktune.models.scoring.layouts import Segment
 from forktune.models.scoring.scorer import Scorer
+from forktune.models.self_check.towers import splitting_differs
 from tests import support
+from tests.models.test_families import rows_of
 from tests.models.test_scoring import assert_matches, forks_for, policy_for
 from tests.support import LORA, close, plain_model
+from tests.tiny import MEDIA_FAMILIES
+from tests.twins import TWINS
 
 ADAPTER = Trainable(LoraOptions(r=4, alpha=8))
 PRECISIONS = {
@@ -147,3 +153,23 @@ def test_a_wrong_fused_layer_is_not_used(train, monkeypatch, capsys, fault, dtyp
     metrics = train("llama", LORA, f"model.dtype={dtype}").metrics
     assert "Using peft's own layers" in capsys.readouterr().err
     assert metrics[0]["loss"] == pytest.approx(math.log(2))
+
+
+@pytest.mark.parametrize("family", [*MEDIA_FAMILIES, *(name for name, twin in TWINS.items() if twin.media)])
+def test_checking_a_tower_runs_only_its_first_block(train, monkeypatch, family):
+    if family in TWINS:
+        TWINS[family].skip_unless_installed()
+    called = set()
+
+    def watched(tower, forward, arguments):
+        with contextlib.ExitStack() as hooks:
+            for name, layer in tower.named_modules():
+                if isinstance(layer, torch.nn.Linear):
+                    hooks.enter_context(layer.register_forward_hook(lambda *_, name=name: called.add(name)))
+            return splitting_differs(tower, forward, arguments)
+
+    monkeypatch.setattr("forktune.models.patches.tower_cache.splitting_differs", watched)
+    rows = rows_of(family) if family in TWINS else support.pairs(family, 4)
+    train(family, support.LORA, "train.steps=1", rows=rows)
+    block_numbers = set(re.findall(r"(?:layers?|blocks|conformer)\.(\d+)\.", " ".join(called)))
+    assert block_numbers == (set() if family == "gemma4_12b" else {"0"})  # that one has no towers
