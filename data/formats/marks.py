@@ -10,18 +10,24 @@ TrainOn = Literal["last", "all"]
 
 # OpenAI's, LLaMA-Factory's, ms-swift's and axolotl's names for whether a turn is learned.
 _MARKS = ("weight", "loss_weight", "loss", "train", "training")
+_TRUTH_VALUES = {"false": 0.0, "true": 1.0}
 UNWANTED = "the answer is marked as not to be learned, by a weight of 0 or a false label"
 
 
 def is_wanted(message: Message) -> bool:
     """Say whether a message is an assistant's turn that no mark rules out."""
+    return message["role"] == "assistant" and 0 not in _weights(message)
+
+
+def has_unclear_mark(message: Message) -> bool:
+    """Say whether a mark is something other than a yes or a no, such as 0.5 or "n/a"."""
+    return any(weight not in (0, 1) for weight in _weights(message))
+
+
+def _weights(message: Message) -> list[float | None]:
+    """Return each of a message's marks as a number, or None where it is not one."""
     marks = [message[key] for key in _MARKS if key in message]
-    is_ruled_out = any(as_number(mark) == 0 or str(mark).strip().lower() == "false" for mark in marks)
-    return message["role"] == "assistant" and not is_ruled_out
-
-
-def has_partial_weight(message: Message) -> bool:
-    return any(as_number(message.get(key)) not in (None, 0, 1) for key in _MARKS)
+    return [_TRUTH_VALUES.get(str(mark).strip().lower(), as_number(mark)) for mark in marks]
 
 
 def split_for_sft(chat: list[Message], train_on: TrainOn) -> tuple[list[Message], Branch]:

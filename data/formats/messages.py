@@ -83,7 +83,7 @@ def _message(item: Any, column: str) -> Message:
 
 def _tool_call(call: Any, column: str) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or "name" not in function:
+    if not isinstance(function, Mapping) or not function.get("name"):
         raise BadRow(f'a tool call in "{column}" needs a function with a name and arguments.')
     arguments = function.get("arguments") or {}
     # OpenAI stores the arguments as JSON text; chat templates expect an object.

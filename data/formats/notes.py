@@ -4,7 +4,7 @@ import re
 from collections import Counter
 
 from forktune.data.example import Example, reasoning_of, text_of
-from forktune.data.formats.marks import TrainOn, has_partial_weight, is_wanted
+from forktune.data.formats.marks import TrainOn, has_unclear_mark, is_wanted
 
 # A prompt that was put into a template before it was saved, as in mDPO's data.
 _OWN_ROLE_MARKERS = re.compile(r"\b(USER|HUMAN):.*\bASSISTANT:\s*$", re.DOTALL | re.IGNORECASE)
@@ -24,8 +24,8 @@ def notes_on(example: Example, train_on: TrainOn, has_template: bool) -> Counter
             notes["have assistant turns before the chats part or the user speaks, which are context"] = 1
     if scored and any(not is_wanted(turn) and turn not in scored for turn in assistant_turns):
         notes["have turns that are marked as not to be learned"] = 1
-    if any(has_partial_weight(turn) for turn in scored):
-        notes["have a turn whose weight is neither 0 nor 1, and is read as 1"] = 1
+    if any(has_unclear_mark(turn) for turn in scored):
+        notes["have a turn whose mark is not 0, 1, true or false, and is read as 1"] = 1
     if train_on == "all":
         notes["assistant turns are scored"] = len(scored)
         notes["tool calls are scored"] = sum(len(turn.get("tool_calls", ())) for turn in scored)

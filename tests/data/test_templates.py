@@ -108,6 +108,7 @@ def test_template_kwargs_move_the_empty_block_into_the_prompt():
         ("channels", [QUESTION, CALLING | {"content": "Wait."}], {}, "leaves out the assistant's text in message 2"),
         ("forgets_reasoning", [QUESTION, bot("One </think> two </think> three")], {}, "a part of the answer's text"),
         ("channels", [QUESTION, bot("", tool_calls=[call("tide", "[1]")])], {}, "arguments must be an object"),
+        ("channels", [QUESTION, bot("", tool_calls=[call(None, {})])], {}, "needs a function with a name"),
     ],
 )
 def test_what_would_not_reach_the_model_makes_a_bad_row_that_names_it(name, messages, columns, message):

@@ -206,6 +206,12 @@ def test_each_turn_follows_its_own_mark(tiny, mark):
         spans("last", mark, mark, mark)
 
 
+@pytest.mark.parametrize(("mark", "count"), [(0.5, 1), ("n/a", 1), (float("nan"), 1), ("1", 0), ("True", 0)])
+def test_a_mark_that_is_no_yes_or_no_is_counted(tiny, mark, count):
+    rows = prepared(renderer_for(tiny("llama")), [{"messages": [user("?"), bot("a", weight=mark)]}], "completion")
+    assert rows.report.notes.get("have a turn whose mark is not 0, 1, true or false, and is read as 1", 0) == count
+
+
 def test_a_long_chat_keeps_the_turns_that_fit(tiny):
     chat = [turn for name in ("aaaa", "bbbb", "cccc") for turn in (user("?"), bot(name))]
     renderer = renderer_for(tiny("llama"), max_length=15)
