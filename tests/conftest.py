@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
@@ -13,6 +14,13 @@ import forktune.engine.console  # noqa: F401 (sends the log to stderr, where tes
 from forktune.engine import load_config, run
 from tests import support
 from tests.tiny import write
+
+
+@pytest.fixture(autouse=True, scope="module")
+def libraries_kept_from_the_collector():
+    """Every run collects garbage. Walking all that torch and transformers hold is a large part of a tiny run."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Run by torchrun for test_distributed.py: trains each config in a JSON list, and notes how its weights were held."""
 
+import gc
 import json
 import os
 import sys
@@ -24,3 +25,4 @@ if __name__ == "__main__":
     for file, overrides in json.loads(sys.argv[1]):
         config = load_config(file, overrides)
         run(config)
+        gc.freeze()  # as in conftest.py: later runs need not walk the libraries that this one imported
