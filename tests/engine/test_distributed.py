@@ -37,7 +37,7 @@ def launch(*arguments):
         "--master-addr=127.0.0.1",
         f"--master-port={port}",
         *arguments,
-        timeout=600,
+        timeout=300,
     )
     assert done.returncode == 0, done.stderr[-6000:]
 
