@@ -14,7 +14,7 @@ from benchmarks.random_models import Stack
 from forktune import losses
 from forktune.engine import load_config, run
 from forktune.engine.cli import main as forktune
-from forktune.engine.config import recipes, reference, schema
+from forktune.engine.config import recipes, reference, reward_schema
 from forktune.engine.training.memory import estimate
 from forktune.engine.training.model_plan import plan_model
 from forktune.models.io import locate
@@ -63,7 +63,7 @@ def test_an_editor_gets_help_for_every_key(capsys):
 
 
 def test_every_reward_loss_and_recipe_is_described():
-    for name in schema.reward_types():
+    for name in reward_schema.reward_types():
         assert f"`{name}`" in text_of("rewards.md")
     for name in losses.__all__:
         assert re.search(rf"(`|losses\.){name}[`(]", text_of("losses.md")), name

@@ -6,7 +6,8 @@ from typing import Any
 import pydantic
 
 from forktune.data.errors import nearest
-from forktune.engine.config import schema
+from forktune.engine.config import reward_schema, schema
+from forktune.engine.config.section import Section
 from forktune.loss_keywords import KEYWORDS
 
 
@@ -26,7 +27,7 @@ def explain(error: pydantic.ValidationError, tree: dict[str, Any]) -> dict[str, 
         elif location[-1] == "[key]":
             mistakes[key] = f"there is no such column role. {nearest(path[-1], typing.get_args(schema.Role))}"
         elif item["type"].startswith("union_tag") and location[0] == "rewards":
-            mistakes[key] = f"a reward needs a type: {', '.join(schema.reward_types())}."
+            mistakes[key] = f"a reward needs a type: {', '.join(reward_schema.reward_types())}."
         else:
             expectations.setdefault(key, []).append(_expectation(item["type"], item["msg"]))
             expected = " or ".join(dict.fromkeys(expectations[key]))
@@ -37,7 +38,7 @@ def explain(error: pydantic.ValidationError, tree: dict[str, Any]) -> dict[str, 
 def known_keys(annotation: Any = schema.Config, prefix: str = "") -> list[str]:
     """Return the dotted keys under a type, without list indices."""
     keys = []
-    if isinstance(annotation, type) and issubclass(annotation, schema.Section):
+    if isinstance(annotation, type) and issubclass(annotation, Section):
         for name, field in annotation.model_fields.items():
             keys += [prefix + name, *known_keys(field.annotation, f"{prefix}{name}.")]
     else:
@@ -68,7 +69,7 @@ def _suggestion(path: list[str], location: tuple[Any, ...]) -> str:
     *sections, unknown = path
     if path[0] == "rewards":
         reward_type = location[2]  # ("rewards", index, type, key)
-        return nearest(unknown, schema.reward_types()[reward_type].model_fields)
+        return nearest(unknown, reward_schema.reward_types()[reward_type].model_fields)
     if len(path) > 2 and path[0] == "data" and path[1] in ("train", "eval"):
         close = nearest(unknown, [*schema.Location.model_fields, *schema.Templates.model_fields])
         if close.startswith("Did you mean"):

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic.fields import FieldInfo
 
-from forktune.engine.config import schema
+from forktune.engine.config import reward_schema, schema
 from forktune.engine.config.method_specs import METHODS, methods_that_read
+from forktune.engine.config.section import Section
 from forktune.loss_keywords import KEYWORDS, KEYWORDS_OF
 
 _INTRODUCTION = """\
@@ -46,7 +47,7 @@ def page() -> str:
         kind = field.annotation
         if name == "rewards":
             parts += [f"## {name}", _paragraph(name, field), *_rewards()]
-        elif isinstance(kind, type) and issubclass(kind, schema.Section):
+        elif isinstance(kind, type) and issubclass(kind, Section):
             parts += [f"## {name}", _paragraph(name, field), _table(_KEY_HEADER, _rows(kind, f"{name}."))]
         if kind is schema.Data:
             source_keys = _rows(schema.Location) + _rows(schema.Templates)
@@ -66,10 +67,10 @@ def _methods() -> list[str]:
 
 
 def _rewards() -> list[str]:
-    parts = ["Every reward takes these keys.", _table(_KEY_HEADER, _rows(schema.RewardBase))]
-    for name, kind in schema.reward_types().items():
+    parts = ["Every reward takes these keys.", _table(_KEY_HEADER, _rows(reward_schema.RewardBase))]
+    for name, kind in reward_schema.reward_types().items():
         parts += [f"### type: {name}", _text(kind.model_fields["type"])]
-        shared = ("type", *schema.RewardBase.model_fields)
+        shared = ("type", *reward_schema.RewardBase.model_fields)
         rows = [_row(key, field) for key, field in kind.model_fields.items() if key not in shared]
         if rows:
             parts.append(_table(_KEY_HEADER, rows))
@@ -85,7 +86,7 @@ def _loss_keywords() -> list[str]:
     return ["The built-in losses take these keywords.", _table(("Key", "Losses", "Meaning"), rows)]
 
 
-def _rows(section: type[schema.Section], prefix: str = "") -> list[tuple[str, ...]]:
+def _rows(section: type[Section], prefix: str = "") -> list[tuple[str, ...]]:
     rows = []
     for name, field in section.model_fields.items():
         rows.append(_row(prefix + name, field))

@@ -9,7 +9,8 @@ import pydantic
 from forktune.data.errors import InputError, nearest
 from forktune.engine.config.method_specs import METHODS, methods_that_read, unread_keys
 from forktune.engine.config.plugins import FunctionName
-from forktune.engine.config.schema import RESERVED_LABELS, ClipReward, Config, Lora, Model, Templates
+from forktune.engine.config.reward_schema import RESERVED_LABELS, ClipReward
+from forktune.engine.config.schema import Config, Lora, Model, Templates
 from forktune.loss_keywords import KEYWORDS, KEYWORDS_OF
 
 # Arguments of `apply_chat_template` itself, which would change more than a variable of the template.

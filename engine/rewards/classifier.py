@@ -11,7 +11,7 @@ from torch import Tensor
 from forktune.data.errors import InputError, nearest
 from forktune.data.example import Branch, Example, text_of
 from forktune.data.rendering.renderer import processor_dependencies
-from forktune.engine.config import schema
+from forktune.engine.config import reward_schema
 from forktune.engine.rewards.base import (
     ResponseGroup,
     Reward,
@@ -28,12 +28,12 @@ from forktune.models.io.loading import load_whole
 _TEXTS_A_PASS = 16
 
 
-def frozen_requests(settings: schema.ClassifierReward, trust_remote_code: bool) -> list[FrozenRequest]:
+def frozen_requests(settings: reward_schema.ClassifierReward, trust_remote_code: bool) -> list[FrozenRequest]:
     is_reward_run = locate.find(settings.name, trust_remote_code=trust_remote_code).reward_head is not None
     return [FrozenRequest(settings.name, head="reward")] if is_reward_run else []
 
 
-def build(settings: schema.ClassifierReward, context: RewardContext) -> Reward:
+def build(settings: reward_schema.ClassifierReward, context: RewardContext) -> Reward:
     if FrozenRequest(settings.name, head="reward") in context.frozen_models:
         return RewardRun(settings, context)
     return SequenceClassifier(settings, context)
@@ -42,7 +42,7 @@ def build(settings: schema.ClassifierReward, context: RewardContext) -> Reward:
 class RewardRun(Reward):
     """Scored as it was trained: as forks, with the prompt's media."""
 
-    def __init__(self, settings: schema.ClassifierReward, context: RewardContext) -> None:
+    def __init__(self, settings: reward_schema.ClassifierReward, context: RewardContext) -> None:
         if settings.target is not None or not settings.with_prompt:
             raise InputError(f"{settings.name} gives one score for a prompt and answer. Remove target and with_prompt.")
         self.name = settings.name
@@ -63,7 +63,7 @@ class RewardRun(Reward):
 class SequenceClassifier(Reward):
     """The score is the target label's logit."""
 
-    def __init__(self, settings: schema.ClassifierReward, context: RewardContext) -> None:
+    def __init__(self, settings: reward_schema.ClassifierReward, context: RewardContext) -> None:
         location = locate.find(settings.name, trust_remote_code=context.trust_remote_code)
         if location.adapter is not None:
             raise InputError(
@@ -135,7 +135,7 @@ class SequenceClassifier(Reward):
         return example.prompt_text + self.separator + response
 
 
-def _label_index(settings: schema.ClassifierReward, labels: dict[int, Any]) -> int:
+def _label_index(settings: reward_schema.ClassifierReward, labels: dict[int, Any]) -> int:
     by_name = {str(label).lower(): index for index, label in labels.items()}
     if settings.target is None and len(labels) == 1:
         return 0

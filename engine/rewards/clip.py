@@ -16,7 +16,7 @@ from forktune.data.rendering.renderer import processor_dependencies
 from forktune.data.row import Row
 from forktune.data.sources.opening import class_folders
 from forktune.data.storage import digest
-from forktune.engine.config import schema
+from forktune.engine.config import reward_schema
 from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, in_batches
 from forktune.engine.training.score_cache import ScoreCache
 from forktune.models.io import locate
@@ -28,7 +28,7 @@ _IMAGES_A_PASS = 16
 class Clip(Reward):
     """exp(logit_scale) × the mean cosine between the response's embedding and the pictures'."""
 
-    def __init__(self, settings: schema.ClipReward, context: RewardContext) -> None:
+    def __init__(self, settings: reward_schema.ClipReward, context: RewardContext) -> None:
         self.settings = settings
         self.warn_once = context.warn_once
         self.classes = {} if settings.images is None else _pictures_by_class(settings.images, settings.images_per_class)

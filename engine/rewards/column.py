@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from forktune.data.formats.columns import lookup
-from forktune.engine.config import schema
+from forktune.engine.config import reward_schema
 from forktune.engine.rewards.base import ResponseGroup, Reward
 
 
 class Column(Reward):
-    def __init__(self, settings: schema.ColumnReward) -> None:
+    def __init__(self, settings: reward_schema.ColumnReward) -> None:
         self.columns = settings.chosen, settings.rejected
 
     def __call__(self, groups: Sequence[ResponseGroup]) -> list[float]:

@@ -13,7 +13,7 @@ from forktune.data.errors import InputError
 from forktune.data.formats.columns import as_number
 from forktune.data.row import Row
 from forktune.data.storage import digest
-from forktune.engine.config import Config, plugins, schema
+from forktune.engine.config import Config, plugins, reward_schema
 from forktune.engine.config.plugins import FunctionName
 from forktune.engine.rewards import classifier, clip, column, implicit, length, match, python
 from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext
@@ -55,7 +55,7 @@ def build_rewards(config: Config, context: RewardContext, more_rewards: Sequence
 
     labels: list[str] = []
     for number, name in enumerate(names, 1):
-        is_taken = name in (*labels, *schema.RESERVED_LABELS)
+        is_taken = name in (*labels, *reward_schema.RESERVED_LABELS)
         labels.append(f"{name}_{number}" if is_taken else name)
     return Rewards(each, labels, torch.tensor(scales))
 
@@ -121,7 +121,7 @@ def _content_digest(row: Row) -> str:
     return digest(example.prompt, example.branches, example.tools, example.media_digests, columns, answers)
 
 
-def _name_of(settings: schema.RewardSettings) -> str:
+def _name_of(settings: reward_schema.RewardSettings) -> str:
     if settings.label is not None:
         return settings.label
     return FunctionName.parse(settings.function).name if settings.type == "python" else settings.type

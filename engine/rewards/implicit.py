@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from forktune.data.errors import InputError
-from forktune.engine.config import schema
+from forktune.engine.config import reward_schema
 from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, are_sampled, render_for, sum_by_response
 from forktune.engine.runs import provenance
 from forktune.engine.training.frozen_model import FrozenRequest
 from forktune.models.io import locate
 
 
-def frozen_requests(settings: schema.ImplicitReward, trust_remote_code: bool) -> list[FrozenRequest]:
+def frozen_requests(settings: reward_schema.ImplicitReward, trust_remote_code: bool) -> list[FrozenRequest]:
     """Return the tuned model, and then its reference."""
     location = locate.find(settings.name, trust_remote_code=trust_remote_code)
     if location.reward_head is not None:
@@ -22,7 +22,7 @@ def frozen_requests(settings: schema.ImplicitReward, trust_remote_code: bool) ->
 
 
 class Implicit(Reward):
-    def __init__(self, settings: schema.ImplicitReward, context: RewardContext) -> None:
+    def __init__(self, settings: reward_schema.ImplicitReward, context: RewardContext) -> None:
         self.settings = settings
         self.warn_once = context.warn_once
         tuned, reference = frozen_requests(settings, context.trust_remote_code)

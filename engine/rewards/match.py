@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 
 from forktune.data.formats.columns import lookup
-from forktune.engine.config import schema
+from forktune.engine.config import reward_schema
 from forktune.engine.rewards.base import ResponseGroup, Reward
 
 _NUMBER = r"(?:(?<!\w)-)?(?:\d+(?:[.,/]\d+)*|(?<![\w.])\.\d+)"  # whole, with its sign
@@ -29,7 +29,7 @@ def gives(response: str, answer: str) -> bool:
 
 
 class Match(Reward):
-    def __init__(self, settings: schema.MatchReward) -> None:
+    def __init__(self, settings: reward_schema.MatchReward) -> None:
         self.column = settings.column
 
     def __call__(self, groups: Sequence[ResponseGroup]) -> list[bool]:

@@ -7,7 +7,7 @@ from typing import Any
 from forktune.data.cache import Dependencies, file_digest
 from forktune.data.errors import InputError
 from forktune.data.rendering.renderer import Renderer
-from forktune.engine.config import plugins, schema
+from forktune.engine.config import plugins, reward_schema
 from forktune.engine.config.plugins import FunctionName
 from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext
 
@@ -15,7 +15,7 @@ _ARGUMENTS = ("prompts", "responses", "rows")
 _SHOWN_PLACES = 8
 
 
-def build(settings: schema.PythonReward, context: RewardContext) -> Reward:
+def build(settings: reward_schema.PythonReward, context: RewardContext) -> Reward:
     reward = Function(context.functions[settings.function], context.renderer)
     if settings.cache:  # only on request: the function may depend on far more than its file
         function = FunctionName.parse(settings.function)
