@@ -2,7 +2,7 @@
 
 from forktune.losses.multimodal import mdpo
 from forktune.losses.multiobjective import modpo
-from forktune.losses.outputs import MediaPreferenceLoss, PreferenceLoss, UnpairedLoss
+from forktune.losses.outputs import MediaPreferenceLoss, PolicyLoss, PreferenceLoss, UnpairedLoss
 from forktune.losses.pairwise import (
     apo_down,
     apo_zero,
@@ -15,6 +15,7 @@ from forktune.losses.pairwise import (
     robust,
     sppo_hard,
 )
+from forktune.losses.policy import cispo, clipped, gspo
 from forktune.losses.ppo import (
     clipped_policy_loss,
     clipped_value_loss,
@@ -30,10 +31,13 @@ from forktune.losses.unpaired import kto
 
 __all__ = [
     "MediaPreferenceLoss",
+    "PolicyLoss",
     "PreferenceLoss",
     "UnpairedLoss",
     "apo_down",
     "apo_zero",
+    "cispo",
+    "clipped",
     "clipped_policy_loss",
     "clipped_value_loss",
     "discopop",
@@ -42,6 +46,7 @@ __all__ = [
     "gae",
     "get",
     "group_advantages",
+    "gspo",
     "hinge",
     "ipo",
     "kl_penalty",

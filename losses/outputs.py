@@ -30,3 +30,10 @@ class UnpairedLoss(NamedTuple):
 
     losses: Tensor
     rewards: Tensor
+
+
+class PolicyLoss(NamedTuple):
+    """One value per token, [B, T] each. Only `losses` carries a gradient."""
+
+    losses: Tensor
+    is_clipped: Tensor | None = None  # true where a clip took effect

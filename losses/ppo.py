@@ -59,13 +59,26 @@ def whiten(values: Tensor, mask: Tensor, *, shift_mean: bool = True) -> Tensor:
     return torch.where(mask, whitened if shift_mean else whitened + mean, 0)
 
 
-def group_advantages(scores: Tensor) -> Tensor:
-    """GRPO's advantages: each score in standard deviations from its prompt's mean. `scores` is [prompts, samples]."""
+def group_advantages(scores: Tensor, *, estimator: str = "standardized") -> Tensor:
+    """Compare each score with the others of its prompt. `scores` is [prompts, samples].
+
+    `centered` is its distance from their mean, `standardized` the same in standard deviations, as in GRPO, and
+    `leave_one_out` its distance from the mean of the others alone.
+    """
     if scores.ndim != 2 or scores.shape[1] < 2:
         raise ValueError(f"scores must have shape [prompts, samples] with 2 or more samples, not {list(scores.shape)}.")
     # Subtracting a member first makes equal scores exactly 0; a rounded mean would leave noise to be scaled up.
     scores = scores - scores[:, :1]
-    return (scores - scores.mean(1, keepdim=True)) / (scores.std(1, keepdim=True) + 1e-6)
+    centered = scores - scores.mean(1, keepdim=True)
+    samples = scores.shape[1]
+    match estimator:
+        case "standardized":
+            return centered / (scores.std(1, keepdim=True) + 1e-6)
+        case "centered":
+            return centered
+        case "leave_one_out":
+            return centered * samples / (samples - 1)
+    raise ValueError(f"estimator must be 'standardized', 'centered' or 'leave_one_out', not {estimator!r}.")
 
 
 def clipped_policy_loss(
@@ -73,9 +86,12 @@ def clipped_policy_loss(
 ) -> tuple[Tensor, Tensor]:
     """Return each token's loss, max(−A × ratio, −A × clipped ratio), and whether the clip took effect there."""
     same_shape(logprobs=logprobs, old_logprobs=old_logprobs, advantages=advantages)
-    ratio = (logprobs - old_logprobs).exp()
+    return clipped_surrogate((logprobs - old_logprobs).exp(), advantages, clip, clip)
+
+
+def clipped_surrogate(ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
     unclipped = -advantages * ratio
-    clipped = -advantages * ratio.clamp(1 - clip, 1 + clip)
+    clipped = -advantages * ratio.clamp(1 - low, 1 + high)
     return torch.maximum(unclipped, clipped), clipped > unclipped
 
 

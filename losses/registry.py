@@ -9,37 +9,39 @@ Loss = TypeVar("Loss", bound=Callable[..., Any])
 # What a loss takes: two answers to a prompt, one answer with its label, or the tokens of a sampled response.
 _KINDS = ("pair", "unpaired", "policy")
 
-_registered: dict[str, Callable[..., Any]] = {}
-_kind_of: dict[str, str] = {}
+_registered: dict[str, dict[str, Callable[..., Any]]] = {kind: {} for kind in _KINDS}
 
 
 def register(name: str, kind: str = "pair") -> Callable[[Loss], Loss]:
-    """Return a decorator that makes a loss available as `get(name)`."""
+    """Return a decorator that makes a loss available as `get(name)`. Each kind has its own names."""
     _check_kind(kind)
 
     def add(function: Loss) -> Loss:
+        earlier = _registered[kind].get(name)
         # The same module may define a loss again, as a notebook cell does when it is rerun.
-        if name in _registered and _registered[name].__module__ != function.__module__:
-            raise ValueError(f"A loss named {name!r} already comes from {_registered[name].__module__}; rename yours.")
-        _registered[name] = function
-        _kind_of[name] = kind
+        if earlier is not None and earlier.__module__ != function.__module__:
+            raise ValueError(f"A loss named {name!r} already comes from {earlier.__module__}; rename yours.")
+        _registered[kind][name] = function
         return function
 
     return add
 
 
-def get(name: str) -> Callable[..., Any]:
-    """Return the loss registered under `name`."""
-    if name not in _registered:
-        hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, _registered, n=1))
-        raise ValueError(f"There is no loss named {name!r}.{hint} Registered: {', '.join(sorted(_registered))}.")
-    return _registered[name]
+def get(name: str, kind: str | None = None) -> Callable[..., Any]:
+    """Return the loss registered under `name`. Without a `kind`, a pair loss comes before any other of its name."""
+    kinds = _KINDS if kind is None else (kind,)
+    for one_kind in kinds:
+        if name in names(one_kind):
+            return _registered[one_kind][name]
+    known = sorted(other for one_kind in kinds for other in names(one_kind))
+    hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, known, n=1))
+    raise ValueError(f"There is no loss named {name!r}.{hint} Registered: {', '.join(known)}.")
 
 
 def names(kind: str = "pair") -> list[str]:
     """Return the names of the losses of one kind, in alphabetical order."""
     _check_kind(kind)
-    return sorted(name for name in _registered if _kind_of[name] == kind)
+    return sorted(_registered[kind])
 
 
 def _check_kind(kind: str) -> None:
