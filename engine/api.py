@@ -5,6 +5,7 @@ from typing import Any
 
 from forktune.data.errors import InputError
 from forktune.engine.config import Config, check_complete
+from forktune.engine.config.rules import check_trainable
 
 
 def run(
@@ -18,6 +19,7 @@ def run(
     if not isinstance(config, Config) or callable(rewards):
         raise InputError("Call this as run(load_config(...), rewards=[function, ...]).")
     check_complete(config, has_data=train_data is not None, has_eval=eval_data is not None, more_rewards=len(rewards))
+    check_trainable(config)
 
     # The saved config must not name files that the run never read.
     if train_data is not None:

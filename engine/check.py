@@ -4,6 +4,7 @@ import sys
 
 from forktune.engine.commands import parsing
 from forktune.engine.config import check_complete, load_config
+from forktune.engine.config.rules import check_trainable
 
 
 def main(arguments: parsing.Arguments = None) -> None:
@@ -12,6 +13,7 @@ def main(arguments: parsing.Arguments = None) -> None:
     given = parser.parse_intermixed_args(arguments)
     config = load_config(given.config, given.overrides)
     check_complete(config)
+    check_trainable(config)
     from forktune.engine.commands.inspection import inspect_run
 
     inspect_run(config, given.devices)

@@ -75,3 +75,6 @@ KEYWORDS_OF = {
     "simpo": ("beta", "label_smoothing", "simpo_gamma"),
     "sppo_hard": ("beta",),
 }
+
+# These take no keywords from the `loss` section: their clips are `ppo.clip` and `ppo.clip_high`.
+POLICY_LOSSES = ("cispo", "clipped", "gspo")

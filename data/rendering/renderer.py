@@ -168,6 +168,10 @@ class Renderer:
         self._check_embedded(forks)
         return forks, was_cut
 
+    def room_after(self, row: Row) -> int:
+        """Return how many tokens the row's prompt leaves for an answer."""
+        return self.max_length - len(row.prompt_ids)
+
     def text(self, ids: list[int], special: bool = False) -> str:
         return self._tokens.decode(ids, special)
 

@@ -35,7 +35,7 @@ def inspect_run(config: Config, devices: int | None) -> None:
         _show_source(rows)
     for line in inputs.epoch_description(config):
         _say(line)
-    lengths = _show_lengths(config, inputs.train)
+    lengths = _show_lengths(config, inputs.train, inputs.renderer.max_length)
     if inputs.held_out is not None:
         both = inputs.held_out_but_trained
         warning = " WARNING: the held-out figures will flatter the model." if both else ""
@@ -68,10 +68,11 @@ def _show_source(rows: Rows) -> None:
         _say(f"  skipped {skip['place']}: {skip['detail']}")
 
 
-def _show_lengths(config: Config, rows: Rows) -> np.ndarray:
+def _show_lengths(config: Config, rows: Rows, max_length: int) -> np.ndarray:
     """Return the tokens of each row's forks."""
     index = rows.index
-    sampled = config.rollout.max_new_tokens if config.spec.samples_responses else 0
+    most_sampled = config.rollout.max_new_tokens if config.spec.samples_responses else 0
+    sampled = np.minimum(most_sampled, max_length - index["prompt_tokens"])
     longest = index["longest_tokens"] + sampled
     parts = {"prompt": index["prompt_tokens"]}
     if config.spec.rows in ("completion", "labelled"):
@@ -109,7 +110,7 @@ def _show_example(config: Config, row: Row, renderer: Renderer) -> None:
                 label += f"(after {shared.length} tokens as above) "
             terminal().print(Text.assemble(label, *_spans(answer, shared.length, renderer)), soft_wrap=True)
     if config.spec.samples_responses:
-        _say(f"⟦up to {config.rollout.max_new_tokens} sampled tokens⟧")
+        _say(f"⟦up to {min(config.rollout.max_new_tokens, renderer.room_after(row))} sampled tokens⟧")
 
 
 def _side_names(example: Example) -> list[str]:

@@ -42,7 +42,7 @@ def judge(folder: RunFolder, config: Config, max_new_tokens: int) -> dict[str, f
         for batch in rows.batches(config.train.batch_size):
             completions = models.generator.answer(batch, max_new_tokens, temperature=1.0)
             groups = [
-                ResponseGroup(row, [models.generator.text(completion)], [len(completion.ids)])
+                ResponseGroup(row, [models.generator.text(completion)], [completion.ids])
                 for row, completion in zip(batch, completions, strict=True)
             ]
             samples += [group.row.sample_record("eval", group.texts[0]) for group in groups]

@@ -14,6 +14,7 @@ from forktune.data.storage import digest
 from forktune.data.terminal import is_main_process
 from forktune.engine import console, run
 from forktune.engine.config import Config, check_complete, load_config, yaml_text
+from forktune.engine.config.rules import check_trainable
 from forktune.engine.errors import AlreadyFinished
 from forktune.engine.runs.folder import RunFolder
 
@@ -37,6 +38,7 @@ def plan_sweep(source: str, overrides: Sequence[str], key: str, texts: list[str]
     points = []
     for value, config in zip(values, configs, strict=True):
         check_complete(config)
+        check_trainable(config)
         if config.spec.has_margins and config.data.eval is None:
             raise InputError(
                 "A modpo sweep judges its objectives on held-out rows. Set data.eval, for example to 0.05."

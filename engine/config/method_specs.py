@@ -1,7 +1,8 @@
 """What each method needs, in one table. The schema, the rules, the data, the models and the report all read it."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 from forktune.data.example import Need
 
@@ -26,8 +27,10 @@ class MethodSpec:
     loss: str | None = None  # the default of `loss.name`, which a method that reads "loss" must have
     loss_kind: str = "pair"  # as the registry has it
     loss_inputs: tuple[str, ...] = ()  # what it gives its loss, beside the log-probs and lengths that a pair loss gets
-    samples_per_prompt: int = 1  # the default of `rollout.samples_per_prompt`
+    defaults: dict[str, Any] = field(default_factory=dict)  # by dotted key, where they are not the schema's
     compares_samples: bool = False  # so it needs at least two for each prompt
+    measures_kl: bool = False  # even without a KL term, for which alone the others need the reference
+    fits_responses_to_context: bool = False  # or else a prompt must leave all of `rollout.max_new_tokens`
 
     @property
     def samples_responses(self) -> bool:
@@ -49,9 +52,11 @@ class MethodSpec:
 
 _OFFLINE_KEYS = ("data.prefer_by", "data.train_on", "train.eval_samples")
 _PAIR_KEYS = (*_OFFLINE_KEYS, "data.pairs")
-_PREFERENCE_KEYS = (*_PAIR_KEYS, "loss", "model.reference")
+_OFFLINE_LOSS_KEYS = ("loss", "loss.sft_weight", "model.reference")
+_PREFERENCE_KEYS = (*_PAIR_KEYS, *_OFFLINE_LOSS_KEYS)
 _CORRUPTION_KEYS = ("corruption", "data.columns.corrupted_images", "data.columns.corrupted_audios")
-_ONLINE_KEYS = ("rewards", "rollout", "kl", "ppo", "model.reference")
+_ONLINE_KEYS = ("rewards", "rollout", "kl", "ppo", "loss", "model.reference")
+_GROUP_KEYS = ("ppo.advantage", "ppo.drop_tied_groups")
 _VALUE_HEAD_KEYS = (
     "ppo.value_clip", "ppo.value_coef", "ppo.gamma", "ppo.lam",
     "ppo.scale_scores", "ppo.center_scores", "ppo.whiten_rewards",
@@ -59,10 +64,42 @@ _VALUE_HEAD_KEYS = (
 
 _PAIR_CURVES = ("loss", "rewards/accuracies", "rewards/margins")
 _PREFERENCE_CURVES = (*_PAIR_CURVES, "logps/chosen", "logps/rejected", "media_reliance")
-_ONLINE_CURVES = ("kl/mean", "response/length", "entropy", "ppo/value_loss", "ppo/clip_fraction")
+_ONLINE_CURVES = ("reward/tied_groups", "kl/mean", "response/length", "entropy", "ppo/clip_fraction")
 
 _PREFERENCE_RATES = LearningRates(lora=5e-5, full=1e-6)
 _ONLINE_RATES = LearningRates(lora=5e-5, full=3e-6)
+
+_POLICY_INPUTS = ("logprobs", "old_logprobs", "ref_logprobs", "advantages", "mask")
+
+_GRPO = MethodSpec(
+    implementation="policy_gradient:Grpo",
+    rows="prompt",
+    learning_rates=_ONLINE_RATES,
+    reads=(*_ONLINE_KEYS, *_GROUP_KEYS),
+    curves=_ONLINE_CURVES,
+    loss="clipped",
+    loss_kind="policy",
+    loss_inputs=_POLICY_INPUTS,
+    defaults={"rollout.samples_per_prompt": 8},
+    compares_samples=True,
+    measures_kl=True,
+)
+
+# What GRPO's successors have in common: no KL term, and one update on the whole step.
+_SUCCESSORS_DEFAULTS = {
+    "rollout.samples_per_prompt": 8,
+    "rollout.max_new_tokens": 512,
+    "kl.coef": 0.0,
+    "kl.target": None,
+    "ppo.epochs": 1,
+    "ppo.minibatch_size": None,
+}
+
+
+def _successor_of_grpo(loss: str, settings: dict[str, Any]) -> MethodSpec:
+    defaults = _SUCCESSORS_DEFAULTS | settings
+    return dataclasses.replace(_GRPO, loss=loss, defaults=defaults, measures_kl=False, fits_responses_to_context=True)
+
 
 METHODS = {
     "sft": MethodSpec(
@@ -110,7 +147,7 @@ METHODS = {
         implementation="unpaired:Unpaired",
         rows="labelled",
         learning_rates=_PREFERENCE_RATES,
-        reads=(*_OFFLINE_KEYS, "data.columns.label", "loss", "model.reference"),
+        reads=(*_OFFLINE_KEYS, "data.columns.label", *_OFFLINE_LOSS_KEYS),
         curves=("loss", "rewards/accuracies", "rewards/chosen", "rewards/rejected", "kto/baseline", "media_reliance"),
         loss="kto",
         loss_kind="unpaired",
@@ -121,18 +158,21 @@ METHODS = {
         rows="prompt",
         learning_rates=_ONLINE_RATES,
         reads=(*_ONLINE_KEYS, *_VALUE_HEAD_KEYS),
-        curves=_ONLINE_CURVES,
+        curves=(*_ONLINE_CURVES, "ppo/value_loss"),
         head="value",
+        loss="clipped",
+        loss_kind="policy",
+        loss_inputs=_POLICY_INPUTS,
+        measures_kl=True,
     ),
-    "grpo": MethodSpec(
-        implementation="policy_gradient:Grpo",
-        rows="prompt",
-        learning_rates=_ONLINE_RATES,
-        reads=_ONLINE_KEYS,
-        curves=_ONLINE_CURVES,
-        samples_per_prompt=8,
-        compares_samples=True,
+    "grpo": _GRPO,
+    "dapo": _successor_of_grpo(
+        "clipped", {"ppo.clip_high": 0.28, "ppo.drop_tied_groups": True, "rollout.mask_truncated": True}
     ),
+    "dr_grpo": _successor_of_grpo("clipped", {"ppo.advantage": "centered", "ppo.average": "constant"}),
+    "gspo": _successor_of_grpo("gspo", {"ppo.clip": 3e-4, "ppo.clip_high": 4e-4, "ppo.average": "responses"}),
+    "cispo": _successor_of_grpo("cispo", {"ppo.clip_high": 4.0}),
+    "rloo": _successor_of_grpo("clipped", {"ppo.advantage": "leave_one_out"}),
 }
 
 

@@ -13,7 +13,7 @@ from forktune.engine.config.section import Section
 from forktune.loss_keywords import KEYWORDS, KEYWORDS_OF
 
 _INTRODUCTION = """\
-<!-- Written by `python -m forktune.engine.config.reference > docs/config.md`. Edit engine/config/schema.py. -->
+<!-- Written by `python -m forktune.engine.config.reference > docs/config.md`. Edit engine/config/*schema.py. -->
 
 # Config
 
@@ -34,7 +34,8 @@ are relative to the working directory. For completion and help in an editor, sav
 start the file with `# yaml-language-server: $schema=forktune.json`.
 
 Of the batch settings, `train.batch_size` and `ppo.minibatch_size` change the result. The pages on
-[methods](methods.md), [data](data.md), [losses](losses.md) and [rewards](rewards.md) explain what these keys choose."""
+[methods](methods.md), [online methods](online.md), [data](data.md), [losses](losses.md) and [rewards](rewards.md)
+explain what these keys choose."""
 
 _KEY_HEADER = ("Key", "Default", "Meaning")
 
@@ -83,7 +84,7 @@ def _loss_keywords() -> list[str]:
         takers = [f"`{loss}`" for loss, keywords in KEYWORDS_OF.items() if name in keywords]
         listed = "all" if len(takers) == len(KEYWORDS_OF) else ", ".join(takers)
         rows.append((f"`loss.{name}`", listed, f"{keyword.meaning} It must be {keyword.expected}."))
-    return ["The built-in losses take these keywords.", _table(("Key", "Losses", "Meaning"), rows)]
+    return ["The built-in losses for given answers take these keywords.", _table(("Key", "Losses", "Meaning"), rows)]
 
 
 def _rows(section: type[Section], prefix: str = "") -> list[tuple[str, ...]]:
@@ -100,7 +101,9 @@ def _row(key: str, field: FieldInfo) -> tuple[str, ...]:
     shown = "required"
     if not field.is_required():
         shown = f"`{default if isinstance(default, str) else json.dumps(default)}`"
-    return f"`{key}`", shown, _text(field) + _readers(key)
+    varies = any(key in spec.defaults for spec in METHODS.values())
+    note = " [Some methods have another default](online.md#the-methods)." if varies else ""
+    return f"`{key}`", shown, _text(field) + note + _readers(key)
 
 
 def _paragraph(key: str, field: FieldInfo) -> str:
@@ -112,8 +115,12 @@ def _text(field: FieldInfo) -> str:
 
 
 def _readers(key: str) -> str:
-    methods = [f"`{name}`" for name in methods_that_read(key)]
-    return f" It is for {', '.join(methods)} only." if methods else ""
+    readers = methods_that_read(key)
+    online = methods_that_read("rollout")
+    names = [f"`{name}`" for name in readers]
+    if set(online) <= set(readers):
+        names = [f"`{name}`" for name in readers if name not in online] + ["the online methods"]
+    return f" It is for {', '.join(names)} only." if names else ""
 
 
 def _exponential(rate: float) -> str:

@@ -7,7 +7,11 @@ from pydantic import Field
 
 from forktune.engine.config.section import Count, Positive, Section, Text
 
-RESERVED_LABELS = ("mean", "preference")  # as in the metric reward/mean, and a sweep's first objective
+RESERVED_LABELS = (
+    "mean",
+    "tied_groups",
+    "preference",
+)  # as in two metrics under reward/, and a sweep's first objective
 
 
 class RewardBase(Section):

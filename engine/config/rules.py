@@ -11,7 +11,7 @@ from forktune.engine.config.method_specs import METHODS, methods_that_read, unre
 from forktune.engine.config.plugins import FunctionName
 from forktune.engine.config.reward_schema import RESERVED_LABELS, ClipReward
 from forktune.engine.config.schema import Config, Lora, Model, Templates
-from forktune.loss_keywords import KEYWORDS, KEYWORDS_OF
+from forktune.loss_keywords import KEYWORDS, KEYWORDS_OF, POLICY_LOSSES
 
 # Arguments of `apply_chat_template` itself, which would change more than a variable of the template.
 _OUR_TEMPLATE_ARGUMENTS = (
@@ -34,8 +34,10 @@ def with_defaults(config: Config, name: str) -> Config:
     config = config.model_copy(update={"output_dir": config.output_dir or f"runs/{name}"})
     if spec.loss is not None and config.loss.name is None:
         config = config.updated("loss", name=spec.loss)
-    if spec.samples_responses and "samples_per_prompt" not in config.rollout.model_fields_set:
-        config = config.updated("rollout", samples_per_prompt=spec.samples_per_prompt)
+    for key, value in spec.defaults.items():
+        section, field = key.split(".")
+        if field not in getattr(config, section).model_fields_set:
+            config = config.updated(section, **{field: value})
     if config.train.learning_rate == "auto":
         model = config.model
         trains_full_weights = model.lora is None and (model.train_language_model or model.train_encoder)
@@ -76,6 +78,18 @@ def check_complete(config: Config, has_data: bool = False, has_eval: bool = Fals
     for path in plugin_files(config).values():
         if not path.is_file():
             raise InputError(f"{path} was not found in {Path.cwd()}. Paths in a config are relative to that folder.")
+
+
+def check_trainable(config: Config) -> None:
+    """Refuse what only training gets wrong. A stored run with such settings must still open."""
+    kl = config.kl
+    responses = config.train.batch_size * config.rollout.samples_per_prompt
+    is_adaptive = config.spec.samples_responses and kl.target is not None and kl.coef > 0
+    if is_adaptive and kl.horizon <= responses / 5:
+        raise InputError(
+            f"kl.horizon is {kl.horizon}, so a step's {responses} responses could take the KL coefficient to 0 or "
+            f"below. It counts responses, not steps. Raise it to well over {responses}, or set kl.target=null."
+        )
 
 
 def plugin_files(config: Config) -> dict[str, Path]:
@@ -131,8 +145,13 @@ def _check_sampling(config: Config) -> None:
         problem = f"{config.method} compares a prompt's samples, so it needs 2 or more."
         raise KeyMistake("rollout.samples_per_prompt", problem)
     max_length = config.data.max_length
-    if spec.samples_responses and max_length is not None and config.rollout.max_new_tokens >= max_length:
+    needs_room = spec.samples_responses and not spec.fits_responses_to_context
+    if needs_room and max_length is not None and config.rollout.max_new_tokens >= max_length:
         raise KeyMistake("data.max_length", "this must hold a prompt as well as rollout.max_new_tokens. Raise it.")
+    if spec.samples_responses and not config.applies_or_measures_kl:
+        for key in ("kl.target", "kl.horizon", "kl.estimator"):
+            if config.is_changed(key):
+                raise KeyMistake(key, f"{config.method} has no KL term unless you set kl.coef. Set it, or remove this.")
 
 
 def _check_data(config: Config) -> None:
@@ -155,7 +174,7 @@ def _check_data(config: Config) -> None:
 
 def _check_templates(config: Config, key: str, source: Templates) -> None:
     if not config.spec.samples_responses:
-        online = " and ".join(methods_that_read("rollout"))
+        online = ", ".join(methods_that_read("rollout"))
         raise KeyMistake(key, f"templates give prompts without answers, so they are for {online}, not {config.method}.")
     if any("{class}" not in template for template in source.templates):
         raise KeyMistake(f"{key}.templates", "each template must contain {class}.")
@@ -191,18 +210,29 @@ def _check_function_name(key: str, text: str) -> None:
 
 def _check_loss(config: Config, name: str) -> None:
     keywords = config.loss.keywords
-    if name in KEYWORDS_OF:
+    kind = config.spec.loss_kind
+    if name in POLICY_LOSSES and not (kind != "policy" and _is_registered_by_caller(name, kind)):
+        _check_policy_loss(config, name)
+    elif name in KEYWORDS_OF:
         _check_built_in_loss(config, name)
     elif ":" in name or name.endswith(".py"):
         _check_function_name("loss.name", name)
-    elif not _is_registered_by_caller(name, config.spec.loss_kind):
-        hint = nearest(name, KEYWORDS_OF)
+    elif not _is_registered_by_caller(name, kind):
+        hint = nearest(name, POLICY_LOSSES if kind == "policy" else KEYWORDS_OF)
         raise KeyMistake("loss.name", f"there is no loss named {name}. {hint} Yours is file.py:name.")
     if config.spec.has_margins:
         if "weights" not in keywords:
             problem = "modpo needs this: a weight for the data's preference, then one for each reward."
             raise KeyMistake("loss.weights", problem)
         _check_keyword("weights", keywords["weights"])
+
+
+def _check_policy_loss(config: Config, name: str) -> None:
+    if config.spec.loss_kind != "policy":
+        raise KeyMistake("loss.name", f"the loss {name} goes with an online method, such as dapo, not {config.method}.")
+    for keyword in config.loss.keywords:
+        fix = "Set ppo.clip and ppo.clip_high for its clips, and kl.coef for a KL term."
+        raise KeyMistake(f"loss.{keyword}", f"the loss {name} takes no keywords here. {fix}")
 
 
 def _check_built_in_loss(config: Config, name: str) -> None:

@@ -162,7 +162,8 @@ class Loss(Section):
     model_config = ConfigDict(extra="allow", json_schema_extra=_describe_loss_keywords)
 
     name: Text | None = None
-    """A registered loss, or your own as `file.py:name`. When null, it is the method's own."""
+    """A registered loss, or your own as `file.py:name`. When null, it is the method's own. The online methods take
+    `clipped`, `gspo` or `cispo`, whose clips are in the `ppo` section."""
     sft_weight: NonNegative = 0.0
     """Adds this multiple of the mean negative log-likelihood of the chosen, or good, answers' tokens."""
 
@@ -180,11 +181,16 @@ class Corruption(Section):
 
 class Rollout(Section):
     max_new_tokens: Count = 32
-    """The most tokens in a response."""
+    """The most tokens in a response. With `ppo` and `grpo`, a prompt that leaves fewer is skipped. With the others,
+    its responses end at `data.max_length`."""
     temperature: Positive = 1.0
     """The temperature of sampling and of scoring alike. It must be above 0."""
     samples_per_prompt: Count = 1
-    """The responses that are sampled for each prompt. For GRPO the default is 8."""
+    """The responses that are sampled for each prompt."""
+    stop: list[Text] = []
+    """Strings that end a response, beside the model's stop tokens. The string is a part of the response."""
+    mask_truncated: bool = False
+    """A response that is cut at `max_new_tokens` gives no gradient. Its score still counts in the advantages."""
 
 
 class Kl(Section):
@@ -201,10 +207,19 @@ class Kl(Section):
 class Ppo(Section):
     epochs: Count = 4
     """The passes over each step's responses."""
-    minibatch_size: Count = 8
-    """The responses in one update. A step with fewer has one minibatch."""
+    minibatch_size: Count | None = 8
+    """The responses in one update. When null, or where a step has fewer, it is the whole step."""
     clip: Positive = 0.2
-    """The probability ratio is clipped to 1 ± this."""
+    """The probability ratio is clipped below at 1 − this."""
+    clip_high: Positive | None = None
+    """It is clipped above at 1 + this. When null, it is `clip`."""
+    average: Literal["tokens", "responses", "constant"] = "tokens"
+    """`tokens` is the mean over a minibatch's tokens, `responses` the mean of its responses' means, and `constant` the
+    sum over responses × `rollout.max_new_tokens`."""
+    advantage: Literal["standardized", "centered", "leave_one_out"] = "standardized"
+    """How a score is compared with the others of its prompt: `standardized`, `centered` or `leave_one_out`."""
+    drop_tied_groups: bool = False
+    """A prompt whose samples all score alike leaves the step, and so the counts that the loss is divided by."""
     value_clip: Positive = 0.2
     """A value is clipped to within this of the old one."""
     value_coef: NonNegative = 0.1
@@ -261,7 +276,7 @@ class Train(Section):
     eval_every: Count | None = None
     """The steps between evaluations. Held-out data is always scored before and after training."""
     eval_samples: Annotated[int, Field(ge=0)] = 4
-    """How many held-out prompts are answered for the report. PPO and GRPO answer all."""
+    """How many held-out prompts are answered for the report. The online methods answer all."""
     encoder_cache_gb: NonNegative = 10.0
     """The disk space for a frozen tower's outputs, within the cache's own limit. 0 keeps them for one step only."""
     log_with: list[Literal["tensorboard", "wandb", "trackio", "mlflow"]] = []
@@ -290,7 +305,7 @@ class Config(Section):
     corruption: Corruption = Corruption()
     """How mDPO corrupts a row's media."""
     rewards: list[RewardSettings] = []
-    """A list of rewards. PPO and GRPO sum them, and for MODPO they are the margins."""
+    """A list of rewards. The online methods sum them, and for MODPO they are the margins."""
     rollout: Rollout = Rollout()
     """How responses are sampled."""
     kl: Kl = Kl()
@@ -303,6 +318,20 @@ class Config(Section):
     @property
     def spec(self) -> MethodSpec:
         return METHODS[self.method]
+
+    @property
+    def applies_or_measures_kl(self) -> bool:
+        return self.spec.samples_responses and (self.spec.measures_kl or self.kl.coef > 0)
+
+    def default_of(self, key: str) -> Any:
+        """Return this method's default for a `section.name`."""
+        section, name = key.split(".")
+        return self.spec.defaults.get(key, type(getattr(self, section)).model_fields[name].default)
+
+    def is_changed(self, key: str) -> bool:
+        """A run's saved config has every key, so only a value can show that the user chose it."""
+        section, name = key.split(".")
+        return getattr(getattr(self, section), name) != self.default_of(key)
 
     def updated(self, section: str, **values: Any) -> "Config":
         """Return a copy with other values for some keys of one section. They are not validated."""

@@ -1,7 +1,7 @@
 """Finding a config's loss, and reading from its signature what the engine must compute for it."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,12 +32,7 @@ class BoundLoss:
 
         The first of `tensors` has the shape that each field of the result must have.
         """
-        arguments = {name: tensors[name] for name in self.inputs} | self.keywords | keywords
-        try:
-            result = self.function(**arguments)
-        except (ValueError, TypeError, SystemExit) as error:
-            raise failure(f"The loss {self.name} raised", error) from error
-
+        result = self._call(tensors, keywords)
         if type(result) is tuple and len(result) == len(result_type._fields):
             result = result_type(*result)
         shape = next(iter(tensors.values())).shape
@@ -49,6 +44,29 @@ class BoundLoss:
                 f"each with one value per {unit}. Leave the averaging to the engine."
             )
         return result
+
+    def for_tokens(self, tensors: dict[str, Tensor]) -> losses.PolicyLoss:
+        """The same, for a policy loss, which may also return its losses alone."""
+        result = self._call(tensors, {})
+        token_losses = getattr(result, "losses", result)
+        is_clipped = getattr(result, "is_clipped", None)
+        mask = tensors["mask"]
+        fields = [token_losses] if is_clipped is None else [token_losses, is_clipped]
+        if not all(isinstance(value, Tensor) and value.shape == mask.shape for value in fields):
+            raise InputError(
+                f"The loss {self.name} must return losses.PolicyLoss(losses), with one value per token, in the shape "
+                "of logprobs. Leave the averaging to the engine, which has ppo.average."
+            )
+        if not token_losses.requires_grad:
+            raise InputError(f"The loss {self.name} has no gradient. Compute it from logprobs, without detaching them.")
+        return losses.PolicyLoss(token_losses, is_clipped)
+
+    def _call(self, tensors: dict[str, Tensor], keywords: dict[str, Any]) -> Any:
+        arguments = {name: tensors[name] for name in self.inputs} | self.keywords | keywords
+        try:
+            return self.function(**arguments)
+        except (ValueError, TypeError, SystemExit) as error:
+            raise failure(f"The loss {self.name} raised", error) from error
 
 
 def bind_loss(name: str, config: Config, plugins: Plugins) -> BoundLoss:
@@ -62,7 +80,11 @@ def bind_loss(name: str, config: Config, plugins: Plugins) -> BoundLoss:
     inputs = parameters.keys() & (method_inputs | (_PAIR_INPUTS if config.spec.loss_kind == "pair" else set()))
     keywords = config.loss.keywords
 
-    if method_inputs and not inputs & method_inputs:
+    if config.spec.loss_kind == "policy":
+        if "logprobs" not in inputs:
+            raise InputError(f"The loss {name} must take logprobs, as losses.clipped does, for method {config.method}.")
+        keywords = _clips(name, config, parameters.keys() - keywords.keys()) | keywords
+    elif method_inputs and not inputs & method_inputs:
         raise InputError(f"The loss {name} takes neither {' nor '.join(sorted(method_inputs))}. Use method dpo for it.")
     accepted_keywords = parameters.keys() - inputs
     for keyword in keywords:
@@ -76,13 +98,25 @@ def bind_loss(name: str, config: Config, plugins: Plugins) -> BoundLoss:
     return BoundLoss(name, function, inputs, keywords)
 
 
+def _clips(loss: str, config: Config, declared: Collection[str]) -> dict[str, float]:
+    """Return the clips that the loss takes from the `ppo` section, and refuse one that was set and would be ignored."""
+    settings = config.ppo
+    clips = {"clip": settings.clip, "clip_high": settings.clip_high or settings.clip}
+    taken = {name: value for name, value in clips.items() if name in declared}
+    stands_for_upper_clip = settings.clip_high is None and "clip_high" in taken
+    for name in clips.keys() - taken.keys():
+        if config.is_changed(f"ppo.{name}") and not stands_for_upper_clip:
+            raise InputError(f"ppo.{name}: the loss {loss} would ignore this. Remove it.")
+    return taken
+
+
 def _find(loss: FunctionName, plugins: Plugins, kind: str) -> Callable[..., Any]:
     if not loss.file:
-        return losses.get(loss.name)
+        return losses.get(loss.name, kind)
     module = plugins.module(loss)
     # The file may have registered its function under another name than the function's own.
-    if loss.name in losses.names(kind) and losses.get(loss.name).__module__ == module.__name__:
-        return losses.get(loss.name)
+    if loss.name in losses.names(kind) and losses.get(loss.name, kind).__module__ == module.__name__:
+        return losses.get(loss.name, kind)
     return plugins.function(loss)
 
 

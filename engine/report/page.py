@@ -7,6 +7,7 @@ from typing import Any
 import jinja2
 
 from forktune.data.storage import atomic
+from forktune.engine.config.reward_schema import RESERVED_LABELS
 from forktune.engine.report import charts
 from forktune.engine.report.samples import embedded, side_by_side
 from forktune.engine.runs.folder import RunFolder
@@ -61,8 +62,9 @@ def write_run_report(folder: RunFolder, summary: dict[str, Any]) -> Path:
 
 def _reward_curves(records: list[dict[str, Any]]) -> list[str]:
     """Return the total reward's key, and each reward's own where there are several."""
-    keys = [key for key in records[0] if key.startswith("reward/")] if records else []
-    return keys if len(keys) > 2 else keys[:1]
+    keys = dict.fromkeys(key for record in records for key in record if key.startswith("reward/"))
+    own = [key for key in keys if key.removeprefix("reward/") not in RESERVED_LABELS]
+    return ["reward/mean", *own] if len(own) > 1 else ["reward/mean"]
 
 
 def render(folder: Path, **content: Any) -> Path:

@@ -29,15 +29,17 @@ class ResponseGroup(NamedTuple):
 
     row: Row
     texts: list[str]
-    lengths: list[int]  # in the policy's tokens, end-of-turn included
+    ids: list[list[int]]  # the policy's tokens, end-of-turn included
     is_sampled: bool = True  # or else they are the row's own answers
 
     @classmethod
     def given_in(cls, row: Row) -> "ResponseGroup":
         """Return the answers that the data has for the row."""
         branches = row.example.branches
-        lengths = [row.scored_tokens(side) for side in range(len(branches))]
-        return cls(row, [branch.text for branch in branches], lengths, is_sampled=False)
+        ids: list[list[int]] = [[] for _ in branches]
+        for answer in row.answers:
+            ids[answer.side] += answer.scored_ids
+        return cls(row, [branch.text for branch in branches], ids, is_sampled=False)
 
     @property
     def example(self) -> Example:

@@ -77,9 +77,8 @@ class Rewards:
         """Return [responses, rewards], before the scales."""
         return torch.tensor([self.score_one(index, groups) for index in range(len(self.each))]).T
 
-    def total(self, scores: Tensor) -> Tensor:
-        """Scale and sum the last axis, which is that of the rewards."""
-        return (scores * self.scales).sum(-1)
+    def scaled(self, scores: Tensor) -> Tensor:
+        return scores * self.scales
 
     def score_one(self, index: int, groups: Sequence[ResponseGroup]) -> list[float]:
         label = self.labels[index]

@@ -7,4 +7,4 @@ from forktune.engine.rewards.base import ResponseGroup, Reward
 
 class Length(Reward):
     def __call__(self, groups: Sequence[ResponseGroup]) -> list[int]:
-        return [-length for group in groups for length in group.lengths]
+        return [-len(ids) for group in groups for ids in group.ids]

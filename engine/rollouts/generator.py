@@ -48,5 +48,8 @@ class Generator:
         by_index = dict(self._cluster.all_gather(list(zip(indices, completions, strict=True))))
         return [by_index[index] for index in range(len(rows))]
 
-    def text(self, completion: Completion) -> str:
-        return self._renderer.response_text(completion.content_ids)
+    def text(self, completion: Completion, stop_strings: Sequence[str] = ()) -> str:
+        """Return what the model wrote, less a stop token, or through a stop string, which may end within a token."""
+        text = self._renderer.response_text(completion.content_ids)
+        ends = [text.index(string) + len(string) for string in stop_strings if string in text]
+        return text[: min(ends, default=None)]

@@ -1,7 +1,7 @@
 """The built-in sampler: the policy itself decodes, in batches that fit the token budget."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from forktune.data import progress
 from forktune.data.answer import Answer
@@ -9,7 +9,7 @@ from forktune.data.fork import Fork
 from forktune.engine.training.micro_batches import MicroBatcher, retry_on_oom
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.sampling.decoding import decode
-from forktune.models.sampling.interface import Completion, Request, SamplingParams
+from forktune.models.sampling.interface import Completion, Request, SamplingParams, Stops
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,7 +22,7 @@ class _Part:
 
 
 class LocalSampler:
-    def __init__(self, policy: LoadedModel, batcher: MicroBatcher, stops: Collection[int], budget_factor: int) -> None:
+    def __init__(self, policy: LoadedModel, batcher: MicroBatcher, stops: Stops, budget_factor: int) -> None:
         self.policy = policy
         self.batcher = batcher
         self.stops = stops

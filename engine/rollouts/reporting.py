@@ -1,5 +1,6 @@
-"""What a run says about its responses: metrics, lines for samples.jsonl, and warnings."""
+"""What a run says about its responses: metrics, and lines for samples.jsonl."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,57 +8,51 @@ import torch
 from torch import Tensor
 
 from forktune import losses
-from forktune.data.log import WarnOnce
 from forktune.data.row import Row
 from forktune.engine.rewards import Rewards
-from forktune.engine.rollouts.responses import Response, pad_responses
+from forktune.engine.rollouts.responses import Response, by_prompt, is_tied, pad_responses
 from forktune.engine.training.metrics import Metrics
-
-_USUAL_KL = 10  # what counts as the target where there is none
 
 
 def rollout_metrics(rollouts: Sequence[list[Response]], rewards: Rewards, kl_estimator: str) -> Metrics:
     """Return the means over all the responses of one or more rollouts."""
     measured = [_measure(responses, rewards, kl_estimator) for responses in rollouts]
-    return {name: float(torch.cat([part[name] for part in measured]).mean()) for name in measured[0]}
+    joined = {name: torch.cat([part[name] for part in measured]).float() for name in measured[0]}
+    metrics = {name: float(values.mean()) for name, values in joined.items()}
+    for label in rewards.labels:
+        name = f"reward/{label}"
+        is_unscored = joined[name].isnan()
+        if is_unscored.any():
+            metrics[f"unscored/{label}"] = float(is_unscored.float().mean())
+            metrics[name] = float(joined[name].nanmean())
+        if is_unscored.all():
+            del metrics[name]
+    return metrics
 
 
 def _measure(responses: list[Response], rewards: Rewards, kl_estimator: str) -> dict[str, Tensor]:
-    """Each tensor is [responses], but for the entropy, which has a value for each token."""
-    padded = pad_responses(responses)
-    finished = [response.completion.finish_reason == "stop" for response in responses]
-    return {
-        "reward/mean": rewards.total(padded.rewards),
-        **{f"reward/{label}": padded.rewards[:, number] for number, label in enumerate(rewards.labels)},
-        "kl/mean": losses.kl_penalty(padded.old_logps, padded.ref_logps, estimator=kl_estimator).sum(-1),
+    """Each tensor is [responses], but for the ties, which are [prompts], and the entropy, which is [tokens]."""
+    scores = torch.stack([response.rewards for response in responses])
+    measured = {"reward/mean": torch.tensor([response.total_reward for response in responses])}
+    measured |= {f"reward/{label}": scores[:, number] for number, label in enumerate(rewards.labels)}
+    groups = by_prompt(responses).values()
+    if len(groups) < len(responses):
+        measured["reward/tied_groups"] = torch.tensor([is_tied(group) for group in groups])
+    if responses[0].ref_logps is not None:
+        padded = pad_responses(responses)
+        measured["kl/mean"] = losses.kl_penalty(padded.old_logps, padded.ref_logps, estimator=kl_estimator).sum(-1)
+    return measured | {
         "entropy": torch.cat([response.entropy for response in responses]),
-        "response/length": padded.mask.sum(-1).float(),
-        "response/finished": torch.tensor(finished).float(),
+        "response/length": torch.tensor([len(response) for response in responses]),
+        "response/finished": torch.tensor([not response.is_truncated for response in responses]),
     }
 
 
 def sample_records(rows: list[Row], responses: list[Response], rewards: Rewards, split: str) -> list[dict[str, Any]]:
-    return [
-        rows[response.prompt_index].sample_record(
-            split,
-            response.text,
-            reward=float(rewards.total(response.rewards)),
-            rewards=dict(zip(rewards.labels, response.rewards.tolist(), strict=True)),
-        )
-        for response in responses
-    ]
-
-
-def warn_of_trouble(metrics: Metrics, step: int, kl_target: float | None, warn_once: WarnOnce) -> None:
-    kl_limit = 3 * (kl_target or _USUAL_KL)
-    if abs(metrics["kl/mean"]) > kl_limit:
-        warn_once(
-            "kl",
-            f"KL is {metrics['kl/mean']:.1f} at step {step}, past {kl_limit:g}: the policy is running away from the "
-            "reference. Read samples.jsonl; raise kl.coef or lower train.learning_rate.",
-        )
-    if metrics["response/finished"] < 0.5:
-        warn_once(
-            "length",
-            f"Most responses at step {step} were cut at rollout.max_new_tokens. Raise it if they should finish.",
-        )
+    records = []
+    for response in responses:
+        scores = [None if math.isnan(score) else score for score in response.rewards.tolist()]
+        by_label = dict(zip(rewards.labels, scores, strict=True))
+        row = rows[response.prompt_index]
+        records.append(row.sample_record(split, response.text, reward=response.total_reward, rewards=by_label))
+    return records

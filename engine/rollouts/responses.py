@@ -1,5 +1,6 @@
 """The record that follows a response from sampling to the loss, and the views of a step's responses."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from forktune.data.answer import Answer
 from forktune.data.fork import Fork
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.row import Row
+from forktune.engine.rewards import Rewards
 from forktune.engine.training.distributed import Cluster
 from forktune.models.sampling.interface import Completion
 from forktune.models.scoring.scorer import Scores
@@ -24,16 +26,22 @@ class Response:
     prompt_index: int  # among the step's rows
     completion: Completion
     text: str
-    rewards: Tensor  # [rewards], before their scales
+    rewards: Tensor  # [rewards], before their scales; NaN where one gave no score
     old_logps: Tensor  # under the policy that sampled it
-    ref_logps: Tensor
+    ref_logps: Tensor | None  # where the run has a reference
     old_values: Tensor  # all 0 without a value head
     entropy: Tensor
-    advantages: Tensor | None = None  # these two are added once the whole step has been scored
+    # The rest are added once the whole step has been scored.
+    total_reward: float = 0.0
+    advantages: Tensor | None = None
     returns: Tensor | None = None  # the value head's targets
 
     def __len__(self) -> int:
         return len(self.completion.ids)
+
+    @property
+    def is_truncated(self) -> bool:
+        return self.completion.finish_reason == "length"
 
 
 class Prompts:
@@ -52,26 +60,37 @@ class Prompts:
 
 
 class PaddedResponses(NamedTuple):
-    """A step's responses side by side, as `losses` takes them. Each tensor is [responses, T] unless noted."""
+    """Responses side by side, as `losses` takes them. Each tensor is [responses, T], and 0 where they have none."""
 
     mask: Tensor
     old_logps: Tensor
     ref_logps: Tensor
     old_values: Tensor
-    rewards: Tensor  # [responses, rewards]
+    advantages: Tensor
+    returns: Tensor
 
 
 def pad_responses(responses: Sequence[Response]) -> PaddedResponses:
-    def padded(rows: list[Tensor]) -> Tensor:
-        return pad_sequence(rows, batch_first=True)
+    lengths = torch.tensor([len(response) for response in responses])
+    mask = torch.arange(int(lengths.max())) < lengths[:, None]
 
-    return PaddedResponses(
-        mask=padded([torch.ones(len(response), dtype=torch.bool) for response in responses]),
-        old_logps=padded([response.old_logps for response in responses]),
-        ref_logps=padded([response.ref_logps for response in responses]),
-        old_values=padded([response.old_values for response in responses]),
-        rewards=torch.stack([response.rewards for response in responses]),
-    )
+    def padded(name: str) -> Tensor:
+        rows = [getattr(response, name) for response in responses]
+        return torch.zeros(mask.shape) if rows[0] is None else pad_sequence(rows, batch_first=True)
+
+    return PaddedResponses(mask, *(padded(name) for name in PaddedResponses._fields[1:]))
+
+
+def with_total_rewards(responses: list[Response], rewards: Rewards) -> list[Response]:
+    """`responses` are a whole rollout's, in the order of their prompts."""
+    scores = torch.stack([response.rewards for response in responses])
+    by_group = scores.view(len(by_prompt(responses)), -1, scores.shape[-1])  # [prompts, samples, rewards]
+    totals = rewards.scaled(by_group).sum(-1).flatten().tolist()
+    return [dataclasses.replace(one, total_reward=total) for one, total in zip(responses, totals, strict=True)]
+
+
+def is_tied(responses: Sequence[Response]) -> bool:
+    return len({response.total_reward for response in responses}) == 1
 
 
 def by_prompt(responses: Sequence[Response]) -> dict[int, list[Response]]:

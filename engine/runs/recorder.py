@@ -114,6 +114,8 @@ class Recorder:
             write_run_report(folder, summary)
             folder.write("summary.json", summary)  # last, since it marks the run as finished
             self._print_results(progress)
+        if not any(record["grad_norm"] for record in folder.records("metrics.jsonl")):
+            log.warning("No step had a gradient, so the model has learned nothing. The warnings above may say why.")
         log.info(f"Done. The model is in {folder.final}; open {folder.path / 'report.html'} to see what changed.")
         self.cluster.barrier()
         return summary

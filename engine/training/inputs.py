@@ -59,6 +59,15 @@ class Inputs:
         if len(self.train.files) > 1:
             shares = [f"{len(rows)} of {rows.name}" for rows in self.train.by_source().values()]
             lines.append(f"An epoch has {len(self.train)} rows: {', '.join(shares)}.")
+        if config.spec.fits_responses_to_context:
+            room = self.renderer.max_length - self.train.index["prompt_tokens"]
+            cramped = room[room < config.rollout.max_new_tokens]
+            if len(cramped):
+                lines.append(
+                    f"{len(cramped)} prompt(s) leave fewer than rollout.max_new_tokens={config.rollout.max_new_tokens} "
+                    f"of {self.renderer.max_length} tokens, so their responses are cut sooner: after {cramped.min()} "
+                    "at the least."
+                )
         return lines + label_balance.lines(self.train, config)
 
 
@@ -147,7 +156,8 @@ def _listed(data: schema.Data, split: Literal["train", "eval"]) -> list[AnySourc
 def _read_rows(config: Config, renderer: Renderer, sources: list[AnySource], more_rewards: bool = False) -> Rows:
     """Prepare each source for the config's method, and join their rows."""
     shared_options = _read_options(config, renderer, more_rewards)
-    reserve = config.rollout.max_new_tokens if config.spec.samples_responses else 1
+    needs_room = config.spec.samples_responses and not config.spec.fits_responses_to_context
+    reserve = config.rollout.max_new_tokens if needs_room else 1
     files: list[RowFile] = []
     settings = [f"columns.{role}" for role in config.data.columns] + (["prefer_by"] if config.data.prefer_by else [])
     # For each of those, the complaint of each source that takes it. That is empty where the setting matched a row.

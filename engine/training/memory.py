@@ -63,10 +63,13 @@ def estimate(config: Config, adapters: Adapters, trainable: Trainable, devices: 
     if model.quantize:
         weight_bytes += _QUANTIZED[model.quantize] * quantized
     training_bytes = _GRADIENT_AND_STATE[config.train.optimizer] * (trained_whole + lora)
+    keeps_start_weights = (
+        config.applies_or_measures_kl if config.spec.samples_responses else config.spec.needs_reference
+    )
     reference_bytes = 0
     if model.reference not in (None, model.name):
         reference_bytes = value_bytes * everything
-    elif config.spec.needs_reference:  # a copy of what trains whole
+    elif keeps_start_weights:  # a copy of what trains whole
         reference_bytes = _FLOAT32 * trained_whole
     # Autocast's bfloat16 copies are kept for the backward pass, and are not sharded.
     keeps_casts = value_bytes == 2 and not config.train.gradient_checkpointing

@@ -27,7 +27,7 @@ from forktune.engine.training.distributed import Cluster
 from forktune.engine.training.frozen_model import FrozenModel, FrozenRequest
 from forktune.engine.training.micro_batches import MEMORY_ADVICE, WEIGHTS_ADVICE, MicroBatcher
 from forktune.engine.training.model_plan import plan_model, warn_of_untrained_stop
-from forktune.engine.training.user_code import UserCode
+from forktune.engine.training.user_code import UserCode, needs_reference
 from forktune.models.build import build_model
 from forktune.models.device import total_memory_bytes
 from forktune.models.io import locate
@@ -35,7 +35,7 @@ from forktune.models.io.locate import ModelLocation
 from forktune.models.io.processors import build_renderer, load_processor
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.options import Optimizations, Runtime, Trainable
-from forktune.models.sampling.interface import stop_ids
+from forktune.models.sampling.interface import Stops, stop_ids
 from forktune.models.scoring.plan import Head
 from forktune.models.self_check.plan import with_checked_plan
 
@@ -83,7 +83,7 @@ def load_models(
     if purpose == "generate":
         config = config.model_copy(update={"rewards": []})
     reference_location = None
-    if purpose != "generate" and _needs_reference(config, user_code):
+    if purpose != "generate" and needs_reference(config, user_code.loss):
         reference_location = _find_reference(config, location, renderer)
     reward_locations = {request: _find(config, location, request.name) for request in frozen_requests(config)}
     may_share_weights = [found for request, found in reward_locations.items() if request.head is None]
@@ -121,7 +121,7 @@ def load_models(
     rewards = build_rewards(config, context, user_code.more_rewards)
 
     stops = stop_ids(policy.scorer.model, renderer.end_of_turn, renderer.tokenizer.eos_token_id)
-    sampler = LocalSampler(policy, batcher, stops, needs.sampling_factor)
+    sampler = LocalSampler(policy, batcher, Stops(stops, renderer.response_text), needs.sampling_factor)
     generator = Generator(sampler, policy, renderer, cluster, config.seed)
     return ModelSet(
         policy, reference, rewards, renderer, generator, batcher, cluster, loader.loaded, loader.self_check_seconds
@@ -180,10 +180,6 @@ def _runtime(config: Config, cluster: Cluster, optimizations: Optimizations) -> 
         tower_cache_bytes=int(config.train.encoder_cache_gb * 1e9),
         optimizations=optimizations,
     )
-
-
-def _needs_reference(config: Config, user_code: UserCode) -> bool:
-    return config.spec.needs_reference and (user_code.loss is None or user_code.loss.needs_reference)
 
 
 def _find_reference(config: Config, policy: ModelLocation, renderer: Renderer) -> ModelLocation:

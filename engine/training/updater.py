@@ -15,7 +15,7 @@ from forktune.engine.errors import NotFinite
 from forktune.engine.training.metrics import MetricAccumulator
 from forktune.engine.training.micro_batches import ItemT, MicroBatch, MicroBatcher
 from forktune.models.loaded_model import LoadedModel
-from forktune.models.scoring.plan import MODELS_OWN, Distribution
+from forktune.models.scoring.plan import MODELS_OWN, Balance, Distribution
 from forktune.models.scoring.scorer import Scores
 
 
@@ -54,9 +54,11 @@ class Updater:
                     else:
                         self._run_idle_pass(micro_batch.forks)
 
-    def forward(self, forks: Sequence[Fork], distribution: Distribution = MODELS_OWN) -> Scores:
+    def forward(
+        self, forks: Sequence[Fork], distribution: Distribution = MODELS_OWN, balance: Balance = "fork"
+    ) -> Scores:
         """Score with the policy, with gradients."""
-        return self._scorer(forks, self.policy.plan, distribution)
+        return self._scorer(forks, self.policy.plan, distribution, balance=balance)
 
     def backward(self, loss: Tensor, router_loss: Tensor, metrics: MetricAccumulator) -> None:
         """Add a micro-batch's gradient. Both losses are sums that are already divided by counts over all ranks."""

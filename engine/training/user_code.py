@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from forktune.data.errors import InputError
 from forktune.engine.config import Config
 from forktune.engine.config.plugins import FunctionName, Plugins
 from forktune.engine.methods.loss_binding import BoundLoss, bind_loss
@@ -23,6 +24,14 @@ def load_user_code(config: Config, more_rewards: Sequence[Callable[..., Any]] = 
     torch.manual_seed(config.seed)  # so that such a model is the same on every rank, and after resuming
     plugins = Plugins()
     loss = None if config.loss.name is None else bind_loss(config.loss.name, config, plugins)
+    if config.model.reference is not None and config.spec.samples_responses and not needs_reference(config, loss):
+        raise InputError(
+            f"model.reference: {config.method} has no KL term unless you set kl.coef. Set it, or remove this."
+        )
     names = [reward.function for reward in config.rewards if reward.type == "python"]
     functions = {name: plugins.function(FunctionName.parse(name)) for name in names}
     return UserCode(loss, functions, more_rewards)
+
+
+def needs_reference(config: Config, loss: BoundLoss | None) -> bool:
+    return config.applies_or_measures_kl or (config.spec.needs_reference and (loss is None or loss.needs_reference))

@@ -4,7 +4,7 @@ Each prompt is prefilled once, its cache is copied for each of its samples, and 
 """
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch import Tensor
 from forktune.data.fork import Fork
 from forktune.models import families
 from forktune.models.device import to_device
-from forktune.models.sampling.interface import Completion, Request, SamplingParams
+from forktune.models.sampling.interface import Completion, FinishReason, Request, SamplingParams, Stops
 from forktune.models.scoring import layouts
 from forktune.models.scoring.scorer import Scorer
 
@@ -24,7 +24,7 @@ def decode(
     scorer: Scorer,
     requests: Sequence[Request],
     params: SamplingParams,
-    stops: Collection[int],
+    stops: Stops,
     any_rank_continues: Callable[[bool], bool] = bool,
     on_token: Callable[[int], None] = lambda position: None,
 ) -> list[list[Completion]]:
@@ -35,9 +35,8 @@ def decode(
     uniforms = _uniforms(requests, params.max_new_tokens).to(scorer.device)  # [samples, max_new_tokens]
     ids: list[list[int]] = [[] for _ in range(len(uniforms))]
     logps: list[list[float]] = [[] for _ in range(len(uniforms))]
-
-    def is_finished(sample: int) -> bool:
-        return bool(ids[sample]) and ids[sample][-1] in stops
+    reasons: dict[int, FinishReason] = {}  # of the samples that have finished
+    request_of = [request for request in requests for _ in range(request.count)]
 
     batch = _DecodingBatch(scorer, [request.prompt for request in requests])
     # The samples that are still in the batch, and for each the row of the batch that it continues.
@@ -47,12 +46,14 @@ def decode(
         logits = params.distribution.apply(batch.logits)
         tokens, token_logps = _choose_tokens(logits, rows, None if params.greedy else uniforms[live, step])
         for sample, token, logp in zip(live, tokens, token_logps, strict=True):
-            if not is_finished(sample):
+            if sample not in reasons:
                 ids[sample].append(token)
                 logps[sample].append(logp)
+                if reason := stops.finish_reason(ids[sample], request_of[sample], params):
+                    reasons[sample] = reason
         on_token(step + 1)
 
-        continuing = [slot for slot, sample in enumerate(live) if not is_finished(sample)]
+        continuing = [slot for slot, sample in enumerate(live) if sample not in reasons]
         if step + 1 == params.max_new_tokens or not any_rank_continues(bool(continuing)):
             break
         continuing = continuing or [0]  # a finished rank keeps one row, to take part in the others' passes
@@ -61,10 +62,7 @@ def decode(
         live = [live[slot] for slot in continuing]
         rows = list(range(len(live)))
 
-    completions = (
-        Completion(ids[sample], logps[sample], "stop" if is_finished(sample) else "length")
-        for sample in range(len(uniforms))
-    )
+    completions = (Completion(ids[sample], logps[sample], reasons[sample]) for sample in range(len(uniforms)))
     return [[next(completions) for _ in range(request.count)] for request in requests]
 
 

@@ -1,12 +1,14 @@
 """What the methods ask of a sampler. A serving engine can stand behind the same call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from forktune.data.fork import Fork
 from forktune.data.randomness import Seed
 from forktune.models.scoring.plan import Distribution
+
+FinishReason = Literal["stop", "stop_string", "length"]  # "stop" is for a stop token
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,7 @@ class Request:
     count: int  # how many completions
     seed: Seed  # all the randomness there is, so the completions do not depend on the other requests
     first: int = 0  # the number of the first completion, where a prompt's are asked for in several requests
+    room: int | None = None  # the tokens that the context leaves, which may be fewer than `max_new_tokens`
 
 
 @dataclass(frozen=True)
@@ -22,17 +25,38 @@ class SamplingParams:
     max_new_tokens: int
     distribution: Distribution
     greedy: bool = False  # take the likeliest tokens
+    stop_strings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Completion:
     ids: list[int]  # with the stop token, if there was one
     logps: list[float]  # of each id, as the sampler saw it
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason
 
     @property
     def content_ids(self) -> list[int]:
         return self.ids[:-1] if self.finish_reason == "stop" else self.ids
+
+
+@dataclass(frozen=True)
+class Stops:
+    """Where a model's completions end."""
+
+    ids: Collection[int]
+    text_of: Callable[[list[int]], str] = lambda ids: ""  # needed only for stop strings
+
+    def finish_reason(self, ids: list[int], request: Request, params: SamplingParams) -> FinishReason | None:
+        """Say why a completion ends with the last of `ids`, given that it did not end before."""
+        if ids[-1] in self.ids:
+            return "stop"
+        if params.stop_strings:
+            # Only the end can be new. A token has at least one byte, and the first may lose a space in decoding.
+            most_tokens = max(len(string.encode()) for string in params.stop_strings) + 1
+            ending = self.text_of(ids[-most_tokens:])
+            if any(string in ending for string in params.stop_strings):
+                return "stop_string"
+        return "length" if len(ids) in (params.max_new_tokens, request.room) else None
 
 
 class Sampler(Protocol):

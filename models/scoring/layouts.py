@@ -47,10 +47,11 @@ class ModelInputs:
     is_answer: Tensor  # [rows, T]
     media: dict[str, Tensor]
     lengths: Tensor  # of the longest sequence that a token is part of: [rows, 1] if padded, and [1, T] if packed
-    # The next three index the flattened [rows × T] positions.
+    # The next four index the flattened [rows × T] positions.
     predicting: Tensor  # [N]: for each scored token, the position before it
     last: Tensor  # [answers]: each answer's last token
     fork_tokens: list[Tensor]  # each fork's tokens, its prompt counted once
+    answer_tokens: list[Tensor]  # each answer's tokens, with its prompt's
     packing: Packing | None = None
 
 
@@ -84,6 +85,7 @@ def padded(forks: Sequence[Fork], pad_id: int) -> ModelInputs:
         predicting=torch.tensor(predicting),
         last=positions[:, 0] + lengths - 1,
         fork_tokens=list(positions[counted_once].split([fork.tokens for fork in forks])),
+        answer_tokens=list(positions[mask].split(lengths.tolist())),
     )
 
 
@@ -111,6 +113,7 @@ def shared(forks: Sequence[Fork], common_prefix: int = 0) -> ModelInputs:
     last = []
     segments = []
     fork_tokens = []
+    answer_tokens = []
     for fork in forks:
         start = len(ids)
         left_out = common_prefix if start > 0 else 0
@@ -141,6 +144,7 @@ def shared(forks: Sequence[Fork], common_prefix: int = 0) -> ModelInputs:
         prefix_offsets += [left_out] * (len(ids) - start)
         lengths += [len(fork.prompt) + max(len(answer) for answer in fork.answers)] * (len(ids) - start)
         fork_tokens.append(torch.tensor([*range(left_out), *range(start, len(ids))]))
+        answer_tokens += [torch.tensor(prompt_positions + positions) for positions in answer_positions]
 
     packing = Packing(
         unpacked_positions=torch.tensor(unpacked_positions),
@@ -157,6 +161,7 @@ def shared(forks: Sequence[Fork], common_prefix: int = 0) -> ModelInputs:
         predicting=torch.tensor(predicting),
         last=torch.tensor(last),
         fork_tokens=fork_tokens,
+        answer_tokens=answer_tokens,
         packing=packing,
     )
 

@@ -11,6 +11,9 @@ from forktune.models.device import to_device
 # A linear layer on the last hidden state: PPO's value before each token, or a reward at an answer's last token.
 Head = Literal["value", "reward"]
 
+# The tokens over which a mixture of experts' balance loss is taken: each fork's, or each answer's with its prompt.
+Balance = Literal["fork", "answer"]
+
 
 @dataclass(frozen=True)
 class ScoringPlan:

@@ -15,7 +15,7 @@ from forktune.models.patches.hooks import forward_hooks
 from forktune.models.scoring import layouts
 from forktune.models.scoring.head import token_logps
 from forktune.models.scoring.layouts import ModelInputs, Packing
-from forktune.models.scoring.plan import MODELS_OWN, Distribution, Head, ScoringPlan
+from forktune.models.scoring.plan import MODELS_OWN, Balance, Distribution, Head, ScoringPlan
 
 
 class Scores(NamedTuple):
@@ -29,7 +29,7 @@ class Scores(NamedTuple):
     values: Tensor  # the value head, before each token; all 0 without one
     entropy: Tensor  # all 0 unless asked for
     rewards: Tensor  # [answers]: the reward head, at the last token; all 0 without one
-    router_losses: Tensor  # [forks]: a mixture of experts' weighted balance loss; all 0 otherwise
+    router_losses: Tensor  # [forks], or [answers] on request: a mixture of experts' weighted balance loss, or else 0
 
     def by_fork(self, forks: Sequence[Fork]) -> list["Scores"]:
         """Return each fork's scores, on the CPU."""
@@ -85,7 +85,12 @@ class Scorer(nn.Module):
                 nn.init.zeros_(parameter)
 
     def forward(
-        self, forks: Sequence[Fork], plan: ScoringPlan, distribution: Distribution = MODELS_OWN, entropy: bool = False
+        self,
+        forks: Sequence[Fork],
+        plan: ScoringPlan,
+        distribution: Distribution = MODELS_OWN,
+        entropy: bool = False,
+        balance: Balance = "fork",
     ) -> Scores:
         inputs = self.lay_out(forks, plan)
         scored_ids = [answer.scored_ids for fork in forks for answer in fork.answers]
@@ -102,7 +107,8 @@ class Scorer(nn.Module):
         hidden, output = self._run_model(inputs, positions, plan, with_router=bool(router_weight))  # [N, H]
 
         if router_weight:
-            router_losses = router_weight * self._balance_losses(output.router_logits, inputs)
+            token_sets = inputs.fork_tokens if balance == "fork" else inputs.answer_tokens
+            router_losses = router_weight * self._balance_losses(output.router_logits, token_sets)
         if plan.head == "reward":
             rewards = self._scalars(hidden)
         else:
@@ -223,18 +229,18 @@ class Scorer(nn.Module):
             logits = self.model.get_output_embeddings()(hidden)
         return distribution.apply(families.finish_logits(self.model.config, logits.float()))
 
-    def _balance_losses(self, router_logits: Sequence[Tensor], inputs: ModelInputs) -> Tensor:
-        """The Switch balance loss over each fork alone, so that it does not depend on how a batch is split."""
+    def _balance_losses(self, router_logits: Sequence[Tensor], token_sets: Sequence[Tensor]) -> Tensor:
+        """The Switch balance loss over each set of tokens alone, so that it does not depend on how a batch is split."""
         per_layer = [logits.float().softmax(-1).flatten(0, -2) for logits in router_logits]
         probabilities = torch.stack(per_layer)  # [layers, tokens, experts]
         picked = probabilities.topk(self.model.config.get_text_config().num_experts_per_tok).indices
         load = torch.zeros_like(probabilities).scatter_(-1, picked, 1.0)
-        per_fork = []
-        for tokens in inputs.fork_tokens:
+        per_set = []
+        for tokens in token_sets:
             mean_load = load[:, tokens].mean((0, 1))  # [experts]
             mean_probability = probabilities[:, tokens].mean((0, 1))
-            per_fork.append((mean_load * mean_probability).sum())
-        return probabilities.shape[-1] * torch.stack(per_fork)
+            per_set.append((mean_load * mean_probability).sum())
+        return probabilities.shape[-1] * torch.stack(per_set)
 
     def _add_dummy_media_gradient(self, embeddings: Tensor) -> Tensor:
         """Add a zero that depends on the trainable media weights.

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from forktune.models.sampling.decoding import decode
-from forktune.models.sampling.interface import Request, SamplingParams, stop_ids
+from forktune.models.sampling.interface import Request, SamplingParams, Stops, stop_ids
 from forktune.models.scoring.plan import Distribution
 from tests import support
 from tests.models.test_scoring import forks_for, policy_for
@@ -17,7 +17,9 @@ def test_batched_samples_are_those_of_plain_passes_whatever_the_generation_confi
     policy, plain = policy_for(tiny(family), forks[0], "auto"), support.plain_model(tiny(family))
     policy.scorer.model.generation_config.update(do_sample=True, top_k=1, min_new_tokens=6, repetition_penalty=5.0)
     params = SamplingParams(6, Distribution(0.7, policy.scorer.media_ids))
-    sampled = decode(policy.scorer, [Request(fork, 3, (seed,)) for seed, fork in enumerate(forks)], params, stops)
+    sampled = decode(
+        policy.scorer, [Request(fork, 3, (seed,)) for seed, fork in enumerate(forks)], params, Stops(stops)
+    )
     for seed, (fork, completions) in enumerate(zip(forks, sampled, strict=True)):
         uniforms = np.random.default_rng(seed).random((3, 6))
         expected = [support.plain_sample(plain, fork, row, 0.7, stops) for row in uniforms]
@@ -35,7 +37,7 @@ def test_a_prompt_is_prefilled_once_and_finished_samples_cost_nothing(tiny):
     scorer = policy_for(tiny("llama"), forks[0], "auto").scorer
     scorer.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
     requests = [Request(fork, 8, (seed,)) for seed, fork in enumerate(forks)]
-    sampled = decode(scorer, requests, SamplingParams(9, Distribution()), set(range(100)))
+    sampled = decode(scorer, requests, SamplingParams(9, Distribution()), Stops(range(100)))
     assert shapes[0][0] == 4
     assert sum(shape.numel() for shape in shapes[1:]) == sum(len(one.ids) - 1 for group in sampled for one in group)
 

@@ -1,0 +1,73 @@
+"""Warnings that a run cannot learn, or is learning the wrong thing, at the first step that shows it."""
+
+from forktune.data.log import WarnOnce, log
+from forktune.engine.config import Config
+from forktune.engine.rollouts.responses import Response, is_tied
+from forktune.engine.training.metrics import Metrics
+
+_USUAL_KL = 10  # what counts as the target where there is none
+_COLLAPSED_ENTROPY = 0.05  # nats a token. At this, about 99 tokens in 100 are the likeliest one.
+_STEPS_BETWEEN_REMINDERS = 10
+
+
+class TroubleWatch:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._warn_once = WarnOnce()
+        self._tied_steps = 0  # in a row
+
+    def check(self, step: int, responses: list[Response], metrics: Metrics) -> None:
+        self._check_ties(step, responses, metrics)
+        self._check_lengths(step, metrics)
+        self._check_entropy(step, metrics)
+        self._check_kl(step, metrics)
+
+    def _check_ties(self, step: int, responses: list[Response], metrics: Metrics) -> None:
+        if self._config.spec.compares_samples:
+            all_tie = metrics["reward/tied_groups"] == 1
+            what = "Each prompt's samples all got the same reward"
+        else:  # a value head also learns from differences between prompts
+            all_tie = len(responses) > 1 and is_tied(responses)
+            what = "All the responses got the same reward"
+        self._tied_steps = self._tied_steps + 1 if all_tie else 0
+        if not all_tie:
+            return
+        advice = (
+            f"The mean is {metrics['reward/mean']:.3g}. Read samples.jsonl: if the reward is right, the prompts are "
+            "too hard or too easy for this model."
+        )
+        self._warn_once("ties", f"{what} at step {step}, so the rewards taught nothing. {advice}")
+        if self._tied_steps % _STEPS_BETWEEN_REMINDERS == 0:
+            log.warning(f"{what} in each of the last {self._tied_steps} steps, so the run is not learning. {advice}")
+
+    def _check_lengths(self, step: int, metrics: Metrics) -> None:
+        finished = metrics["response/finished"]
+        if finished == 0 and self._config.rollout.mask_truncated:
+            self._warn_once(
+                "all cut",
+                f"Every response at step {step} was cut at rollout.max_new_tokens, and so gave no gradient. Raise it, "
+                "end responses with rollout.stop, or set rollout.mask_truncated=false.",
+            )
+        elif finished < 0.5:
+            self._warn_once(
+                "length",
+                f"Most responses at step {step} were cut at rollout.max_new_tokens. Raise it if they should finish.",
+            )
+
+    def _check_entropy(self, step: int, metrics: Metrics) -> None:
+        if metrics["entropy"] < _COLLAPSED_ENTROPY:
+            self._warn_once(
+                "entropy",
+                f"The entropy has collapsed to {metrics['entropy']:.2g} nats a token at step {step}, so the policy "
+                "hardly tries other answers. If it has more to learn, lower train.learning_rate, or raise "
+                "rollout.temperature or kl.coef.",
+            )
+
+    def _check_kl(self, step: int, metrics: Metrics) -> None:
+        limit = 3 * (self._config.kl.target or _USUAL_KL)
+        if abs(metrics.get("kl/mean", 0)) > limit:
+            self._warn_once(
+                "kl",
+                f"KL is {metrics['kl/mean']:.1f} at step {step}, past {limit:g}: the policy is running away from the "
+                "reference. Read samples.jsonl; raise kl.coef or lower train.learning_rate.",
+            )
