@@ -57,6 +57,7 @@ class Example:
     columns: dict[str, Any] = field(default_factory=dict)  # the row as it was read, for rewards
     ranked_pairs: list[tuple[int, int]] | None = None  # of more than two branches: each better one with a worse
     labels: list[bool] | None = None  # for KTO: whether each branch is good
+    was_chat: bool = False  # the data had the prompt as messages, and not as one string
 
     @property
     def pairs(self) -> list[tuple[int, int]]:

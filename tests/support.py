@@ -182,15 +182,19 @@ def plain_logps(model, fork, answer):
     return logits.float().log_softmax(-1)[range(len(answer)), answer]
 
 
+def without_placeholders(model, logits):
+    for kind in ("image", "video", "audio"):
+        if (token := getattr(model.config, f"{kind}_token_id", None)) is not None:
+            logits = logits.index_fill(-1, torch.tensor(token), -torch.inf)
+    return logits
+
+
 @torch.no_grad()
 def plain_sample(model, fork, draws, temperature, stops):
     """One token at a time, with no cache, no batch and no padding."""
     answer = []
     for draw in draws:
-        logits = plain_pass(model, fork, answer).logits[0, -1].double() / temperature
-        for kind in ("image", "video", "audio"):
-            if (token := getattr(model.config, f"{kind}_token_id", None)) is not None:
-                logits[token] = -torch.inf
+        logits = without_placeholders(model, plain_pass(model, fork, answer).logits[0, -1].double()) / temperature
         answer.append(int((logits.softmax(-1).cumsum(-1) <= draw).sum()))
         if answer[-1] in stops:
             break

@@ -1,5 +1,7 @@
 """Which of a row's columns plays which role."""
 
+import contextlib
+import json
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -36,8 +38,21 @@ def known_names(mapping: Mapping[str, str | None]) -> set[str]:
 
 
 def lookup(fields: Mapping[str, Any], name: str) -> Any:
-    """Return a column's value, whatever the case and spacing of its name; None if the row has no such column."""
-    return next((value for key, value in fields.items() if normalise(key) == normalise(name)), None)
+    """Return a column's value, whatever the case and spacing of its name; None if the row has no such column.
+
+    The name may be a dotted path into a column's objects, such as `reward_model.ground_truth`.
+    """
+    by_name = {normalise(key): value for key, value in fields.items()}
+    column, dot, path = name.partition(".")
+    if normalise(name) in by_name or not dot:
+        return by_name.get(normalise(name))
+    inner = by_name.get(normalise(column))
+    if isinstance(inner, str):  # as in a CSV cell
+        with contextlib.suppress(ValueError, RecursionError):
+            inner = json.loads(inner)
+    if isinstance(inner, list):
+        inner = {str(index): item for index, item in enumerate(inner)}
+    return lookup(inner, path) if isinstance(inner, Mapping) else None
 
 
 def is_empty(value: Any) -> bool:

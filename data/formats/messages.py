@@ -37,6 +37,10 @@ def to_messages(value: Any, role: str, column: str) -> list[Message]:
     return [_message(item, column) for item in value]
 
 
+def is_chat(value: Any) -> bool:
+    return isinstance(value, Mapping | list | tuple) or bool(_SERIALISED_CHAT.match(str(value)))
+
+
 def parse_json(text: str, column: str) -> Any:
     try:
         return json.loads(text)

@@ -15,6 +15,7 @@ from forktune.data.formats import conversations, marks, rankings, thumbs
 from forktune.data.formats.columns import Columns, as_number, is_empty, known_names, lookup, normalise
 from forktune.data.formats.layouts import layout_of
 from forktune.data.formats.media_columns import attach_media, corrupted_media, has_media_slot
+from forktune.data.formats.messages import is_chat
 from forktune.data.formats.options import ReadOptions
 from forktune.data.formats.tool_calls import with_clean_tools
 from forktune.data.media import decoding, locating
@@ -170,6 +171,7 @@ class Reader:
         self.notes.update(conversation.notes)
         columns = _without_media(row) if options.keep_columns else {}
         example = Example(prompt, branches, conversation.tools, media, corrupted, columns, conversation.ranked_pairs)
+        example = dataclasses.replace(example, was_chat=_prompt_is_chat(row, prompt))
         return example if options.first_release else with_clean_tools(example, raw.from_table)
 
     def _check_reward_columns(self, row: Columns) -> None:
@@ -178,7 +180,13 @@ class Reader:
             if value is None or (isinstance(value, str) and not value) or (must_be_number and as_number(value) is None):
                 wanted = "a number" if must_be_number else "a value"
                 raise BadRow(f'a reward needs {wanted} in the column "{name}"; this row has {row.listing}.')
-            row.used.setdefault(normalise(name), "reward")
+            is_path = normalise(name) not in row.by_name
+            row.used.setdefault(normalise(name.partition(".")[0] if is_path else name), "reward")
+
+
+def _prompt_is_chat(row: Columns, prompt: list[Message]) -> bool:
+    has_several_turns = sum(message["role"] != "system" for message in prompt) > 1
+    return has_several_turns or not row.has("prompt") or is_chat(row.get("prompt"))
 
 
 def _compares_answers(row: Columns) -> bool:

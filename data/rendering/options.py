@@ -10,6 +10,7 @@ class RenderOptions:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     date: datetime.date = field(default_factory=lambda: datetime.date.today())  # for a template that prints it
     first_release: bool = False  # write answers as that release did, for the runs and models that it made
+    hides_special_tokens: bool = False  # from the text of a response, as in a run that the first release began
 
     # The rest is what `models/` knows of the model.
     stop_ids: tuple[int, ...] = ()  # those of the model's generation config

@@ -52,7 +52,7 @@ class Renderer:
     def dependencies(self) -> Dependencies:
         """Everything that decides the ids."""
         template = self._template and self._template.fingerprint_parts  # with the date, if the template prints it
-        options = {**vars(self.options), "date": None}
+        options = {**vars(self.options), "date": None, "hides_special_tokens": None}
         return processor_dependencies(self.processor).computed_with(
             template=template, options=options, max_length=self.max_length
         )
@@ -177,7 +177,8 @@ class Renderer:
 
     def response_text(self, ids: list[int]) -> str:
         """Decode a sampled answer, without the space that the template puts before every answer."""
-        return self.text(ids).removeprefix(self._answers.answer_lead)
+        text = self.text(ids, special=not self.options.hides_special_tokens)
+        return text.removeprefix(self._answers.answer_lead)
 
     def _turns_by_side(self, example: Example, media: Decoded, is_sampled: bool = False) -> list[list[Turn]]:
         dialect = self._answers.coverage(example).dialect

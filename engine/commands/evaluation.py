@@ -17,6 +17,7 @@ def evaluate_run(folder: RunFolder, config: Config) -> None:
     run = FinishedRun(folder, config)
     user_code = load_user_code(config)
     rows = held_out_rows(config, run.renderer)
+    user_code.check_columns(rows)
     if isinstance(config.data.eval, float) and rows.content != folder.content()[HELD_OUT_DATA]:
         raise InputError(
             "These data, seed and settings do not give the rows that the run held out, so it may have trained on them. "
@@ -29,7 +30,10 @@ def evaluate_run(folder: RunFolder, config: Config) -> None:
     )
 
     def measure(stage: Stage) -> Metrics:
-        method = build_method(config, run.load(stage, rows, user_code), user_code)
+        models = run.load(stage, rows, user_code)
+        steps = folder.final_step or 0
+        models.rewards.state.move_to(0 if stage == "start" else steps, steps)
+        method = build_method(config, models, user_code)
         return as_held_out(method.evaluate(rows).metrics)
 
     start = measure("start")

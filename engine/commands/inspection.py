@@ -29,8 +29,10 @@ _LONGEST_SHOWN_RUN = 3
 
 
 def inspect_run(config: Config, devices: int | None) -> None:
-    _check_functions_and_models(config)
+    user_code = load_user_code(config)
+    _check_models(config)
     inputs = load_inputs(config)
+    user_code.check_columns(inputs.train, inputs.held_out)
     for rows in inputs.sources:
         _show_source(rows)
     for line in inputs.epoch_description(config):
@@ -50,8 +52,7 @@ def _say(*lines: str) -> None:
     print(printable("\n".join(lines)))
 
 
-def _check_functions_and_models(config: Config) -> None:
-    load_user_code(config)
+def _check_models(config: Config) -> None:
     names = [config.model.reference, *(name for reward in config.rewards for name in reward.models())]
     for name in filter(None, names):
         location = locate.find(name, trust_remote_code=config.model.trust_remote_code)

@@ -5,7 +5,6 @@ they are judged on the pairs: by how far, in nats, tuning moved the log-odds tow
 """
 
 import dataclasses
-import statistics
 from typing import Any
 
 import torch
@@ -51,7 +50,8 @@ def judge(folder: RunFolder, config: Config, max_new_tokens: int) -> dict[str, f
             task.done += len(batch)
 
     names = ["preference", *models.rewards.labels]
-    objectives = {name: statistics.fmean(row[column] for row in scores) for column, name in enumerate(names)}
+    means = torch.tensor(scores, dtype=torch.float64).nanmean(0).nan_to_num()  # a reward may give some rows no score
+    objectives = dict(zip(names, means.tolist(), strict=True))
     if run.cluster.is_main:
         folder.write("objectives.json", {**asked, "objectives": objectives, "samples": samples})
     return objectives

@@ -1,7 +1,8 @@
 """The keys of each type of reward."""
 
+import re
 import typing
-from typing import Annotated, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -13,8 +14,16 @@ RESERVED_LABELS = (
     "preference",
 )  # as in two metrics under reward/, and a sweep's first objective
 
+JUDGE_KEY_VARIABLE = "OPENAI_API_KEY"
+# In a judge's prompt, {name} is filled in, and {{name}} is written as {name}. Other braces, as in JSON, are only text.
+PLACEHOLDER = re.compile(r"\{(?P<literal>\{[^\W\d][\w.]*\})\}|\{(?P<name>[^\W\d][\w.]*)\}")
+
 
 class RewardBase(Section):
+    extra: ClassVar[tuple[str, str] | None] = None  # the module that it needs, and our extra that installs that
+    # The keys that may change when a run resumes. Models and pictures may move, as they are compared by content.
+    movable_keys: ClassVar[tuple[str, ...]] = ("name", "reference", "images")
+
     scale: float = 1.0
     """The factor by which this reward's score is multiplied."""
     label: Text | None = None
@@ -100,6 +109,51 @@ class MatchReward(RewardBase):
         return {self.column: False}
 
 
+class MathReward(RewardBase):
+    extra = ("math_verify", "math")
+
+    type: Literal["math"]
+    """The score is 1 when the response's final answer equals the right one, as mathematics, and otherwise 0."""
+    column: Text
+    """The column that holds the right answer, a worked solution that ends with it, or a list of right answers."""
+
+    def columns(self) -> dict[str, bool]:
+        return {self.column: False}
+
+
+class OverlongReward(RewardBase):
+    type: Literal["overlong"]
+    """The score is 0, but over the last tokens before `rollout.max_new_tokens` it falls evenly to −1."""
+    tokens: Count | None = None
+    """Over how many tokens it falls. When null, it is a fifth of the limit."""
+
+
+class JudgeReward(RewardBase):
+    extra = ("openai", "server")
+    movable_keys = ("url", "concurrency", "timeout", "retries")
+
+    type: Literal["judge"]
+    """The score is the number that a model behind an OpenAI-style endpoint gives."""
+    url: Text
+    """The endpoint, such as `http://localhost:8000/v1`. Its key, if it needs one, is `$OPENAI_API_KEY`."""
+    name: Text
+    """The model's name there."""
+    prompt: Text
+    """What to judge, and on which scale. It may have `{prompt}`, `{response}` and any `{column}`."""
+    request: dict[str, Any] = {"temperature": 0}
+    """Further fields of each request."""
+    concurrency: Count = 8
+    """The most calls that each process has open at once."""
+    timeout: Positive = 120.0
+    """The seconds to wait for one reply."""
+    retries: Annotated[int, Field(ge=0)] = 4
+    """How often a call is repeated after a time-out, a rate limit or a server's error."""
+
+    def columns(self) -> dict[str, bool]:
+        names = [match["name"] for match in PLACEHOLDER.finditer(self.prompt)]
+        return {name: False for name in names if name not in (None, "prompt", "response")}
+
+
 class ColumnReward(RewardBase):
     type: Literal["column"]
     """The scores are in the data already. It cannot score new samples, so it is for MODPO only."""
@@ -113,7 +167,16 @@ class ColumnReward(RewardBase):
 
 
 RewardSettings = Annotated[
-    PythonReward | ClassifierReward | ClipReward | ImplicitReward | LengthReward | MatchReward | ColumnReward,
+    PythonReward
+    | ClassifierReward
+    | ClipReward
+    | ImplicitReward
+    | LengthReward
+    | MatchReward
+    | MathReward
+    | OverlongReward
+    | JudgeReward
+    | ColumnReward,
     Field(discriminator="type"),
 ]
 

@@ -1,5 +1,7 @@
 """Rules that span several keys, and the defaults that depend on the method."""
 
+import importlib.util
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ import pydantic
 from forktune.data.errors import InputError, nearest
 from forktune.engine.config.method_specs import METHODS, methods_that_read, unread_keys
 from forktune.engine.config.plugins import FunctionName
-from forktune.engine.config.reward_schema import RESERVED_LABELS, ClipReward
+from forktune.engine.config.reward_schema import JUDGE_KEY_VARIABLE, RESERVED_LABELS, ClipReward, OverlongReward
 from forktune.engine.config.schema import Config, Lora, Model, Templates
 from forktune.loss_keywords import KEYWORDS, KEYWORDS_OF, POLICY_LOSSES
 
@@ -75,9 +77,17 @@ def check_complete(config: Config, has_data: bool = False, has_eval: bool = Fals
                 f"loss.weights has {weights} value(s), but with {rewards} reward(s) it needs {rewards + 1}: "
                 "the first for the data's preference, then one for each reward."
             )
+    for reward in config.rewards:
+        if reward.extra is not None:
+            check_installed(f"The {reward.type} reward", *reward.extra)
     for path in plugin_files(config).values():
         if not path.is_file():
             raise InputError(f"{path} was not found in {Path.cwd()}. Paths in a config are relative to that folder.")
+
+
+def check_installed(needed_by: str, module: str, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise InputError(f'{needed_by} needs {module}. In the clone of Forktune, run: pip install ".[{extra}]"')
 
 
 def check_trainable(config: Config) -> None:
@@ -192,6 +202,12 @@ def _check_rewards(config: Config) -> None:
             raise KeyMistake(key, "a column reward cannot score new samples, so it is for modpo only.")
         if reward.type == "column" and config.data.pairs == "all":
             raise KeyMistake(key, "a column reward has scores for only two answers, so it needs data.pairs=extremes.")
+        if reward.type == "overlong":
+            _check_overlong(config, key, reward)
+        if reward.type == "judge":
+            _check_url(f"{key}.url", reward.url)
+            for field in reward.request.keys() & {"model", "messages", "stream", "api_key"}:
+                raise KeyMistake(f"{key}.request.{field}", "Forktune sets this itself. Remove it.")
         if reward.type == "python":
             _check_function_name(f"{key}.function", reward.function)
             if reward.cache and not config.spec.has_margins:
@@ -200,6 +216,22 @@ def _check_rewards(config: Config) -> None:
             for name in ("class_column", "images_per_class"):
                 if getattr(reward, name) != ClipReward.model_fields[name].default:
                     raise KeyMistake(f"{key}.{name}", "this has no effect without images, the folder of classes.")
+
+
+def _check_overlong(config: Config, key: str, reward: OverlongReward) -> None:
+    if not config.spec.samples_responses:
+        raise KeyMistake(key, f"{config.method} samples no responses, so it has no length limit. Use type: length.")
+    limit = config.rollout.max_new_tokens
+    if reward.tokens is not None and reward.tokens > limit:
+        raise KeyMistake(f"{key}.tokens", f"this is more than rollout.max_new_tokens, {limit}. Lower it.")
+
+
+def _check_url(key: str, url: str) -> None:
+    if not re.match(r"https?://[^\s/]+(/\S*)?$", url):
+        raise KeyMistake(key, "write this as an address that starts with http:// or https://.")
+    if re.search(r"//[^/]*@|\?", url):
+        problem = f"a password or a query here would be saved with the run. Put the key in ${JUDGE_KEY_VARIABLE}."
+        raise KeyMistake(key, problem)
 
 
 def _check_function_name(key: str, text: str) -> None:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +13,7 @@ from forktune.data.cache import Dependencies
 from forktune.data.errors import BadRow, InputError, SkipRow
 from forktune.data.example import Example
 from forktune.data.fork import Fork
+from forktune.data.formats.columns import lookup
 from forktune.data.log import WarnOnce
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.row import Row
@@ -47,6 +49,18 @@ class ResponseGroup(NamedTuple):
         return self.row.example.with_responses(self.texts) if self.is_sampled else self.row.example
 
 
+@dataclass
+class TrainerState:
+    """How far the run has come, under the names that a reward for TRL reads."""
+
+    global_step: int = 0  # the steps that are finished
+    max_steps: int = 0
+
+    def move_to(self, step: int, steps: int) -> None:
+        self.global_step = step
+        self.max_steps = steps
+
+
 @dataclass(frozen=True)
 class RewardContext:
     """What a reward may use when it is built, beside its own settings."""
@@ -55,17 +69,29 @@ class RewardContext:
     runtime: Runtime
     trust_remote_code: bool
     frozen_models: dict[FrozenRequest, FrozenModel]  # those that the rewards asked for in `combined.frozen_requests`
-    functions: dict[str, Callable[..., Any]]  # the user's, by their `file.py:name`
+    max_new_tokens: int
+    state: TrainerState = field(default_factory=TrainerState)
     warn_once: WarnOnce = field(default_factory=WarnOnce)
 
 
 class Reward(ABC):
     # Set where they determine the scores. Those are then cached on disk, and resuming compares the content.
     dependencies: Dependencies | None = None
+    # A score of None usually means "does not apply", and adds nothing. A failure must not count against the response.
+    none_is_failure = False
 
     @abstractmethod
-    def __call__(self, groups: Sequence[ResponseGroup]) -> Sequence[Any]:
-        """Return one number for each response, in order. Every rank is called, even one that has no groups."""
+    def __call__(self, groups: Sequence[ResponseGroup]) -> Sequence[Any] | Future[Any]:
+        """Return a number or None for each response, in order, or a future of them.
+
+        Every rank is called, even one that has no groups.
+        """
+
+
+def accepted_answers(row: Row, column: str) -> list[Any]:
+    value = lookup(row.example.columns, column)
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return value if isinstance(value, list) else [value]
 
 
 def are_sampled(groups: Sequence[ResponseGroup]) -> bool:

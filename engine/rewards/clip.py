@@ -36,7 +36,8 @@ class Clip(Reward):
         device = context.runtime.device
         dtype = torch.float16 if device.type == "cuda" else torch.float32
         self.model = load_whole(transformers.AutoModel, location, "a contrastive model", dtype=dtype).to(device)
-        if not all(hasattr(self.model, name) for name in ("get_image_features", "get_text_features", "logit_scale")):
+        embeds_both = hasattr(self.model, "get_image_features") and hasattr(self.model, "get_text_features")
+        if not embeds_both or not (hasattr(self.model, "logit_scale") or hasattr(self.model, "temperature")):
             raise InputError(
                 f"{settings.name} does not embed both pictures and text. Choose a model like CLIP or SigLIP."
             )
@@ -57,7 +58,13 @@ class Clip(Reward):
         texts = [text for group in groups for text in group.texts]
         embedded = in_batches(self.settings.name, self._embed_texts, texts, len(texts))  # [responses, D]
         mean_cosines = (embedded * torch.stack(targets).to(embedded.device)).sum(-1)
-        return (self.model.logit_scale.float().exp() * mean_cosines).tolist()
+        return (self._scale * mean_cosines).tolist()
+
+    @property
+    def _scale(self) -> Tensor:
+        if hasattr(self.model, "logit_scale"):
+            return self.model.logit_scale.float().exp()
+        return 1 / self.model.temperature.float()  # as ALIGN has it
 
     def _embed_texts(self, texts: Sequence[str]) -> Tensor:
         # SigLIP pools its last position, so it must be padded to full length as in its training. CLIP does not mind.

@@ -2,6 +2,8 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,22 +15,25 @@ from forktune.data.errors import InputError
 from forktune.data.formats.columns import as_number
 from forktune.data.row import Row
 from forktune.data.storage import digest
-from forktune.engine.config import Config, plugins, reward_schema
+from forktune.engine.config import Config, reward_schema
 from forktune.engine.config.plugins import FunctionName
-from forktune.engine.rewards import classifier, clip, column, implicit, length, match, python
-from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext
+from forktune.engine.rewards import classifier, clip, column, implicit, judge, length, match, math, overlong, python
+from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, TrainerState
+from forktune.engine.rewards.signatures import RewardFunction
 from forktune.engine.training.distributed import Cluster
 from forktune.engine.training.frozen_model import FrozenRequest
 from forktune.engine.training.score_cache import ScoreCache
 
-# Each type's builder takes its section of the config and the context.
+# Each type's builder takes its section of the config and the context. A Python reward's takes its function too.
 _BUILDERS: dict[str, Callable[[Any, RewardContext], Reward]] = {
-    "python": python.build,
     "classifier": classifier.build,
     "clip": clip.Clip,
     "implicit": implicit.Implicit,
     "length": lambda settings, context: length.Length(),
     "match": lambda settings, context: match.Match(settings),
+    "math": math.Math,
+    "overlong": overlong.Overlong,
+    "judge": judge.Judge,
     "column": lambda settings, context: column.Column(settings),
 }
 
@@ -44,27 +49,36 @@ def frozen_requests(config: Config) -> list[FrozenRequest]:
     return requests
 
 
-def build_rewards(config: Config, context: RewardContext, more_rewards: Sequence[Callable[..., Any]]) -> "Rewards":
-    each = [_BUILDERS[settings.type](settings, context) for settings in config.rewards]
+def build_rewards(
+    config: Config, context: RewardContext, functions: dict[str, RewardFunction], more: Sequence[RewardFunction]
+) -> "Rewards":
+    """`functions` are those of the config, by their `file.py:name`, and `more` those that were passed to `run`."""
+    each = [
+        python.build(settings, functions[settings.function], context)
+        if settings.type == "python"
+        else _BUILDERS[settings.type](settings, context)
+        for settings in config.rewards
+    ]
     names = [_name_of(settings) for settings in config.rewards]
     scales = [settings.scale for settings in config.rewards]
-    for function in more_rewards:
-        each.append(python.Function(function, context.renderer))
-        names.append(plugins.name_of(function).strip("<>"))  # as in <lambda>
+    for function in more:
+        each.append(python.Function(function, context))
+        names.append(function.name.strip("<>"))  # as in <lambda>
         scales.append(1.0)
 
     labels: list[str] = []
     for number, name in enumerate(names, 1):
         is_taken = name in (*labels, *reward_schema.RESERVED_LABELS)
         labels.append(f"{name}_{number}" if is_taken else name)
-    return Rewards(each, labels, torch.tensor(scales))
+    return Rewards(each, labels, torch.tensor(scales), context.state)
 
 
 class Rewards:
-    def __init__(self, each: list[Reward], labels: list[str], scales: Tensor) -> None:
+    def __init__(self, each: list[Reward], labels: list[str], scales: Tensor, state: TrainerState) -> None:
         self.each = each
         self.labels = labels
         self.scales = scales  # [rewards]
+        self.state = state  # which the loop keeps up to date
 
     @property
     def dependencies(self) -> Dependencies:
@@ -74,16 +88,40 @@ class Rewards:
         return together
 
     def score(self, groups: Sequence[ResponseGroup]) -> Tensor:
-        """Return [responses, rewards], before the scales."""
-        return torch.tensor([self.score_one(index, groups) for index in range(len(self.each))]).T
-
-    def scaled(self, scores: Tensor) -> Tensor:
-        return scores * self.scales
+        """Return [responses, rewards], before the scales, with NaN where a reward gave None."""
+        return torch.tensor(self._scores(range(len(self.each)), groups)).T
 
     def score_one(self, index: int, groups: Sequence[ResponseGroup]) -> list[float]:
+        return self._scores([index], groups)[0]
+
+    def scaled(self, scores: Tensor) -> Tensor:
+        """Return what each score adds to its response's total. Both are [prompts, responses, rewards]."""
+        of_prompt = scores.nanmean(1, keepdim=True)
+        neutral = torch.where(of_prompt.isnan(), scores.nanmean((0, 1)), of_prompt)
+        has_failed = scores.isnan() & torch.tensor([reward.none_is_failure for reward in self.each], dtype=torch.bool)
+        return torch.where(has_failed, neutral, scores).nan_to_num() * self.scales
+
+    def _scores(self, indices: Sequence[int], groups: Sequence[ResponseGroup]) -> list[list[float]]:
+        """Start all the rewards before waiting for any, so that the async ones overlap."""
+        results: dict[int, Any] = {}
+        try:
+            for index in indices:
+                with self._waiting_for(index):
+                    results[index] = self.each[index](groups)
+            return [self._checked(index, result, groups) for index, result in results.items()]
+        finally:
+            for result in results.values():
+                if isinstance(result, Future):
+                    result.cancel()  # if another has failed, no more calls are paid for
+
+    def _waiting_for(self, index: int) -> AbstractContextManager[Any]:
+        return progress.task(f"Waiting for the reward {self.labels[index]}", on_every_rank=True)
+
+    def _checked(self, index: int, values: Any, groups: Sequence[ResponseGroup]) -> list[float]:
         label = self.labels[index]
-        with progress.task(f"Waiting for the reward {label}", on_every_rank=True):
-            values = self.each[index](groups)
+        if isinstance(values, Future):
+            with self._waiting_for(index):
+                values = values.result()
         places = [group.row.place for group in groups for _ in group.texts]
         if len(values) != len(places):
             raise InputError(
@@ -91,9 +129,11 @@ class Rewards:
                 f"starts at {places[0]}. Return one number for each response."
             )
         for place, value in zip(places, values, strict=True):
-            if isinstance(value, str) or as_number(value) is None:
-                raise InputError(f"{place}: the reward {label} returned {value!r:.40}. Return a finite number.")
-        return [float(value) for value in values]
+            if value is not None and (isinstance(value, str) or as_number(value) is None):
+                raise InputError(
+                    f"{place}: the reward {label} returned {value!r:.40}. Return a finite number, or None."
+                )
+        return [torch.nan if value is None else float(value) for value in values]
 
     def margins(self, rows: Sequence[Row], cluster: Cluster) -> list[Tensor]:
         """Return the scaled scores of each row's own answers, [sides, rewards]. Each is computed only once."""
@@ -106,7 +146,7 @@ class Rewards:
             cache.add_on_all_ranks({key: [next(scores) for _ in groups[key].texts] for key in missing}, cluster)
             for key, of_row in zip(keys, margins, strict=True):
                 of_row[:, index] = torch.tensor(cache.values[key])
-        return [of_row * self.scales for of_row in margins]
+        return [self.scaled(of_row[None])[0] for of_row in margins]
 
     @functools.cached_property
     def _caches(self) -> list[ScoreCache]:

@@ -1,22 +1,23 @@
-"""The user's own function: `function(prompts=[str], responses=[str], rows=[dict])` returns a number for each."""
+"""The user's own function, which may be async. `signatures.py` has what it is called with."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 from forktune.data.cache import Dependencies, file_digest
-from forktune.data.errors import InputError
-from forktune.data.rendering.renderer import Renderer
 from forktune.engine.config import plugins, reward_schema
 from forktune.engine.config.plugins import FunctionName
+from forktune.engine.rewards import event_loop
 from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext
+from forktune.engine.rewards.signatures import RewardFunction
 
-_ARGUMENTS = ("prompts", "responses", "rows")
 _SHOWN_PLACES = 8
 
 
-def build(settings: reward_schema.PythonReward, context: RewardContext) -> Reward:
-    reward = Function(context.functions[settings.function], context.renderer)
+def build(settings: reward_schema.PythonReward, loaded: RewardFunction, context: RewardContext) -> Reward:
+    reward = Function(loaded, context)
     if settings.cache:  # only on request: the function may depend on far more than its file
         function = FunctionName.parse(settings.function)
         # Its file is not among the content, because a run goes on after the user has mended the function.
@@ -27,37 +28,31 @@ def build(settings: reward_schema.PythonReward, context: RewardContext) -> Rewar
 
 
 class Function(Reward):
-    def __init__(self, function: Callable[..., Any], renderer: Renderer) -> None:
+    def __init__(self, function: RewardFunction, context: RewardContext) -> None:
         self.function = function
-        self.renderer = renderer
-        self.name = plugins.name_of(function)
-        signature = inspect.signature(function)
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-        self.wanted = [name for name in _ARGUMENTS if takes_any or name in signature.parameters]
-        try:
-            signature.bind(**dict.fromkeys(self.wanted))
-        except TypeError as error:
-            raise InputError(
-                f"The reward {self.name} is called with prompts, responses and rows, but is {error}."
-            ) from None
+        self.context = context
 
-    def __call__(self, groups: Sequence[ResponseGroup]) -> Sequence[Any]:
+    def __call__(self, groups: Sequence[ResponseGroup]) -> Sequence[Any] | Future[Any]:
         if not groups:
             return []
-        arguments: dict[str, list[Any]] = {name: [] for name in _ARGUMENTS}
-        for group in groups:
-            row, texts = group.row, group.texts
-            decoded = self.renderer.media_of(row) if "rows" in self.wanted else {}
-            columns = row.example.columns | {f"{kind}s": decoded.get(kind, []) for kind in ("image", "audio")}
-            arguments["prompts"] += [row.example.prompt_text] * len(texts)
-            arguments["responses"] += texts
-            arguments["rows"] += [dict(columns) for _ in texts]
-        try:
-            values = self.function(**{name: arguments[name] for name in self.wanted})
+        arguments = self.function.arguments(groups, self.context)
+        with self._naming_failures(groups):
+            values = self.function.function(**arguments)
+            if inspect.isawaitable(values):
+                return event_loop.start(self._awaited(values, groups))
             return _as_list(values)  # here, since a generator's code runs only now
+
+    async def _awaited(self, values: Awaitable[Any], groups: Sequence[ResponseGroup]) -> list[Any]:
+        with self._naming_failures(groups):
+            return _as_list(await values)
+
+    @contextlib.contextmanager
+    def _naming_failures(self, groups: Sequence[ResponseGroup]) -> Iterator[None]:
+        try:
+            yield
         except (Exception, SystemExit) as error:  # the user's code may raise anything
             # It is not called again to find the row at fault, because each call may cost money.
-            raise plugins.failure(f"{_batch_name(groups)}: the reward {self.name} raised", error) from error
+            raise plugins.failure(f"{_batch_name(groups)}: the reward {self.function.name} raised", error) from error
 
 
 def _batch_name(groups: Sequence[ResponseGroup]) -> str:

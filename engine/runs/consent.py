@@ -23,6 +23,7 @@ from forktune.data.storage import digest
 from forktune.data.terminal import printable
 from forktune.engine.config import Config
 from forktune.engine.config.loading import is_under
+from forktune.engine.config.reward_schema import JUDGE_KEY_VARIABLE
 from forktune.engine.config.rules import plugin_files
 from forktune.engine.runs.folder import RunFolder
 
@@ -39,7 +40,7 @@ class _Code(NamedTuple):
 
 def remember(folder: RunFolder, config: Config) -> None:
     """Note the code of a run that the user has just trained."""
-    _note_as_trusted(_own_files(config) + _remote_code(folder, config))
+    _note_as_trusted(_own_files(config) + _judges(config) + _remote_code(folder, config))
 
 
 def require(folder: RunFolder, config: Config, is_given: bool, plugin_overrides: Sequence[str] | None = None) -> None:
@@ -49,7 +50,8 @@ def require(folder: RunFolder, config: Config, is_given: bool, plugin_overrides:
     """
     code = _remote_code(folder, config)
     if plugin_overrides is not None:
-        code += _own_files(config, except_under=[override.partition("=")[0] for override in plugin_overrides])
+        overridden = [override.partition("=")[0] for override in plugin_overrides]
+        code += _own_files(config, overridden) + _judges(config, overridden)
     if not code:
         return
     listing = "\n".join(f"  {piece.description}" for piece in code)
@@ -79,6 +81,15 @@ def _own_files(config: Config, except_under: Sequence[str] = ()) -> list[_Code]:
     paths = [path.resolve() for key, path in plugin_files(config).items() if not is_under(key, except_under)]
     contents = {path: _content(path) for path in paths}
     return [_Code(f"the file {path}", digest(str(path), content), content) for path, content in contents.items()]
+
+
+def _judges(config: Config, except_under: Sequence[str] = ()) -> list[_Code]:
+    """A judge is no code, but it is sent the user's key and rows."""
+    return [
+        _Code(f"calls to {reward.url}, with the rows and ${JUDGE_KEY_VARIABLE}", digest("judge", reward.url))
+        for number, reward in enumerate(config.rewards)
+        if reward.type == "judge" and not is_under(f"rewards.{number}.url", except_under)
+    ]
 
 
 def _remote_code(folder: RunFolder, config: Config) -> list[_Code]:

@@ -101,7 +101,7 @@ class RunFolder:
             return provenance.render_options(stored, config.model.chat_template_kwargs)
         # The first release did not store the date. The folder's oldest file is from the day on which the run began.
         began = min(path.stat().st_mtime for path in self.path.iterdir())
-        return RenderOptions(date=datetime.date.fromtimestamp(began), first_release=True)
+        return RenderOptions(date=datetime.date.fromtimestamp(began), first_release=True, hides_special_tokens=True)
 
     def begin(self, config: Config, description: dict[str, Any], skipped: Iterable[Any]) -> None:
         for leftover in (*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")):

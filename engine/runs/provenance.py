@@ -36,12 +36,14 @@ def read(folder: Path) -> dict[str, Any]:
 
 def rendering_record(options: RenderOptions) -> dict[str, Any]:
     """Return how rows were tokenised, as this file and run.json hold it. The first release wrote no such record."""
-    return {"version": 1 if options.first_release else 2, "date": options.date.isoformat()}
+    version = 1 if options.first_release else 2
+    return {"version": version, "date": options.date.isoformat(), "hides_special_tokens": options.hides_special_tokens}
 
 
 def render_options(record: dict[str, Any], template_kwargs: dict[str, Any]) -> RenderOptions:
     date = datetime.date.fromisoformat(record["date"])
-    return RenderOptions(template_kwargs, date, first_release=record["version"] == 1)
+    hides_special_tokens = record.get("hides_special_tokens", True)
+    return RenderOptions(template_kwargs, date, record["version"] == 1, hides_special_tokens)
 
 
 def options_for_reward(folder: Path, of_run: RenderOptions) -> RenderOptions:

@@ -28,8 +28,6 @@ _FREE_KEYS = (
     "train.encoder_cache_gb", "train.log_with",
 )  # fmt: skip
 
-# These may move too, but for a run of the first release, which stored no digests of them.
-_FREE_REWARD_KEYS = ("name", "reference", "images")
 _STARTING_WEIGHTS = f"{STARTING_MODEL}'s weights"
 
 
@@ -71,8 +69,9 @@ def _binding_keys(folder: RunFolder, config: Config) -> dict[str, Any]:
     tree = dump_config(config)
     rewards = {f"rewards.{number}": reward for number, reward in enumerate(tree.pop("rewards", []))}
     free = list(_FREE_KEYS)
-    if _STARTING_WEIGHTS in folder.content():
-        free += ["model.reference", *(f"{reward}.{key}" for reward in rewards for key in _FREE_REWARD_KEYS)]
+    if _STARTING_WEIGHTS in folder.content():  # the first release stored no digests of its other models
+        free.append("model.reference")
+        free += [f"rewards.{number}.{key}" for number, one in enumerate(config.rewards) for key in one.movable_keys]
     if divergence.is_marked(folder):
         free.append("train.learning_rate")
     return {key: value for key, value in flattened(tree | rewards).items() if not is_under(key, free)}

@@ -49,6 +49,7 @@ class TrainingLoop:
     def run(self) -> dict[str, Any]:
         """Train from the step after `progress.step` to the last, and return the summary."""
         progress = self.progress
+        self._tell_rewards_the_step()
         if progress.step == 0:
             held_out = self._evaluate()
             progress.eval_before = held_out.metrics
@@ -80,6 +81,7 @@ class TrainingLoop:
                 with self._timed():
                     result = self._train_step(next(batches), step)
                 progress.step = step
+                self._tell_rewards_the_step()
                 progress.metrics = result.metrics
                 saver.note_finished_step(progress)
                 self.recorder.log_samples(step, result.samples)
@@ -95,6 +97,9 @@ class TrainingLoop:
                 stop_signal = self.cluster.all_reduce_max(stop.signal_number)
                 if stop_signal and step < self.steps:
                     raise Stopped(stop_signal, "Stopped.")
+
+    def _tell_rewards_the_step(self) -> None:
+        self.method.models.rewards.state.move_to(self.progress.step, self.steps)
 
     def _evaluate_and_log(self) -> None:
         progress = self.progress
@@ -162,6 +167,7 @@ def train(
         user_code = load_user_code(config, more_rewards)
         load = functools.partial(load_inputs, config, train_data, eval_data, bool(more_rewards))
         inputs, of_data = resume.inputs_for(folder, config, cluster, load, more_rewards)
+        user_code.check_columns(inputs.train, inputs.held_out)
         log.info("\n".join(inputs.description(config)))
         try:
             return _set_up(config, cluster, folder, inputs, of_data, user_code, optimizations or Optimizations()).run()

@@ -116,9 +116,9 @@ def load_models(
         reward_renderer = _reward_renderer(request, found, location, renderer)
         frozen_models[request] = loader.frozen(found, request.head, policy, reward_renderer, probe_row)
     context = RewardContext(
-        renderer, runtime, config.model.trust_remote_code, frozen_models, user_code.reward_functions
+        renderer, runtime, config.model.trust_remote_code, frozen_models, config.rollout.max_new_tokens
     )
-    rewards = build_rewards(config, context, user_code.more_rewards)
+    rewards = build_rewards(config, context, user_code.reward_functions, user_code.more_rewards)
 
     stops = stop_ids(policy.scorer.model, renderer.end_of_turn, renderer.tokenizer.eos_token_id)
     sampler = LocalSampler(policy, batcher, Stops(stops, renderer.response_text), needs.sampling_factor)

@@ -6,17 +6,32 @@ from typing import Any
 
 import torch
 
-from forktune.data.errors import InputError
+from forktune.data.errors import InputError, nearest
+from forktune.data.formats.columns import normalise
+from forktune.data.rows import Rows
 from forktune.engine.config import Config
 from forktune.engine.config.plugins import FunctionName, Plugins
 from forktune.engine.methods.loss_binding import BoundLoss, bind_loss
+from forktune.engine.rewards.signatures import RewardFunction
 
 
 @dataclass(frozen=True)
 class UserCode:
     loss: BoundLoss | None = None  # built in or the user's, for the methods that read `loss`
-    reward_functions: dict[str, Callable[..., Any]] = field(default_factory=dict)  # by their `file.py:name`
-    more_rewards: Sequence[Callable[..., Any]] = ()  # those that were passed to `run`
+    reward_functions: dict[str, RewardFunction] = field(default_factory=dict)  # by their `file.py:name`
+    more_rewards: Sequence[RewardFunction] = ()  # those that were passed to `run`
+
+    def check_columns(self, *splits: Rows | None) -> None:
+        """A reward for TRL names the columns that it needs. Among several sources, one that has them is enough."""
+        for rows in filter(None, splits):
+            present = {name for report in rows.reports for name in (*report.columns, *report.unused_columns)}
+            for function in (*self.reward_functions.values(), *self.more_rewards):
+                for column in function.required_columns:
+                    if normalise(column) not in present:
+                        raise InputError(
+                            f"The reward {function.name} takes {column}, but {rows.name} has no such column. "
+                            f"{nearest(column, sorted(present))}"
+                        )
 
 
 def load_user_code(config: Config, more_rewards: Sequence[Callable[..., Any]] = ()) -> UserCode:
@@ -29,8 +44,8 @@ def load_user_code(config: Config, more_rewards: Sequence[Callable[..., Any]] = 
             f"model.reference: {config.method} has no KL term unless you set kl.coef. Set it, or remove this."
         )
     names = [reward.function for reward in config.rewards if reward.type == "python"]
-    functions = {name: plugins.function(FunctionName.parse(name)) for name in names}
-    return UserCode(loss, functions, more_rewards)
+    functions = {name: RewardFunction(plugins.function(FunctionName.parse(name))) for name in names}
+    return UserCode(loss, functions, [RewardFunction(function) for function in more_rewards])
 
 
 def needs_reference(config: Config, loss: BoundLoss | None) -> bool:

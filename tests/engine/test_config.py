@@ -8,10 +8,11 @@ from forktune import losses
 from forktune.engine import InputError, load_config, run
 from forktune.engine.config import dump_config, recipes, yaml_text
 from forktune.engine.config.method_specs import METHODS
-from forktune.loss_keywords import KEYWORDS, KEYWORDS_OF
+from forktune.loss_keywords import KEYWORDS, KEYWORDS_OF, POLICY_LOSSES
 from tests.support import write_text
 
 BASE = "model:\n  name: m\ndata:\n  train: a.jsonl\n"
+REWARD = "\nrewards: [{type: length}]"
 
 
 @pytest.mark.parametrize("text", ["{}", "\ufeff{}", "---\n# notes\n\n{}\n\n"])
@@ -36,6 +37,18 @@ def test_yaml_as_people_save_it(text, newline):
         ("kl: {coef: 0.1}", "method dpo would ignore this"),
         ("method: sft\nloss: {beta: 0.1}", "method sft would ignore this"),
         ("method: grpo\nppo: {lam: 0.9}", "method grpo would ignore this"),
+        ("method: ppo\nppo: {advantage: centered}", "method ppo would ignore this"),
+        ("method: dapo\nloss: {sft_weight: 1}", "method dapo would ignore this"),
+        ("method: dapo\nloss: {name: dpo}", "the loss dpo goes with method dpo, not dapo"),
+        ("method: dapo\nloss: {name: gpso}", "Did you mean gspo?"),
+        ("method: dapo\nloss: {clip: 0.1}", "Set ppo.clip"),
+        ("method: dapo\nkl: {target: 6}", "no KL term unless you set kl.coef"),
+        ("method: cispo\nppo: {clip: 0.1}" + REWARD, "ppo.clip: the loss cispo would ignore this"),
+        ("method: grpo\nkl: {horizon: 12}" + REWARD, "64 responses could take the KL coefficient to 0"),
+        ("method: rloo\nrewards: [{type: overlong, tokens: 600}]", "more than rollout.max_new_tokens, 512"),
+        ("method: rloo\nrewards: [{type: judge, url: 'localhost:1', name: a, prompt: b}]", "starts with http"),
+        ("method: rloo\nrewards: [{type: judge, url: 'http://me:pw@localhost', name: a, prompt: b}]", "be saved"),
+        ("loss: {name: gspo}", "goes with an online method"),
         ("method: ppo", "needs at least one"),
         ("method: ppo\nrollout: {temperature: 0}", "rollout.temperature: expected greater than 0"),
         ("method: ppo\nrewards: [{type: match, colum: a}]", "Did you mean column?"),
@@ -82,6 +95,7 @@ def test_the_table_of_loss_keywords_matches_the_functions():
             declared[name] = {p.name for p in parameters if p.default is not p.empty or p.name == "weights"}
     assert declared == {name: set(keywords) for name, keywords in KEYWORDS_OF.items()}
     assert set().union(*declared.values()) == KEYWORDS.keys()
+    assert set(POLICY_LOSSES) <= set(losses.names(kind="policy"))
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_a_recipe_trains_from_its_methods_known_start(name, tiny):
     run(config)
     (first,) = Run(config.output_dir).metrics
     if config.spec.samples_responses:
-        assert first["kl/mean"] == 0
+        assert first.get("kl/mean", 0) == 0 and first["response/length"] > 0
     elif config.method == "sft":
         forks = first_forks(config)
         tokens = sum(len(fork.answers[0]) for fork in forks)

@@ -64,6 +64,28 @@ def test_clip_scores_a_response_against_its_classs_pictures_which_are_embedded_o
         close(sample["reward"], similarity(tiny("clip"), sample["response"], files))
 
 
+def test_clip_takes_a_model_with_a_temperature_as_align_has(train, tiny):
+    tokens = transformers.AutoTokenizer.from_pretrained(tiny("clip"))
+    text = {"vocab_size": len(tokens), "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+    stages = {"in_channels": [32], "out_channels": [16], "kernel_sizes": [3], "strides": [1], "expand_ratios": [1]}
+    vision = stages | {"num_block_repeats": [1], "width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 16}
+    config = transformers.AlignConfig(
+        text_config=text | {"max_position_embeddings": 24},
+        vision_config=vision,
+        projection_dim=16,
+        temperature_init_value=0.05,
+    )
+    model = transformers.AlignModel(config).eval()
+    pictures = transformers.EfficientNetImageProcessorPil(size={"height": 16, "width": 16})
+    for part in (model, transformers.AlignProcessor(pictures, tokens)):
+        part.save_pretrained("align")
+    row = pairs("llava", 1)[0]
+    inputs = tokens([row["chosen"], row["rejected"]], padding=True, return_tensors="pt")
+    expected = model(**inputs, **pictures(Image.open(row["images"][0]), return_tensors="pt")).logits_per_image[0]
+    close(margin(train, "llava", "{type: clip, name: ./align}", row), expected.tolist())
+    assert expected.abs().min() > 0.01
+
+
 def test_clip_without_classes_uses_the_rows_own_picture(train, tiny):
     row = pairs("llava", 1)[0]
     expected = [similarity(tiny("clip"), row[name], row["images"]) for name in ("chosen", "rejected")]
@@ -128,6 +150,38 @@ def test_a_python_reward_gets_decoded_rows_and_is_cached_across_runs_only_on_req
         ("So 1,000.", "1000", True),
         ("It is 4", "4.0", True),
         ("答案是北京", "北京", True),
+        (r"\frac{1}{2}", "2", False),
+        (r"\frac{x + 1}{2}", "2", False),
+        (r"\sqrt{2}", "2", False),
+        ("sqrt(2)", "2", False),
+        ("√2", "2", False),
+        ("½", "2", False),
+        ("2²", "22", False),
+        ("3^2", "2", False),
+        (r"2\pi", "2", False),
+        ("3 + 4", "4", False),
+        ("10 - 3", "3", False),
+        ("x - 1", "x + 1", False),
+        ("-$5", "5", False),
+        ("x < 3", "x > 3", False),
+        ("x >= 3", "x > 3", False),
+        ("दिन", "दान", False),
+        ("<answer>28</answer>", "27", False),
+        ("<span>", "<div>", False),
+        ("<answer>27</answer>", "27", True),
+        ("<think>8</think><|message|>7", "7", True),
+        ("Use <div>", "<div>", True),
+        (r"So $\boxed{\text{7}}$.", "7", True),
+        (r"\dfrac{1}{2}", "1/2", True),
+        (r"It is \sqrt{2}", r"\sqrt{2}", True),
+        ("-$5", "-5", True),
+        ("$5", "5", True),
+        ("So x>3.", "x > 3", True),
+        ("x+1", "x + 1", True),
+        ("यह दान", "दान", True),
+        ("Answer - **7** ✔️", "7", True),
+        ("3 + 4 -> 7", "7", True),
+        ("In C++.", "c++", True),
     ],
 )
 def test_match(response, answer, expected):

@@ -1,0 +1,37 @@
+"""An HTTP server on loopback, whose answers a test decides."""
+
+import contextlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+@contextlib.contextmanager
+def serving(answer):
+    """Yield the address. `answer(path, body, headers)` returns a status, and JSON values or a text."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, content = answer(self.path, json.loads(body or "null"), self.headers)
+            is_text = isinstance(content, str)
+            encoded = (content if is_text else json.dumps(content)).encode()
+            with contextlib.suppress(ConnectionError):  # the client may have given up
+                self.send_response(status)
+                self.send_header("Content-Type", "text/plain" if is_text else "application/json")
+                self.send_header("Content-Length", str(len(encoded)))
+                self.send_header("retry-after-ms", "1")
+                self.end_headers()
+                self.wfile.write(encoded)
+
+        do_GET = do_POST
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
