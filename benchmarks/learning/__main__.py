@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import reporting
-from benchmarks.learning import digits, fashion, recipes, text, tools
+from benchmarks.learning import digits, fashion, online, recipes, text, tools
 
 # Each runs inside --out. Those with a description take that data folder.
 _EXPERIMENTS: dict[str, tuple[Callable[..., dict[str, Any]], str | None]] = {
     "recipes": (recipes.run_all, None),
     "sentiment-ppo": (text.sentiment, None),
+    "online-methods": (online.five_methods, None),
     "modpo-front": (text.front, None),
     "qa-reward": (text.reward_model, "FineGrainedRLHF's qa_feedback data, which holds dev_feedback.json"),
     "tool-calls": (tools.calls, "LLaMA-Factory's data, which holds glaive_toolcall_en_demo.json"),

@@ -22,6 +22,7 @@ _RECIPES = {
     "reward": ("rewards/accuracies",),
     "ppo-sentiment": ("reward/mean", "kl/mean"),
     "grpo": ("reward/mean", "kl/mean"),
+    "dapo": ("reward/mean", "response/finished"),
     "ppo-clip": ("reward/mean", "kl/mean"),
     "quickstart-vision": ("rewards/accuracies", "logps/chosen", "media_reliance"),
     "mdpo": ("rewards/accuracies", "logps/chosen", "media_reliance"),

@@ -45,11 +45,11 @@ def counting() -> Iterator[Work]:
         passes = 2 if torch.is_grad_enabled() else 1  # frozen weights need only their input's gradient
         work.flops += 2 * passes * (sizes["body"] * positions + model.get_output_embeddings().weight.numel() * scored)
 
-    def counted_forward(scorer: Scorer, forks: Sequence[Fork], plan: ScoringPlan, *more: Any) -> Any:
+    def counted_forward(scorer: Scorer, forks: Sequence[Fork], plan: ScoringPlan, *more: Any, **named: Any) -> Any:
         count(scorer, scorer.lay_out(forks, plan).ids.numel(), sum(fork.tokens - len(fork.prompt) for fork in forks))
         if torch.is_grad_enabled():
             work.tokens += sum(fork.tokens for fork in forks)
-        return forward(scorer, forks, plan, *more)
+        return forward(scorer, forks, plan, *more, **named)
 
     def counted_next_token(scorer: Scorer, inputs: dict[str, Any], *more: Any) -> Any:
         count(scorer, inputs["input_ids"].numel(), len(inputs["input_ids"]))
