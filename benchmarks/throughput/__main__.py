@@ -91,16 +91,24 @@ def _table_rows(name: str, workload: Workload, trials: dict[str, list[Any]], rat
     def median(variant: str, key: str) -> float:
         return statistics.median(trial[key] for trial in trials[variant])
 
+    def cost(variant: str) -> float:
+        """Long responses end at different lengths on each side, so their time is taken for each sampled token."""
+        if workload.method == "dapo":
+            return statistics.median(trial["seconds"] / trial["sampled_tokens"] for trial in trials[variant])
+        return median(variant, "seconds")
+
     seconds, memory = median("forktune", "seconds"), median("forktune", "peak_mb")
     ours = {"workload": name, "seconds": seconds, "peak MiB": round(memory), "rows/s": workload.rows / seconds}
     ours["tokens/s"] = round(median("forktune", "tokens") / seconds)
     ours["of matmul rate"] = f"{median('forktune', 'flops') / seconds / rate:.0%}"
+    if workload.method == "dapo":
+        ours["sampled tokens/s"] = 1 / cost("forktune")
     baselines = [
         {
             "baseline": f"TRL {own[0]['trl']}" if variant == "trl" else variant,
             "its seconds": median(variant, "seconds"),
             "its MiB": round(median(variant, "peak_mb")),
-            "speed-up": median(variant, "seconds") / seconds,
+            "speed-up": cost(variant) / cost("forktune"),
             "memory ratio": memory / median(variant, "peak_mb"),
         }
         for variant, own in trials.items()

@@ -41,11 +41,15 @@ def time_forktune(workload: Workload, model: str, rows: Path, folder: Path, vari
         tree["model"]["processor"] = {"do_image_splitting": False}
     if workload.ranked:
         tree["data"]["pairs"] = "all"
-    rewards = []
-    if workload.method in ("ppo", "grpo"):
-        rewards.append(workloads.reward)
+    reward = workloads.Reward()
+    rewards = [] if workload.method in ("dpo", "mdpo") else [reward]
+    if rewards:
         epochs = workloads.PPO_EPOCHS if workload.method == "ppo" else 1
-        tree["rollout"] = {"max_new_tokens": workloads.NEW_TOKENS, "samples_per_prompt": workload.samples}
+        tree["rollout"] = {
+            "max_new_tokens": workload.new_tokens,
+            "samples_per_prompt": workload.samples,
+            "mask_truncated": False,
+        }
         tree["ppo"] = {"epochs": epochs, "minibatch_size": workload.minibatch_size}
     for number in range(2 if workload.warm else 1):
         config = load_config(tree, [f"train.layout={variant.layout}", f"output_dir={folder / f'run-{number}'}"])
@@ -53,4 +57,5 @@ def time_forktune(workload: Workload, model: str, rows: Path, folder: Path, vari
             summary = train(config, more_rewards=rewards, optimizations=variant.optimizations)
     if summary["rows_skipped"]:
         raise ValueError(f"{summary['rows_skipped']} row(s) do not fit this model, so the time would mislead.")
-    return {"seconds": summary["train_seconds"], "tokens": work.tokens, "flops": work.flops}
+    counts = {"tokens": work.tokens, "sampled_tokens": reward.sampled_tokens, "flops": work.flops}
+    return {"seconds": summary["train_seconds"], **counts}

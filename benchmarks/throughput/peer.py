@@ -39,25 +39,34 @@ def time_trl(workload: Workload, name: str, rows: Path, folder: Path, options: d
     )
     model = peft.get_peft_model(model, lora)
     records = [json.loads(line) for line in rows.read_text(encoding="utf-8").splitlines()]
+    reward = workloads.Reward()
     started = time.perf_counter()
     if workload.method == "ppo":
-        _ppo(workload, model, processor, records, options)
+        _ppo(workload, model, processor, records, reward, options)
     else:
-        _trainer(workload, model, processor, records, folder, options).train()
+        _trainer(workload, model, processor, records, reward, folder, options).train()
     if _CUDA:
         torch.cuda.synchronize()
-    return {"seconds": round(time.perf_counter() - started, 3), "trl": trl.__version__}
+    seconds = round(time.perf_counter() - started, 3)
+    return {"seconds": seconds, "sampled_tokens": reward.sampled_tokens, "trl": trl.__version__}
 
 
 def _trainer(
-    workload: Workload, model: Any, processor: Any, records: list[Any], folder: Path, options: dict[str, Any]
+    workload: Workload,
+    model: Any,
+    processor: Any,
+    records: list[Any],
+    reward: Any,
+    folder: Path,
+    options: dict[str, Any],
 ) -> Any:
     step_rows = workload.batch_size * workload.samples
     if workload.ranked:  # the same pairs, in as many steps
         records = as_pairs(records)
         step_rows = math.ceil(len(records) * workload.batch_size / workload.rows)
     # On a CPU, larger micro-batches of pairs are slower, and need several times the memory.
-    micro_batch = options.get("per_device_train_batch_size", 1 if workload.method == "dpo" and not _CUDA else step_rows)
+    on_cpu = workload.trl_micro_batch or (1 if workload.method == "dpo" else step_rows)
+    micro_batch = options.get("per_device_train_batch_size", step_rows if _CUDA else on_cpu)
     settings = {
         "output_dir": str(folder / "trl"),
         "per_device_train_batch_size": micro_batch,
@@ -77,27 +86,30 @@ def _trainer(
         return trl.DPOTrainer(
             model, args=trl.DPOConfig(max_length=None, **settings), train_dataset=dataset, processing_class=processor
         )
-    rollout = {"num_generations": workload.samples, "max_completion_length": workloads.NEW_TOKENS, "beta": 0.2}
+    rollout: dict[str, Any] = {"num_generations": workload.samples, "max_completion_length": workload.new_tokens}
+    rollout |= {"epsilon_high": 0.28} if workload.method == "dapo" else {"beta": 0.2}
     return trl.GRPOTrainer(
         model,
-        reward_funcs=lambda completions, **_: workloads.reward([turns[0]["content"] for turns in completions]),
+        reward_funcs=reward,
         args=trl.GRPOConfig(**rollout, **settings),
-        train_dataset=dataset.select_columns("prompt"),
+        train_dataset=dataset.remove_columns(["chosen", "rejected"]),
         processing_class=processor,
     )
 
 
-def _ppo(workload: Workload, model: Any, tokenizer: Any, records: list[Any], options: dict[str, Any]) -> None:
+def _ppo(
+    workload: Workload, model: Any, tokenizer: Any, records: list[Any], reward: Any, options: dict[str, Any]
+) -> None:
     """TRL 0.11's API, the last that takes any reward."""
     settings = {"batch_size": workload.batch_size, "mini_batch_size": workload.minibatch_size} | options
     config = trl.PPOConfig(ppo_epochs=workloads.PPO_EPOCHS, learning_rate=workloads.LEARNING_RATE, **settings)
     policy = trl.AutoModelForCausalLMWithValueHead.from_pretrained(model)
     trainer = trl.PPOTrainer(config, policy, None, tokenizer)
-    sampling = {"do_sample": True, "top_k": 0, "top_p": 1.0, "max_new_tokens": workloads.NEW_TOKENS}
+    sampling = {"do_sample": True, "top_k": 0, "top_p": 1.0, "max_new_tokens": workload.new_tokens}
     for start in range(0, len(records), workload.batch_size):
         chats = [record["prompt"] for record in records[start : start + workload.batch_size]]
         prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)["input_ids"]
         queries = [torch.tensor(ids, device=trainer.current_device) for ids in prompts]
         responses = trainer.generate(queries, batch_size=len(queries), return_prompt=False, **sampling)
-        scores = workloads.reward([tokenizer.decode(ids, skip_special_tokens=True) for ids in responses])
+        scores = reward([ids.tolist() for ids in responses])
         trainer.step(queries, responses, list(torch.tensor(scores)))

@@ -17,7 +17,7 @@ WORDS = (
     "from at which but have an they you were"
 )
 LORA = {"r": 16, "alpha": 32}
-LEARNING_RATE, NEW_TOKENS, PPO_EPOCHS = 1e-5, 32, 4
+LEARNING_RATE, PPO_EPOCHS = 1e-5, 4
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Workload:
     rows: int
     batch_size: int = 4
     samples: int = 1  # for each prompt
+    new_tokens: int = 32
+    trl_micro_batch: int | None = None  # where one was found to be its fastest on a CPU
     against: str | None = "trl"  # a key of VARIANTS, or None for no baseline
     warm: bool = False  # time a second epoch
     ranked: Literal["questions", "passages"] | None = None  # real rows of four answers, with this much of their prompt
@@ -47,6 +49,10 @@ MAIN = {
 }
 MORE = {
     "grpo": Workload("text", "grpo", 60, 200, rows=2, batch_size=2, samples=8),
+    "rollouts": Workload("text", "dapo", 165, 3, rows=4, samples=8, new_tokens=128, trl_micro_batch=2),
+    "rollouts-vision": Workload(
+        "vision", "dapo", 15, 3, rows=2, batch_size=2, samples=4, new_tokens=64, trl_micro_batch=2
+    ),
     "mdpo": Workload("vision", "mdpo", 15, 50, rows=4, against="padded-full-logits"),
     "audio": Workload("audio", "dpo", 15, 50, rows=4, against="padded-full-logits"),
     "dialogue-warm": Workload("text", "dpo", 300, 60, rows=8, against=None, warm=True),
@@ -85,6 +91,12 @@ def write_rows(workload: Workload, folder: Path, seed: int = 0) -> Path:
     return path
 
 
-def reward(responses: list[str]) -> list[float]:
-    """Costs nothing, and differs between responses."""
-    return [len(response) / 100 for response in responses]
+class Reward:
+    """It costs nothing, differs between responses, and counts the sampled tokens. Both trainers can call it."""
+
+    def __init__(self) -> None:
+        self.sampled_tokens = 0
+
+    def __call__(self, completion_ids: list[list[int]], **others: Any) -> list[float]:
+        self.sampled_tokens += sum(len(ids) for ids in completion_ids)
+        return [sum(ids) % 101 / 100 for ids in completion_ids]
