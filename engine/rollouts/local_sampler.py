@@ -8,8 +8,8 @@ from forktune.data.answer import Answer
 from forktune.data.fork import Fork
 from forktune.engine.training.micro_batches import MicroBatcher, retry_on_oom
 from forktune.models.loaded_model import LoadedModel
-from forktune.models.sampling.decoding import decode
 from forktune.models.sampling.interface import Completion, Request, SamplingParams, Stops
+from forktune.models.sampling.waves import decode
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

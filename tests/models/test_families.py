@@ -12,8 +12,8 @@ from PIL import Image
 
 from forktune.data.errors import InputError
 from forktune.engine import check, export, generate
-from forktune.models.sampling.decoding import decode
 from forktune.models.sampling.interface import Request, SamplingParams
+from forktune.models.sampling.waves import decode
 from forktune.models.scoring.plan import Distribution
 from tests import support
 from tests.models.test_scoring import EVERYTHING, assert_same_gradients, policy_for

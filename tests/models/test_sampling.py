@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from forktune.models.sampling.decoding import decode
 from forktune.models.sampling.interface import Request, SamplingParams, Stops, stop_ids
+from forktune.models.sampling.waves import decode
 from forktune.models.scoring.plan import Distribution
 from tests import support
 from tests.models.test_scoring import forks_for, policy_for
