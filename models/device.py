@@ -1,8 +1,10 @@
 """Copying to a device, and measuring its memory."""
 
+import os
 import resource
 import sys
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -17,6 +19,14 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 def total_memory_bytes(device: torch.device) -> int | None:
     """Return a GPU's memory, or None for a CPU."""
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+
+
+def free_memory_bytes(device: torch.device) -> int:
+    """Return what this process could still allocate. On a CPU, the machine's processes share it."""
+    if device.type == "cuda":
+        free, _ = torch.cuda.mem_get_info(device)
+        return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def peak_memory_bytes(device: torch.device) -> int:

@@ -171,6 +171,15 @@ def router_loss_weight(config: Any) -> float:
     return getattr(text, "router_aux_loss_coef", None) or 0.0
 
 
+def has_sliding_layers(config: Any) -> bool:
+    return "sliding_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())
+
+
+def has_lora_in_vllm(config: Any) -> bool:
+    """These are the families that are known to lack it. For any other, the server itself will say."""
+    return config.model_type not in ("gpt2", "qwen2_audio", "idefics2")
+
+
 def why_not_shared(model: Any) -> str | None:
     """Return a reason that this model cannot share a prompt, where one is known without running it."""
     text = model.config.get_text_config()

@@ -1,11 +1,12 @@
 """Putting a model on its device: precision and FSDP2 sharding."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
 from forktune.models import families
@@ -29,7 +30,27 @@ def place(scorer: Scorer, shard: bool) -> None:
     for buffer in scorer.buffers():
         buffer.data = buffer.data.to(scorer.device)
     if shard:
-        register_fsdp_forward_method(scorer, "next_token")
+        for method in ("next_token", "read_prompts", "decode_step"):
+            register_fsdp_forward_method(scorer, method)
+
+
+def whole_bytes(scorer: Scorer) -> int:
+    return sum(parameter.numel() * parameter.element_size() for parameter in scorer.parameters())
+
+
+@contextlib.contextmanager
+def kept_whole(scorer: Scorer) -> Iterator[None]:
+    """Gather a sharded model's weights once. Within this, each rank may run its own number of passes."""
+    units = [module for module in scorer.modules() if isinstance(module, FSDPModule)]
+    try:
+        for unit in units:
+            unit.set_reshard_after_forward(False, recurse=False)
+            unit.unshard()
+        yield
+    finally:
+        for unit in units:
+            unit.set_reshard_after_forward(True, recurse=False)
+            unit.reshard()
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -28,6 +28,10 @@ from forktune.engine.training.updater import Updater
 from forktune.models.io import locate
 from forktune.models.io.processors import build_renderer, load_processor
 from forktune.models.options import Trainable
+from forktune.models.sampling.interface import Stops
+from forktune.models.sampling.samples import new_samples
+from forktune.models.sampling.slots import Capacity, decode_in_slots
+from forktune.models.sampling.waves import decode_wave
 from tests.tiny import MEDIA_FAMILIES
 
 ROOT = Path(__file__).parents[1]
@@ -316,3 +320,13 @@ def at_update(monkeypatch, number, action):
 def assert_same_metrics(found, stored):
     for new, old in zip(found, stored, strict=True):
         assert {key: new[key] for key in old} == pytest.approx(old, rel=1e-3, abs=1e-4)
+
+
+def decoded(policy, requests, params, stops, rows=None, slots=2):
+    """Sample in slots for so many `rows`, or else in one wave."""
+    groups = [new_samples(request, params) for request in requests]
+    if rows is None:
+        decode_wave(policy.scorer, groups, params, Stops(stops))
+    else:
+        decode_in_slots(policy, groups, params, Stops(stops), Capacity(rows, slots, prefill_tokens=512))
+    return [[sample.completion() for sample in group] for group in groups]

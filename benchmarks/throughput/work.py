@@ -13,6 +13,7 @@ from torch import nn
 from forktune.data.fork import Fork
 from forktune.models import families
 from forktune.models.patches import fused_linear
+from forktune.models.scoring.held_prompt import ForkPart
 from forktune.models.scoring.plan import ScoringPlan
 from forktune.models.scoring.scorer import Scorer
 from forktune.models.self_check.scoring import leaks
@@ -28,6 +29,7 @@ class Work:
 def counting() -> Iterator[Work]:
     work, sizes = Work(), dict[str, int]()
     forward, next_token = Scorer.forward, Scorer.next_token
+    read_prompts, decode_step = Scorer.read_prompts, Scorer.decode_step
 
     def count_tower_layer(layer: Any, inputs: Any, output: torch.Tensor) -> None:
         work.flops += 2 * output.numel() * layer.in_features
@@ -48,12 +50,22 @@ def counting() -> Iterator[Work]:
     def counted_forward(scorer: Scorer, forks: Sequence[Fork], plan: ScoringPlan, *more: Any, **named: Any) -> Any:
         count(scorer, scorer.lay_out(forks, plan).ids.numel(), sum(fork.tokens - len(fork.prompt) for fork in forks))
         if torch.is_grad_enabled():
-            work.tokens += sum(fork.tokens for fork in forks)
+            for fork in forks:
+                has_later_part = isinstance(fork, ForkPart) and not fork.is_last
+                work.tokens += fork.tokens - has_later_part * len(fork.prompt)
         return forward(scorer, forks, plan, *more, **named)
 
     def counted_next_token(scorer: Scorer, inputs: dict[str, Any], *more: Any) -> Any:
         count(scorer, inputs["input_ids"].numel(), len(inputs["input_ids"]))
         return next_token(scorer, inputs, *more)
+
+    def counted_read_prompts(scorer: Scorer, forks: Sequence[Fork], plan: ScoringPlan, **named: Any) -> Any:
+        count(scorer, scorer.lay_out(forks, plan).ids.numel(), len(forks))
+        return read_prompts(scorer, forks, plan, **named)
+
+    def counted_decode_step(scorer: Scorer, network: Any, tokens: torch.Tensor, position_ids: torch.Tensor) -> Any:
+        count(scorer, len(tokens), len(tokens))
+        return decode_step(scorer, network, tokens, position_ids)
 
     def check_for_leaks(scorer: Scorer, plan: ScoringPlan) -> str | None:
         trained = work.tokens
@@ -64,6 +76,8 @@ def counting() -> Iterator[Work]:
     with (
         patch.object(Scorer, "forward", counted_forward),
         patch.object(Scorer, "next_token", counted_next_token),
+        patch.object(Scorer, "read_prompts", counted_read_prompts),
+        patch.object(Scorer, "decode_step", counted_decode_step),
         patch("forktune.models.self_check.scoring.leaks", check_for_leaks),
     ):
         yield work

@@ -64,7 +64,14 @@ _VALUE_HEAD_KEYS = (
 
 _PAIR_CURVES = ("loss", "rewards/accuracies", "rewards/margins")
 _PREFERENCE_CURVES = (*_PAIR_CURVES, "logps/chosen", "logps/rejected", "media_reliance")
-_ONLINE_CURVES = ("reward/tied_groups", "kl/mean", "response/length", "entropy", "ppo/clip_fraction")
+_ONLINE_CURVES = (
+    "reward/tied_groups",
+    "kl/mean",
+    "response/length",
+    "entropy",
+    "ppo/clip_fraction",
+    "rollout/sampler_gap",
+)
 
 _PREFERENCE_RATES = LearningRates(lora=5e-5, full=1e-6)
 _ONLINE_RATES = LearningRates(lora=5e-5, full=3e-6)

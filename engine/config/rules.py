@@ -12,7 +12,7 @@ from forktune.data.errors import InputError, nearest
 from forktune.engine.config.method_specs import METHODS, methods_that_read, unread_keys
 from forktune.engine.config.plugins import FunctionName
 from forktune.engine.config.reward_schema import JUDGE_KEY_VARIABLE, RESERVED_LABELS, ClipReward, OverlongReward
-from forktune.engine.config.schema import Config, Lora, Model, Templates
+from forktune.engine.config.schema import SERVER_KEY_VARIABLE, Config, Lora, Model, Templates
 from forktune.loss_keywords import KEYWORDS, KEYWORDS_OF, POLICY_LOSSES
 
 # Arguments of `apply_chat_template` itself, which would change more than a variable of the template.
@@ -52,6 +52,8 @@ def check_rules(config: Config) -> None:
     _check_no_key_is_ignored(config)
     _check_model(config)
     _check_sampling(config)
+    if config.rollout.server is not None:
+        _check_server(config, config.rollout.server)
     _check_data(config)
     _check_rewards(config)
     if config.loss.name is not None:
@@ -80,6 +82,8 @@ def check_complete(config: Config, has_data: bool = False, has_eval: bool = Fals
     for reward in config.rewards:
         if reward.extra is not None:
             check_installed(f"The {reward.type} reward", *reward.extra)
+    if config.rollout.server is not None:
+        check_installed("rollout.server", "openai", "server")
     for path in plugin_files(config).values():
         if not path.is_file():
             raise InputError(f"{path} was not found in {Path.cwd()}. Paths in a config are relative to that folder.")
@@ -164,6 +168,27 @@ def _check_sampling(config: Config) -> None:
                 raise KeyMistake(key, f"{config.method} has no KL term unless you set kl.coef. Set it, or remove this.")
 
 
+def _check_server(config: Config, address: str) -> None:
+    _check_url("rollout.server", address, SERVER_KEY_VARIABLE)
+    model = config.model
+    if model.lora is None:
+        raise KeyMistake("rollout.server", "a server is sent only an adapter. Add model.lora: {}, or remove this.")
+    beyond_the_server = {
+        "model.train_projector": model.train_projector,
+        "model.train_encoder": model.train_encoder,
+        "model.lora.encoder": model.lora.encoder,
+        "model.lora.experts": model.lora.experts,
+        "model.lora.tokens": model.lora.tokens,
+        "rollout.compile": config.rollout.compile,
+    }
+    for key, value in beyond_the_server.items():
+        if value:
+            raise KeyMistake(
+                key,
+                "a server cannot sample with this. Remove it or rollout.server.",
+            )
+
+
 def _check_data(config: Config) -> None:
     spec = config.spec
     if spec.rows == "labelled" and config.train.batch_size < 2:
@@ -205,7 +230,7 @@ def _check_rewards(config: Config) -> None:
         if reward.type == "overlong":
             _check_overlong(config, key, reward)
         if reward.type == "judge":
-            _check_url(f"{key}.url", reward.url)
+            _check_url(f"{key}.url", reward.url, JUDGE_KEY_VARIABLE)
             for field in reward.request.keys() & {"model", "messages", "stream", "api_key"}:
                 raise KeyMistake(f"{key}.request.{field}", "Forktune sets this itself. Remove it.")
         if reward.type == "python":
@@ -226,11 +251,11 @@ def _check_overlong(config: Config, key: str, reward: OverlongReward) -> None:
         raise KeyMistake(f"{key}.tokens", f"this is more than rollout.max_new_tokens, {limit}. Lower it.")
 
 
-def _check_url(key: str, url: str) -> None:
+def _check_url(key: str, url: str, key_variable: str) -> None:
     if not re.match(r"https?://[^\s/]+(/\S*)?$", url):
         raise KeyMistake(key, "write this as an address that starts with http:// or https://.")
     if re.search(r"//[^/]*@|\?", url):
-        problem = f"a password or a query here would be saved with the run. Put the key in ${JUDGE_KEY_VARIABLE}."
+        problem = f"a password or a query here would be saved with the run. Put the key in ${key_variable}."
         raise KeyMistake(key, problem)
 
 

@@ -179,6 +179,9 @@ class Corruption(Section):
     """How a clip is corrupted: `crop`, `silence` or `noise`."""
 
 
+SERVER_KEY_VARIABLE = "VLLM_API_KEY"  # the one that the server itself reads
+
+
 class Rollout(Section):
     max_new_tokens: Count = 32
     """The most tokens in a response. With `ppo` and `grpo`, a prompt that leaves fewer is skipped. With the others,
@@ -191,6 +194,12 @@ class Rollout(Section):
     """Strings that end a response, beside the model's stop tokens. The string is a part of the response."""
     mask_truncated: bool = False
     """A response that is cut at `max_new_tokens` gives no gradient. Its score still counts in the advantages."""
+    server: Text | None = None
+    """The address of a `vllm serve` that samples in place of this process. It needs LoRA and the `server` extra."""
+    max_sampler_gap: Positive = 0.15
+    """The run stops when the server's log-probs differ from its own by more than this, in nats a token."""
+    compile: bool = False
+    """Compiles the decoding step with `torch.compile`, which is meant for CUDA. The first step takes minutes longer."""
 
 
 class Kl(Section):

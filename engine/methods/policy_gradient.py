@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from forktune import losses
 from forktune.data.log import WarnOnce
@@ -39,6 +40,7 @@ from forktune.models.scoring.scorer import Scores
 
 _RATIO_GUARD = 10.0  # a minibatch whose mean probability ratio passes this is skipped
 _STOP_KL_SLACK = 1.5  # as in OpenAI's and TRL's PPO
+_MOST_IMPORTANCE = 2.0  # a larger weight on a token from a server would add more variance than it removes bias
 _EVALUATION_STEP = 0  # training starts at step 1, so every evaluation draws the same numbers, and no step does
 
 
@@ -65,16 +67,19 @@ class PolicyGradient(Method):
         self.warn_once = WarnOnce()
 
     def step(self, batch: Prompts, updater: Updater, step_number: int) -> Result:
-        responses = self.collector.roll_out(batch, step_number)  # with their rewards and their old log-probs
+        responses = self.collector.roll_out(batch, step_number)  # with their rewards
+        responses = self.collector.with_logps(batch, responses, trains=True)
         responses = self.with_advantages(responses)
         updates: list[UpdateResult] = []
-        for minibatch in minibatches(responses, self.config, step_number):
+        for minibatch in minibatches(responses, self.config, step_number, self.collector.skips_zero_advantages):
             has_updated = any(update.grad_norm is not None for update in updates)
             updates.append(self.update(batch, minibatch, updater, step_number, may_end_step=has_updated))
             if updates[-1].ends_step:
                 break
+        if updates:
+            self.models.generator.sampler.note_new_weights()
 
-        metrics = reporting.rollout_metrics([responses], self.models.rewards, self.config.kl.estimator)
+        metrics = reporting.rollout_metrics([responses], self.models.rewards, self.config)
         if self.config.applies_or_measures_kl:
             metrics["kl/coef"] = self.kl.coef
             self.kl.update(metrics["kl/mean"], len(responses))
@@ -112,21 +117,21 @@ class PolicyGradient(Method):
     ) -> UpdateResult:
         metrics = MetricAccumulator()
         drift = MetricAccumulator()  # decides on early stopping, and is not logged
-        items = minibatch.local_items(prompts, self.cluster, self.batcher.budget)
+        items = minibatch.local_items(prompts, self.cluster, lambda fork: self.batcher.divide(fork, self.models.policy))
         for micro_batch in updater.micro_batches(items, are_samples=True):
             # Which samples share a fork depends on the budget and the ranks, so experts are balanced over each alone.
             scores = updater.forward(micro_batch.forks, self.collector.distribution, balance="answer")
             responses = [response for item in micro_batch.items for response in item.responses]
             loss = minibatch.average(self.token_losses(responses, scores, metrics, drift), scores.mask)
             updater.backward(loss, scores.router_losses.sum() / len(minibatch.trained), metrics)
-        means = metrics.all_reduce(self.cluster)
+        means = {"loss": 0.0} | metrics.all_reduce(self.cluster)  # it has no others if no response had an advantage
 
         stop_kl = self.config.ppo.stop_kl
         if stop_kl is not None and may_end_step:  # before the step's first update, any drift is only noise
-            kl_to_old_policy = drift.all_reduce(self.cluster)["kl"]
+            kl_to_old_policy = drift.all_reduce(self.cluster).get("kl", 0)
             if kl_to_old_policy > _STOP_KL_SLACK * stop_kl:
                 return UpdateResult(means, ends_step=True)
-        if means["ppo/ratio"] > _RATIO_GUARD:
+        if means.get("ppo/ratio", 1) > _RATIO_GUARD:
             self.warn_once("ratio", f"Step {step_number} skipped a minibatch whose mean ratio passed {_RATIO_GUARD:g}.")
             return UpdateResult(means)
         return UpdateResult(means, grad_norm=updater.step(means["loss"]))
@@ -138,15 +143,21 @@ class PolicyGradient(Method):
         settings = self.config.ppo
         mask = scores.mask
         rollout = PaddedResponses(*(to_device(tensor, mask.device) for tensor in pad_responses(responses)))
+        # In a step's only update, the policy is still the one that sampled.
+        old_logps = scores.logps.detach() if responses[0].old_logps is None else rollout.old_logps
         policy_loss, is_clipped = self.policy_loss.for_tokens(
             {
                 "logprobs": scores.logps,
-                "old_logprobs": rollout.old_logps,
+                "old_logprobs": old_logps,
                 "ref_logprobs": rollout.ref_logps,
                 "advantages": rollout.advantages,
                 "mask": mask,
             }
         )
+        if self.config.rollout.server is not None:
+            # The server's probabilities are not quite the trainer's, and an importance weight corrects for that.
+            log_ratios = pad_sequence([response.sampler_log_ratio for response in responses], batch_first=True)
+            policy_loss = policy_loss * to_device(log_ratios.exp().clamp(max=_MOST_IMPORTANCE), mask.device)
 
         value_loss = torch.zeros_like(policy_loss)
         if self.config.spec.head == "value":
@@ -154,7 +165,7 @@ class PolicyGradient(Method):
                 scores.values, rollout.old_values, rollout.returns, clip=settings.value_clip
             )
 
-        log_ratio = (scores.logps.detach() - rollout.old_logps)[mask]
+        log_ratio = (scores.logps.detach() - old_logps)[mask]
         drift.add({"kl": -log_ratio})
         metrics.add({"ppo/policy_loss": policy_loss[mask], "ppo/value_loss": value_loss[mask]})
         if is_clipped is not None:
@@ -171,11 +182,12 @@ class PolicyGradient(Method):
         for label, source_rows in sources_of(rows).items():
             for prompts in self.batches(source_rows):
                 responses = self.collector.roll_out(prompts, _EVALUATION_STEP)
+                responses = self.collector.with_logps(prompts, responses, trains=False)
                 rollouts.setdefault(label, []).append(responses)
                 samples += reporting.sample_records(prompts.rows, responses, self.models.rewards, "eval")
 
         def measured(batches: list[list[Response]]) -> Metrics:
-            return reporting.rollout_metrics(batches, self.models.rewards, self.config.kl.estimator)
+            return reporting.rollout_metrics(batches, self.models.rewards, self.config)
 
         overall = measured([responses for batches in rollouts.values() for responses in batches])
         by_source = {label: measured(batches) for label, batches in rollouts.items()}
@@ -195,7 +207,8 @@ def _update_metrics(updates: list[UpdateResult]) -> Metrics:
         return {"loss": 0.0, "grad_norm": 0.0, "ppo/updates": 0}
     not_skipped = [update for update in updates if update.grad_norm is not None or update.ends_step]
     counted = not_skipped or updates[-1:]
-    means = {name: statistics.fmean(update.metrics[name] for update in counted) for name in counted[0].metrics}
+    names = dict.fromkeys(name for update in counted for name in update.metrics)
+    means = {name: statistics.fmean(one.metrics[name] for one in counted if name in one.metrics) for name in names}
     grad_norms = [update.grad_norm for update in updates if update.grad_norm is not None]
     return means | {"grad_norm": statistics.fmean(grad_norms or [0]), "ppo/updates": len(grad_norms)}
 

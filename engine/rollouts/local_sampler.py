@@ -1,74 +1,155 @@
-"""The built-in sampler: the policy itself decodes, in batches that fit the token budget."""
+"""The built-in sampler: the policy itself decodes, in as large a batch as the free memory holds."""
 
-import dataclasses
-from collections.abc import Sequence
+import contextlib
+import gc
+import math
+from collections.abc import Callable, Sequence
+
+import torch
 
 from forktune.data import progress
-from forktune.data.answer import Answer
 from forktune.data.fork import Fork
-from forktune.engine.training.micro_batches import MicroBatcher, retry_on_oom
+from forktune.data.log import log
+from forktune.engine.errors import RunFailure
+from forktune.engine.training.micro_batches import MEMORY_ADVICE, MicroBatcher
+from forktune.models import families, placement
+from forktune.models.device import free_memory_bytes, is_out_of_memory
 from forktune.models.loaded_model import LoadedModel
-from forktune.models.sampling.interface import Completion, Request, SamplingParams, Stops
-from forktune.models.sampling.waves import decode
+from forktune.models.patches import sampling_weights
+from forktune.models.sampling.interface import Completion, Request, Sampler, SamplingParams, Stops
+from forktune.models.sampling.samples import Sample, new_samples
+from forktune.models.sampling.slots import Capacity, decode_in_slots
+from forktune.models.sampling.waves import decode_wave
+
+# Past these, a step's matrix products gain nothing more from a larger batch.
+_MOST_ROWS = {"cpu": 64, "cuda": 1024}
+_SHARE_OF_FREE_MEMORY = 0.5  # for each of the gathered weights, their copies and the cache, of what the one before left
+_BYTES_PER_LOGIT = 32  # in drawing a token
+_WAVE_PREFILL_FACTOR = 16  # times the token budget: a pass without gradients keeps only one block's activations
+
+Groups = list[list[Sample]]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Part:
-    """Some or all of one request's completions."""
-
-    number: int  # of that request
-    request: Request
-    forks: list[Fork]  # by which the batcher knows its size
-
-
-class LocalSampler:
-    def __init__(self, policy: LoadedModel, batcher: MicroBatcher, stops: Stops, budget_factor: int) -> None:
+class LocalSampler(Sampler):
+    def __init__(
+        self, policy: LoadedModel, batcher: MicroBatcher, stops: Stops, bytes_per_token: float, compiles: bool = False
+    ) -> None:
         self.policy = policy
         self.batcher = batcher
         self.stops = stops
-        self.budget_factor = budget_factor  # a cached token takes less memory than one kept for a backward pass
+        self._bytes_per_token = bytes_per_token
+        self._most_rows = _MOST_ROWS[policy.scorer.device.type]
+        self._copies_weights = True
+        self._network = torch.compile(policy.scorer.model, dynamic=True) if compiles else None
 
-    @retry_on_oom
     def sample(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
-        items = [item for number, request in enumerate(requests) for item in self._items(number, request, params)]
-        batches = self.batcher.split(items, shared=False, budget_factor=self.budget_factor)
+        scorer = self.policy.scorer
+        cluster = self.batcher.cluster
+        stays_sharded = cluster.sharded and cluster.on_any_rank(not self._fits(placement.whole_bytes(scorer)))
+        gathers = cluster.sharded and not stays_sharded
+        with placement.kept_whole(scorer) if gathers else contextlib.nullcontext():
+            while True:
+                try:
+                    groups = self._decode(requests, params, stays_sharded)
+                    return [[sample.completion() for sample in group] for group in groups]
+                except (RuntimeError, MemoryError) as error:
+                    if not is_out_of_memory(error):
+                        raise
+                # Outside the `except`, whose traceback holds on to the cache.
+                self._use_less_memory(sum(request.count for request in requests), can_repeat=not stays_sharded)
 
-        decoded: dict[_Part, list[Completion]] = {}
-        most_tokens = params.max_new_tokens * sum(request.count for request in requests)
-        with progress.task("sampling tokens", most_tokens) as task:
-            for batch in self.batcher.iterate(batches, self.policy, are_samples=True):
-                if batch.items:
-                    completions = self._decode([item.request for item in batch.items], params, task)
-                    decoded.update(zip(batch.items, completions, strict=True))
-                else:  # under FSDP, this rank must still take part in the others' passes
-                    self._decode([Request(batch.forks[0], count=1, seed=(0,))], params, task)
+    def _decode(self, requests: Sequence[Request], params: SamplingParams, stays_sharded: bool) -> Groups:
+        scorer = self.policy.scorer
+        groups = [new_samples(request, params) for request in requests]
+        samples = [sample for group in groups for sample in group]
+        with (
+            progress.task("sampling tokens", params.max_new_tokens * len(samples)) as task,
+            contextlib.ExitStack() as stack,
+        ):
 
-        by_request: list[list[Completion]] = [[] for _ in requests]
-        for item in items:
-            by_request[item.number] += decoded[item]
-        return by_request
+            def count_up() -> None:
+                task.done = sum(params.max_new_tokens if one.finish_reason else len(one.ids) for one in samples)
 
-    def _items(self, number: int, request: Request, params: SamplingParams) -> list[_Part]:
-        """Divide a request so that each part fits the budget, even if every completion runs to its full length."""
-        longest = Answer([0] * params.max_new_tokens)
-        size = max(1, self.batcher.budget * self.budget_factor // (len(request.prompt.prompt) + len(longest)))
-        parts = []
-        for first in range(0, request.count, size):
-            count = min(size, request.count - first)
-            part = dataclasses.replace(request, first=request.first + first, count=count)
-            parts.append(_Part(number, part, [request.prompt.with_answers([longest] * count)]))
-        return parts
+            if stays_sharded:
+                self._decode_in_step_with_other_ranks(groups, params, count_up)
+            elif groups:
+                if self._copies_weights and self._fits(sampling_weights.extra_bytes(scorer.model, scorer.dtype)):
+                    stack.enter_context(sampling_weights.prepared(scorer.model, scorer.dtype, self._network is None))
+                if self._can_use_slots(requests, params):
+                    capacity = self._capacity(groups, params)
+                    decode_in_slots(self.policy, groups, params, self.stops, capacity, count_up, self._network)
+                else:
+                    for wave in self._waves(groups, params):
+                        decode_wave(scorer, wave, params, self.stops, count_up)
+        return groups
 
-    def _decode(self, requests: list[Request], params: SamplingParams, task: progress.Task) -> list[list[Completion]]:
-        samples = sum(request.count for request in requests)
-        done_before = task.done
+    def _decode_in_step_with_other_ranks(
+        self, groups: Groups, params: SamplingParams, on_token: Callable[[], None]
+    ) -> None:
+        """Every pass gathers the weights, so every rank must run as many."""
+        scorer = self.policy.scorer
+        cluster = self.batcher.cluster
+        waves = self._waves(groups, params) if groups else []
+        with self.batcher.in_passes():
+            for number in range(cluster.max_if_sharded(len(waves))):
+                idle = new_samples(Request(Fork([scorer.pad_id], []), count=1, seed=(0,), room=1), params)
+                wave = waves[number] if number < len(waves) else [idle]
+                decode_wave(scorer, wave, params, self.stops, on_token, cluster.on_any_rank)
 
-        def any_rank_continues(this_rank_continues: bool) -> bool:
-            return bool(self.batcher.cluster.max_if_sharded(int(this_rank_continues)))
+    def _can_use_slots(self, requests: Sequence[Request], params: SamplingParams) -> bool:
+        threshold = families.long_rope_threshold(self.policy.scorer.model.config) or math.inf
+        stays_short = max(len(request.prompt.prompt) for request in requests) + params.max_new_tokens <= threshold
+        return self.policy.plan.decodes_in_slots and stays_short
 
-        def count_up(tokens_each: int) -> None:
-            task.done = done_before + samples * tokens_each
+    def _capacity(self, groups: Groups, params: SamplingParams) -> Capacity:
+        group_size = max(len(group) for group in groups)
+        # Thrice the slots that the rows would fill, since a prompt keeps its slot until its last sample ends.
+        slots_per_row = min(1, 3 / group_size)
+        rows = self._rows(groups, params, prompts_per_row=slots_per_row)
+        return Capacity(rows, min(len(groups), math.ceil(rows * slots_per_row)), self.batcher.budget)
 
-        completions = decode(self.policy.scorer, requests, params, self.stops, any_rank_continues, count_up)
-        count_up(params.max_new_tokens)  # those that stopped early have no more to come
-        return completions
+    def _waves(self, groups: Groups, params: SamplingParams) -> list[Groups]:
+        """Prompts of like length go together, since a wave is padded to its longest."""
+        rows = self._rows(groups, params, prompts_per_row=1)
+        parts = [group[start : start + rows] for group in groups for start in range(0, len(group), rows)]
+        waves: list[Groups] = []
+        for part in sorted(parts, key=_prompt_length, reverse=True):
+            joined = [*waves[-1], part] if waves else []
+            prefill_tokens = len(joined) * max(map(_prompt_length, joined), default=0)
+            if 0 < sum(map(len, joined)) <= rows and prefill_tokens <= _WAVE_PREFILL_FACTOR * self.batcher.budget:
+                waves[-1] = joined
+            else:
+                waves.append([part])
+        return waves
+
+    def _rows(self, groups: Groups, params: SamplingParams, prompts_per_row: float) -> int:
+        """Return how many samples fit, even if each runs to its full length."""
+        scorer = self.policy.scorer
+        tokens = params.max_new_tokens + prompts_per_row * max(map(_prompt_length, groups))
+        vocabulary = len(scorer.model.get_output_embeddings().weight)
+        row_bytes = tokens * self._bytes_per_token + vocabulary * _BYTES_PER_LOGIT
+        fitting = max(1, _SHARE_OF_FREE_MEMORY * free_memory_bytes(scorer.device) / row_bytes)
+        # A batch's size decides how its sums round, so a small change in the free memory should not change it.
+        power_of_two = 2 ** int(math.log2(fitting))
+        return min(power_of_two, self._most_rows, sum(len(group) for group in groups))
+
+    def _fits(self, size: int) -> bool:
+        return size <= _SHARE_OF_FREE_MEMORY * free_memory_bytes(self.policy.scorer.device)
+
+    def _use_less_memory(self, samples: int, can_repeat: bool) -> None:
+        rows = min(self._most_rows, samples)
+        if not can_repeat:  # the other ranks are in the middle of a collective
+            raise RunFailure(
+                "Out of memory in sampling. Run again with a lower train.micro_batch_tokens, which resumes."
+            )
+        if rows == 1 and not self._copies_weights:
+            raise RunFailure(f"Out of memory on a single sample. {MEMORY_ADVICE}")
+        self._copies_weights = rows > 1
+        self._most_rows = max(1, rows // 2)
+        log.warning(f"Out of memory in sampling; repeating the work with {self._most_rows} sample(s) at a time.")
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _prompt_length(group: list[Sample]) -> int:
+    return len(group[0].request.prompt.prompt)

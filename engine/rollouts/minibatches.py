@@ -1,12 +1,11 @@
 """Which responses make each update, how their losses are averaged, and which rank computes each."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from forktune.data.batching import within_budget
 from forktune.data.fork import Fork
 from forktune.data.randomness import random_stream
 from forktune.engine.config import Config
@@ -24,12 +23,14 @@ class ResponseItem(NamedTuple):
 class Minibatch:
     """One update's responses, over all ranks."""
 
-    def __init__(self, responses: list[Response], config: Config) -> None:
+    def __init__(self, responses: list[Response], config: Config, skips_zero_advantages: bool = False) -> None:
         self._config = config
         self.size = len(responses)  # a masked response has no tokens, but still counts as a response
         masks_truncated = config.rollout.mask_truncated
         self.trained = [response for response in responses if not (masks_truncated and response.is_truncated)]
         self.tokens = sum(len(response) for response in self.trained)
+        # The others count in the average, but their loss is known to be 0.
+        self.computed = [one for one in self.trained if not skips_zero_advantages or _has_advantage(one)]
 
     def average(self, token_losses: Tensor, mask: Tensor) -> Tensor:
         """Return some of the responses' part of the minibatch's loss. Both tensors are [responses, T]."""
@@ -42,20 +43,24 @@ class Minibatch:
             case "constant":
                 return sums.sum() / (self.size * self._config.rollout.max_new_tokens)
 
-    def local_items(self, prompts: Prompts, cluster: Cluster, budget: int) -> list[ResponseItem]:
-        """Return this rank's responses, in forks that fit the token budget."""
+    def local_items(
+        self, prompts: Prompts, cluster: Cluster, divide: Callable[[Fork], list[Fork]]
+    ) -> list[ResponseItem]:
+        """Return this rank's responses, in the forks into which `divide` puts each prompt's."""
         items = []
-        for index, group in by_prompt(_share_of_rank(self.trained, prompts, cluster)).items():
+        for index, group in by_prompt(_share_of_rank(self.computed, prompts, cluster)).items():
             completions = [response.completion for response in group]
             start = 0
-            for fork in within_budget(with_completions(prompts.fork(index), completions), budget):
+            for fork in divide(with_completions(prompts.fork(index), completions)):
                 end = start + len(fork.answers)
                 items.append(ResponseItem(group[start:end], [fork]))
                 start = end
         return items
 
 
-def minibatches(responses: list[Response], config: Config, step_number: int) -> Iterator[Minibatch]:
+def minibatches(
+    responses: list[Response], config: Config, step_number: int, skips_zero_advantages: bool
+) -> Iterator[Minibatch]:
     """Shuffle prompts and not single responses, so that a prompt's samples can go on sharing it."""
     settings = config.ppo
     groups = by_prompt(responses)
@@ -65,9 +70,13 @@ def minibatches(responses: list[Response], config: Config, step_number: int) -> 
         order = random_stream(config.seed, "minibatch", step_number, epoch).permutation(len(groups))
         shuffled = [response for index in order if index not in left_out for response in groups[index]]
         for start in range(0, len(shuffled), size):
-            minibatch = Minibatch(shuffled[start : start + size], config)
+            minibatch = Minibatch(shuffled[start : start + size], config, skips_zero_advantages)
             if minibatch.trained:
                 yield minibatch
+
+
+def _has_advantage(response: Response) -> bool:
+    return response.advantages is not None and bool(response.advantages.any())
 
 
 def _share_of_rank(responses: list[Response], prompts: Prompts, cluster: Cluster) -> list[Response]:

@@ -9,14 +9,15 @@ from torch import Tensor
 
 from forktune import losses
 from forktune.data.row import Row
+from forktune.engine.config import Config
 from forktune.engine.rewards import Rewards
 from forktune.engine.rollouts.responses import Response, by_prompt, is_tied, pad_responses
 from forktune.engine.training.metrics import Metrics
 
 
-def rollout_metrics(rollouts: Sequence[list[Response]], rewards: Rewards, kl_estimator: str) -> Metrics:
+def rollout_metrics(rollouts: Sequence[list[Response]], rewards: Rewards, config: Config) -> Metrics:
     """Return the means over all the responses of one or more rollouts."""
-    measured = [_measure(responses, rewards, kl_estimator) for responses in rollouts]
+    measured = [_measure(responses, rewards, config) for responses in rollouts]
     joined = {name: torch.cat([part[name] for part in measured]).float() for name in measured[0]}
     metrics = {name: float(values.mean()) for name, values in joined.items()}
     for label in rewards.labels:
@@ -30,8 +31,8 @@ def rollout_metrics(rollouts: Sequence[list[Response]], rewards: Rewards, kl_est
     return metrics
 
 
-def _measure(responses: list[Response], rewards: Rewards, kl_estimator: str) -> dict[str, Tensor]:
-    """Each tensor is [responses], but for the ties, which are [prompts], and the entropy, which is [tokens]."""
+def _measure(responses: list[Response], rewards: Rewards, config: Config) -> dict[str, Tensor]:
+    """Each tensor is [responses], but the ties are [prompts], and the entropy and the gap [tokens]."""
     scores = torch.stack([response.rewards for response in responses])
     measured = {"reward/mean": torch.tensor([response.total_reward for response in responses])}
     measured |= {f"reward/{label}": scores[:, number] for number, label in enumerate(rewards.labels)}
@@ -40,9 +41,13 @@ def _measure(responses: list[Response], rewards: Rewards, kl_estimator: str) -> 
         measured["reward/tied_groups"] = torch.tensor([is_tied(group) for group in groups])
     if responses[0].ref_logps is not None:
         padded = pad_responses(responses)
-        measured["kl/mean"] = losses.kl_penalty(padded.old_logps, padded.ref_logps, estimator=kl_estimator).sum(-1)
+        measured["kl/mean"] = losses.kl_penalty(padded.old_logps, padded.ref_logps, estimator=config.kl.estimator).sum(
+            -1
+        )
+    if config.rollout.server is not None:
+        measured["rollout/sampler_gap"] = torch.cat([response.sampler_log_ratio for response in responses]).abs()
     return measured | {
-        "entropy": torch.cat([response.entropy for response in responses]),
+        "entropy": torch.cat([response.entropy for response in responses if response.entropy is not None]),
         "response/length": torch.tensor([len(response) for response in responses]),
         "response/finished": torch.tensor([not response.is_truncated for response in responses]),
     }

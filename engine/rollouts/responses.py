@@ -27,12 +27,12 @@ class Response:
     completion: Completion
     text: str
     rewards: Tensor  # [rewards], before their scales; NaN where one gave no score
-    old_logps: Tensor  # under the policy that sampled it
-    ref_logps: Tensor | None  # where the run has a reference
-    old_values: Tensor  # all 0 without a value head
-    entropy: Tensor
-    # The rest are added once the whole step has been scored.
+    entropy: Tensor | None  # from the sampler, or else from the pass for `old_logps`
     total_reward: float = 0.0
+    # These are added where the run needs them.
+    old_logps: Tensor | None = None  # under the policy that sampled it
+    ref_logps: Tensor | None = None
+    old_values: Tensor | None = None
     advantages: Tensor | None = None
     returns: Tensor | None = None  # the value head's targets
 
@@ -42,6 +42,12 @@ class Response:
     @property
     def is_truncated(self) -> bool:
         return self.completion.finish_reason == "length"
+
+    @property
+    def sampler_log_ratio(self) -> Tensor:
+        """Each token's log-prob as the trainer has it, minus that with which it was sampled."""
+        assert self.old_logps is not None
+        return self.old_logps - torch.tensor(self.completion.logps)
 
 
 class Prompts:
@@ -76,7 +82,8 @@ def pad_responses(responses: Sequence[Response]) -> PaddedResponses:
 
     def padded(name: str) -> Tensor:
         rows = [getattr(response, name) for response in responses]
-        return torch.zeros(mask.shape) if rows[0] is None else pad_sequence(rows, batch_first=True)
+        filled = [torch.zeros(len(one)) if row is None else row for one, row in zip(responses, rows, strict=True)]
+        return pad_sequence(filled, batch_first=True)
 
     return PaddedResponses(mask, *(padded(name) for name in PaddedResponses._fields[1:]))
 

@@ -218,7 +218,11 @@ def open_finished(path: str, overrides: Sequence[str] = (), allowed: Sequence[st
     model_overrides = [f"model.name={json.dumps(record['start'])}"]
     if named_reference:
         model_overrides.append(f"model.reference={json.dumps(record['reference'])}")
+    if folder.config().rollout.server is not None:  # the server is only for training, and is probably gone
+        model_overrides.append("rollout.server=null")
     config = folder.config([*model_overrides, *overrides])
+    if config.rollout.server is not None:
+        raise InputError("override: rollout.server: only training samples from a server. Remove it.")
     for override in overrides:
         key, _, _ = override.partition("=")
         if not is_under(key, allowed):

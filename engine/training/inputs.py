@@ -124,6 +124,9 @@ def load_inputs(
         held_out = _read_rows(config, renderer, _listed(data, "eval"), more_rewards)
     train = train.repeated([source.repeat if isinstance(source, schema.Location) else 1 for source in sources])
     _check_media_are_present(config, train)
+    for rows in filter(None, (train, held_out)):
+        if config.rollout.server is not None and rows.index["has_media"].any():
+            raise InputError(f"rollout.server takes only text, but {rows.name} has pictures or clips. Remove it.")
     return Inputs(location, renderer, train, held_out, time.perf_counter() - started)
 
 

@@ -170,7 +170,9 @@ def train(
         user_code.check_columns(inputs.train, inputs.held_out)
         log.info("\n".join(inputs.description(config)))
         try:
-            return _set_up(config, cluster, folder, inputs, of_data, user_code, optimizations or Optimizations()).run()
+            loop = _set_up(config, cluster, folder, inputs, of_data, user_code, optimizations or Optimizations())
+            with contextlib.closing(loop.method.models.generator.sampler):
+                return loop.run()
         finally:
             cluster.accelerator.free_memory()
             for tracker in cluster.accelerator.trackers:

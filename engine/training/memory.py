@@ -35,11 +35,6 @@ class Estimate:
     per_sampled_token: float  # keys and values, and one block's passing activations
 
     @property
-    def sampling_factor(self) -> int:
-        """How many tokens can be sampled in the memory of one that is trained on."""
-        return min(16, max(1, int(self.per_token / self.per_sampled_token)))
-
-    @property
     def fixed(self) -> float:
         return self.weights + self.training + self.reference + WORKING_BYTES
 

@@ -1,5 +1,6 @@
 """Splitting work into forward passes that fit in memory and keep the ranks in step."""
 
+import contextlib
 import dataclasses
 import functools
 import gc
@@ -18,6 +19,7 @@ from forktune.engine.errors import RunFailure
 from forktune.engine.training.distributed import Cluster
 from forktune.models.device import is_out_of_memory
 from forktune.models.loaded_model import LoadedModel
+from forktune.models.scoring.held_prompt import ForkPart, holding_their_prompt
 from forktune.models.scoring.plan import MODELS_OWN, Distribution
 from forktune.models.scoring.scorer import Scores
 
@@ -69,10 +71,28 @@ class MicroBatcher:
         """Say whether a series of passes has begun and not ended. One that raises never ends."""
         return self._running is not None
 
-    def split(self, items: Sequence[ItemT], shared: bool, budget_factor: int = 1) -> list[MicroBatch[ItemT]]:
+    @contextlib.contextmanager
+    def in_passes(self) -> Iterator[None]:
+        """Mark passes that do not come from `iterate`."""
+        self._running = MicroBatch(items=[], forks=[], tokens=0)
+        yield
+        self._running = None
+
+    def divide(self, fork: Fork, model: LoadedModel) -> list[Fork]:
+        """Divide a prompt's samples among forks that fit the budget. Where they can, those compute it only once."""
+        if not (model.plan.holds_prompts and model.scorer.can_hold_prompt(fork)):
+            return batching.within_budget(fork, self.budget)
+        # A long prompt must not leave the passes after it too small to keep the device busy.
+        parts = batching.within_budget(fork, max(self.budget, len(fork.prompt) + self.budget // 2))
+        return holding_their_prompt(parts) if len(parts) > 1 else parts
+
+    def split(self, items: Sequence[ItemT], shared: bool) -> list[MicroBatch[ItemT]]:
+        free = [item for item in items if not isinstance(item.forks[0], ForkPart)]
+        packs = batching.pack([item.forks for item in free], self.budget, shared)
+        passes = [[free[index] for index in indices] for indices in packs]
+        passes += [[item] for item in items if isinstance(item.forks[0], ForkPart)]  # alone, and in their order
         micro_batches = []
-        for indices in batching.pack([item.forks for item in items], self.budget * budget_factor, shared):
-            members = [items[index] for index in indices]
+        for members in passes:
             forks = [fork for item in members for fork in item.forks]
             micro_batches.append(MicroBatch(members, forks, batching.computed_tokens(forks, shared)))
         return micro_batches
@@ -154,7 +174,7 @@ def score_forks(
     items = [
         NumberedItem(number, [part])
         for number, fork in enumerate(forks)
-        for part in (batching.within_budget(fork, batcher.budget) if are_samples else [fork])
+        for part in (batcher.divide(fork, model) if are_samples else [fork])
     ]
     scored: dict[Fork, Scores] = {}
     for micro_batch in batcher.iterate(batcher.split(items, model.plan.shared), model, are_samples=are_samples):

@@ -34,12 +34,25 @@ def plan_model(config: Config, location: ModelLocation, renderer: Renderer, trai
     if trainable.towers and not families.towers(adapters.model):
         raise InputError(f"model.train_encoder: {model.name} has no tower. Use model.train_projector.")
 
+    if config.rollout.server is not None:
+        _check_server_can_sample(model.name, adapters)
+
     description = []
     if trainable.lora is not None:
         description.append(summary.describe(adapters, trainable.lora))
     if model.quantize and families.expert_weights(adapters.model):
         description.append("model.quantize leaves the experts as they are, since bitsandbytes has no layer for them.")
     return ModelPlan(trainable, adapters, description)
+
+
+def _check_server_can_sample(name: str, adapters: Adapters) -> None:
+    if not families.has_lora_in_vllm(adapters.model.config):
+        raise InputError(f"rollout.server: vLLM has no LoRA for {name}'s family. Remove it.")
+    if adapters.start is not None and adapters.start.stored.changes_base:
+        raise InputError(
+            f"rollout.server: {name} changes more than a server's adapter can. Export it, serve the export, and start "
+            "from that."
+        )
 
 
 def _trainable(model: schema.Model, renderer: Renderer) -> Trainable:

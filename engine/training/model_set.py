@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import torch
@@ -35,7 +36,7 @@ from forktune.models.io.locate import ModelLocation
 from forktune.models.io.processors import build_renderer, load_processor
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.options import Optimizations, Runtime, Trainable
-from forktune.models.sampling.interface import Stops, stop_ids
+from forktune.models.sampling.interface import Sampler, Stops, stop_ids
 from forktune.models.scoring.plan import Head
 from forktune.models.self_check.plan import with_checked_plan
 
@@ -106,7 +107,7 @@ def load_models(
     if purpose == "train":
         warn_of_untrained_stop(policy, renderer, cluster.is_main)
     layout = "padded" if purpose == "generate" else config.train.layout  # answering has no forks to share
-    policy = loader.checked(policy, renderer.prompt_fork(probe_row), layout)
+    policy = loader.checked(policy, renderer.prompt_fork(probe_row), layout, config.spec.samples_responses)
 
     reference = None
     if reference_location is not None:
@@ -120,8 +121,14 @@ def load_models(
     )
     rewards = build_rewards(config, context, user_code.reward_functions, user_code.more_rewards)
 
-    stops = stop_ids(policy.scorer.model, renderer.end_of_turn, renderer.tokenizer.eos_token_id)
-    sampler = LocalSampler(policy, batcher, Stops(stops, renderer.response_text), needs.sampling_factor)
+    stops = Stops(
+        stop_ids(policy.scorer.model, renderer.end_of_turn, renderer.tokenizer.eos_token_id), renderer.response_text
+    )
+    sampler: Sampler = LocalSampler(policy, batcher, stops, needs.per_sampled_token, config.rollout.compile)
+    if config.rollout.server is not None:
+        from forktune.engine.rollouts.server_sampler import ServerSampler  # it needs an extra
+
+        sampler = ServerSampler(config.rollout.server, policy, cluster, stops, Path(str(config.output_dir)))
     generator = Generator(sampler, policy, renderer, cluster, config.seed)
     return ModelSet(
         policy, reference, rewards, renderer, generator, batcher, cluster, loader.loaded, loader.self_check_seconds
@@ -139,10 +146,10 @@ class _Loader:
         self.loaded: list[LoadedModel] = []
         self.self_check_seconds = 0.0
 
-    def checked(self, model: LoadedModel, probe: Fork, layout: str) -> LoadedModel:
+    def checked(self, model: LoadedModel, probe: Fork, layout: str, rolls_out: bool = False) -> LoadedModel:
         started = time.perf_counter()
         with explaining_a_lack_of_memory("on a single row, at start-up", MEMORY_ADVICE):
-            model = with_checked_plan(model, probe, layout, self.batcher.cluster.on_any_rank)
+            model = with_checked_plan(model, probe, layout, self.batcher.cluster.on_any_rank, rolls_out)
         self.self_check_seconds += time.perf_counter() - started
         self.loaded.append(model)
         return model

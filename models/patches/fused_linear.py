@@ -101,7 +101,7 @@ class _FusedFunction(torch.autograd.Function):
 def _apply(
     layer: Any, x: Tensor, a: OptionalTensor = None, b: OptionalTensor = None, gate: OptionalTensor = None
 ) -> Tensor:
-    product = onednn_product if isinstance(layer, _OneDnnLinear | _OneDnnConv1D) else nn.functional.linear
+    product = onednn_product if uses_onednn(layer) else nn.functional.linear
     weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight  # GPT-2 stores it transposed
     tensors: list[Any] = [x, weight, layer.bias, a, b, gate]
     if torch.is_autocast_enabled(x.device.type):
@@ -163,3 +163,11 @@ def install(model: nn.Module, device: torch.device, optimizations: Optimizations
         for module in modules:
             if type(module) in onednn_classes:
                 module.__class__ = onednn_classes[type(module)]
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    return type(module) in (nn.Linear, Conv1D) or uses_onednn(module)
+
+
+def uses_onednn(layer: nn.Module) -> bool:
+    return isinstance(layer, _OneDnnLinear | _OneDnnConv1D)

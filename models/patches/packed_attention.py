@@ -9,10 +9,11 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from forktune.models import families
@@ -24,7 +25,25 @@ _NAME_PREFIX = "forktune_"
 _CPU_PADDING_SLACK = 64**2
 _GPU_PADDING_SLACK = 1024**2
 
-_current_packing: ContextVar[Packing | None] = ContextVar("packing", default=None)
+
+class LayerKeys(NamedTuple):
+    keys: Tensor  # [1, heads, T, D]
+    values: Tensor
+    window: int | None  # how many tokens the layer sees, if not all
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "LayerKeys":
+        return LayerKeys(change(self.keys), change(self.values), self.window)
+
+
+@dataclass
+class KeyExchange:
+    """Keys that go into a pass or come out of it, by attention layer."""
+
+    held: dict[nn.Module, LayerKeys] = field(default_factory=dict)  # those of the tokens before the row
+    recorded: dict[nn.Module, LayerKeys] | None = None  # the row's own are put here, unless it is None
+
+
+_current_pass: ContextVar[tuple[Packing, KeyExchange] | None] = ContextVar("packed pass", default=None)
 
 
 class _Group(NamedTuple):
@@ -50,6 +69,8 @@ class _Carrier(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     schedule: _Schedule
+    exchange: KeyExchange
+    window: int | None
 
     def __getitem__(self, index: Any) -> "_Carrier":  # Gemma 4 takes all its rows by a slice
         return self
@@ -70,21 +91,23 @@ def uninstall(model: Any) -> None:
 
 
 @contextlib.contextmanager
-def packed(packing: Packing | None) -> Iterator[None]:
+def packed(packing: Packing | None, exchange: KeyExchange) -> Iterator[None]:
     """Tell the mask step about the packed row of the pass that runs within this."""
-    token = _current_packing.set(packing)
+    token = _current_pass.set(None if packing is None else (packing, exchange))
     try:
         yield
     finally:
-        _current_packing.reset(token)
+        _current_pass.reset(token)
 
 
 def _mask(original: str, **arguments: Any) -> Any:
-    packing = _current_packing.get()
-    if packing is None:
+    current = _current_pass.get()
+    if current is None:
         return AttentionMaskInterface()[original](**arguments)
     carrier = torch.empty(1, 1, 0, 0, dtype=torch.bool).as_subclass(_Carrier)
     device = torch.device(arguments["device"])
+    packing, carrier.exchange = current
+    carrier.window = arguments.get("local_size")
     carrier.schedule = _schedule(packing, arguments["mask_function"], arguments["dtype"], device)
     return carrier
 
@@ -134,10 +157,10 @@ def _schedule(
         keys, is_real_key = _pad([[*member.prefix, *member.tokens] for member in members])  # [segments, K]
 
         # The model's mask function is asked about unpacked positions, where a segment's keys are consecutive.
-        query_positions = packing.unpacked_positions[queries]
+        query_positions = packing.unpacked_positions[queries] + packing.held_length
         prefix_lengths = torch.tensor([len(member.prefix) for member in members])
         first_key_positions = query_positions[:, :1] - prefix_lengths[:, None]
-        last_position = len(packing.unpacked_positions) - 1
+        last_position = packing.held_length + len(packing.unpacked_positions) - 1
         key_positions = (first_key_positions + torch.arange(keys.shape[1])).clamp(max=last_position)
 
         query_positions = to_device(query_positions, device)[:, None, :, None]
@@ -160,14 +183,14 @@ def _schedule(
     return _Schedule(
         groups=groups,
         query_index=to_device(query_index, device),
-        key_index=to_device(torch.cat(key_parts), device),
+        key_index=to_device(torch.cat(key_parts) + packing.held_length, device),
         output_index=to_device(output_index, device),
     )
 
 
 def _attend(original: str, module: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Any:
     """query is [1, heads, T, D]; key and value may have fewer heads. Returns [1, T, heads, D], and no weights."""
-    mask = rest[0] if rest else options.get("attention_mask")
+    mask: Any = rest[0] if rest else options.get("attention_mask")
     schedule: _Schedule | None = getattr(mask, "schedule", None)
     # Eager attention is the model's own code, with whatever it adds to the scores, such as Gemma 2's soft cap.
     eager = vars(sys.modules[type(module).__module__]).get("eager_attention_forward")
@@ -177,6 +200,13 @@ def _attend(original: str, module: Any, query: Tensor, key: Tensor, value: Tenso
     options.pop("attention_mask", None)
     if original == "sdpa" and query.is_cpu:
         attend = _cpu_sdpa
+    exchange: KeyExchange = mask.exchange
+    if exchange.recorded is not None:
+        # Models tell their window to the mask step, or to this one for flash attention's sake, or to both.
+        exchange.recorded[module] = LayerKeys(key, value, mask.window or options.get("sliding_window"))
+    if exchange.held:
+        key = torch.cat([exchange.held[module].keys, key], dim=2)
+        value = torch.cat([exchange.held[module].values, value], dim=2)
 
     key_shapes = [group.key_shape for group in schedule.groups]
     queries = _gather(query, schedule.query_index, [group.query_shape for group in schedule.groups])

@@ -1,8 +1,9 @@
 """What the methods ask of a sampler. A serving engine can stand behind the same call."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from forktune.data.fork import Fork
 from forktune.data.randomness import Seed
@@ -16,7 +17,6 @@ class Request:
     prompt: Fork  # its ids and media; any answers are ignored
     count: int  # how many completions
     seed: Seed  # all the randomness there is, so the completions do not depend on the other requests
-    first: int = 0  # the number of the first completion, where a prompt's are asked for in several requests
     room: int | None = None  # the tokens that the context leaves, which may be fewer than `max_new_tokens`
 
 
@@ -33,6 +33,7 @@ class Completion:
     ids: list[int]  # with the stop token, if there was one
     logps: list[float]  # of each id, as the sampler saw it
     finish_reason: FinishReason
+    entropies: list[float] | None = None  # at each id, from a sampler that has the whole distribution
 
     @property
     def content_ids(self) -> list[int]:
@@ -59,12 +60,21 @@ class Stops:
         return "length" if len(ids) in (params.max_new_tokens, request.room) else None
 
 
-class Sampler(Protocol):
+class Sampler(ABC):
+    @abstractmethod
     def sample(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
         """Return each request's completions, batched however the sampler likes.
 
         Every rank calls this at the same time with its own requests, even a rank that has none.
         """
+
+    def note_new_weights(self) -> None:
+        """The policy has been updated. A sampler that has a copy of its weights must renew that."""
+        return
+
+    def close(self) -> None:
+        """The run has ended, in whatever way."""
+        return
 
 
 def stop_ids(model: Any, *more: int | None) -> set[int]:

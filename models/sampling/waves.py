@@ -1,80 +1,67 @@
-"""Decoding one batch from exactly the distribution that is scored, whatever the model's generation settings.
+"""Decoding a batch to its end with the model's own attention and cache, which works for every model.
 
-Each prompt is prefilled once, its cache is copied for each of its samples, and samples leave the batch as they finish.
+Each prompt is prefilled once, and its cache is copied for each of its samples. Samples leave as they finish.
 """
 
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from forktune.data.fork import Fork
 from forktune.models import families
 from forktune.models.device import to_device
-from forktune.models.sampling.interface import Completion, FinishReason, Request, SamplingParams, Stops
+from forktune.models.patches import preallocated_cache
+from forktune.models.sampling.interface import SamplingParams, Stops
+from forktune.models.sampling.samples import Sample, closing_gaps, draw
 from forktune.models.scoring import layouts
 from forktune.models.scoring.scorer import Scorer
 
 
 @torch.no_grad()
-def decode(
+def decode_wave(
     scorer: Scorer,
-    requests: Sequence[Request],
+    groups: Sequence[list[Sample]],
     params: SamplingParams,
     stops: Stops,
+    on_token: Callable[[], None] = lambda: None,
     any_rank_continues: Callable[[bool], bool] = bool,
-    on_token: Callable[[int], None] = lambda position: None,
-) -> list[list[Completion]]:
-    """Return each request's completions. Under FSDP, all ranks decode for as long as `any_rank_continues`.
+) -> None:
+    """Finish every sample. Each of `groups` has some of one prompt's.
 
-    `on_token` is told how many tokens the longest completion has so far.
+    Where the weights stay sharded, all ranks run passes for as long as `any_rank_continues`.
     """
-    uniforms = _uniforms(requests, params.max_new_tokens).to(scorer.device)  # [samples, max_new_tokens]
-    ids: list[list[int]] = [[] for _ in range(len(uniforms))]
-    logps: list[list[float]] = [[] for _ in range(len(uniforms))]
-    reasons: dict[int, FinishReason] = {}  # of the samples that have finished
-    request_of = [request for request in requests for _ in range(request.count)]
-
-    batch = _DecodingBatch(scorer, [request.prompt for request in requests])
-    # The samples that are still in the batch, and for each the row of the batch that it continues.
-    live = list(range(len(uniforms)))
-    rows = [row for row, request in enumerate(requests) for _ in range(request.count)]
-    for step in range(params.max_new_tokens):
-        logits = params.distribution.apply(batch.logits)
-        tokens, token_logps = _choose_tokens(logits, rows, None if params.greedy else uniforms[live, step])
-        for sample, token, logp in zip(live, tokens, token_logps, strict=True):
-            if sample not in reasons:
-                ids[sample].append(token)
-                logps[sample].append(logp)
-                if reason := stops.finish_reason(ids[sample], request_of[sample], params):
-                    reasons[sample] = reason
-        on_token(step + 1)
-
-        continuing = [slot for slot, sample in enumerate(live) if sample not in reasons]
-        if step + 1 == params.max_new_tokens or not any_rank_continues(bool(continuing)):
-            break
-        continuing = continuing or [0]  # a finished rank keeps one row, to take part in the others' passes
-        batch.keep_rows([rows[slot] for slot in continuing])
-        batch.append([tokens[slot] for slot in continuing])
-        live = [live[slot] for slot in continuing]
-        rows = list(range(len(live)))
-
-    completions = (Completion(ids[sample], logps[sample], reasons[sample]) for sample in range(len(uniforms)))
-    return [[next(completions) for _ in range(request.count)] for request in requests]
+    batch = _Wave(scorer, [group[0].request.prompt for group in groups], params.max_new_tokens)
+    samples = [sample for group in groups for sample in group]
+    rows = [row for row, group in enumerate(groups) for _ in group]  # the row of the batch that each continues
+    logits = batch.logits[to_device(torch.tensor(rows), scorer.device)]
+    while True:
+        if samples:
+            draw(samples, logits, params, stops)
+            on_token()
+        order = closing_gaps([not sample.finish_reason for sample in samples])
+        if not any_rank_continues(bool(order)):
+            return
+        samples = [samples[index] for index in order]
+        if samples:
+            batch.keep_rows([rows[index] for index in order])
+            batch.append(samples)
+            rows = list(range(len(samples)))
+            logits = batch.logits
+        else:  # a pass on one token, only to take part in the others'
+            _Wave(scorer, [Fork([scorer.pad_id], [])], new_tokens=0)
 
 
-class _DecodingBatch:
-    """Left-padded rows with their key-value cache, and the logits of each row's next token, [rows, V]."""
+class _Wave:
+    """Left-padded rows with their cache, and the logits of each row's next token, [rows, V]."""
 
-    def __init__(self, scorer: Scorer, prompts: Sequence[Fork]) -> None:
+    def __init__(self, scorer: Scorer, prompts: Sequence[Fork], new_tokens: int) -> None:
         self._scorer = scorer
+        self._new_tokens = new_tokens
         self._takes_position_ids = "position_ids" in inspect.signature(scorer.model.forward).parameters
         self._long_rope_threshold = families.long_rope_threshold(scorer.model.config)
-        self._prompts = list(prompts)
-        self._appended: list[list[int]] = [[] for _ in prompts]
         self._prefill(prompts)
 
     def _prefill(self, prompts: Sequence[Fork]) -> None:
@@ -91,61 +78,36 @@ class _DecodingBatch:
         # Positions count real tokens: GPT-2's are absolute, and left padding would shift them.
         positions = (self._mask.cumsum(1) - 1).clamp(min=0)
         self.logits, self._cache, self._positions = scorer.next_token(arguments, positions)
+        preallocated_cache.reserve(self._cache, self._new_tokens)
 
     def keep_rows(self, rows: list[int]) -> None:
         """A row that is named several times is copied."""
         if rows == list(range(len(self._mask))):
             return
-        index = torch.tensor(rows, device=self._scorer.device)
-        self._cache.reorder_cache(index)
-        self._prompts = [self._prompts[row] for row in rows]
-        self._appended = [list(self._appended[row]) for row in rows]
+        index = to_device(torch.tensor(rows), self._scorer.device)
+        preallocated_cache.keep_rows(self._cache, rows, index)
         self._mask = self._mask[index]
         self._positions = self._positions[..., index, :]
 
-    def append(self, tokens: list[int]) -> None:
-        for appended, token in zip(self._appended, tokens, strict=True):
-            appended.append(token)
-        rows = list(zip(self._prompts, self._appended, strict=True))
-        if any(len(fork.prompt) + len(appended) - 1 == self._long_rope_threshold for fork, appended in rows):
+    def append(self, samples: Sequence[Sample]) -> None:
+        """Run the last token of each row's sample."""
+        prompts = [sample.request.prompt for sample in samples]
+        cached_lengths = [len(fork.prompt) + len(one.ids) - 1 for fork, one in zip(prompts, samples, strict=True)]
+        if self._long_rope_threshold in cached_lengths:
             # A row has just become long, so its cached keys have the wrong frequencies.
-            self._prefill([Fork(fork.prompt + appended, [], fork.media) for fork, appended in rows])
+            self._prefill(
+                [Fork(fork.prompt + one.ids, [], fork.media) for fork, one in zip(prompts, samples, strict=True)]
+            )
             return
 
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
         self._positions = self._positions + 1
+        tokens: Tensor = torch.tensor([sample.ids[-1:] for sample in samples])
         arguments: dict[str, Any] = {
-            "input_ids": torch.tensor(tokens, device=self._scorer.device)[:, None],
+            "input_ids": to_device(tokens, self._scorer.device),
             "attention_mask": self._mask,
             "cache": self._cache,
         }
         if self._takes_position_ids:
             arguments["position_ids"] = self._positions
         self.logits, self._cache, _ = self._scorer.next_token(arguments, self._positions)
-
-
-def _uniforms(requests: Sequence[Request], max_new_tokens: int) -> Tensor:
-    """Return a number in [0, 1) for each token of each sample. Stored runs depend on this order of drawing."""
-    drawn = []
-    for request in requests:
-        from_the_start = np.random.default_rng(request.seed).random((request.first + request.count, max_new_tokens))
-        drawn.append(from_the_start[request.first :])
-    return torch.from_numpy(np.concatenate(drawn))
-
-
-def _choose_tokens(logits: Tensor, rows: list[int], uniforms: Tensor | None) -> tuple[list[int], list[float]]:
-    """Return a token and its log-prob for each of `rows`: the likeliest, or else the one that its uniform picks."""
-    probabilities = logits.softmax(-1)  # [batch rows, V]
-    if uniforms is None:
-        tokens = logits.argmax(-1)[rows]
-    else:
-        # In float32 the sum would lose the tail of a large vocabulary.
-        cumulative = probabilities.cumsum(-1, dtype=torch.float64)[rows]  # [samples, V]
-        totals = cumulative[:, -1:]
-        if not totals.isfinite().all():
-            raise FloatingPointError("The model's next-token probabilities are not finite.")
-        tokens = torch.searchsorted(cumulative, uniforms[:, None] * totals, right=True).squeeze(1)
-    logps = probabilities[rows, tokens].log()
-    # One tensor, so that the host waits for the device once. A float64 holds any token id exactly.
-    token_values, logp_values = torch.stack([tokens.double(), logps.double()]).tolist()
-    return [int(token) for token in token_values], logp_values

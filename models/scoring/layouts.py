@@ -38,6 +38,7 @@ class Packing:
     fork_starts: Tensor  # where each token's fork begins
     prefix_offsets: Tensor  # the length of the common prefix, in the forks that leave it out, and otherwise 0
     segments: list[Segment]
+    held_length: int = 0  # the tokens of a held prompt. They come before the row, at the positions below 0.
 
 
 @dataclass(frozen=True)
@@ -164,6 +165,16 @@ def shared(forks: Sequence[Fork], common_prefix: int = 0) -> ModelInputs:
         answer_tokens=answer_tokens,
         packing=packing,
     )
+
+
+def after_held_prompt(fork: Fork) -> ModelInputs:
+    """The shared layout of one fork, less all but the last token of its prompt, whose keys an earlier pass kept."""
+    inputs = shared([Fork(fork.prompt[-1:], fork.answers)])
+    assert inputs.packing is not None
+    held = range(1 - len(fork.prompt), 0)
+    segments = [Segment(segment.tokens, [*held, *segment.prefix]) for segment in inputs.packing.segments]
+    packing = dataclasses.replace(inputs.packing, segments=segments, held_length=len(held))
+    return dataclasses.replace(inputs, packing=packing)
 
 
 def shared_on_each_side(forks: Sequence[Fork], threshold: int) -> ModelInputs:

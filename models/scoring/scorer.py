@@ -1,5 +1,6 @@
 """The one scoring function: from forks to per-token log-probs, values and rewards."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,8 +13,10 @@ from forktune.models import families
 from forktune.models.device import to_device
 from forktune.models.patches import long_rope, packed_attention
 from forktune.models.patches.hooks import forward_hooks
+from forktune.models.patches.packed_attention import KeyExchange, LayerKeys
 from forktune.models.scoring import layouts
 from forktune.models.scoring.head import token_logps
+from forktune.models.scoring.held_prompt import ForkPart, PromptStates
 from forktune.models.scoring.layouts import ModelInputs, Packing
 from forktune.models.scoring.plan import MODELS_OWN, Balance, Distribution, Head, ScoringPlan
 
@@ -104,7 +107,10 @@ class Scorer(nn.Module):
         # The pass keeps N positions: the one before each scored token, or for a reward each answer's last.
         positions = inputs.last if plan.head == "reward" else inputs.predicting
         router_weight = families.router_loss_weight(self.model.config) if torch.is_grad_enabled() else 0
-        hidden, output = self._run_model(inputs, positions, plan, with_router=bool(router_weight))  # [N, H]
+        held = None
+        if isinstance(forks[0], ForkPart):
+            held = forks[0].held.states(lambda prompt: self.read_prompts([prompt], plan), forks[0].is_last)
+        hidden, output, _ = self._run_model(inputs, positions, plan, bool(router_weight), held)  # [N, H]
 
         if router_weight:
             token_sets = inputs.fork_tokens if balance == "fork" else inputs.answer_tokens
@@ -132,6 +138,8 @@ class Scorer(nn.Module):
     def lay_out(self, forks: Sequence[Fork], plan: ScoringPlan) -> ModelInputs:
         if not plan.shared:
             return layouts.padded(forks, self.pad_id)
+        if isinstance(forks[0], ForkPart):
+            return layouts.after_held_prompt(forks[0])
         threshold = families.long_rope_threshold(self.model.config)
         if threshold and any(len(fork.prompt) + len(answer) > threshold for fork in forks for answer in fork.answers):
             return layouts.shared_on_each_side(forks, threshold)
@@ -139,6 +147,32 @@ class Scorer(nn.Module):
         if not plan.common_prefix or families.prompt_attends_both_ways(self.model.config):
             return layouts.shared(forks)
         return layouts.shared(forks, layouts.common_prefix_length(forks, self.media_ids))
+
+    def can_hold_prompt(self, fork: Fork) -> bool:
+        """Say whether all but the last token of a prompt can be computed apart from the rest of the fork."""
+        config = self.model.config
+        longest = len(fork.prompt) + max(len(answer) for answer in fork.answers)
+        return (
+            len(fork.prompt) > 1
+            and fork.prompt[-1] not in self.media_ids
+            and longest <= (families.long_rope_threshold(config) or longest)
+            and not families.prompt_attends_both_ways(config)
+            and not families.router_loss_weight(config)  # an answer's balance loss covers its prompt too
+        )
+
+    def read_prompts(self, forks: Sequence[Fork], plan: ScoringPlan, with_logits: bool = False) -> PromptStates:
+        """Run a packed pass, and keep its keys. Each fork has one answer of one token, which shows its position id."""
+        inputs = self.lay_out(forks, plan)
+        plan = dataclasses.replace(plan, logits="scored" if with_logits else "chunked", head=None)
+        recorded: dict[nn.Module, LayerKeys] = {}
+        _, output, position_ids = self._run_model(inputs, inputs.predicting, plan, recorded=recorded)
+        next_positions = position_ids[..., 0, to_device(inputs.last, self.device)]
+        return PromptStates(recorded, [tokens[:-1] for tokens in inputs.answer_tokens], next_positions, output.logits)
+
+    def decode_step(self, network: Any, tokens: Tensor, position_ids: Tensor) -> Tensor:
+        """From [B, 1] to the next logits, [B, V], under `slot_attention`. `network` is the model, perhaps compiled."""
+        with self._autocast():
+            return network(input_ids=tokens, position_ids=position_ids, use_cache=False).logits[:, -1]
 
     def next_token(self, arguments: dict[str, Any], positions: Tensor) -> NextToken:
         """Run one left-padded step of decoding. It is a method of this module so that FSDP gathers weights for it."""
@@ -163,9 +197,15 @@ class Scorer(nn.Module):
         return NextToken(output.logits[:, -1], output.cache, positions[..., -1:])
 
     def _run_model(
-        self, inputs: ModelInputs, positions: Tensor, plan: ScoringPlan, with_router: bool
-    ) -> tuple[Tensor, Any]:
-        """Return the last hidden states at `positions`, [N, H], and the model's output, with any logits as [N, V].
+        self,
+        inputs: ModelInputs,
+        positions: Tensor,
+        plan: ScoringPlan,
+        with_router: bool = False,
+        held: PromptStates | None = None,
+        recorded: dict[nn.Module, LayerKeys] | None = None,
+    ) -> tuple[Tensor, Any, Tensor]:
+        """Return the last hidden states at `positions`, [N, H]; the output, with logits as [N, V]; and position ids.
 
         The pass enters at the model's own top-level forward, so that media, scaling and wrappers all take effect.
         Hooks change only the position ids, and what reaches the output embeddings.
@@ -177,6 +217,10 @@ class Scorer(nn.Module):
             seen["mask"] = mask if isinstance(mask, Tensor) else None
             if inputs.packing is not None:
                 options["position_ids"] = self._packed_position_ids(inputs.packing, options.get("position_ids"))
+            if held is not None:  # the row goes on from where its prompt stopped
+                from_start = options["position_ids"] - options["position_ids"][..., :1]
+                options["position_ids"] = from_start + held.next_positions[..., None]
+            seen["position_ids"] = options.get("position_ids")
 
         def select_positions(hidden: Tensor) -> Tensor:  # [rows, T, H]
             index = layouts.positions_in_output(positions, inputs, hidden.shape[1], seen.get("mask"))
@@ -187,20 +231,24 @@ class Scorer(nn.Module):
             return seen["hidden"][None] if plan.logits == "scored" else hidden
 
         arguments = {"input_ids": inputs.ids, "attention_mask": inputs.mask.long(), **inputs.media}
-        arguments |= families.token_types(self.model, inputs.ids, inputs.is_answer)
+        if held is None:  # a held prompt has all the media, and these would be read at positions past this row's end
+            arguments |= families.token_types(self.model, inputs.ids, inputs.is_answer)
         arguments = {name: to_device(tensor, self.device) for name, tensor in arguments.items()}
         router = {"output_router_logits": True} if with_router else {}
+        exchange = KeyExchange({} if held is None else held.layers, recorded)
         with (
             forward_hooks(self.model, set_positions, select_positions, self._add_dummy_media_gradient),
-            packed_attention.packed(inputs.packing),
+            packed_attention.packed(inputs.packing, exchange),
             long_rope.by_own_length(self.model, inputs.lengths),
             self._autocast(),
         ):
             output = self.model(**arguments, **router, use_cache=False)
+        # Checkpointed blocks keep the exchange for their second run, so their graph would otherwise hold on to itself.
+        exchange.recorded = None
         output.logits = output.logits.flatten(0, 1)
         if plan.logits == "all" and plan.head != "reward":
             output.logits = output.logits[seen["index"]]
-        return seen["hidden"], output
+        return seen["hidden"], output, seen["position_ids"]
 
     def _packed_position_ids(self, packing: Packing, as_one_sequence: Tensor | None) -> Tensor:
         """Give each token the position id that it would have in a row of its own.

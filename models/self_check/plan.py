@@ -9,12 +9,17 @@ from forktune.data.log import log
 from forktune.models import families
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.patches import packed_attention
-from forktune.models.self_check import scoring
+from forktune.models.self_check import rollouts, scoring
 from forktune.models.self_check.attempt import Objection, attempt
 
 
-def with_checked_plan(model: LoadedModel, fork: Fork, layout: str, on_any_rank: Callable[[bool], bool]) -> LoadedModel:
-    """Return the model with the fastest plan that is right. `fork` has a real prompt; `layout` is `train.layout`."""
+def with_checked_plan(
+    model: LoadedModel, fork: Fork, layout: str, on_any_rank: Callable[[bool], bool], rolls_out: bool = False
+) -> LoadedModel:
+    """Return the model with the fastest plan that is right. `fork` has a real prompt; `layout` is `train.layout`.
+
+    `rolls_out` also tries the shortcuts for sampling and for scoring a prompt's many samples.
+    """
     scorer = model.scorer
     plan = model.plan
 
@@ -41,7 +46,8 @@ def with_checked_plan(model: LoadedModel, fork: Fork, layout: str, on_any_rank: 
         objection = objection_on_any_rank(lambda: scoring.leaks(scorer, shared))
         objection = objection or objection_on_any_rank(lambda: scoring.differs_from(plain, scorer, shared))
         if objection is None:
-            return dataclasses.replace(model, plan=shared)
+            model = dataclasses.replace(model, plan=shared)
+            return _with_rollout_shortcuts(model, plain, objection_on_any_rank) if rolls_out else model
         packed_attention.uninstall(scorer.model)
     else:
         objection = Objection(known_reason)
@@ -54,4 +60,24 @@ def with_checked_plan(model: LoadedModel, fork: Fork, layout: str, on_any_rank: 
         "Using the padded layout, which gives the same results, but computes a prompt again for each of its answers. "
         f"The shared one is not used because {objection.reason}."
     )
+    return dataclasses.replace(model, plan=plan)
+
+
+def _with_rollout_shortcuts(
+    model: LoadedModel, plain: scoring.Pass, objection_to: Callable[[Callable[[], str | None]], Objection | None]
+) -> LoadedModel:
+    threshold = families.long_rope_threshold(model.scorer.model.config)
+    if threshold is not None and plain.forks[-1].tokens > threshold:  # neither shortcut is for rows that long
+        return model
+    objection = objection_to(lambda: rollouts.slots_differ(plain, model))
+    if objection is not None:
+        log.warning(f"Sampling will keep a copy of a prompt's keys for each sample, because {objection.reason}.")
+    plan = dataclasses.replace(model.plan, decodes_in_slots=objection is None)
+
+    # Under FSDP the ranks' forward and backward passes must pair up, and a held prompt's would not.
+    if not model.runtime.shard and model.scorer.can_hold_prompt(plain.forks[-1]):
+        objection = objection_to(lambda: rollouts.holding_differs(plain, model))
+        if objection is not None:
+            log.warning(f"A prompt will be computed for each pass over its samples, because {objection.reason}.")
+        plan = dataclasses.replace(plan, holds_prompts=objection is None)
     return dataclasses.replace(model, plan=plan)

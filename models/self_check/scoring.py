@@ -21,7 +21,7 @@ from forktune.models.scoring.scorer import Scorer
 _PLAIN = ScoringPlan(shared=False, logits="scored")
 _PROMPT_TOKENS = 8
 _ANSWER_TOKENS = 6
-_FLOAT32_TOLERANCE = 5e-4  # the mean gap, in nats a token
+FLOAT32_TOLERANCE = 5e-4  # the mean gap, in nats a token
 _LARGEST_LOGIT = 50.0
 
 
@@ -102,11 +102,15 @@ def differs_from(plain: Pass, scorer: Scorer, plan: ScoringPlan) -> str | None:
     if not (shared.position_ids == plain.position_ids).all():
         return "in it, this model's tokens do not get their own positions"
     # Where rounding allows, the log-probs show anything else that a model does with a token's place in its row.
-    if scorer.dtype == torch.float32 and not getattr(scorer.model, "is_quantized", False):
+    if rounds_finely(scorer):
         gap = float((shared.logps - plain.logps).abs().mean())
-        if not gap <= _FLOAT32_TOLERANCE:  # true for NaN too
+        if not gap <= FLOAT32_TOLERANCE:  # true for NaN too
             return f"in it, this model's log-probs differ by {gap:.2g}"
     return None
+
+
+def rounds_finely(scorer: Scorer) -> bool:
+    return scorer.dtype == torch.float32 and not getattr(scorer.model, "is_quantized", False)
 
 
 def _run(scorer: Scorer, forks: list[Fork], plan: ScoringPlan) -> Pass:

@@ -206,20 +206,20 @@ def test_a_swap_that_is_cut_short_stops_the_run_unsaved_and_uncached(train, monk
 @pytest.mark.parametrize("where", ["sampling", "scoring", "the update"])
 def test_a_group_of_samples_that_does_not_fit_in_memory_is_split(train, monkeypatch, capsys, where):
     settings = ("llama", *GRPO, *SGD, "rollout.samples_per_prompt=8", "train.batch_size=1", "train.steps=1")
-    expected, forward, next_token = train(*settings), Scorer.forward, Scorer.next_token
+    expected, forward, decode_step = train(*settings), Scorer.forward, Scorer.decode_step
 
-    def limited_forward(self, forks, *more):
+    def limited_forward(self, forks, *more, **named):
         if torch.is_grad_enabled() == (where == "the update") and any(len(fork.answers) > 4 for fork in forks):
             raise torch.OutOfMemoryError
-        return forward(self, forks, *more)
+        return forward(self, forks, *more, **named)
 
-    def limited_next_token(self, arguments, positions):
-        if len(arguments["input_ids"]) > 4:
+    def limited_decode_step(self, network, tokens, positions):
+        if len(tokens) > 4:
             raise torch.OutOfMemoryError
-        return next_token(self, arguments, positions)
+        return decode_step(self, network, tokens, positions)
 
     monkeypatch.setattr(
-        Scorer, *(("next_token", limited_next_token) if where == "sampling" else ("forward", limited_forward))
+        Scorer, *(("decode_step", limited_decode_step) if where == "sampling" else ("forward", limited_forward))
     )
     found = train(*settings)
     close(found.weights, expected.weights, 1e-6)

@@ -158,7 +158,10 @@ def test_every_rank_has_a_part_of_a_minibatch_of_one_prompt(ranks):
     minibatch = Minibatch(responses, load_config({"method": "grpo", "model": {"name": "m"}}))
     fork = Fork([1] * 50, [])
     prompts = SimpleNamespace(rows=[SimpleNamespace(prompt_ids=fork.prompt)], fork=lambda index: fork)
-    shares = [minibatch.local_items(prompts, SimpleNamespace(rank=rank, size=ranks), 512) for rank in range(ranks)]
+    shares = [
+        minibatch.local_items(prompts, SimpleNamespace(rank=rank, size=ranks), lambda fork: [fork])
+        for rank in range(ranks)
+    ]
     assert [len(item.responses) for (item,) in shares] == [8 // ranks] * ranks
     assert [response for (item,) in shares for response in item.responses] == responses
 

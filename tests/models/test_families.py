@@ -12,8 +12,8 @@ from PIL import Image
 
 from forktune.data.errors import InputError
 from forktune.engine import check, export, generate
+from forktune.engine.training.micro_batches import MicroBatcher
 from forktune.models.sampling.interface import Request, SamplingParams
-from forktune.models.sampling.waves import decode
 from forktune.models.scoring.plan import Distribution
 from tests import support
 from tests.models.test_scoring import EVERYTHING, assert_same_gradients, policy_for
@@ -82,24 +82,47 @@ def test_log_probs_and_gradients_are_those_of_plain_passes(tiny, family, capsys)
     weights = torch.linspace(-1, 1, len(expected))
     (expected @ weights).backward()
     for layout, recompute in (("auto", True), ("padded", False)):
-        policy = policy_for(folder, forks[0], layout, EVERYTHING, gradient_checkpointing=recompute)
+        policy = policy_for(folder, forks[0], layout, EVERYTHING, rolls_out=True, gradient_checkpointing=recompute)
         assert policy.plan.layout == (TWINS[family].layout if layout == "auto" else layout)
         assert policy.plan.logits == "chunked"
         scores = policy.score(forks)
         close(scores.logps[scores.mask], expected)
         (scores.logps[scores.mask] @ weights).backward()
         assert_same_gradients(policy, plain)
-    assert "fault of Forktune" not in capsys.readouterr().err
+        if policy.plan.holds_prompts:
+            policy.scorer.zero_grad()
+            assert_held_prompts_give(policy, forks, expected, weights)
+            assert_same_gradients(policy, plain)
+    said = capsys.readouterr().err
+    assert "fault of Forktune" not in said and "for each pass over its samples" not in said
+
+
+def assert_held_prompts_give(policy, forks, expected, weights):
+    """Score each answer in a pass of its own, with its backward pass."""
+    start = 0
+    for fork in forks:
+        for part in MicroBatcher(cluster=None, budget=1).divide(fork, policy):
+            logps = policy.score([part]).logps[0]
+            close(logps, expected[start : start + len(logps)])
+            (logps @ weights[start : start + len(logps)]).backward()
+            start += len(logps)
 
 
 @torch.no_grad()
 def test_greedy_samples_are_those_of_plain_passes(tiny, family, capsys):
     folder, rows = tiny(family), rows_of(family)
     forks = support.forks_of(folder, rows)
-    policy = policy_for(folder, forks[0], "auto", support.FROZEN)
+    policy = policy_for(folder, forks[0], "auto", support.FROZEN, rolls_out=True)
     banned = policy.scorer.media_ids
     params = SamplingParams(10, Distribution(banned_ids=banned), greedy=True)
-    sampled = decode(policy.scorer, [Request(fork, 2, (0,)) for fork in forks], params, stops=())
+    requests = [Request(fork, 2, (0,)) for fork in forks]
+    sampled = support.decoded(policy, requests, params, stops=())
+    assert policy.plan.decodes_in_slots == (policy.plan.shared and family != "phi4_mini")  # whose rows become long
+    if policy.plan.decodes_in_slots:
+        in_slots = support.decoded(policy, requests, params, stops=(), rows=3)
+        for found, expected in zip(in_slots, sampled, strict=True):
+            assert [one.ids for one in found] == [one.ids for one in expected]
+            close(found[1].logps, expected[1].logps)
 
     plain = plain_model(folder)
     processor = transformers.AutoProcessor.from_pretrained(folder)

@@ -23,9 +23,9 @@ FAMILIES = ("llama", "gpt2", "mistral", "gemma2", "mixtral", "qwen2_vl", *MEDIA_
 PADDED_FAMILIES = ("lfm2", "bloom")
 
 
-def policy_for(folder, fork, layout, trainable=EVERYTHING, dtype=torch.float32, **runtime):
+def policy_for(folder, fork, layout, trainable=EVERYTHING, dtype=torch.float32, rolls_out=False, **runtime):
     policy = build_model(locate.find(folder), trainable, Runtime(torch.device("cpu"), dtype, **runtime))
-    return with_checked_plan(policy, fork, layout, bool)
+    return with_checked_plan(policy, fork, layout, bool, rolls_out)
 
 
 def qwen2_vl_forks():

@@ -1,0 +1,136 @@
+"""A sampler that is a vLLM server. It gets the adapter through a shared folder, and token ids go both ways."""
+
+import threading
+import uuid
+from collections.abc import Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from forktune.data import progress
+from forktune.data.errors import InputError
+from forktune.data.storage import remove
+from forktune.engine.rollouts.vllm_server import UnknownAdapter, VllmServer
+from forktune.engine.training.distributed import Cluster
+from forktune.models.adapters import saving as adapter_saving
+from forktune.models.io import saving
+from forktune.models.loaded_model import LoadedModel
+from forktune.models.sampling.interface import Completion, Request, Sampler, SamplingParams, Stops
+
+_BAN = -100  # the lowest logit_bias that the API takes
+# Whatever the model's generation config says, the server must sample from the distribution that is scored.
+_UNRESTRICTED = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+class ServerSampler(Sampler):
+    def __init__(self, address: str, policy: LoadedModel, cluster: Cluster, stops: Stops, run_folder: Path) -> None:
+        self._server = VllmServer(address)
+        self._policy = policy
+        self._cluster = cluster
+        self._stops = stops
+        self._folder = run_folder.resolve() / ".server-adapters.partial"  # the next start removes what a kill leaves
+        self._context_length: int | None = None
+        self._adapter: str | None = None  # the name of the one that the server has
+        self._is_stale = True
+
+    def note_new_weights(self) -> None:
+        self._is_stale = True
+
+    def sample(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
+        with progress.task("Waiting for the server", len(requests), on_every_rank=True) as task:
+            self._check_context(requests, params)
+            if self._is_stale:
+                self._send_adapter()
+            # All at once, so that the server can batch them.
+            replies = [_in_background(self._complete, request, params) for request in requests]
+            groups = []
+            for reply in replies:
+                groups.append(reply.result())
+                task.done += 1
+            return groups
+
+    def close(self) -> None:
+        if self._cluster.is_main:
+            if self._adapter is not None:
+                self._server.unload_adapter(self._adapter)
+            remove(self._folder)
+        self._adapter = None
+
+    def _check_context(self, requests: Sequence[Request], params: SamplingParams) -> None:
+        self._context_length = self._context_length or self._server.context_length()
+        needed = max((len(request.prompt.prompt) + _limit(request, params) for request in requests), default=0)
+        if needed > self._context_length:
+            raise InputError(
+                f"{self._server.title} has a context of {self._context_length} tokens, and a prompt with its response "
+                f"needs {needed}. Raise its --max-model-len, or start a new run with a lower data.max_length."
+            )
+
+    def _send_adapter(self) -> None:
+        """Each version has a new name, since the server caches prompts' keys by it."""
+        policy = self._policy
+        weights = saving.gather_weights(policy, keep=self._cluster.is_main)
+        name = self._cluster.all_gather([f"forktune-{uuid.uuid4().hex}"])[0]
+        self.close()
+        self._adapter = name
+        if self._cluster.is_main:
+            (self._folder / name).mkdir(parents=True)
+            adapter_saving.save(policy.adapters, policy.trainable, weights, policy.location, self._folder / name)
+            self._server.load_adapter(name, self._folder / name)
+        self._cluster.barrier()
+        self._is_stale = False
+
+    def _complete(self, request: Request, params: SamplingParams) -> list[Completion]:
+        name = self._adapter
+        assert name is not None
+        body = _UNRESTRICTED | {
+            "model": name,
+            "prompt": request.prompt.prompt,
+            "n": request.count,
+            "seed": int(np.random.default_rng(request.seed).integers(2**62)),
+            "max_tokens": _limit(request, params),
+            "temperature": 0 if params.greedy else params.distribution.temperature,
+            "logit_bias": dict.fromkeys(map(str, params.distribution.banned_ids), _BAN),
+            "stop_token_ids": sorted(self._stops.ids),
+            "stop": list(params.stop_strings),
+            "skip_special_tokens": False,  # a stop string may be one
+            "logprobs": 0,
+            "return_token_ids": True,
+        }
+        try:
+            choices = self._server.complete(body)
+        except UnknownAdapter:
+            self._server.load_adapter(name, self._folder / name)
+            choices = self._server.complete(body)
+        return [self._completion(choice, request, params) for choice in choices]
+
+    def _completion(self, choice: dict[str, Any], request: Request, params: SamplingParams) -> Completion:
+        """Our own rule says where it ends, so that both samplers agree."""
+        ids = choice["token_ids"]
+        logps = choice["logprobs"]["token_logprobs"]
+        vocabulary = len(self._policy.scorer.model.get_output_embeddings().weight)
+        if max(ids) >= vocabulary:
+            raise InputError(f"{self._server.title} has another vocabulary. Start it on {self._policy.location.base}.")
+        for length in range(1, len(ids) + 1):
+            if reason := self._stops.finish_reason(ids[:length], request, params):
+                return Completion(ids[:length], logps[:length], reason)
+        return Completion(ids, logps, "stop_string")  # the server has a stop token of its own, which stays in the text
+
+
+def _limit(request: Request, params: SamplingParams) -> int:
+    return min(params.max_new_tokens, request.room or params.max_new_tokens)
+
+
+def _in_background(function: Any, *arguments: Any) -> Future[Any]:
+    """A pool's threads would keep a stopped run from exiting, until a server that is down had used up its retries."""
+    future: Future[Any] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:  # the caller raises it again
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future

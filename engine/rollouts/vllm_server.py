@@ -1,0 +1,84 @@
+"""The four calls that a run makes to a stock `vllm serve`, and what each kind of failure means."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import openai
+
+from forktune.data.errors import InputError, first_line
+from forktune.data.log import log
+from forktune.engine.config.schema import SERVER_KEY_VARIABLE
+from forktune.engine.errors import RunFailure
+
+_RETRIES = 40  # the client's waits grow to 8 s, so this is over four minutes: enough for a server to start again
+_SECONDS_FOR_A_REPLY = 3600.0  # a request may wait behind the whole step's
+_SECONDS_FOR_UNLOADING = 10.0
+
+
+class UnknownAdapter(RunFailure):
+    """The server has been started again since the adapter was loaded."""
+
+
+class VllmServer:
+    def __init__(self, address: str) -> None:
+        self.title = f"The server at {address}"
+        self._client = openai.OpenAI(
+            base_url=f"{address.rstrip('/').removesuffix('/v1')}/v1",
+            api_key=os.environ.get(SERVER_KEY_VARIABLE) or "none",  # never the client's default, which is OpenAI's key
+            max_retries=_RETRIES,
+            timeout=_SECONDS_FOR_A_REPLY,
+        )
+
+    def context_length(self) -> int:
+        try:
+            return min(model["max_model_len"] for model in self._call("/models")["data"] if not model["parent"])
+        except (openai.APIStatusError, LookupError, TypeError, ValueError):
+            raise InputError(f"{self.title} does not answer as vLLM does. Check rollout.server.") from None
+
+    def load_adapter(self, name: str, folder: Path) -> None:
+        try:
+            self._call("/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+        except openai.APIStatusError as error:
+            if "already been loaded" in str(error):  # by another rank, or by a try whose reply was lost
+                return
+            raise InputError(
+                f"{self.title} did not load the adapter in {folder} ({first_line(error):.300}). Start it with "
+                "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora and a --max-lora-rank that holds the adapter's, "
+                "on a machine that has that folder under the same path."
+            ) from None
+
+    def unload_adapter(self, name: str) -> None:
+        """This only tidies up, often after a failure, so it neither waits long nor raises."""
+        client = self._client.with_options(max_retries=0, timeout=_SECONDS_FOR_UNLOADING)
+        try:
+            client.post("/unload_lora_adapter", body={"lora_name": name}, cast_to=str)
+        except openai.NotFoundError:
+            return
+        except openai.APIError as error:
+            log.warning(f"{self.title} may still hold the adapter {name} ({first_line(error):.200}).")
+
+    def complete(self, request: dict[str, Any]) -> list[dict[str, Any]]:
+        """Return the choices, in order."""
+        try:
+            choices = self._call("/completions", request)["choices"]
+        except openai.NotFoundError:
+            raise UnknownAdapter(f"{self.title} keeps losing the adapter. Does it have several replicas?") from None
+        except openai.APIStatusError as error:
+            raise InputError(f"{self.title} refused a request: {first_line(error):.300}") from None
+        if len(choices) != request["n"] or not all(choice.get("token_ids") for choice in choices):
+            raise InputError(f"{self.title} does not return token ids. Upgrade it to a vLLM with return_token_ids.")
+        return sorted(choices, key=lambda choice: choice["index"])
+
+    def _call(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        try:
+            if body is None:
+                return self._client.get(path, cast_to=object)
+            return self._client.post(path, body=body, cast_to=object)
+        except openai.AuthenticationError:
+            raise InputError(f"{self.title} did not accept the key. Set ${SERVER_KEY_VARIABLE}.") from None
+        except (openai.APIConnectionError, openai.InternalServerError, openai.RateLimitError) as error:
+            raise RunFailure(
+                f"{self.title} still fails after {self._client.max_retries} more tries ({first_line(error):.300}). "
+                "Start it again, or set rollout.server to another, or to null."
+            ) from None

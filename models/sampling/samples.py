@@ -1,0 +1,64 @@
+"""A completion while it is being written, and the drawing of its next token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from forktune.models.device import to_device
+from forktune.models.sampling.interface import Completion, FinishReason, Request, SamplingParams, Stops
+
+
+@dataclass(eq=False)
+class Sample:
+    request: Request
+    uniforms: np.ndarray  # a number in [0, 1) for each token, which picks it. So no batching changes a sample.
+    ids: list[int] = field(default_factory=list)
+    logps: list[float] = field(default_factory=list)
+    entropies: list[float] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+
+    def completion(self) -> Completion:
+        assert self.finish_reason is not None
+        return Completion(self.ids, self.logps, self.finish_reason, self.entropies)
+
+
+def new_samples(request: Request, params: SamplingParams) -> list[Sample]:
+    # Stored runs depend on this order of drawing.
+    uniforms = np.random.default_rng(request.seed).random((request.count, params.max_new_tokens))
+    return [Sample(request, row) for row in uniforms]
+
+
+def draw(samples: Sequence[Sample], logits: Tensor, params: SamplingParams, stops: Stops) -> None:
+    """Add a token to each sample, from its row of `logits`, [samples, V]. The host waits for the device once."""
+    logits = params.distribution.apply(logits)
+    probabilities = logits.softmax(-1)
+    if params.greedy:
+        tokens = logits.argmax(-1, keepdim=True)
+    else:
+        uniforms = torch.tensor([sample.uniforms[len(sample.ids)] for sample in samples], dtype=torch.float64)
+        # In float32 the sum would lose the tail of a large vocabulary.
+        cumulative = probabilities.cumsum(-1, dtype=torch.float64)
+        targets = to_device(uniforms, logits.device)[:, None] * cumulative[:, -1:]
+        tokens = torch.searchsorted(cumulative, targets, right=True).clamp(max=logits.shape[1] - 1)  # past it on NaN
+    logps = probabilities.gather(-1, tokens).log()
+    # A banned token's logit is −inf, and its term must be 0.
+    entropies = -(probabilities * logits.log_softmax(-1).clamp(min=-1e4)).sum(-1, keepdim=True)
+
+    drawn = torch.cat([tokens.double(), logps.double(), entropies.double()], dim=1).tolist()  # float64 holds any id
+    for sample, (token, logp, entropy) in zip(samples, drawn, strict=True):
+        if np.isnan(logp):
+            raise FloatingPointError("The model's next-token probabilities are not finite.")
+        sample.ids.append(int(token))
+        sample.logps.append(logp)
+        sample.entropies.append(entropy)
+        sample.finish_reason = stops.finish_reason(sample.ids, sample.request, params)
+
+
+def closing_gaps(is_live: Sequence[bool]) -> list[int]:
+    """Return the live rows in a new order, in which the last ones fill the gaps and all the others stay in place."""
+    count = sum(is_live)
+    movers = [row for row in range(count, len(is_live)) if is_live[row]]
+    return [row if is_live[row] else movers.pop() for row in range(count)]

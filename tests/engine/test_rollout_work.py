@@ -1,0 +1,230 @@
+"""What a rollout computes, and what it does not."""
+
+import collections
+import contextlib
+import functools
+import gc
+import weakref
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from forktune import load_config, run
+from forktune.engine.rollouts import local_sampler
+from forktune.engine.training.micro_batches import MicroBatcher
+from forktune.models.options import LoraOptions, Optimizations, Trainable
+from forktune.models.patches import sampling_weights
+from forktune.models.sampling.interface import Request, SamplingParams
+from forktune.models.scoring.plan import Distribution
+from forktune.models.scoring.scorer import Scorer
+from tests import support
+from tests.engine.ranks import on_two_ranks
+from tests.models.test_scoring import forks_for, policy_for
+from tests.support import LORA, SGD, VARIED_REWARD, close
+
+RLOO = ("method=rloo", *SGD, VARIED_REWARD, "rollout={max_new_tokens: 6, samples_per_prompt: 4}")
+
+
+@contextlib.contextmanager
+def passes():
+    """Yield the tokens of each scoring pass after the first sample, by whether it has gradients."""
+    tokens, run_model, sample = collections.defaultdict(list), Scorer._run_model, local_sampler.LocalSampler.sample
+
+    def counted(self, inputs, *more, **named):
+        tokens[torch.is_grad_enabled()].append(inputs.ids.numel())
+        return run_model(self, inputs, *more, **named)
+
+    def sampled(*arguments):
+        completions = sample(*arguments)
+        tokens.clear()
+        return completions
+
+    with patch.object(Scorer, "_run_model", counted), patch.object(local_sampler.LocalSampler, "sample", sampled):
+        yield tokens
+
+
+def test_one_update_computes_each_prompt_once_and_neither_old_scores_nor_tied_groups(train):
+    lengths = []
+
+    def tied_for_b(prompts, completion_ids):
+        lengths.extend(map(len, completion_ids))
+        return [ids[0] * ("a" in prompt) for prompt, ids in zip(prompts, completion_ids, strict=True)]
+
+    rows = [{"prompt": "a" * 100}, {"prompt": "b" * 100}]
+    settings = [*RLOO, "rewards=[]", "data.shuffle=false", "train.micro_batch_tokens=24"]
+    with passes() as tokens:
+        train("llama", *settings, rows=rows, rewards=[tied_for_b])
+    prompt, *answers = tokens[True]
+    assert prompt == 103 and len(answers) > 1 and not tokens[False]
+    assert sum(answers) == sum(lengths[:4]) + len(answers)  # each pass has the prompt's last token too
+
+    with passes() as tokens:
+        train("llama", *settings, "ppo.epochs=2", rows=rows, rewards=[tied_for_b])
+    assert tokens[False] == [prompt, *answers] and tokens[True] == [prompt, *answers] * 2
+
+
+def test_a_step_of_only_ties_still_moves_adam_as_a_gradient_of_0_would(train):
+    def first_step_only(completion_ids, trainer_state):
+        return [ids[0] * (trainer_state.global_step == 0) for ids in completion_ids]
+
+    settings = [*RLOO, "rewards=[]", "train.optimizer=adamw"]
+    skipping = train("llama", *settings, rewards=[first_step_only])
+    with patch("forktune.engine.rollouts.collector._learns_only_from_advantages", return_value=False):
+        close(skipping.weights, train("llama", *settings, rewards=[first_step_only]).weights, 1e-6)
+    assert [(metrics["grad_norm"] > 0, metrics["ppo/updates"]) for metrics in skipping.metrics] == [(1, 1), (0, 1)]
+
+
+@pytest.mark.parametrize("family", ["gemma3", "llava", "qwen2_audio", "gemma2", "paligemma"])
+def test_a_group_over_the_budget_gives_the_same_update(train, family, capsys):
+    trains_media = ["model.train_projector=true"] * (family != "gemma2")
+    settings = [*RLOO, LORA, *trains_media, "kl.coef=0.1", "train.gradient_checkpointing=true", "train.batch_size=2"]
+    rows = support.pairs(family, 4)
+    whole = train(family, *settings, "train.micro_batch_tokens=4096", rows=rows)
+    close(train(family, *settings, "train.micro_batch_tokens=1", rows=rows).weights, whole.weights, 1e-6)
+    assert ", because" not in capsys.readouterr().err
+
+
+def test_a_held_prompts_keys_are_freed_after_its_last_pass(tiny):
+    fork = forks_for(tiny, "llama")[0]
+    policy = policy_for(tiny("llama"), fork, "auto", rolls_out=True, gradient_checkpointing=True)
+    parts = MicroBatcher(cluster=None, budget=1).divide(fork, policy)
+    for part in parts:
+        policy.score([part]).logps.sum().backward()
+        if part is parts[0]:
+            keys = [weakref.ref(own.keys._base) for own in part.held._attached.layers.values()]
+    gc.collect()
+    assert len(keys) == 2 and all(reference() is None for reference in keys)
+
+
+def adapted(tiny, family, dtype=torch.float32, **runtime):
+    fork = forks_for(tiny, family)[0]
+    lora = Trainable(LoraOptions(r=4, alpha=8, experts=family == "mixtral"))
+    policy = policy_for(tiny(family), fork, "auto", lora, dtype, **runtime)
+    for factor in policy.adapters.trained_modules("lora_B"):
+        torch.nn.init.normal_(factor.weight, std=0.1)
+    return policy, fork
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("family", "onednn"), [("llama", False), ("llama", True), ("gpt2", True), ("mixtral", False)])
+def test_prepared_weights_give_the_adapted_models_scores_and_leave_it_as_it_was(tiny, family, onednn):
+    policy, fork = adapted(tiny, family, optimizations=Optimizations(onednn=onednn))
+    expected, before = policy.score([fork]).logps, dict(policy.scorer.named_parameters())
+    with pytest.raises(KeyError), sampling_weights.prepared(policy.scorer.model, torch.float32):
+        with policy.adapters.only([]):  # the update is in the copies
+            close(policy.score([fork]).logps, expected, 1e-5)
+        raise KeyError
+    assert all(weight is before[name] for name, weight in policy.scorer.named_parameters())
+    assert torch.equal(policy.score([fork]).logps, expected)
+    with policy.adapters.only([]):
+        assert (policy.score([fork]).logps - expected).abs().max() > 0.1
+
+
+def test_a_small_update_survives_in_bfloat16():
+    weight = torch.randn(512, 512, generator=torch.Generator().manual_seed(0)).sign().bfloat16() * 1.5
+    update = 1e-3  # an eighth of bfloat16's step there
+    assert torch.equal((weight.float() + update).bfloat16(), weight)
+    assert torch.equal(sampling_weights._dithered_to_bfloat16(weight.float()), weight)
+    kept = sampling_weights._dithered_to_bfloat16(weight.float() + update).float() - weight.float()
+    assert kept.mean().item() == pytest.approx(update, rel=0.02) and kept.mean(1).std() < update / 5
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = collections.Counter()
+
+    def __torch_dispatch__(self, operation, types, arguments=(), named=None):
+        self.counts[operation.overloadpacket.__name__] += not operation.is_view
+        return operation(*arguments, **named or {})
+
+
+class Reads(TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, function, types, arguments=(), named=None):
+        self.count += function is torch.Tensor.tolist
+        return function(*arguments, **named or {})
+
+
+@pytest.mark.parametrize("rows", [None, 2], ids=["wave", "slots"])
+def test_a_token_takes_no_more_kernels_with_lora_or_float32_weights_and_one_wait(tiny, rows):
+    with_lora, fork = adapted(tiny, "llama", torch.bfloat16)
+    frozen = policy_for(tiny("llama"), fork, "auto", support.FROZEN, torch.bfloat16)
+
+    def of_a_token(policy):
+        counts = []
+        for tokens in (3, 4):
+            with (
+                sampling_weights.prepared(policy.scorer.model, torch.bfloat16),
+                Operations() as operations,
+                Reads() as reads,
+            ):
+                support.decoded(policy, [Request(fork, 2, (0,))], SamplingParams(tokens, Distribution()), (), rows)
+            counts.append(operations.counts + collections.Counter(tolist=reads.count))
+        return counts[1] - counts[0]
+
+    counts = of_a_token(with_lora)
+    assert counts == of_a_token(frozen)
+    if rows:  # in a wave, transformers reads the mask on a CPU
+        assert sum(counts[name] for name in ("tolist", "_local_scalar_dense", "nonzero", "equal")) == 1
+    assert of_a_token(policy_for(tiny("llama"), fork, "auto", dtype=torch.bfloat16))["mm"] == counts["mm"]
+
+
+def test_the_batch_follows_the_free_memory_and_not_the_token_budget(train, monkeypatch):
+    def largest_batch(free_bytes):
+        monkeypatch.setattr(local_sampler, "free_memory_bytes", lambda device: free_bytes)
+        with support.counted(Scorer, "decode_step") as steps:
+            trained = train("llama", *RLOO, "train.micro_batch_tokens=1", "train.steps=1")
+        return max(len(call.args[2]) for call in steps.call_args_list), [one["response"] for one in trained.samples]
+
+    (many, expected), (few, found) = largest_batch(2**30), largest_batch(2**19)
+    assert 2 < few < 14 < many and found == expected
+
+
+def test_the_decoding_step_compiles_as_one_graph_which_later_steps_reuse(train, monkeypatch):
+    graphs, compile = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", functools.partial(compile, backend=backend, fullgraph=True))
+    settings = [*RLOO, LORA, "train.batch_size=2", "train.steps=3"]
+    close(train("llama", *settings, "rollout.compile=true").weights, train("llama", *settings).weights, 1e-6)
+    assert 1 <= len(graphs) < 3
+
+
+def train_counting_gathers(configs, rank):
+    from torch.distributed.fsdp._fully_shard import _fsdp_param_group as groups
+
+    sample = local_sampler.LocalSampler.sample
+    for config, free_bytes in zip(configs, (2**30, 2**18), strict=True):
+        with patch.object(groups, "foreach_all_gather", wraps=groups.foreach_all_gather) as gather:
+
+            def counted(*arguments, gather=gather, config=config):
+                gather.reset_mock()
+                completions = sample(*arguments)
+                Path(config.output_dir, f"gathers-{rank}").write_text(str(gather.call_count))
+                return completions
+
+            with (
+                patch.object(local_sampler, "free_memory_bytes", return_value=free_bytes if rank else 2**30),
+                patch.object(local_sampler.LocalSampler, "sample", counted),
+            ):
+                run(config)
+
+
+def test_sharded_weights_are_gathered_once_where_they_fit_on_every_rank(train, configure):
+    settings = [*RLOO, LORA, "train.batch_size=3", "train.steps=2"]
+    configs = [load_config(configure(), [*settings, "train.shard=true", f"output_dir={n}"]) for n in ("fit", "tight")]
+    assert on_two_ranks(functools.partial(train_counting_gathers, configs)) == [0, 0]
+    expected = train("llama", *settings).weights
+    for name in ("fit", "tight"):
+        close(support.Run(name).weights, expected, 1e-6)
+    units = 3  # two blocks, and the rest
+    assert int(Path("fit/gathers-0").read_text()) == units and int(Path("tight/gathers-0").read_text()) >= 6 * units
