@@ -165,10 +165,10 @@ def test_out_of_memory_halves_the_micro_batch_or_names_a_setting(train, monkeypa
     expected, forward, room = train("llama", *method, *SGD), Scorer.forward, 45
     shutil.rmtree(".cache")
 
-    def limited(self, forks, *more):
+    def limited(self, forks, *more, **named):
         if torch.is_grad_enabled() == with_gradient and sum(fork.tokens for fork in forks) > room:
             raise torch.OutOfMemoryError
-        return forward(self, forks, *more)
+        return forward(self, forks, *more, **named)
 
     monkeypatch.setattr(Scorer, "forward", limited)
     close(train("llama", *method, *SGD).weights, expected.weights, 1e-6)

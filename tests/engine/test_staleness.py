@@ -283,8 +283,8 @@ def test_after_the_data_moved_the_report_still_has_the_tuned_answers(train):
 def test_a_known_row_beside_a_new_one_gets_the_reference_scores_of_an_empty_cache(train, monkeypatch):
     rows, settings, forward = pairs(count=6), ("llama", "train.layout=padded", "train.batch_size=6"), Scorer.forward
 
-    def rounding_by_the_pass(self, forks, *more):  # as a GPU's kernels do, whose choice depends on the shapes
-        scores = forward(self, forks, *more)
+    def rounding_by_the_pass(self, forks, *more, **named):  # as a GPU's kernels do, chosen by the shapes
+        scores = forward(self, forks, *more, **named)
         return scores._replace(logps=scores.logps * (1 + 1e-6 * len(forks)))
 
     monkeypatch.setattr(Scorer, "forward", rounding_by_the_pass)
