@@ -8,6 +8,10 @@ class InputError(ValueError):
     """A mistake in the config or the data. The message names the place and the fix; commands exit with status 2."""
 
 
+class NoUsableRow(InputError):
+    """None of a source's rows has what was asked of it."""
+
+
 class BadRow(Exception):
     """A malformed row. It stops the run unless `data.on_bad_row` is `skip`."""
 

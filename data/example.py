@@ -15,7 +15,8 @@ Message = dict[str, Any]
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 # What a method needs from a row: answers to compare, one answer, answers that are good or bad, or none.
-Need = Literal["pair", "completion", "labelled", "prompt"]
+# To score a row takes whichever "answers" it has.
+Need = Literal["pair", "completion", "labelled", "prompt", "answers"]
 
 
 class MediaFile(NamedTuple):

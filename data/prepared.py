@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 from forktune.data import progress
 from forktune.data.answer import CHOSEN, REJECTED
 from forktune.data.cache import Cache, Dependencies
-from forktune.data.errors import BadRow, InputError, SkipRow
+from forktune.data.errors import BadRow, InputError, NoUsableRow, SkipRow
 from forktune.data.example import Example
 from forktune.data.formats.columns import known_names, normalise
 from forktune.data.formats.notes import notes_on
@@ -58,9 +58,11 @@ def prepare(
         count = report.skipped[MALFORMED]
         more = [f"... and {count - _SHOWN_ERRORS} more."] if count > _SHOWN_ERRORS else []
         way_on = f"Fix them, or set data.on_bad_row=skip to train without the {count} malformed row(s)."
-        raise InputError("\n".join([*report.errors, *more, way_on if len(rows) else "No usable row is left."]))
+        if not len(rows):
+            raise NoUsableRow("\n".join([*report.errors, *more, "No usable row is left."]))
+        raise InputError("\n".join([*report.errors, *more, way_on]))
     if not len(rows):
-        raise InputError("\n".join([*report.lines(), "No usable row is left."]))
+        raise NoUsableRow("\n".join([*report.lines(), "No usable row is left."]))
     return rows
 
 

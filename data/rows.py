@@ -87,6 +87,14 @@ class Rows:
         prompts = self.index["prompt_hash"].astype("<i8").tobytes()
         return digest(*(report.content for report in self.reports), bytes_digest(prompts))
 
+    @property
+    def have_answers(self) -> bool:
+        return bool(self.index["chosen_tokens"].any())
+
+    @property
+    def have_pairs(self) -> bool:
+        return bool(self.index["rejected_tokens"].any())
+
     def representative(self) -> Row:
         """Return the first row that has media, or else the first row."""
         return self[int(self.index["has_media"].argmax())]

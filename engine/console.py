@@ -38,3 +38,9 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], lines: 
 
 def print_comparison(before: Mapping[str, float], after: Mapping[str, float]) -> None:
     print_table(("held out", "start", "tuned"), [(key, before.get(key, ""), value) for key, value in after.items()])
+
+
+def print_findings(findings: Sequence[tuple[str, str]]) -> None:
+    """Each is a kind and a sentence."""
+    for kind, text in findings if is_main_process() else ():
+        print(printable(f"Warning: {text}" if kind == "warning" else text))

@@ -12,6 +12,7 @@ from forktune.engine.runs.folder import PYTHON_REWARDS, open_finished
 _READS = (
     "seed", "data", "loss", "corruption", "rewards", "rollout", "kl.estimator", "model.name", "model.reference",
     "model.dtype", "model.quantize", "train.batch_size", "train.micro_batch_tokens", "train.layout", "train.shard",
+    "eval_rewards", "train.eval_max_new_tokens", "train.eval_temperature",
 )  # fmt: skip
 
 

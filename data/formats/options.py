@@ -17,6 +17,7 @@ class ReadOptions:
     use_corrupted: bool = False
     keep_columns: bool = False  # for rewards
     reward_columns: dict[str, bool] = field(default_factory=dict)  # columns that rewards read: must it be a number?
+    held_out_columns: tuple[str, ...] = ()  # those that eval_rewards read, which only held-out rows need
     train_on: TrainOn = "last"
     pairs: Literal["extremes", "all"] = "extremes"
     labels_are_classes: bool = False  # for SFT: a label of 0 is then no thumb down

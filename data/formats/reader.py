@@ -51,7 +51,9 @@ class Reader:
     def read(self, source: Source) -> Iterator[Outcome]:
         """Yield outcomes that between them account for every row of the source exactly once."""
         options = self.options
-        may_rank = options.need == "pair" or (options.need != "prompt" and options.prefer_by is not None)
+        may_rank = options.need == "pair" or (
+            options.need in ("completion", "labelled") and options.prefer_by is not None
+        )
         scored_by_prompt: dict[str, list[_ScoredResponse]] = defaultdict(list)
         for raw in source.read(known_names(options.columns)):
             try:
@@ -93,6 +95,9 @@ class Reader:
     def _whole_example(self, row: Columns, raw: RawRow) -> Example:
         """Read a row that needs no other."""
         options = self.options
+        if options.need == "answers":
+            has_several = row.has("rejected") or layout_of(row) is not None
+            return self._example(row, raw, "pair" if has_several else "completion")
         if options.need == "labelled" and _compares_answers(row):
             return dataclasses.replace(self._example(row, raw, "pair"), labels=[True, False])
         if options.need == "labelled":
@@ -180,8 +185,11 @@ class Reader:
             if value is None or (isinstance(value, str) and not value) or (must_be_number and as_number(value) is None):
                 wanted = "a number" if must_be_number else "a value"
                 raise BadRow(f'a reward needs {wanted} in the column "{name}"; this row has {row.listing}.')
+        for name in (*self.options.reward_columns, *self.options.held_out_columns):
             is_path = normalise(name) not in row.by_name
-            row.used.setdefault(normalise(name.partition(".")[0] if is_path else name), "reward")
+            column = normalise(name.partition(".")[0] if is_path else name)
+            if column in row.by_name:
+                row.used.setdefault(column, "reward")
 
 
 def _prompt_is_chat(row: Columns, prompt: list[Message]) -> bool:

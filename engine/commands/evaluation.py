@@ -1,15 +1,23 @@
 """What `evaluate` does: the run's own held-out figures, for its starting and its tuned model."""
 
+from collections.abc import Callable
+
 from forktune.data.errors import InputError
 from forktune.data.log import log
+from forktune.data.rows import Rows
 from forktune.engine import console
 from forktune.engine.commands.finished_run import FinishedRun, Stage
 from forktune.engine.config import Config
-from forktune.engine.methods.base import build_method
+from forktune.engine.held_out import changes
+from forktune.engine.held_out.changes import RowRecord
+from forktune.engine.held_out.evaluator import evaluate
+from forktune.engine.held_out.findings import findings
+from forktune.engine.methods.base import Result, build_method
 from forktune.engine.runs.folder import HELD_OUT_DATA, RunFolder
 from forktune.engine.training.inputs import held_out_rows
-from forktune.engine.training.metrics import Metrics, as_held_out
 from forktune.engine.training.user_code import load_user_code
+
+_OF_ONE_MODEL = ("response", "figures")
 
 
 def evaluate_run(folder: RunFolder, config: Config) -> None:
@@ -17,29 +25,47 @@ def evaluate_run(folder: RunFolder, config: Config) -> None:
     run = FinishedRun(folder, config)
     user_code = load_user_code(config)
     rows = held_out_rows(config, run.renderer)
-    user_code.check_columns(rows)
-    if isinstance(config.data.eval, float) and rows.content != folder.content()[HELD_OUT_DATA]:
+    user_code.check_columns(config, None, rows)
+    if isinstance(config.data.eval, float):
+        _check_were_held_out(run, rows)
+    lines = [line for report in rows.reports for line in report.lines()]
+    log.info("\n".join([*lines, f"Scoring {len(rows)} held-out rows."]))
+
+    def measure(stage: Stage, at_start: Callable[[], list[RowRecord]] | None = None) -> Result:
+        models = run.load(stage, rows, user_code)
+        steps = folder.final_step or 0
+        models.rewards.state.move_to(0 if stage == "start" else steps, steps)
+        return evaluate(build_method(config, models, user_code), rows, at_start)
+
+    start = measure("start")
+    tuned = measure("tuned", lambda: start.row_records)
+    changed = changes.paired_changes(config, start.row_records, tuned.row_records)
+    console.print_comparison(start.metrics, tuned.metrics)
+    console.print_findings(findings(config, changed))
+    if run.cluster.is_main:
+        described = {"step": folder.final_step, "data": rows.name, "rows": len(rows)}
+        results = {"start": start.metrics, "tuned": tuned.metrics, "changes": changes.to_json(changed)}
+        folder.write_records("evaluation.jsonl", map(_side_by_side, start.row_records, tuned.row_records))
+        folder.write("evaluation.json", described | results)
+        log.info(f"Wrote {folder.path / 'evaluation.json'}, and each row to evaluation.jsonl beside it.")
+
+
+def _check_were_held_out(run: FinishedRun, rows: Rows) -> None:
+    stored = run.folder.content()[HELD_OUT_DATA]
+    if rows.content == stored:
+        return
+    # The digest has the rows' other columns only if some reward was to read them.
+    as_trained = run.config.model_copy(update={"eval_rewards": run.folder.config().eval_rewards})
+    if held_out_rows(as_trained, run.renderer).content != stored:
         raise InputError(
             "These data, seed and settings do not give the rows that the run held out, so it may have trained on them. "
             "Undo the change, or give other data with data.eval=FILE."
         )
-    log.info(
-        "\n".join(
-            [*(line for report in rows.reports for line in report.lines()), f"Scoring {len(rows)} held-out rows."]
-        )
-    )
 
-    def measure(stage: Stage) -> Metrics:
-        models = run.load(stage, rows, user_code)
-        steps = folder.final_step or 0
-        models.rewards.state.move_to(0 if stage == "start" else steps, steps)
-        method = build_method(config, models, user_code)
-        return as_held_out(method.evaluate(rows).metrics)
 
-    start = measure("start")
-    tuned = measure("tuned")
-    console.print_comparison(start, tuned)
-    if run.cluster.is_main:
-        described = {"step": folder.final_step, "data": rows.name, "rows": len(rows)}
-        folder.write("evaluation.json", described | {"start": start, "tuned": tuned})
-        log.info(f"Wrote {folder.path / 'evaluation.json'}.")
+def _side_by_side(start: RowRecord, tuned: RowRecord) -> RowRecord:
+    def own(record: RowRecord) -> RowRecord:
+        return ({"response": record["response"]} if "response" in record else {}) | record["figures"]
+
+    of_row = {key: value for key, value in start.items() if key not in (*_OF_ONE_MODEL, "prompt_id")}
+    return of_row | {"start": own(start), "tuned": own(tuned)}

@@ -32,7 +32,7 @@ def inspect_run(config: Config, devices: int | None) -> None:
     user_code = load_user_code(config)
     _check_models(config)
     inputs = load_inputs(config)
-    user_code.check_columns(inputs.train, inputs.held_out)
+    user_code.check_columns(config, inputs.train, inputs.held_out)
     for rows in inputs.sources:
         _show_source(rows)
     for line in inputs.epoch_description(config):
@@ -53,7 +53,7 @@ def _say(*lines: str) -> None:
 
 
 def _check_models(config: Config) -> None:
-    names = [config.model.reference, *(name for reward in config.rewards for name in reward.models())]
+    names = [config.model.reference, *(name for reward in config.all_rewards.values() for name in reward.models())]
     for name in filter(None, names):
         location = locate.find(name, trust_remote_code=config.model.trust_remote_code)
         quantization.check(location.config(), name)

@@ -18,7 +18,7 @@ from forktune.engine.config.schema import Config
 
 _RECIPES = Path(__file__).parents[1] / "recipes"
 _SHOWN_MISTAKES = 10
-_SECTIONS = ("model", "data", "loss", "corruption", "rewards", "rollout", "kl", "ppo", "train")
+_SECTIONS = ("model", "data", "loss", "corruption", "rewards", "eval_rewards", "rollout", "kl", "ppo", "train")
 
 
 def recipes() -> dict[str, Path]:

@@ -10,6 +10,8 @@ from forktune.engine.config import reward_schema, schema
 from forktune.engine.config.section import Section
 from forktune.loss_keywords import KEYWORDS
 
+_REWARD_LISTS = ("rewards", "eval_rewards")
+
 
 def explain(error: pydantic.ValidationError, tree: dict[str, Any]) -> dict[str, str]:
     """Return the problem with each dotted key of the user's `tree`."""
@@ -26,7 +28,7 @@ def explain(error: pydantic.ValidationError, tree: dict[str, Any]) -> dict[str, 
             mistakes[key] = f"there is no such key. {_suggestion(path, location)}"
         elif location[-1] == "[key]":
             mistakes[key] = f"there is no such column role. {nearest(path[-1], typing.get_args(schema.Role))}"
-        elif item["type"].startswith("union_tag") and location[0] == "rewards":
+        elif item["type"].startswith("union_tag") and location[0] in _REWARD_LISTS:
             mistakes[key] = f"a reward needs a type: {', '.join(reward_schema.reward_types())}."
         else:
             expectations.setdefault(key, []).append(_expectation(item["type"], item["msg"]))
@@ -67,7 +69,7 @@ def _expectation(error_type: str, message: str) -> str:
 
 def _suggestion(path: list[str], location: tuple[Any, ...]) -> str:
     *sections, unknown = path
-    if path[0] == "rewards":
+    if path[0] in _REWARD_LISTS:
         reward_type = location[2]  # ("rewards", index, type, key)
         return nearest(unknown, reward_schema.reward_types()[reward_type].model_fields)
     if len(path) > 2 and path[0] == "data" and path[1] in ("train", "eval"):
@@ -75,7 +77,8 @@ def _suggestion(path: list[str], location: tuple[Any, ...]) -> str:
         if close.startswith("Did you mean"):
             return close
     keys = [*known_keys(), *(f"loss.{keyword}" for keyword in KEYWORDS)]
-    elsewhere = [key for key in keys if f".{key}".endswith(f".{unknown}") and not key.startswith("rewards.")]
+    named_alike = [key for key in keys if f".{key}".endswith(f".{unknown}")]
+    elsewhere = [key for key in named_alike if key.rpartition(".")[0] not in _REWARD_LISTS]
     if elsewhere:
         return f"Did you mean {' or '.join(elsewhere)}?"
     siblings = [key.split(".")[-1] for key in keys if key.split(".")[:-1] == sections]

@@ -48,6 +48,8 @@ def page() -> str:
         kind = field.annotation
         if name == "rewards":
             parts += [f"## {name}", _paragraph(name, field), *_rewards()]
+        elif name == "eval_rewards":
+            parts += [f"## {name}", _paragraph(name, field), "Each takes the keys of one of the [rewards](#rewards)."]
         elif isinstance(kind, type) and issubclass(kind, Section):
             parts += [f"## {name}", _paragraph(name, field), _table(_KEY_HEADER, _rows(kind, f"{name}."))]
         if kind is schema.Data:

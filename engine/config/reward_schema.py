@@ -2,17 +2,16 @@
 
 import re
 import typing
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from forktune.engine.config.plugins import FunctionName
 from forktune.engine.config.section import Count, Positive, Section, Text
 
-RESERVED_LABELS = (
-    "mean",
-    "tied_groups",
-    "preference",
-)  # as in two metrics under reward/, and a sweep's first objective
+# As in two metrics under reward/, and a sweep's first objective.
+RESERVED_LABELS = ("mean", "tied_groups", "preference")
 
 JUDGE_KEY_VARIABLE = "OPENAI_API_KEY"
 # In a judge's prompt, {name} is filled in, and {{name}} is written as {name}. Other braces, as in JSON, are only text.
@@ -184,3 +183,16 @@ RewardSettings = Annotated[
 def reward_types() -> dict[str, type[RewardBase]]:
     """Return each reward's section by the name of its type."""
     return {typing.get_args(kind.model_fields["type"].annotation)[0]: kind for kind in RewardBase.__subclasses__()}
+
+
+def labels_of(rewards: Sequence[RewardSettings], function_names: Sequence[str] = ()) -> list[str]:
+    """Return the rewards' names in the metrics, and after them those of the functions that were passed to `run`."""
+    names = [
+        reward.label or (FunctionName.parse(reward.function).name if reward.type == "python" else reward.type)
+        for reward in rewards
+    ]
+    labels: list[str] = []
+    for number, name in enumerate([*names, *function_names], 1):
+        is_taken = name in (*labels, *RESERVED_LABELS)
+        labels.append(f"{name}_{number}" if is_taken else name)
+    return labels

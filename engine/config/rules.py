@@ -4,7 +4,7 @@ import importlib.util
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pydantic
 
@@ -55,7 +55,9 @@ def check_rules(config: Config) -> None:
     if config.rollout.server is not None:
         _check_server(config, config.rollout.server)
     _check_data(config)
-    _check_rewards(config)
+    _check_rewards(config, "rewards")
+    _check_rewards(config, "eval_rewards")
+    _check_evaluation(config)
     if config.loss.name is not None:
         _check_loss(config, config.loss.name)
 
@@ -64,8 +66,10 @@ def check_complete(config: Config, has_data: bool = False, has_eval: bool = Fals
     """Check what a Python caller may supply in place of the config, and so cannot be checked on loading it."""
     if config.data.train is None and not has_data:
         raise InputError("data.train is missing. Set it to a file, a folder, a hub id or demo:<name>.")
-    if config.train.eval_every and config.data.eval is None and not has_eval:
-        raise InputError("train.eval_every: there is no held-out data. Set data.eval, for example to 0.05.")
+    on_held_out_rows = {"train.eval_every": config.train.eval_every, "eval_rewards": config.eval_rewards}
+    for key, value in on_held_out_rows.items():
+        if value and config.data.eval is None and not has_eval:
+            raise InputError(f"{key}: there is no held-out data. Set data.eval, for example to 0.05.")
     rewards = len(config.rewards) + more_rewards
     if config.spec.samples_responses and not rewards:
         raise InputError(f"rewards: method {config.method} needs at least one, such as [{{type: length}}].")
@@ -79,7 +83,7 @@ def check_complete(config: Config, has_data: bool = False, has_eval: bool = Fals
                 f"loss.weights has {weights} value(s), but with {rewards} reward(s) it needs {rewards + 1}: "
                 "the first for the data's preference, then one for each reward."
             )
-    for reward in config.rewards:
+    for reward in config.all_rewards.values():
         if reward.extra is not None:
             check_installed(f"The {reward.type} reward", *reward.extra)
     if config.rollout.server is not None:
@@ -109,9 +113,9 @@ def check_trainable(config: Config) -> None:
 def plugin_files(config: Config) -> dict[str, Path]:
     """Return the user's Python files that the config names, by the key that names each."""
     texts = {"loss.name": config.loss.name or ""}
-    for number, reward in enumerate(config.rewards):
+    for key, reward in config.all_rewards.items():
         if reward.type == "python":
-            texts[f"rewards.{number}.function"] = reward.function
+            texts[f"{key}.function"] = reward.function
     functions = {key: FunctionName.parse(text) for key, text in texts.items()}
     return {key: function.path for key, function in functions.items() if function.file}
 
@@ -183,10 +187,7 @@ def _check_server(config: Config, address: str) -> None:
     }
     for key, value in beyond_the_server.items():
         if value:
-            raise KeyMistake(
-                key,
-                "a server cannot sample with this. Remove it or rollout.server.",
-            )
+            raise KeyMistake(key, "a server cannot sample with this. Remove it or rollout.server.")
 
 
 def _check_data(config: Config) -> None:
@@ -215,16 +216,23 @@ def _check_templates(config: Config, key: str, source: Templates) -> None:
         raise KeyMistake(f"{key}.templates", "each template must contain {class}.")
 
 
-def _check_rewards(config: Config) -> None:
+def _check_evaluation(config: Config) -> None:
+    for key in ("train.eval_max_new_tokens", "train.eval_temperature"):
+        if config.is_changed(key) and not config.eval_rewards:
+            raise KeyMistake(key, "this is for the answers that eval_rewards score, and there are none. Remove it.")
+
+
+def _check_rewards(config: Config, section: Literal["rewards", "eval_rewards"]) -> None:
+    are_margins = section == "rewards" and config.spec.has_margins
     taken_labels = set(RESERVED_LABELS)
-    for index, reward in enumerate(config.rewards):
-        key = f"rewards.{index}"
+    for index, reward in enumerate(getattr(config, section)):
+        key = f"{section}.{index}"
         if reward.label in taken_labels:
             raise KeyMistake(f"{key}.label", f'"{reward.label}" is taken. Choose another label.')
         if reward.label is not None:
             taken_labels.add(reward.label)
-        if reward.type == "column" and not config.spec.has_margins:
-            raise KeyMistake(key, "a column reward cannot score new samples, so it is for modpo only.")
+        if reward.type == "column" and not are_margins:
+            raise KeyMistake(key, "a column reward cannot score new samples, so it is for modpo's margins only.")
         if reward.type == "column" and config.data.pairs == "all":
             raise KeyMistake(key, "a column reward has scores for only two answers, so it needs data.pairs=extremes.")
         if reward.type == "overlong":
@@ -235,7 +243,7 @@ def _check_rewards(config: Config) -> None:
                 raise KeyMistake(f"{key}.request.{field}", "Forktune sets this itself. Remove it.")
         if reward.type == "python":
             _check_function_name(f"{key}.function", reward.function)
-            if reward.cache and not config.spec.has_margins:
+            if reward.cache and not are_margins:
                 raise KeyMistake(f"{key}.cache", "only modpo's margins are cached. Remove it.")
         if reward.type == "clip" and reward.images is None:
             for name in ("class_column", "images_per_class"):
@@ -244,11 +252,13 @@ def _check_rewards(config: Config) -> None:
 
 
 def _check_overlong(config: Config, key: str, reward: OverlongReward) -> None:
-    if not config.spec.samples_responses:
+    is_held_out = key.startswith("eval_rewards")
+    if not (is_held_out or config.spec.samples_responses):
         raise KeyMistake(key, f"{config.method} samples no responses, so it has no length limit. Use type: length.")
-    limit = config.rollout.max_new_tokens
+    limit = config.eval_answer_tokens if is_held_out else config.rollout.max_new_tokens
     if reward.tokens is not None and reward.tokens > limit:
-        raise KeyMistake(f"{key}.tokens", f"this is more than rollout.max_new_tokens, {limit}. Lower it.")
+        limit_key = "train.eval_max_new_tokens" if is_held_out else "rollout.max_new_tokens"
+        raise KeyMistake(f"{key}.tokens", f"this is more than {limit_key}, {limit}. Lower it.")
 
 
 def _check_url(key: str, url: str, key_variable: str) -> None:

@@ -286,10 +286,18 @@ class Train(Section):
     """The steps between evaluations. Held-out data is always scored before and after training."""
     eval_samples: Annotated[int, Field(ge=0)] = 4
     """How many held-out prompts are answered for the report. The online methods answer all."""
+    eval_max_new_tokens: Count | None = None
+    """The most tokens in an answer that `eval_rewards` score. When null, it is `rollout.max_new_tokens` for an online
+    method, and otherwise 128."""
+    eval_temperature: Positive | None = None
+    """The temperature at which those answers are sampled. When null, they take the likeliest tokens."""
     encoder_cache_gb: NonNegative = 10.0
     """The disk space for a frozen tower's outputs, within the cache's own limit. 0 keeps them for one step only."""
     log_with: list[Literal["tensorboard", "wandb", "trackio", "mlflow"]] = []
     """Any of `tensorboard`, `wandb`, `trackio` and `mlflow`, which you install."""
+
+
+_EVAL_ANSWER_TOKENS = 128
 
 
 def _in_lower_case(value: Any) -> Any:
@@ -315,6 +323,8 @@ class Config(Section):
     """How mDPO corrupts a row's media."""
     rewards: list[RewardSettings] = []
     """A list of rewards. The online methods sum them, and for MODPO they are the margins."""
+    eval_rewards: list[RewardSettings] = []
+    """Rewards that are never trained on. They score the answers that the model writes for the held-out prompts."""
     rollout: Rollout = Rollout()
     """How responses are sampled."""
     kl: Kl = Kl()
@@ -331,6 +341,17 @@ class Config(Section):
     @property
     def applies_or_measures_kl(self) -> bool:
         return self.spec.samples_responses and (self.spec.measures_kl or self.kl.coef > 0)
+
+    @property
+    def all_rewards(self) -> dict[str, RewardSettings]:
+        """The entries of both lists of rewards, by their dotted keys."""
+        lists = {"rewards": self.rewards, "eval_rewards": self.eval_rewards}
+        return {f"{name}.{number}": reward for name, listed in lists.items() for number, reward in enumerate(listed)}
+
+    @property
+    def eval_answer_tokens(self) -> int:
+        default = self.rollout.max_new_tokens if self.spec.samples_responses else _EVAL_ANSWER_TOKENS
+        return self.train.eval_max_new_tokens or default
 
     def default_of(self, key: str) -> Any:
         """Return this method's default for a `section.name`."""

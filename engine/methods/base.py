@@ -20,11 +20,19 @@ Sample = dict[str, Any]  # a line of samples.jsonl, without its step
 
 
 @dataclass(frozen=True)
+class RowResult:
+    figures: Metrics  # named as the metrics that are their means
+    details: dict[str, Any] = field(default_factory=dict)  # such as the "response" that they are of
+
+
+@dataclass(frozen=True)
 class Result:
     """What a step or an evaluation has to report."""
 
     metrics: Metrics
     samples: list[Sample] = field(default_factory=list)
+    by_row: dict[int, RowResult] = field(default_factory=dict)  # of an evaluation, by `Row.index`
+    row_records: list[dict[str, Any]] = field(default_factory=list)  # those, in the rows' order and ready to be logged
 
 
 class Method(ABC):

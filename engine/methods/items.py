@@ -66,3 +66,7 @@ def reference_logps(items: Sequence[Item], device: torch.device) -> Tensor | Non
     """Return [sides of all the items], or None where the loss has no use for a reference."""
     per_answer = [item.ref_logps for item in items if item.ref_logps is not None]
     return sum_by_side(items, torch.cat(per_answer).to(device)) if per_answer else None
+
+
+def row_indices(items: Sequence[Item]) -> list[int]:
+    return [item.row.index for item in items]

@@ -13,8 +13,11 @@ from forktune.engine.training.model_set import ModelSet
 _PARTNER_TRIES = 100
 
 
-def media_reliance(models: ModelSet, chosen_logps: list[tuple[Row, float]], held_out: Rows, seed: int) -> Tensor:
-    """Return the gap for each of this rank's rows that has a partner among `held_out`."""
+def media_reliance(
+    models: ModelSet, chosen_logps: list[tuple[Row, float]], held_out: Rows, seed: int
+) -> tuple[Tensor, list[int]]:
+    """Return the gap for each of this rank's rows that has a partner among `held_out`, and those rows' indices."""
+    indices = []
     with_own_media = []
     swapped = []
     for row, logp in chosen_logps:
@@ -22,9 +25,10 @@ def media_reliance(models: ModelSet, chosen_logps: list[tuple[Row, float]], held
         if partner is not None:
             swapped.append(models.renderer.forks(row.best_sides(1).with_example(media=partner.example.media)))
             with_own_media.append(logp)
+            indices.append(row.index)
     scores = iter(score_forks(models.batcher, models.policy, [fork for forks in swapped for fork in forks]))
     with_other_media = [sum(float(next(scores).logps.sum()) for _ in forks) for forks in swapped]
-    return (torch.tensor(with_own_media) - torch.tensor(with_other_media)).to(models.cluster.device)
+    return (torch.tensor(with_own_media) - torch.tensor(with_other_media)).to(models.cluster.device), indices
 
 
 def _partner(row: Row, held_out: Rows, seed: int) -> Row | None:

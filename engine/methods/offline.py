@@ -8,7 +8,7 @@ from torch import Tensor
 
 from forktune.data.row import Row
 from forktune.data.rows import Rows
-from forktune.engine.methods.base import Method, Result, Sample, sources_of, with_sources
+from forktune.engine.methods.base import Method, Result, RowResult, Sample, sources_of, with_sources
 from forktune.engine.methods.items import Batch, Item, Totals, first_sides, sum_by_side
 from forktune.engine.methods.media_reliance import media_reliance
 from forktune.engine.training.metrics import MetricAccumulator
@@ -61,7 +61,7 @@ class OfflineMethod(Method):
 
     @torch.no_grad()
     def evaluate(self, rows: Rows) -> Result:
-        metrics = MetricAccumulator()
+        metrics = MetricAccumulator(keeps_rows=True)
         totals = Totals.of(rows)
         by_source = {}
         for label, source_rows in sources_of(rows).items():
@@ -72,22 +72,23 @@ class OfflineMethod(Method):
         count = min(self.config.train.eval_samples, len(rows))
         evenly_spaced = [rows[number * len(rows) // count] for number in range(count)]
         samples = self.held_out_samples(evenly_spaced)
-        return Result(with_sources(metrics.all_reduce(self.cluster), by_source, rows), samples)
+        by_row = {index: RowResult(figures) for index, figures in metrics.by_row(self.cluster).items()}
+        return Result(with_sources(metrics.all_reduce(self.cluster), by_source, rows), samples, by_row)
 
     def _measure(self, rows: Rows, held_out: Rows, tallies: list[tuple[Totals, MetricAccumulator]]) -> None:
         """Score the rows once, and add their figures to each tally. `held_out` has them among others."""
         measures_media = self.config.spec.head != "reward" and rows.index["has_media"].any()
         for batch in self.batches(rows):
             chosen_logps: list[tuple[Row, float]] = []
-            for items, scores in self._score(self.with_frozen_scores(batch.items)):
+            for items, scores in self.score(self.with_frozen_scores(batch.items)):
                 for totals, metrics in tallies:
                     metrics.add_normalized({"loss": self.loss(items, scores, totals, metrics)})
                 logps = sum_by_side(items, scores.logps.sum(-1))[first_sides(items)].tolist()
                 chosen_logps += zip((item.row for item in items), logps, strict=True)
             if measures_media:
-                reliance = media_reliance(self.models, chosen_logps, held_out, self.config.seed)
+                reliance, with_partners = media_reliance(self.models, chosen_logps, held_out, self.config.seed)
                 for _, metrics in tallies:
-                    metrics.add({"media_reliance": reliance})
+                    metrics.add({"media_reliance": reliance}, with_partners)
 
     def held_out_samples(self, rows: list[Row]) -> list[Sample]:
         """Return what the model now says to a few held-out prompts."""
@@ -96,7 +97,7 @@ class OfflineMethod(Method):
         return [row.sample_record("eval", generator.text(completion)) for row, completion in answers]
 
     @retry_on_oom
-    def _score(self, items: list[Item]) -> list[tuple[list[Item], Scores]]:
+    def score(self, items: list[Item]) -> list[tuple[list[Item], Scores]]:
         """Return each micro-batch's items and scores."""
         policy = self.models.policy
         scored = []

@@ -18,7 +18,7 @@ from forktune.data.log import WarnOnce
 from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
-from forktune.engine.methods.base import Method, Result, sources_of, with_sources
+from forktune.engine.methods.base import Method, Result, RowResult, sources_of, with_sources
 from forktune.engine.rollouts import reporting
 from forktune.engine.rollouts.collector import Collector
 from forktune.engine.rollouts.controllers import KlController, RunningMoments, adjusted_scores
@@ -27,6 +27,7 @@ from forktune.engine.rollouts.responses import (
     PaddedResponses,
     Prompts,
     Response,
+    by_prompt,
     pad_responses,
 )
 from forktune.engine.rollouts.trouble import TroubleWatch
@@ -177,21 +178,26 @@ class PolicyGradient(Method):
         return Prompts(rows, self.models.renderer, self.cluster)
 
     def evaluate(self, rows: Rows) -> Result:
+        def measured(batches: list[list[Response]]) -> Metrics:
+            return reporting.rollout_metrics(batches, self.models.rewards, self.config)
+
         rollouts: dict[str, list[list[Response]]] = {}  # each source's batches
         samples = []
+        by_row = {}
         for label, source_rows in sources_of(rows).items():
             for prompts in self.batches(source_rows):
                 responses = self.collector.roll_out(prompts, _EVALUATION_STEP)
                 responses = self.collector.with_logps(prompts, responses, trains=False)
                 rollouts.setdefault(label, []).append(responses)
                 samples += reporting.sample_records(prompts.rows, responses, self.models.rewards, "eval")
-
-        def measured(batches: list[list[Response]]) -> Metrics:
-            return reporting.rollout_metrics(batches, self.models.rewards, self.config)
+                for index, group in by_prompt(responses).items():
+                    figures = measured([group])
+                    del figures["entropy"]  # the metric weighs tokens, so it is not the mean of the rows'
+                    by_row[prompts.rows[index].index] = RowResult(figures, {"response": group[0].text})
 
         overall = measured([responses for batches in rollouts.values() for responses in batches])
         by_source = {label: measured(batches) for label, batches in rollouts.items()}
-        return Result(with_sources(overall, by_source, rows), samples)
+        return Result(with_sources(overall, by_source, rows), samples, by_row)
 
     def state(self) -> dict[str, Any]:
         return {"kl_coef": self.kl.coef, "score_moments": vars(self.score_moments)}

@@ -17,7 +17,7 @@ from forktune.data.media.corruption import corrupt
 from forktune.data.randomness import random_stream
 from forktune.data.row import Row
 from forktune.engine.config import Config
-from forktune.engine.methods.items import Item, Totals, reference_logps, sum_by_side
+from forktune.engine.methods.items import Item, Totals, reference_logps, row_indices, sum_by_side
 from forktune.engine.methods.offline import OfflineMethod
 from forktune.engine.methods.pairs import Pairs, reward_metrics
 from forktune.engine.training.metrics import MetricAccumulator
@@ -50,7 +50,7 @@ class Preference(OfflineMethod):
             {"weights": logps.new_tensor(self.pair_loss.keywords["weights"])} if self.config.spec.has_margins else {}
         )
         result = self.pair_loss(tensors, PreferenceLoss, **keywords)
-        metrics.add(_metrics(items, pairs, tensors, result))
+        _add_metrics(metrics, items, pairs, tensors, result)
 
         loss = pairs.mean_by_row(result.losses).sum() / totals.rows
         if self.config.loss.sft_weight:
@@ -115,7 +115,9 @@ def _frozen_tensors(items: list[Item], pairs: Pairs) -> dict[str, Tensor]:
     return tensors
 
 
-def _metrics(items: list[Item], pairs: Pairs, tensors: dict[str, Tensor], result: Any) -> dict[str, Tensor]:
+def _add_metrics(
+    metrics: MetricAccumulator, items: list[Item], pairs: Pairs, tensors: dict[str, Tensor], result: Any
+) -> None:
     of_all_rows = reward_metrics(result.chosen_rewards, result.rejected_rewards) | {
         "logps/chosen": tensors["policy_chosen"],
         "logps/rejected": tensors["policy_rejected"],
@@ -135,6 +137,8 @@ def _metrics(items: list[Item], pairs: Pairs, tensors: dict[str, Tensor], result
             "loss/anchor": result.anchor_losses,
         }
     with_media = [number for number, item in enumerate(items) if item.side_count > len(item.row.example.branches)]
-    return pairs.metrics(of_all_rows) | {
-        name: by_row[with_media] for name, by_row in pairs.metrics(of_rows_with_media).items()
-    }
+    metrics.add(pairs.metrics(of_all_rows), row_indices(items))
+    metrics.add(
+        {name: by_row[with_media] for name, by_row in pairs.metrics(of_rows_with_media).items()},
+        row_indices([items[number] for number in with_media]),
+    )

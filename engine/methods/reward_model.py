@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from forktune.data.row import Row
-from forktune.engine.methods.base import Sample
-from forktune.engine.methods.items import Item, Totals, sum_by_side
+from forktune.data.rows import Rows
+from forktune.engine.methods.base import Result, RowResult, Sample
+from forktune.engine.methods.items import Item, Totals, row_indices, sum_by_side
 from forktune.engine.methods.offline import OfflineMethod
 from forktune.engine.methods.pairs import Pairs, reward_metrics
 from forktune.engine.training.metrics import MetricAccumulator
@@ -22,8 +23,19 @@ class RewardModelling(OfflineMethod):
         pairs = Pairs(items, scores.rewards.device)
         rewards = sum_by_side(items, scores.rewards)
         chosen, rejected = rewards[pairs.chosen], rewards[pairs.rejected]
-        metrics.add(pairs.metrics(reward_metrics(chosen, rejected)))
+        metrics.add(pairs.metrics(reward_metrics(chosen, rejected)), row_indices(items))
         return pairs.mean_by_row(-logsigmoid(chosen - rejected)).sum() / totals.rows
+
+    @torch.no_grad()
+    def evaluate(self, rows: Rows) -> Result:
+        if rows.have_pairs:
+            return super().evaluate(rows)
+        metrics = MetricAccumulator(keeps_rows=True)  # of a file that `evaluate` was given, with one answer a row
+        for batch in self.batches(rows):
+            for items, scores in self.score(batch.items):
+                metrics.add({"reward": sum_by_side(items, scores.rewards)}, row_indices(items))
+        by_row = {index: RowResult(figures) for index, figures in metrics.by_row(self.cluster).items()}
+        return Result(metrics.all_reduce(self.cluster), by_row=by_row)
 
     def held_out_samples(self, rows: list[Row]) -> list[Sample]:
         """A reward model does not answer, so record its scores for the given answers."""

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from forktune.engine.methods.items import Item, Totals
+from forktune.engine.methods.items import Item, Totals, row_indices, sum_by_side
 from forktune.engine.methods.offline import OfflineMethod
 from forktune.engine.training.metrics import MetricAccumulator
 from forktune.models.scoring.scorer import Scores
@@ -10,4 +10,8 @@ from forktune.models.scoring.scorer import Scores
 
 class Sft(OfflineMethod):
     def loss(self, items: list[Item], scores: Scores, totals: Totals, metrics: MetricAccumulator) -> Tensor:
+        nll = -sum_by_side(items, scores.logps.detach().sum(-1))  # [rows]
+        metrics.note_rows(
+            {"loss": nll * totals.rows / totals.chosen_tokens}, row_indices(items)
+        )  # whose mean is the loss
         return -scores.logps.sum() / totals.chosen_tokens

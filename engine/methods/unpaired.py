@@ -56,9 +56,12 @@ class Unpaired(OfflineMethod):
 
         good = [number for number, is_good in enumerate(labels) if is_good]
         bad = [number for number, is_good in enumerate(labels) if not is_good]
-        metrics.add({"rewards/chosen": result.rewards[good], "rewards/rejected": result.rewards[bad]})
-        metrics.add({"rewards/accuracies": torch.cat([result.rewards[good] > 0, result.rewards[bad] < 0])})
-        metrics.add({"logps/chosen": logps[good], "logps/rejected": logps[bad]})
+        rows = [item.row.index for item in items for _ in item.row.example.labels]
+        for name, sides in (("chosen", good), ("rejected", bad)):
+            values = {f"rewards/{name}": result.rewards[sides], f"logps/{name}": logps[sides]}
+            metrics.add(values, [rows[side] for side in sides])
+        is_right = torch.cat([result.rewards[good] > 0, result.rewards[bad] < 0])
+        metrics.add({"rewards/accuracies": is_right}, [rows[side] for side in good + bad])
         metrics.add({"kto/baseline": torch.full_like(logps, baseline)})
 
         loss = result.losses.sum() / totals.sides

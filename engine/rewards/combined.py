@@ -16,7 +16,6 @@ from forktune.data.formats.columns import as_number
 from forktune.data.row import Row
 from forktune.data.storage import digest
 from forktune.engine.config import Config, reward_schema
-from forktune.engine.config.plugins import FunctionName
 from forktune.engine.rewards import classifier, clip, column, implicit, judge, length, match, math, overlong, python
 from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, TrainerState
 from forktune.engine.rewards.signatures import RewardFunction
@@ -41,7 +40,7 @@ _BUILDERS: dict[str, Callable[[Any, RewardContext], Reward]] = {
 def frozen_requests(config: Config) -> list[FrozenRequest]:
     """Return the language models that the rewards score forks with. They are loaded together with the policy."""
     requests = []
-    for settings in config.rewards:
+    for settings in config.all_rewards.values():
         if settings.type == "classifier":
             requests += classifier.frozen_requests(settings, config.model.trust_remote_code)
         elif settings.type == "implicit":
@@ -50,26 +49,21 @@ def frozen_requests(config: Config) -> list[FrozenRequest]:
 
 
 def build_rewards(
-    config: Config, context: RewardContext, functions: dict[str, RewardFunction], more: Sequence[RewardFunction]
+    listed: Sequence[reward_schema.RewardSettings],
+    context: RewardContext,
+    functions: dict[str, RewardFunction],
+    more: Sequence[RewardFunction] = (),
 ) -> "Rewards":
     """`functions` are those of the config, by their `file.py:name`, and `more` those that were passed to `run`."""
     each = [
         python.build(settings, functions[settings.function], context)
         if settings.type == "python"
         else _BUILDERS[settings.type](settings, context)
-        for settings in config.rewards
+        for settings in listed
     ]
-    names = [_name_of(settings) for settings in config.rewards]
-    scales = [settings.scale for settings in config.rewards]
-    for function in more:
-        each.append(python.Function(function, context))
-        names.append(function.name.strip("<>"))  # as in <lambda>
-        scales.append(1.0)
-
-    labels: list[str] = []
-    for number, name in enumerate(names, 1):
-        is_taken = name in (*labels, *reward_schema.RESERVED_LABELS)
-        labels.append(f"{name}_{number}" if is_taken else name)
+    each += [python.Function(function, context) for function in more]
+    labels = reward_schema.labels_of(listed, [function.name.strip("<>") for function in more])  # as in <lambda>
+    scales = [settings.scale for settings in listed] + [1.0] * len(more)
     return Rewards(each, labels, torch.tensor(scales), context.state)
 
 
@@ -89,7 +83,8 @@ class Rewards:
 
     def score(self, groups: Sequence[ResponseGroup]) -> Tensor:
         """Return [responses, rewards], before the scales, with NaN where a reward gave None."""
-        return torch.tensor(self._scores(range(len(self.each)), groups)).T
+        scores = torch.tensor(self._scores(range(len(self.each)), groups))
+        return scores.view(len(self.each), sum(len(group.texts) for group in groups)).T
 
     def score_one(self, index: int, groups: Sequence[ResponseGroup]) -> list[float]:
         return self._scores([index], groups)[0]
@@ -158,9 +153,3 @@ def _content_digest(row: Row) -> str:
     answers = row.answers_content()
     columns = column_values.to_json(example.columns)
     return digest(example.prompt, example.branches, example.tools, example.media_digests, columns, answers)
-
-
-def _name_of(settings: reward_schema.RewardSettings) -> str:
-    if settings.label is not None:
-        return settings.label
-    return FunctionName.parse(settings.function).name if settings.type == "python" else settings.type

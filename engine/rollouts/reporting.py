@@ -41,9 +41,8 @@ def _measure(responses: list[Response], rewards: Rewards, config: Config) -> dic
         measured["reward/tied_groups"] = torch.tensor([is_tied(group) for group in groups])
     if responses[0].ref_logps is not None:
         padded = pad_responses(responses)
-        measured["kl/mean"] = losses.kl_penalty(padded.old_logps, padded.ref_logps, estimator=config.kl.estimator).sum(
-            -1
-        )
+        penalties = losses.kl_penalty(padded.old_logps, padded.ref_logps, estimator=config.kl.estimator)
+        measured["kl/mean"] = penalties.sum(-1)
     if config.rollout.server is not None:
         measured["rollout/sampler_gap"] = torch.cat([response.sampler_log_ratio for response in responses]).abs()
     return measured | {

@@ -87,8 +87,8 @@ def _judges(config: Config, except_under: Sequence[str] = ()) -> list[_Code]:
     """A judge is no code, but it is sent the user's key and rows."""
     return [
         _Code(f"calls to {reward.url}, with the rows and ${JUDGE_KEY_VARIABLE}", digest("judge", reward.url))
-        for number, reward in enumerate(config.rewards)
-        if reward.type == "judge" and not is_under(f"rewards.{number}.url", except_under)
+        for key, reward in config.all_rewards.items()
+        if reward.type == "judge" and not is_under(f"{key}.url", except_under)
     ]
 
 
@@ -97,7 +97,7 @@ def _remote_code(folder: RunFolder, config: Config) -> list[_Code]:
         return []
     # These name the starting model, the reference and an adapter's base, or are code themselves.
     files = [path for pattern in ("forktune.json", "*config.json", "*.py") for path in folder.final.glob(pattern)]
-    reward_models = [name for reward in config.rewards for name in reward.models()]
+    reward_models = [name for reward in config.all_rewards.values() for name in reward.models()]
     identity = digest(
         sorted((path.name, _content(path)) for path in files), [str(Path(name).resolve()) for name in reward_models]
     )

@@ -33,7 +33,8 @@ _RUN_FILES = (
     "checkpoints",
     "final",
 )
-_LOGS = ("metrics.jsonl", "samples.jsonl")
+HELD_OUT_ROWS = "held-out-scores.jsonl"
+_LOGS = ("metrics.jsonl", "samples.jsonl", HELD_OUT_ROWS)
 
 # The names under which run.json holds what a run began with. They are part of format 1, so their spelling is fixed.
 TRAINING_DATA = "training data"
@@ -108,7 +109,7 @@ class RunFolder:
             remove(leftover)
         self.describe(**description)
         self._write_lines("config.yaml", [yaml_text.dump(dump_config(config))])
-        self._write_lines("skipped.jsonl", map(_line, skipped))
+        self.write_records("skipped.jsonl", skipped)
 
     @property
     def last_logged_step(self) -> int:
@@ -123,7 +124,7 @@ class RunFolder:
                 for record in earlier
                 if record["step"] <= (steps_done if record.get("split") == "train" else logged_steps)
             )
-            self._write_lines(name, map(_line, kept))
+            self.write_records(name, kept)
 
     @property
     def final_step(self) -> int | None:
@@ -172,6 +173,9 @@ class RunFolder:
     def write(self, name: str, content: dict[str, Any]) -> None:
         self._write_lines(name, [json.dumps(content, indent=2) + "\n"])
 
+    def write_records(self, name: str, records: Iterable[dict[str, Any]]) -> None:
+        self._write_lines(name, map(_line, records))
+
     def records(self, name: str) -> Iterator[dict[str, Any]]:
         """Yield a log's objects. A last line without its end is still being written, or its writer was killed."""
         with contextlib.suppress(FileNotFoundError), (self.path / name).open("rb") as file:
@@ -182,6 +186,10 @@ class RunFolder:
                     yield json.loads(line)
                 except ValueError:
                     raise InputError(f"{self.path / name}, line {number}: not valid JSON. Mend or delete it.") from None
+
+    def held_out_rows(self, step: int) -> list[dict[str, Any]]:
+        """Return the record of each held-out row in that step's evaluation. The first release kept none."""
+        return [record for record in self.records(HELD_OUT_ROWS) if record["step"] == step]
 
     def append(self, name: str, records: Iterable[dict[str, Any]]) -> None:
         with (self.path / name).open("a", encoding="utf-8") as file:

@@ -11,11 +11,13 @@ from forktune.data.rows import Rows
 from forktune.engine import console
 from forktune.engine.config import Config
 from forktune.engine.config.rules import plugin_files
+from forktune.engine.held_out import changes
+from forktune.engine.held_out.findings import findings
 from forktune.engine.methods.base import Result, Sample
 from forktune.engine.report.page import write_run_report
 from forktune.engine.report.samples import side_by_side
 from forktune.engine.runs import consent, divergence, provenance, trackers
-from forktune.engine.runs.folder import RunFolder
+from forktune.engine.runs.folder import HELD_OUT_ROWS, RunFolder
 from forktune.engine.runs.resume import Progress
 from forktune.engine.training import label_balance
 from forktune.engine.training.inputs import Inputs
@@ -94,6 +96,7 @@ class Recorder:
         if not self.cluster.is_main:
             return
         self.log_samples(step, result.samples)
+        self.folder.append(HELD_OUT_ROWS, ({"step": step, **record} for record in result.row_records))
         if step == 0:
             self.folder.describe(eval_before=result.metrics)
         else:
@@ -103,7 +106,9 @@ class Recorder:
     def finish(self, progress: Progress) -> dict[str, Any]:
         """Write final/, the report and the summary, and return the summary."""
         folder = self.folder
-        summary = self._summary(progress)
+        self.cluster.barrier()  # the last evaluation is in the logs
+        changed = changes.paired_changes(self.config, folder.held_out_rows(0), folder.held_out_rows(progress.step))
+        summary = self._summary(progress) | {"eval_changes": changes.to_json(changed)}
         weights = saving.gather_weights(self.policy, keep=self.cluster.is_main)
         if self.cluster.is_main:
             with folder.new_final() as draft:
@@ -114,6 +119,7 @@ class Recorder:
             write_run_report(folder, summary)
             folder.write("summary.json", summary)  # last, since it marks the run as finished
             self._print_results(progress)
+            console.print_findings(findings(self.config, changed))
         if not any(record["grad_norm"] for record in folder.records("metrics.jsonl")):
             log.warning("No step had a gradient, so the model has learned nothing. The warnings above may say why.")
         log.info(f"Done. The model is in {folder.final}; open {folder.path / 'report.html'} to see what changed.")

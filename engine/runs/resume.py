@@ -67,11 +67,12 @@ def check_same_config(folder: RunFolder, config: Config) -> None:
 def _binding_keys(folder: RunFolder, config: Config) -> dict[str, Any]:
     """Return the values that must stay the same for the run in the folder to go on, by their dotted keys."""
     tree = dump_config(config)
-    rewards = {f"rewards.{number}": reward for number, reward in enumerate(tree.pop("rewards", []))}
+    lists = {name: tree.pop(name, []) for name in ("rewards", "eval_rewards")}
+    rewards = {f"{name}.{number}": reward for name, listed in lists.items() for number, reward in enumerate(listed)}
     free = list(_FREE_KEYS)
     if _STARTING_WEIGHTS in folder.content():  # the first release stored no digests of its other models
         free.append("model.reference")
-        free += [f"rewards.{number}.{key}" for number, one in enumerate(config.rewards) for key in one.movable_keys]
+        free += [f"{key}.{name}" for key, reward in config.all_rewards.items() for name in reward.movable_keys]
     if divergence.is_marked(folder):
         free.append("train.learning_rate")
     return {key: value for key, value in flattened(tree | rewards).items() if not is_under(key, free)}

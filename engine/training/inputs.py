@@ -1,5 +1,6 @@
 """A run's processor and rows: everything that can be checked before any weights load."""
 
+import contextlib
 import dataclasses
 import re
 import time
@@ -8,8 +9,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from forktune.data.errors import InputError, nearest
+from forktune.data.errors import InputError, NoUsableRow, nearest
+from forktune.data.example import Need
+from forktune.data.formats.columns import lookup
 from forktune.data.formats.options import ReadOptions
+from forktune.data.log import log
 from forktune.data.prepared import prepare
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.renderer import Renderer
@@ -17,6 +21,7 @@ from forktune.data.row_file import RowFile
 from forktune.data.rows import Rows
 from forktune.data.sources import opening
 from forktune.engine.config import Config, schema
+from forktune.engine.config.reward_schema import RewardSettings
 from forktune.engine.training import label_balance
 from forktune.models import families
 from forktune.models.io import locate
@@ -114,14 +119,15 @@ def load_inputs(
     sources: list[AnySource] = (
         _listed(data, "train") if train_data is None else [opening.from_rows(train_data, "train_data")]
     )
-    train = _read_rows(config, renderer, sources, more_rewards)
+    is_split = eval_data is None and isinstance(data.eval, float)
+    train = _read_rows(config if is_split else _without_eval_rewards(config), renderer, sources, more_rewards)
     held_out = None
     if eval_data is not None:
-        held_out = _read_rows(config, renderer, [opening.from_rows(eval_data, "eval_data")], more_rewards)
+        held_out = _read_held_out(config, renderer, [opening.from_rows(eval_data, "eval_data")], more_rewards)
     elif isinstance(data.eval, float):
-        train, held_out = train.split(data.eval, config.seed)
+        train, held_out = _split(config, train, data.eval)
     elif data.eval is not None:
-        held_out = _read_rows(config, renderer, _listed(data, "eval"), more_rewards)
+        held_out = _read_held_out(config, renderer, _listed(data, "eval"), more_rewards)
     train = train.repeated([source.repeat if isinstance(source, schema.Location) else 1 for source in sources])
     _check_media_are_present(config, train)
     for rows in filter(None, (train, held_out)):
@@ -136,9 +142,58 @@ def held_out_rows(config: Config, renderer: Renderer) -> Rows:
     if data.eval is None or (isinstance(data.eval, float) and data.train is None):
         raise InputError("The run's config names no held-out data. Give some with data.eval=FILE.")
     if isinstance(data.eval, float):
-        _, held_out = _read_rows(config, renderer, _listed(data, "train")).split(data.eval, config.seed)
+        _, held_out = _split(config, _read_rows(config, renderer, _listed(data, "train")), data.eval)
         return held_out
-    return _read_rows(config, renderer, _listed(data, "eval"))
+    sources = _listed(data, "eval")
+    try:
+        return _read_held_out(config, renderer, sources)
+    except InputError:
+        if config.spec.head != "reward":
+            raise
+        with contextlib.suppress(InputError):  # a reward model can also score rows of one answer
+            rows = _read_rows(config.updated("data", prefer_by=None), renderer, sources, need="answers")
+            if not rows.have_pairs:
+                return rows
+        raise
+
+
+def _without_eval_rewards(config: Config) -> Config:
+    return config.model_copy(update={"eval_rewards": []})
+
+
+def _split(config: Config, rows: Rows, fraction: float) -> tuple[Rows, Rows]:
+    train, held_out = rows.split(fraction, config.seed)
+    _check_columns_of_eval_rewards(config, held_out)
+    return train, held_out
+
+
+def _read_held_out(config: Config, renderer: Renderer, sources: list[AnySource], more_rewards: bool = False) -> Rows:
+    """`eval_rewards` need only prompts, so with them the rows may lack the answers that the method's figures need."""
+    try:
+        rows = _read_rows(config, renderer, sources, more_rewards)
+    except NoUsableRow:
+        if not config.eval_rewards or config.spec.samples_responses:
+            raise
+        for_prompts = config.model_copy(update={"rewards": []}).updated("data", prefer_by=None)
+        rows = _read_rows(for_prompts, renderer, sources, need="prompt")
+        log.info(f"{rows.name} has no answers that {config.method} can score, so only eval_rewards measure it.")
+    _check_columns_of_eval_rewards(config, rows)
+    return rows
+
+
+def _check_columns_of_eval_rewards(config: Config, held_out: Rows) -> None:
+    """This is not done in reading, where it would change which rows are usable, and so which are held out."""
+    names = _columns_of(config.eval_rewards)
+    for row in held_out if names else ():
+        for name in names:
+            value = lookup(row.example.columns, name)
+            if value is None or (isinstance(value, str) and not value):
+                present = ", ".join(f'"{column}"' for column in row.example.columns)
+                raise InputError(f'{row.place}: eval_rewards need a value in the column "{name}"; it has {present}.')
+
+
+def _columns_of(rewards: list[RewardSettings]) -> dict[str, bool]:
+    return {name: is_number for reward in rewards for name, is_number in reward.columns().items()}
 
 
 def _check_media_are_present(config: Config, train: Rows) -> None:
@@ -156,9 +211,11 @@ def _listed(data: schema.Data, split: Literal["train", "eval"]) -> list[AnySourc
     return list(data.sources(split).values())
 
 
-def _read_rows(config: Config, renderer: Renderer, sources: list[AnySource], more_rewards: bool = False) -> Rows:
-    """Prepare each source for the config's method, and join their rows."""
-    shared_options = _read_options(config, renderer, more_rewards)
+def _read_rows(
+    config: Config, renderer: Renderer, sources: list[AnySource], more_rewards: bool = False, need: Need | None = None
+) -> Rows:
+    """Prepare each source for the config's method, or for another `need`, and join their rows."""
+    shared_options = _read_options(config, renderer, more_rewards, need or config.spec.rows)
     needs_room = config.spec.samples_responses and not config.spec.fits_responses_to_context
     reserve = config.rollout.max_new_tokens if needs_room else 1
     files: list[RowFile] = []
@@ -184,19 +241,17 @@ def _read_rows(config: Config, renderer: Renderer, sources: list[AnySource], mor
     return Rows.of(*files)
 
 
-def _read_options(config: Config, renderer: Renderer, more_rewards: bool) -> ReadOptions:
-    reward_columns: dict[str, bool] = {}
-    for reward in config.rewards:
-        reward_columns |= reward.columns()
+def _read_options(config: Config, renderer: Renderer, more_rewards: bool, need: Need) -> ReadOptions:
     return ReadOptions(
-        config.spec.rows,
+        need,
         columns={str(role): column for role, column in config.data.columns.items()},
         prefer_by=config.data.prefer_by,
         media_root=config.data.media_root,
         placeholders=renderer.placeholders,
         use_corrupted=config.spec.corrupts_media,
-        keep_columns=bool(config.rewards) or more_rewards,
-        reward_columns=reward_columns,
+        keep_columns=bool(config.all_rewards) or more_rewards,
+        reward_columns=_columns_of(config.rewards),
+        held_out_columns=tuple(_columns_of(config.eval_rewards)),
         train_on=config.data.train_on,
         pairs=config.data.pairs,
         last_turn_only=config.spec.head == "reward",

@@ -1,6 +1,7 @@
 """The training loop, for every method. What happens within a step is in the method's own `step`."""
 
 import contextlib
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ from forktune.data.progress import report, task
 from forktune.data.randomness import random_stream
 from forktune.engine.config import Config
 from forktune.engine.errors import NotFinite, Stopped
+from forktune.engine.held_out.evaluator import evaluate
 from forktune.engine.methods.base import Method, Result, build_method
 from forktune.engine.runs import checkpoints, divergence, resume
 from forktune.engine.runs.folder import RunFolder
@@ -26,7 +28,7 @@ from forktune.engine.runs.saver import Saver
 from forktune.engine.training import schedule
 from forktune.engine.training.distributed import Cluster
 from forktune.engine.training.inputs import Inputs, load_inputs
-from forktune.engine.training.metrics import Metrics, as_held_out
+from forktune.engine.training.metrics import Metrics
 from forktune.engine.training.micro_batches import WEIGHTS_ADVICE
 from forktune.engine.training.model_set import load_models
 from forktune.engine.training.updater import Updater
@@ -107,7 +109,7 @@ class TrainingLoop:
         if self._is_evaluation_due(progress.step):
             held_out = self._evaluate()
             progress.eval_after = held_out.metrics
-        self.recorder.log(progress.step, Result(progress.metrics | held_out.metrics, held_out.samples))
+        self.recorder.log(progress.step, dataclasses.replace(held_out, metrics=progress.metrics | held_out.metrics))
 
     def _load_batch(self, step: int) -> Any:
         rows = self.inputs.train
@@ -130,8 +132,8 @@ class TrainingLoop:
     def _evaluate(self) -> Result:
         if self.inputs.held_out is None:
             return Result({})
-        result = self.method.evaluate(self.inputs.held_out)
-        return Result(as_held_out(result.metrics), result.samples)
+        at_start = functools.partial(self.recorder.folder.held_out_rows, 0) if self.progress.step else None
+        return evaluate(self.method, self.inputs.held_out, at_start)
 
     def _is_evaluation_due(self, step: int) -> bool:
         every = self.config.train.eval_every
@@ -167,7 +169,7 @@ def train(
         user_code = load_user_code(config, more_rewards)
         load = functools.partial(load_inputs, config, train_data, eval_data, bool(more_rewards))
         inputs, of_data = resume.inputs_for(folder, config, cluster, load, more_rewards)
-        user_code.check_columns(inputs.train, inputs.held_out)
+        user_code.check_columns(config, inputs.train, inputs.held_out)
         log.info("\n".join(inputs.description(config)))
         try:
             loop = _set_up(config, cluster, folder, inputs, of_data, user_code, optimizations or Optimizations())

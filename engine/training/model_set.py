@@ -49,6 +49,7 @@ class ModelSet:
     policy: LoadedModel
     reference: FrozenModel | None  # where the method and its loss need one
     rewards: Rewards
+    eval_rewards: Rewards
     renderer: Renderer
     generator: Generator
     batcher: MicroBatcher
@@ -60,6 +61,7 @@ class ModelSet:
     def dependencies(self) -> Dependencies:
         """What a run's results depend on among its models."""
         together = self.policy.location.dependencies().owned_by(STARTING_MODEL) | self.rewards.dependencies
+        together |= self.eval_rewards.dependencies.owned_by("evaluation")
         return together if self.reference is None else together | self.reference.dependencies.owned_by(REFERENCE)
 
     def end_batch(self) -> None:
@@ -82,7 +84,7 @@ def load_models(
 ) -> ModelSet:
     """Load the policy from `location`, with its reference and rewards, and check each model's plan on `probe_row`."""
     if purpose == "generate":
-        config = config.model_copy(update={"rewards": []})
+        config = config.model_copy(update={"rewards": [], "eval_rewards": []})
     reference_location = None
     if purpose != "generate" and needs_reference(config, user_code.loss):
         reference_location = _find_reference(config, location, renderer)
@@ -119,7 +121,9 @@ def load_models(
     context = RewardContext(
         renderer, runtime, config.model.trust_remote_code, frozen_models, config.rollout.max_new_tokens
     )
-    rewards = build_rewards(config, context, user_code.reward_functions, user_code.more_rewards)
+    rewards = build_rewards(config.rewards, context, user_code.reward_functions, user_code.more_rewards)
+    eval_context = dataclasses.replace(context, max_new_tokens=config.eval_answer_tokens)
+    eval_rewards = build_rewards(config.eval_rewards, eval_context, user_code.reward_functions)
 
     stops = Stops(
         stop_ids(policy.scorer.model, renderer.end_of_turn, renderer.tokenizer.eos_token_id), renderer.response_text
@@ -131,7 +135,16 @@ def load_models(
         sampler = ServerSampler(config.rollout.server, policy, cluster, stops, Path(str(config.output_dir)))
     generator = Generator(sampler, policy, renderer, cluster, config.seed)
     return ModelSet(
-        policy, reference, rewards, renderer, generator, batcher, cluster, loader.loaded, loader.self_check_seconds
+        policy,
+        reference,
+        rewards,
+        eval_rewards,
+        renderer,
+        generator,
+        batcher,
+        cluster,
+        loader.loaded,
+        loader.self_check_seconds,
     )
 
 

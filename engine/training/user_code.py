@@ -21,11 +21,14 @@ class UserCode:
     reward_functions: dict[str, RewardFunction] = field(default_factory=dict)  # by their `file.py:name`
     more_rewards: Sequence[RewardFunction] = ()  # those that were passed to `run`
 
-    def check_columns(self, *splits: Rows | None) -> None:
+    def check_columns(self, config: Config, train: Rows | None, held_out: Rows | None) -> None:
         """A reward for TRL names the columns that it needs. Among several sources, one that has them is enough."""
-        for rows in filter(None, splits):
+        for rows, rewards in ((train, config.rewards), (held_out, config.rewards + config.eval_rewards)):
+            if rows is None:
+                continue
             present = {name for report in rows.reports for name in (*report.columns, *report.unused_columns)}
-            for function in (*self.reward_functions.values(), *self.more_rewards):
+            named = [self.reward_functions[reward.function] for reward in rewards if reward.type == "python"]
+            for function in (*named, *self.more_rewards):
                 for column in function.required_columns:
                     if normalise(column) not in present:
                         raise InputError(
@@ -43,7 +46,7 @@ def load_user_code(config: Config, more_rewards: Sequence[Callable[..., Any]] = 
         raise InputError(
             f"model.reference: {config.method} has no KL term unless you set kl.coef. Set it, or remove this."
         )
-    names = [reward.function for reward in config.rewards if reward.type == "python"]
+    names = [reward.function for reward in config.all_rewards.values() if reward.type == "python"]
     functions = {name: RewardFunction(plugins.function(FunctionName.parse(name))) for name in names}
     return UserCode(loss, functions, [RewardFunction(function) for function in more_rewards])
 

@@ -1,0 +1,90 @@
+"""What each held-out figure means, and whether more of it is better."""
+
+from typing import NamedTuple
+
+from forktune.engine.config import Config
+from forktune.engine.config.reward_schema import labels_of, reward_types
+
+HIGHER = 1
+LOWER = -1
+NEITHER = 0
+
+
+class Figure(NamedTuple):
+    title: str  # it can follow "The"
+    meaning: str
+    better: int = NEITHER
+    is_share: bool = False
+
+
+_FIGURES = {
+    "loss": Figure("loss", "What training minimises.", LOWER),
+    "loss/sft": Figure("SFT term", "The chosen answers' mean negative log-likelihood of a token.", LOWER),
+    "loss/preference": Figure("preference term", "mDPO's term for the chosen answer over the rejected.", LOWER),
+    "loss/media": Figure("media term", "mDPO's term for the real media over the corrupted.", LOWER),
+    "loss/anchor": Figure("anchor term", "mDPO's term that keeps the chosen answer likely.", LOWER),
+    "grad_norm": Figure("gradient norm", "The size of a step's gradient, before clipping. At 0, nothing is learned."),
+    "reward": Figure("reward", "The mean score that the reward model gives the file's answers."),
+    "rewards/accuracies": Figure(
+        "reward accuracy", "How often the reward sides with the data. Chance is 50%, and a tie is a miss.", HIGHER, True
+    ),
+    "rewards/margins": Figure("reward margin", "The chosen answer's reward minus the rejected one's.", HIGHER),
+    "rewards/chosen": Figure("chosen reward", "The chosen answers' score, or their gain over the reference.", HIGHER),
+    "rewards/rejected": Figure("rejected reward", "The same for the rejected answers.", LOWER),
+    "rewards/corrupted": Figure("corrupted reward", "The chosen answers' reward with corrupted media.", LOWER),
+    "rewards/corrupted_margins": Figure("media margin", "The reward with real media minus with corrupted.", HIGHER),
+    "rewards/corrupted_accuracies": Figure("media accuracy", "How often that margin is above 0.", HIGHER, True),
+    "logps/chosen": Figure("chosen log-prob", "How likely the model finds the chosen answers, in nats.", HIGHER),
+    "logps/rejected": Figure("rejected log-prob", "How likely it finds the rejected answers, in nats.", LOWER),
+    "logps/corrupted": Figure("corrupted log-prob", "How likely it finds the chosen answers with corrupted media."),
+    "logps/accuracies": Figure(
+        "share of pairs whose chosen answer is the likelier", "A longer answer is at a disadvantage here.", HIGHER, True
+    ),
+    "kto/baseline": Figure("baseline", "How far the model has moved on answers to other prompts."),
+    "media_reliance": Figure(
+        "media reliance", "The nats by which an answer is likelier with its own media than with another's.", HIGHER
+    ),
+    "reward/mean": Figure("training reward", "The total that training raises, on sampled responses.", HIGHER),
+    "reward/tied_groups": Figure(
+        "share of tied prompts", "A prompt whose samples all score alike teaches nothing.", NEITHER, True
+    ),
+    "kl/mean": Figure("KL", "How far a response has moved from the reference, in nats.", LOWER),
+    "entropy": Figure("entropy", "The model's uncertainty at a token, in nats. Near 0, it has stopped exploring."),
+    "response/length": Figure("sampled length", "The mean tokens of a sampled response."),
+    "response/finished": Figure("share of finished samples", "The others were cut at the limit.", HIGHER, True),
+    "generation/length": Figure("answer length", "The mean tokens of the answers that eval_rewards score."),
+    "generation/finished": Figure("share of finished answers", "The others were cut at the limit.", HIGHER, True),
+    "rollout/sampler_gap": Figure("sampler gap", "How far the server's log-probs are from the trainer's.", LOWER),
+    "ppo/clip_fraction": Figure("share of clipped tokens", "A clipped token gives no gradient.", NEITHER, True),
+    "ppo/value_loss": Figure("value loss", "How far the value head is from the returns.", LOWER),
+}
+_SHARES = ("match", "math", "hallucination", "coverage")
+
+
+def describe(key: str, config: Config) -> Figure:
+    """`key` is a metric's, held out or not, of all sources or of one."""
+    name = key.removeprefix("eval/")
+    if name.startswith("sources/"):
+        name = name.split("/", 2)[-1]
+    if name in _FIGURES:
+        return _FIGURES[name]
+    kind, _, label = name.partition("/")
+    if kind == "unscored":
+        return Figure("share without a score", "The answers to which this reward gave no score.", LOWER, True)
+
+    rewards = config.eval_rewards if kind == "generated" else config.rewards
+    title = f"{label} score" + (" of its answers" if kind == "generated" else " of its samples")
+    for reward, own_label in zip(rewards, labels_of(rewards), strict=True):
+        if own_label == label:
+            meaning = " ".join(str(reward_types()[reward.type].model_fields["type"].description).split())
+            better = HIGHER if reward.scale >= 0 else LOWER
+            return Figure(title, meaning, better, reward.type in _SHARES)
+    if kind == "reward":
+        return Figure(title, "The score of a function that was passed to run.", HIGHER)
+    return Figure(name, "")
+
+
+def written(value: float, figure: Figure, sign: str = "") -> str:
+    """`sign` is "+" to show it always."""
+    text = f"{value:{sign}.1%}".replace(".0%", "%") if figure.is_share else f"{float(f'{value:.3g}'):{sign}g}"
+    return text.replace("-", "−")
