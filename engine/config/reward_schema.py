@@ -120,6 +120,37 @@ class MathReward(RewardBase):
         return {self.column: False}
 
 
+# The objects' names; or for each name, the other words that mean it.
+Vocabulary = Annotated[list[Text], Field(min_length=1)] | Annotated[dict[Text, list[Text]], Field(min_length=1)]
+
+
+class HallucinationReward(RewardBase):
+    type: Literal["hallucination"]
+    """The score is 1 when the response names an object that is not there, and otherwise 0. Its scale is −1 by default,
+    so less is better."""
+    scale: float = -1.0
+    """The factor by which this reward's score is multiplied."""
+    column: Text
+    """The column that lists what is really in the picture or clip."""
+    vocabulary: Vocabulary
+    """The objects to look for: a list of names, or each name with a list of other words for it."""
+
+    def columns(self) -> dict[str, bool]:
+        return {self.column: False}
+
+
+class CoverageReward(RewardBase):
+    type: Literal["coverage"]
+    """The score is the share of the objects that are there which the response names."""
+    column: Text
+    """The column that lists what is really in the picture or clip."""
+    vocabulary: Vocabulary
+    """The objects to look for: a list of names, or each name with a list of other words for it."""
+
+    def columns(self) -> dict[str, bool]:
+        return {self.column: False}
+
+
 class OverlongReward(RewardBase):
     type: Literal["overlong"]
     """The score is 0, but over the last tokens before `rollout.max_new_tokens` it falls evenly to −1."""
@@ -173,6 +204,8 @@ RewardSettings = Annotated[
     | LengthReward
     | MatchReward
     | MathReward
+    | HallucinationReward
+    | CoverageReward
     | OverlongReward
     | JudgeReward
     | ColumnReward,

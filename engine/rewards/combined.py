@@ -16,7 +16,19 @@ from forktune.data.formats.columns import as_number
 from forktune.data.row import Row
 from forktune.data.storage import digest
 from forktune.engine.config import Config, reward_schema
-from forktune.engine.rewards import classifier, clip, column, implicit, judge, length, match, math, overlong, python
+from forktune.engine.rewards import (
+    classifier,
+    clip,
+    column,
+    implicit,
+    judge,
+    length,
+    match,
+    math,
+    mentions,
+    overlong,
+    python,
+)
 from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, TrainerState
 from forktune.engine.rewards.signatures import RewardFunction
 from forktune.engine.training.distributed import Cluster
@@ -31,6 +43,8 @@ _BUILDERS: dict[str, Callable[[Any, RewardContext], Reward]] = {
     "length": lambda settings, context: length.Length(),
     "match": lambda settings, context: match.Match(settings),
     "math": math.Math,
+    "hallucination": mentions.Hallucination,
+    "coverage": mentions.Coverage,
     "overlong": overlong.Overlong,
     "judge": judge.Judge,
     "column": lambda settings, context: column.Column(settings),
