@@ -3,5 +3,6 @@
 from forktune.data.errors import InputError
 from forktune.engine.api import run
 from forktune.engine.config import load_config
+from forktune.engine.errors import AlreadyFinished, RunFailure, Stopped
 
-__all__ = ["InputError", "load_config", "run"]
+__all__ = ["AlreadyFinished", "InputError", "RunFailure", "Stopped", "load_config", "run"]

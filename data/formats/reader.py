@@ -51,9 +51,8 @@ class Reader:
     def read(self, source: Source) -> Iterator[Outcome]:
         """Yield outcomes that between them account for every row of the source exactly once."""
         options = self.options
-        may_rank = options.need == "pair" or (
-            options.need in ("completion", "labelled") and options.prefer_by is not None
-        )
+        takes_the_best = options.need in ("completion", "labelled") and options.prefer_by is not None
+        may_rank = options.need == "pair" or takes_the_best
         scored_by_prompt: dict[str, list[_ScoredResponse]] = defaultdict(list)
         for raw in source.read(known_names(options.columns)):
             try:

@@ -31,7 +31,7 @@ class FinishedRun:
     def load(self, stage: Stage, rows: Rows, user_code: UserCode | None = None) -> ModelSet:
         """Load one of the two models, to work on `rows`.
 
-        With `user_code`, it comes with the run's rewards of both kinds, and with the reference that the run trained against.
+        With `user_code`, it comes with all the run's rewards, and with the reference that the run trained against.
         """
         gc.collect()  # a model that was loaded before holds on to itself through its patches
         config = self.config

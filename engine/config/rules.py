@@ -66,7 +66,11 @@ def check_complete(config: Config, has_data: bool = False, has_eval: bool = Fals
     """Check what a Python caller may supply in place of the config, and so cannot be checked on loading it."""
     if config.data.train is None and not has_data:
         raise InputError("data.train is missing. Set it to a file, a folder, a hub id or demo:<name>.")
-    on_held_out_rows = {"train.eval_every": config.train.eval_every, "eval_rewards": config.eval_rewards}
+    on_held_out_rows = {
+        "train.eval_every": config.train.eval_every,
+        "train.keep_best": config.train.keep_best,
+        "eval_rewards": config.eval_rewards,
+    }
     for key, value in on_held_out_rows.items():
         if value and config.data.eval is None and not has_eval:
             raise InputError(f"{key}: there is no held-out data. Set data.eval, for example to 0.05.")
@@ -217,6 +221,8 @@ def _check_templates(config: Config, key: str, source: Templates) -> None:
 
 
 def _check_evaluation(config: Config) -> None:
+    if config.train.patience and not config.train.keep_best:
+        raise KeyMistake("train.patience", "this needs a metric to watch. Set train.keep_best, such as to eval/loss.")
     for key in ("train.eval_max_new_tokens", "train.eval_temperature"):
         if config.is_changed(key) and not config.eval_rewards:
             raise KeyMistake(key, "this is for the answers that eval_rewards score, and there are none. Remove it.")

@@ -284,6 +284,11 @@ class Train(Section):
     """How many of the newest checkpoints are kept."""
     eval_every: Count | None = None
     """The steps between evaluations. Held-out data is always scored before and after training."""
+    keep_best: Text | None = None
+    """A held-out metric, such as `eval/loss`. `final/` is then the step at which it was best. A `+` or `-` before it
+    says that the highest or the lowest is best. Without `eval_every`, it is measured ten times."""
+    patience: Count | None = None
+    """Ends the run after so many evaluations in a row that do not beat the best `keep_best`."""
     eval_samples: Annotated[int, Field(ge=0)] = 4
     """How many held-out prompts are answered for the report. The online methods answer all."""
     eval_max_new_tokens: Count | None = None

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from forktune.engine.config import Config
-from forktune.engine.held_out.figures import NEITHER, describe
+from forktune.engine.held_out.figures import HIGHER, LOWER, NEITHER, describe
 
 RowRecord = dict[str, Any]  # a held-out row in one evaluation: its "figures", its "prompt_id", and what to show of it
 Verdict = Literal["better", "worse", "higher", "lower", "noise"]
@@ -18,6 +18,13 @@ _FEWEST_CHANGED_PROMPTS = 6
 _ACCURACY = "eval/rewards/accuracies"
 _CHANCE = 0.5
 _ROUNDING = 0.01  # of a reward that should be 0
+
+# For a figure that fell and for one that rose, by which way is better.
+_VERDICTS: dict[int, tuple[Verdict, Verdict]] = {
+    HIGHER: ("worse", "better"),
+    LOWER: ("better", "worse"),
+    NEITHER: ("lower", "higher"),
+}
 
 
 class Change(NamedTuple):
@@ -67,10 +74,7 @@ def _change(prompt_ids: np.ndarray, old: np.ndarray, new: np.ndarray, better: in
 
     verdict: Verdict = "noise"
     if (low > 0 or high < 0) and np.count_nonzero(sums) >= _FEWEST_CHANGED_PROMPTS:
-        if better == NEITHER:
-            verdict = "higher" if low > 0 else "lower"
-        else:
-            verdict = "better" if better * low > 0 else "worse"
+        verdict = _VERDICTS[better][bool(low > 0)]
     means = float(old.mean()), float(new.mean()), float((new - old).mean())
     return Change(*means, float(low), float(high), len(sums), verdict)
 

@@ -11,7 +11,6 @@ from forktune.models.scoring.scorer import Scores
 class Sft(OfflineMethod):
     def loss(self, items: list[Item], scores: Scores, totals: Totals, metrics: MetricAccumulator) -> Tensor:
         nll = -sum_by_side(items, scores.logps.detach().sum(-1))  # [rows]
-        metrics.note_rows(
-            {"loss": nll * totals.rows / totals.chosen_tokens}, row_indices(items)
-        )  # whose mean is the loss
+        # Each row's is scaled so that their mean is the loss.
+        metrics.note_rows({"loss": nll * totals.rows / totals.chosen_tokens}, row_indices(items))
         return -scores.logps.sum() / totals.chosen_tokens

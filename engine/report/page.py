@@ -54,7 +54,7 @@ def write_run_report(folder: RunFolder, summary: dict[str, Any]) -> Path:
         subtitle=f"{config.method} on {config.model.name}; {state}",
         table=(["held out", "start", "tuned"], [[key, before.get(key), after.get(key)] for key in before | after]),
         charts=[one for one in drawn if one],
-        answers=side_by_side(folder, _SHOWN_ANSWERS),
+        answers=side_by_side(folder, _SHOWN_ANSWERS, step),
         data=folder.read("run.json").get("data", []),
         config=(folder.path / "config.yaml").read_text(encoding="utf-8"),
     )

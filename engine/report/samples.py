@@ -1,4 +1,4 @@
-"""The same held-out prompts' answers at the start of a run and at its latest evaluation."""
+"""The same held-out prompts' answers at the start of a run and at a later evaluation."""
 
 import base64
 import collections
@@ -23,11 +23,16 @@ class Pair(NamedTuple):
     after: str
 
 
-def side_by_side(folder: RunFolder, count: int) -> list[Pair]:
-    """Without held-out data, show the last step's rollouts, which have nothing to be compared with."""
+def side_by_side(folder: RunFolder, count: int, step: int) -> list[Pair]:
+    """Take the last answers up to `step`.
+
+    Without held-out data, show the last step's rollouts, which have nothing to be compared with.
+    """
     at_start: list[dict[str, Any]] = []
     latest: dict[str, list[dict[str, Any]]] = collections.defaultdict(list)  # by split
     for sample in folder.records("samples.jsonl"):
+        if sample["step"] > step:
+            break
         kept = latest[sample["split"]] if sample["step"] else at_start
         if kept and kept[0]["step"] != sample["step"]:
             kept.clear()

@@ -1,4 +1,4 @@
-"""Made-up and missed objects, counted as CHAIR does (Rohrbach et al., 2018): by a vocabulary's words in the response."""
+"""Made-up and missed objects, counted as CHAIR does (Rohrbach et al., 2018): by the words that name them."""
 
 import json
 from collections.abc import Sequence

@@ -42,7 +42,14 @@ class Checkpoint(NamedTuple):
     state: dict[str, Any]
 
 
-def save_whole(root: Path, updater: Updater, state: dict[str, Any], keep: int) -> None:
+class Keep(NamedTuple):
+    """The checkpoints that a new one leaves in place."""
+
+    newest: int  # so many, the new one included
+    best_step: int | None = None
+
+
+def save_whole(root: Path, updater: Updater, state: dict[str, Any], keep: Keep) -> None:
     """One rank is enough for this, and any will do. `state` has the step and anything else that JSON can hold."""
     root.mkdir(exist_ok=True)
     folder = root / f"step-{state['step']}"
@@ -59,7 +66,7 @@ def save_whole(root: Path, updater: Updater, state: dict[str, Any], keep: int) -
         _keep_newest(root, state["step"], keep)
 
 
-def save_sharded(root: Path, updater: Updater, state: dict[str, Any], keep: int) -> None:
+def save_sharded(root: Path, updater: Updater, state: dict[str, Any], keep: Keep) -> None:
     """Every rank calls this, and writes its own part. Rank 0 gives the folder its name once all are on disk."""
     cluster = updater.cluster
     with contextlib.ExitStack() as on_rank_0:
@@ -101,10 +108,11 @@ def _digest_of(path: Path) -> str:
         return stream_digest(file)
 
 
-def _keep_newest(root: Path, step: int, keep: int) -> None:
+def _keep_newest(root: Path, step: int, keep: Keep) -> None:
     up_to_this_step = [earlier for earlier in saved_steps(root) if earlier <= step]
-    for old in up_to_this_step[keep:]:
-        discard(root, old)
+    for old in up_to_this_step[keep.newest :]:
+        if old != keep.best_step:
+            discard(root, old)
 
 
 def discard(root: Path, step: int) -> None:
@@ -122,21 +130,26 @@ def latest(root: Path, cluster: Cluster, before: int | None = None) -> Checkpoin
     """Return the newest undamaged checkpoint, or None if none was saved. The ranks share the checking."""
     steps = [step for step in saved_steps(root) if before is None or step < before]
     for step in steps:
-        folder = root / f"step-{step}"
-        with progress.task(f"Checking {folder}"):
-            state = _verified_state(folder, slice(cluster.rank, None, cluster.size))
-        if cluster.on_any_rank(state is None) or state is None:
-            log.warning(f"{folder} is damaged, and is passed over.")
-            continue
-        if state["format"] > _NEWEST_FORMAT:
-            raise InputError(
-                f"{folder} has format {state['format']}, and this version reads up to {_NEWEST_FORMAT}. "
-                "Upgrade Forktune."
-            )
-        return Checkpoint(folder, state)
+        checkpoint = intact(root / f"step-{step}", cluster)
+        if checkpoint is not None:
+            return checkpoint
+        log.warning(f"{root / f'step-{step}'} is damaged, and is passed over.")
     if steps:
         raise RunFailure(f"Every checkpoint in {root} is damaged. Restore one, or choose a new output_dir.")
     return None
+
+
+def intact(folder: Path, cluster: Cluster | None = None) -> Checkpoint | None:
+    """Return None if the checkpoint is damaged or missing. With a `cluster`, all its ranks call this."""
+    with progress.task(f"Checking {folder}"):
+        state = _verified_state(folder, slice(cluster.rank, None, cluster.size) if cluster else slice(None))
+    if (cluster and cluster.on_any_rank(state is None)) or state is None:
+        return None
+    if state["format"] > _NEWEST_FORMAT:
+        raise InputError(
+            f"{folder} has format {state['format']}, and this version reads up to {_NEWEST_FORMAT}. Upgrade Forktune."
+        )
+    return Checkpoint(folder, state)
 
 
 def _verified_state(folder: Path, which_files: slice = slice(None)) -> dict[str, Any] | None:
@@ -156,18 +169,24 @@ def _verified_state(folder: Path, which_files: slice = slice(None)) -> dict[str,
 
 def restore(checkpoint: Checkpoint, updater: Updater) -> None:
     """Each rank reads only its own part of each tensor."""
-    reader = shards.Reader(checkpoint.folder)
     parameters = updater.parameters
-    different = {key for key in reader.keys if "/" not in key} ^ parameters.keys()
-    if different:
-        raise InputError(f"{checkpoint.folder} does not fit this model, at {min(different)}. Choose a new output_dir.")
-
-    tensors = {name: parameter.detach() for name, parameter in parameters.items()}
+    restore_weights(checkpoint, parameters)
+    reader = shards.Reader(checkpoint.folder)
+    slots = {}
     for key in sorted(reader.keys - parameters.keys()):
         name, _, slot = key.rpartition("/")
         parameter = parameters[name]
         is_scalar = slot == "step"  # which is not sharded
-        tensors[key] = torch.zeros((), device=parameter.device) if is_scalar else torch.zeros_like(parameter)
-        updater.optimizer.state[parameter][slot] = tensors[key]
+        slots[key] = torch.zeros((), device=parameter.device) if is_scalar else torch.zeros_like(parameter)
+        updater.optimizer.state[parameter][slot] = slots[key]
+    with progress.task(f"Loading the optimizer from {checkpoint.folder}"):
+        reader.read_into(slots)
+
+
+def restore_weights(checkpoint: Checkpoint, parameters: Mapping[str, Tensor]) -> None:
+    reader = shards.Reader(checkpoint.folder)
+    different = {key for key in reader.keys if "/" not in key} ^ parameters.keys()
+    if different:
+        raise InputError(f"{checkpoint.folder} does not fit this model, at {min(different)}. Choose a new output_dir.")
     with progress.task(f"Loading {checkpoint.folder}"):
-        reader.read_into(tensors)
+        reader.read_into({name: parameter.detach() for name, parameter in parameters.items()})

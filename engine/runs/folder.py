@@ -135,7 +135,8 @@ class RunFolder:
     def was_extended(self) -> bool:
         """Say whether training began again after final/ was written."""
         asked_for = self.read("run.json").get("steps") or self.last_logged_step  # the first release did not store it
-        return asked_for > (self.final_step or math.inf)
+        ended_at = max(self.final_step or 0, self.read("summary.json").get("steps", 0))  # the best may be earlier
+        return asked_for > (ended_at or math.inf)
 
     @contextlib.contextmanager
     def new_final(self) -> Iterator[Path]:

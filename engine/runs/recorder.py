@@ -16,7 +16,8 @@ from forktune.engine.held_out.findings import findings
 from forktune.engine.methods.base import Result, Sample
 from forktune.engine.report.page import write_run_report
 from forktune.engine.report.samples import side_by_side
-from forktune.engine.runs import consent, divergence, provenance, trackers
+from forktune.engine.runs import checkpoints, consent, divergence, provenance, trackers
+from forktune.engine.runs.best_step import BestStep
 from forktune.engine.runs.folder import HELD_OUT_ROWS, RunFolder
 from forktune.engine.runs.resume import Progress
 from forktune.engine.training import label_balance
@@ -103,22 +104,28 @@ class Recorder:
             self.folder.append("metrics.jsonl", [{"step": step, **result.metrics}])
         self.cluster.accelerator.log(result.metrics, step=step)
 
-    def finish(self, progress: Progress) -> dict[str, Any]:
+    def finish(self, progress: Progress, best: BestStep, early_end: dict[str, Any] | None) -> dict[str, Any]:
         """Write final/, the report and the summary, and return the summary."""
         folder = self.folder
-        self.cluster.barrier()  # the last evaluation is in the logs
-        changed = changes.paired_changes(self.config, folder.held_out_rows(0), folder.held_out_rows(progress.step))
+        self.cluster.barrier()  # the last evaluation is in the logs, and the last checkpoint on disk
+        step = self._go_back_to(best, progress)
+        changed = changes.paired_changes(self.config, folder.held_out_rows(0), folder.held_out_rows(step))
         summary = self._summary(progress) | {"eval_changes": changes.to_json(changed)}
+        if self.config.train.keep_best:
+            summary["best_step"] = step
+        if early_end is not None:
+            summary["ended_early"] = early_end
         weights = saving.gather_weights(self.policy, keep=self.cluster.is_main)
         if self.cluster.is_main:
             with folder.new_final() as draft:
                 saving.save_model(self.policy, weights, draft, self.inputs.renderer.end_of_turn)
                 self.inputs.renderer.processor.save_pretrained(draft)
-                provenance.write(draft, self.config, self.inputs.renderer.options, progress.step)
+                provenance.write(draft, self.config, self.inputs.renderer.options, step)
+            folder.describe(steps=progress.step)
             consent.remember(folder, self.config)
             write_run_report(folder, summary)
             folder.write("summary.json", summary)  # last, since it marks the run as finished
-            self._print_results(progress)
+            self._print_results(progress, step)
             console.print_findings(findings(self.config, changed))
         if not any(record["grad_norm"] for record in folder.records("metrics.jsonl")):
             log.warning("No step had a gradient, so the model has learned nothing. The warnings above may say why.")
@@ -126,10 +133,26 @@ class Recorder:
         self.cluster.barrier()
         return summary
 
-    def _print_results(self, progress: Progress) -> None:
+    def _go_back_to(self, best: BestStep, progress: Progress) -> int:
+        """Give the policy the best step's weights, and `progress` its figures. Return the step that they are now of."""
+        if best.step is None:
+            return progress.step
+        if best.step != progress.step:
+            checkpoint = checkpoints.intact(self.folder.checkpoints / f"step-{best.step}", self.cluster)
+            if checkpoint is None:
+                log.warning(f"The checkpoint of the best step, {best.step}, is damaged, so final/ is the last step.")
+                return progress.step
+            checkpoints.restore_weights(checkpoint, self.updater.parameters)
+        progress.eval_after = best.metrics
+        log.info(f"final/ is step {best.step} of {progress.step}, which had the best {best.key}.")
+        if not best.improves_on(progress.eval_before):
+            log.warning(f"No step had a better {best.key} than the starting model.")
+        return best.step
+
+    def _print_results(self, progress: Progress, step: int) -> None:
         if self.inputs.held_out is not None:
             console.print_comparison(progress.eval_before, progress.eval_after)
-        pairs = side_by_side(self.folder, _SHOWN_ANSWERS)
+        pairs = side_by_side(self.folder, _SHOWN_ANSWERS, step)
         if pairs:
             rows = [(pair.prompt[-_SHOWN_PROMPT_CHARACTERS:], pair.before, pair.after) for pair in pairs]
             console.print_table(("prompt", "start", "tuned"), rows, lines=True)

@@ -1,6 +1,9 @@
 """Whether a folder holds this same run, and from which checkpoint it goes on."""
 
 import dataclasses
+import itertools
+import math
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
@@ -25,7 +28,8 @@ _FREE_KEYS = (
     "output_dir", "model.name", "data.train", "data.eval", "data.media_root", "data.on_bad_row",
     "train.steps", "train.epochs", "train.micro_batch_tokens", "train.gradient_checkpointing", "train.layout",
     "train.shard", "train.save_every", "train.keep_checkpoints", "train.eval_every", "train.eval_samples",
-    "train.encoder_cache_gb", "train.log_with", "rollout.compile", "rollout.server", "rollout.max_sampler_gap",
+    "train.patience", "train.encoder_cache_gb", "train.log_with",
+    "rollout.compile", "rollout.server", "rollout.max_sampler_gap",
 )  # fmt: skip
 
 _STARTING_WEIGHTS = f"{STARTING_MODEL}'s weights"
@@ -149,25 +153,44 @@ def _check_same_content(folder: RunFolder, dependencies: Dependencies) -> None:
         raise _refusal(folder, f"whose {changed[0]} had other content. ")
 
 
+def early_end(folder: RunFolder, config: Config, steps: int) -> dict[str, Any] | None:
+    """Return the summary's record of why the run ended early, unless this config asks it to go on from there."""
+    end = folder.read("summary.json").get("ended_early")
+    if end is None or folder.was_extended:
+        return None
+    if end["by"] == "on_step":
+        return end if steps == end["planned_steps"] else None
+    return end if (config.train.patience or math.inf) <= end["patience"] else None
+
+
 def checkpoint_to_resume(folder: RunFolder, config: Config, cluster: Cluster, steps: int) -> Checkpoint | None:
     """Return the checkpoint from which a run of `steps` steps goes on, or None if it starts afresh."""
     path = folder.path
     finished_at = folder.read("summary.json").get("steps", 0)
-    if finished_at == steps and folder.final.exists():
+    ended_early = early_end(folder, config, steps)
+    if (finished_at == steps or ended_early) and folder.final.exists():
+        limit = "train.patience" if ended_early and ended_early["by"] != "on_step" else "train.steps or train.epochs"
         raise AlreadyFinished(
-            f"{path} holds this run, finished after {finished_at} steps. "
-            "Raise train.steps or train.epochs to go on, or choose a new output_dir."
+            f"{path} holds this run, finished after {finished_at} steps. Raise {limit} to go on. {_afresh(folder)}"
         )
     saved = checkpoints.latest(folder.checkpoints, cluster, divergence.go_back_before(folder, config))
     reached = max(finished_at, saved.state["step"] if saved else 0)
     if reached > steps:
-        raise InputError(f"{path} is at step {reached}, past the {steps} asked for. Choose a new output_dir.")
+        raise InputError(f"{path} is at step {reached}, past the {steps} asked for. {_afresh(folder)}")
     if finished_at and not saved:
         raise InputError(f"{path} has no checkpoint to go on from. Start a new run with model.name={path}/final.")
     return saved
 
 
 def _refusal(folder: RunFolder, difference: str) -> InputError:
-    return InputError(
-        f"{folder.path} holds a run {difference}Undo the change to resume it, or choose a new output_dir."
+    return InputError(f"{folder.path} holds a run {difference}Undo the change to resume it. {_afresh(folder)}")
+
+
+def _afresh(folder: RunFolder) -> str:
+    path = folder.path if folder.path.name not in ("", "..") else folder.path / "run"
+    names = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
+    override = f"output_dir={next(name for name in names if not name.exists())}"
+    return (
+        f"To start afresh, choose a new output_dir: add {shlex.quote(override)} to the command, or in Python call "
+        f"load_config(..., [{override!r}])."
     )

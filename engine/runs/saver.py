@@ -12,6 +12,7 @@ from forktune.data.progress import task
 from forktune.engine.config import schema
 from forktune.engine.methods.base import Method
 from forktune.engine.runs import checkpoints
+from forktune.engine.runs.best_step import BestStep
 from forktune.engine.runs.folder import RunFolder
 from forktune.engine.runs.resume import Progress
 from forktune.engine.training.updater import Updater
@@ -21,12 +22,19 @@ _SECONDS_BETWEEN_SAVES = 600
 
 class Saver:
     def __init__(
-        self, folder: RunFolder, settings: schema.Train, method: Method, updater: Updater, progress: Progress
+        self,
+        folder: RunFolder,
+        settings: schema.Train,
+        method: Method,
+        updater: Updater,
+        progress: Progress,
+        best: BestStep,
     ) -> None:
         self._folder = folder
         self._settings = settings
         self._method = method
         self._updater = updater
+        self._best = best
         self._cluster = updater.cluster
         self._saved_step = progress.step
         self._last_save = time.monotonic()
@@ -63,8 +71,8 @@ class Saver:
         return self._state["step"] % every == 0
 
     def save(self) -> None:
-        """Every rank calls this."""
-        if self._cluster.sharded or self._cluster.is_main:
+        """Every rank calls this, perhaps more than once for a step."""
+        if (self._cluster.sharded or self._cluster.is_main) and self._saved_step != self._state["step"]:
             self._write(self._settings.keep_checkpoints)
         self._last_save = time.monotonic()
 
@@ -100,6 +108,6 @@ class Saver:
         save = checkpoints.save_sharded if self._cluster.sharded else checkpoints.save_whole
         with task(f"Saving step {self._state['step']}"):
             self._folder.flush_logs()
-            save(self._folder.checkpoints, self._updater, self._state, keep)
+            save(self._folder.checkpoints, self._updater, self._state, checkpoints.Keep(keep, self._best.step))
         self._saved_step = self._state["step"]
         self._is_saving = False

@@ -20,6 +20,7 @@ from forktune.engine.errors import NotFinite, Stopped
 from forktune.engine.held_out.evaluator import evaluate
 from forktune.engine.methods.base import Method, Result, build_method
 from forktune.engine.runs import checkpoints, divergence, resume
+from forktune.engine.runs.best_step import BestStep
 from forktune.engine.runs.folder import RunFolder
 from forktune.engine.runs.interruptions import StopRequest, explaining_a_full_disk, explaining_a_lack_of_memory
 from forktune.engine.runs.recorder import Recorder
@@ -35,6 +36,8 @@ from forktune.engine.training.updater import Updater
 from forktune.engine.training.user_code import UserCode, load_user_code
 from forktune.models.options import Optimizations
 
+OnStep = Callable[[int, Metrics], Any]
+
 
 @dataclass
 class TrainingLoop:
@@ -46,7 +49,10 @@ class TrainingLoop:
     recorder: Recorder
     progress: Progress
     steps: int
+    best: BestStep
     is_unlogged: bool  # the step that the run goes on from was saved, but not yet evaluated and logged
+    on_step: OnStep | None
+    early_end: dict[str, Any] | None  # why the run ends before `steps`, as the summary has it
 
     def run(self) -> dict[str, Any]:
         """Train from the step after `progress.step` to the last, and return the summary."""
@@ -54,10 +60,11 @@ class TrainingLoop:
         self._tell_rewards_the_step()
         if progress.step == 0:
             held_out = self._evaluate()
+            self.best.check_is_measured(held_out.metrics)
             progress.eval_before = held_out.metrics
             self.recorder.log(0, held_out)
 
-        saver = Saver(self.recorder.folder, self.config.train, self.method, self.updater, progress)
+        saver = Saver(self.recorder.folder, self.config.train, self.method, self.updater, progress, self.best)
         with StopRequest(alone=self.cluster.size == 1, can_interrupt=lambda: saver.can_be_interrupted) as stop:
             try:
                 self._train(saver, stop)
@@ -67,16 +74,17 @@ class TrainingLoop:
                     error.add_note(divergence.mark(self.recorder.folder, self.config, progress.step))
                 raise
             with task("Writing the model and the report"):
-                return self.recorder.finish(progress)
+                return self.recorder.finish(progress, self.best, self.early_end)
 
     def _train(self, saver: Saver, stop: StopRequest) -> None:
         progress = self.progress
-        remaining = range(progress.step + 1, self.steps + 1)
         if self.is_unlogged:
-            self._evaluate_and_log()
-        elif not remaining:  # the first release stopped it here, and did not keep the step's metrics
+            self._evaluate_and_log(saver)
+        elif progress.step == self.steps:  # the first release stopped it here, and did not keep the step's metrics
             progress.eval_after = self._evaluate().metrics
+        self._end_if_out_of_patience()
 
+        remaining = range(0) if self.early_end else range(progress.step + 1, self.steps + 1)
         batches = prefetch(self._load_batch, remaining)
         with task("step", self.steps, done=progress.step) as shown:
             for step in remaining:
@@ -93,9 +101,13 @@ class TrainingLoop:
                 stop_signal = self.cluster.all_reduce_max(stop.signal_number)
                 if saver.is_due or stop_signal or step == self.steps:
                     saver.save()  # before the evaluation, in which the process may yet be killed
-                self._evaluate_and_log()
-                if step in (remaining[0], remaining[-1]):
+                self._evaluate_and_log(saver)
+                self._end_if_out_of_patience()
+                if step in (remaining[0], remaining[-1]) or self.early_end:
                     report(shown)
+                if self.early_end:
+                    saver.save()
+                    return
                 stop_signal = self.cluster.all_reduce_max(stop.signal_number)
                 if stop_signal and step < self.steps:
                     raise Stopped(stop_signal, "Stopped.")
@@ -103,13 +115,34 @@ class TrainingLoop:
     def _tell_rewards_the_step(self) -> None:
         self.method.models.rewards.state.move_to(self.progress.step, self.steps)
 
-    def _evaluate_and_log(self) -> None:
+    def _evaluate_and_log(self, saver: Saver) -> None:
         progress = self.progress
-        held_out = Result({})
-        if self._is_evaluation_due(progress.step):
-            held_out = self._evaluate()
-            progress.eval_after = held_out.metrics
-        self.recorder.log(progress.step, dataclasses.replace(held_out, metrics=progress.metrics | held_out.metrics))
+        step = progress.step
+        is_due = self.early_end is not None or schedule.is_evaluated(self.config.train, step, self.steps)
+        held_out = self._evaluate() if is_due else Result({})
+        if self._caller_ends_run(progress.metrics | held_out.metrics) and step < self.steps:
+            self.early_end = {"by": "on_step", "planned_steps": self.steps}
+            if not is_due:
+                saver.save()
+                held_out = self._evaluate()
+        progress.eval_after = held_out.metrics or progress.eval_after
+
+        # The log says which step is the best, so a new best is saved before it is logged and noted.
+        if self.best.is_beaten_by(held_out.metrics):
+            saver.save()
+        self.recorder.log(step, dataclasses.replace(held_out, metrics=progress.metrics | held_out.metrics))
+        self.best.note(step, held_out.metrics)
+
+    def _caller_ends_run(self, metrics: Metrics) -> bool:
+        if self.on_step is None or self.early_end is not None:
+            return False
+        return self.cluster.on_any_rank(bool(self.on_step(self.progress.step, metrics)))
+
+    def _end_if_out_of_patience(self) -> None:
+        if self.best.is_out_of_patience and self.progress.step < self.steps and self.early_end is None:
+            patience = self.config.train.patience
+            self.early_end = {"by": "train.patience", "planned_steps": self.steps, "patience": patience}
+            log.info(f"Ending early, as {patience} evaluation(s) have not beaten step {self.best.step}.")
 
     def _load_batch(self, step: int) -> Any:
         rows = self.inputs.train
@@ -135,10 +168,6 @@ class TrainingLoop:
         at_start = functools.partial(self.recorder.folder.held_out_rows, 0) if self.progress.step else None
         return evaluate(self.method, self.inputs.held_out, at_start)
 
-    def _is_evaluation_due(self, step: int) -> bool:
-        every = self.config.train.eval_every
-        return step == self.steps or (every is not None and step % every == 0)
-
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:
         started = time.perf_counter()
@@ -160,6 +189,7 @@ def train(
     eval_data: Any = None,
     more_rewards: Sequence[Callable[..., Any]] = (),
     optimizations: Optimizations | None = None,
+    on_step: OnStep | None = None,
 ) -> dict[str, Any]:
     """Check the folder, the user's code and the data, in that order; then load the models, and run the loop."""
     folder = RunFolder(str(config.output_dir))
@@ -172,7 +202,9 @@ def train(
         user_code.check_columns(config, inputs.train, inputs.held_out)
         log.info("\n".join(inputs.description(config)))
         try:
-            loop = _set_up(config, cluster, folder, inputs, of_data, user_code, optimizations or Optimizations())
+            loop = _set_up(
+                config, cluster, folder, inputs, of_data, user_code, optimizations or Optimizations(), on_step
+            )
             with contextlib.closing(loop.method.models.generator.sampler):
                 return loop.run()
         finally:
@@ -189,9 +221,11 @@ def _set_up(
     of_data: Dependencies,
     user_code: UserCode,
     optimizations: Optimizations,
+    on_step: OnStep | None,
 ) -> TrainingLoop:
     steps = schedule.total_steps(config.train, len(inputs.train))
     saved = resume.checkpoint_to_resume(folder, config, cluster, steps)
+    early_end = resume.early_end(folder, config, steps)  # then only final/ is left to write
 
     probe_row = inputs.train.representative()
     models = load_models(
@@ -210,5 +244,12 @@ def _set_up(
     progress.train_seconds += inputs.seconds + models.self_check_seconds
 
     recorder = Recorder(config, folder, inputs, updater)
-    is_unlogged = recorder.begin(of_data | of_models, progress, steps)
-    return TrainingLoop(config, cluster, inputs, method, updater, recorder, progress, steps, is_unlogged)
+    is_unlogged = recorder.begin(of_data | of_models, progress, progress.step if early_end else steps)
+
+    best = BestStep(config)
+    if cluster.is_main:
+        best.catch_up(folder.records("metrics.jsonl"), checkpoints.saved_steps(folder.checkpoints))
+    best = cluster.all_gather([best])[0]
+    return TrainingLoop(
+        config, cluster, inputs, method, updater, recorder, progress, steps, best, is_unlogged, on_step, early_end
+    )

@@ -4,9 +4,18 @@ import math
 
 from forktune.engine.config import schema
 
+_EVALUATIONS_FOR_THE_BEST = 10
+
 
 def total_steps(settings: schema.Train, rows: int) -> int:
     return settings.steps or settings.epochs * math.ceil(rows / settings.batch_size)
+
+
+def is_evaluated(settings: schema.Train, step: int, steps: int) -> bool:
+    every = settings.eval_every
+    if every is None and settings.keep_best:
+        every = math.ceil(steps / _EVALUATIONS_FOR_THE_BEST)
+    return step == steps or (every is not None and step % every == 0)
 
 
 def learning_rate(settings: schema.Train, step: int, steps: int) -> float:
