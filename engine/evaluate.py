@@ -7,7 +7,8 @@ from forktune.engine.commands import parsing
 from forktune.engine.config import check_complete
 from forktune.engine.runs import consent
 from forktune.engine.runs.damage import explaining_damage
-from forktune.engine.runs.folder import PYTHON_REWARDS, open_finished
+from forktune.engine.runs.folder import PYTHON_REWARDS
+from forktune.engine.runs.opening import open_finished
 
 _READS = (
     "seed", "data", "loss", "corruption", "rewards", "rollout", "kl.estimator", "model.name", "model.reference",

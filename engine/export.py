@@ -10,7 +10,7 @@ from forktune.engine.commands import parsing
 from forktune.engine.report.card import model_card
 from forktune.engine.runs import consent
 from forktune.engine.runs.damage import explaining_damage
-from forktune.engine.runs.folder import open_finished
+from forktune.engine.runs.opening import open_finished
 
 
 def main(arguments: parsing.Arguments = None) -> None:

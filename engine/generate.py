@@ -11,7 +11,7 @@ from forktune.engine import console
 from forktune.engine.commands import parsing
 from forktune.engine.runs import consent
 from forktune.engine.runs.damage import explaining_damage
-from forktune.engine.runs.folder import open_finished
+from forktune.engine.runs.opening import open_finished
 
 _READS = (
     "seed", "data.columns", "data.media_root", "data.on_bad_row", "model.name", "model.dtype", "model.quantize",
