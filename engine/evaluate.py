@@ -5,10 +5,9 @@ import sys
 from forktune.data.errors import InputError
 from forktune.engine.commands import parsing
 from forktune.engine.config import check_complete
-from forktune.engine.runs import consent
 from forktune.engine.runs.damage import explaining_damage
 from forktune.engine.runs.folder import PYTHON_REWARDS
-from forktune.engine.runs.opening import open_finished
+from forktune.engine.runs.opening import make_ready, open_run
 
 _READS = (
     "seed", "data", "loss", "corruption", "rewards", "rollout", "kl.estimator", "model.name", "model.reference",
@@ -21,19 +20,19 @@ def main(arguments: parsing.Arguments = None) -> None:
     parser = parsing.parser("evaluate", __doc__, takes="run")
     parsing.add_trust_code(parser)
     given = parser.parse_intermixed_args(arguments)
-    folder, config = open_finished(given.run, given.overrides, _READS)
-    functions = folder.content().get(PYTHON_REWARDS)
+    saved, config = open_run(given.run, given.overrides, _READS)
+    functions = saved.folder.content().get(PYTHON_REWARDS)
     if functions and not any(override.startswith("rewards=") for override in given.overrides):
         raise InputError(
             f"The run also had the reward functions {functions}, which are not in its config. Name all its rewards: "
             '"rewards=[{type: python, function: FILE.py:NAME}]".'
         )
     check_complete(config, has_data=True, has_eval=True)
-    consent.require(folder, config, given.trust_code, plugin_overrides=given.overrides)
+    make_ready(saved, config, given.trust_code, plugin_overrides=given.overrides)
     from forktune.engine.commands.evaluation import evaluate_run
 
-    with explaining_damage(folder.final):
-        evaluate_run(folder, config)
+    with explaining_damage(saved.model):
+        evaluate_run(saved, config)
 
 
 if __name__ == "__main__":

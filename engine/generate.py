@@ -9,9 +9,8 @@ from forktune.data.log import log
 from forktune.data.storage import atomic
 from forktune.engine import console
 from forktune.engine.commands import parsing
-from forktune.engine.runs import consent
 from forktune.engine.runs.damage import explaining_damage
-from forktune.engine.runs.opening import open_finished
+from forktune.engine.runs.opening import make_ready, open_run
 
 _READS = (
     "seed", "data.columns", "data.media_root", "data.on_bad_row", "model.name", "model.dtype", "model.quantize",
@@ -36,19 +35,19 @@ def main(arguments: parsing.Arguments = None) -> None:
         raise InputError("--image and --audio go with --prompt. With --data, put the media in the file's rows.")
     if given.out and given.out.exists():
         raise InputError(f"{given.out} exists already. Name a new file.")
-    folder, config = open_finished(given.run, given.overrides, _READS)
-    consent.require(folder, config, given.trust_code)
+    saved, config = open_run(given.run, given.overrides, _READS)
+    make_ready(saved, config, given.trust_code)
     from forktune.engine.commands.comparison import compare_answers, read_prompts
     from forktune.engine.commands.finished_run import FinishedRun
 
-    with explaining_damage(folder.final):
-        run = FinishedRun(folder, config.updated("data", max_length=None))
+    with explaining_damage(saved.model):
+        run = FinishedRun(saved, config.updated("data", max_length=None))
         rows = read_prompts(run, given.data or {"prompt": given.prompt, "images": given.image, "audios": given.audio})
         records = compare_answers(run, rows, given.max_new_tokens, given.temperature)
     shown = ("prompt", "start", "reward" if config.spec.head == "reward" else "tuned")
     console.print_table(shown, [[record[key] for key in shown] for record in records[:_SHOWN_ROWS]], lines=True)
     if (given.out or given.data) and run.cluster.is_main:
-        out = given.out or _unused_name(folder.path)
+        out = given.out or _unused_name(saved.folder.path)
         out.parent.mkdir(parents=True, exist_ok=True)
         with atomic(out) as draft, draft.open("w", encoding="utf-8") as file:
             file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)

@@ -13,16 +13,18 @@ from forktune.engine.held_out.changes import RowRecord
 from forktune.engine.held_out.evaluator import evaluate
 from forktune.engine.held_out.findings import findings
 from forktune.engine.methods.base import Result, build_method
-from forktune.engine.runs.folder import HELD_OUT_DATA, RunFolder
+from forktune.engine.runs.folder import HELD_OUT_DATA
+from forktune.engine.runs.saved_step import SavedStep
 from forktune.engine.training.inputs import held_out_rows
 from forktune.engine.training.user_code import load_user_code
 
 _OF_ONE_MODEL = ("response", "figures")
 
 
-def evaluate_run(folder: RunFolder, config: Config) -> None:
+def evaluate_run(saved: SavedStep, config: Config) -> None:
+    folder = saved.folder
     config = config.updated("train", eval_samples=0)
-    run = FinishedRun(folder, config)
+    run = FinishedRun(saved, config)
     user_code = load_user_code(config)
     rows = held_out_rows(config, run.renderer)
     user_code.check_columns(config, None, rows)
@@ -33,8 +35,9 @@ def evaluate_run(folder: RunFolder, config: Config) -> None:
 
     def measure(stage: Stage, at_start: Callable[[], list[RowRecord]] | None = None) -> Result:
         models = run.load(stage, rows, user_code)
-        steps = folder.final_step or 0
-        models.rewards.state.move_to(0 if stage == "start" else steps, steps)
+        models.rewards.state.move_to(
+            0 if stage == "start" else saved.step, folder.read("run.json").get("steps", saved.step)
+        )
         return evaluate(build_method(config, models, user_code), rows, at_start)
 
     start = measure("start")
@@ -43,7 +46,7 @@ def evaluate_run(folder: RunFolder, config: Config) -> None:
     console.print_comparison(start.metrics, tuned.metrics)
     console.print_findings(findings(config, changed))
     if run.cluster.is_main:
-        described = {"step": folder.final_step, "data": rows.name, "rows": len(rows)}
+        described = {"step": saved.step, "data": rows.name, "rows": len(rows)}
         results = {"start": start.metrics, "tuned": tuned.metrics, "changes": changes.to_json(changed)}
         folder.write_records("evaluation.jsonl", map(_side_by_side, start.row_records, tuned.row_records))
         folder.write("evaluation.json", described | results)

@@ -1,4 +1,4 @@
-"""A finished run, opened again: its config, and its starting and tuned models ready to score."""
+"""A run's saved step, opened again: its config, and its starting and tuned models ready to score."""
 
 import gc
 from typing import Literal
@@ -7,25 +7,25 @@ from forktune.data.errors import InputError
 from forktune.data.log import log
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
-from forktune.engine.runs.folder import STARTING_MODEL, RunFolder
+from forktune.engine.runs.folder import STARTING_MODEL
+from forktune.engine.runs.saved_step import SavedStep, find_model
 from forktune.engine.training.distributed import Cluster
 from forktune.engine.training.inputs import open_model
 from forktune.engine.training.model_set import ModelSet, load_models
 from forktune.engine.training.user_code import UserCode
-from forktune.models.io import locate
 from forktune.models.options import Optimizations
 
 Stage = Literal["start", "tuned"]
 
 
 class FinishedRun:
-    def __init__(self, folder: RunFolder, config: Config) -> None:
-        self.folder = folder
+    def __init__(self, saved: SavedStep, config: Config) -> None:
+        self.folder = saved.folder
         self.config = config
         self.cluster = Cluster(config.train.shard)
         # The saved processor has the run's template and settings, so both models get the same ids.
-        as_saved = config.updated("model", name=str(folder.final), revision=None, chat_template=None, processor={})
-        options = folder.render_options(config)
+        as_saved = config.updated("model", name=str(saved.model), revision=None, chat_template=None, processor={})
+        options = saved.folder.render_options(config)
         self.tuned_location, self.renderer = open_model(as_saved.model, options, config.data.max_length)
 
     def load(self, stage: Stage, rows: Rows, user_code: UserCode | None = None) -> ModelSet:
@@ -40,7 +40,7 @@ class FinishedRun:
             location = self.tuned_location
             config = config.updated("model", reference=model.reference or model.name)
         else:
-            location = locate.find(model.name, model.revision, model.trust_remote_code)
+            location = find_model(model.name, model.revision, model.trust_remote_code)
         models = load_models(
             config,
             self.cluster,

@@ -15,12 +15,13 @@ from forktune.data.rows import Rows
 from forktune.data.terminal import printable, terminal
 from forktune.engine.config import Config
 from forktune.engine.console import print_table
+from forktune.engine.runs.saved_step import find_model
 from forktune.engine.training import memory
 from forktune.engine.training.inputs import load_inputs
 from forktune.engine.training.model_plan import ModelPlan, plan_model
 from forktune.engine.training.user_code import load_user_code
 from forktune.models.build import dry_build
-from forktune.models.io import locate, quantization
+from forktune.models.io import quantization
 from forktune.models.options import Trainable
 
 _PERCENTILES = (50, 90, 99, 100)
@@ -55,7 +56,7 @@ def _say(*lines: str) -> None:
 def _check_models(config: Config) -> None:
     names = [config.model.reference, *(name for reward in config.all_rewards.values() for name in reward.models())]
     for name in filter(None, names):
-        location = locate.find(name, trust_remote_code=config.model.trust_remote_code)
+        location = find_model(name, trust_remote_code=config.model.trust_remote_code)
         quantization.check(location.config(), name)
         if location.adapter is not None:
             dry_build(location, Trainable())

@@ -18,6 +18,7 @@ from forktune.engine.methods.items import Item, sum_by_side
 from forktune.engine.methods.pairs import Pairs
 from forktune.engine.rewards import ResponseGroup
 from forktune.engine.runs.folder import RunFolder
+from forktune.engine.runs.saved_step import SavedStep
 from forktune.engine.training.inputs import held_out_rows
 from forktune.engine.training.micro_batches import score_forks
 from forktune.engine.training.model_set import ModelSet
@@ -31,7 +32,7 @@ def judge(folder: RunFolder, config: Config, max_new_tokens: int) -> dict[str, f
     if all(saved.get(key) == value for key, value in asked.items()):
         return saved["objectives"]
 
-    run = FinishedRun(folder, config)
+    run = FinishedRun(SavedStep(folder, folder.final_step or 0, is_final=True), config)
     rows = held_out_rows(config, run.renderer)
     # Without the loss, since judging needs the reference even where the loss does not.
     models = run.load("tuned", rows, dataclasses.replace(load_user_code(config), loss=None))

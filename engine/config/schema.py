@@ -34,7 +34,7 @@ class Lora(Section):
 
 class Model(Section):
     name: Text
-    """The starting model: a hub id, a model or adapter folder, or an earlier run."""
+    """The starting model: a hub id, a model or adapter folder, an earlier run, or one of its checkpoints."""
     reference: Text | None = None
     """Another reference model. When null, the reference is the model as it was at step 0, adapter included."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"

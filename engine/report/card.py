@@ -5,7 +5,7 @@ from pathlib import Path
 
 from forktune.engine.config import dump_config, yaml_text
 from forktune.engine.report.page import held_out_figures
-from forktune.engine.runs.folder import RunFolder
+from forktune.engine.runs.saved_step import SavedStep
 
 _REWARD_USE = """
 from safetensors.torch import load_file
@@ -24,10 +24,11 @@ reward = AutoModelForSequenceClassification.from_pretrained(path)(**inputs).logi
 """
 
 
-def model_card(folder: RunFolder, name: str, multimodal: bool, rewritten: list[str], is_classifier: bool) -> str:
+def model_card(saved: SavedStep, name: str, multimodal: bool, rewritten: list[str], is_classifier: bool) -> str:
     """`rewritten` names the parts whose files are not the base model's own."""
+    folder = saved.folder
+    step = saved.step
     config = folder.config()
-    step = folder.final_step
     header = {"library_name": "transformers", "tags": ["forktune", config.method]}
     base = config.model.name
     is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base) and not Path(base).exists()
@@ -51,11 +52,14 @@ def model_card(folder: RunFolder, name: str, multimodal: bool, rewritten: list[s
         )
     before, after = held_out_figures(folder, folder.read("summary.json"), step)
     config_text = (folder.path / "config.yaml").read_text(encoding="utf-8")
-    if folder.was_extended:  # the run's config is that of its extension
-        config_text = yaml_text.dump(dump_config(config.updated("train", steps=step)))
+    if saved.is_final and folder.was_extended:  # the run's config is that of its extension
+        config_text = yaml_text.dump(
+            dump_config(config.updated("train", steps=folder.read("summary.json").get("steps", step)))
+        )
     figures = "".join(
         f"{key:<40}{before.get(key, float('nan')):>12.4g}{value:>12.4g}\n" for key, value in after.items()
     )
+    no_figures = "This step was not evaluated." if before else "The run had no held-out data."
     sections = [
         f"---\n{yaml_text.dump(header)}---",
         f"# A model tuned by {config.method} with Forktune",
@@ -64,7 +68,7 @@ def model_card(folder: RunFolder, name: str, multimodal: bool, rewritten: list[s
         needs,
         _fenced(use, "python"),
         "## Held-out figures",
-        _fenced(f"{'':<40}{'start':>12}{'tuned':>12}\n{figures}") if figures else "The run had no held-out data.",
+        _fenced(f"{'':<40}{'start':>12}{'tuned':>12}\n{figures}") if figures else no_figures,
         "## Data",
         _fenced("\n".join(folder.read("run.json")["data"])),
         "## Config",

@@ -12,6 +12,8 @@ from forktune.engine.report import charts
 from forktune.engine.report.samples import embedded, side_by_side
 from forktune.engine.runs.folder import RunFolder
 
+Metrics = dict[str, float]
+
 _SHOWN_ANSWERS = 12
 _TEMPLATES = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
 
@@ -20,16 +22,12 @@ def curve(folder: RunFolder, key: str) -> list[tuple[float, float]]:
     return [(record["step"], record[key]) for record in folder.records("metrics.jsonl") if key in record]
 
 
-def held_out_figures(
-    folder: RunFolder, summary: dict[str, Any], step: int | None
-) -> tuple[dict[str, float], dict[str, float]]:
-    """Return those of the starting model, and the last that were measured up to `step`."""
-    if summary and summary["steps"] == step:
+def held_out_figures(folder: RunFolder, summary: dict[str, Any], step: int) -> tuple[Metrics, Metrics]:
+    """Return those of the starting model, and those of `step`, which has none unless it was evaluated."""
+    if summary and summary.get("best_step", summary["steps"]) == step:
         return summary["eval_before"], summary["eval_after"]
-    after: dict[str, float] = {}
-    for record in folder.records("metrics.jsonl"):
-        if step is None or record["step"] <= step:
-            after = {key: value for key, value in record.items() if key.startswith("eval/")} or after
+    record = next((record for record in folder.records("metrics.jsonl") if record["step"] == step), {})
+    after = {key: value for key, value in record.items() if key.startswith("eval/")}
     return folder.read("run.json").get("eval_before", {}), after
 
 

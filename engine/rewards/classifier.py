@@ -21,15 +21,15 @@ from forktune.engine.rewards.base import (
     render_for,
     sum_by_response,
 )
+from forktune.engine.runs.saved_step import find_model
 from forktune.engine.training.frozen_model import FrozenRequest
-from forktune.models.io import locate
 from forktune.models.io.loading import load_whole
 
 _TEXTS_A_PASS = 16
 
 
 def frozen_requests(settings: reward_schema.ClassifierReward, trust_remote_code: bool) -> list[FrozenRequest]:
-    is_reward_run = locate.find(settings.name, trust_remote_code=trust_remote_code).reward_head is not None
+    is_reward_run = find_model(settings.name, trust_remote_code=trust_remote_code).reward_head is not None
     return [FrozenRequest(settings.name, head="reward")] if is_reward_run else []
 
 
@@ -64,7 +64,7 @@ class SequenceClassifier(Reward):
     """The score is the target label's logit."""
 
     def __init__(self, settings: reward_schema.ClassifierReward, context: RewardContext) -> None:
-        location = locate.find(settings.name, trust_remote_code=context.trust_remote_code)
+        location = find_model(settings.name, trust_remote_code=context.trust_remote_code)
         if location.adapter is not None:
             raise InputError(
                 f"{settings.name} is an adapter without a reward head. For a DPO adapter, use type: implicit."

@@ -6,13 +6,13 @@ from forktune.data.errors import InputError
 from forktune.engine.config import reward_schema
 from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, are_sampled, render_for, sum_by_response
 from forktune.engine.runs import provenance
+from forktune.engine.runs.saved_step import find_model
 from forktune.engine.training.frozen_model import FrozenRequest
-from forktune.models.io import locate
 
 
 def frozen_requests(settings: reward_schema.ImplicitReward, trust_remote_code: bool) -> list[FrozenRequest]:
     """Return the tuned model, and then its reference."""
-    location = locate.find(settings.name, trust_remote_code=trust_remote_code)
+    location = find_model(settings.name, trust_remote_code=trust_remote_code)
     if location.reward_head is not None:
         raise InputError(f"{settings.name} is a reward model, not a DPO-tuned one. Use type: classifier.")
     reference = settings.reference or provenance.read(location.folder).get("reference")

@@ -26,6 +26,7 @@ from forktune.engine.config.loading import is_under
 from forktune.engine.config.reward_schema import JUDGE_KEY_VARIABLE
 from forktune.engine.config.rules import plugin_files
 from forktune.engine.runs.folder import RunFolder
+from forktune.engine.runs.saved_step import SavedStep
 
 # The order in which a run last writes these. A clone or a download has another order, and a copy takes too little time.
 _WRITTEN_IN_ORDER = ("skipped.jsonl", "metrics.jsonl", "final/forktune.json", "summary.json")
@@ -38,17 +39,23 @@ class _Code(NamedTuple):
     content: str | None = None  # the digest of a file of the user's
 
 
-def remember(folder: RunFolder, config: Config) -> None:
-    """Note the code of a run that the user has just trained."""
-    _note_as_trusted(_own_files(config) + _judges(config) + _remote_code(folder, config))
+def remember(saved: SavedStep | None, config: Config) -> None:
+    """Note the code of a run that the user trains. `saved` is None before it has a model."""
+    _note_as_trusted(_own_files(config) + _judges(config) + _remote_code(saved, config))
 
 
-def require(folder: RunFolder, config: Config, is_given: bool, plugin_overrides: Sequence[str] | None = None) -> None:
+def remember_model(saved: SavedStep, config: Config) -> None:
+    """Note a model that was written just now, by code that the user had agreed to."""
+    _note_as_trusted(_remote_code(saved, config))
+
+
+def require(saved: SavedStep, config: Config, is_given: bool, plugin_overrides: Sequence[str] | None = None) -> None:
     """Name the code that a command is about to run, and stop unless the user has agreed to it.
 
     A command that runs the loss and the rewards passes its overrides, as a file that those name is the user's choice.
     """
-    code = _remote_code(folder, config)
+    folder = saved.folder
+    code = _remote_code(saved, config)
     if plugin_overrides is not None:
         overridden = [override.partition("=")[0] for override in plugin_overrides]
         code += _own_files(config, overridden) + _judges(config, overridden)
@@ -92,16 +99,21 @@ def _judges(config: Config, except_under: Sequence[str] = ()) -> list[_Code]:
     ]
 
 
-def _remote_code(folder: RunFolder, config: Config) -> list[_Code]:
-    if not config.model.trust_remote_code:
+def _remote_code(saved: SavedStep | None, config: Config) -> list[_Code]:
+    model = config.model
+    if not model.trust_remote_code:
         return []
     # These name the starting model, the reference and an adapter's base, or are code themselves.
-    files = [path for pattern in ("forktune.json", "*config.json", "*.py") for path in folder.final.glob(pattern)]
+    patterns = ("forktune.json", "*config.json", "*.py")
+    files = [path for pattern in patterns for path in saved.model.glob(pattern)] if saved else []
     reward_models = [name for reward in config.all_rewards.values() for name in reward.models()]
+    named = reward_models
+    if saved is None or not saved.is_final:  # a checkpoint's model may have no files yet
+        named = [*reward_models, model.name, model.reference or model.name]
     identity = digest(
-        sorted((path.name, _content(path)) for path in files), [str(Path(name).resolve()) for name in reward_models]
+        sorted((path.name, _content(path)) for path in files), [str(Path(name).resolve()) for name in named]
     )
-    models = dict.fromkeys([str(folder.final), config.model.name, config.model.reference, *reward_models])
+    models = dict.fromkeys([str(saved.model) if saved else None, model.name, model.reference, *reward_models])
     names = ", ".join(name for name in models if name)
     return [_Code(f"any code that comes with {names} or an adapter's base (model.trust_remote_code)", identity)]
 

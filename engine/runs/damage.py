@@ -11,16 +11,17 @@ from forktune.data.errors import InputError
 
 
 @contextlib.contextmanager
-def explaining_damage(final: Path) -> Iterator[None]:
+def explaining_damage(model: Path) -> Iterator[None]:
     try:
         yield
     except Exception:  # each library fails in its own way on half a file
-        damaged = [path for path in sorted(final.glob("*")) if not _is_whole(path)]
+        damaged = [path for path in sorted(model.glob("*")) if not _is_whole(path)]
         if not damaged:
             raise
+        command = "the training command" if model.name == "final" else "this command"
         raise InputError(
-            f"{damaged[0]} is damaged or cut short. Copy it again. Or move {final} away and run the training command "
-            "again, which writes it anew from the last checkpoint."
+            f"{damaged[0]} is damaged or cut short. Copy it again. Or move {model} away and run {command} again, "
+            "which writes it anew from its checkpoint."
         ) from None
 
 

@@ -47,6 +47,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.checkpoints = self.path / "checkpoints"
         self.final = self.path / "final"
+        self.snapshots = self.path / "snapshots"
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -92,6 +93,12 @@ class RunFolder:
     def content(self) -> dict[str, str | None]:
         """Return the digests of the data and the model that the run began with."""
         return self.read("run.json")["content"]
+
+    def origin(self) -> dict[str, Any]:
+        """Return the run's "start" and "reference", and the text of a "chat_template" that it was given."""
+        model = self.config().model
+        as_named = {"start": model.name, "reference": model.reference or model.name}  # all that older runs have
+        return as_named | {"chat_template": model.chat_template} | self.read("run.json").get("origin", {})
 
     def render_options(self, config: Config) -> RenderOptions:
         """Return the options with which the run's rows were tokenised."""

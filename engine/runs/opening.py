@@ -7,25 +7,26 @@ from forktune.data.errors import InputError
 from forktune.data.log import log
 from forktune.engine.config import Config
 from forktune.engine.config.loading import is_under
-from forktune.engine.runs import provenance
-from forktune.engine.runs.folder import RunFolder
+from forktune.engine.runs import consent, provenance
+from forktune.engine.runs.saved_step import SavedStep, step_at
 
 
-def open_finished(path: str, overrides: Sequence[str] = (), allowed: Sequence[str] = ()) -> tuple[RunFolder, Config]:
-    """Return a finished run's folder and config. `overrides` may set the `allowed` keys, and those under them."""
-    folder = RunFolder(path)
-    if folder.path.name == "final" and (folder.path.parent / "run.json").exists():
-        folder = RunFolder(folder.path.parent)
+def open_run(path: str, overrides: Sequence[str] = (), allowed: Sequence[str] = ()) -> tuple[SavedStep, Config]:
+    """Return the step that a path stands for, and its run's config. `overrides` may set what is under `allowed`."""
+    saved = step_at(path)
+    if saved is None:
+        raise InputError(f"{path} is not a run's folder. Give the output_dir of a run, or one of its checkpoints.")
+    folder = saved.folder
     named_reference = folder.config().model.reference is not None
-    if not folder.final.exists():
-        raise InputError(f"{folder.path} has not finished. Run its training command again, which resumes it.")
-    if folder.was_extended:
+    if saved.is_final and folder.was_extended:
         log.warning(
-            f"This uses the model of step {folder.final_step}, where the run last finished. It was then extended, and "
-            f"stopped after step {folder.last_logged_step}. For the later weights, resume it to its end."
+            f"This uses the model of step {saved.step}, where the run last finished. It was then extended, and "
+            f"stopped after step {folder.last_logged_step}. For the later weights, name one of {folder.checkpoints}."
         )
+    elif not saved.is_final:
+        log.info(f"This uses the checkpoint of step {saved.step}.")
     # These names work from any directory, unlike those in the config.
-    record = provenance.read(folder.final)
+    record = provenance.read(folder.final) if saved.is_final else folder.origin()
     if not record:
         raise InputError(f"{folder.final} is incomplete, as it has no forktune.json. Copy the run again.")
     model_overrides = [f"model.name={json.dumps(record['start'])}"]
@@ -40,4 +41,14 @@ def open_finished(path: str, overrides: Sequence[str] = (), allowed: Sequence[st
         key, _, _ = override.partition("=")
         if not is_under(key, allowed):
             raise InputError(f"override: {key}: this command would ignore it. It reads {', '.join(allowed)}.")
-    return folder, config
+    return saved, config
+
+
+def make_ready(
+    saved: SavedStep, config: Config, trusts_code: bool, plugin_overrides: Sequence[str] | None = None
+) -> None:
+    """Ask before any of the run's code runs, and then see that the step has a model."""
+    consent.require(saved, config, trusts_code, plugin_overrides)
+    if not saved.is_final:
+        saved.make_model(config.model.trust_remote_code, config.model.name)
+        consent.remember_model(saved, config)

@@ -12,19 +12,15 @@ from forktune.engine.config import Config
 _FILE = "forktune.json"
 
 
-def write(folder: Path, config: Config, options: RenderOptions, step: int) -> None:
-    def findable(name: str) -> str:
-        path = Path(name).expanduser()
-        return str(path.resolve()) if path.is_dir() else name
-
-    model = config.model
+def write(folder: Path, config: Config, origin: dict[str, Any], options: RenderOptions, step: int, **more: str) -> None:
     record = {
         "method": config.method,
         "step": step,
-        "start": findable(model.name),
-        "reference": findable(model.reference or model.name),
-        "chat_template_kwargs": model.chat_template_kwargs,
+        "start": origin["start"],
+        "reference": origin["reference"],
+        "chat_template_kwargs": config.model.chat_template_kwargs,
         "rendering": rendering_record(options),
+        **more,
     }
     (folder / _FILE).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 

@@ -20,6 +20,7 @@ from forktune.engine.runs import checkpoints, consent, divergence, provenance, t
 from forktune.engine.runs.best_step import BestStep
 from forktune.engine.runs.folder import HELD_OUT_ROWS, RunFolder
 from forktune.engine.runs.resume import Progress
+from forktune.engine.runs.saved_step import SavedStep, lasting_name
 from forktune.engine.training import label_balance
 from forktune.engine.training.inputs import Inputs
 from forktune.engine.training.updater import Updater
@@ -59,8 +60,10 @@ class Recorder:
                 "code": code,
                 "rendering": provenance.rendering_record(self.inputs.renderer.options),
                 "steps": steps,
+                "origin": self._origin(),
             }
             folder.begin(self.config, description, (skip for rows in self.inputs.sources for skip in rows.skipped()))
+            consent.remember(None, self.config)  # for the checkpoints, should it never finish
             divergence.unmark(folder)
             logged_steps = steps_done - 1 if is_unlogged else steps_done
             folder.cut_logs(steps_done, logged_steps)
@@ -75,6 +78,14 @@ class Recorder:
             f"{self.cluster.size} × {self.cluster.device.type}"
         )
         return is_unlogged
+
+    def _origin(self) -> dict[str, Any]:
+        model = self.config.model
+        return {
+            "start": lasting_name(model.name),
+            "reference": lasting_name(model.reference or model.name),
+            "chat_template": model.chat_template and self.inputs.renderer.template_source,  # its file may change
+        }
 
     def _warn_of_doubts(self, code: dict[str, str], steps_done: int, steps: int) -> None:
         if steps_done and self.folder.read("run.json").get("code", code) != code:
@@ -120,9 +131,9 @@ class Recorder:
             with folder.new_final() as draft:
                 saving.save_model(self.policy, weights, draft, self.inputs.renderer.end_of_turn)
                 self.inputs.renderer.processor.save_pretrained(draft)
-                provenance.write(draft, self.config, self.inputs.renderer.options, step)
+                provenance.write(draft, self.config, folder.origin(), self.inputs.renderer.options, step)
             folder.describe(steps=progress.step)
-            consent.remember(folder, self.config)
+            consent.remember(SavedStep(folder, step, is_final=True), self.config)
             write_run_report(folder, summary)
             folder.write("summary.json", summary)  # last, since it marks the run as finished
             self._print_results(progress, step)

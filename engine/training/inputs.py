@@ -22,9 +22,9 @@ from forktune.data.rows import Rows
 from forktune.data.sources import opening
 from forktune.engine.config import Config, schema
 from forktune.engine.config.reward_schema import RewardSettings
+from forktune.engine.runs.saved_step import find_model
 from forktune.engine.training import label_balance
 from forktune.models import families
-from forktune.models.io import locate
 from forktune.models.io.locate import ModelLocation
 from forktune.models.io.processors import build_renderer, load_processor
 
@@ -79,7 +79,7 @@ class Inputs:
 def open_model(
     model: schema.Model, options: RenderOptions, max_length: int | None = None
 ) -> tuple[ModelLocation, Renderer]:
-    location = locate.find(model.name, model.revision, model.trust_remote_code)
+    location = find_model(model.name, model.revision, model.trust_remote_code)
     context = families.context_length(location.config())
     if max_length is not None and max_length > context:
         raise InputError(f"data.max_length is {max_length}, but {model.name} has a context of {context}. Lower it.")

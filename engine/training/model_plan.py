@@ -27,7 +27,7 @@ class ModelPlan:
 def plan_model(config: Config, location: ModelLocation, renderer: Renderer, trains: bool = True) -> ModelPlan:
     model = config.model
     quantization.check(location.config(), location.base, model.quantize, config.train.shard and model.lora is not None)
-    trainable = _trainable(model, renderer) if trains else Trainable()
+    trainable = trainable_of(model, renderer) if trains else Trainable()
     adapters = dry_build(location, trainable)
     if trains:
         adapters.check_can_merge()
@@ -55,7 +55,7 @@ def _check_server_can_sample(name: str, adapters: Adapters) -> None:
         )
 
 
-def _trainable(model: schema.Model, renderer: Renderer) -> Trainable:
+def trainable_of(model: schema.Model, renderer: Renderer) -> Trainable:
     lora = None
     if model.lora is not None:
         lora = LoraOptions(

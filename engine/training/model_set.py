@@ -23,6 +23,7 @@ from forktune.engine.rollouts.local_sampler import LocalSampler
 from forktune.engine.runs import provenance
 from forktune.engine.runs.folder import REFERENCE, STARTING_MODEL
 from forktune.engine.runs.interruptions import explaining_a_lack_of_memory
+from forktune.engine.runs.saved_step import find_model
 from forktune.engine.training import memory
 from forktune.engine.training.distributed import Cluster
 from forktune.engine.training.frozen_model import FrozenModel, FrozenRequest
@@ -31,7 +32,6 @@ from forktune.engine.training.model_plan import plan_model, warn_of_untrained_st
 from forktune.engine.training.user_code import UserCode, needs_reference
 from forktune.models.build import build_model
 from forktune.models.device import total_memory_bytes
-from forktune.models.io import locate
 from forktune.models.io.locate import ModelLocation
 from forktune.models.io.processors import build_renderer, load_processor
 from forktune.models.loaded_model import LoadedModel
@@ -215,4 +215,4 @@ def _find_reference(config: Config, policy: ModelLocation, renderer: Renderer) -
 def _find(config: Config, policy: ModelLocation, name: str) -> ModelLocation:
     """A name that is the policy's own, or its base's, means the same revision."""
     revisions = {policy.base: policy.revision, config.model.name: config.model.revision}
-    return locate.find(name, revisions.get(name), config.model.trust_remote_code)
+    return find_model(name, revisions.get(name), config.model.trust_remote_code)
