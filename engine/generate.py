@@ -28,6 +28,7 @@ def main(arguments: parsing.Arguments = None) -> None:
     parser.add_argument("--audio", metavar="FILE", action="append", default=[], help="may be repeated")
     parser.add_argument("--max-new-tokens", metavar="N", type=parsing.positive(int), default=128, help="default: 128")
     parser.add_argument("--temperature", type=parsing.positive(float), help="sample; default: the likeliest tokens")
+    parser.add_argument("--tuned-only", action="store_true", help="leave out the starting model")
     parser.add_argument("--out", metavar="FILE", type=Path, help="a new JSONL file; with --data, RUN/generations.jsonl")
     parsing.add_trust_code(parser)
     given = parser.parse_intermixed_args(arguments)
@@ -36,6 +37,8 @@ def main(arguments: parsing.Arguments = None) -> None:
     if given.out and given.out.exists():
         raise InputError(f"{given.out} exists already. Name a new file.")
     saved, config = open_run(given.run, given.overrides, _READS)
+    if given.tuned_only and config.spec.head == "reward":
+        raise InputError("--tuned-only: a reward model writes nothing, and scores the starting model's answers.")
     make_ready(saved, config, given.trust_code)
     from forktune.engine.commands.comparison import compare_answers, read_prompts
     from forktune.engine.commands.finished_run import FinishedRun
@@ -43,8 +46,8 @@ def main(arguments: parsing.Arguments = None) -> None:
     with explaining_damage(saved.model):
         run = FinishedRun(saved, config.updated("data", max_length=None))
         rows = read_prompts(run, given.data or {"prompt": given.prompt, "images": given.image, "audios": given.audio})
-        records = compare_answers(run, rows, given.max_new_tokens, given.temperature)
-    shown = ("prompt", "start", "reward" if config.spec.head == "reward" else "tuned")
+        records = compare_answers(run, rows, given.max_new_tokens, given.temperature, given.tuned_only)
+    shown = [key for key in ("prompt", "start", "tuned", "reward") if key in records[0]]
     console.print_table(shown, [[record[key] for key in shown] for record in records[:_SHOWN_ROWS]], lines=True)
     if (given.out or given.data) and run.cluster.is_main:
         out = given.out or _unused_name(saved.folder.path)

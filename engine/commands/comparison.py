@@ -27,13 +27,14 @@ def read_prompts(run: FinishedRun, source: str | dict[str, Any]) -> Rows:
 
 
 def compare_answers(
-    run: FinishedRun, rows: Rows, max_new_tokens: int, temperature: float | None
+    run: FinishedRun, rows: Rows, max_new_tokens: int, temperature: float | None, tuned_only: bool
 ) -> list[dict[str, Any]]:
     """Return a record for each row. A reward model does not answer, so it scores the starting model's answers."""
-    start = _answers(run, "start", rows, max_new_tokens, temperature)
-    columns: dict[str, list[Any]] = {"start": start}
+    columns: dict[str, list[Any]] = {}
+    if not tuned_only:
+        columns["start"] = _answers(run, "start", rows, max_new_tokens, temperature)
     if run.config.spec.head == "reward":
-        columns["reward"] = _rewards(run, rows, start)
+        columns["reward"] = _rewards(run, rows, columns["start"])
     else:
         columns["tuned"] = _answers(run, "tuned", rows, max_new_tokens, temperature)
     return [
@@ -46,7 +47,7 @@ def _answers(run: FinishedRun, stage: Stage, rows: Rows, max_new_tokens: int, te
     generator = run.load(stage, rows).generator
     completions = []
     with progress.task(f"answering with the {stage} model", len(rows)) as task:
-        for batch in rows.batches(run.config.train.batch_size):
+        for batch in rows.batches(generator.prompts_per_batch(rows)):
             completions += generator.answer(batch, max_new_tokens, temperature)
             task.done += len(batch)
     cut = sum(completion.finish_reason == "length" for completion in completions)
