@@ -10,7 +10,7 @@ from forktune.data.errors import InputError, nearest
 from forktune.engine.commands import parsing
 from forktune.engine.config import Config, recipes
 
-_NAMES = ("train", "check", "evaluate", "generate", "export", "sweep", "assemble")
+_NAMES = ("train", "check", "evaluate", "generate", "sample", "export", "sweep", "assemble")
 _MODULES = {name: f"forktune.engine.{name}" for name in _NAMES}
 _MODULES["report"] = "forktune.engine.report.__main__"
 

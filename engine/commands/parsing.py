@@ -27,10 +27,12 @@ def parser(name: str, description: str | None, takes: str | None = None) -> argp
     result = argparse.ArgumentParser(prog=started_as + name, description=description)
     if takes:
         result.add_argument(takes, help="a YAML file or a bundled recipe" if takes == "config" else RUN_HELP)
-        result.add_argument(
-            "overrides", nargs="*", default=[], metavar="key=value", help="dotted keys with YAML values"
-        )
+        add_overrides(result)
     return result
+
+
+def add_overrides(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="dotted keys with YAML values")
 
 
 def add_trust_code(parser: argparse.ArgumentParser) -> None:

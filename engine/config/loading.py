@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,21 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
 
     Raises `InputError`, naming the key and the fix.
     """
+    return load_with(_for_training, source, overrides)
+
+
+def _for_training(given: Config, name: str) -> Config:
+    config = rules.with_defaults(given, name)
+    rules.check_rules(config)
+    return config
+
+
+def load_with(
+    complete: Callable[[Config, str], Config],
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Sequence[str],
+) -> Config:
+    """`complete` takes the config as it was given, and its name. It adds defaults, and raises `KeyMistake`."""
     lines: dict[str, int] = {}
     if isinstance(source, Mapping):
         name = "run"
@@ -48,8 +63,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     # In YAML, a section with nothing under it is null.
     given = {key: value for key, value in tree.items() if value is not None or key not in _SECTIONS}
     try:
-        config = rules.with_defaults(Config.model_validate(given), name)
-        rules.check_rules(config)
+        config = complete(Config.model_validate(given), name)
     except pydantic.ValidationError as error:
         mistakes = explain(error, tree)
     except KeyMistake as mistake:

@@ -50,16 +50,21 @@ def with_defaults(config: Config, name: str) -> Config:
 
 def check_rules(config: Config) -> None:
     _check_no_key_is_ignored(config)
-    _check_model(config)
+    check_reading_and_scoring(config)
     _check_sampling(config)
     if config.rollout.server is not None:
         _check_server(config, config.rollout.server)
-    _check_data(config)
-    _check_rewards(config, "rewards")
     _check_rewards(config, "eval_rewards")
     _check_evaluation(config)
     if config.loss.name is not None:
         _check_loss(config, config.loss.name)
+
+
+def check_reading_and_scoring(config: Config) -> None:
+    """These rules hold for `sample` too."""
+    _check_model(config)
+    _check_data(config)
+    _check_rewards(config, "rewards")
 
 
 def check_complete(config: Config, has_data: bool = False, has_eval: bool = False, more_rewards: int = 0) -> None:
@@ -87,11 +92,16 @@ def check_complete(config: Config, has_data: bool = False, has_eval: bool = Fals
                 f"loss.weights has {weights} value(s), but with {rewards} reward(s) it needs {rewards + 1}: "
                 "the first for the data's preference, then one for each reward."
             )
+    if config.rollout.server is not None:
+        check_installed("rollout.server", "openai", "server")
+    check_rewards_can_load(config)
+
+
+def check_rewards_can_load(config: Config) -> None:
+    """This finds the file of a loss too."""
     for reward in config.all_rewards.values():
         if reward.extra is not None:
             check_installed(f"The {reward.type} reward", *reward.extra)
-    if config.rollout.server is not None:
-        check_installed("rollout.server", "openai", "server")
     for path in plugin_files(config).values():
         if not path.is_file():
             raise InputError(f"{path} was not found in {Path.cwd()}. Paths in a config are relative to that folder.")

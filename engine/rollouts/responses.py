@@ -91,7 +91,7 @@ def pad_responses(responses: Sequence[Response]) -> PaddedResponses:
 def with_total_rewards(responses: list[Response], rewards: Rewards) -> list[Response]:
     """`responses` are a whole rollout's, in the order of their prompts."""
     scores = torch.stack([response.rewards for response in responses])
-    by_group = scores.view(len(by_prompt(responses)), -1, scores.shape[-1])  # [prompts, samples, rewards]
+    by_group = scores.unflatten(0, (len(by_prompt(responses)), -1))  # [prompts, samples, rewards]
     totals = rewards.scaled(by_group).sum(-1).flatten().tolist()
     return [dataclasses.replace(one, total_reward=total) for one, total in zip(responses, totals, strict=True)]
 

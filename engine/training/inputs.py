@@ -10,7 +10,6 @@ from typing import Any, Literal
 import numpy as np
 
 from forktune.data.errors import InputError, NoUsableRow, nearest
-from forktune.data.example import Need
 from forktune.data.formats.columns import lookup
 from forktune.data.formats.options import ReadOptions
 from forktune.data.log import log
@@ -128,7 +127,7 @@ def load_inputs(
         train, held_out = _split(config, train, data.eval)
     elif data.eval is not None:
         held_out = _read_held_out(config, renderer, _listed(data, "eval"), more_rewards)
-    train = train.repeated([source.repeat if isinstance(source, schema.Location) else 1 for source in sources])
+    train = _repeated(train, sources)
     _check_media_are_present(config, train)
     for rows in filter(None, (train, held_out)):
         if config.rollout.server is not None and rows.index["has_media"].any():
@@ -155,6 +154,20 @@ def held_out_rows(config: Config, renderer: Renderer) -> Rows:
             if not rows.have_pairs:
                 return rows
         raise
+
+
+def prompts_to_sample(config: Config, renderer: Renderer) -> tuple[Rows, Rows | None]:
+    """Return those of `data.train` with all that their rows hold, and any fraction of them that is held out."""
+    sources = _listed(config.data, "train")
+    rows = _read_rows(config, renderer, sources, keep_columns=True, use_corrupted=True)
+    held_out = None
+    if isinstance(config.data.eval, float):
+        rows, held_out = rows.split(config.data.eval, config.seed)
+    return _repeated(rows, sources), held_out
+
+
+def _repeated(rows: Rows, sources: list[AnySource]) -> Rows:
+    return rows.repeated([source.repeat if isinstance(source, schema.Location) else 1 for source in sources])
 
 
 def _without_eval_rewards(config: Config) -> Config:
@@ -212,10 +225,10 @@ def _listed(data: schema.Data, split: Literal["train", "eval"]) -> list[AnySourc
 
 
 def _read_rows(
-    config: Config, renderer: Renderer, sources: list[AnySource], more_rewards: bool = False, need: Need | None = None
+    config: Config, renderer: Renderer, sources: list[AnySource], more_rewards: bool = False, **changes: Any
 ) -> Rows:
-    """Prepare each source for the config's method, or for another `need`, and join their rows."""
-    shared_options = _read_options(config, renderer, more_rewards, need or config.spec.rows)
+    """Prepare each source for the config's method, with any `changes` to its `ReadOptions`, and join their rows."""
+    shared_options = dataclasses.replace(_read_options(config, renderer, more_rewards), **changes)
     needs_room = config.spec.samples_responses and not config.spec.fits_responses_to_context
     reserve = config.rollout.max_new_tokens if needs_room else 1
     files: list[RowFile] = []
@@ -241,9 +254,9 @@ def _read_rows(
     return Rows.of(*files)
 
 
-def _read_options(config: Config, renderer: Renderer, more_rewards: bool, need: Need) -> ReadOptions:
+def _read_options(config: Config, renderer: Renderer, more_rewards: bool) -> ReadOptions:
     return ReadOptions(
-        need,
+        config.spec.rows,
         columns={str(role): column for role, column in config.data.columns.items()},
         prefer_by=config.data.prefer_by,
         media_root=config.data.media_root,

@@ -40,8 +40,8 @@ from forktune.models.sampling.interface import Sampler, Stops, stop_ids
 from forktune.models.scoring.plan import Head
 from forktune.models.self_check.plan import with_checked_plan
 
-# To train, to score held-out rows with the reference and the rewards, or only to answer prompts.
-Purpose = Literal["train", "evaluate", "generate"]
+# To train, to score held-out rows with the reference and the rewards, to sample and reward answers, or only to answer.
+Purpose = Literal["train", "evaluate", "sample", "generate"]
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def load_models(
     if purpose == "generate":
         config = config.model_copy(update={"rewards": [], "eval_rewards": []})
     reference_location = None
-    if purpose != "generate" and needs_reference(config, user_code.loss):
+    if purpose in ("train", "evaluate") and needs_reference(config, user_code.loss):
         reference_location = _find_reference(config, location, renderer)
     reward_locations = {request: _find(config, location, request.name) for request in frozen_requests(config)}
     may_share_weights = [found for request, found in reward_locations.items() if request.head is None]

@@ -1,0 +1,159 @@
+"""What `sample` does. It keeps each finished batch in a hidden folder beside its file, and so can resume."""
+
+import contextlib
+import datetime
+import itertools
+import math
+from pathlib import Path
+from typing import Any
+
+from forktune.data import progress
+from forktune.data.batching import prefetch
+from forktune.data.errors import InputError
+from forktune.data.formats import writing
+from forktune.data.log import log
+from forktune.data.rendering.options import RenderOptions
+from forktune.data.row import Row
+from forktune.data.rows import Rows
+from forktune.data.storage import atomic, digest, remove
+from forktune.engine.commands.keeping import Keep, Keeper, SampledAnswer
+from forktune.engine.config import Config
+from forktune.engine.rollouts.collector import Collector
+from forktune.engine.rollouts.responses import Prompts, Response, by_prompt
+from forktune.engine.runs import provenance
+from forktune.engine.runs.folder import RunFolder
+from forktune.engine.runs.interruptions import explaining_a_full_disk
+from forktune.engine.runs.saved_step import find_model
+from forktune.engine.training.distributed import Cluster
+from forktune.engine.training.inputs import open_model, prompts_to_sample
+from forktune.engine.training.model_set import ModelSet, load_models
+from forktune.engine.training.user_code import load_user_code
+from forktune.models.options import Optimizations
+
+_ANSWERS = "answers.jsonl"
+_IDENTITY = "identity.json"
+_STEP = 0  # of the random numbers; training's steps begin at 1
+
+
+@explaining_a_full_disk()
+def sample_to_file(config: Config, out: Path, keep: Keep) -> None:
+    cluster = Cluster(config.train.shard)
+    work = RunFolder(out.with_name(f".{out.name}.partial"))
+    held_out_file = out.with_name(f"{out.stem}-held-out.jsonl")
+    for path in (out, held_out_file) if config.data.eval and not work.path.exists() else (out,):
+        if path.exists():
+            raise InputError(f"{path} exists already. Name a new file.")
+
+    with work.locked() if cluster.is_main else contextlib.nullcontext():
+        user_code = load_user_code(config)
+        location, renderer = open_model(config.model, _render_options(config, work), config.data.max_length)
+        rows, held_out = prompts_to_sample(config, renderer)
+        user_code.check_columns(config, rows, None)
+        log.info("\n".join(line for report in rows.reports for line in report.lines()))
+        probe = rows.representative()
+        models = load_models(config, cluster, location, renderer, probe, user_code, "sample", Optimizations())
+
+        done = _resume(work, _identity(config, rows, models), cluster)
+        try:
+            _sample_the_rest(config, models, rows, work, done)
+        except BaseException as error:
+            error.add_note("The finished batches are kept, and the same command goes on from them.")
+            raise
+        if cluster.is_main:
+            if held_out is not None:
+                _write_held_out(held_out, held_out_file)
+            _write_answers(rows, work, out, Keeper(keep, config))
+        cluster.barrier()
+    if cluster.is_main:
+        remove(work.path)
+
+
+def _render_options(config: Config, work: RunFolder) -> RenderOptions:
+    """A model that Forktune tuned is prompted as it was trained, unless the config says otherwise."""
+    model = config.model
+    record = provenance.read(find_model(model.name, model.revision, model.trust_remote_code).folder)
+    began = work.read(_IDENTITY).get("date", datetime.date.today().isoformat())  # a template may print it
+    template_kwargs = record.get("chat_template_kwargs", {}) | model.chat_template_kwargs
+    return RenderOptions(template_kwargs, datetime.date.fromisoformat(began))
+
+
+def _identity(config: Config, rows: Rows, models: ModelSet) -> dict[str, Any]:
+    rewards = [reward.model_dump(exclude=set(reward.movable_keys)) for reward in config.rewards]
+    settings = {"seed": config.seed, "rollout": config.rollout.model_dump(exclude={"compile"}), "rewards": rewards}
+    limits = {"data.max_length": config.data.max_length}
+    content = {"prompts": rows.content, **models.dependencies.content}
+    digests = {name: digest(value) for name, value in (settings | limits | content).items()}
+    return digests | {"date": models.renderer.options.date.isoformat()}
+
+
+def _resume(work: RunFolder, identity: dict[str, Any], cluster: Cluster) -> int:
+    """Return the number of prompts that have their answers already."""
+    done = sum(1 for _ in work.records(_ANSWERS))
+    stored = work.read(_IDENTITY)
+    changed = [name for name in identity if stored.get(name) != identity[name]]
+    if done and changed:
+        raise InputError(
+            f"{work.path} holds answers that were sampled before a change of the {changed[0]}. Undo the change to go "
+            "on from them, or remove that folder, or name another file."
+        )
+    cluster.barrier()  # every rank has read the folder before one changes it
+    if cluster.is_main:
+        work.write(_IDENTITY, identity)
+        work.write_records(_ANSWERS, work.records(_ANSWERS))  # without a line that a kill cut short
+    if done:
+        log.info(f"Going on after {done} prompts.")
+    return done
+
+
+def _sample_the_rest(config: Config, models: ModelSet, rows: Rows, work: RunFolder, done: int) -> None:
+    def load(batch: list[Row]) -> Prompts:
+        return Prompts(batch, models.renderer, models.cluster)
+
+    collector = Collector(config, models)
+    size = models.generator.prompts_per_batch(rows, config.rollout.samples_per_prompt)
+    with progress.task("sampling prompts", len(rows), done=done) as task:
+        for prompts in prefetch(load, Rows(rows.files, rows.index[done:]).batches(size)):
+            groups = by_prompt(collector.roll_out(prompts, _STEP)).values()
+            models.end_batch()
+            if models.cluster.is_main:
+                labels = models.rewards.labels
+                work.append(_ANSWERS, ({"answers": [_answer(one, labels) for one in group]} for group in groups))
+            task.done += len(prompts.rows)
+
+
+def _answer(response: Response, labels: list[str]) -> SampledAnswer:
+    scores = [None if math.isnan(score) else score for score in response.rewards.tolist()]
+    return SampledAnswer(
+        answer=response.text,
+        score=response.total_reward,
+        rewards=dict(zip(labels, scores, strict=True)),
+        finished=not response.is_truncated,
+    )
+
+
+def _roles(rows: Rows) -> list[dict[str, str]]:
+    """Return, for each row, what its source's columns were used for."""
+    return [rows.reports[source].columns for source in rows.index["source"]]
+
+
+def _write_held_out(rows: Rows, path: Path) -> None:
+    with atomic(path, durable=True) as draft, draft.open("w", encoding="utf-8") as file:
+        examples = (row.example for row in rows)
+        file.writelines(map(writing.to_line, map(writing.as_row, examples, _roles(rows))))
+    log.info(f"The {len(rows)} held-out rows were not sampled. They are in {path}, for data.eval.")
+
+
+def _write_answers(rows: Rows, work: RunFolder, out: Path, keeper: Keeper) -> None:
+    renamed: set[str] = set()
+    with atomic(out, durable=True) as draft, draft.open("w", encoding="utf-8") as file:
+        for row, roles, record in zip(rows, _roles(rows), work.records(_ANSWERS), strict=True):
+            for answers in keeper.columns_for(record["answers"]):
+                written = writing.as_row(row.example, roles, answers)
+                new_names = itertools.filterfalse(row.example.columns.__contains__, written)
+                renamed.update(name for name in new_names if name.startswith(writing.RENAMED_PREFIX))
+                file.write(writing.to_line(written))
+        if not keeper.rows_written:
+            raise InputError("\n".join([*keeper.summary(), f"No row is left for {out}. The answers are kept."]))
+    log.info("\n".join([f"Wrote {keeper.rows_written} row(s) for {len(rows)} prompts to {out}.", *keeper.summary()]))
+    if renamed:
+        log.info(f"  These columns have a new name, so as not to be misread: {', '.join(sorted(renamed))}")

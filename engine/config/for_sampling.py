@@ -1,0 +1,45 @@
+"""The config of `sample`. It may be one that also trains, by any method, so only a part of it is read."""
+
+from collections.abc import Sequence
+
+from forktune.data.errors import InputError
+from forktune.engine.config import rules
+from forktune.engine.config.loading import is_under, load_with
+from forktune.engine.config.schema import Config
+
+_METHOD = "rloo"  # it reads prompts, fits responses to the context, and has no reference
+_READS = {
+    "model": (
+        "name", "dtype", "quantize", "chat_template", "chat_template_kwargs", "processor", "revision",
+        "trust_remote_code",
+    ),
+    "data": ("train", "eval", "columns", "media_root", "max_length", "on_bad_row"),
+    "rollout": ("max_new_tokens", "temperature", "samples_per_prompt", "stop", "mask_truncated", "compile"),
+    "train": ("micro_batch_tokens", "layout", "shard", "encoder_cache_gb"),
+}  # fmt: skip
+
+
+def load_for_sampling(source: str, overrides: Sequence[str]) -> Config:
+    config = load_with(_reduced, source, overrides)
+    keys = ["seed", "rewards", *(f"{section}.{name}" for section, names in _READS.items() for name in names)]
+    for override in overrides:
+        key, _, _ = override.partition("=")
+        if key not in _READS and not is_under(key, keys):
+            raise InputError(f"override: {key}: sample would ignore it. It reads {', '.join(keys)}.")
+    return config
+
+
+def _reduced(given: Config, name: str) -> Config:
+    """An online method keeps its own defaults for `rollout`."""
+    if not given.spec.samples_responses:
+        given = given.model_copy(update={"method": _METHOD})
+    whole = rules.with_defaults(given, name).model_dump()
+    tree = {section: {key: whole[section][key] for key in keys} for section, keys in _READS.items()}
+    tree["model"]["lora"] = {}  # nothing trains, but only with this may the weights be quantised
+    tree["data"]["columns"].pop("label", None)
+    if not isinstance(given.data.eval, float):  # a fraction says which prompts are not to be sampled
+        tree["data"]["eval"] = None
+    config = Config.model_validate(tree | {"method": _METHOD, "seed": given.seed, "rewards": whole["rewards"]})
+    config = rules.with_defaults(config, name)
+    rules.check_reading_and_scoring(config)
+    return config

@@ -1,0 +1,40 @@
+"""Sample answers from any model, score them, and write rows that train reads. The same command again resumes."""
+
+import sys
+from pathlib import Path
+
+from forktune.data.errors import InputError
+from forktune.engine.commands import parsing
+from forktune.engine.config.for_sampling import load_for_sampling
+from forktune.engine.config.rules import check_rewards_can_load
+
+
+def main(arguments: parsing.Arguments = None) -> None:
+    parser = parsing.parser("sample", __doc__)
+    parser.add_argument("config", help="a YAML file or a bundled recipe, of any method")
+    parser.add_argument("out", type=Path, help="a new JSONL file")
+    parsing.add_overrides(parser)
+    parser.add_argument(
+        "--keep",
+        choices=("all", "best", "pairs"),
+        default="all",
+        help="of each prompt's answers: all (the default), the best, or the best and the worst",
+    )
+    given = parser.parse_intermixed_args(arguments)
+    if given.out.suffix != ".jsonl":
+        raise InputError(f"{given.out}: the rows are written as JSON lines. Give a name that ends in .jsonl.")
+    config = load_for_sampling(given.config, given.overrides)
+    if config.data.train is None:
+        raise InputError("data.train is missing. Set it to the prompts: a file, a folder, a hub id or demo:<name>.")
+    if given.keep != "all" and not config.rewards:
+        raise InputError(f"--keep {given.keep} needs rewards to rank the answers by. Set rewards, or use --keep all.")
+    if given.keep == "pairs" and config.rollout.samples_per_prompt < 2:
+        raise InputError("--keep pairs needs two answers to a prompt. Raise rollout.samples_per_prompt.")
+    check_rewards_can_load(config)
+    from forktune.engine.commands.sampling import sample_to_file
+
+    sample_to_file(config, given.out, given.keep)
+
+
+if __name__ == "__main__":
+    sys.exit(parsing.exit_status(main))
