@@ -14,6 +14,7 @@ from forktune.models.adapters import stored
 from forktune.models.io import tekken
 from forktune.models.io.loading import missing_package, skeleton
 from forktune.models.io.locate import ModelLocation
+from forktune.models.sampling.interface import stop_ids
 
 
 def load_processor(location: ModelLocation, settings: dict[str, Any], chat_template: str | None = None) -> Any:
@@ -68,11 +69,21 @@ def build_renderer(
     location: ModelLocation, processor: Any, options: RenderOptions, max_length: int | None = None
 ) -> Renderer:
     """Add what the model's own files say to the run's `options`. Without `max_length`, it is the model's context."""
-    config = location.config()
+    options = dataclasses.replace(options, stop_ids=location.stop_ids(), embedding_rows=_embedding_rows(location))
+    return _renderer(location.config(), processor, options, max_length)
+
+
+def renderer_for_loaded(model: Any, processor: Any, options: RenderOptions) -> Renderer:
+    if not hasattr(processor, "apply_chat_template"):
+        raise InputError(f"Give the model's processor or tokenizer, not a {type(processor).__name__}.")
+    rows = len(model.get_input_embeddings().weight)
+    options = dataclasses.replace(options, stop_ids=tuple(sorted(stop_ids(model))), embedding_rows=rows)
+    return _renderer(model.config, processor, options, None)
+
+
+def _renderer(config: Any, processor: Any, options: RenderOptions, max_length: int | None) -> Renderer:
     options = dataclasses.replace(
         options,
-        stop_ids=location.stop_ids(),
-        embedding_rows=_embedding_rows(location),
         bidirectional_prompt=families.prompt_attends_both_ways(config),
         processor_needs_image=families.processor_needs_image(config),
         missing_media=families.missing_media(config),

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -171,7 +172,7 @@ class Scorer(nn.Module):
 
     def decode_step(self, network: Any, tokens: Tensor, position_ids: Tensor) -> Tensor:
         """From [B, 1] to the next logits, [B, V], under `slot_attention`. `network` is the model, perhaps compiled."""
-        with self._autocast():
+        with self.autocast():
             return network(input_ids=tokens, position_ids=position_ids, use_cache=False).logits[:, -1]
 
     def next_token(self, arguments: dict[str, Any], positions: Tensor) -> NextToken:
@@ -191,7 +192,7 @@ class Scorer(nn.Module):
         with (
             forward_hooks(self.model, set_positions, last_position),
             long_rope.by_own_length(self.model, positions[..., -1:] + 1),
-            self._autocast(),
+            self.autocast(),
         ):
             output = self.model(**arguments, use_cache=True)
         return NextToken(output.logits[:, -1], output.cache, positions[..., -1:])
@@ -240,9 +241,9 @@ class Scorer(nn.Module):
             forward_hooks(self.model, set_positions, select_positions, self._add_dummy_media_gradient),
             packed_attention.packed(inputs.packing, exchange),
             long_rope.by_own_length(self.model, inputs.lengths),
-            self._autocast(),
+            self.autocast(),
         ):
-            output = self.model(**arguments, **router, use_cache=False)
+            output = self.enter_model(**arguments, **router, use_cache=False)
         # Checkpointed blocks keep the exchange for their second run, so their graph would otherwise hold on to itself.
         exchange.recorded = None
         output.logits = output.logits.flatten(0, 1)
@@ -262,7 +263,10 @@ class Scorer(nn.Module):
         first_id = as_one_sequence[..., :1]  # PaliGemma counts from 1
         return unpacked - fork_starts + first_id + to_device(packing.prefix_offsets, self.device)
 
-    def _autocast(self) -> torch.autocast:
+    def enter_model(self, **arguments: Any) -> Any:
+        return self.model(**arguments)
+
+    def autocast(self) -> AbstractContextManager[Any]:
         # Its cache would keep a bfloat16 copy of every trained weight through the pass, and undo the sharding.
         enabled = self.dtype == torch.bfloat16
         return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=False)
@@ -273,7 +277,7 @@ class Scorer(nn.Module):
         return self.head(hidden.float()).sum(-1)  # FSDP would object to the view that squeeze gives
 
     def _logits(self, distribution: Distribution, hidden: Tensor) -> Tensor:
-        with self._autocast():
+        with self.autocast():
             logits = self.model.get_output_embeddings()(hidden)
         return distribution.apply(families.finish_logits(self.model.config, logits.float()))
 

@@ -1,6 +1,7 @@
 """Choosing a model's scoring plan: the shared layout and the chunked head, where they are right."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 from forktune.data.errors import InputError
@@ -9,6 +10,8 @@ from forktune.data.log import log
 from forktune.models import families
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.patches import packed_attention
+from forktune.models.scoring.plan import ScoringPlan
+from forktune.models.scoring.scorer import Scorer
 from forktune.models.self_check import rollouts, scoring
 from forktune.models.self_check.attempt import Objection, attempt
 
@@ -20,14 +23,25 @@ def with_checked_plan(
 
     `rolls_out` also tries the shortcuts for sampling and for scoring a prompt's many samples.
     """
-    scorer = model.scorer
-    plan = model.plan
+    plan, plain = checked_plan(model.scorer, model.plan, fork, layout, on_any_rank)
+    model = dataclasses.replace(model, plan=plan)
+    if rolls_out and plan.shared:
+        return _with_rollout_shortcuts(model, plain, functools.partial(_objection_on_any_rank, on_any_rank))
+    return model
 
-    def objection_on_any_rank(check: Callable[[], str | None]) -> Objection | None:
-        objection = attempt(check)
-        if on_any_rank(objection is not None):
-            return objection or Objection("it failed its check in another process")
-        return None
+
+def _objection_on_any_rank(on_any_rank: Callable[[bool], bool], check: Callable[[], str | None]) -> Objection | None:
+    objection = attempt(check)
+    if on_any_rank(objection is not None):
+        return objection or Objection("it failed its check in another process")
+    return None
+
+
+def checked_plan(
+    scorer: Scorer, plan: ScoringPlan, fork: Fork, layout: str, on_any_rank: Callable[[bool], bool] = bool
+) -> tuple[ScoringPlan, scoring.Pass]:
+    """Return the plan, and the plain pass that it was checked against. A shared one leaves our attention installed."""
+    objection_on_any_rank = functools.partial(_objection_on_any_rank, on_any_rank)
 
     # This is no shortcut, so whatever it raises is the run's failure.
     plain = scoring.plain_passes(scorer, fork)
@@ -37,7 +51,7 @@ def with_checked_plan(
         log.warning(f"The head will not run in chunks, which needs more memory: {objection.reason}.")
         plan = dataclasses.replace(plan, logits="scored")
     if layout == "padded":
-        return dataclasses.replace(model, plan=plan)
+        return plan, plain
 
     shared = dataclasses.replace(plan, shared=True)
     known_reason = families.why_not_shared(scorer.model)
@@ -46,8 +60,7 @@ def with_checked_plan(
         objection = objection_on_any_rank(lambda: scoring.leaks(scorer, shared))
         objection = objection or objection_on_any_rank(lambda: scoring.differs_from(plain, scorer, shared))
         if objection is None:
-            model = dataclasses.replace(model, plan=shared)
-            return _with_rollout_shortcuts(model, plain, objection_on_any_rank) if rolls_out else model
+            return shared, plain
         packed_attention.uninstall(scorer.model)
     else:
         objection = Objection(known_reason)
@@ -60,7 +73,7 @@ def with_checked_plan(
         "Using the padded layout, which gives the same results, but computes a prompt again for each of its answers. "
         f"The shared one is not used because {objection.reason}."
     )
-    return dataclasses.replace(model, plan=plan)
+    return plan, plain
 
 
 def _with_rollout_shortcuts(
