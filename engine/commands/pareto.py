@@ -1,7 +1,8 @@
-"""How a MODPO run does on each of its objectives, on held-out rows. Higher is better in all of them.
+"""How a sweep's run does on each of its objectives, on held-out rows. Higher is better in all of them.
 
-A reward is judged on a sample for each prompt. The data's preference and a `column` reward cannot score new samples, so
-they are judged on the pairs: by how far, in nats, tuning moved the log-odds toward the answer that they favour.
+They are its `eval_rewards`, or else MODPO's own. Of those, a reward is judged on a sample for each prompt. The data's
+preference and a `column` reward cannot score new samples, so they are judged on the pairs: by how far, in nats, tuning
+moved the log-odds toward the answer that they favour.
 """
 
 import dataclasses
@@ -14,6 +15,7 @@ from forktune.data import progress
 from forktune.data.row import Row
 from forktune.engine.commands.finished_run import FinishedRun
 from forktune.engine.config import Config
+from forktune.engine.config.reward_schema import labels_of
 from forktune.engine.methods.items import Item, sum_by_side
 from forktune.engine.methods.pairs import Pairs
 from forktune.engine.rewards import ResponseGroup
@@ -25,7 +27,20 @@ from forktune.engine.training.model_set import ModelSet
 from forktune.engine.training.user_code import load_user_code
 
 
-def judge(folder: RunFolder, config: Config, max_new_tokens: int) -> dict[str, float]:
+def objectives_of(folder: RunFolder, config: Config, max_new_tokens: int) -> dict[str, float]:
+    """Return the run's place on the front's axes, or nothing if there are not two."""
+    figures = folder.read("summary.json")["eval_after"]
+    generated = {
+        f"generated/{label}": reward.scale * figures[f"eval/generated/{label}"]
+        for reward, label in zip(config.eval_rewards, labels_of(config.eval_rewards), strict=True)
+        if f"eval/generated/{label}" in figures
+    }
+    if len(generated) > 1:
+        return generated
+    return judge_modpo(folder, config, max_new_tokens) | generated if config.spec.has_margins else {}
+
+
+def judge_modpo(folder: RunFolder, config: Config, max_new_tokens: int) -> dict[str, float]:
     """The result is kept in the run's folder, with the samples, so that a resumed sweep does not judge it again."""
     asked = {"steps": folder.read("summary.json")["steps"], "max_new_tokens": max_new_tokens}
     saved = folder.read("objectives.json")
@@ -34,6 +49,8 @@ def judge(folder: RunFolder, config: Config, max_new_tokens: int) -> dict[str, f
 
     run = FinishedRun(SavedStep(folder, folder.final_step or 0, is_final=True), config)
     rows = held_out_rows(config, run.renderer)
+    if not rows.have_answers:
+        return {}
     # Without the loss, since judging needs the reference even where the loss does not.
     models = run.load("tuned", rows, dataclasses.replace(load_user_code(config), loss=None))
     scores: list[list[float]] = []  # [rows, objectives]

@@ -66,7 +66,7 @@ def _folder_name(key: str, value: Any) -> str:
 
 def run_sweep(root: RunFolder, key: str, points: list[Point], max_new_tokens: int) -> None:
     # These import torch and matplotlib, which a mistake that `plan_sweep` finds should not wait for.
-    from forktune.engine.commands.pareto import judge, mark_non_dominated
+    from forktune.engine.commands.pareto import mark_non_dominated, objectives_of
     from forktune.engine.report.sweep import comparison_table, write_sweep_report
 
     runs: list[dict[str, Any]] = []
@@ -78,12 +78,20 @@ def run_sweep(root: RunFolder, key: str, points: list[Point], max_new_tokens: in
                 run(config)
             gc.collect()  # the model refers to itself through its patches, and the next needs its memory
             folder = RunFolder(str(config.output_dir))
-            runs.append({"value": value, "folder": folder.path.name, "eval": folder.read("summary.json")["eval_after"]})
-            if config.spec.has_margins:
-                runs[-1]["objectives"] = judge(folder, config, max_new_tokens)
+            runs.append({"value": value, "folder": folder.path.name, **_results(folder, config)})
+            objectives = objectives_of(folder, config, max_new_tokens)
+            if objectives:
+                runs[-1]["objectives"] = objectives
                 mark_non_dominated(runs)
             if is_main_process():
                 root.write("sweep.json", sweep)
                 write_sweep_report(root)
     console.print_table(*comparison_table(root, sweep))
     log.info(f"Done. Open {root.path / 'report.html'} to compare the runs.")
+
+
+def _results(folder: RunFolder, config: Config) -> dict[str, Any]:
+    summary = folder.read("summary.json")
+    changes = summary.get("eval_changes", {})
+    verdicts = {key: change["verdict"] for key, change in changes.items() if key.startswith("eval/generated/")}
+    return {"eval": summary["eval_after"]} | ({"verdicts": verdicts} if config.eval_rewards else {})

@@ -1,4 +1,4 @@
-"""A sweep's report: its runs in one table, their curves together, and for MODPO the front."""
+"""A sweep's report: its runs in one table, their curves together, and the front where there are several objectives."""
 
 import io
 import itertools
@@ -9,6 +9,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from forktune.data.storage import atomic
+from forktune.engine.held_out.figures import describe
 from forktune.engine.report import charts
 from forktune.engine.report.page import curve, render
 from forktune.engine.report.samples import data_url
@@ -26,6 +27,8 @@ def comparison_table(root: RunFolder, sweep: dict[str, Any]) -> tuple[list[str],
             "last loss": curve(RunFolder(root.path / run["folder"]), "loss")[-1][1],
         }
         row |= {key: run["eval"][key] for key in _HELD_OUT if key in run["eval"]}
+        row |= {key: value for key, value in run["eval"].items() if key.startswith("eval/generated/")}
+        row |= {f"{key} from the start": verdict for key, verdict in run.get("verdicts", {}).items()}
         if "objectives" in run:
             row |= {f"objective/{name}": value for name, value in run["objectives"].items()}
             row["non-dominated"] = "yes" if run["non_dominated"] else "no"
@@ -37,7 +40,12 @@ def comparison_table(root: RunFolder, sweep: dict[str, Any]) -> tuple[list[str],
 def write_sweep_report(root: RunFolder) -> Path:
     sweep = root.read("sweep.json")
     folders = {json.dumps(run["value"]): RunFolder(root.path / run["folder"]) for run in sweep["runs"]}
-    drawn = [charts.chart(key, {name: curve(folder, key) for name, folder in folders.items()}) for key in _CURVES]
+    config = next(iter(folders.values())).config()
+    drawn = [
+        charts.chart(key, {name: curve(folder, key) for name, folder in folders.items()}, describe(key, config).meaning)
+        for key in _CURVES
+    ]
+    header, rows = comparison_table(root, sweep)
     plot = _front([run for run in sweep["runs"] if "objectives" in run])
     if plot is not None:
         with atomic(root.path / "front.png") as draft:
@@ -45,7 +53,8 @@ def write_sweep_report(root: RunFolder) -> Path:
     return render(
         root.path,
         subtitle=f"a sweep over {sweep['key']}; {len(sweep['runs'])} of {len(sweep['values'])} runs finished",
-        table=comparison_table(root, sweep),
+        table=(header, rows),
+        meanings={key: describe(key, config).meaning for key in header if key in sweep["runs"][0]["eval"]},
         plot=plot and data_url(plot, "image/png"),
         charts=[one for one in drawn if one],
     )

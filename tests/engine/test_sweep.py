@@ -13,7 +13,7 @@ from tests.support import LORA, close, counted, forks_of, summed_logps
 
 
 def test_a_second_point_makes_no_reference_or_margin_pass(train, configure, monkeypatch):
-    monkeypatch.setattr("forktune.engine.commands.pareto.judge", lambda *given: {"preference": 0})
+    monkeypatch.setattr("forktune.engine.commands.pareto.judge_modpo", lambda *given: {"preference": 0})
     reward = f"rewards=[{{type: implicit, name: {train('llama', LORA, rows=support.pairs(count=1)).final}}}]"
     sweep = ["sweep", configure(), LORA, "method=modpo", reward, "data.eval=0.25", "--over", "loss.weights", "[1,1]"]
     with counted(LoadedModel, "as_frozen") as frozen_passes, counted(Updater, "step") as updates:
@@ -72,3 +72,14 @@ def test_non_dominated_runs():
     runs = [{"objectives": {"a": a, "b": b}} for a, b in ((1, 3), (2, 2), (2, 1), (0, 0), (2, 2))]
     mark_non_dominated(runs)
     assert [run["non_dominated"] for run in runs] == [True, True, False, False, True]
+
+
+def test_two_eval_rewards_are_the_axes_of_any_methods_front(configure):
+    rewards = f"eval_rewards=[{{type: length, scale: 2}}, {support.CHECKSUM}]"
+    settings = [rewards, "data.eval=0.5", "train.eval_max_new_tokens=4", "output_dir=front"]
+    assert forktune(["sweep", configure(), *settings, "--over", "loss.beta", "0.1", "0.5"]) == 0
+    for run in json.loads(Path("front/sweep.json").read_text())["runs"]:
+        figures = support.Run(f"front/{run['folder']}").summary["eval_after"]
+        length, checksum = figures["eval/generated/length"], figures["eval/generated/checksum"]
+        assert run["objectives"] == {"generated/length": 2 * length, "generated/checksum": checksum}
+    assert Path("front/front.png").exists() and "eval/generated/checksum" in Path("front/report.html").read_text()
