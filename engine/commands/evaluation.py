@@ -44,12 +44,13 @@ def evaluate_run(saved: SavedStep, config: Config) -> None:
     tuned = measure("tuned", lambda: start.row_records)
     changed = changes.paired_changes(config, start.row_records, tuned.row_records)
     console.print_comparison(start.metrics, tuned.metrics)
-    console.print_findings(findings(config, changed))
+    found = findings(config, changed)
+    console.print_findings(found)
     if run.cluster.is_main:
         described = {"step": saved.step, "data": rows.name, "rows": len(rows)}
         results = {"start": start.metrics, "tuned": tuned.metrics, "changes": changes.to_json(changed)}
         folder.write_records("evaluation.jsonl", map(_side_by_side, start.row_records, tuned.row_records))
-        folder.write("evaluation.json", described | results)
+        folder.write("evaluation.json", described | results | {"findings": [one._asdict() for one in found]})
         log.info(f"Wrote {folder.path / 'evaluation.json'}, and each row to evaluation.jsonl beside it.")
 
 

@@ -57,6 +57,10 @@ def paired_changes(config: Config, start: Sequence[RowRecord], tuned: Sequence[R
     return changes
 
 
+def is_from_chance(key: str, change: Change) -> bool:
+    return key == _ACCURACY and change.start == _CHANCE
+
+
 def _all_rewards_tie(by_row: list[dict[str, float]]) -> bool:
     """A model that is its own reference has an accuracy of 0, and any training at all would seem to raise that."""
     rewards = [figures.get(f"eval/rewards/{side}", 0) for figures in by_row for side in ("chosen", "rejected")]

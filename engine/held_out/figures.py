@@ -30,7 +30,7 @@ _FIGURES = {
     ),
     "rewards/margins": Figure("reward margin", "The chosen answer's reward minus the rejected one's.", HIGHER),
     "rewards/chosen": Figure("chosen reward", "The chosen answers' score, or their gain over the reference.", HIGHER),
-    "rewards/rejected": Figure("rejected reward", "The same for the rejected answers.", LOWER),
+    "rewards/rejected": Figure("rejected reward", "The rejected answers' score, or their gain over it.", LOWER),
     "rewards/corrupted": Figure("corrupted reward", "The chosen answers' reward with corrupted media.", LOWER),
     "rewards/corrupted_margins": Figure("media margin", "The reward with real media minus with corrupted.", HIGHER),
     "rewards/corrupted_accuracies": Figure("media accuracy", "How often that margin is above 0.", HIGHER, True),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from forktune.engine.config import Config
-from forktune.engine.held_out.changes import Change
+from forktune.engine.held_out.changes import Change, is_from_chance
 from forktune.engine.held_out.figures import describe, written
 
 _GENERATED = "eval/generated/"
@@ -67,8 +67,7 @@ def _on_figure(config: Config, key: str, change: Change) -> Finding:
 
 def _from_to(config: Config, key: str, change: Change) -> str:
     figure = describe(key, config)
-    is_from_chance = key == "eval/rewards/accuracies" and change.start == 0.5
-    start = "the 50% of chance" if is_from_chance else written(change.start, figure)
+    start = "the 50% of chance" if is_from_chance(key, change) else written(change.start, figure)
     return f"went from {start} to {written(change.tuned, figure)}"
 
 

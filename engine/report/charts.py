@@ -22,9 +22,10 @@ class Chart(NamedTuple):
     low: float
     high: float
     last_step: int
+    meaning: str
 
 
-def chart(title: str, named: Mapping[str, Points]) -> Chart | None:
+def chart(title: str, named: Mapping[str, Points], meaning: str) -> Chart | None:
     kept = {name: _averaged([point for point in points if math.isfinite(point[1])]) for name, points in named.items()}
     everything = [point for points in kept.values() for point in points]
     if not everything:
@@ -43,6 +44,7 @@ def chart(title: str, named: Mapping[str, Points]) -> Chart | None:
         low,
         high,
         int(last),
+        meaning,
     )
 
 

@@ -7,8 +7,12 @@ from typing import Any
 import jinja2
 
 from forktune.data.storage import atomic
+from forktune.engine.config import Config
 from forktune.engine.config.reward_schema import RESERVED_LABELS
-from forktune.engine.report import charts
+from forktune.engine.held_out.changes import Change, is_from_chance, paired_changes
+from forktune.engine.held_out.figures import describe, written
+from forktune.engine.held_out.findings import Finding, findings
+from forktune.engine.report import charts, rows
 from forktune.engine.report.samples import embedded, side_by_side
 from forktune.engine.runs.folder import RunFolder
 
@@ -35,27 +39,93 @@ def write_run_report(folder: RunFolder, summary: dict[str, Any]) -> Path:
     """`summary` is empty, or left from an earlier finish, for a run that is still going."""
     config = folder.config()
     records = list(folder.records("metrics.jsonl"))
-    step = records[-1]["step"] if records else 0
+    last_step = records[-1]["step"] if records else 0
+    is_finished = summary.get("steps") == last_step
+    evaluated = [record["step"] for record in records if any(key.startswith("eval/") for key in record)]
+    step = summary.get("best_step", last_step) if is_finished else max(evaluated, default=last_step)
+
     before, after = held_out_figures(folder, summary, step)
+    start = folder.held_out_rows(0)
+    tuned = folder.held_out_rows(step) if step else []
+    are_paired = len(start) == len(tuned) > 0
+    changes = paired_changes(config, start, tuned)
+    if are_paired and config.eval_rewards:
+        answers = rows.evenly_spaced(start, tuned, _SHOWN_ANSWERS)
+    else:
+        answers = rows.from_samples(side_by_side(folder, _SHOWN_ANSWERS, step), start)
 
-    points = collections.defaultdict(list)
-    for record in [{"step": 0, **before}, *records]:
-        for key, value in record.items():
-            points[key].append((record["step"], value))
-    keys = [*_reward_curves(records), *config.spec.curves, "grad_norm"]
-    drawn = [charts.chart(key, {"training": points[key], "held out": points[f"eval/{key}"]}) for key in keys]
-
-    finished = summary.get("steps") == step
-    state = f"{step} steps in {summary['train_seconds']:.0f} s" if finished else f"in progress, at step {step}"
+    figures = [_figure_row(config, key, before, after, changes.get(key)) for key in before | after]
     return render(
         folder.path,
-        subtitle=f"{config.method} on {config.model.name}; {state}",
-        table=(["held out", "start", "tuned"], [[key, before.get(key), after.get(key)] for key in before | after]),
-        charts=[one for one in drawn if one],
-        answers=side_by_side(folder, _SHOWN_ANSWERS, step),
+        subtitle=f"{config.method} on {config.model.name}; {_state(summary if is_finished else {}, last_step, step)}",
+        findings=_opening(folder, findings(config, changes), records, step, has_held_out=bool(before)),
+        figures=[row for row in figures if not row["key"].startswith("eval/sources/")],
+        figures_by_source=[row for row in figures if row["key"].startswith("eval/sources/")],
+        charts=_curves(config, [{"step": 0, **before}, *records]),
+        most_changed=rows.most_changed(config, start, tuned) if are_paired else None,
+        answers=answers,
         data=folder.read("run.json").get("data", []),
         config=(folder.path / "config.yaml").read_text(encoding="utf-8"),
     )
+
+
+def _state(summary: dict[str, Any], last_step: int, shown_step: int) -> str:
+    if not summary:
+        shown = f", with the figures of step {shown_step}" if shown_step < last_step else ""
+        return f"in progress, at step {last_step}{shown}"
+    state = f"{last_step} steps in {summary['train_seconds']:.0f} s"
+    if "ended_early" in summary:
+        state += f", ended early by {summary['ended_early']['by']}"
+    if "best_step" in summary:
+        state += f"; the best, which is kept and shown here, was step {shown_step}"
+    return state
+
+
+def _opening(
+    folder: RunFolder, found: list[Finding], records: list[dict[str, Any]], step: int, has_held_out: bool
+) -> list[Finding]:
+    later = folder.read("evaluation.json")
+    if later.get("step") == step and any(key.startswith("eval/generated/") for key in later.get("changes", ())):
+        source = (
+            f"That is what evaluate found on {later['data']}. The figures below are the run's own."
+        )
+        found = [*(Finding(**one) for one in later["findings"]), Finding("note", source)]
+    if not has_held_out:
+        found = found or [Finding("note", "There are no held-out figures to say whether it worked. Set data.eval.")]
+    elif not found:
+        found = [Finding("note", "There is no evaluation of each row yet, so no change can be told from noise.")]
+    if records and not any(record["grad_norm"] for record in records):
+        found = [Finding("warning", "No step had a gradient, so the model has learned nothing."), *found]
+    return found
+
+
+def _figure_row(config: Config, key: str, before: Metrics, after: Metrics, change: Change | None) -> dict[str, str]:
+    figure = describe(key, config)
+    row = {"key": key, "meaning": figure.meaning}
+    for name, values in (("start", before), ("tuned", after)):
+        if key in values:
+            row[name] = written(values[key], figure)
+    if change is not None:
+        low, high = (written(bound, figure, "+") for bound in (change.low, change.high))
+        from_chance = ", from chance" if is_from_chance(key, change) else ""
+        row |= {"interval": f"{low} to {high}{from_chance}", "verdict": change.verdict}
+    return row
+
+
+def _curves(config: Config, records: list[dict[str, Any]]) -> list[charts.Chart]:
+    points = collections.defaultdict(list)
+    for record in records:
+        for key, value in record.items():
+            points[key].append((record["step"], value))
+    generated = [key.removeprefix("eval/") for key in points if key.startswith("eval/generated/")]
+    drawn = []
+    for key in [*generated, *_reward_curves(records), *config.spec.curves, "grad_norm"]:
+        training, held_out = points[key], points[f"eval/{key}"]
+        is_a_curve = training or len(held_out) > 2  # the table has the start and the end
+        never_clips = key == "ppo/clip_fraction" and not any(value for _, value in training)
+        if is_a_curve and not never_clips:
+            drawn.append(charts.chart(key, {"training": training, "held out": held_out}, describe(key, config).meaning))
+    return [one for one in drawn if one]
 
 
 def _reward_curves(records: list[dict[str, Any]]) -> list[str]:

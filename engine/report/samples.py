@@ -19,8 +19,9 @@ class Pair(NamedTuple):
     prompt: str
     images: list[str]
     audios: list[str]
-    before: str
-    after: str
+    before: str | None
+    after: str | None
+    place: str | None  # at the start
 
 
 def side_by_side(folder: RunFolder, count: int, step: int) -> list[Pair]:
@@ -50,12 +51,15 @@ def side_by_side(folder: RunFolder, count: int, step: int) -> list[Pair]:
     shown = []
     for before, after in pairs[::stride][:count]:
         row = after or before  # the data and its media may have moved since the start
-        shown.append(Pair(row["prompt"], row.get("images", []), row.get("audios", []), _text(before), _text(after)))
+        media = row.get("images", []), row.get("audios", [])
+        shown.append(Pair(row["prompt"], *media, _text(before), _text(after), before.get("place")))
     return shown
 
 
-def _text(sample: dict[str, Any]) -> str:
-    return sample.get("response", "") + (f"\n[reward {sample['reward']:.3g}]" if "reward" in sample else "")
+def _text(sample: dict[str, Any]) -> str | None:
+    if not sample:
+        return None
+    return sample["response"] + (f"\n[reward {sample['reward']:.3g}]" if "reward" in sample else "")
 
 
 def embedded(path: str, kind: str) -> str | None:

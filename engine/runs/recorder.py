@@ -165,8 +165,13 @@ class Recorder:
             console.print_comparison(progress.eval_before, progress.eval_after)
         pairs = side_by_side(self.folder, _SHOWN_ANSWERS, step)
         if pairs:
-            rows = [(pair.prompt[-_SHOWN_PROMPT_CHARACTERS:], pair.before, pair.after) for pair in pairs]
-            console.print_table(("prompt", "start", "tuned"), rows, lines=True)
+            columns: dict[str, list[Any]] = {
+                "prompt": [pair.prompt[-_SHOWN_PROMPT_CHARACTERS:] for pair in pairs],
+                "start": [pair.before for pair in pairs],
+                "tuned": [pair.after for pair in pairs],
+            }
+            filled = {name: cells for name, cells in columns.items() if cells[0] is not None}
+            console.print_table([*filled], [*zip(*filled.values(), strict=True)], lines=True)
 
     def _summary(self, progress: Progress) -> dict[str, Any]:
         summary = {"method": self.config.method, "steps": progress.step, **self._data_counts()}
