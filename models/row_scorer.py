@@ -53,7 +53,7 @@ class Scorer:
     def __call__(self, rows: Any) -> Tensor:
         """Return [rows, answers], in float32. A row's answers are in order from the best: chosen, and then rejected.
 
-        `rows` is a list of dicts as in a data file, a `datasets.Dataset`, or a dict of columns.
+        `rows` is a list of dicts as in a data file, a `datasets.Dataset`, a pandas frame or a dict of columns.
         """
         forks_by_row = [self._forks(place, example) for place, example in self._examples(rows)]
         counts = [1 + max(answer.side for fork in forks for answer in fork.answers) for forks in forks_by_row]
@@ -77,7 +77,9 @@ class Scorer:
         return sums.view(len(counts), counts[0])
 
     def _examples(self, rows: Any) -> Iterator[tuple[str, Example]]:
-        if isinstance(rows, Mapping):
+        if hasattr(rows, "iterrows"):  # a pandas frame
+            rows = rows.to_dict("records")
+        elif isinstance(rows, Mapping):
             if not all(isinstance(column, list) for column in rows.values()):
                 raise InputError("Scorer takes several rows. For a single one, call scorer([row]).")
             rows = [dict(zip(rows, values, strict=True)) for values in zip(*rows.values(), strict=True)]

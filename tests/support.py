@@ -41,7 +41,8 @@ LORA = "model.lora={r: 4}"
 SGD = ("train.optimizer=sgd", "train.max_grad_norm=null", "train.schedule=constant")
 PPO = ("method=ppo", "rewards=[{type: length}]", "rollout.max_new_tokens=6", "ppo={epochs: 2, minibatch_size: 2}")
 # A length reward would tie in nearly every group, and leave no gradient.
-VARIED_REWARD = f"rewards=[{{type: python, function: '{ROOT}/tests/rewards.py:checksum'}}]"
+CHECKSUM = f"{{type: python, function: '{ROOT}/tests/rewards.py:checksum'}}"
+VARIED_REWARD = f"rewards=[{CHECKSUM}]"
 GRPO = ("method=grpo", VARIED_REWARD, "rollout={max_new_tokens: 6, samples_per_prompt: 3}", "ppo.epochs=1")
 MODPO = ("method=modpo", "rewards=[{type: length}]", "loss.weights=[0.7, 0.3]")
 
@@ -206,6 +207,14 @@ def plain_sample(model, fork, draws, temperature, stops):
 
 
 @torch.no_grad()
+def likeliest_text(folder, fork, tokens):
+    model, answer = plain_model(folder), []
+    while len(answer) < tokens and 2 not in answer:  # the tiny models' end of turn
+        answer.append(int(without_placeholders(model, plain_pass(model, fork, answer).logits[0, -1]).argmax()))
+    return renderer_for(folder).response_text([token for token in answer if token != 2])
+
+
+@torch.no_grad()
 def summed_logps(folder, forks):
     """Return [forks, answers] from a saved model or adapter."""
     model = plain_model(folder)
@@ -330,3 +339,8 @@ def decoded(policy, requests, params, stops, rows=None, slots=2):
     else:
         decode_in_slots(policy, groups, params, Stops(stops), Capacity(rows, slots, prefill_tokens=512))
     return [[sample.completion() for sample in group] for group in groups]
+
+
+def with_tiny_models(code, tiny):
+    """For an example of the manual that loads its model with transformers."""
+    return code.replace("HuggingFaceTB/SmolVLM-256M-Instruct", tiny("idefics3"))

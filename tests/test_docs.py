@@ -19,7 +19,7 @@ from forktune.engine.training.memory import estimate
 from forktune.engine.training.model_plan import plan_model
 from forktune.models.io import locate
 from tests.models.test_scoring import FAMILIES, PADDED_FAMILIES
-from tests.support import ROOT, plain_model, write_text
+from tests.support import ROOT, plain_model, with_tiny_models, write_text
 from tests.tiny import MEDIA_FAMILIES
 from tests.twins import TWINS, Twin
 
@@ -42,7 +42,7 @@ def test_examples_run(page, tiny, monkeypatch):
     monkeypatch.setattr(locate, "find", lambda name, *args, **more: find(twins.get(name, name), *args, **more))
     for number, (language, code) in enumerate(examples(page)):
         if language == "python":
-            exec(code, {"__name__": "example"})
+            exec(with_tiny_models(code, tiny), {"__name__": "example"})
         elif language == "yaml":
             assert run(load_config(write_text(f"{number}.yaml", code), ["train.steps=1"]))["steps"] == 1
         else:
