@@ -86,9 +86,7 @@ def _opening(
 ) -> list[Finding]:
     later = folder.read("evaluation.json")
     if later.get("step") == step and any(key.startswith("eval/generated/") for key in later.get("changes", ())):
-        source = (
-            f"That is what evaluate found on {later['data']}. The figures below are the run's own."
-        )
+        source = f"That is what evaluate found on {later['data']}. The figures below are the run's own."
         found = [*(Finding(**one) for one in later["findings"]), Finding("note", source)]
     if not has_held_out:
         found = found or [Finding("note", "There are no held-out figures to say whether it worked. Set data.eval.")]

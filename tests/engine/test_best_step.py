@@ -81,7 +81,9 @@ def test_patience_ends_a_run_which_more_patience_takes_further(train, keeping_be
 
 
 def test_the_direction_of_a_metric(train, keeping_best, capsys):
-    assert train("llama", *keeping_best, "train.steps=3", "train.keep_best=-generated/planned").summary["best_step"] == 1
+    assert (
+        train("llama", *keeping_best, "train.steps=3", "train.keep_best=-generated/planned").summary["best_step"] == 1
+    )
     assert "No step had a better" in capsys.readouterr().err
     by_loss = train("llama", *keeping_best, "train.steps=3", "train.keep_best=eval/loss")
     assert by_loss.summary["eval_after"]["eval/loss"] == min(one["eval/loss"] for one in by_loss.metrics)

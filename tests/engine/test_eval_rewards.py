@@ -41,7 +41,9 @@ def test_a_run_whose_reward_accuracy_rises_while_its_answers_get_worse_is_report
 
 
 @pytest.mark.parametrize(
-    "case", [("llava", "method=mdpo"), ("qwen2_audio", "method=sft"), ("llama", "method=kto"), ("llama", *GRPO)], ids=str
+    "case",
+    [("llava", "method=mdpo"), ("qwen2_audio", "method=sft"), ("llama", "method=kto"), ("llama", *GRPO)],
+    ids=str,
 )
 def test_each_rows_answer_is_the_likeliest_and_its_figures_average_to_the_runs(train, tiny, case):
     family = case[0]
@@ -95,7 +97,11 @@ def test_a_reward_model_is_scored_by_the_answers_that_it_picks_and_scores_each_r
     assert [record["response"] for record in start] == [record["candidates"][0]["response"] for record in start]
 
     texts = [[one["response"] for one in record["candidates"]] for record in start]
-    rows = [{"prompt": record["prompt"], "completion": text} for record, own in zip(start, texts, strict=True) for text in own]
+    rows = [
+        {"prompt": record["prompt"], "completion": text}
+        for record, own in zip(start, texts, strict=True)
+        for text in own
+    ]
     file = support.write_jsonl("answers.jsonl", rows)
     overrides = ["eval_rewards=[]", "train.eval_max_new_tokens=null", f"data.eval={file}"]
     assert forktune(["evaluate", "out", *overrides]) == 0
@@ -159,14 +165,19 @@ def test_few_prompts_are_noise_however_many_rows_they_have():
     ],
 )
 def test_what_looks_wrong_is_named(key, start, tuned, verdict, warning):
-    changes = {"eval/loss": Change(1, 0, -1, -1, -1, 50, "better"), f"eval/{key}": Change(start, tuned, 0, 0, 0, 50, verdict)}
+    changes = {
+        "eval/loss": Change(1, 0, -1, -1, -1, 50, "better"),
+        f"eval/{key}": Change(start, tuned, 0, 0, 0, 50, verdict),
+    }
     warnings = [text for kind, text in findings(CONFIG, changes) if kind == "warning"]
     assert [warning in text for text in warnings] == [True] if warning else not warnings
 
 
 def test_a_report_has_no_empty_column_and_explains_every_figure(train):
     without_held_out = (train("llama", "method=rloo", *GRPO[1:]).path / "report.html").read_text()
-    assert "<h4>tuned" in without_held_out and "<h4>start" not in without_held_out and "Set data.eval" in without_held_out
+    assert (
+        "<h4>tuned" in without_held_out and "<h4>start" not in without_held_out and "Set data.eval" in without_held_out
+    )
     assert not re.search("kl/mean by|clip_fraction by|value_loss by|<table", without_held_out)
     page = (train("llava", "method=mdpo", "loss.sft_weight=1", "data.eval=0.5").path / "report.html").read_text()
     meanings = re.findall(r'class="meaning"><td colspan="4">(.*?)<', page) + re.findall(r"</svg>\s*<p>(.*?)<", page)

@@ -82,7 +82,10 @@ def score(prompts, responses):
 
 def test_it_resumes_without_scoring_a_finished_batch_again(configure, monkeypatch, capsys):
     monkeypatch.setitem(generator._SAMPLES_A_CALL, "cpu", 6)
-    config, reward = configure(), f"rewards=[{{type: python, function: '{support.write_text('r.py', FAILS_ONCE)}:score'}}]"
+    config, reward = (
+        configure(),
+        f"rewards=[{{type: python, function: '{support.write_text('r.py', FAILS_ONCE)}:score'}}]",
+    )
     expected = sample(config, "whole.jsonl", reward)
     Path("down").touch()
     assert forktune(["sample", config, "out.jsonl", ROLLOUT, reward]) == 2 and not Path("out.jsonl").exists()
