@@ -12,6 +12,10 @@ class NoUsableRow(InputError):
     """None of a source's rows has what was asked of it."""
 
 
+class NoRanking(InputError):
+    """A source's answers could be ranked by a column, and none was named."""
+
+
 class BadRow(Exception):
     """A malformed row. It stops the run unless `data.on_bad_row` is `skip`."""
 

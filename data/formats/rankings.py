@@ -3,7 +3,7 @@
 import itertools
 from typing import Any, NamedTuple
 
-from forktune.data.errors import BadRow, InputError
+from forktune.data.errors import BadRow, NoRanking
 from forktune.data.formats.columns import Columns, as_number, normalise
 
 
@@ -38,14 +38,15 @@ def response_score(row: Columns, prefer_by: str | None) -> float:
 def ranking_column(row: Columns, prefer_by: str | None, candidates: list[str], purpose: str) -> str:
     if prefer_by is None:
         options = ", ".join(candidates) or row.listing
-        raise InputError(f"This data needs a choice. Set data.prefer_by to the column that {purpose}: {options}.")
+        raise NoRanking(f"This data needs a choice. Set data.prefer_by to the column that {purpose}: {options}.")
     if normalise(prefer_by) not in row.by_name:
         raise BadRow(f'data.prefer_by is "{prefer_by}", but the columns are {row.listing}.')
     return normalise(prefer_by)
 
 
 def _numeric_columns(row: Columns) -> list[str]:
-    return [name for name, value in row.by_name.items() if as_number(value) is not None]
+    answer = row.column_for("completion")  # it may be a number, and does not score itself
+    return [name for name, value in row.by_name.items() if name != answer and as_number(value) is not None]
 
 
 def number_in(value: Any, column: str) -> float:

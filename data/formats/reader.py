@@ -73,7 +73,7 @@ class Reader:
                     self.used.update(row.used)  # its label or its scores were of use
                 yield Outcome([raw.place], problem)
             except InputError as error:
-                raise InputError(f"{raw.place}: {error}") from None
+                raise type(error)(f"{raw.place}: {error}") from None
         for responses in scored_by_prompt.values():
             yield from self._paired(responses)
 

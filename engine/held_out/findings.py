@@ -62,13 +62,18 @@ def _on_figure(config: Config, key: str, change: Change) -> Finding:
     interval = f"(95% interval of the change: {low} to {high})"
     if change.verdict == "better" or change.verdict == "worse":
         return Finding(change.verdict, f"{movement}, which is {change.verdict} beyond noise {interval}.")
+    if change.low == change.high == 0:
+        return Finding("flat", f"{movement}.")
+    if change.low > 0 or change.high < 0:
+        return Finding("flat", f"{movement}, but too few prompts changed to tell that from noise.")
     return Finding("flat", f"{movement}, which could be noise {interval}.")
 
 
 def _from_to(config: Config, key: str, change: Change) -> str:
     figure = describe(key, config)
     start = "the 50% of chance" if is_from_chance(key, change) else written(change.start, figure)
-    return f"went from {start} to {written(change.tuned, figure)}"
+    tuned = written(change.tuned, figure)
+    return f"stayed at {tuned}" if start == tuned else f"went from {start} to {tuned}"
 
 
 def _warnings(config: Config, changes: dict[str, Change]) -> Iterator[str]:
@@ -82,7 +87,7 @@ def _warnings(config: Config, changes: dict[str, Change]) -> Iterator[str]:
             "loss.sft_weight counters that."
         )
 
-    written_by = "generation" if "eval/generation/length" in changes else "response"
+    written_by = "generation" if config.eval_rewards else "response"
     length = changes.get(f"eval/{written_by}/length")
     if length is not None and length.verdict == "higher" and length.tuned > _NOTABLE_GROWTH * length.start:
         yield f"{moved(f'eval/{written_by}/length')} tokens. A model often wins by length alone, so read its answers."

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from forktune.data.errors import InputError, NoUsableRow, nearest
+from forktune.data.errors import InputError, NoRanking, NoUsableRow, nearest
 from forktune.data.formats.columns import lookup
 from forktune.data.formats.options import ReadOptions
 from forktune.data.log import log
@@ -184,7 +184,7 @@ def _read_held_out(config: Config, renderer: Renderer, sources: list[AnySource],
     """`eval_rewards` need only prompts, so with them the rows may lack the answers that the method's figures need."""
     try:
         rows = _read_rows(config, renderer, sources, more_rewards)
-    except NoUsableRow:
+    except (NoUsableRow, NoRanking):
         if not config.eval_rewards or config.spec.samples_responses:
             raise
         for_prompts = config.model_copy(update={"rewards": []}).updated("data", prefer_by=None)

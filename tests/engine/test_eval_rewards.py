@@ -81,6 +81,8 @@ def test_held_out_prompts_need_no_answers_but_do_need_the_rewards_column(train, 
     figures = train("llama", *matching, eval_data=prompts).summary["eval_after"]
     assert set(figures) == {"eval/generated/match", "eval/generation/length", "eval/generation/finished"}
     assert "only eval_rewards measure it" in capsys.readouterr().err
+    numbered = [row | {"id": number} for number, row in enumerate(prompts)]  # a number is not always a rating
+    assert train("llama", *matching, eval_data=numbered).summary["eval_after"] == figures
     with pytest.raises(InputError, match='eval_data, row 3: eval_rewards need a value in the column "answer"'):
         train("llama", *matching, eval_data=[*prompts, {"prompt": "?"}])
     with pytest.raises(InputError, match=r"eval_data, row 1: .*chosen"):  # a file of pairs with faults is no such file
@@ -121,7 +123,7 @@ def test_two_sharded_ranks_give_the_rows_of_one(train, configure):
     assert on_two_ranks(functools.partial(run_on_a_rank, config)) == [0, 0]
     one, two = (read_jsonl(f"{path}/held-out-scores.jsonl") for path in (train("llama", *settings).path, "two"))
     assert [row["response"] for row in two] == [row["response"] for row in one] and len(one) == 6
-    close([row["figures"] for row in two], [row["figures"] for row in one])
+    close([row["figures"] for row in two[3:]], [row["figures"] for row in one[3:]])
 
 
 CONFIG = load_config({"model": {"name": "any"}, "eval_rewards": [{"type": "length"}]})

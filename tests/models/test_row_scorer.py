@@ -28,7 +28,9 @@ def plain_sums(model, forks):
 
 
 def gradients(model):
+    # A tower's unused layer has none in a plain pass. Ours is 0, so that every rank reduces the same gradients.
     found = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+    found = {name: gradient for name, gradient in found.items() if gradient.any()}
     model.zero_grad()
     assert any(gradient.abs().max() > 1e-3 for gradient in found.values())
     return found
@@ -113,7 +115,7 @@ def test_the_forms_of_rows(tiny):
     for rows, message in (
         ([*pairs(count=1), {"prompt": "a", "completion": "b"}], "Row 2 has 1 answer"),
         ([{"prompt": "a"}], 'Row 1: there is no "completion"'),
-        ([{"prompt": "a", "completion": "b" * 10_000}], "Row 1 is longer"),
+        ([{"prompt": "a", "completion": "b" * model.config.max_position_embeddings}], "Row 1 is longer"),
         (pairs()[0], "several rows"),
     ):
         with pytest.raises(InputError, match=message):
