@@ -73,8 +73,11 @@ def _change(prompt_ids: np.ndarray, old: np.ndarray, new: np.ndarray, better: in
     sums = np.bincount(prompt_of_row, weights=new - old)  # [prompts]
     counts = np.bincount(prompt_of_row)
     random = np.random.default_rng(0)
-    draws = (random.integers(len(sums), size=len(sums)) for _ in range(_RESAMPLES))
-    low, high = np.percentile([sums[drawn].sum() / counts[drawn].sum() for drawn in draws], _PERCENTILES)
+    resampled = []
+    for _ in range(_RESAMPLES):
+        drawn = random.integers(len(sums), size=len(sums))
+        resampled.append(sums[drawn].sum() / counts[drawn].sum())
+    low, high = np.percentile(resampled, _PERCENTILES)
 
     verdict: Verdict = "noise"
     if (low > 0 or high < 0) and np.count_nonzero(sums) >= _FEWEST_CHANGED_PROMPTS:
