@@ -103,7 +103,7 @@ class Scorer:
     def _plan(self, fork: Fork) -> ScoringPlan:
         """Make the start-up checks at the first call, and again at the first with media."""
         # The model's own checkpointing runs its blocks again in the backward pass, when our attention is gone.
-        is_checkpointed = self._model.is_gradient_checkpointing
+        is_checkpointed = self._model.is_activation_checkpointing
         key = (bool(fork.media), is_checkpointed)
         if key not in self._plans:
             layout = "padded" if is_checkpointed else "auto"
