@@ -17,8 +17,13 @@ _CLOSING = (
 _TURN_MARKER = re.compile(r"<(?=[|｜]|/?s>|\w+_of_turn>|turn\|>)|\[(?=/?INST\])")
 
 _NUMBER = r"(?<![\w.,])-?(?:\d+(?:\.\d+)?|\.\d+)(?![\w]|[.,]\d)"
-_SCALE = re.compile(rf"(?:/|out of) *\d+|{_NUMBER}(?: to |-|–)\d+", re.I)  # as in 8/10, or "from 1 to 10"
-_LABELLED = re.compile(rf"(?:score|rating|grade)(?: is| of)?[\s:=*_\"'\[()]*({_NUMBER})", re.I)
+_SCALE = re.compile(
+    rf"(?:/|out of) *\d+(?:\.\d+)?|{_NUMBER}(?: to |-|–)\d+(?:\.\d+)?", re.I
+)  # as in 8/10, or "from 1 to 10"
+_ON_A_SCALE = re.compile(rf"({_NUMBER}) *(?:/|out of) *(?:5|10|100)(?!\d)", re.I)
+_LABEL = r"(?:score|rating|grade)"
+_LABELLED = re.compile(rf"{_LABEL}(?: is| of)?[\s:=*_\"'\[()]*({_NUMBER})", re.I)
+_ENDS_IN_A_LABEL = re.compile(rf"{_LABEL}[*_\"' ()]*[:=]\D*\Z", re.I)  # as in "Score: N/A"
 _ALONE = re.compile(rf"\W*?({_NUMBER})\W*")
 
 
@@ -44,11 +49,11 @@ def _quoted(value: Any) -> str:
 
 
 def score_in(reply: str) -> float | None:
-    """Return None for a reply without a number, or with several of which none is plainly the score."""
-    text = reply.rpartition(CLOSE_REASONING)[2]
-    if OPEN_REASONING in text:
+    """Return None unless a number is plainly the score. Any other may be one that the judge quotes from the response."""
+    answer = reply.rpartition(CLOSE_REASONING)[2].replace("−", "-")
+    text = _SCALE.sub("", answer).strip()
+    if OPEN_REASONING in text or _ENDS_IN_A_LABEL.search(text):
         return None
-    text = _SCALE.sub("", text.replace("−", "-")).strip()
     labelled = _LABELLED.findall(text)
     if labelled:
         return float(labelled[-1])
@@ -56,5 +61,5 @@ def score_in(reply: str) -> float | None:
     for line in lines[-1:] + lines[:1]:
         if alone := _ALONE.fullmatch(line):
             return float(alone[1])
-    numbers = re.findall(_NUMBER, text)
-    return float(numbers[0]) if len(numbers) == 1 else None
+    on_a_scale = _ON_A_SCALE.findall(answer)
+    return float(on_a_scale[0]) if len(on_a_scale) == 1 else None
