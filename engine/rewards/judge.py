@@ -19,6 +19,8 @@ from forktune.engine.errors import RunFailure
 from forktune.engine.rewards import event_loop, judge_text
 from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext
 
+_REFUSED_ROWS_THAT_STOP = 3  # if it has taken none; a single row may just be too long, or filtered
+
 
 class _Question(NamedTuple):
     place: str
@@ -39,6 +41,8 @@ class Judge(Reward):
         self.settings = settings
         self.context = context
         self.title = f"judge {settings.name} at {settings.url}"
+        self._has_taken_a_request = False
+        self._refused_places: set[str] = set()
 
     def __call__(self, groups: Sequence[ResponseGroup]) -> Future[list[float | None]]:
         questions = []
@@ -60,9 +64,12 @@ class Judge(Reward):
     async def _scores(self, questions: list[_Question]) -> list[float | None]:
         verdicts = await self._ask_all(list(dict.fromkeys(questions)))  # equal samples are paid for once, and tie
         failed = [(question, verdict) for question, verdict in verdicts.items() if verdict.score is None]
+        self._has_taken_a_request |= any(not verdict.was_refused for verdict in verdicts.values())
         if failed:
             question, verdict = failed[0]
-            if all(one.was_refused for one in verdicts.values()):
+            if not self._has_taken_a_request:
+                self._refused_places.update(asked.place for asked in verdicts)
+            if len(self._refused_places) >= _REFUSED_ROWS_THAT_STOP:
                 raise InputError(f"{question.place}: the {self.title} refused every request: {verdict.said}")
             self.context.warn_once(
                 f"judge {self.title}",

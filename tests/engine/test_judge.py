@@ -127,6 +127,16 @@ def test_a_judge_that_always_fails_is_explained_without_the_key(train, status, r
     assert KEY not in str(error.value)
 
 
+def test_a_refused_row_does_not_stop_the_run_even_alone_in_its_batch(train):
+    def filtering(path, body, headers):
+        return (400, {"error": "filtered"}) if "Say 0" in str(body) else fair(path, body, headers)
+
+    rows = [{"prompt": f"Say {number}"} for number in range(2)]
+    with serving(filtering) as url:
+        run = train("llama", *settings(url), "train.batch_size=1", "data.shuffle=false", rows=rows)
+    assert [metrics.get("unscored/judge", 0) for metrics in run.metrics] == [1, 0]
+
+
 def test_the_judge_sees_the_pictures_and_the_columns_that_its_prompt_names(train):
     bodies = []
     rows = [{"prompt": "What is it?", "images": [support.picture(0)], "truth": {"name": "noise"}}]
