@@ -105,7 +105,8 @@ class Rewards:
 
     def scaled(self, scores: Tensor) -> Tensor:
         """Return what each score adds to its response's total. Both are [prompts, responses, rewards]."""
-        of_prompt = scores.nanmean(1, keepdim=True)
+        # In float32, the mean of equal scores may not equal them, and would break their tie.
+        of_prompt = scores.double().nanmean(1, keepdim=True).float()
         neutral = torch.where(of_prompt.isnan(), scores.nanmean((0, 1)), of_prompt)
         has_failed = scores.isnan() & torch.tensor([reward.none_is_failure for reward in self.each], dtype=torch.bool)
         return torch.where(has_failed, neutral, scores).nan_to_num() * self.scales
