@@ -18,6 +18,9 @@ _SPECIAL_TOKEN = re.compile(r"<\|\w+\|>")
 _BOXED = re.compile(r"\\(boxed|fbox)")
 _LINE = re.compile(r"(?:\$\$.*?\$\$|\\\[.*?\\\]|[^\n])+", re.S)  # a displayed formula counts as a part of one
 _TWO_WORDS = re.compile(r"(?<![\\\w])[^\W\d]{2,}\W* +[^\W\d]{2,}")
+_DRESSING = re.compile(r"^\W*answer\W*:[\s*]*|^\s*\*\*|\*\*(?=\W*$)", re.I)  # a label, or Markdown's bold
+# What a number counts, as in "18 eggs". In a formula, it would be a product of variables.
+_NOUN = re.compile(r"(?<=\d) +(?!hundred|thousand|[a-z]+illion|squared|cubed)[^\W\d]{3,}\W*$", re.I)
 # A dollar sign before a number is a price, unless the next one closes it, as in $2x$.
 _PRICE = re.compile(r"(?<![\\$])\$(?=\d)(?![^$\n]*[^\s$=*+/(-]\$(?!\d))")
 
@@ -69,6 +72,7 @@ def _parse(text: str, is_marked: bool) -> list[Any]:
             is_marked = True
     if is_marked and not _BOXED.search(text) and not _TWO_WORDS.search(text):
         # math-verify finds LaTeX only between delimiters: of a bare 2\sqrt{3} it would take the 2.
+        text = _NOUN.sub("", _DRESSING.sub("", text))
         text = f"\\boxed{{{text.strip().removesuffix('.').replace('$', '')}}}"
     elif not _BOXED.search(text):
         text = _conclusion(_PRICE.sub("", text))  # two prices would otherwise enclose a formula
