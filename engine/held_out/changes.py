@@ -15,7 +15,7 @@ _RESAMPLES = 2000
 _PERCENTILES = (2.5, 97.5)
 # With fewer, the bootstrap is too sure: five changes that all point one way happen by chance once in 16 times.
 _FEWEST_CHANGED_PROMPTS = 6
-_ACCURACY = "eval/rewards/accuracies"
+_ACCURACIES = ("eval/rewards/accuracies", "eval/rewards/corrupted_accuracies")
 _CHANCE = 0.5
 _ROUNDING = 0.01  # of a reward that should be 0
 
@@ -43,7 +43,7 @@ def paired_changes(config: Config, start: Sequence[RowRecord], tuned: Sequence[R
         return {}
     before = [record["figures"] for record in start]
     if _all_rewards_tie(before):
-        before = [figures | {_ACCURACY: _CHANCE} for figures in before]
+        before = [figures | dict.fromkeys(_ACCURACIES, _CHANCE) for figures in before]
     changes = {}
     for key in dict.fromkeys(key for record in tuned for key in record["figures"]):
         pairs = [
@@ -58,7 +58,7 @@ def paired_changes(config: Config, start: Sequence[RowRecord], tuned: Sequence[R
 
 
 def is_from_chance(key: str, change: Change) -> bool:
-    return key == _ACCURACY and change.start == _CHANCE
+    return key in _ACCURACIES and change.start == _CHANCE
 
 
 def _all_rewards_tie(by_row: list[dict[str, float]]) -> bool:

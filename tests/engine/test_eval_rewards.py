@@ -148,6 +148,13 @@ def test_the_interval_is_that_of_the_paired_differences():
     assert change_of(old, old + differences - differences.mean()).verdict == "noise"
 
 
+@pytest.mark.parametrize("key", ["eval/rewards/accuracies", "eval/rewards/corrupted_accuracies"])
+def test_an_accuracy_that_starts_at_0_through_ties_and_ends_below_chance_is_worse(key):
+    start = [{"prompt_id": n, "figures": {key: 0}} for n in range(100)]
+    tuned = [{"prompt_id": n, "figures": {key: float(n < 30)}} for n in range(100)]
+    assert paired_changes(CONFIG, start, tuned)[key].verdict == "worse"
+
+
 def test_few_prompts_are_noise_however_many_rows_they_have():
     assert change_of([0] * 20, [1] * 5 + [0] * 15).verdict == "noise"
     assert change_of([0] * 20, [-1] * 7 + [0] * 13).verdict == "worse"
