@@ -150,6 +150,22 @@ class Renderer:
         except (BadRow, SkipRow) as problem:
             raise InputError(f"{row.place}: {problem}") from None
 
+    def last_question(self, row: Row) -> Row:
+        """Of a chat that is scored on several turns, return the last that fits, as a row for a model to answer.
+
+        The two chats of a pair have no question in common once they part, so their row stays as it is.
+        """
+        example = row.example
+        if len(example.branches) != 1:
+            return row
+        _, *later_turns = example.scored_turns()
+        for turn in reversed(later_turns):
+            asked = dataclasses.replace(example, prompt=turn.context, branches=[Branch([turn.message], [0])])
+            ids = self.first_prompt(asked, self.media_of(row)).prompt
+            if len(ids) < self.max_length:
+                return dataclasses.replace(row, example=asked, forks=[Fork(ids, [])])
+        return row
+
     def first_prompt(self, example: Example, media: Decoded | None = None) -> Fork:
         """Return the context of the example's first scored turn, as a fork without answers."""
         dialect = self._answers.coverage(example).dialect

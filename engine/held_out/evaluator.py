@@ -6,6 +6,7 @@ from typing import Any
 from forktune.data.formats.columns import lookup
 from forktune.data.row import Row
 from forktune.data.rows import Rows
+from forktune.data.storage import digest
 from forktune.engine.config import Config
 from forktune.engine.held_out import generated
 from forktune.engine.held_out.changes import RowRecord
@@ -22,7 +23,9 @@ def evaluate(method: Method, rows: Rows, at_start: Callable[[], list[RowRecord]]
     records = []
     for row, prompt_hash in zip(rows, rows.index["prompt_hash"], strict=True):
         results = [result.by_row.get(row.index, RowResult({})) for result in (own, written)]
-        record = {"prompt_id": f"{prompt_hash:x}", **(_description(config, row) if at_start is None else _places(row))}
+        asked = method.models.renderer.last_question(row) if config.eval_rewards else row
+        prompt_id = f"{prompt_hash:x}" if asked is row else digest(asked.prompt_ids, asked.example.media_digests)
+        record = {"prompt_id": prompt_id, **(_description(config, asked) if at_start is None else _places(row))}
         for result in results:
             record |= result.details
         records.append(record | {"figures": as_held_out(results[0].figures | results[1].figures)})

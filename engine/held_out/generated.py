@@ -58,7 +58,8 @@ def _scored_answers(
     rewards = models.eval_rewards
     stop = config.rollout.stop
     with progress.task("answering the held-out prompts", len(rows)) as task:
-        for batch in rows.batches(generator.prompts_per_batch(rows, count)):
+        for whole_rows in rows.batches(generator.prompts_per_batch(rows, count)):
+            batch = [models.renderer.last_question(row) for row in whole_rows]
             completions = generator.answers(batch, count, config.eval_answer_tokens, temperature, stop)
             groups = [
                 ResponseGroup(row, [generator.text(one, stop) for one in own], [one.ids for one in own])

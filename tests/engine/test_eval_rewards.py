@@ -15,7 +15,7 @@ from forktune.engine.held_out.findings import findings
 from tests import support
 from tests.engine.ranks import on_two_ranks
 from tests.rewards import checksum
-from tests.support import CHECKSUM, GRPO, LORA, SGD, close, forks_of, pairs, read_json, read_jsonl
+from tests.support import CHECKSUM, GRPO, LORA, SGD, bot, close, forks_of, pairs, read_json, read_jsonl, user
 
 SCORED = (f"eval_rewards=[{CHECKSUM}]", "train.eval_max_new_tokens=4")
 
@@ -60,6 +60,19 @@ def test_each_rows_answer_is_the_likeliest_and_its_figures_average_to_the_runs(t
         for key in keys:
             mean = statistics.fmean(row[stage][key] for row in rows if key in row[stage])
             assert mean == pytest.approx(trained.summary[metrics][key], abs=1e-4), key
+
+
+@pytest.mark.parametrize("family", ["llama", "llava"])
+def test_a_chat_that_is_scored_on_every_turn_is_answered_at_its_last(train, family):
+    media = {"images": [support.picture(0)]} if family == "llava" else {}
+    chats = [{"messages": [user("Hi"), bot("Hello"), user(f"And {n}?"), bot("Yes")], **media} for n in range(3)]
+    at_start = {}
+    for turns in ("all", "last"):
+        trained = train(family, "method=sft", f"data.train_on={turns}", *SCORED, rows=chats, eval_data=chats)
+        records = read_jsonl(trained.path / "held-out-scores.jsonl")[:3]
+        at_start[turns] = [(record["prompt"], record["expected"], record["response"]) for record in records]
+        assert len({record["prompt_id"] for record in records}) == 3
+    assert at_start["all"] == at_start["last"]
 
 
 def test_eval_rewards_change_no_weight_and_may_be_given_afterwards(train):
