@@ -144,16 +144,29 @@ def held_out_rows(config: Config, renderer: Renderer) -> Rows:
         _, held_out = _split(config, _read_rows(config, renderer, _listed(data, "train")), data.eval)
         return held_out
     sources = _listed(data, "eval")
-    try:
+    single_answers = _single_answers(config, renderer, sources) if config.spec.head == "reward" else None
+    if single_answers is None:
         return _read_held_out(config, renderer, sources)
-    except InputError:
-        if config.spec.head != "reward":
-            raise
-        with contextlib.suppress(InputError):  # a reward model can also score rows of one answer
-            rows = _read_rows(config.updated("data", prefer_by=None), renderer, sources, need="answers")
-            if not rows.have_pairs:
-                return rows
-        raise
+    _check_columns_of_eval_rewards(config, single_answers)
+    return single_answers
+
+
+def _single_answers(config: Config, renderer: Renderer, sources: list[AnySource]) -> Rows | None:
+    """A reward model can also score rows of one answer. Return None for any others."""
+    if _can_read(config, renderer, sources):
+        return None
+    with contextlib.suppress(InputError):
+        rows = _read_rows(config.updated("data", prefer_by=None), renderer, sources, need="answers")
+        if rows.have_answers and not rows.have_pairs:
+            return rows
+    return None
+
+
+def _can_read(config: Config, renderer: Renderer, sources: list[AnySource]) -> bool:
+    with contextlib.suppress(InputError):
+        _read_rows(config, renderer, sources)
+        return True
+    return False
 
 
 def prompts_to_sample(config: Config, renderer: Renderer) -> tuple[Rows, Rows | None]:
@@ -184,9 +197,14 @@ def _read_held_out(config: Config, renderer: Renderer, sources: list[AnySource],
     """`eval_rewards` need only prompts, so with them the rows may lack the answers that the method's figures need."""
     try:
         rows = _read_rows(config, renderer, sources, more_rewards)
-    except (NoUsableRow, NoRanking):
+    except (NoUsableRow, NoRanking) as error:
         if not config.eval_rewards or config.spec.samples_responses:
             raise
+        if len(sources) > 1 and any(_can_read(config, renderer, [source]) for source in sources):
+            raise InputError(
+                f"{error}\nAnother source of data.eval has answers, so all must. Leave this one out, and score it "
+                "afterwards with `forktune evaluate`."
+            ) from None
         for_prompts = config.model_copy(update={"rewards": []}).updated("data", prefer_by=None)
         rows = _read_rows(for_prompts, renderer, sources, need="prompt")
         log.info(f"{rows.name} has no answers that {config.method} can score, so only eval_rewards measure it.")

@@ -100,6 +100,9 @@ def test_held_out_prompts_need_no_answers_but_do_need_the_rewards_column(train, 
         train("llama", *matching, eval_data=[*prompts, {"prompt": "?"}])
     with pytest.raises(InputError, match=r"eval_data, row 1: .*chosen"):  # a file of pairs with faults is no such file
         train("llama", *matching, eval_data=[*prompts, pairs()[0] | {"answer": 1}])
+    files = support.write_jsonl("with.jsonl", pairs()), support.write_jsonl("without.jsonl", prompts)
+    with pytest.raises(InputError, match=r"(?s)without\.jsonl.*Another source of data\.eval has answers"):
+        train("llama", *SCORED, "data.eval=[{}, {}]".format(*files))
     with pytest.raises(InputError, match="eval_rewards: there is no held-out data"):
         train("llama", *matching)
 
@@ -118,8 +121,8 @@ def test_a_reward_model_is_scored_by_the_answers_that_it_picks_and_scores_each_r
         for text in own
     ]
     file = support.write_jsonl("answers.jsonl", rows)
-    overrides = ["eval_rewards=[]", "train.eval_max_new_tokens=null", f"data.eval={file}"]
-    assert forktune(["evaluate", "out", *overrides]) == 0
+    assert forktune(["evaluate", "out", f"data.eval={file}", "eval_rewards=[{type: match, column: absent}]"]) == 2
+    assert forktune(["evaluate", "out", f"data.eval={file}"]) == 0
     rewards = np.array([row["tuned"]["eval/reward"] for row in read_jsonl("out/evaluation.jsonl")]).reshape(4, 4)
     picked = [own[pick] for own, pick in zip(texts, rewards.argmax(1), strict=True)]
     assert [record["response"] for record in tuned] == picked and rewards.argmax(1).any()
