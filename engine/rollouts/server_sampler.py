@@ -12,6 +12,7 @@ import numpy as np
 from forktune.data import progress
 from forktune.data.errors import InputError
 from forktune.data.storage import remove
+from forktune.engine.errors import RunFailure
 from forktune.engine.rollouts.vllm_server import UnknownAdapter, VllmServer
 from forktune.engine.training.distributed import Cluster
 from forktune.models.adapters import saving as adapter_saving
@@ -107,6 +108,8 @@ class ServerSampler(Sampler):
 
     def _completion(self, choice: dict[str, Any], request: Request, params: SamplingParams) -> Completion:
         """Our own rule says where it ends, so that both samplers agree."""
+        if choice["finish_reason"] not in ("stop", "length"):
+            raise RunFailure(f"{self._server.title} gave up on a response ({choice['finish_reason']}). Check its log.")
         ids = choice["token_ids"]
         logps = choice["logprobs"]["token_logprobs"]
         vocabulary = len(self._policy.scorer.model.get_output_embeddings().weight)
@@ -115,7 +118,8 @@ class ServerSampler(Sampler):
         for length in range(1, len(ids) + 1):
             if reason := self._stops.finish_reason(ids[:length], request, params):
                 return Completion(ids[:length], logps[:length], reason)
-        return Completion(ids, logps, "stop_string")  # the server has a stop token of its own, which stays in the text
+        # The server has a limit of its own, or a stop token, which stays in the text.
+        return Completion(ids, logps, "length" if choice["finish_reason"] == "length" else "stop_string")
 
 
 def _limit(request: Request, params: SamplingParams) -> int:

@@ -32,6 +32,7 @@ class FakeVllm:
         self.adapters, self.loaded, self.requests = {}, [], []
         self.before_completing = lambda: None
         self.logp_offset = 0
+        self.most_tokens, self.unfinished = None, "length"
         self.lock = threading.Lock()
 
     def __call__(self, path, body, headers):
@@ -64,10 +65,13 @@ class FakeVllm:
         self.requests.append(body)
         model, fork, choices = self.adapters[body["model"]], Fork(body["prompt"], []), []
         for index in range(body["n"]):
-            draws = np.random.default_rng(body["seed"] + index).random(body["max_tokens"])
+            draws = np.random.default_rng(body["seed"] + index).random(self.most_tokens or body["max_tokens"])
             ids = support.plain_sample(model, fork, draws, body["temperature"], body["stop_token_ids"])
             logps = (support.plain_logps(model, fork, ids) + self.logp_offset).tolist()
-            choices.append({"index": index, "token_ids": ids, "logprobs": {"token_logprobs": logps}})
+            reason = "stop" if ids[-1] in body["stop_token_ids"] else self.unfinished
+            choices.append(
+                {"index": index, "token_ids": ids, "logprobs": {"token_logprobs": logps}, "finish_reason": reason}
+            )
         return 200, {"choices": choices}
 
 
@@ -134,6 +138,16 @@ def test_a_stop_string_ends_the_servers_response_where_it_would_end_ours(train):
         stopped = train("llama", *settings, server, f"rollout.stop=['{stop}']")
     assert [sample["response"] for sample in stopped.samples] == ["".join(text.partition(stop)[:2]) for text in free]
     assert stopped.metrics[0]["response/length"] < 7.5 and fake.requests[-1]["stop"] == [stop]
+
+
+def test_a_response_that_the_server_cuts_or_aborts_does_not_count_as_finished(train):
+    with vllm() as (fake, server):
+        fake.most_tokens = 1
+        (metrics,) = train("llama", *SETTINGS, server, "train.steps=1").metrics
+        assert metrics["response/length"] == 1 and metrics["response/finished"] < 0.5
+        fake.unfinished = "abort"
+        with pytest.raises(RunFailure, match=r"gave up on a response \(abort\)"):
+            train("llama", *SETTINGS, server)
 
 
 def train_sharded(config, rank):
