@@ -2,12 +2,12 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from forktune.data.errors import InputError
 from forktune.data.example import Message, text_of
-from forktune.data.formats.columns import lookup
+from forktune.data.formats.columns import lookup, normalise
 from forktune.data.media.decoding import Decoded
 from forktune.engine.config import plugins
 from forktune.engine.rewards.base import ResponseGroup, RewardContext
@@ -31,6 +31,7 @@ class RewardFunction:
         self._declared = {parameter.name for parameter in named}
         self._required = {parameter.name for parameter in named if parameter.default is parameter.empty}
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+        self._expected_columns: set[str] = set()
         self._is_for_trl = bool(self._declared & _TRL_MARKS) and "responses" not in self._declared
         try:
             signature.bind(**dict.fromkeys(self._required if self._is_for_trl else filter(self._takes, _OURS)))
@@ -44,6 +45,10 @@ class RewardFunction:
     def required_columns(self) -> list[str]:
         return sorted(self._required - _TRL_BESIDE_COLUMNS - _TRL_MEDIA) if self._is_for_trl else []
 
+    def expect_columns(self, names: Iterable[str]) -> None:
+        """Its `**kwargs` will have these, even for a batch in which no row does."""
+        self._expected_columns |= set(names) - _TRL_BESIDE_COLUMNS - _TRL_MEDIA - self._declared
+
     def arguments(self, groups: Sequence[ResponseGroup], context: RewardContext) -> dict[str, Any]:
         """Return its keywords. Each list has an entry for each response."""
         wants_media = any(map(self._takes, _TRL_MEDIA if self._is_for_trl else ["rows"]))
@@ -54,6 +59,8 @@ class RewardFunction:
         names = dict.fromkeys(name for values in by_response for name in values)
         arguments: dict[str, Any] = {name: [values.get(name) for values in by_response] for name in names}
         if self._is_for_trl:
+            absent = self._expected_columns - set(map(normalise, names))
+            arguments |= {name: [None] * len(by_response) for name in sorted(absent)}
             arguments |= self._trl_helpers(context)
         return {name: value for name, value in arguments.items() if self._takes(name)}
 

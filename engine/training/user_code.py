@@ -29,6 +29,7 @@ class UserCode:
             present = {name for report in rows.reports for name in (*report.columns, *report.unused_columns)}
             named = [self.reward_functions[reward.function] for reward in rewards if reward.type == "python"]
             for function in (*named, *self.more_rewards):
+                function.expect_columns(present)
                 for column in function.required_columns:
                     if normalise(column) not in present:
                         raise InputError(

@@ -39,6 +39,7 @@ def test_a_function_that_declares_completions_is_called_as_trl_calls_it(train, c
     assert (solution, level, kwargs["task"]) == (["a", "a", None, None], [None, None, 2, 2], ["x", "x", None, None])
     assert [len(ids) for ids in kwargs["completion_ids"]] == [3] * 4
     assert (state, second[-1], second[0]) == ((0, 2), (1, 2), [[user("Who?")]] * 2)
+    assert second[4]["task"] == [None, None]  # though no row of this batch has it
     assert "logs mine" in capsys.readouterr().err
 
 
