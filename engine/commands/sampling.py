@@ -9,6 +9,7 @@ from typing import Any
 
 from forktune.data import progress
 from forktune.data.batching import prefetch
+from forktune.data.cache import file_digest
 from forktune.data.errors import InputError
 from forktune.data.formats import writing
 from forktune.data.log import log
@@ -18,6 +19,7 @@ from forktune.data.rows import Rows
 from forktune.data.storage import atomic, digest, remove
 from forktune.engine.commands.keeping import Keep, Keeper, SampledAnswer
 from forktune.engine.config import Config
+from forktune.engine.config.rules import plugin_files
 from forktune.engine.rollouts.collector import Collector
 from forktune.engine.rollouts.responses import Prompts, Response, by_prompt
 from forktune.engine.runs import provenance
@@ -32,6 +34,7 @@ from forktune.models.options import Optimizations
 
 _ANSWERS = "answers.jsonl"
 _IDENTITY = "identity.json"
+_CODE = "code"  # it may change, since a reward that failed has to be mended
 _STEP = 0  # of the random numbers; training's steps begin at 1
 
 
@@ -79,11 +82,13 @@ def _render_options(config: Config, work: RunFolder) -> RenderOptions:
 
 def _identity(config: Config, rows: Rows, models: ModelSet) -> dict[str, Any]:
     rewards = [reward.model_dump(exclude=set(reward.movable_keys)) for reward in config.rewards]
-    settings = {"seed": config.seed, "rollout": config.rollout.model_dump(exclude={"compile"}), "rewards": rewards}
+    rollout = config.rollout.model_dump(exclude={"compile", "mask_truncated"})  # that acts only on what is written
+    settings = {"seed": config.seed, "rollout": rollout, "rewards": rewards}
     limits = {"data.max_length": config.data.max_length}
     content = {"prompts": rows.content, **models.dependencies.content}
     digests = {name: digest(value) for name, value in (settings | limits | content).items()}
-    return digests | {"date": models.renderer.options.date.isoformat()}
+    code = [file_digest(path) for path in plugin_files(config).values()]
+    return digests | {"date": models.renderer.options.date.isoformat(), _CODE: code}
 
 
 def _resume(work: RunFolder, identity: dict[str, Any], cluster: Cluster) -> int:
@@ -91,7 +96,12 @@ def _resume(work: RunFolder, identity: dict[str, Any], cluster: Cluster) -> int:
     done = sum(1 for _ in work.records(_ANSWERS))
     stored = work.read(_IDENTITY)
     changed = [name for name in identity if stored.get(name) != identity[name]]
-    if done and changed:
+    if done and changed == [_CODE]:
+        log.warning(
+            f"The rewards' code has changed, and the first {done} prompts keep the scores of the old. To have them "
+            f"scored by the new, remove {work.path} and start again."
+        )
+    elif done and changed:
         raise InputError(
             f"{work.path} holds answers that were sampled before a change of the {changed[0]}. Undo the change to go "
             "on from them, or remove that folder, or name another file."

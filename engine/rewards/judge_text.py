@@ -49,7 +49,7 @@ def _quoted(value: Any) -> str:
 
 
 def score_in(reply: str) -> float | None:
-    """Return None unless a number is plainly the score. Any other may be one that the judge quotes from the response."""
+    """Return None unless a number is plainly the score. The judge may quote others from the response."""
     answer = reply.rpartition(CLOSE_REASONING)[2].replace("−", "-")
     text = _SCALE.sub("", answer).strip()
     if OPEN_REASONING in text or _ENDS_IN_A_LABEL.search(text):

@@ -95,7 +95,9 @@ def test_it_resumes_without_scoring_a_finished_batch_again(configure, monkeypatc
     assert forktune(["sample", config, "out.jsonl", ROLLOUT, reward, "seed=1"]) == 2
     assert "before a change of the seed" in capsys.readouterr().err
     Path("calls").unlink()
+    support.write_text("r.py", f"{FAILS_ONCE}# mended")
     assert sample(config, "out.jsonl", reward) == expected and len(Path("calls").read_text()) == 4 * 3
+    assert "the first 4 prompts keep the scores of the old" in capsys.readouterr().err
     assert not list(Path().glob(".*partial")) and forktune(["sample", config, "out.jsonl"]) == 2
 
 
