@@ -50,6 +50,10 @@ KEYWORDS = {
     ),
     "desirable_weight": Keyword("The weight of a good answer's loss.", float, "at least 0", _is_not_negative),
     "undesirable_weight": Keyword("The weight of a bad answer's loss.", float, "at least 0", _is_not_negative),
+    "media_weight": Keyword(
+        "The weight of mDPO's preference for the real media.", float, "at least 0", _is_not_negative
+    ),
+    "anchor_weight": Keyword("The weight of mDPO's anchor.", float, "at least 0", _is_not_negative),
     "weights": Keyword(
         "A weight for the data's preference, and then one for each reward.",
         list[float],
@@ -67,7 +71,7 @@ KEYWORDS_OF = {
     "hinge": ("beta", "reference_free"),
     "ipo": ("beta", "reference_free"),
     "kto": ("beta", "desirable_weight", "undesirable_weight"),
-    "mdpo": ("beta", "reference_free"),
+    "mdpo": ("beta", "reference_free", "media_weight", "anchor_weight"),
     "modpo": ("beta", "loss_type", "weights"),
     "nca_pair": ("beta",),
     "orpo": ("beta",),

@@ -20,11 +20,14 @@ def mdpo(
     *,
     beta: float = 0.1,
     reference_free: bool = False,
+    media_weight: float = 1.0,
+    anchor_weight: float = 1.0,
 ) -> MediaPreferenceLoss:
     """DPO, plus a preference for the real media over corrupted ones, plus an anchor that holds the chosen answer up.
 
     Inputs are summed log-probs, [B]; `*_corrupted` is the chosen answer scored with the corrupted media.
     `reference_free` drops the reference from the two preferences. The anchor keeps it, as in the authors' code.
+    The three terms are returned without their weights.
     """
     chosen = beta * (policy_chosen - ref_chosen)
     rejected = beta * (policy_rejected - ref_rejected)
@@ -38,7 +41,7 @@ def mdpo(
     media = -logsigmoid(media_margin)
     anchor = -logsigmoid(chosen)
     return MediaPreferenceLoss(
-        losses=preference + media + anchor,
+        losses=preference + media_weight * media + anchor_weight * anchor,
         chosen_rewards=chosen.detach(),
         rejected_rewards=rejected.detach(),
         corrupted_rewards=corrupted.detach(),

@@ -65,6 +65,13 @@ def test_mdpo_starts_at_three_ln_2(train, family, layout):
     assert second["loss"] == pytest.approx(sum(second[f"loss/{term}"] for term in ("preference", "media", "anchor")))
 
 
+def test_mdpo_weighs_its_terms_and_is_dpo_without_the_added_two(train):
+    _, second = train("llava", LORA, "method=mdpo", "loss={media_weight: 2, anchor_weight: 0.5}").metrics
+    close(second["loss"], second["loss/preference"] + 2 * second["loss/media"] + 0.5 * second["loss/anchor"], 1e-6)
+    without = train("llava", *SGD, "method=mdpo", "loss={media_weight: 0, anchor_weight: 0}")
+    close(without.weights, train("llava", *SGD).weights, 1e-6)
+
+
 @pytest.mark.parametrize("family", ["llava", "qwen2_audio"])
 def test_mdpo_scores_the_users_own_corruption(train, tiny, family):
     ((column, files),) = support.media(family, 50).items()
