@@ -51,6 +51,7 @@ def with_defaults(config: Config, name: str) -> Config:
 def check_rules(config: Config) -> None:
     _check_no_key_is_ignored(config)
     check_reading_and_scoring(config)
+    _check_optimizer(config)
     _check_sampling(config)
     if config.rollout.server is not None:
         _check_server(config, config.rollout.server)
@@ -169,6 +170,11 @@ def _check_lora(model: Model, lora: Lora) -> None:
         raise KeyMistake("model.lora.encoder", "model.train_encoder trains the whole tower already. Remove one.")
     if lora.experts and lora.dropout:
         raise KeyMistake("model.lora.dropout", "peft has no dropout for experts. Remove this or model.lora.experts.")
+
+
+def _check_optimizer(config: Config) -> None:
+    if config.train.optimizer != "adamw" and config.is_changed("train.adam_betas"):
+        raise KeyMistake("train.adam_betas", f"the optimizer {config.train.optimizer} would ignore this. Remove it.")
 
 
 def _check_sampling(config: Config) -> None:

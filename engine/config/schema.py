@@ -261,6 +261,8 @@ class Train(Section):
     """The length of the run in steps, in place of `epochs`."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
     """Chooses `adamw` or `sgd`."""
+    adam_betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    """The decay of AdamW's means of the gradient and of its square."""
     learning_rate: NonNegative | Literal["auto"] = "auto"
     """The peak learning rate. `auto` depends on the method, and on whether full weights train."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"

@@ -100,5 +100,5 @@ def _optimizer(parameters: list[torch.nn.Parameter], settings: schema.Train) -> 
         {"params": biases_and_norms, "weight_decay": 0.0},
     ]
     if settings.optimizer == "adamw":
-        return torch.optim.AdamW(groups, fused=True)
+        return torch.optim.AdamW(groups, betas=(settings.adam_betas[0], settings.adam_betas[1]), fused=True)
     return torch.optim.SGD(groups)

@@ -34,6 +34,7 @@ def test_yaml_as_people_save_it(text, newline):
         ("loss: {beta: high}", "loss.beta: expected a number greater than 0, but found 'high'"),
         ("loss: {name: mdpo}", "the loss mdpo goes with method mdpo, not dpo"),
         ("loss: {name: hing}", "Did you mean hinge?"),
+        ("train: {optimizer: sgd, adam_betas: [0.9, 0.98]}", "the optimizer sgd would ignore this"),
         ("kl: {coef: 0.1}", "method dpo would ignore this"),
         ("method: sft\nloss: {beta: 0.1}", "method sft would ignore this"),
         ("method: grpo\nppo: {lam: 0.9}", "method grpo would ignore this"),

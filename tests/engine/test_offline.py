@@ -41,6 +41,18 @@ def test_three_sgd_steps_end_at_the_weights_of_a_plain_loop(train, tiny, layout)
     close(plain_model(run.final).state_dict(), model.state_dict(), 1e-6)
 
 
+def test_adams_betas_are_the_configs(train, tiny):
+    settings = ["train.adam_betas=[0.5, 0.6]", "train.schedule=constant", "train.max_grad_norm=null"]
+    run = train("llama", "method=sft", *settings, "train.learning_rate=1e-3", "train.epochs=3", rows=pairs(count=1))
+    model, (fork,) = plain_model(tiny("llama")), forks_of(tiny("llama"), pairs(count=1))
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3, betas=(0.5, 0.6))
+    for _ in range(3):
+        optimizer.zero_grad()
+        (-plain_logps(model, fork, fork.answers[0]).mean()).backward()
+        optimizer.step()
+    close(plain_model(run.final).lm_head.weight, model.lm_head.weight, 1e-5)
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2", "dropout", *MEDIA_FAMILIES])
 def test_dpo_starts_at_ln_2_and_its_adapter_loads_with_peft(train, tiny, family):
     run = train(family, LORA, "train.epochs=3")
