@@ -52,6 +52,7 @@ def check_rules(config: Config) -> None:
     _check_no_key_is_ignored(config)
     check_reading_and_scoring(config)
     _check_optimizer(config)
+    _check_corruption(config)
     _check_sampling(config)
     if config.rollout.server is not None:
         _check_server(config, config.rollout.server)
@@ -175,6 +176,14 @@ def _check_lora(model: Model, lora: Lora) -> None:
 def _check_optimizer(config: Config) -> None:
     if config.train.optimizer != "adamw" and config.is_changed("train.adam_betas"):
         raise KeyMistake("train.adam_betas", f"the optimizer {config.train.optimizer} would ignore this. Remove it.")
+
+
+def _check_corruption(config: Config) -> None:
+    corruption = config.corruption
+    if corruption.crop_range != sorted(corruption.crop_range):
+        raise KeyMistake("corruption.crop_range", "write the smaller fraction first.")
+    if config.is_changed("corruption.crop_range") and "crop" not in (corruption.image, corruption.audio):
+        raise KeyMistake("corruption.crop_range", "nothing is cropped, so this would be ignored. Remove it.")
 
 
 def _check_sampling(config: Config) -> None:

@@ -173,10 +173,12 @@ class Loss(Section):
 
 
 class Corruption(Section):
-    image: Literal["crop", "blank", "noise"] = "crop"
-    """How a picture is corrupted: `crop`, `blank` or `noise`."""
-    audio: Literal["crop", "silence", "noise"] = "crop"
-    """How a clip is corrupted: `crop`, `silence` or `noise`."""
+    image: Literal["crop", "blank", "noise", "other"] = "crop"
+    """How a picture is corrupted: `crop`, `blank`, `noise`, or `other` for another row's."""
+    audio: Literal["crop", "silence", "noise", "other"] = "crop"
+    """How a clip is corrupted: `crop`, `silence`, `noise`, or `other` for another row's."""
+    crop_range: Annotated[list[Annotated[float, Field(gt=0, le=1)]], Field(min_length=2, max_length=2)] = [0.01, 0.2]
+    """The least and the most that a crop keeps, as a fraction of the area or of the time."""
 
 
 SERVER_KEY_VARIABLE = "VLLM_API_KEY"  # the one that the server itself reads

@@ -45,8 +45,11 @@ class Method(ABC):
         self.batcher = models.batcher
 
     @abstractmethod
-    def load(self, rows: list[Row], epoch: int) -> Any:
-        """Decode this rank's media and return a batch. This runs on a thread, while the previous step trains."""
+    def load(self, rows: list[Row], epoch: int, among: Rows) -> Any:
+        """Decode this rank's media and return a batch. This runs on a thread, while the previous step trains.
+
+        `among` is all the rows that the batch was drawn from.
+        """
 
     @abstractmethod
     def step(self, batch: Any, updater: Updater, step_number: int) -> Result:
@@ -64,11 +67,11 @@ class Method(ABC):
         """Take back what `state` returned."""
         return
 
-    def batches(self, rows: Rows) -> Iterator[Any]:
-        """Load all the rows in order, a batch at a time."""
+    def batches(self, rows: Rows, among: Rows | None = None) -> Iterator[Any]:
+        """Load all the rows in order, a batch at a time. They may be a part of `among`."""
         batches_of_rows = rows.batches(self.config.train.batch_size)
         with progress.task("evaluating", len(rows)) as task:
-            for batch in prefetch(lambda batch_rows: self.load(batch_rows, epoch=0), batches_of_rows):
+            for batch in prefetch(lambda batch_rows: self.load(batch_rows, 0, among or rows), batches_of_rows):
                 yield batch
                 self.models.end_batch()
                 task.done = min(task.done + self.config.train.batch_size, len(rows))

@@ -47,12 +47,12 @@ class OfflineMethod(Method):
             for item, logps in zip(items, ref_logps, strict=True)
         ]
 
-    def load(self, rows: list[Row], epoch: int) -> Batch:
+    def load(self, rows: list[Row], epoch: int, among: Rows) -> Batch:
         local_indices = self.cluster.indices_for_rank([row.tokens for row in rows])
         totals = Totals.of(rows)._replace(forks=sum(self.fork_count(row) for row in rows))
-        return Batch([self.item(rows[index], epoch) for index in local_indices], totals)
+        return Batch([self.item(rows[index], epoch, among) for index in local_indices], totals)
 
-    def item(self, row: Row, epoch: int) -> Item:
+    def item(self, row: Row, epoch: int, among: Rows) -> Item:
         return Item(row, self.models.renderer.forks(row))
 
     def fork_count(self, row: Row) -> int:
@@ -78,7 +78,7 @@ class OfflineMethod(Method):
     def _measure(self, rows: Rows, held_out: Rows, tallies: list[tuple[Totals, MetricAccumulator]]) -> None:
         """Score the rows once, and add their figures to each tally. `held_out` has them among others."""
         measures_media = self.config.spec.head != "reward" and rows.index["has_media"].any()
-        for batch in self.batches(rows):
+        for batch in self.batches(rows, held_out):
             chosen_logps: list[tuple[Row, float]] = []
             for items, scores in self.score(self.with_frozen_scores(batch.items)):
                 for totals, metrics in tallies:

@@ -174,7 +174,7 @@ class PolicyGradient(Method):
         metrics.add({"ppo/approx_kl": log_ratio.square() / 2, "ppo/ratio": log_ratio.exp()})
         return policy_loss + settings.value_coef * value_loss
 
-    def load(self, rows: list[Row], epoch: int) -> Prompts:
+    def load(self, rows: list[Row], epoch: int, among: Rows) -> Prompts:
         return Prompts(rows, self.models.renderer, self.cluster)
 
     def evaluate(self, rows: Rows) -> Result:

@@ -14,11 +14,14 @@ from torch import Tensor
 
 from forktune.data.log import log
 from forktune.data.media.corruption import corrupt
+from forktune.data.media.decoding import Decoded
 from forktune.data.randomness import random_stream
 from forktune.data.row import Row
+from forktune.data.rows import Rows
 from forktune.engine.config import Config
 from forktune.engine.methods.items import Item, Totals, reference_logps, row_indices, sum_by_side
 from forktune.engine.methods.offline import OfflineMethod
+from forktune.engine.methods.other_media import other_files
 from forktune.engine.methods.pairs import Pairs, reward_metrics
 from forktune.engine.training.metrics import MetricAccumulator
 from forktune.engine.training.model_set import ModelSet
@@ -69,21 +72,30 @@ class Preference(OfflineMethod):
             for item, by_side in zip(items, margin_rewards, strict=True)
         ]
 
-    def item(self, row: Row, epoch: int) -> Item:
+    def item(self, row: Row, epoch: int, among: Rows) -> Item:
         """Under mDPO, a row with media gets a second fork: its chosen answers after the corrupted media."""
         if not self._is_corrupted(row):
-            return super().item(row, epoch)
+            return super().item(row, epoch, among)
         renderer = self.models.renderer
         media = renderer.media_of(row)
-        random = random_stream(self.config.seed, "corruption", epoch, row.index)
-        corrupted_media = corrupt(media, self.config.corruption.model_dump(), random)
-        corrupted_media |= renderer.media_of(row, corruptions=True)  # the user's own come first
+        corrupted_media = self._corrupted(row, media, epoch, among)
         sides = len(row.example.branches)
         corrupted_forks = [
             fork.with_answers(dataclasses.replace(answer, side=sides + answer.side) for answer in fork.answers)
             for fork in renderer.forks(row.best_sides(_winning_sides(row)), corrupted_media)
         ]
         return Item(row, renderer.forks(row, media) + corrupted_forks)
+
+    def _corrupted(self, row: Row, media: Decoded, epoch: int, among: Rows) -> Decoded:
+        renderer = self.models.renderer
+        settings = self.config.corruption
+        random = random_stream(self.config.seed, "corruption", epoch, row.index)
+        users_own = renderer.media_of(row, corruptions=True)
+        methods = {"image": settings.image, "audio": settings.audio}
+        swapped = [kind for kind in media if methods[kind] == "other" and kind not in users_own]
+        files = {kind: other_files(row, kind, among, random) for kind in swapped}
+        others = renderer.media_of(row.with_example(media=files))
+        return corrupt(media, methods, settings.crop_range, random, media | others) | users_own
 
     def fork_count(self, row: Row) -> int:
         with_winners = [fork for fork in row.forks if any(answer.side < _winning_sides(row) for answer in fork.answers)]

@@ -39,7 +39,7 @@ class RewardModelling(OfflineMethod):
 
     def held_out_samples(self, rows: list[Row]) -> list[Sample]:
         """A reward model does not answer, so record its scores for the given answers."""
-        items = [self.item(row, epoch=0) for row in rows]
+        items = [Item(row, self.models.renderer.forks(row)) for row in rows]
         forks = [fork for item in items for fork in item.forks]
         per_fork = score_forks(self.batcher, self.models.policy, forks)
         per_answer = [reward for scores in per_fork for reward in scores.rewards.tolist()]

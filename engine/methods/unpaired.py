@@ -16,6 +16,7 @@ from torch import Tensor
 from forktune.data.answer import Answer
 from forktune.data.fork import Fork
 from forktune.data.row import Row
+from forktune.data.rows import Rows
 from forktune.engine.config import Config
 from forktune.engine.methods.items import Batch, Item, Totals, reference_logps, sum_by_side
 from forktune.engine.methods.offline import OfflineMethod
@@ -90,8 +91,8 @@ class Unpaired(OfflineMethod):
         log_ratios = self.cluster.all_gather(log_ratios)
         return max(0.0, math.fsum(log_ratios) / max(len(log_ratios), 1))
 
-    def load(self, rows: list[Row], epoch: int) -> Batch:
-        batch = super().load(rows, epoch)
+    def load(self, rows: list[Row], epoch: int, among: Rows) -> Batch:
+        batch = super().load(rows, epoch, among)
         previous = {row.index: rows[number - 1] for number, row in enumerate(rows)}  # the first takes the last
         items: list[Item] = []
         for item in batch.items:

@@ -148,7 +148,7 @@ class TrainingLoop:
         rows = self.inputs.train
         config = self.config
         epoch, positions = step_rows(step, len(rows), config.train.batch_size, config.data.shuffle, config.seed)
-        return self.method.load([rows[position] for position in positions], epoch)
+        return self.method.load([rows[position] for position in positions], epoch, among=rows)
 
     def _train_step(self, batch: Any, step: int) -> Result:
         rate = schedule.learning_rate(self.config.train, step, self.steps)

@@ -11,6 +11,7 @@ from forktune.data import limits
 from forktune.data.errors import BadRow, InputError
 from forktune.data.media import decoding
 from forktune.data.media.corruption import corrupt
+from forktune.engine.config.schema import Corruption
 from tests.support import clip, picture, prepared, renderer_for, write_jsonl, write_text
 
 PAIR = {"prompt": "What?", "chosen": "a", "rejected": "b"}
@@ -85,8 +86,9 @@ def test_limits_on_pixels_and_seconds():
         decoding.load_audio("a.wav", 16_000)
 
 
-def corrupted(kind, value, method, seed=0):
-    return np.asarray(corrupt({kind: [value]}, {kind: method}, np.random.default_rng(seed))[kind][0])
+def corrupted(kind, value, method, seed=0, crop_range=Corruption().crop_range, other=None):
+    random = np.random.default_rng(seed)
+    return np.asarray(corrupt({kind: [value]}, {kind: method}, crop_range, random, {kind: [other]})[kind][0])
 
 
 def test_a_crop_shows_up_to_a_fifth_of_the_picture_or_clip():
@@ -96,6 +98,18 @@ def test_a_crop_shows_up_to_a_fifth_of_the_picture_or_clip():
         height, width = (int(np.ptp(crop[..., axis])) + 1 for axis in (0, 1))
         assert crop.shape == ramp.shape and 0.009 < height * width / 200**2 < 0.205 and 0.7 < width / height < 1.4
         assert 10 <= corrupted("audio", np.ones(1000), "crop", seed).sum() <= 200
+
+
+def test_a_crop_keeps_to_its_range():
+    kept = [corrupted("audio", np.ones(1000), "crop", seed, [0.5, 0.6]).sum() for seed in range(20)]
+    assert 500 <= min(kept) < 520 and 580 < max(kept) <= 600
+
+
+def test_another_rows_media_take_the_size_of_the_own():
+    swapped = corrupted("image", Image.new("RGB", (3, 2)), "other", other=Image.new("RGB", (9, 9), "red"))
+    assert swapped.tolist() == [[[255, 0, 0]] * 3] * 2
+    assert corrupted("audio", np.ones(3), "other", other=np.array([4.0, 5])).tolist() == [4, 5, 0]
+    assert corrupted("audio", np.ones(1), "other", other=np.array([4.0, 5])).tolist() == [4]
 
 
 def test_blank_silence_and_noise():

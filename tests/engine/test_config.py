@@ -35,6 +35,7 @@ def test_yaml_as_people_save_it(text, newline):
         ("loss: {name: mdpo}", "the loss mdpo goes with method mdpo, not dpo"),
         ("loss: {name: hing}", "Did you mean hinge?"),
         ("train: {optimizer: sgd, adam_betas: [0.9, 0.98]}", "the optimizer sgd would ignore this"),
+        ("method: mdpo\ncorruption: {crop_range: [0.5, 0.2]}", "the smaller fraction first"),
         ("kl: {coef: 0.1}", "method dpo would ignore this"),
         ("method: sft\nloss: {beta: 0.1}", "method sft would ignore this"),
         ("method: grpo\nppo: {lam: 0.9}", "method grpo would ignore this"),

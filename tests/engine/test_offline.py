@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch.nn.functional import logsigmoid
 
+from forktune import InputError
 from forktune.loss_keywords import KEYWORDS_OF
 from forktune.models import families
 from tests import support
@@ -93,6 +94,17 @@ def test_mdpo_scores_the_users_own_corruption(train, tiny, family):
         metrics["logps/corrupted"],
         summed_logps(tiny(family), forks_of(tiny(family), [row | {column: files}]))[0, 0].item(),
     )
+
+
+def test_mdpo_can_take_another_rows_picture_from_outside_the_batch(train, tiny):
+    first, second = ([support.picture(seed, (20, 20))] for seed in (1, 2))
+    rows = [row | {"images": images} for row, images in zip(pairs(count=3), (first, first, second), strict=True)]
+    settings = ["method=mdpo", "corruption.image=other", "data.shuffle=false", "train.batch_size=2", "train.steps=1"]
+    (metrics,) = train("llava", *settings, rows=rows).metrics
+    swapped = forks_of(tiny("llava"), [row | {"images": second} for row in rows[:2]])
+    close(metrics["logps/corrupted"], summed_logps(tiny("llava"), swapped)[:, 0].mean().item())
+    with pytest.raises(InputError, match="no other row of its data has another image"):
+        train("llava", *settings, rows=rows[:2])
 
 
 @pytest.mark.parametrize("family", ["llama", *MEDIA_FAMILIES])
