@@ -55,6 +55,8 @@ class ClassifierReward(RewardBase):
     """The label whose logit is the score. A model with one output needs none."""
     with_prompt: bool = True
     """When false, the classifier sees the response alone."""
+    template: Text | None = None
+    """The text that a classifier without a chat template was trained on, with `{prompt}` and `{response}`."""
 
     def models(self) -> list[str]:
         return [self.name]

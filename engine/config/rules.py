@@ -11,7 +11,13 @@ import pydantic
 from forktune.data.errors import InputError, nearest
 from forktune.engine.config.method_specs import METHODS, methods_that_read, unread_keys
 from forktune.engine.config.plugins import FunctionName
-from forktune.engine.config.reward_schema import JUDGE_KEY_VARIABLE, RESERVED_LABELS, ClipReward, OverlongReward
+from forktune.engine.config.reward_schema import (
+    JUDGE_KEY_VARIABLE,
+    RESERVED_LABELS,
+    ClassifierReward,
+    ClipReward,
+    OverlongReward,
+)
 from forktune.engine.config.schema import SERVER_KEY_VARIABLE, Config, Lora, Model, Templates
 from forktune.loss_keywords import KEYWORDS, KEYWORDS_OF, POLICY_LOSSES
 
@@ -276,10 +282,20 @@ def _check_rewards(config: Config, section: Literal["rewards", "eval_rewards"]) 
             _check_function_name(f"{key}.function", reward.function)
             if reward.cache and not are_margins:
                 raise KeyMistake(f"{key}.cache", "only modpo's margins are cached. Remove it.")
+        if reward.type == "classifier" and reward.template is not None:
+            _check_classifier_template(key, reward)
         if reward.type == "clip" and reward.images is None:
             for name in ("class_column", "images_per_class"):
                 if getattr(reward, name) != ClipReward.model_fields[name].default:
                     raise KeyMistake(f"{key}.{name}", "this has no effect without images, the folder of classes.")
+
+
+def _check_classifier_template(key: str, reward: ClassifierReward) -> None:
+    names = set(re.findall(r"\{(\w+)\}", reward.template or ""))
+    if names - {"prompt"} != {"response"}:
+        raise KeyMistake(f"{key}.template", "this needs {response}, may have {prompt}, and has no other placeholder.")
+    if not reward.with_prompt:
+        raise KeyMistake(f"{key}.with_prompt", "the template says whether the prompt is shown. Remove this.")
 
 
 def _check_overlong(config: Config, key: str, reward: OverlongReward) -> None:

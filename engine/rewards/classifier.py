@@ -1,6 +1,7 @@
 """A sequence classifier, or a `method: reward` run, on decoded text through its own tokenizer."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,8 +44,10 @@ class RewardRun(Reward):
     """Scored as it was trained: as forks, with the prompt's media."""
 
     def __init__(self, settings: reward_schema.ClassifierReward, context: RewardContext) -> None:
-        if settings.target is not None or not settings.with_prompt:
-            raise InputError(f"{settings.name} gives one score for a prompt and answer. Remove target and with_prompt.")
+        if settings.target is not None or not settings.with_prompt or settings.template:
+            raise InputError(
+                f"{settings.name} gives one score for a prompt and answer. Remove target, with_prompt and template."
+            )
         self.name = settings.name
         self.warn_once = context.warn_once
         self.model = context.frozen_models[FrozenRequest(settings.name, head="reward")]
@@ -83,7 +86,7 @@ class SequenceClassifier(Reward):
         self.separator = "\n\n" if context.renderer.template_source else ""
         self.dependencies = (location.dependencies() | processor_dependencies(self.tokenizer)).computed_with(
             target=self.target,
-            text=(settings.with_prompt, self.separator, self.template_kwargs, self.limit),
+            text=(settings.with_prompt, settings.template, self.separator, self.template_kwargs, self.limit),
             arithmetic=(runtime.device.type, runtime.dtype),
         )
 
@@ -122,7 +125,7 @@ class SequenceClassifier(Reward):
 
     @property
     def _is_chat(self) -> bool:
-        return bool(self.tokenizer.chat_template) and self.settings.with_prompt
+        return bool(self.tokenizer.chat_template) and self.settings.with_prompt and not self.settings.template
 
     def _text(self, example: Example, branch: Branch) -> str:
         if self._is_chat:
@@ -130,6 +133,9 @@ class SequenceClassifier(Reward):
             chat = [{"role": message["role"], "content": text_of(message)} for message in messages]
             return self.tokenizer.apply_chat_template(chat, tokenize=False, **self.template_kwargs)
         response = branch.text
+        if self.settings.template:
+            texts = {"prompt": example.prompt_text, "response": response}
+            return re.sub(r"\{(prompt|response)\}", lambda match: texts[match[1]], self.settings.template)
         if not self.settings.with_prompt:
             return response or " "  # a tokenizer without special tokens would give no ids at all
         return example.prompt_text + self.separator + response

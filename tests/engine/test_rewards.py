@@ -33,6 +33,19 @@ def test_a_classifier_scores_decoded_text_with_its_own_tokenizer(train, tiny):
         train("llama", *PPO, f"rewards=[{{type: classifier, name: {tiny('classifier')}}}]")
 
 
+def test_a_classifiers_template_is_filled_in_once(train, tiny):
+    row = {"prompt": "Say {response}", "chosen": "yes", "rejected": "no"}
+    reward = (
+        f"{{type: classifier, name: {tiny('classifier')}, target: good, template: 'H: {{prompt}} A: {{response}}'}}"
+    )
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tiny("classifier"))
+    tokens = transformers.AutoTokenizer.from_pretrained(tiny("classifier"))
+    ids = [tokens(f"H: Say {{response}} A: {answer}", return_tensors="pt").input_ids for answer in ("yes", "no")]
+    close(margin(train, "llama", reward, row), [model(one).logits[0, 1].item() for one in ids])
+    with pytest.raises(InputError, match="template: this needs {response}"):
+        margin(train, "llama", reward.replace("{response}", "{answer}"), row)
+
+
 def similarity(folder, text, files):
     model, processor = (
         transformers.AutoModel.from_pretrained(folder),
