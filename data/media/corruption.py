@@ -1,7 +1,7 @@
 """mDPO's corrupted media. Each keeps its size or length, so the prompt keeps its tokens."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from forktune.data.media.decoding import Decoded
 def corrupt(
     decoded: Decoded,
     methods: Mapping[str, str],
-    crop_range: Sequence[float],
+    crop_range: tuple[float, float],
     random: np.random.Generator,
     others: Decoded,
 ) -> Decoded:
@@ -37,7 +37,9 @@ def _in_size_of(own: Any, other: Any) -> Any:
     return np.pad(other[: len(own)], (0, max(0, len(own) - len(other))))
 
 
-def _image(image: Image.Image, method: str, crop_range: Sequence[float], random: np.random.Generator) -> Image.Image:
+def _image(
+    image: Image.Image, method: str, crop_range: tuple[float, float], random: np.random.Generator
+) -> Image.Image:
     if method == "blank":
         return Image.new("RGB", image.size)
     if method == "noise":
@@ -51,7 +53,9 @@ def _image(image: Image.Image, method: str, crop_range: Sequence[float], random:
     return image.crop((left, top, left + width, top + height)).resize(image.size, Image.Resampling.BILINEAR)
 
 
-def _audio(samples: np.ndarray, method: str, crop_range: Sequence[float], random: np.random.Generator) -> np.ndarray:
+def _audio(
+    samples: np.ndarray, method: str, crop_range: tuple[float, float], random: np.random.Generator
+) -> np.ndarray:
     if method == "noise":
         return (random.standard_normal(len(samples)) * samples.std()).astype(np.float32)
     silent = np.zeros_like(samples)

@@ -95,7 +95,8 @@ class Preference(OfflineMethod):
         swapped = [kind for kind in media if methods[kind] == "other" and kind not in users_own]
         files = {kind: other_files(row, kind, among, random) for kind in swapped}
         others = renderer.media_of(row.with_example(media=files))
-        return corrupt(media, methods, settings.crop_range, random, media | others) | users_own
+        least, most = settings.crop_range
+        return corrupt(media, methods, (least, most), random, media | others) | users_own
 
     def fork_count(self, row: Row) -> int:
         with_winners = [fork for fork in row.forks if any(answer.side < _winning_sides(row) for answer in fork.answers)]

@@ -86,8 +86,8 @@ def test_limits_on_pixels_and_seconds():
         decoding.load_audio("a.wav", 16_000)
 
 
-def corrupted(kind, value, method, seed=0, crop_range=Corruption().crop_range, other=None):
-    random = np.random.default_rng(seed)
+def corrupted(kind, value, method, seed=0, crop_range=None, other=None):
+    random, crop_range = np.random.default_rng(seed), crop_range or Corruption().crop_range
     return np.asarray(corrupt({kind: [value]}, {kind: method}, crop_range, random, {kind: [other]})[kind][0])
 
 

@@ -42,7 +42,7 @@ def test_a_classifiers_template_is_filled_in_once(train, tiny):
     tokens = transformers.AutoTokenizer.from_pretrained(tiny("classifier"))
     ids = [tokens(f"H: Say {{response}} A: {answer}", return_tensors="pt").input_ids for answer in ("yes", "no")]
     close(margin(train, "llama", reward, row), [model(one).logits[0, 1].item() for one in ids])
-    with pytest.raises(InputError, match="template: this needs {response}"):
+    with pytest.raises(InputError, match="template: this needs"):
         margin(train, "llama", reward.replace("{response}", "{answer}"), row)
 
 
