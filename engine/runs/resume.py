@@ -65,7 +65,10 @@ def check_same_config(folder: RunFolder, config: Config) -> None:
         if before.get(key) != now.get(key)
     ]
     if changes:
-        raise _refusal(folder, "with another config:\n" + "".join(changes[:_SHOWN_CHANGES]))
+        # A bundled recipe may have changed under the user, who then has no change to undo.
+        own_config = shlex.quote(str(folder.path / "config.yaml"))
+        difference = "with another config:\n" + "".join(changes[:_SHOWN_CHANGES])
+        raise _refusal(folder, f"{difference}forktune train {own_config} goes on with the run's own. ")
 
 
 def _binding_keys(folder: RunFolder, config: Config) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Each recipe, with tiny twins in place of its models and of any data that is not generated."""
 
+import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ import transformers
 
 from forktune.data.sources.demos import shape_classes
 from forktune.engine import assemble, load_config, run
+from forktune.engine.cli import main as forktune
 from forktune.engine.config import recipes
 from forktune.engine.training.inputs import load_inputs
 from tests import support
@@ -31,7 +34,7 @@ SMALL = ["train.steps=1", "train.batch_size=2", "train.eval_samples=0"]
 def twin(name, tiny):
     config = load_config(name)
     family = next((FAMILIES[word] for word in name.split("-") if word in FAMILIES), "llama")
-    overrides = [f"model.name={tiny(family)}", *SMALL[: 2 if config.spec.samples_responses else 3], "data.eval=null"]
+    overrides = [f"model.name={tiny(family)}", *SMALL[: 2 if config.spec.samples_responses else 3]]
     if name == "mdpo":
         overrides.append("model.processor={do_image_splitting: false}")
     if name.startswith("safety"):
@@ -40,16 +43,22 @@ def twin(name, tiny):
             {"prompt": r["prompt"], "response_0": r["chosen"], "response_1": r["rejected"], **labels} for r in pairs()
         ]
         overrides.append(f"data.train={support.write_jsonl('rows.jsonl', rows)}")
+    elif name == "llava-7b-mdpo":
+        prompt = {"prompt": "A chat. USER: <image>\nWhat is it? ASSISTANT:"}
+        rows = [prompt | {"img_path": r["images"][0], "chosen": r["chosen"], "rejected": "no"} for r in pairs("llava")]
+        support.write_text(config.data.train, json.dumps(rows))
+        support.write_jsonl(config.data.eval, [prompt | {"images": [support.picture(0)], "objects": ["dog"]}])
     elif name.endswith(("b-dpo", "b-ppo")):
         overrides.append(
             f"data.train={support.write_jsonl('rows.jsonl', [row | {'answer': 'a'} for row in pairs(family)])}"
         )
-    for reward in config.rewards:
+    if config.eval_rewards:
+        overrides.append("train.eval_max_new_tokens=2")
+    elif not config.train.keep_best:
+        overrides.append("data.eval=null")
+    for key, reward in config.all_rewards.items():
         if reward.type in ("clip", "classifier"):
-            overrides += [
-                f"rewards.0.name={tiny(reward.type)}",
-                *["rewards.0.target=good"] * (reward.type == "classifier"),
-            ]
+            overrides += [f"{key}.name={tiny(reward.type)}", *[f"{key}.target=good"] * (reward.type == "classifier")]
     return load_config(name, overrides)
 
 
@@ -66,6 +75,7 @@ def test_a_recipe_trains_from_its_methods_known_start(name, tiny):
     config = twin(name, tiny).updated("data", shuffle=False)
     run(config)
     (first,) = Run(config.output_dir).metrics
+    assert sum(key.startswith("eval/generated/") for key in first) == len(config.eval_rewards)
     if config.spec.samples_responses:
         assert first.get("kl/mean", 0) == 0 and first["response/length"] > 0
     elif config.method == "sft":
@@ -88,6 +98,31 @@ def test_a_recipe_trains_from_its_methods_known_start(name, tiny):
     else:
         terms = 3 if config.method == "mdpo" else 1
         assert first["loss"] - first.get("loss/sft", 0) == pytest.approx(terms * math.log(2), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "answer"),
+    [
+        ("llava-7b-mdpo", r"<s>A chat. USER: (<image>)+\nWhat is it\? ASSISTANT:", " yes 0</s>"),
+        ("paligemma-3b-dpo", r"(<image>)+<s>Say 0\n", "yes 0</s>"),
+    ],
+)
+def test_a_recipe_keeps_to_its_checkpoints_prompt_format(name, prompt, answer, tiny):
+    inputs = load_inputs(twin(name, tiny))
+    (fork,) = inputs.renderer.forks(inputs.train[0])
+    assert re.fullmatch(prompt, inputs.renderer.text(fork.prompt, special=True))
+    assert inputs.renderer.text(fork.answers[0].ids, special=True) == answer
+
+
+def test_a_run_of_an_earlier_version_of_a_recipe_resumes_from_its_own_config(tiny, capsys):
+    small = [f"model.name={tiny('llama')}", *SMALL[1:], "data.eval=null", "train.schedule=constant"]
+    earlier = [*small, "model.lora.r=2"]
+    assert forktune(["train", "sft", *earlier, "train.steps=2", "output_dir=whole"]) == 0
+    assert forktune(["train", "sft", *earlier, "train.steps=1"]) == 0
+    assert forktune(["train", "sft", *small, "train.steps=2"]) == 2
+    assert "forktune train runs/sft/config.yaml" in capsys.readouterr().err
+    assert forktune(["train", "runs/sft/config.yaml", "train.steps=2"]) == 0
+    support.close(Run("runs/sft").weights, Run("whole").weights, 0)
 
 
 def test_the_assembled_audio_model_has_both_halves_weights_and_hears(tiny, train):
