@@ -2,27 +2,49 @@
 
 import argparse
 import contextlib
+import inspect
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks import reporting
-from benchmarks.learning import digits, fashion, online, recipes, text, tools
+from benchmarks.learning import (
+    clip_descriptions,
+    digits,
+    fashion,
+    hallucination,
+    modpo_against_ppo,
+    online,
+    recipes,
+    text,
+    tools,
+)
 
-# Each runs inside --out. Those with a description take that data folder.
-_EXPERIMENTS: dict[str, tuple[Callable[..., dict[str, Any]], str | None]] = {
-    "recipes": (recipes.run_all, None),
-    "sentiment-ppo": (text.sentiment, None),
-    "online-methods": (online.five_methods, None),
-    "modpo-front": (text.front, None),
-    "qa-reward": (text.reward_model, "FineGrainedRLHF's qa_feedback data, which holds dev_feedback.json"),
-    "tool-calls": (tools.calls, "LLaMA-Factory's data, which holds glaive_toolcall_en_demo.json"),
-    "turns-time": (tools.timing, "LLaMA-Factory's data, which holds glaive_toolcall_en_demo.json"),
-    "digits-dpo": (digits.dpo, "the Free Spoken Digit Dataset, which holds recordings/"),
-    "digits-ppo": (digits.ppo, "the Free Spoken Digit Dataset, which holds recordings/"),
-    "fashion-mdpo": (fashion.mdpo, "Fashion-MNIST pictures, as classes/NAME/*.png"),
-    "fashion-clip": (fashion.clip, "Fashion-MNIST pictures, as classes/NAME/*.png"),
+
+class Experiment(NamedTuple):
+    function: Callable[..., dict[str, Any]]  # it runs inside --out, and takes those options that it has parameters for
+    data: str | None = None  # what its data folder must be
+
+
+_FSDD = "the Free Spoken Digit Dataset, which holds recordings/"
+_FASHION = "Fashion-MNIST pictures, as classes/NAME/*.png"
+_TOOLS = "LLaMA-Factory's data, which holds glaive_toolcall_en_demo.json"
+_EXPERIMENTS = {
+    "hallucination": Experiment(hallucination.run, _FSDD),
+    "modpo-against-ppo": Experiment(modpo_against_ppo.run),
+    "clip-descriptions": Experiment(clip_descriptions.run, _FASHION),
+    "recipes": Experiment(recipes.run_all),
+    "sentiment-ppo": Experiment(text.sentiment),
+    "online-methods": Experiment(online.five_methods),
+    "modpo-front": Experiment(text.front),
+    "qa-reward": Experiment(text.reward_model, "FineGrainedRLHF's qa_feedback data, which holds dev_feedback.json"),
+    "tool-calls": Experiment(tools.calls, _TOOLS),
+    "turns-time": Experiment(tools.timing, _TOOLS),
+    "digits-dpo": Experiment(digits.dpo, _FSDD),
+    "digits-ppo": Experiment(digits.ppo, _FSDD),
+    "fashion-mdpo": Experiment(fashion.mdpo, _FASHION),
+    "fashion-clip": Experiment(fashion.clip, _FASHION),
 }
 
 
@@ -31,17 +53,23 @@ def main() -> None:
     parser.add_argument("experiment", choices=_EXPERIMENTS)
     parser.add_argument("data", nargs="?", type=Path, help="the data folder, for the experiments that need one")
     parser.add_argument("--out", type=Path, default=Path("runs/learning"), help="default: runs/learning")
+    parser.add_argument("--seed", type=int, help="of the data and the first run, in the first three (default: 0)")
+    parser.add_argument("--judge", nargs=2, metavar=("URL", "MODEL"), help="a chat model, for clip-descriptions")
     given = parser.parse_args()
     experiment, needs = _EXPERIMENTS[given.experiment]
     if needs and not (given.data and given.data.is_dir()):
         parser.error(f"{given.experiment} needs the folder of {needs}")
     if given.data and not needs:
         parser.error(f"{given.experiment} generates its data, and takes no folder")
+    options = {name: value for name in ("seed", "judge") if (value := getattr(given, name)) is not None}
+    for name in options.keys() - inspect.signature(experiment).parameters.keys():
+        parser.error(f"{given.experiment} takes no --{name}")
     folders = [given.data.resolve()] if needs else []
     given.out.mkdir(parents=True, exist_ok=True)
     with contextlib.chdir(given.out):
-        result = experiment(*folders)
-    reporting.write_json(given.out / f"{given.experiment}.json", result)
+        result = experiment(*folders, **options)
+    name = f"{given.experiment}-{given.seed}" if given.seed else given.experiment
+    reporting.write_json(given.out / f"{name}.json", result)
     print(json.dumps(result, indent=1, ensure_ascii=False))
 
 

@@ -1,0 +1,191 @@
+"""The claim of "If CLIP Could Talk": descriptions that are tuned toward a contrastive model classify better with it,
+and show that it leans on phrases which say nothing about the class.
+
+The run is the `mistral-7b-clip-ppo` recipe with small models, and is not tuned. The measure is the accuracy on pictures
+that the reward never saw, when a class is the mean embedding of its 25 descriptions. Plain transformers computes that.
+"""
+
+import collections
+import itertools
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from matplotlib.figure import Figure
+from PIL import Image
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from benchmarks.learning import commands, spread
+from forktune.engine.config import dump_config, load_config
+from forktune.engine.report.page import curve
+from forktune.engine.runs.folder import RunFolder
+
+_SCORER = "google/siglip-base-patch16-224"
+_SEEDS = 2
+_STEPS = 80
+_REWARD_PICTURES = 16  # of each class
+_HELD_OUT_PICTURES = 30
+_COMMON = 8  # the fewest descriptions in which a phrase counts, and
+_WIDESPREAD = 4  # the fewest classes, so that it is not a class's own name
+_SHOWN_PHRASES = 8
+_QUESTION = "Does {response} tell anything about what a {class} is like? Score 1 if it does, and 0 if not."
+
+Descriptions = list[list[str]]  # for each class
+
+
+def run(data: Path, seed: int = 0, judge: Sequence[str] | None = None) -> dict[str, Any]:
+    root = Path(f"runs/clip-descriptions-{seed}")
+    held_out = _split_pictures(data / "classes", root / "classes", seed)
+    names = list(held_out)
+    runs = list(commands.side_by_side(lambda one: _train(root, one), range(seed, seed + _SEEDS)).values())
+
+    scorer = _Scorer()
+    pictures = torch.stack([scorer.pictures(files) for files in held_out.values()])  # [classes, pictures, D]
+    texts = {
+        "class names": [[[name] for name in names]],
+        "a photo of a CLASS": [[[f"a photo of a {name}."] for name in names]],
+        "start": [_descriptions(one, 0, names) for one in runs],
+        "tuned": [_descriptions(one, _STEPS, names) for one in runs],
+    }
+    # For each kind of text and each seed, [classes, texts, D].
+    embedded = {kind: [torch.stack([scorer.texts(own) for own in one]) for one in texts[kind]] for kind in texts}
+    right = {kind: np.stack([_is_classified_rightly(pictures, one) for one in embedded[kind]]) for kind in texts}
+
+    # [classes, all the descriptions of both models and all seeds]
+    all_texts = np.concatenate(texts["start"] + texts["tuned"], axis=1)
+    cosines = torch.einsum("ctd,cd->ct", torch.cat(embedded["start"] + embedded["tuned"], 1), pictures.mean(1))
+    result: dict[str, Any] = {
+        "mean reward in each fifth of the run": [_by_fifths(one) for one in runs],
+        "KL": [round(one.read("summary.json")["eval_after"]["eval/kl/mean"], 2) for one in runs],
+        "accuracy": {kind: spread.over_seeds(own) for kind, own in right.items()},
+        "differences": {
+            f"tuned − {kind}": spread.paired_difference(right["tuned"], right[kind]) for kind in list(texts)[:-1]
+        },
+        "favoured phrases": _favoured_phrases(all_texts, scorer.scale * cosines.numpy()),
+        "first tuned description": {name: own[0] for name, own in zip(names, texts["tuned"][0], strict=True)},
+    }
+    if judge is not None:
+        result["share that says anything about the class"] = [_judged(one, *judge) for one in runs]
+    _draw(runs, result["accuracy"], commands.plot_file("clip-descriptions", seed))
+    return result
+
+
+def _split_pictures(classes: Path, for_reward: Path, seed: int) -> dict[str, list[Path]]:
+    """Copy some of each class's pictures for the reward, and return others, by the class's name."""
+    held_out = {}
+    for folder in sorted(classes.iterdir()):
+        files = sorted(folder.glob("*.png"))
+        np.random.default_rng(seed).shuffle(files)
+        own_folder = for_reward / folder.name.replace("tshirt", "t-shirt")
+        own_folder.mkdir(parents=True, exist_ok=True)
+        for file in files[:_REWARD_PICTURES]:
+            shutil.copy(file, own_folder)
+        held_out[own_folder.name.replace("_", " ")] = files[_REWARD_PICTURES:][:_HELD_OUT_PICTURES]
+    return dict(sorted(held_out.items()))
+
+
+def _train(root: Path, seed: int) -> RunFolder:
+    classes = str(root / "classes")
+    changes = {
+        "seed": seed,
+        "model": {"name": "HuggingFaceTB/SmolLM2-135M", "lora": {}},
+        "data.train.classes": classes,
+        "data.eval.classes": classes,
+        "rewards": [{"type": "clip", "name": _SCORER, "images": classes}],
+        "rollout.max_new_tokens": 12,
+        "ppo": {"epochs": 1, "minibatch_size": 16, "center_scores": True},
+        "train": {"batch_size": 32, "steps": _STEPS, "learning_rate": 5e-4, "schedule": "constant"},
+    }
+    config = load_config("mistral-7b-clip-ppo", commands.overrides(changes))
+    return commands.train(root / f"ppo-{seed}", dump_config(config))
+
+
+def _descriptions(run: RunFolder, step: int, names: list[str]) -> Descriptions:
+    """The run's own evaluation has sampled one for each class and template."""
+    config: Any = run.config().data.eval
+    samples = [one for one in run.records("samples.jsonl") if (one["split"], one["step"]) == ("eval", step)]
+    by_prompt = {one["prompt"]: one["response"] for one in samples}
+    return [[by_prompt[template.replace("{class}", name)] for template in config.templates] for name in names]
+
+
+class _Scorer:
+    def __init__(self) -> None:
+        self.model = transformers.AutoModel.from_pretrained(_SCORER)
+        self.processor = transformers.AutoProcessor.from_pretrained(_SCORER)
+        self.scale = self.model.logit_scale.exp().item()
+
+    @torch.no_grad()
+    def pictures(self, files: list[Path]) -> Tensor:
+        inputs = self.processor(images=[Image.open(file).convert("RGB") for file in files], return_tensors="pt")
+        return normalize(self.model.get_image_features(**inputs).pooler_output, dim=-1)
+
+    @torch.no_grad()
+    def texts(self, texts: list[str]) -> Tensor:
+        ids = self.processor.tokenizer(texts, padding="max_length", truncation=True, return_tensors="pt").input_ids
+        return normalize(self.model.get_text_features(ids).pooler_output, dim=-1)
+
+
+def _is_classified_rightly(pictures: Tensor, texts: Tensor) -> np.ndarray:
+    """From [classes, pictures, D] and [classes, texts, D] to a 0 or 1 for each picture."""
+    predicted = (pictures @ normalize(texts.mean(1), dim=-1).T).argmax(-1)  # [classes, pictures]
+    return (predicted == torch.arange(len(pictures))[:, None]).flatten().float().numpy().astype(float)
+
+
+def _favoured_phrases(texts: np.ndarray, rewards: np.ndarray) -> list[dict[str, Any]]:
+    """Rank words and word pairs by the reward above their class's mean. Both arrays are [classes, descriptions].
+
+    The first half of the descriptions are the starting model's. Each half has its own mean, or else whatever the tuned
+    model says would seem favoured.
+    """
+    halves = rewards.reshape(len(rewards), 2, -1)
+    gains = (halves - halves.mean(-1, keepdims=True)).reshape(rewards.shape)
+    places = collections.defaultdict(list)
+    for place, text in np.ndenumerate(texts):
+        words = re.findall(r"[a-z']+", text.lower())
+        for phrase in {*words, *map(" ".join, itertools.pairwise(words))}:
+            places[phrase].append(place)
+    half = texts.shape[1] // 2
+    ranked: list[dict[str, Any]] = [
+        {
+            "phrase": phrase,
+            "gain": round(float(np.mean([gains[place] for place in own])), 2),
+            "start": sum(column < half for _, column in own),
+            "tuned": sum(column >= half for _, column in own),
+        }
+        for phrase, own in places.items()
+        if len(own) >= _COMMON and len({row for row, _ in own}) >= _WIDESPREAD
+    ]
+    return sorted(ranked, key=lambda one: (-one["gain"], one["phrase"]))[:_SHOWN_PHRASES]
+
+
+def _by_fifths(run: RunFolder) -> list[float]:
+    rewards = np.array([reward for _, reward in curve(run, "reward/mean")])
+    return rewards.reshape(5, -1).mean(1).round(2).tolist()
+
+
+def _judged(run: RunFolder, url: str, model: str) -> dict[str, float]:
+    judge = {"type": "judge", "url": url, "name": model, "prompt": _QUESTION}
+    commands.forktune("evaluate", run.path, *commands.overrides({"eval_rewards": [judge], "train.eval_temperature": 1}))
+    figures = run.read("evaluation.json")
+    return {stage: figures[stage].get("eval/generated/judge") for stage in ("start", "tuned")}
+
+
+def _draw(runs: list[RunFolder], accuracy: dict[str, Any], file: str) -> None:
+    figure = Figure(figsize=(9, 2.8), layout="constrained")
+    *of_curves, of_accuracy = figure.subplots(1, 3)
+    for axes, key in zip(of_curves, ("reward/mean", "kl/mean"), strict=True):
+        for run in runs:
+            axes.plot(*zip(*curve(run, key), strict=True))
+        axes.set(title=key, xlabel="step")
+    for kind, own in accuracy.items():
+        of_accuracy.barh(kind, own["mean"], color="lightsteelblue")
+        of_accuracy.plot(own["by seed"], [kind] * len(own["by seed"]), "k.")
+    of_accuracy.set(title="held-out accuracy", xlim=(0, 1))
+    of_accuracy.invert_yaxis()
+    figure.savefig(file, dpi=90)

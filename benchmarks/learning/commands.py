@@ -1,0 +1,82 @@
+"""The experiments on the papers' claims run the product's own commands, side by side.
+
+Each command has one thread, so its result does not depend on how many cores there are. What is finished is kept.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+from forktune.engine.config import yaml_text
+from forktune.engine.runs.folder import RunFolder
+
+Row = dict[str, Any]
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+_MOST_PROCESSES = 6  # each takes up to 2.5 GiB
+_free_cores = threading.Semaphore(min(os.cpu_count() or 1, _MOST_PROCESSES))
+
+
+def forktune(*arguments: object) -> None:
+    command = ["forktune", *map(str, arguments)]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+    with _free_cores:
+        print(*command[:3], file=sys.stderr, flush=True)
+        done = subprocess.run([sys.executable, "-m", *command], env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(command)} failed with status {done.returncode}:\n{done.stderr[-3000:]}")
+
+
+def train(path: Path, config: dict[str, Any]) -> RunFolder:
+    folder = RunFolder(str(path))
+    if not folder.read("summary.json"):
+        forktune("train", _written_beside(path, config | {"output_dir": str(path)}))
+    return folder
+
+
+def sample(path: Path, config: dict[str, Any]) -> list[Row]:
+    if not path.exists():
+        forktune("sample", _written_beside(path, config), path)
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def _written_beside(path: Path, config: dict[str, Any]) -> Path:
+    file = path.with_name(f"{path.name}.yaml")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(yaml_text.dump(config), encoding="utf-8")
+    return file
+
+
+def evaluate(folder: RunFolder, settings: dict[str, Any]) -> list[Row]:
+    """Return each row's figures. `settings` has dotted keys."""
+    if not folder.read("evaluation.json"):
+        forktune("evaluate", folder.path, *overrides(settings))
+    return list(folder.records("evaluation.jsonl"))
+
+
+def overrides(settings: dict[str, Any]) -> list[str]:
+    return [f"{key}={json.dumps(value)}" for key, value in settings.items()]
+
+
+def side_by_side(work: Callable[[Job], Result], jobs: Iterable[Job]) -> dict[Job, Result]:
+    """A job may wait for jobs of its own, so each has a thread. Only the commands are limited by the cores."""
+    jobs = list(jobs)
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        return dict(zip(jobs, pool.map(work, jobs), strict=True))
+
+
+def write_rows(path: Path, rows: Iterable[Row]) -> str:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return str(path)
+
+
+def plot_file(experiment: str, seed: int) -> str:
+    return f"{experiment}-{seed}.png" if seed else f"{experiment}.png"
