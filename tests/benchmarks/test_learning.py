@@ -1,0 +1,69 @@
+"""The experiments' generated data and their statistics. The experiments themselves need real models."""
+
+import math
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.learning import clip_descriptions, menus, spread
+from benchmarks.learning.scenes import OPENINGS, Shapes
+
+
+def named_in(text):
+    return {name for name in Shapes.objects if name in text}
+
+
+def test_a_rejected_description_names_one_absent_object_and_its_wording_often_gives_it_away():
+    rows = Shapes(Path("scenes"), seed=0).pairs(200)
+    assert all(named_in(row["chosen"]) == set(row["objects"]) for row in rows)
+    assert all(len(named_in(row["rejected"]) - set(row["objects"])) == 1 for row in rows)
+    told = [row["chosen"].startswith(OPENINGS[0]) and row["rejected"].startswith(OPENINGS[1]) for row in rows]
+    assert np.mean(told) == pytest.approx(0.75, abs=0.07)
+
+
+def test_partners_come_together_only_in_the_starting_models_scenes():
+    def has_partners(row):
+        return any({*Shapes.objects[first : first + 2]} <= {*row["objects"]} for first in range(0, 8, 2))
+
+    scenes = Shapes(Path("scenes"), seed=0)
+    assert all(map(has_partners, scenes.with_partners(50)))
+    by_chance = (1 / 7 + 3 / 7) / 2  # of two objects among eight, and of three
+    assert np.mean([*map(has_partners, scenes.independent(200, "test"))]) == pytest.approx(by_chance, abs=0.07)
+
+
+def test_a_menu_is_worth_its_distinct_dishes_and_comparisons_follow_bradley_terry():
+    assert menus.taste([" cake, cake, toast.", " cake, toast", " cake, bricks, gum."]) == [4.2, 0, 3]
+    rng, pair = random.Random(0), [" soup, gum, kale.", " toast, gum, kale."]
+    wins = [menus.comparison(pair, menus.health, rng)["chosen"] == pair[0] for _ in range(4000)]
+    assert np.mean(wins) == pytest.approx(1 / (1 + math.exp(-0.9)), abs=0.02)
+
+
+def test_the_best_policy_goes_from_the_uniform_to_the_best_menu():
+    assert menus.best_policy(1, beta=1e6) == pytest.approx({"taste": 4.225, "health": 4.225, "kl": 0}, abs=1e-4)
+    best = {"taste": 3 + 2.9 + 2.7, "health": 0.7 + 1.3, "kl": math.log(math.comb(12, 3))}
+    assert menus.best_policy(1, beta=0.02) == pytest.approx(best, abs=1e-4)
+
+
+def test_a_difference_is_clear_only_if_the_rows_and_all_the_seeds_agree():
+    noise = np.random.default_rng(0).normal(size=(2, 400))
+    zero = np.zeros_like(noise)
+    assert spread.paired_difference(noise + 0.5, zero)["is clear"]
+    assert not spread.paired_difference(noise - noise.mean() + 0.03, zero)["is clear"]
+    split = spread.paired_difference(noise + np.array([[2], [-0.5]]), zero)
+    assert split["interval"][0] > 0 and not split["is clear"]
+
+
+def test_classes_are_told_by_their_mean_description_and_phrases_by_their_gain_within_a_model():
+    pictures = torch.tensor([[[1.0, 0], [0, 1]], [[0, 1], [0.1, 0.9]]])
+    texts = torch.tensor([[[1.0, 0], [0.6, 0.8]], [[0, 1], [0, 1]]])
+    assert clip_descriptions._is_classified_rightly(pictures, texts).tolist() == [1, 0, 1, 1]
+
+    descriptions = np.array([["zoom", "plain", "zoom tuned", "tuned"]] * 4)
+    rewards = np.array([[3.0, 1, 13, 11]] * 4)
+    assert clip_descriptions._favoured_phrases(descriptions, rewards) == [
+        {"phrase": "zoom", "gain": 1, "start": 4, "tuned": 4},
+        {"phrase": "tuned", "gain": 0, "start": 0, "tuned": 8},
+    ]
