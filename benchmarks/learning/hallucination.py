@@ -18,9 +18,9 @@ from forktune.engine.runs.folder import RunFolder
 
 _SEEDS = 3
 _RATES = (3e-5, 1e-4, 3e-4)
-_PAIRS = 160
-_VALIDATION_SCENES = 64
-_TEST_SCENES = 128
+_PAIRS = 128
+_VALIDATION_SCENES = 48
+_TEST_SCENES = 100
 _ANSWER_TOKENS = 20
 _MEASURES = ("hallucination", "coverage")
 
@@ -52,7 +52,13 @@ def run(data: Path, seed: int = 0) -> dict[str, Any]:
     audio_model = root / "whisper-smollm2"
     if not audio_model.exists():
         commands.forktune("assemble", audio_model, "--seconds", 3)
-    small_pictures = {"do_image_splitting": False, "max_image_size": {"longest_edge": 256}, "image_seq_len": 16}
+    # Each quarter of a picture is one token. The processor would first enlarge a picture to its `size`.
+    small_pictures = {
+        "size": {"longest_edge": 128},
+        "do_image_splitting": False,
+        "max_image_size": {"longest_edge": 128},
+        "image_seq_len": 4,
+    }
     media = {
         "pictures": Medium(
             Shapes(root / "pictures/data", seed),
