@@ -99,8 +99,8 @@ def _train(root: Path, seed: int) -> RunFolder:
         "data.eval.classes": classes,
         "rewards": [{"type": "clip", "name": _SCORER, "images": classes}],
         "rollout.max_new_tokens": 12,
-        "ppo": {"epochs": 1, "minibatch_size": 16, "center_scores": True},
-        "train": {"batch_size": 32, "steps": _STEPS, "learning_rate": 5e-4, "schedule": "constant"},
+        "ppo": {"epochs": 1, "minibatch_size": 8, "center_scores": True},
+        "train": {"batch_size": 16, "steps": _STEPS, "learning_rate": 5e-4, "schedule": "constant"},
     }
     config = load_config("mistral-7b-clip-ppo", commands.overrides(changes))
     return commands.train(root / f"ppo-{seed}", dump_config(config))
