@@ -52,12 +52,13 @@ def run(data: Path, seed: int = 0) -> dict[str, Any]:
     audio_model = root / "whisper-smollm2"
     if not audio_model.exists():
         commands.forktune("assemble", audio_model, "--seconds", 3)
-    # Each quarter of a picture is one token. The processor would first enlarge a picture to its `size`.
+    # At 128 pixels, the starting model learns to ignore the picture.
+    # The processor would first enlarge a picture to its `size`.
     small_pictures = {
-        "size": {"longest_edge": 128},
+        "size": {"longest_edge": 256},
         "do_image_splitting": False,
-        "max_image_size": {"longest_edge": 128},
-        "image_seq_len": 4,
+        "max_image_size": {"longest_edge": 256},
+        "image_seq_len": 16,
     }
     media = {
         "pictures": Medium(
