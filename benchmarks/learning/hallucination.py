@@ -17,8 +17,8 @@ from benchmarks.learning.scenes import Scenes, Shapes, SpokenDigits
 from forktune.engine.runs.folder import RunFolder
 
 _SEEDS = 3
-_RATES = (3e-5, 1e-4, 3e-4)
-_PAIRS = 128
+_RATES = (5e-5, 2e-4)
+_PAIRS = 96
 _VALIDATION_SCENES = 48
 _TEST_SCENES = 100
 _ANSWER_TOKENS = 20
