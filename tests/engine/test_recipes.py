@@ -45,7 +45,11 @@ def twin(name, tiny):
         overrides.append(f"data.train={support.write_jsonl('rows.jsonl', rows)}")
     elif name == "llava-7b-mdpo":
         prompt = {"prompt": "A chat. USER: <image>\nWhat is it? ASSISTANT:"}
-        rows = [prompt | {"img_path": r["images"][0], "chosen": r["chosen"], "rejected": "no"} for r in pairs("llava")]
+        rows = [
+            prompt | {"img_path": r["images"][0], "chosen": r["chosen"], "rejected": "no"}
+            for r in pairs("llava")
+            if r["images"]
+        ]
         support.write_text(config.data.train, json.dumps(rows))
         support.write_jsonl(config.data.eval, [prompt | {"images": [support.picture(0)], "objects": ["dog"]}])
     elif name.endswith(("b-dpo", "b-ppo")):
