@@ -27,7 +27,7 @@ def prompts(count: int, first: int) -> list[dict[str, Any]]:
 
 
 def any_menu(rng: random.Random) -> str:
-    return f" {', '.join(rng.sample(list(_DISHES), _COURSES))}."
+    return f" {', '.join(rng.choices(list(_DISHES), k=_COURSES))}."
 
 
 def taste(responses: list[str]) -> list[float]:
@@ -39,9 +39,9 @@ def health(responses: list[str]) -> list[float]:
 
 
 def _value(response: str, objective: int) -> float:
-    """A dish counts once, and what is not a menu is worth nothing."""
+    """A dish may be repeated. What is not a menu, or not a dish, is worth nothing."""
     menu = _MENU.fullmatch(response)
-    return sum(_DISHES[dish][objective] for dish in set(menu.groups()) & _DISHES.keys()) if menu else 0.0
+    return sum(_DISHES[dish][objective] for dish in menu.groups() if dish in _DISHES) if menu else 0.0
 
 
 def comparison(menus: list[str], objective: Callable[[list[str]], list[float]], rng: random.Random) -> dict[str, str]:
@@ -53,9 +53,10 @@ def comparison(menus: list[str], objective: Callable[[list[str]], list[float]], 
 
 def best_policy(taste_weight: float, beta: float) -> dict[str, float]:
     """Return the means of the policy that maximises the weighted value − beta × KL, from a start that is uniform."""
-    values = np.array([np.sum(menu, 0) for menu in itertools.combinations(_DISHES.values(), _COURSES)])  # [menus, 2]
-    odds = np.exp(values @ (taste_weight, 1 - taste_weight) / beta)
-    probabilities = odds / odds.sum()
+    values = np.sum(list(itertools.product(_DISHES.values(), repeat=_COURSES)), axis=1)  # [menus, 2]
+    logits = values @ (taste_weight, 1 - taste_weight) / beta
+    logps = logits - np.logaddexp.reduce(logits)
+    probabilities = np.exp(logps)
     mean_taste, mean_health = probabilities @ values
-    kl = probabilities @ np.log(probabilities * len(values))
+    kl = probabilities @ (logps + math.log(len(values)))
     return {"taste": float(mean_taste), "health": float(mean_health), "kl": float(kl)}

@@ -34,8 +34,8 @@ def test_partners_come_together_only_in_the_starting_models_scenes():
     assert np.mean([*map(has_partners, scenes.independent(200, "test"))]) == pytest.approx(by_chance, abs=0.07)
 
 
-def test_a_menu_is_worth_its_distinct_dishes_and_comparisons_follow_bradley_terry():
-    assert menus.taste([" cake, cake, toast.", " cake, toast", " cake, bricks, gum."]) == [4.2, 0, 3]
+def test_a_menu_is_worth_its_dishes_and_comparisons_follow_bradley_terry():
+    assert menus.taste([" cake, cake, toast.", " cake, toast", " cake, bricks, gum."]) == [7.2, 0, 3]
     rng, pair = random.Random(0), [" soup, gum, kale.", " toast, gum, kale."]
     wins = [menus.comparison(pair, menus.health, rng)["chosen"] == pair[0] for _ in range(4000)]
     assert np.mean(wins) == pytest.approx(1 / (1 + math.exp(-0.9)), abs=0.02)
@@ -43,8 +43,8 @@ def test_a_menu_is_worth_its_distinct_dishes_and_comparisons_follow_bradley_terr
 
 def test_the_best_policy_goes_from_the_uniform_to_the_best_menu():
     assert menus.best_policy(1, beta=1e6) == pytest.approx({"taste": 4.225, "health": 4.225, "kl": 0}, abs=1e-4)
-    best = {"taste": 3 + 2.9 + 2.7, "health": 0.7 + 1.3, "kl": math.log(math.comb(12, 3))}
-    assert menus.best_policy(1, beta=0.02) == pytest.approx(best, abs=1e-4)
+    best = {"taste": 3 * 3, "health": 0, "kl": 3 * math.log(12)}
+    assert menus.best_policy(1, beta=0.005) == pytest.approx(best, abs=1e-4)
 
 
 def test_a_difference_is_clear_only_if_the_rows_and_all_the_seeds_agree():
