@@ -24,33 +24,45 @@ _MOST_PROCESSES = 6  # each takes up to 2.5 GiB
 _free_cores = threading.Semaphore(min(os.cpu_count() or 1, _MOST_PROCESSES))
 
 
-def forktune(*arguments: object) -> None:
+def forktune(*arguments: object, cache: Path | None = None) -> None:
     command = ["forktune", *map(str, arguments)]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+    if cache is not None:
+        environment["FORKTUNE_CACHE"] = str(cache)
     with _free_cores:
-        print(*command[:3], file=sys.stderr, flush=True)
+        sys.stderr.write(" ".join(command[:3]) + "\n")  # in one piece, since other threads write too
         done = subprocess.run([sys.executable, "-m", *command], env=environment, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{' '.join(command)} failed with status {done.returncode}:\n{done.stderr[-3000:]}")
 
 
-def train(path: Path, config: dict[str, Any]) -> RunFolder:
+def train(path: Path, config: dict[str, Any], is_timed: bool = False) -> RunFolder:
+    """A timed run has a cache of its own, or else an earlier run would have paid for its reference and its rewards."""
     folder = RunFolder(str(path))
+    file = _written_beside(path, config | {"output_dir": str(path)})
     if not folder.read("summary.json"):
-        forktune("train", _written_beside(path, config | {"output_dir": str(path)}))
+        forktune("train", file, cache=path.with_name(f"{path.name}-cache") if is_timed else None)
     return folder
 
 
 def sample(path: Path, config: dict[str, Any]) -> list[Row]:
+    file = _written_beside(path, config)
     if not path.exists():
-        forktune("sample", _written_beside(path, config), path)
+        forktune("sample", file, path)
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
 def _written_beside(path: Path, config: dict[str, Any]) -> Path:
-    file = path.with_name(f"{path.name}.yaml")
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(yaml_text.dump(config), encoding="utf-8")
+    return _written(path.with_name(f"{path.name}.yaml"), yaml_text.dump(config))
+
+
+def _written(file: Path, text: str) -> Path:
+    """Finished runs are reused, so their configs and data must be the ones that are wanted now."""
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text, encoding="utf-8")
+    elif file.read_text(encoding="utf-8") != text:
+        raise RuntimeError(f"{file.resolve()} is from another design of this experiment. Give another --out.")
     return file
 
 
@@ -73,9 +85,7 @@ def side_by_side(work: Callable[[Job], Result], jobs: Iterable[Job]) -> dict[Job
 
 
 def write_rows(path: Path, rows: Iterable[Row]) -> str:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-    return str(path)
+    return str(_written(path, "".join(json.dumps(row) + "\n" for row in rows)))
 
 
 def plot_file(experiment: str, seed: int) -> str:

@@ -5,6 +5,7 @@ name. Each method takes the learning rate at which the second minus the first is
 the first seed. The ablations take mDPO's. The test scenes are scored only after that.
 """
 
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -105,7 +106,7 @@ class Trial:
         commands.side_by_side(self.start, self.seeds if medium.has_start_for_each_seed else [first])
 
         grid = [(arm, rate) for rate in _RATES for arm in medium.tuned_arms]
-        validated = commands.side_by_side(lambda job: _validation_score(self.train(*job, first, validates=True)), grid)
+        validated = commands.side_by_side(lambda job: _validation_score(self.train(*job, first)), grid)
         tuning = {arm: {rate: validated[arm, rate] for rate in _RATES} for arm in medium.tuned_arms}
         rates = {arm: max(by_rate, key=by_rate.__getitem__) for arm, by_rate in tuning.items()}
         rates |= dict.fromkeys(medium.ablations, rates["mDPO"])
@@ -118,6 +119,7 @@ class Trial:
 
         compared = [(arm, "start") for arm in medium.tuned_arms]
         compared += [(arm, "DPO") for arm in medium.tuned_arms[1:]] + [(arm, "mDPO") for arm in medium.ablations]
+        compared += itertools.combinations(medium.ablations, 2)
         return {
             "coverage − hallucination on the validation scenes": tuning,
             "learning rates": rates,
@@ -136,7 +138,7 @@ class Trial:
         }
         return commands.train(self.folder / f"start-{seed}", config)
 
-    def train(self, arm: str, rate: float, seed: int, validates: bool = False) -> RunFolder:
+    def train(self, arm: str, rate: float, seed: int) -> RunFolder:
         source = {"path": self.files["pairs"]} | ({"columns": {"images": None}} if arm == _BLIND else {})
         config: dict[str, Any] = _ARMS[arm] | {
             "seed": seed,
@@ -144,7 +146,7 @@ class Trial:
             "data": {"train": source},
             "train": {"learning_rate": rate, "batch_size": 4, "warmup_steps": 0.1},
         }
-        if validates:
+        if arm in self.medium.tuned_arms and seed == self.seeds[0]:
             config["eval_rewards"] = self.judges
             config["data"]["eval"] = self.files["validation"]
             config["train"]["eval_max_new_tokens"] = _ANSWER_TOKENS

@@ -112,7 +112,7 @@ class Trial:
                 "ppo": {"epochs": _PASSES, "minibatch_size": _ANSWERS_A_STEP // 2, "center_scores": True},
                 "train": {"learning_rate": rate, "batch_size": _ANSWERS_A_STEP, "epochs": 2},  # a pair has two answers
             }
-        return commands.train(self.folder / f"{method}-{rate:g}-{weight}-{seed}", config)
+        return commands.train(self.folder / f"{method}-{rate:g}-{weight}-{seed}", config, is_timed=True)
 
     def validation_score(self, method: str, rate: float, seed: int) -> float:
         rewards = [self._reward_model("taste"), self._reward_model("health")]
