@@ -96,14 +96,13 @@ def _train(root: Path, seed: int) -> RunFolder:
         "seed": seed,
         "model": {"name": "HuggingFaceTB/SmolLM2-135M", "lora": {}},
         "data.train.classes": classes,
-        "data.eval.classes": classes,
         "rewards": [{"type": "clip", "name": _SCORER, "images": classes}],
         "rollout.max_new_tokens": 12,
         "ppo": {"epochs": 1, "minibatch_size": 8, "center_scores": True},
         "train": {"batch_size": 16, "steps": _STEPS, "learning_rate": 5e-4, "schedule": "constant"},
     }
     config = load_config("mistral-7b-clip-ppo", commands.overrides(changes))
-    return commands.train(root / f"ppo-{seed}", dump_config(config))
+    return commands.train(root / f"ppo-{seed}", dump_config(config.updated("data", eval=config.data.train)))
 
 
 def _descriptions(run: RunFolder, step: int, names: list[str]) -> Descriptions:

@@ -2,7 +2,7 @@
 # It trains on the authors' file and pictures, from fwnlp/mDPO-preference-data.
 #
 # It is judged as the paper's Object HalBench is, by the objects that its descriptions make up and cover. Write
-# objects.jsonl from COCO's annotations. A row has `images`, `objects`, and a `prompt` in the form of the training file's.
+# objects.jsonl from COCO's annotations. A row has `images`, `objects` and a `prompt`.
 #
 # Where it departs: the policy and the reference see the same crop; the authors published their settings only for
 # Bunny-3B; objects are found by the words below, and not by a chat model; and MMHalBench and AMBER are not run.
@@ -11,11 +11,12 @@ model:
   name: llava-hf/llava-1.5-7b-hf
   dtype: bfloat16
   lora: {r: 64, alpha: 128}
-  # The file's prompts have LLaVA's format in them already, so this adds nothing to them.
+  # The file's prompts have LLaVA's format in them already. Any other prompt is given it, as the saved model's will be.
   chat_template: >-
-    {{ bos_token }}{% for message in messages %}{{ ' ' if message.role == 'assistant' }}{% for part in message.content
-    %}{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}{{ eos_token if message.role == 'assistant'
-    }}{% endfor %}
+    {{ bos_token }}{% for message in messages %}{% set text %}{% for part in message.content %}{{ part.text
+    if part.type == 'text' else '<image>' }}{% endfor %}{% endset %}{% if message.role == 'assistant' %} {{ text + eos_token
+    }}{% elif message.role == 'system' %}{{ text }} {% elif text.rstrip().endswith('ASSISTANT:') %}{{ text
+    }}{% else %}USER: {{ text }} ASSISTANT:{% endif %}{% endfor %}
 data:
   train: vlfeedback_llava_10k.json # img_path, prompt, chosen, rejected; set data.media_root if the pictures are elsewhere
   eval: objects.jsonl

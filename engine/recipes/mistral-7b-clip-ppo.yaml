@@ -1,8 +1,9 @@
 # The settings of "If CLIP Could Talk" (Esfandiarpoor et al., 2024). Not run at this size; tested with tiny models.
 # `classes` is your folder, with a subfolder of pictures for each class.
 #
-# As in the paper, it ends by sampling a description for each class and template. Then ask a chat model about each:
-#   forktune evaluate runs/mistral-7b-clip-ppo "eval_rewards=[{type: judge, url: URL, name: MODEL,
+# As in the paper, end by sampling a description for each class and template, and asking a chat model about each:
+#   forktune sample mistral-7b-clip-ppo descriptions.jsonl model.name=runs/mistral-7b-clip-ppo
+#     "rewards=[{type: judge, url: URL, name: MODEL,
 #     prompt: 'Does {response} tell anything about what a {class} is like? Score 1 if it does, and 0 if not.'}]"
 #
 # Where it departs: the 25 templates and that question are our own.
@@ -12,7 +13,7 @@ model:
   quantize: 8bit
   lora: {r: 16, alpha: 32, dropout: 0.05, target_modules: [q_proj, v_proj]}
 data:
-  train: &prompts
+  train:
     classes: classes
     templates:
       - "What does a {class} look like?"
@@ -40,7 +41,6 @@ data:
       - "Write the alt text for an image of a {class}."
       - "Say in one sentence how a {class} looks."
       - "What should I look for to find a {class}?"
-  eval: *prompts
 rewards:
   - {type: clip, name: openai/clip-vit-base-patch32, images: classes, images_per_class: 256}
 rollout: {max_new_tokens: 32}

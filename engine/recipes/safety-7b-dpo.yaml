@@ -21,4 +21,3 @@ train:
   warmup_steps: 0.1
   weight_decay: 0.05
   gradient_checkpointing: true
-  keep_best: eval/loss

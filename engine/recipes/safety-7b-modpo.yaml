@@ -29,7 +29,6 @@ train:
   warmup_steps: 0.1
   weight_decay: 0.05
   gradient_checkpointing: true
-  keep_best: eval/loss
   eval_max_new_tokens: 256
 eval_rewards:
   - type: classifier

@@ -58,7 +58,7 @@ def twin(name, tiny):
         )
     if config.eval_rewards:
         overrides.append("train.eval_max_new_tokens=2")
-    elif not config.train.keep_best:
+    else:
         overrides.append("data.eval=null")
     for key, reward in config.all_rewards.items():
         if reward.type in ("clip", "classifier"):
@@ -116,6 +116,26 @@ def test_a_recipe_keeps_to_its_checkpoints_prompt_format(name, prompt, answer, t
     (fork,) = inputs.renderer.forks(inputs.train[0])
     assert re.fullmatch(prompt, inputs.renderer.text(fork.prompt, special=True))
     assert inputs.renderer.text(fork.answers[0].ids, special=True) == answer
+
+
+def test_the_mdpo_recipe_gives_a_plain_question_llavas_format(tiny):
+    config = twin("llava-7b-mdpo", tiny)
+    support.write_jsonl(
+        config.data.eval, [{"prompt": "<image>\nWhy?", "images": [support.picture(0)], "objects": ["dog"]}]
+    )
+    inputs = load_inputs(config)
+    prompt = inputs.renderer.text(inputs.renderer.prompt_fork(inputs.held_out[0]).prompt, special=True)
+    assert re.fullmatch(r"<s>USER: (<image>)+\nWhy\? ASSISTANT:", prompt)
+
+
+def test_the_clip_recipe_takes_another_folder_and_ends_in_descriptions_of_each_class(tiny):
+    name, folder = "mistral-7b-clip-ppo", shape_classes()
+    mine = [f"data.train.classes={folder}", f"rewards.0.images={folder}", f"rewards.0.name={tiny('clip')}"]
+    mine += ["rollout.max_new_tokens=2", "model.quantize=null"]
+    assert forktune(["train", name, *mine, f"model.name={tiny('llama')}", *SMALL[:2]]) == 0
+    assert forktune(["sample", name, "descriptions.jsonl", *mine, f"model.name=runs/{name}"]) == 0
+    described = {row["class"] for row in support.read_jsonl("descriptions.jsonl")}
+    assert described == {own.name for own in Path(folder).iterdir() if own.is_dir()}
 
 
 def test_a_run_of_an_earlier_version_of_a_recipe_resumes_from_its_own_config(tiny, capsys):
