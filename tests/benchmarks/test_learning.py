@@ -10,6 +10,7 @@ import torch
 
 from benchmarks.learning import clip_descriptions, menus, spread
 from benchmarks.learning.scenes import OPENINGS, Shapes
+from forktune import losses
 
 
 def named_in(text):
@@ -45,6 +46,30 @@ def test_the_best_policy_goes_from_the_uniform_to_the_best_menu():
     assert menus.best_policy(1, beta=1e6) == pytest.approx({"taste": 4.225, "health": 4.225, "kl": 0}, abs=1e-4)
     best = {"taste": 3 * 3, "health": 0, "kl": 3 * math.log(12)}
     assert menus.best_policy(1, beta=0.005) == pytest.approx(best, abs=1e-4)
+
+
+@pytest.mark.parametrize("weight", [0.1, 0.5, 0.9])
+def test_with_exact_labels_and_margins_modpo_ends_at_the_best_policy(weight):
+    """The courses are independent, so one course's table of logits stands for the policy."""
+    taste, health = torch.tensor(list(menus._DISHES.values()), dtype=torch.float64).T
+    chosen, rejected = torch.cartesian_prod(torch.arange(12), torch.arange(12)).T
+    logits = torch.zeros(12, dtype=torch.float64, requires_grad=True)
+    optimizer = torch.optim.LBFGS([logits], max_iter=200, tolerance_change=0, line_search_fn="strong_wolfe")
+
+    def expected_loss():
+        optimizer.zero_grad()
+        uniform = torch.zeros_like(logits[chosen])
+        margins = health[chosen, None], health[rejected, None]
+        result = losses.modpo(
+            logits[chosen], logits[rejected], uniform, uniform, *margins, [weight, 1 - weight], beta=0.5
+        )
+        loss = result.losses @ (taste[chosen] - taste[rejected]).sigmoid()
+        loss.backward()
+        return loss
+
+    optimizer.step(expected_loss)
+    shares, best = logits.detach().softmax(0), menus.best_policy(weight, beta=0.5)
+    assert (3 * shares @ taste, 3 * shares @ health) == pytest.approx((best["taste"], best["health"]), abs=1e-3)
 
 
 def test_a_difference_is_clear_only_if_the_rows_and_all_the_seeds_agree():
