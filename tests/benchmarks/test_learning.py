@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.learning import clip_descriptions, menus, spread
+from benchmarks.learning import clip_descriptions, commands, menus, spread
 from benchmarks.learning.scenes import OPENINGS, Shapes
 from forktune import losses
+from forktune.engine.runs.folder import RunFolder
+from tests.servers import serving
+from tests.support import PPO
 
 
 def named_in(text):
@@ -92,3 +95,22 @@ def test_classes_are_told_by_their_mean_description_and_phrases_by_their_gain_wi
         {"phrase": "zoom", "gain": 1, "start": 4, "tuned": 4},
         {"phrase": "tuned", "gain": 0, "start": 0, "tuned": 8},
     ]
+
+
+def test_a_judge_gives_the_share_of_descriptions_that_it_accepts(train, monkeypatch):
+    def likes_coats(path, body, headers):
+        verdict = int('"coat"' in body["messages"][0]["content"])
+        return 200, {"choices": [{"message": {"content": f"Score: {verdict}"}, "finish_reason": "stop"}]}
+
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up")
+    prompts = "{templates: ['Describe a {class}.'], classes: [coat, bag, hat, shoe]}"
+    run = train("llama", *PPO, f"data.train={prompts}", f"data.eval={prompts}")
+    with serving(likes_coats) as url:
+        shares = clip_descriptions._judged(RunFolder(str(run.path)), f"{url}/v1", "wise")
+    assert shares == {"start": 0.25, "tuned": 0.25}
+
+
+def test_an_experiment_does_not_reuse_the_files_of_another_design():
+    assert commands.write_rows(Path("rows.jsonl"), [{"a": 1}]) == commands.write_rows(Path("rows.jsonl"), [{"a": 1}])
+    with pytest.raises(RuntimeError, match="another design"):
+        commands.write_rows(Path("rows.jsonl"), [{"a": 2}])
