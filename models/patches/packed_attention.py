@@ -17,13 +17,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from forktune.models import families
-from forktune.models.device import to_device
-from forktune.models.scoring.layouts import Packing, Segment
+from forktune.models.scoring.attention_schedule import Schedule, schedule_for
+from forktune.models.scoring.layouts import Packing
 
 _NAME_PREFIX = "forktune_"
-# The query-key pairs of padding that are worth one call less. A kernel launch costs a GPU far more than a CPU.
-_CPU_PADDING_SLACK = 64**2
-_GPU_PADDING_SLACK = 1024**2
 
 
 class LayerKeys(NamedTuple):
@@ -46,21 +43,6 @@ class KeyExchange:
 _current_pass: ContextVar[tuple[Packing, KeyExchange] | None] = ContextVar("packed pass", default=None)
 
 
-class _Group(NamedTuple):
-    """Segments that are padded to one size and attended in one call."""
-
-    query_shape: tuple[int, int]  # segments, and the longest one's tokens
-    key_shape: tuple[int, int]
-    bias: Tensor | None  # [segments, 1, queries, keys]; None where the mask is plainly causal
-
-
-class _Schedule(NamedTuple):
-    groups: list[_Group]
-    query_index: Tensor  # every group's tokens, with padding, as positions in the packed row
-    key_index: Tensor
-    output_index: Tensor  # [T]: each position's place in query_index
-
-
 class _Carrier(Tensor):
     """An empty mask on which a schedule rides.
 
@@ -68,7 +50,7 @@ class _Carrier(Tensor):
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    schedule: _Schedule
+    schedule: Schedule
     exchange: KeyExchange
     window: int | None
 
@@ -108,90 +90,14 @@ def _mask(original: str, **arguments: Any) -> Any:
     device = torch.device(arguments["device"])
     packing, carrier.exchange = current
     carrier.window = arguments.get("local_size")
-    carrier.schedule = _schedule(packing, arguments["mask_function"], arguments["dtype"], device)
+    carrier.schedule = schedule_for(packing, arguments["mask_function"], arguments["dtype"], device)
     return carrier
-
-
-def _key_count(segment: Segment) -> int:
-    return len(segment.prefix) + len(segment.tokens)
-
-
-def _grouped(segments: list[Segment], slack: int) -> list[list[Segment]]:
-    """Put segments together while padding them to one size wastes at most a quarter, plus `slack` query-key pairs.
-
-    Segments without a prefix stay among themselves, since they may need no mask.
-    """
-    groups: list[list[Segment]] = []
-    for segment in sorted(segments, key=lambda segment: (bool(segment.prefix), -_key_count(segment))):
-        if groups and bool(groups[-1][0].prefix) == bool(segment.prefix):
-            members = [*groups[-1], segment]
-            most_queries = max(len(member.tokens) for member in members)
-            padded_pairs = len(members) * most_queries * _key_count(members[0])
-            real_pairs = sum(len(member.tokens) * _key_count(member) for member in members)
-            if padded_pairs <= 1.25 * real_pairs + slack:
-                groups[-1] = members
-                continue
-        groups.append([segment])
-    return groups
-
-
-def _pad(rows: list[list[int]]) -> tuple[Tensor, Tensor]:
-    """Return the rows at one width, each filled up with its last entry, and which entries are real."""
-    lengths = torch.tensor([len(row) for row in rows])
-    width = int(lengths.max())
-    filled = [row + [row[-1]] * (width - len(row)) for row in rows]
-    return torch.tensor(filled), torch.arange(width) < lengths[:, None]
-
-
-def _schedule(
-    packing: Packing, mask_function: Callable[..., Tensor], dtype: torch.dtype, device: torch.device
-) -> _Schedule:
-    groups = []
-    query_parts = []
-    key_parts = []
-    real_query_parts = []
-    zero = torch.zeros(1, 1, 1, 1, dtype=torch.long, device=device)  # the batch and head index
-    slack = _CPU_PADDING_SLACK if device.type == "cpu" else _GPU_PADDING_SLACK
-    for members in _grouped(packing.segments, slack):
-        queries, is_real_query = _pad([list(member.tokens) for member in members])  # [segments, Q]
-        keys, is_real_key = _pad([[*member.prefix, *member.tokens] for member in members])  # [segments, K]
-
-        # The model's mask function is asked about unpacked positions, where a segment's keys are consecutive.
-        query_positions = packing.unpacked_positions[queries] + packing.held_length
-        prefix_lengths = torch.tensor([len(member.prefix) for member in members])
-        first_key_positions = query_positions[:, :1] - prefix_lengths[:, None]
-        last_position = packing.held_length + len(packing.unpacked_positions) - 1
-        key_positions = (first_key_positions + torch.arange(keys.shape[1])).clamp(max=last_position)
-
-        query_positions = to_device(query_positions, device)[:, None, :, None]
-        key_positions = to_device(key_positions, device)[:, None, None, :]
-        is_real_key = to_device(is_real_key, device)[:, None, None, :]
-        mask = mask_function(zero, zero, query_positions, key_positions) & is_real_key  # [segments, 1, Q, K]
-
-        bias = None
-        if members[0].prefix or not torch.equal(mask, (key_positions <= query_positions) & is_real_key):
-            # Made once for all layers: given a boolean mask, each would convert it and keep its own copy.
-            bias = torch.zeros(mask.shape, dtype=dtype, device=device).masked_fill_(~mask, -torch.inf)
-        groups.append(_Group((len(members), queries.shape[1]), (len(members), keys.shape[1]), bias))
-        query_parts.append(queries.flatten())
-        key_parts.append(keys.flatten())
-        real_query_parts.append(is_real_query.flatten())
-
-    query_index = torch.cat(query_parts)
-    real_slots = torch.cat(real_query_parts).nonzero()[:, 0]
-    output_index = real_slots[query_index[real_slots].argsort()]  # the real slots, in the packed row's order
-    return _Schedule(
-        groups=groups,
-        query_index=to_device(query_index, device),
-        key_index=to_device(torch.cat(key_parts) + packing.held_length, device),
-        output_index=to_device(output_index, device),
-    )
 
 
 def _attend(original: str, module: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Any:
     """query is [1, heads, T, D]; key and value may have fewer heads. Returns [1, T, heads, D], and no weights."""
     mask: Any = rest[0] if rest else options.get("attention_mask")
-    schedule: _Schedule | None = getattr(mask, "schedule", None)
+    schedule: Schedule | None = getattr(mask, "schedule", None)
     # Eager attention is the model's own code, with whatever it adds to the scores, such as Gemma 2's soft cap.
     eager = vars(sys.modules[type(module).__module__]).get("eager_attention_forward")
     attend: Callable[..., Any] = AttentionInterface().get_interface(original, eager)
