@@ -31,6 +31,8 @@ def onednn_product(left: Tensor, right: Tensor, bias: OptionalTensor = None) -> 
 
 
 def prefers_onednn() -> bool:
+    if not hasattr(torch.cpu, "get_capabilities"):  # older versions of torch do not name the processor
+        return False
     cpu = torch.cpu.get_capabilities()
     return torch.backends.mkldnn.is_available() and "AMD" in cpu["cpu_name"] and cpu.get("avx512_f", False)
 
