@@ -1,7 +1,7 @@
 """Attention over a packed row, at the cost of its forks and not of its square.
 
-It plugs into transformers' attention and mask registries. The mask step turns the packing into a schedule: groups of
-segments of like size, each with the model's own mask. The attention step gathers each group and makes one call for it.
+It plugs into transformers' attention and mask registries. The mask step turns the packing into a schedule, which is
+groups of segments of like size. The attention step gathers each group and makes one call for it.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from forktune.models import families
 from forktune.models.scoring.attention_schedule import Schedule, schedule_for
+from forktune.models.scoring.causal_attention import causal_attention, causal_bias
 from forktune.models.scoring.layouts import Packing
 
 _NAME_PREFIX = "forktune_"
@@ -104,8 +105,8 @@ def _attend(original: str, module: Any, query: Tensor, key: Tensor, value: Tenso
     if schedule is None:
         return attend(module, query, key, value, *rest, **options)
     options.pop("attention_mask", None)
-    if original == "sdpa" and query.is_cpu:
-        attend = _cpu_sdpa
+    if original == "sdpa":
+        attend = functools.partial(_sdpa, attend)
     exchange: KeyExchange = mask.exchange
     if exchange.recorded is not None:
         # Models tell their window to the mask step, or to this one for flash attention's sake, or to both.
@@ -122,7 +123,7 @@ def _attend(original: str, module: Any, query: Tensor, key: Tensor, value: Tenso
     for number, group in enumerate(schedule.groups):
         bias = group.bias
         if bias is None and original == "eager":  # which has no causal switch
-            bias = query.new_full((1, 1, group.query_shape[1], group.key_shape[1]), -torch.inf).triu(1)
+            bias = causal_bias(queries[number], keys[number])
         output, _ = attend(module, queries[number], keys[number], values[number], bias, **options)
         outputs.append(output.flatten(0, 1))  # [segments × Q, heads, D]
     return torch.cat(outputs).index_select(0, schedule.output_index).unsqueeze(0), None
@@ -135,9 +136,20 @@ def _gather(states: Tensor, index: Tensor, shapes: list[tuple[int, int]]) -> lis
     return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, shapes, strict=True)]
 
 
-def _cpu_sdpa(module: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, **options: Any) -> Any:
-    """Given a mask, transformers' own copies the keys for each head, which only CUDA's kernels need."""
-    output = torch.nn.functional.scaled_dot_product_attention(
-        query, key, value, bias, is_causal=bias is None, scale=options.get("scaling"), enable_gqa=True
-    )
+def _sdpa(
+    stock: Callable[..., Any],
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    **options: Any,
+) -> Any:
+    scale = options.get("scaling")
+    if bias is None:
+        output = causal_attention(query, key, value, scale)
+    elif query.is_cpu:  # given a mask, transformers' own copies the keys for each head, which only CUDA's kernels need
+        output = torch.nn.functional.scaled_dot_product_attention(query, key, value, bias, scale=scale, enable_gqa=True)
+    else:
+        return stock(module, query, key, value, bias, **options)
     return output.transpose(1, 2), None

@@ -13,6 +13,7 @@ from forktune.data.fork import Fork
 from forktune.models.build import build_model
 from forktune.models.io import locate, saving
 from forktune.models.options import LoraOptions, Optimizations, Runtime, Trainable
+from forktune.models.scoring.causal_attention import causal_attention
 from forktune.models.self_check.plan import with_checked_plan
 from tests import support
 from tests.support import answers, close, plain_logps, plain_model
@@ -169,3 +170,42 @@ def test_bfloat16_log_probs_are_taken_and_summed_in_float32(tiny):
     assert logps.dtype == torch.float32 and (logps != logps.bfloat16()).float().mean() > 0.9
     # A bfloat16 sum near -6,000 moves in steps of 32.
     assert abs(logps.sum() - plain_logps(plain_model(tiny("llama")), fork, fork.answers[0]).sum()) < 3
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(5, 5), (300, 300), (1100, 1100), (1, 40), (7, 300), (290, 420)])
+def test_attention_after_a_prefix_matches_the_formula(queries, keys):
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(2, 4, queries, 8), (2, 2, keys, 8), (2, 2, keys, 8)]
+    query, key, value = inputs = [torch.randn(shape, generator=generator).requires_grad_() for shape in shapes]
+    is_later = torch.arange(keys) > torch.arange(keys - queries, keys)[:, None]
+    scores = 0.3 * query @ key.repeat_interleave(2, 1).mT
+    expected = scores.masked_fill(is_later, -torch.inf).softmax(-1) @ value.repeat_interleave(2, 1)
+    found = causal_attention(query, key, value, 0.3)
+    close(found, expected)
+    weights = torch.randn(found.shape, generator=generator)
+    close(torch.autograd.grad(found, inputs, weights), torch.autograd.grad(expected, inputs, weights))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_forks_of_any_sizes_can_be_attended_in_one_call_as_on_a_gpu(tiny, family, monkeypatch):
+    monkeypatch.setattr("forktune.models.scoring.attention_schedule._CPU_PADDING_SLACK", 1024**2)
+    forks = [dataclasses.replace(fork, prompt=[*range(30, 42), *fork.prompt]) for fork in forks_for(tiny, family)]
+    assert_matches(policy_for(tiny(family), forks[0], "shared"), plain_model(tiny(family)), forks)
+
+
+def test_what_is_kept_for_the_backward_pass_is_linear_in_the_length(tiny):
+    def kept_bytes(length):
+        # Two prompts with a long common prefix, and answers as long as that.
+        forks = [Fork([20] * length + [own] * length, answers([50] * length, [51] * length)) for own in (30, 31)]
+        storages = {}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            policy.score(forks)
+        return sum(storage.nbytes() for storage in storages.values())
+
+    policy = policy_for(tiny("llama"), Fork([1, 20], []), "shared")
+    assert kept_bytes(1024) < 2.02 * kept_bytes(512)
