@@ -16,9 +16,13 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
-def total_memory_bytes(device: torch.device) -> int | None:
-    """Return a GPU's memory, or None for a CPU."""
-    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+def favours_bfloat16(device: torch.device) -> bool:
+    """GPUs before Ampere, such as the T4 and the V100, only emulate it, and have no fused attention for it."""
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def free_memory_bytes(device: torch.device) -> int:

@@ -1,6 +1,7 @@
 """What differs between model families. The rest of `models/` asks here, and `engine/` names no family."""
 
 import inspect
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ class Widths(NamedTuple):
     hidden: int
     feed_forward: int
     keys: float  # of all the key heads together
+    heads: int
 
 
 def takes_media(config: Any) -> bool:
@@ -68,7 +70,23 @@ def widths(model: Any) -> Widths:
 
     hidden = model.get_input_embeddings().weight.shape[1]
     heads = size("num_attention_heads", 1)
-    return Widths(hidden, size("intermediate_size", 4 * hidden), hidden * size("num_key_value_heads", heads) / heads)
+    keys = hidden * size("num_key_value_heads", heads) / heads
+    return Widths(hidden, size("intermediate_size", 4 * hidden), keys, heads)
+
+
+def tower_positions(config: Any, media: dict[str, Tensor]) -> int:
+    """Return about how many patches and frames a fork's media are to the towers, for estimates."""
+    positions = 0
+    pixels = media.get("pixel_values")
+    if pixels is not None:
+        patch = getattr(getattr(config, "vision_config", None), "patch_size", None) or 16
+        patch_pixels = patch**2 if isinstance(patch, int) else math.prod(patch)  # InternVL gives both sides
+        is_cut_into_patches = pixels.ndim < 4
+        positions += pixels.shape[:-1].numel() if is_cut_into_patches else pixels.numel() // (3 * patch_pixels)
+    features = media.get("input_features")
+    if features is not None:  # [clips, mel bins, frames], or the last two swapped. A tower first halves the frames.
+        positions += len(features) * max(features.shape[1:]) // 2
+    return positions
 
 
 def trained_whole(model: Any, trainable: Trainable) -> list[nn.Module]:

@@ -15,7 +15,7 @@ from forktune import losses
 from forktune.engine import load_config, run
 from forktune.engine.cli import main as forktune
 from forktune.engine.config import recipes, reference, reward_schema
-from forktune.engine.training.memory import estimate
+from forktune.engine.training.memory import RowSizes, estimate
 from forktune.engine.training.model_plan import plan_model
 from forktune.models.io import locate
 from tests.models.test_scoring import FAMILIES, PADDED_FAMILIES
@@ -151,7 +151,7 @@ def test_imports_run_one_way(package, forbidden):
 
 def estimated(config, devices, value_bytes):
     plan = plan_model(config, locate.find(config.model.name), renderer=None)
-    return [estimate(config, plan.adapters, plan.trainable, count, value_bytes) for count in devices]
+    return [estimate(config, plan, count, value_bytes, RowSizes(4096)) for count in devices]
 
 
 def test_the_memory_table_is_what_the_estimate_gives():

@@ -16,11 +16,12 @@ from forktune.data.terminal import printable, terminal
 from forktune.engine.config import Config
 from forktune.engine.console import print_table
 from forktune.engine.runs.saved_step import find_model
-from forktune.engine.training import memory
-from forktune.engine.training.inputs import load_inputs
+from forktune.engine.training import fitting, memory
+from forktune.engine.training.inputs import Inputs, load_inputs
 from forktune.engine.training.model_plan import ModelPlan, plan_model
-from forktune.engine.training.user_code import load_user_code
+from forktune.engine.training.user_code import UserCode, load_user_code
 from forktune.models.build import dry_build
+from forktune.models.device import default_device, favours_bfloat16
 from forktune.models.io import quantization
 from forktune.models.options import Trainable
 
@@ -38,7 +39,7 @@ def inspect_run(config: Config, devices: int | None) -> None:
         _show_source(rows)
     for line in inputs.epoch_description(config):
         _say(line)
-    lengths = _show_lengths(config, inputs.train, inputs.renderer.max_length)
+    _show_lengths(config, inputs.train, inputs.renderer.max_length)
     if inputs.held_out is not None:
         both = inputs.held_out_but_trained
         warning = " WARNING: the held-out figures will flatter the model." if both else ""
@@ -46,7 +47,7 @@ def inspect_run(config: Config, devices: int | None) -> None:
     _show_example(config, _row_to_show(inputs.train), inputs.renderer)
     plan = plan_model(config, inputs.location, inputs.renderer)
     _say("", *plan.description)
-    _show_memory(config, plan, int(lengths.max()), devices)
+    _show_memory(config, plan, inputs, user_code, devices)
 
 
 def _say(*lines: str) -> None:
@@ -70,12 +71,9 @@ def _show_source(rows: Rows) -> None:
         _say(f"  skipped {skip['place']}: {skip['detail']}")
 
 
-def _show_lengths(config: Config, rows: Rows, max_length: int) -> np.ndarray:
-    """Return the tokens of each row's forks."""
+def _show_lengths(config: Config, rows: Rows, max_length: int) -> None:
     index = rows.index
-    most_sampled = config.rollout.max_new_tokens if config.spec.samples_responses else 0
-    sampled = np.minimum(most_sampled, max_length - index["prompt_tokens"])
-    longest = index["longest_tokens"] + sampled
+    longest = index["longest_tokens"] + memory.most_sampled_tokens(config, rows, max_length)
     parts = {"prompt": index["prompt_tokens"]}
     if config.spec.rows in ("completion", "labelled"):
         parts["completion"] = index["chosen_tokens"]
@@ -92,7 +90,6 @@ def _show_lengths(config: Config, rows: Rows, max_length: int) -> np.ndarray:
         longer = np.mean(parts["chosen"] > parts["rejected"])
         shorter = np.mean(parts["chosen"] < parts["rejected"])
         _say(f"The chosen answer is the longer in {longer:.0%} of pairs, the shorter in {shorter:.0%}.")
-    return index["fork_tokens"] + sampled
 
 
 def _row_to_show(rows: Rows) -> Row:
@@ -148,21 +145,27 @@ def _written(ids: list[int], renderer: Renderer) -> str:
     return printable("".join(pieces) + renderer.text(pending, special=True))
 
 
-def _show_memory(config: Config, plan: ModelPlan, longest_fork: int, devices: int | None) -> None:
+def _show_memory(config: Config, plan: ModelPlan, inputs: Inputs, user_code: UserCode, devices: int | None) -> None:
     on_gpu = devices is not None or torch.cuda.is_available()
-    half = config.model.computes_in_bfloat16(on_gpu)
-    needs = memory.estimate(config, plan.adapters, plan.trainable, devices or 1, 2 if half else 4)
-    budget = config.train.micro_batch_tokens
-    tokens = max(longest_fork, memory.least_automatic_tokens(on_gpu) if budget == "auto" else int(budget))
+    # GPUs that are not here are taken to be recent ones.
+    half = config.model.computes_in_bfloat16(
+        favours_bfloat16(default_device()) if torch.cuda.is_available() else on_gpu
+    )
+    longest = memory.longest_fork(config, inputs.train, inputs.renderer.max_length)
+    row = inputs.train.representative()
+    rows = memory.RowSizes(longest, row.tokens, inputs.renderer.prompt_fork(row).media)
+    needs = memory.estimate(config, plan, devices or 1, 2 if half else 4, rows, user_code.loss)
+    tokens = max(longest, fitting.token_budget(config, needs, free_bytes=0, on_gpu=on_gpu))
     parts = {
         "weights": needs.weights,
-        "gradients and optimizer": needs.training,
+        "gradients and optimizer": needs.training + needs.casts,
         "reference": needs.reference,
+        "reward models": needs.rewards,
         f"activations for {tokens} tokens": needs.per_token * tokens,
         "working space": memory.WORKING_BYTES,
     }
     where = f"each of {devices or 1} GPU(s)" if on_gpu else "the CPU"
-    parts["total, without reward models"] = sum(parts.values())
+    parts["total"] = sum(parts.values())
     print_table(
         (f"estimated memory on {where}", "GiB"), [(name, f"{size / 2**30:.1f}") for name, size in parts.items()]
     )

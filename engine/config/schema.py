@@ -38,8 +38,8 @@ class Model(Section):
     reference: Text | None = None
     """Another reference model. When null, the reference is the model as it was at step 0, adapter included."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The precision of the arithmetic. `auto` is `float32` on a CPU and `bfloat16` on CUDA. Trained weights stay
-    float32."""
+    """The precision of the arithmetic. `auto` is `bfloat16` on a GPU that has it, from Ampere on, and otherwise
+    `float32`. Trained weights stay float32."""
     quantize: Literal["8bit", "4bit"] | None = None
     """Holds the frozen weights in `8bit` or `4bit` (NF4). It needs LoRA and the `quantize` extra."""
     lora: Lora | None = None
@@ -62,8 +62,8 @@ class Model(Section):
     trust_remote_code: bool = False
     """Lets transformers run the Python code that comes with a model."""
 
-    def computes_in_bfloat16(self, on_gpu: bool) -> bool:
-        return self.dtype == "bfloat16" or (self.dtype == "auto" and on_gpu)
+    def computes_in_bfloat16(self, device_favours_it: bool) -> bool:
+        return self.dtype == "bfloat16" or (self.dtype == "auto" and device_favours_it)
 
     @property
     def trains_whole_language_model(self) -> bool:

@@ -16,6 +16,7 @@ from forktune.engine.runs.saved_step import SavedStep
 from forktune.engine.training.inputs import open_model
 from forktune.engine.training.model_plan import trainable_of
 from forktune.models.build import build_model
+from forktune.models.device import default_device, favours_bfloat16
 from forktune.models.io import saving
 from forktune.models.options import Runtime
 
@@ -51,7 +52,7 @@ def _write(saved: SavedStep, trust_remote_code: bool, start: str | None) -> None
     config = config.updated("model", **settings, trust_remote_code=trust_remote_code)
     location, renderer = open_model(config.model, folder.render_options(config))
 
-    in_bfloat16 = config.model.computes_in_bfloat16(on_gpu=torch.cuda.is_available())
+    in_bfloat16 = config.model.computes_in_bfloat16(favours_bfloat16(default_device()))
     runtime = Runtime(torch.device("cpu"), torch.bfloat16 if in_bfloat16 else torch.float32)
     model = build_model(location, trainable_of(config.model, renderer), runtime, config.spec.head)
     if not location.has_fingerprint(folder.content()[STARTING_MODEL]):

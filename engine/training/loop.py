@@ -26,7 +26,7 @@ from forktune.engine.runs.interruptions import StopRequest, explaining_a_full_di
 from forktune.engine.runs.recorder import Recorder
 from forktune.engine.runs.resume import Progress
 from forktune.engine.runs.saver import Saver
-from forktune.engine.training import schedule
+from forktune.engine.training import memory, schedule
 from forktune.engine.training.distributed import Cluster
 from forktune.engine.training.inputs import Inputs, load_inputs
 from forktune.engine.training.metrics import Metrics
@@ -228,8 +228,9 @@ def _set_up(
     early_end = resume.early_end(folder, config, steps)  # then only final/ is left to write
 
     probe_row = inputs.train.representative()
+    longest = memory.longest_fork(config, inputs.train, inputs.renderer.max_length)
     models = load_models(
-        config, cluster, inputs.location, inputs.renderer, probe_row, user_code, "train", optimizations
+        config, cluster, inputs.location, inputs.renderer, probe_row, user_code, "train", optimizations, longest
     )
     of_models = resume.checked_models(folder, models)  # only now are their files sure to be here
     method = build_method(config, models, user_code)

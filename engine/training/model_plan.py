@@ -19,6 +19,7 @@ from forktune.models.untrained_rows import lookalikes
 
 @dataclass(frozen=True)
 class ModelPlan:
+    location: ModelLocation
     trainable: Trainable
     adapters: Adapters  # on a model without weights
     description: list[str]
@@ -42,7 +43,7 @@ def plan_model(config: Config, location: ModelLocation, renderer: Renderer, trai
         description.append(summary.describe(adapters, trainable.lora))
     if model.quantize and families.expert_weights(adapters.model):
         description.append("model.quantize leaves the experts as they are, since bitsandbytes has no layer for them.")
-    return ModelPlan(trainable, adapters, description)
+    return ModelPlan(location, trainable, adapters, description)
 
 
 def _check_server_can_sample(name: str, adapters: Adapters) -> None:

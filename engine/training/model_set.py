@@ -24,14 +24,14 @@ from forktune.engine.runs import provenance
 from forktune.engine.runs.folder import REFERENCE, STARTING_MODEL
 from forktune.engine.runs.interruptions import explaining_a_lack_of_memory
 from forktune.engine.runs.saved_step import find_model
-from forktune.engine.training import memory
+from forktune.engine.training import fitting, memory
 from forktune.engine.training.distributed import Cluster
 from forktune.engine.training.frozen_model import FrozenModel, FrozenRequest
 from forktune.engine.training.micro_batches import MEMORY_ADVICE, WEIGHTS_ADVICE, MicroBatcher
 from forktune.engine.training.model_plan import plan_model, warn_of_untrained_stop
 from forktune.engine.training.user_code import UserCode, needs_reference
 from forktune.models.build import build_model
-from forktune.models.device import total_memory_bytes
+from forktune.models.device import favours_bfloat16
 from forktune.models.io.locate import ModelLocation
 from forktune.models.io.processors import build_renderer, load_processor
 from forktune.models.loaded_model import LoadedModel
@@ -42,6 +42,13 @@ from forktune.models.self_check.plan import with_checked_plan
 
 # To train, to score held-out rows with the reference and the rewards, to sample and reward answers, or only to answer.
 Purpose = Literal["train", "evaluate", "sample", "generate"]
+
+_NO_BFLOAT16 = (
+    "This GPU has no bfloat16, so the run computes in float32. If the weights do not fit, set model.quantize."
+)
+_EMULATED_BFLOAT16 = (
+    "This GPU only emulates bfloat16, and has no fused attention for it. model.dtype=auto would compute in float32."
+)
 
 
 @dataclass(frozen=True)
@@ -81,8 +88,12 @@ def load_models(
     user_code: UserCode,
     purpose: Purpose,
     optimizations: Optimizations,
+    longest_tokens: int = 0,
 ) -> ModelSet:
-    """Load the policy from `location`, with its reference and rewards, and check each model's plan on `probe_row`."""
+    """Load the policy from `location`, with its reference and rewards, and check each model's plan on `probe_row`.
+
+    `longest_tokens` is the size of the largest fork, for the estimate of memory.
+    """
     if purpose == "generate":
         config = config.model_copy(update={"rewards": [], "eval_rewards": []})
     reference_location = None
@@ -97,11 +108,13 @@ def load_models(
     for line in plan.description:
         log.info(line)
     runtime = _runtime(config, cluster, optimizations)
-    needs = memory.estimate(config, plan.adapters, plan.trainable, cluster.size, runtime.dtype.itemsize)
-    budget = config.train.micro_batch_tokens
-    if budget == "auto":
-        budget = memory.automatic_tokens(needs, total_memory_bytes(cluster.device))
-    batcher = MicroBatcher(cluster, budget)
+    probe = renderer.prompt_fork(probe_row)
+    rows = memory.RowSizes(max(longest_tokens, probe_row.tokens), probe_row.tokens, probe.media)
+    needs = memory.estimate(config, plan, cluster.size, runtime.dtype.itemsize, rows, user_code.loss)
+    free_bytes = fitting.least_free_bytes(cluster)
+    if purpose == "train":
+        fitting.compare(needs, rows.longest_tokens, free_bytes, cluster)
+    batcher = MicroBatcher(cluster, fitting.token_budget(config, needs, free_bytes, cluster.device.type == "cuda"))
     loader = _Loader(config, runtime, batcher)
 
     torch.manual_seed(config.seed)  # LoRA's starting values, the same on every rank
@@ -109,7 +122,7 @@ def load_models(
     if purpose == "train":
         warn_of_untrained_stop(policy, renderer, cluster.is_main)
     layout = "padded" if purpose == "generate" else config.train.layout  # answering has no forks to share
-    policy = loader.checked(policy, renderer.prompt_fork(probe_row), layout, config.spec.samples_responses)
+    policy = loader.checked(policy, probe, layout, config.spec.samples_responses)
 
     reference = None
     if reference_location is not None:
@@ -190,7 +203,10 @@ def _reward_renderer(
 
 
 def _runtime(config: Config, cluster: Cluster, optimizations: Optimizations) -> Runtime:
-    in_bfloat16 = config.model.computes_in_bfloat16(on_gpu=cluster.device.type == "cuda")
+    has_bfloat16 = favours_bfloat16(cluster.device)
+    in_bfloat16 = config.model.computes_in_bfloat16(has_bfloat16)
+    if cluster.device.type == "cuda" and not has_bfloat16 and config.model.dtype != "float32":
+        log.warning(_EMULATED_BFLOAT16 if in_bfloat16 else _NO_BFLOAT16)
     return Runtime(
         device=cluster.device,
         dtype=torch.bfloat16 if in_bfloat16 else torch.float32,

@@ -24,6 +24,12 @@ def stored_method(config: Any) -> str | None:
     return "bitsandbytes" if is_bitsandbytes else str(settings.get("quant_method"))
 
 
+def stored_bits(config: Any) -> str | None:
+    """Return `model.quantize`'s name for the form in which a bitsandbytes checkpoint stays."""
+    settings = _stored_settings(config) or {}
+    return next((bits for bits in ("4bit", "8bit") if settings.get(f"load_in_{bits}")), None)
+
+
 def _stored_settings(config: Any) -> dict[str, Any] | None:
     return getattr(config, "quantization_config", None) or getattr(
         config.get_text_config(), "quantization_config", None
