@@ -88,9 +88,11 @@ def build_model(
 def arithmetic(trainable: Trainable, runtime: Runtime) -> Dependencies:
     """Return what decides how some weights' results round, when they run in a model that was built like this."""
     # Under autocast, float32 and bfloat16 copies of the same weights give slightly different results.
-    kept_in_float32 = None
+    kept_in_float32: tuple[bool, ...] | None = None
     if runtime.dtype != torch.float32:
         kept_in_float32 = (trainable.language_model, trainable.towers, trainable.projectors)
+        if runtime.shard:  # even LoRA's factors are gathered in bfloat16
+            kept_in_float32 = ()
     return Dependencies().computed_with(
         device=runtime.device.type, dtype=runtime.dtype, quantize=runtime.quantize, kept_in_float32=kept_in_float32
     )

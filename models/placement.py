@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
 from forktune.models import families
@@ -16,17 +16,22 @@ from forktune.models.scoring.scorer import Scorer
 def place(scorer: Scorer, shard: bool) -> None:
     """Move the weights a block at a time, so that a sharded model is never whole in any process."""
     mesh = init_device_mesh(scorer.device.type, (torch.distributed.get_world_size(),)) if shard else None
+    # Autocast would round the weights to the compute dtype anyway, so they travel in it. Gradients add up in float32.
+    in_compute_dtype = MixedPrecisionPolicy(scorer.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    blocks = families.blocks(families.decoder(scorer.model), scorer.model)
+    head_parameters = set() if scorer.head is None else set(scorer.head.parameters())
+    # The scalar head computes in float32, so it is a unit of its own.
     # Towers stay in the root unit, which every pass gathers: a rank with only text never enters their blocks.
-    for unit in [*families.blocks(families.decoder(scorer.model), scorer.model), scorer]:
+    for unit in [*blocks, *filter(None, [scorer.head]), scorer]:
         for name, parameter in unit.named_parameters():
             if type(parameter) is nn.Parameter:  # neither quantised nor sharded already
                 # Trained weights are float32 under autocast: in bfloat16, small updates would round away.
-                is_scalar_head = unit is scorer and name.startswith("head.")
-                needs_float32 = parameter.requires_grad or "lora_" in name or is_scalar_head
+                needs_float32 = parameter.requires_grad or "lora_" in name or parameter in head_parameters
                 dtype = torch.float32 if needs_float32 else scorer.dtype
                 parameter.data = parameter.data.to(scorer.device, dtype if parameter.is_floating_point() else None)
         if shard:
-            fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+            precision = MixedPrecisionPolicy() if unit is scorer.head else in_compute_dtype
+            fully_shard(unit, mesh=mesh, reshard_after_forward=True, mp_policy=precision)
     for buffer in scorer.buffers():
         buffer.data = buffer.data.to(scorer.device)
     if shard:
@@ -35,7 +40,7 @@ def place(scorer: Scorer, shard: bool) -> None:
 
 
 def whole_bytes(scorer: Scorer) -> int:
-    return sum(parameter.numel() * parameter.element_size() for parameter in scorer.parameters())
+    return scorer.dtype.itemsize * sum(parameter.numel() for parameter in scorer.parameters())
 
 
 @contextlib.contextmanager

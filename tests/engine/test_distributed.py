@@ -12,7 +12,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from forktune.data.fork import Fork
 from forktune.engine import load_config, run
 from forktune.engine.cli import main as forktune
 from forktune.engine.errors import PeerFailure, Stopped
@@ -242,3 +244,40 @@ def test_second_signals_that_find_one_rank_in_a_reward_and_one_in_an_exchange_sa
             run(config, rewards=[judge])
 
     assert on_two_ranks(stopped) == [0, 0]
+
+
+def test_in_bfloat16_sharded_weights_are_gathered_in_it_and_trained_in_float32(configure):
+    cases = {name: CASES[name] for name in ("dpo", "tokens", "reward", "ppo")}
+    files = {name: configure(family, support.pairs(family, 4)) for name, (family, *_) in cases.items()}
+
+    def configs(folder, *overrides):
+        settings = [*SGD, "train.epochs=2", "model.dtype=bfloat16", *overrides]
+        return [
+            load_config(files[name], [*settings, *cases[name][1:], f"output_dir={folder}/{name}"]) for name in cases
+        ]
+
+    def work(rank):
+        dtypes = set()
+
+        def note(layer, inputs):
+            if isinstance(layer, torch.nn.Linear):
+                dtypes.add((layer.out_features == 1, layer.weight.dtype))
+
+        with support.counted(Updater, "__init__") as updaters:
+            for config in configs("two", "train.shard=true"):
+                run(config)
+                policy = updaters.call_args.args[1]
+                with torch.no_grad():
+                    for layer in policy.scorer.modules():
+                        layer.register_forward_pre_hook(note)  # after FSDP's own, which gathers
+                    policy.score([Fork([1, 20], support.answers([30, 2]))])
+        assert dtypes == {(False, torch.bfloat16), (True, torch.float32)}  # the second is the scalar head
+
+    assert on_two_ranks(work) == [0, 0]
+    for name, config in zip(cases, configs("one"), strict=True):
+        run(config)
+        one, two = Run(f"one/{name}"), Run(f"two/{name}")
+        assert {weight.dtype for weight in two.weights.values()} == {torch.float32}
+        assert two.metrics[0]["loss"] == pytest.approx(one.metrics[0]["loss"], abs=0.02)
+        if name != "ppo":  # whose samples differ with the rounding
+            assert two.metrics[0]["grad_norm"] == pytest.approx(one.metrics[0]["grad_norm"], rel=0.1)
