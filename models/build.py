@@ -19,7 +19,7 @@ from forktune.models.io.loading import load_base, load_frozen, load_merged, skel
 from forktune.models.io.locate import ModelLocation
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.options import Runtime, Trainable
-from forktune.models.patches import checkpointing, flags, fused_linear, token_rows
+from forktune.models.patches import checkpointing, compiled_blocks, flags, fused_linear, token_rows
 from forktune.models.patches.tower_cache import TowerCache
 from forktune.models.scoring.plan import Head, ScoringPlan
 from forktune.models.scoring.scorer import Scorer
@@ -170,6 +170,8 @@ def _patch(model: Any, runtime: Runtime, tower_cache: TowerCache) -> None:
         fused_linear.install(model, runtime.device, runtime.optimizations)
     else:
         log.warning(f"Using peft's own layers, which need more memory, because {objection.reason}.")
+    if runtime.compile:
+        compiled_blocks.compile_blocks(model)
     if runtime.gradient_checkpointing:
         checkpointing.recompute_blocks(model)
     for tower in families.towers(model):

@@ -52,5 +52,6 @@ class Runtime:
     quantize: str | None = None
     shard: bool = False
     gradient_checkpointing: bool = False
+    compile: bool = False
     tower_cache_bytes: int = 0
     optimizations: Optimizations = Optimizations()

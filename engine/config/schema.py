@@ -277,6 +277,9 @@ class Train(Section):
     """The gradient is clipped to this norm. Null turns clipping off."""
     gradient_checkpointing: bool = False
     """Recomputes each block's activations in the backward pass, to save memory."""
+    compile: bool = False
+    """Compiles the language model's blocks with `torch.compile`, for the passes that take gradients. It is meant for
+    CUDA, and the first step takes longer."""
     layout: Literal["auto", "shared", "padded"] = "auto"
     """`shared` computes a prompt once for all its answers, and `padded` once for each. `auto` shares where the
     model allows it."""

@@ -28,7 +28,7 @@ _FREE_KEYS = (
     "output_dir", "model.name", "data.train", "data.eval", "data.media_root", "data.on_bad_row",
     "train.steps", "train.epochs", "train.micro_batch_tokens", "train.gradient_checkpointing", "train.layout",
     "train.shard", "train.save_every", "train.keep_checkpoints", "train.eval_every", "train.eval_samples",
-    "train.patience", "train.encoder_cache_gb", "train.log_with",
+    "train.patience", "train.compile", "train.encoder_cache_gb", "train.log_with",
     "rollout.compile", "rollout.server", "rollout.max_sampler_gap",
 )  # fmt: skip
 

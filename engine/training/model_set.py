@@ -167,14 +167,17 @@ class _Loader:
     def __init__(self, config: Config, runtime: Runtime, batcher: MicroBatcher) -> None:
         # `train.layout: shared` is a demand on the policy alone.
         self.frozen_layout = "padded" if config.train.layout == "padded" else "auto"
-        self.runtime = dataclasses.replace(runtime, gradient_checkpointing=False)
+        self.runtime = dataclasses.replace(runtime, gradient_checkpointing=False, compile=False)
         self.batcher = batcher
         self.loaded: list[LoadedModel] = []
         self.self_check_seconds = 0.0
 
     def checked(self, model: LoadedModel, probe: Fork, layout: str, rolls_out: bool = False) -> LoadedModel:
         started = time.perf_counter()
-        with explaining_a_lack_of_memory("on a single row, at start-up", MEMORY_ADVICE):
+        with (
+            explaining_a_lack_of_memory("on a single row, at start-up", MEMORY_ADVICE),
+            torch.compiler.set_stance("force_eager"),  # the checks' passes are not worth graphs of their own
+        ):
             model = with_checked_plan(model, probe, layout, self.batcher.cluster.on_any_rank, rolls_out)
         self.self_check_seconds += time.perf_counter() - started
         self.loaded.append(model)
@@ -213,6 +216,7 @@ def _runtime(config: Config, cluster: Cluster, optimizations: Optimizations) -> 
         quantize=config.model.quantize,
         shard=cluster.sharded,
         gradient_checkpointing=config.train.gradient_checkpointing,
+        compile=config.train.compile,
         tower_cache_bytes=int(config.train.encoder_cache_gb * 1e9),
         optimizations=optimizations,
     )

@@ -95,6 +95,7 @@ def _mask(original: str, **arguments: Any) -> Any:
     return carrier
 
 
+@torch.compiler.disable  # every pass has its own number of groups, and would get its own graph
 def _attend(original: str, module: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Any:
     """query is [1, heads, T, D]; key and value may have fewer heads. Returns [1, T, heads, D], and no weights."""
     mask: Any = rest[0] if rest else options.get("attention_mask")

@@ -1,6 +1,7 @@
 """SFT, reward models, DPO, mDPO and MODPO, end to end, against plain passes and hand arithmetic."""
 
 import dataclasses
+import functools
 import json
 import math
 from pathlib import Path
@@ -10,7 +11,8 @@ import torch
 from safetensors.torch import load_file
 from torch.nn.functional import logsigmoid
 
-from forktune import InputError
+import forktune
+from forktune import InputError, load_config
 from forktune.loss_keywords import KEYWORDS_OF
 from forktune.models import families
 from tests import support
@@ -258,3 +260,22 @@ def test_clipping_bounds_the_update(train, tiny):
         torch.nn.utils.parameters_to_vector(plain_model(folder).parameters()) for folder in (tiny("llama"), run.final)
     )
     assert run.metrics[0]["grad_norm"] > 0.1 and (new - old).norm().item() == pytest.approx(0.01, rel=1e-3)
+
+
+@pytest.mark.parametrize("settings", [(), (LORA, "train.gradient_checkpointing=true")], ids=str)
+def test_compiled_blocks_train_the_same_weights_and_later_steps_reuse_their_graphs(configure, monkeypatch, settings):
+    graphs = []
+
+    def backend(graph, inputs, options):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)  # all but the writing of kernels
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    file, settings = configure(rows=support.pairs(count=16)), [*settings, *SGD]
+    counts = []
+    compiled = load_config(file, [*settings, "train.compile=true", "output_dir=compiled"])
+    forktune.run(compiled, on_step=lambda step, metrics: counts.append(len(graphs)))
+    forktune.run(load_config(file, [*settings, "output_dir=plain"]))
+    close(support.Run("compiled").weights, support.Run("plain").weights, 1e-5)
+    assert counts[0] > 0 and counts == [counts[0]] * 4

@@ -1,0 +1,21 @@
+"""`train.compile`: the language model's blocks go through torch.compile, and share its graphs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from forktune.models import families
+
+
+def compile_blocks(model: Any) -> None:
+    for block in families.blocks(families.decoder(model), model):
+        # Nearly every pass has a length of its own. The reference is not compiled, so the rounding is to stay.
+        compiled = torch.compile(block.forward, dynamic=True, options={"emulate_precision_casts": True})
+        block.forward = functools.partial(_compiled_to_train, block.forward, compiled)
+
+
+def _compiled_to_train(plain: Callable[..., Any], compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The reference and the sampler switch adapters and layers, and each such state would need graphs of its own."""
+    return (compiled if torch.is_grad_enabled() else plain)(*args, **kwargs)
