@@ -30,7 +30,8 @@ VARIANTS = {
 }
 
 
-def time_forktune(workload: Workload, model: str, rows: Path, folder: Path, variant: Variant) -> dict[str, Any]:
+def config_tree(workload: Workload, model: str, rows: Path) -> dict[str, Any]:
+    """One that has a `rollout` section needs a reward."""
     tree: dict[str, Any] = {
         "method": workload.method,
         "model": {"name": model, "lora": workloads.LORA},
@@ -41,9 +42,7 @@ def time_forktune(workload: Workload, model: str, rows: Path, folder: Path, vari
         tree["model"]["processor"] = {"do_image_splitting": False}
     if workload.ranked:
         tree["data"]["pairs"] = "all"
-    reward = workloads.Reward()
-    rewards = [] if workload.method in ("dpo", "mdpo") else [reward]
-    if rewards:
+    if workload.method not in ("dpo", "mdpo"):
         epochs = workloads.PPO_EPOCHS if workload.method == "ppo" else 1
         tree["rollout"] = {
             "max_new_tokens": workload.new_tokens,
@@ -51,6 +50,13 @@ def time_forktune(workload: Workload, model: str, rows: Path, folder: Path, vari
             "mask_truncated": False,
         }
         tree["ppo"] = {"epochs": epochs, "minibatch_size": workload.minibatch_size}
+    return tree
+
+
+def time_forktune(workload: Workload, model: str, rows: Path, folder: Path, variant: Variant) -> dict[str, Any]:
+    tree = config_tree(workload, model, rows)
+    reward = workloads.Reward()
+    rewards = [reward] if "rollout" in tree else []
     for number in range(2 if workload.warm else 1):
         config = load_config(tree, [f"train.layout={variant.layout}", f"output_dir={folder / f'run-{number}'}"])
         with counting() as work:

@@ -23,6 +23,7 @@ from forktune.models.self_check.scoring import leaks
 class Work:
     tokens: int = 0  # trained on, with each prompt counted once
     flops: int = 0  # of the base model's linear layers; attention and LoRA are left out
+    largest_pass: int = 0  # the most tokens in one that took gradients
 
 
 @contextlib.contextmanager
@@ -50,6 +51,7 @@ def counting() -> Iterator[Work]:
     def counted_forward(scorer: Scorer, forks: Sequence[Fork], plan: ScoringPlan, *more: Any, **named: Any) -> Any:
         count(scorer, scorer.lay_out(forks, plan).ids.numel(), sum(fork.tokens - len(fork.prompt) for fork in forks))
         if torch.is_grad_enabled():
+            work.largest_pass = max(work.largest_pass, sum(fork.tokens for fork in forks))
             for fork in forks:
                 has_later_part = isinstance(fork, ForkPart) and not fork.is_last
                 work.tokens += fork.tokens - has_later_part * len(fork.prompt)

@@ -1,0 +1,111 @@
+"""LoRA on random weights. The first step shows the attention kernels and warms up, and the next ones are timed."""
+
+import contextlib
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks.throughput.ours import config_tree
+from benchmarks.throughput.presets import model_for
+from benchmarks.throughput.work import counting, matmul_flops
+from benchmarks.throughput.workloads import MAIN, MORE, Reward, Workload, write_rows
+from forktune import load_config, run
+from forktune.engine.training import fitting
+from forktune.engine.training.updater import Updater
+from forktune.models.device import default_device, peak_memory_bytes
+
+# By the kind of model. A step has 16 prompts on a GPU.
+WORKLOADS = {
+    "text": {"dialogue": MAIN["dialogue"], "rollouts": MORE["rollouts"]},
+    "vision": {"vision": MAIN["vision"]},
+    "audio": {"audio": MORE["audio"]},
+}
+_MOST_TIMED_STEPS = 4
+_ENOUGH_SECONDS = 5
+
+Result = dict[str, Any]
+
+
+def jobs(folder: Path, size: str, kind: str) -> dict[str, Callable[[], Result]]:
+    model = model_for(size, kind, folder / "model")
+    rate = matmul_flops()
+    return {
+        name: functools.partial(_measure, _sized(workload, size), model, folder / name, rate)
+        for name, workload in WORKLOADS[kind].items()
+    }
+
+
+def _sized(workload: Workload, size: str) -> Workload:
+    """No row comes twice, so nothing comes from a cache. There is one step more, since a last step saves the run."""
+    batch_size = 2 if size == "tiny" else 16
+    new_tokens = 8 if size == "tiny" else workload.new_tokens
+    rows = batch_size * (1 + _MOST_TIMED_STEPS + 1)
+    return dataclasses.replace(workload, rows=rows, batch_size=batch_size, new_tokens=new_tokens)
+
+
+def _measure(workload: Workload, model: str, folder: Path, matmul_rate: float) -> Result:
+    folder.mkdir()
+    tree = config_tree(workload, model, write_rows(workload, folder))
+    config = load_config(tree | {"output_dir": str(folder / "run")})
+    device = default_device()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    reward = Reward()
+    marks = []  # the clock and the counts at the end of each step
+
+    def has_timed_enough(step: int, metrics: dict[str, float]) -> bool:
+        marks.append((time.perf_counter(), work.tokens, reward.sampled_tokens, work.flops))
+        return step > _MOST_TIMED_STEPS or marks[-1][0] - marks[0][0] > _ENOUGH_SECONDS
+
+    with (
+        counting() as work,
+        _attention_of_first_pass() as kernels,
+        patch.object(fitting, "compare", wraps=fitting.compare) as comparison,
+    ):
+        summary = run(config, rewards=[reward] if "rollout" in tree else [], on_step=has_timed_enough)
+    needs, *_ = comparison.call_args.args
+    seconds, tokens, sampled_tokens, flops = (last - first for first, last in zip(marks[0], marks[-1], strict=True))
+    return {
+        "steps": len(marks) - 1,
+        "tokens/s": round((sampled_tokens or tokens) / seconds),
+        "of matmul rate": f"{flops / seconds / matmul_rate:.1%}",
+        "TFLOP/s of matmul": matmul_rate / 1e12,
+        "peak GiB": peak_memory_bytes(device) / 2**30,
+        "estimated GiB": (needs.fixed + work.largest_pass * needs.per_token) / 2**30,
+        "attention": ", ".join(sorted(kernels)),
+        "layout": summary["layout"],
+    }
+
+
+class _AttentionKernels(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[str] = set()
+
+    def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
+        name = operation.overloadpacket.__name__
+        if name == "_safe_softmax":  # the kernel that holds all the scores is made of plain operations
+            self.seen.add("math")
+        self.seen.update(kernel for kernel in ("flash", "efficient", "cudnn") if f"{kernel}_attention" in name)
+        return operation(*arguments, **named or {})
+
+
+@contextlib.contextmanager
+def _attention_of_first_pass() -> Iterator[set[str]]:
+    """Watch the first pass that trains. Watching is slow, and a frozen tower has run before it."""
+    kernels = _AttentionKernels()
+    forward = Updater.forward
+
+    def watched(*arguments: Any, **named: Any) -> Any:
+        with contextlib.nullcontext() if kernels.seen else kernels:
+            return forward(*arguments, **named)
+
+    with patch.object(Updater, "forward", watched):
+        yield kernels.seen

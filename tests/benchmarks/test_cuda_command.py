@@ -1,0 +1,58 @@
+"""`python -m benchmarks.cuda` at the tiny size, and what it does about failures. Nothing here depends on a time."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.cuda import agreement, kernels, part, speed
+from benchmarks.cuda.__main__ import run_part
+from tests import support
+
+
+def test_the_tiny_size_checks_and_measures_everything():
+    done = support.command("benchmarks.cuda", "--sizes=tiny", "--out=out")
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = support.read_json("out/results.json")
+    differences = {(row["run"], row["dtype"]): row["largest difference"] for row in results["agreement"]}
+    assert len(differences) == 9 and differences["dpo on text", "float32"] < differences["dpo on text", "bfloat16"]
+    assert [row["workload"] for row in results["speed"]] == ["dialogue", "rollouts", "vision", "audio"]
+    for row in results["speed"]:
+        assert row["tokens/s"] > 0 and row["estimated GiB"] > 0 and row["attention"] == "flash"  # the CPU has one too
+    assert "| tiny | rollouts |" in Path("out/results.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [
+        ({}, None),
+        ({"figures": {"loss": 0.7, "grad_norm": 2.01}}, "The grad_norm is 2.01, and the CPU's 2."),
+        ({"layout": "padded"}, "The shared layout failed its check."),
+        ({"error": "CUDA error"}, "CUDA error"),
+    ],
+)
+def test_a_device_that_disagrees_is_reported(change, error):
+    on_cpu = {"device": "cpu", "layout": "shared", "figures": {"loss": 0.7, "grad_norm": 2.0}}
+    (row,) = agreement.compared({"dpo, float32": on_cpu | change}, {"dpo, float32": on_cpu})
+    assert row.get("error") == error
+
+
+def test_a_kernel_that_aligns_its_mask_with_the_first_key_is_reported(monkeypatch):
+    def upper_left(query, key, value, scale):
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+
+    monkeypatch.setattr(kernels, "causal_attention", upper_left)
+    assert ["error" in job() for job in kernels.jobs().values()] == [True, True]
+
+
+def test_a_failure_is_written_and_the_next_job_runs(monkeypatch):
+    monkeypatch.setattr(speed, "jobs", lambda folder: {"first": lambda: 1 / 0, "second": lambda: {"steps": 4}})
+    part.main(Path(), "speed")
+    assert "ZeroDivisionError" in support.read_json("first.json")["error"]
+    assert support.read_json("second.json") == {"steps": 4}
+
+
+@pytest.mark.parametrize(("seconds", "error"), [(0, "no time left"), (0.01, "It was stopped")])
+def test_a_part_without_time_is_an_error_for_each_of_its_results(seconds, error):
+    results = run_part(["speed", "tiny", "text"], ["dialogue", "rollouts"], seconds)
+    assert [error in result["error"] for result in results.values()] == [True, True]
