@@ -18,6 +18,7 @@ _INTRODUCTION = """\
 # Config
 
 A config is a YAML file. Only `model.name` and `data.train` are required, and `rewards` where the method needs them.
+MODPO also needs `loss.weights`.
 
 ```yaml
 model:
@@ -122,6 +123,8 @@ def _readers(key: str) -> str:
     names = [f"`{name}`" for name in readers]
     if set(online) <= set(readers):
         names = [f"`{name}`" for name in readers if name not in online] + ["the online methods"]
+    if len(names) > 1:
+        names[-2:] = [" and ".join(names[-2:])]
     return f" It is for {', '.join(names)} only." if names else ""
 
 

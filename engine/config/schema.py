@@ -293,7 +293,7 @@ class Train(Section):
     """The steps between evaluations. Held-out data is always scored before and after training."""
     keep_best: Text | None = None
     """A held-out metric, such as `eval/loss`. `final/` is then the step at which it was best. A `+` or `-` before it
-    says that the highest or the lowest is best. Without `eval_every`, it is measured ten times."""
+    says that the highest or the lowest is best. Without `eval_every`, it is measured up to ten times."""
     patience: Count | None = None
     """Ends the run after so many evaluations in a row that do not beat the best `keep_best`."""
     eval_samples: Annotated[int, Field(ge=0)] = 4
@@ -334,11 +334,12 @@ class Config(Section):
     corruption: Corruption = Corruption()
     """How mDPO corrupts a row's media."""
     rewards: list[RewardSettings] = []
-    """A list of rewards. The online methods sum them, and for MODPO they are the margins."""
+    """A list of rewards. The online methods sum them, and for MODPO they are the margins. `forktune sample`
+    reads them for any method."""
     eval_rewards: list[RewardSettings] = []
     """Rewards that are never trained on. They score the answers that the model writes for the held-out prompts."""
     rollout: Rollout = Rollout()
-    """How responses are sampled."""
+    """How responses are sampled. `forktune sample` reads it for any method."""
     kl: Kl = Kl()
     """The penalty for moving away from the reference."""
     ppo: Ppo = Ppo()
