@@ -97,7 +97,9 @@ def load_models(
     if purpose == "generate":
         config = config.model_copy(update={"rewards": [], "eval_rewards": []})
     reference_location = None
-    if purpose in ("train", "evaluate") and needs_reference(config, user_code.loss):
+    if purpose not in ("train", "evaluate"):  # nor does the estimate then look for a reference, which may have gone
+        config = config.model_copy(update={"model": config.model.model_copy(update={"reference": None})})
+    elif needs_reference(config, user_code.loss):
         reference_location = _find_reference(config, location, renderer)
     reward_locations = {request: _find(config, location, request.name) for request in frozen_requests(config)}
     may_share_weights = [found for request, found in reward_locations.items() if request.head is None]

@@ -175,3 +175,10 @@ def test_evaluate_does_not_pass_off_other_rows_or_rewards_as_the_runs(train):
     run = train("llama", *PPO, "data.eval=0.25", rewards=[lambda responses: list(map(len, responses))])
     assert forktune(["evaluate", str(run.path)]) == 2
     assert forktune(["evaluate", str(run.path), "rewards=[{type: length}]"]) == 0
+
+
+def test_generate_needs_no_reference(train, tiny):
+    shutil.copytree(tiny("dropout"), "reference")
+    run = train("llama", "model.reference=./reference")
+    shutil.rmtree("reference")
+    assert forktune(["generate", str(run.path), "--prompt", "Why?", "--max-new-tokens", "2"]) == 0
