@@ -15,13 +15,14 @@ from forktune.engine.config import Config
 from forktune.engine.methods.loss_binding import BoundLoss
 from forktune.engine.rewards import frozen_requests
 from forktune.engine.runs.saved_step import find_model
-from forktune.engine.training.frozen_model import FrozenRequest
 from forktune.engine.training.model_plan import ModelPlan
 from forktune.engine.training.user_code import needs_reference
 from forktune.models import families
 from forktune.models.adapters.names import TRAINED
 from forktune.models.io import quantization
 from forktune.models.io.loading import skeleton
+from forktune.models.io.locate import ModelLocation
+from forktune.models.scoring.plan import Head
 
 WORKING_BYTES = 2 * 2**30  # the head's chunks, one gathered block and the library's workspaces
 
@@ -87,6 +88,9 @@ def estimate(
     # Numbers of weights.
     everything = _count([policy])
     trained_whole = _count(families.trained_whole(policy, trainable))
+    if trainable.language_model and config.spec.head == "reward":  # it computes no logits
+        input_embeddings = policy.get_input_embeddings()
+        trained_whole -= _count([input_embeddings, policy.get_output_embeddings()]) - _count([input_embeddings])
     lora = sum(weight.numel() for name, weight in policy.named_parameters() if f".{TRAINED}." in name)
     linear_layers = [layer for block in blocks for layer in block.modules() if isinstance(layer, nn.Linear | Conv1D)]
     factors = {layer for name, layer in policy.named_modules() if "lora_" in name}
@@ -97,18 +101,20 @@ def estimate(
     if quantize:
         weight_bytes += _QUANTIZED[quantize] * quantized
     training_bytes = _GRADIENT_AND_STATE[config.train.optimizer] * (trained_whole + lora)
-    frozen_models = set(frozen_requests(config))
+    if devices > shards:  # DDP sends the gradients from buffers of its own
+        training_bytes += _FLOAT32 * (trained_whole + lora)
+    # One model may go by several names.
+    frozen_models = {(_located(config, plan, request.name), request.head) for request in frozen_requests(config)}
+    reference_bytes = 0.0
     if needs_reference(config, loss):
-        reference = FrozenRequest(model.reference or model.name, head=None)
-        reference_bytes = _frozen_bytes(config, plan, reference, value_bytes, trained_whole)
-        frozen_models.discard(reference)
-    else:
-        reference_bytes = 0
+        reference = _located(config, plan, model.reference or model.name)
+        reference_bytes = _frozen_bytes(config, plan, reference, None, value_bytes, trained_whole)
+        frozen_models.discard((reference, None))
     # Autocast's bfloat16 copies are kept for the backward pass. Sharded weights are gathered in bfloat16 instead.
     keeps_casts = value_bytes == 2 and shards == 1 and not config.train.gradient_checkpointing
     cast_bytes = value_bytes * trained_whole if keeps_casts else 0
     # The rewards' language models are sharded with the policy, and their classifiers are not.
-    scorer_bytes = sum(_frozen_bytes(config, plan, request, value_bytes, trained_whole) for request in frozen_models)
+    scorer_bytes = sum(_frozen_bytes(config, plan, *scorer, value_bytes, trained_whole) for scorer in frozen_models)
 
     per_token, per_sampled_token = _token_bytes(config, policy, len(blocks), value_bytes, rows.longest_tokens)
     media_bytes = value_bytes * _media_values(config, plan) * families.tower_positions(policy.config, rows.media)
@@ -128,18 +134,23 @@ def _count(modules: Iterable[nn.Module]) -> int:
     return sum(weight.numel() for name, weight in nn.ModuleList(modules).named_parameters() if "lora_" not in name)
 
 
+def _located(config: Config, plan: ModelPlan, name: str) -> ModelLocation:
+    if name == config.model.name:
+        return plan.location
+    if name == plan.location.base:
+        return plan.location.without_adapter()
+    return find_model(name, trust_remote_code=config.model.trust_remote_code)
+
+
 def _frozen_bytes(
-    config: Config, plan: ModelPlan, request: FrozenRequest, value_bytes: int, trained_whole: int
+    config: Config, plan: ModelPlan, location: ModelLocation, head: Head | None, value_bytes: int, trained_whole: int
 ) -> float:
     """The start needs a copy of what trains whole. Another adapter on the policy's frozen weights needs nothing."""
-    location = plan.location
-    if request.name not in (config.model.name, location.base):
-        location = find_model(request.name, trust_remote_code=config.model.trust_remote_code)
-    if request.head is None and location == plan.location:
+    if head is None and location == plan.location:
         return _FLOAT32 * trained_whole
-    if request.head is None and location.base == plan.location.base and not plan.trainable.language_model:
+    if head is None and location.base == plan.location.base and not plan.trainable.language_model:
         return 0
-    quantize = quantization.stored_bits(location.config()) or (None if request.head else config.model.quantize)
+    quantize = quantization.stored_bits(location.config()) or (None if head else config.model.quantize)
     return _count([skeleton(location)]) * (_QUANTIZED[quantize] if quantize else value_bytes)
 
 

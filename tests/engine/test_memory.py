@@ -1,5 +1,7 @@
 """The estimate of memory against real tensors, and what `train` does with it."""
 
+import os
+
 import pytest
 import torch
 import transformers
@@ -14,10 +16,10 @@ from tests import support
 from tests.support import LORA, PPO, plain_model
 
 
-def estimated(name, *overrides, rows=None, value_bytes=4):
+def estimated(name, *overrides, rows=None, value_bytes=4, devices=1):
     config = load_config({"model": {"name": str(name)}}, overrides)
     plan = plan_model(config, locate.find(str(name)), renderer=None)
-    return estimate(config, plan, 1, value_bytes, rows or RowSizes(100), load_user_code(config).loss)
+    return estimate(config, plan, devices, value_bytes, rows or RowSizes(100), load_user_code(config).loss)
 
 
 def weight_bytes(model):
@@ -36,6 +38,18 @@ def test_reward_models_count_unless_they_use_the_policys_weights(tiny, train):
     assert for_rewards(f"{{type: classifier, name: {train('llama', 'method=reward', LORA).path}}}", LORA) == base
     assert for_rewards(implicit, LORA) == 0
     assert for_rewards(implicit) == base  # its own reference is the policy's start, which is counted already
+    assert estimated(os.path.relpath(tiny("llama")), *PPO, f"rewards=[{implicit}]").rewards == base
+
+
+def test_a_reward_model_does_not_train_its_logits(tiny):
+    model = plain_model(tiny("llama"))
+    assert model.lm_head.weight is not model.model.embed_tokens.weight
+    assert estimated(tiny("llama"), "method=reward").training == 3 * weight_bytes(model.model)
+
+
+def test_ddp_holds_the_gradients_twice(tiny):
+    one, several = (estimated(tiny("llama"), devices=count).training for count in (1, 8))
+    assert several - one == weight_bytes(plain_model(tiny("llama")))
 
 
 def test_only_a_loss_with_a_reference_pays_for_a_copy_of_the_start(tiny):
