@@ -200,3 +200,10 @@ def test_a_step_is_not_repeated_when_memory_runs_out_in_the_optimizer(train, mon
     with pytest.raises(RunFailure, match="outside the forward and backward passes"):
         train("llama")
     assert out_of_memory.call_count == 1
+
+
+def test_a_run_may_name_the_dtype_that_it_left_to_the_device(train):
+    train("llama", "train.steps=1", "output_dir=out")
+    assert train("llama", "train.steps=2", "output_dir=out", "model.dtype=bfloat16").summary["steps"] == 2
+    with pytest.raises(InputError, match=r"model\.dtype was 'bfloat16'"):
+        train("llama", "train.steps=3", "output_dir=out", "model.dtype=float32")
