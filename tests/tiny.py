@@ -144,6 +144,7 @@ _LANGUAGE_MODELS = {
     "reasoning": lambda: reasoning(tf.LlamaConfig),
     "reasoning_window": lambda: reasoning(tf.MistralConfig, sliding_window=9),
     "dropout": lambda: text_model(tf.LlamaConfig, attention_dropout=0.5),
+    "deep": lambda: text_model(tf.LlamaConfig, num_hidden_layers=10),  # more blocks than dynamo keeps graphs
     "wider": lambda: text_model(tf.LlamaConfig, hidden_size=64, intermediate_size=128),  # 4-bit blocks hold 64
     "mistral": lambda: text_model(tf.MistralConfig, sliding_window=5),
     "gemma2": lambda: text_model(tf.Gemma2Config, head_dim=8, sliding_window=5, final_logit_softcapping=2.0),

@@ -10,6 +10,8 @@ from forktune.models import families
 
 
 def compile_blocks(model: Any) -> None:
+    # Otherwise dynamo would cut a block's graph at DDP's buckets, by the first block's weights for all of them.
+    torch._dynamo.config.optimize_ddp = False
     for block in families.blocks(families.decoder(model), model):
         # Nearly every pass has a length of its own. The reference is not compiled, so the rounding is to stay.
         compiled = torch.compile(block.forward, dynamic=True, options={"emulate_precision_casts": True})
