@@ -18,8 +18,10 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | N
     if torch.is_autocast_enabled(query.device.type):  # the kernel is chosen by the dtype, before autocast would act
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = (states.to(dtype) for states in (query, key, value))
-    if query.is_cpu:
-        return _on_cpu(query, key, value, scale)
+    return (_in_blocks if query.is_cpu else _in_one_kernel)(query, key, value, scale)
+
+
+def _in_one_kernel(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
     # Only the flash kernel takes fewer key heads. Without it, as in float32, torch would hold all the scores at once.
     if not cuda.can_use_flash_attention(cuda.SDPAParams(query, key, value, None, 0.0, False, True)):
         key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
@@ -35,7 +37,7 @@ def causal_bias(query: Tensor, key: Tensor) -> Tensor:
     return query.new_full((1, 1, query_count, key_count), -torch.inf).triu_(key_count - query_count + 1)
 
 
-def _on_cpu(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+def _in_blocks(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
     """torch has no CPU kernel for this rule, so a block of queries at a time gets the keys up to its own last."""
     query_count, key_count = query.shape[2], key.shape[2]
     if query_count == key_count and (key_count <= _CPU_BLOCK or key_count > 2 * _CPU_KERNEL_BLOCK):

@@ -13,7 +13,7 @@ from forktune.data.fork import Fork
 from forktune.models.build import build_model
 from forktune.models.io import locate, saving
 from forktune.models.options import LoraOptions, Optimizations, Runtime, Trainable
-from forktune.models.scoring.causal_attention import causal_attention
+from forktune.models.scoring.causal_attention import _in_one_kernel, causal_attention
 from forktune.models.self_check.plan import with_checked_plan
 from tests import support
 from tests.support import answers, close, plain_logps, plain_model
@@ -173,14 +173,15 @@ def test_bfloat16_log_probs_are_taken_and_summed_in_float32(tiny):
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(5, 5), (300, 300), (1100, 1100), (1, 40), (7, 300), (290, 420)])
-def test_attention_after_a_prefix_matches_the_formula(queries, keys):
+@pytest.mark.parametrize("attend", [causal_attention, _in_one_kernel], ids=["as on a CPU", "as on a GPU"])
+def test_attention_after_a_prefix_matches_the_formula(attend, queries, keys):
     generator = torch.Generator().manual_seed(0)
     shapes = [(2, 4, queries, 8), (2, 2, keys, 8), (2, 2, keys, 8)]
     query, key, value = inputs = [torch.randn(shape, generator=generator).requires_grad_() for shape in shapes]
     is_later = torch.arange(keys) > torch.arange(keys - queries, keys)[:, None]
     scores = 0.3 * query @ key.repeat_interleave(2, 1).mT
     expected = scores.masked_fill(is_later, -torch.inf).softmax(-1) @ value.repeat_interleave(2, 1)
-    found = causal_attention(query, key, value, 0.3)
+    found = attend(query, key, value, 0.3)
     close(found, expected)
     weights = torch.randn(found.shape, generator=generator)
     close(torch.autograd.grad(found, inputs, weights), torch.autograd.grad(expected, inputs, weights))
