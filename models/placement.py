@@ -16,7 +16,8 @@ from forktune.models.scoring.scorer import Scorer
 def place(scorer: Scorer, shard: bool) -> None:
     """Move the weights a block at a time, so that a sharded model is never whole in any process."""
     mesh = init_device_mesh(scorer.device.type, (torch.distributed.get_world_size(),)) if shard else None
-    # Autocast would round the weights to the compute dtype anyway, so they travel in it. Gradients add up in float32.
+    # Weights travel in the compute dtype. Autocast would round the linear layers' anyway, though not the embeddings'
+    # and the norms'. Gradients add up in float32.
     in_compute_dtype = MixedPrecisionPolicy(scorer.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     blocks = families.blocks(families.decoder(scorer.model), scorer.model)
     head_parameters = set() if scorer.head is None else set(scorer.head.parameters())
