@@ -1,6 +1,5 @@
 """What the benchmarks' results share: the hardware that they name, and their table and file forms."""
 
-import importlib.metadata
 import json
 import os
 import platform
@@ -10,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
+from forktune.data.cache.dependencies import library_version
 
 
 def hardware() -> str:
@@ -22,7 +23,7 @@ def hardware() -> str:
 
 def setting() -> dict[str, Any]:
     names = ("forktune", "torch", "transformers", "peft")
-    return {"hardware": hardware(), "versions": {name: importlib.metadata.version(name) for name in names}}
+    return {"hardware": hardware(), "versions": {name: library_version(name) for name in names}}
 
 
 def markdown_table(rows: Sequence[dict[str, Any]]) -> str:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from forktune.models.device import default_device
+from forktune.models.patches import flags
 from forktune.models.scoring.causal_attention import causal_attention
 
 _TOLERANCES = {"float32": 1e-4, "bfloat16": 0.03}  # of a tensor's norm
@@ -23,6 +24,7 @@ def jobs() -> dict[str, Callable[[], dict[str, Any]]]:
 
 def _check(dtype: str) -> dict[str, Any]:
     device = default_device()
+    flags.disable_cudnn_attention()  # as a run does
     differences = {
         f"{queries} queries, {keys} keys, head size {size}": _difference(queries, keys, size, device, dtype)
         for size, (queries, keys) in itertools.product(_HEAD_SIZES, _QUERIES_AND_KEYS)
@@ -36,8 +38,9 @@ def _check(dtype: str) -> dict[str, Any]:
 def _difference(queries: int, keys: int, size: int, device: torch.device, dtype: str) -> float:
     """Return the largest relative difference among the output and the three gradients."""
     generator = torch.Generator().manual_seed(0)
-    shapes = [(2, 4, queries, size), (2, 2, keys, size), (2, 2, keys, size), (2, 4, queries, size)]
-    tensors = [torch.randn(shape, generator=generator).to(getattr(torch, dtype)) for shape in shapes]
+    shapes = [(2, queries, 4, size), (2, keys, 2, size), (2, keys, 2, size), (2, queries, 4, size)]
+    # A model's are views like these, with the tokens before the heads in memory.
+    tensors = [torch.randn(shape, generator=generator).to(getattr(torch, dtype)).transpose(1, 2) for shape in shapes]
 
     def results(attend: Callable[..., Tensor], tensors: list[Tensor]) -> list[Tensor]:
         *inputs, output_gradient = (tensor.detach().requires_grad_() for tensor in tensors)
