@@ -83,6 +83,8 @@ def compared(on_device: dict[str, Result], on_cpu: dict[str, Result]) -> list[Re
         }
         worst = max(differences, key=differences.__getitem__)
         row |= {"device": found["device"], "largest difference": differences[worst], "in": worst}
+        if "warnings" in found:
+            row["warnings"] = found["warnings"]
         if found["layout"] != "shared":
             row["error"] = "The shared layout failed its check."
         elif differences[worst] > _TOLERANCES[dtype]:

@@ -1,5 +1,6 @@
 """`python -m benchmarks.cuda` at the tiny size, and what it does about failures. Nothing here depends on a time."""
 
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from benchmarks.cuda import agreement, kernels, part, speed
 from benchmarks.cuda.__main__ import run_part
+from forktune.data.log import log
 from tests import support
 
 
@@ -45,14 +47,35 @@ def test_a_kernel_that_aligns_its_mask_with_the_first_key_is_reported(monkeypatc
     assert ["error" in job() for job in kernels.jobs().values()] == [True, True]
 
 
-def test_a_failure_is_written_and_the_next_job_runs(monkeypatch):
-    monkeypatch.setattr(speed, "jobs", lambda folder: {"first": lambda: 1 / 0, "second": lambda: {"steps": 4}})
-    part.main(Path(), "speed")
+def test_a_failure_is_written_and_the_next_process_goes_on_after_it(monkeypatch):
+    def slower_way():
+        log.warning("Using the padded layout.")
+        return {"steps": 4}
+
+    monkeypatch.setattr(log, "handlers", [])
+    monkeypatch.setattr(speed, "jobs", lambda folder: {"first": lambda: 1 / 0, "second": slower_way, "third": dict})
+    with pytest.raises(ZeroDivisionError):
+        part.main(Path(), Path(), "speed")
+    part.main(Path(), Path(), "speed")
     assert "ZeroDivisionError" in support.read_json("first.json")["error"]
-    assert support.read_json("second.json") == {"steps": 4}
+    assert support.read_json("second.json") == {"steps": 4, "warnings": "Using the padded layout."}
+    assert support.read_json("third.json") == {}
 
 
-@pytest.mark.parametrize(("seconds", "error"), [(0, "no time left"), (0.01, "It was stopped")])
-def test_a_part_without_time_is_an_error_for_each_of_its_results(seconds, error):
-    results = run_part(["speed", "tiny", "text"], ["dialogue", "rollouts"], seconds)
-    assert [error in result["error"] for result in results.values()] == [True, True]
+def test_a_process_is_started_again_for_as_long_as_it_gets_further(monkeypatch):
+    written = iter(["first", "second", "second"])
+
+    def crash_after_one_job(command, **settings):
+        support.write_text(f"{command[3]}/{next(written)}.json", '{"steps": 4}')
+        return subprocess.CompletedProcess(command, -11)
+
+    monkeypatch.setattr(subprocess, "run", crash_after_one_job)
+    support.write_text("out/parts/speed/third.json", '{"steps": "of an earlier command"}')
+    first, second, third = run_part(Path("out"), ["speed"], ["first", "second", "third"], 600).values()
+    assert first == second == {"steps": 4} and "status -11" in third["error"]
+
+
+@pytest.mark.parametrize("seconds", [0, 0.05])
+def test_a_part_without_time_is_an_error_for_each_of_its_results(seconds):
+    results = run_part(Path("out"), ["speed", "tiny", "text"], ["dialogue", "rollouts"], seconds)
+    assert ["no time left" in result["error"] for result in results.values()] == [True, True]
