@@ -1,4 +1,4 @@
-"""One process's work: `python -m benchmarks.cuda.part RESULTS SCRATCH`, then `agreement DTYPE …` or `speed SIZE KIND`."""
+"""One process's work: `benchmarks.cuda.part RESULTS SCRATCH`, then `agreement DTYPE …` or `speed SIZE KIND`."""
 
 import gc
 import json

@@ -10,7 +10,7 @@ from forktune.models import families
 
 
 def compile_blocks(model: Any) -> None:
-    # Otherwise dynamo would cut a block's graph at DDP's buckets, by the first block's weights for all of them.
+    # Under DDP, dynamo would cut each graph in pieces so that gradients are sent early. One block's is small enough.
     torch._dynamo.config.optimize_ddp = False
     for block in families.blocks(families.decoder(model), model):
         # Nearly every pass has a length of its own. The reference is not compiled, so the rounding is to stay.
