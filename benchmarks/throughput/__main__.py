@@ -17,7 +17,7 @@ import torch
 from benchmarks import reporting
 from benchmarks.throughput.ours import VARIANTS
 from benchmarks.throughput.presets import PRESETS, model_for
-from benchmarks.throughput.work import matmul_flops
+from benchmarks.throughput.work import matmul_flops, usual_dtype
 from benchmarks.throughput.workloads import MAIN, MORE, Workload
 
 _ROWS_ON_CUDA = 8  # times as many: a CPU's few steps would be over before a GPU is busy
@@ -34,6 +34,12 @@ def _arguments() -> argparse.Namespace:
         help=", ".join([*MAIN, *MORE]),
     )
     parser.add_argument("--preset", choices=PRESETS, default="1b" if torch.cuda.is_available() else "small")
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16"],
+        default=usual_dtype(),
+        help="default: bfloat16 only on CUDA",
+    )
     parser.add_argument("--runs", type=int, default=3, help="alternating runs to take the median of (default: 3)")
     parser.add_argument("--against", nargs="*", choices=["trl", *VARIANTS], help="in place of each workload's baseline")
     parser.add_argument("--trl", metavar="FOLDER", help="where TRL is, if not in this environment")
@@ -118,13 +124,16 @@ def _table_rows(name: str, workload: Workload, trials: dict[str, list[Any]], rat
 
 
 def main() -> None:
-    given, rate = _arguments(), matmul_flops()
+    given = _arguments()
+    rate = matmul_flops(given.dtype)
     setting = reporting.setting()
     parts = [setting["hardware"], given.preset, *(f"{n} {setting['versions'][n]}" for n in ("torch", "transformers"))]
+    if given.dtype != usual_dtype():
+        parts.append(given.dtype)
     stem = re.sub(r"[^a-z0-9.]+", "-", " ".join(parts).lower())
     results, table = {}, []
     for name in given.workloads:
-        workload = dataclasses.replace((MAIN | MORE)[name], rankings_file=given.rankings)
+        workload = dataclasses.replace((MAIN | MORE)[name], rankings_file=given.rankings, dtype=given.dtype)
         if torch.cuda.is_available():
             workload = dataclasses.replace(workload, rows=workload.rows * _ROWS_ON_CUDA)
         trials = _measure(name, workload, given)

@@ -34,7 +34,7 @@ def config_tree(workload: Workload, model: str, rows: Path) -> dict[str, Any]:
     """One that has a `rollout` section needs a reward."""
     tree: dict[str, Any] = {
         "method": workload.method,
-        "model": {"name": model, "lora": workloads.LORA},
+        "model": {"name": model, "lora": workloads.LORA, "dtype": workload.dtype},
         "data": {"train": str(rows), "shuffle": False},
         "train": {"batch_size": workload.batch_size, "learning_rate": workloads.LEARNING_RATE},
     }

@@ -17,7 +17,6 @@ from benchmarks.throughput.rankings import as_pairs
 from benchmarks.throughput.workloads import Workload
 
 _CUDA = torch.cuda.is_available()
-_DTYPE = torch.bfloat16 if _CUDA else torch.float32
 
 
 def time_trl(workload: Workload, name: str, rows: Path, folder: Path, options: dict[str, Any]) -> dict[str, Any]:
@@ -25,7 +24,7 @@ def time_trl(workload: Workload, name: str, rows: Path, folder: Path, options: d
     torch.backends.cuda.enable_cudnn_sdp(False)  # as Forktune does: it plans anew for each shape
     vision = workload.model == "vision"
     model = (transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM).from_pretrained(
-        name, dtype=_DTYPE, device_map="cuda" if _CUDA else None
+        name, dtype=workload.dtype, device_map="cuda" if _CUDA else None
     )
     settings = {"do_image_splitting": False} if "SmolVLM" in name else {}
     processor = transformers.AutoProcessor.from_pretrained(name, **settings)
@@ -74,7 +73,7 @@ def _trainer(
         "num_train_epochs": 1,
         "learning_rate": workloads.LEARNING_RATE,
         "gradient_checkpointing": False,
-        "bf16": _CUDA,
+        "bf16": workload.dtype == "bfloat16",
         "use_cpu": not _CUDA,
         "save_strategy": "no",
         "report_to": "none",

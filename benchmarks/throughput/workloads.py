@@ -35,6 +35,7 @@ class Workload:
     warm: bool = False  # time a second epoch
     ranked: Literal["questions", "passages"] | None = None  # real rows of four answers, with this much of their prompt
     rankings_file: str | None = None  # where those rows are
+    dtype: str = "auto"  # as `model.dtype`
 
     @property
     def minibatch_size(self) -> int:

@@ -6,9 +6,11 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import torch
 
 from benchmarks.throughput.ours import VARIANTS, Variant, time_forktune
 from benchmarks.throughput.workloads import Workload, write_rows
+from forktune.engine.training.updater import Updater
 from forktune.models.options import Optimizations
 from forktune.models.patches import fused_linear
 from tests import support
@@ -31,6 +33,14 @@ def test_taking_a_technique_out_changes_the_work_but_not_the_result(tiny):
     assert results == dict.fromkeys(variants, pytest.approx(results["forktune"], rel=1e-4))
     assert all(flops[name] > flops["forktune"] for name in ("no-stem", "padded", "no-tower-cache"))
     assert onednn_calls["onednn"] > onednn_calls["no-onednn"] == 0
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_trial_trains_in_the_dtype_that_it_reports(tiny, dtype):
+    workload = Workload("text", "dpo", 5, 5, rows=2, dtype=dtype)
+    with support.counted(Updater, "step") as steps:
+        time_forktune(workload, tiny("llama"), write_rows(workload, Path()), Path(), VARIANTS["forktune"])
+    assert steps.call_args.args[0].policy.scorer.dtype == getattr(torch, dtype)
 
 
 def test_an_offline_preset_writes_its_table_against_the_padded_baseline():
