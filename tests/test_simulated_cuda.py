@@ -80,13 +80,18 @@ def test_float32_never_gets_the_kernel_that_holds_all_scores(configure):
     assert set(attention) == {"efficient"}
 
 
-@pytest.mark.parametrize("method", ["sft", "dpo"])
-def test_the_hosts_waits_do_not_grow_with_the_rows_of_a_pass(configure, method):
-    few, many = (
-        of_second_step(configure, support.pairs(count=3 * size), f"method={method}", f"train.batch_size={size}")[0]
-        for size in (2, 8)
-    )
-    assert few == many and few.total() <= 17
+@pytest.mark.parametrize(
+    ("method", "most_waits"), [("sft", 17), ("dpo", 17), ("reward", 40), ("kto", 40), ("ppo", 400), ("rloo", 400)]
+)
+def test_the_hosts_waits_do_not_grow_with_the_rows_of_a_pass(configure, method, most_waits):
+    def waits(size):
+        rows = support.labelled("llama", 3 * size) if method == "kto" else support.pairs(count=3 * size)
+        online = {"ppo": (*PPO, VARIED_REWARD, f"ppo.minibatch_size={size}"), "rloo": GROUPS}.get(method, ())
+        return of_second_step(configure, rows, f"method={method}", *online, f"train.batch_size={size}")[0]
+
+    few, many = waits(2), waits(8)
+    print(method, few.total())
+    assert few == many and few.total() <= most_waits
 
 
 def test_a_sampled_token_waits_once(configure):
