@@ -7,8 +7,8 @@ On AMD processors with AVX-512, float32 products go to oneDNN: torch's default, 
 Shapes: x is [..., in], and N rows when flattened. The weight W is [out, in], LoRA's A is [r, in] and its B [out, r].
 """
 
-import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -159,7 +159,8 @@ def install(model: nn.Module, device: torch.device, optimizations: Optimizations
     if optimizations.recompute_gate:
         for module in modules:
             if families.is_silu_gated(module) and isinstance(module.down_proj, _FusedLora):
-                module.forward = functools.partial(_gated_forward, module)
+                # The compiler would tell partials apart, and give each block graphs of its own.
+                module.forward = MethodType(_gated_forward, module)
     use_onednn = prefers_onednn() if optimizations.onednn is None else optimizations.onednn
     if use_onednn and device.type == "cpu":
         for module in modules:
