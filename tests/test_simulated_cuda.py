@@ -81,7 +81,7 @@ def test_float32_never_gets_the_kernel_that_holds_all_scores(configure):
 
 
 @pytest.mark.parametrize(
-    ("method", "most_waits"), [("sft", 17), ("dpo", 17), ("reward", 40), ("kto", 40), ("ppo", 400), ("rloo", 400)]
+    ("method", "most_waits"), [("sft", 5), ("dpo", 17), ("reward", 7), ("kto", 33), ("ppo", 33), ("rloo", 12)]
 )
 def test_the_hosts_waits_do_not_grow_with_the_rows_of_a_pass(configure, method, most_waits):
     def waits(size):
@@ -90,7 +90,6 @@ def test_the_hosts_waits_do_not_grow_with_the_rows_of_a_pass(configure, method, 
         return of_second_step(configure, rows, f"method={method}", *online, f"train.batch_size={size}")[0]
 
     few, many = waits(2), waits(8)
-    print(method, few.total())
     assert few == many and few.total() <= most_waits
 
 

@@ -141,10 +141,11 @@ def decode_in_slots(
         if not by_slot:
             return False
         logits = batch.prefill({slot: group[0].request.prompt for slot, group in by_slot.items()})
-        for (slot, group), of_prompt in zip(by_slot.items(), logits, strict=True):
-            draw(group, of_prompt.expand(len(group), -1), params, stops)
-            slot_of.update(dict.fromkeys(group, slot))
-            waiting.extend(sample for sample in group if not sample.finish_reason)
+        begun = {sample: slot for slot, group in by_slot.items() for sample in group}
+        by_sample = [of_prompt for group, of_prompt in zip(by_slot.values(), logits, strict=True) for _ in group]
+        draw(list(begun), torch.stack(by_sample), params, stops)
+        slot_of.update(begun)
+        waiting.extend(sample for sample in begun if not sample.finish_reason)
         return True
 
     while True:
