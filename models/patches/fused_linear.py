@@ -7,6 +7,7 @@ On AMD processors with AVX-512, float32 products go to oneDNN: torch's default, 
 Shapes: x is [..., in], and N rows when flattened. The weight W is [out, in], LoRA's A is [r, in] and its B [out, r].
 """
 
+import os
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -22,6 +23,10 @@ from forktune.models.options import Optimizations
 
 OptionalTensor = Tensor | None
 Product = Callable[..., Tensor]  # (left [N, K], right [M, K], bias=None) to left @ right.T + bias
+
+# oneDNN writes kernels for each shape, and nearly every pass has a length of its own. It and torch would each keep
+# those of 1,024 shapes, which is 750 MiB. A pass needs about 30.
+_ONEDNN_CACHE_LIMITS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 
 
 def onednn_product(left: Tensor, right: Tensor, bias: OptionalTensor = None) -> Tensor:
@@ -163,6 +168,8 @@ def install(model: nn.Module, device: torch.device, optimizations: Optimizations
                 module.forward = MethodType(_gated_forward, module)
     use_onednn = prefers_onednn() if optimizations.onednn is None else optimizations.onednn
     if use_onednn and device.type == "cpu":
+        for variable, limit in _ONEDNN_CACHE_LIMITS.items():
+            os.environ.setdefault(variable, limit)  # each is read at its first use
         for module in modules:
             if type(module) in onednn_classes:
                 module.__class__ = onednn_classes[type(module)]

@@ -1,6 +1,8 @@
 """The one scoring function against separate plain forward passes, in values and gradients."""
 
 import dataclasses
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -96,6 +98,24 @@ def test_lora_with_a_cached_tower_matches_peft(tiny, family, layout, recompute, 
         torch.nn.init.normal_(module.weight, std=0.1)
     saving.save_model(policy, saving.gather_weights(policy, keep=True), tmp_path, end_of_turn=2)
     assert_matches(policy, plain_model(tmp_path, is_trainable=True), forks)
+
+
+MANY_LENGTHS = """
+import psutil, torch
+from forktune.models.options import Optimizations
+from forktune.models.patches import fused_linear
+layer = torch.nn.Linear(32, 64)
+fused_linear.install(layer, torch.device("cpu"), Optimizations(onednn=True))
+before = psutil.Process().memory_info().rss
+for length in range(1, 500):
+    layer(torch.ones(length, 32)).sum().backward()
+print((psutil.Process().memory_info().rss - before) // 2**20)
+"""
+
+
+def test_onednn_does_not_keep_a_kernel_for_every_length():
+    done = subprocess.run([sys.executable, "-c", MANY_LENGTHS], capture_output=True, text=True, check=True)
+    assert int(done.stdout) < 150  # MiB
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "paligemma"])
