@@ -170,6 +170,13 @@ def token_types(model: Any, ids: Tensor, is_answer: Tensor) -> dict[str, Tensor]
     return {}
 
 
+def token_types_after_prompt(config: Any, length: int) -> dict[str, Tensor]:
+    """The same for a row of text after a held prompt. Its mask is asked about all `length` positions of both."""
+    if config.model_type == "gemma4_unified":  # without any, it makes up types for the row alone
+        return {"mm_token_type_ids": torch.zeros(1, length, dtype=torch.long)}
+    return {}
+
+
 def finish_logits(config: Any, logits: Tensor) -> Tensor:
     """Apply what Cohere, Granite and Gemma 2 do to logits after the head. Start-up checks this against the model."""
     text = config.get_text_config()

@@ -232,7 +232,10 @@ class Scorer(nn.Module):
             return seen["hidden"][None] if plan.logits == "scored" else hidden
 
         arguments = {"input_ids": inputs.ids, "attention_mask": inputs.mask.long(), **inputs.media}
-        if held is None:  # a held prompt has all the media, and these would be read at positions past this row's end
+        if inputs.packing is not None and inputs.packing.held_length:
+            length = inputs.packing.held_length + inputs.ids.shape[1]
+            arguments |= families.token_types_after_prompt(self.model.config, length)
+        else:
             arguments |= families.token_types(self.model, inputs.ids, inputs.is_answer)
         arguments = {name: to_device(tensor, self.device) for name, tensor in arguments.items()}
         router = {"output_router_logits": True} if with_router else {}
