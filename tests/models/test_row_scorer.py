@@ -152,13 +152,15 @@ def test_it_changes_nothing_of_the_process_or_the_model(tiny):
 
 def test_ddp_averages_its_gradients(tiny):
     model, rows = adapted(tiny("llama"), modules_to_save=["lm_head"]), pairs(count=4)
-    (plain_sums(model, forks_of(tiny("llama"), rows)).sum() / 2).backward()
+    beta = 0.1  # those of the plain sums reach 55, where float32 alone rounds by more than the tolerance
+    (beta * plain_sums(model, forks_of(tiny("llama"), rows)).mean()).backward()
     expected = gradients(model)
 
     def work(rank):
         torch.distributed.init_process_group("gloo")
         wrapped = torch.nn.parallel.DistributedDataParallel(model)
-        Scorer(wrapped, transformers.AutoTokenizer.from_pretrained(tiny("llama")))(rows[rank::2]).sum().backward()
+        scorer = Scorer(wrapped, transformers.AutoTokenizer.from_pretrained(tiny("llama")))
+        (beta * scorer(rows[rank::2]).mean()).backward()
         close(gradients(model), expected)
 
     assert on_two_ranks(work) == [0, 0]
