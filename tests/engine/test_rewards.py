@@ -94,6 +94,7 @@ def test_clip_takes_a_model_with_a_temperature_as_align_has(train, tiny):
         part.save_pretrained("align")
     row = pairs("llava", 1)[0]
     inputs = tokens([row["chosen"], row["rejected"]], padding=True, return_tensors="pt")
+    pictures = transformers.AutoProcessor.from_pretrained("align").image_processor  # torchvision's, where it is there
     expected = model(**inputs, **pictures(Image.open(row["images"][0]), return_tensors="pt")).logits_per_image[0]
     close(margin(train, "llava", "{type: clip, name: ./align}", row), expected.tolist())
     assert expected.abs().min() > 0.01
