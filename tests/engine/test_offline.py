@@ -272,11 +272,11 @@ def test_compiled_blocks_train_the_same_weights_and_later_steps_reuse_their_grap
 
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
-    monkeypatch.setattr("torch._dynamo.config.fail_on_recompile_limit_hit", True)
     file, settings = configure("deep", support.pairs(count=16)), [*settings, *SGD]
     counts = []
     compiled = load_config(file, [*settings, "train.compile=true", "output_dir=compiled"])
-    forktune.run(compiled, on_step=lambda step, metrics: counts.append(len(graphs)))
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        forktune.run(compiled, on_step=lambda step, metrics: counts.append(len(graphs)))
     forktune.run(load_config(file, [*settings, "output_dir=plain"]))
     close(support.Run("compiled").weights, support.Run("plain").weights, 1e-5)
     assert counts[0] > 0 and counts == [counts[0]] * 4
