@@ -54,8 +54,7 @@ def page() -> str:
         elif isinstance(kind, type) and issubclass(kind, Section):
             parts += [f"## {name}", _paragraph(name, field), _table(_KEY_HEADER, _rows(kind, f"{name}."))]
         if kind is schema.Data:
-            source_keys = _rows(schema.Location) + _rows(schema.Templates)
-            parts += ["A source that is written as a section takes these keys.", _table(_KEY_HEADER, source_keys)]
+            parts += _sources()
         if kind is schema.Loss:
             parts += _loss_keywords()
     return "\n\n".join(parts) + "\n"
@@ -68,6 +67,15 @@ def _methods() -> list[str]:
     ]
     header = ("Method", "Rate for LoRA, or a projector alone", "Rate for full weights")
     return ["These are the methods, each with what `train.learning_rate: auto` gives it.", _table(header, rows)]
+
+
+def _sources() -> list[str]:
+    return [
+        "A source that is written as a section takes these keys.",
+        _table(_KEY_HEADER, _rows(schema.Location)),
+        "One that makes prompts from templates takes these instead.",
+        _table(_KEY_HEADER, _rows(schema.Templates)),
+    ]
 
 
 def _rewards() -> list[str]:
@@ -110,14 +118,14 @@ def _row(key: str, field: FieldInfo) -> tuple[str, ...]:
 
 
 def _paragraph(key: str, field: FieldInfo) -> str:
-    return textwrap.fill(_text(field) + _readers(key), 120)
+    return textwrap.fill(_text(field) + _readers(key, "In training, it"), 120)
 
 
 def _text(field: FieldInfo) -> str:
     return " ".join((field.description or "").split())
 
 
-def _readers(key: str) -> str:
+def _readers(key: str, subject: str = "It") -> str:
     readers = methods_that_read(key)
     online = methods_that_read("rollout")
     names = [f"`{name}`" for name in readers]
@@ -125,7 +133,7 @@ def _readers(key: str) -> str:
         names = [f"`{name}`" for name in readers if name not in online] + ["the online methods"]
     if len(names) > 1:
         names[-2:] = [" and ".join(names[-2:])]
-    return f" It is for {', '.join(names)} only." if names else ""
+    return f" {subject} is for {', '.join(names)} only." if names else ""
 
 
 def _exponential(rate: float) -> str:
