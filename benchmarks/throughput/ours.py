@@ -14,6 +14,7 @@ from forktune.models.options import Optimizations
 class Variant(NamedTuple):
     layout: str = "auto"
     optimizations: Optimizations = Optimizations()
+    micro_batch_tokens: int | str = "auto"
 
 
 VARIANTS = {
@@ -26,6 +27,7 @@ VARIANTS = {
     "no-stem": Variant(optimizations=Optimizations(common_prefix=False)),
     "no-onednn": Variant(optimizations=Optimizations(onednn=False)),
     "no-tower-cache": Variant(optimizations=Optimizations(tower_cache=False)),
+    "small-passes": Variant(micro_batch_tokens=256),
     "plain-allocator": Variant(),  # the engine leaves the allocator alone; the name stays for scripts that use it
 }
 
@@ -55,10 +57,11 @@ def config_tree(workload: Workload, model: str, rows: Path) -> dict[str, Any]:
 
 def time_forktune(workload: Workload, model: str, rows: Path, folder: Path, variant: Variant) -> dict[str, Any]:
     tree = config_tree(workload, model, rows)
+    tree["train"] |= {"layout": variant.layout, "micro_batch_tokens": variant.micro_batch_tokens}
     reward = workloads.Reward()
     rewards = [reward] if "rollout" in tree else []
     for number in range(2 if workload.warm else 1):
-        config = load_config(tree, [f"train.layout={variant.layout}", f"output_dir={folder / f'run-{number}'}"])
+        config = load_config(tree, [f"output_dir={folder / f'run-{number}'}"])
         with counting() as work:
             summary = train(config, more_rewards=rewards, optimizations=variant.optimizations)
     if summary["rows_skipped"]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-# Logits alive at once. A GPU needs large chunks to stay busy; a CPU gains nothing from them.
+# Logits alive at once. A GPU needs large chunks to stay busy; a CPU gains little from them.
 _CHUNK_LOGITS = {"cpu": 6 * 2**20, "cuda": 2**27}
 
 LogitsOf = Callable[[Tensor], Tensor]  # hidden states [N, H] to float32 logits [N, V]
