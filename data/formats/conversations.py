@@ -8,10 +8,10 @@ from forktune.data.errors import BadRow, SkipRow
 from forktune.data.example import Branch, Message, Need, text_message, text_of
 from forktune.data.formats import marks, rankings
 from forktune.data.formats.columns import Columns
-from forktune.data.formats.layouts import layout_of
 from forktune.data.formats.marks import TrainOn
 from forktune.data.formats.messages import parse_json, to_messages
 from forktune.data.formats.options import ReadOptions
+from forktune.data.formats.published import layout_of
 
 PARTED_EARLY = "the two chats differ before their last turn"
 TIED = "no answer is rated above another"

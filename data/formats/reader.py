@@ -13,10 +13,10 @@ from forktune.data.errors import BadRow, InputError, SkipRow
 from forktune.data.example import Branch, Example, MediaFile, Message, Need, parts_of, reasoning_of, text_of
 from forktune.data.formats import conversations, marks, rankings, thumbs
 from forktune.data.formats.columns import Columns, as_number, is_empty, known_names, lookup, normalise
-from forktune.data.formats.layouts import layout_of
 from forktune.data.formats.media_columns import attach_media, corrupted_media, has_media_slot
 from forktune.data.formats.messages import is_chat
 from forktune.data.formats.options import ReadOptions
+from forktune.data.formats.published import layout_of
 from forktune.data.formats.tool_calls import with_clean_tools
 from forktune.data.media import decoding, locating
 from forktune.data.media.locating import MediaStore
