@@ -1,1 +1,1 @@
-"""From files to forks: sources, row layouts, media, encoding and batching. Internal; `forktune` is the public API."""
+"""From files to forks: sources, row formats, media, encoding and batching. Internal; `forktune` is the public API."""

@@ -25,7 +25,7 @@ ROLES = {
     "corrupted_images": ("corrupted_images",),
     "corrupted_audios": ("corrupted_audios",),
 }
-_OF_OTHER_LAYOUTS = {"response_0", "response_1", "human_ref_a", "human_ref_b", "conversation_a", "conversation_b"}
+_OF_OTHER_FORMATS = {"response_0", "response_1", "human_ref_a", "human_ref_b", "conversation_a", "conversation_b"}
 
 
 def normalise(name: str) -> str:
@@ -33,7 +33,7 @@ def normalise(name: str) -> str:
 
 
 def known_names(mapping: Mapping[str, str | None]) -> set[str]:
-    builtin = {name for names in ROLES.values() for name in names} | _OF_OTHER_LAYOUTS
+    builtin = {name for names in ROLES.values() for name in names} | _OF_OTHER_FORMATS
     return builtin | {normalise(name) for name in mapping.values() if name}
 
 

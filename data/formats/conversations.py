@@ -11,7 +11,7 @@ from forktune.data.formats.columns import Columns
 from forktune.data.formats.marks import TrainOn
 from forktune.data.formats.messages import parse_json, to_messages
 from forktune.data.formats.options import ReadOptions
-from forktune.data.formats.published import layout_of
+from forktune.data.formats.published import published_format
 
 PARTED_EARLY = "the two chats differ before their last turn"
 TIED = "no answer is rated above another"
@@ -29,7 +29,7 @@ class Conversation(NamedTuple):
 class _Answers(NamedTuple):
     format_name: str
     answers: list[list[Message]]  # each may be a whole chat
-    prompt: str | None = None  # where the layout has it in a place of its own
+    prompt: str | None = None  # where the format has it in a place of its own
     ranked_pairs: list[tuple[int, int]] | None = None
     notes: tuple[str, ...] = ()
 
@@ -66,18 +66,18 @@ def read_conversation(row: Columns, need: Need, options: ReadOptions) -> Convers
 
 
 def _ranked_answers(row: Columns, need: Need, options: ReadOptions) -> _Answers | None:
-    """Read the row by one of the published layouts, unless it has what is needed in the usual columns."""
+    """Read the row by one of the published formats, unless it has what is needed in the usual columns."""
     if need == "prompt" and (row.has("prompt") or row.has("messages")):
         return None
     # Beside numbered responses, a column such as "response" is not taken for the answer unless it is named.
     if need == "completion" and row.has("completion") and (_names_completion(row) or "response_0" not in row.by_name):
         return None
-    layout = layout_of(row)
-    if layout is None:
+    published = published_format(row)
+    if published is None:
         return None
-    ranked = layout.read(row, options.prefer_by)
+    ranked = published.read(row, options.prefer_by)
     if need == "prompt":
-        return _Answers(layout.name, ranked.answers[:1], ranked.prompt)
+        return _Answers(published.name, ranked.answers[:1], ranked.prompt)
 
     rated = [index for index, score in enumerate(ranked.scores) if score is not None]
     keep_all = need == "pair" and options.pairs == "all"
@@ -91,7 +91,7 @@ def _ranked_answers(row: Columns, need: Need, options: ReadOptions) -> _Answers 
     if options.need == "pair" and len(answers) < len(rated):
         notes.append("have answers between their best and their worst, which only data.pairs=all learns from")
     return _Answers(
-        layout.name, answers if need == "pair" else answers[:1], ranked.prompt, selection.pairs, tuple(notes)
+        published.name, answers if need == "pair" else answers[:1], ranked.prompt, selection.pairs, tuple(notes)
     )
 
 
@@ -130,9 +130,9 @@ def _split_chat(row: Columns, need: Need, answers: list[list[Message]]) -> tuple
     return chat, answers
 
 
-def _given_prompt(row: Columns, of_layout: str | None) -> tuple[list[Message], list[Any] | None]:
+def _given_prompt(row: Columns, of_format: str | None) -> tuple[list[Message], list[Any] | None]:
     """Return the prompt's messages and the tools."""
-    value = row.get("prompt") if row.has("prompt") else of_layout
+    value = row.get("prompt") if row.has("prompt") else of_format
     tools = row.get("tools")
     if isinstance(value, Mapping) and "messages" in value:  # OpenAI's fine-tuning form
         value, tools = value["messages"], value.get("tools")

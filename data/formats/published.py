@@ -1,6 +1,6 @@
-"""Published layouts that say by a rank, a score or a vote which of a row's answers is the better.
+"""Published formats that say by a rank, a score or a vote which of a row's answers is the better.
 
-To add one, write a function that gives its `Ranked`, and list it in `_LAYOUTS`.
+To add one, write a function that gives its `Ranked`, and list it in `_FORMATS`.
 """
 
 from collections.abc import Callable, Mapping
@@ -21,9 +21,9 @@ class Ranked(NamedTuple):
     prompt: str | None = None  # where it is not in one of the usual columns
 
 
-class Layout(NamedTuple):
+class Format(NamedTuple):
     name: str
-    columns: tuple[str, ...]  # a row that has them all has this layout
+    columns: tuple[str, ...]  # a row that has them all has this format
     read: Callable[[Columns, str | None], Ranked]  # takes `data.prefer_by` too
     listed_keys: tuple[str, ...] = ()  # where the first column is a list of objects: keys that those must have
 
@@ -136,19 +136,19 @@ def _ms_swift(row: Columns, prefer_by: str | None) -> Ranked:
     return Ranked([chat, *(chat[:-1] + answer for answer in rejected)], [1] + [0] * len(rejected))
 
 
-_LAYOUTS = (
-    Layout("two responses and a label", ("response_0", "response_1"), _safe_rlhf),
-    Layout("ranked answers", ("answers",), _nectar, listed_keys=("answer", "rank")),
-    Layout("scored answers", ("answers",), _scored_answers, listed_keys=("answer", "score")),
-    Layout("UltraFeedback's completions", ("completions",), _ultrafeedback, listed_keys=("response",)),
-    Layout("SHP's comments", ("history", "human_ref_a", "human_ref_b", "labels"), _shp),
-    Layout("Chatbot Arena's votes", ("conversation_a", "conversation_b", "winner"), _arena),
-    Layout("compared summaries", ("summaries", "info", "choice"), _summaries, listed_keys=("text",)),
-    Layout("a chat and a rejected response", ("messages", "rejected_response"), _ms_swift),
+_FORMATS = (
+    Format("two responses and a label", ("response_0", "response_1"), _safe_rlhf),
+    Format("ranked answers", ("answers",), _nectar, listed_keys=("answer", "rank")),
+    Format("scored answers", ("answers",), _scored_answers, listed_keys=("answer", "score")),
+    Format("UltraFeedback's completions", ("completions",), _ultrafeedback, listed_keys=("response",)),
+    Format("SHP's comments", ("history", "human_ref_a", "human_ref_b", "labels"), _shp),
+    Format("Chatbot Arena's votes", ("conversation_a", "conversation_b", "winner"), _arena),
+    Format("compared summaries", ("summaries", "info", "choice"), _summaries, listed_keys=("text",)),
+    Format("a chat and a rejected response", ("messages", "rejected_response"), _ms_swift),
 )
 
 
-def layout_of(row: Columns) -> Layout | None:
+def published_format(row: Columns) -> Format | None:
     if row.has("chosen"):
         return None
-    return next((layout for layout in _LAYOUTS if layout.fits(row)), None)
+    return next((known for known in _FORMATS if known.fits(row)), None)

@@ -16,7 +16,7 @@ from forktune.data.formats.columns import Columns, as_number, is_empty, known_na
 from forktune.data.formats.media_columns import attach_media, corrupted_media, has_media_slot
 from forktune.data.formats.messages import is_chat
 from forktune.data.formats.options import ReadOptions
-from forktune.data.formats.published import layout_of
+from forktune.data.formats.published import published_format
 from forktune.data.formats.tool_calls import with_clean_tools
 from forktune.data.media import decoding, locating
 from forktune.data.media.locating import MediaStore
@@ -59,7 +59,7 @@ class Reader:
                 row = Columns(raw.fields, options.columns)
                 self.seen.update(row.by_name)
                 self._refuse_what_would_be_lost(row)
-                if may_rank and rankings.is_scored_response(row) and layout_of(row) is None:
+                if may_rank and rankings.is_scored_response(row) and published_format(row) is None:
                     score = rankings.response_score(row, options.prefer_by)
                     if row.column_for("label") not in row.used and thumbs.rules_out(row, only_by_word=True):
                         raise SkipRow(marks.UNWANTED)
@@ -95,7 +95,7 @@ class Reader:
         """Read a row that needs no other."""
         options = self.options
         if options.need == "answers":
-            has_several = row.has("rejected") or layout_of(row) is not None
+            has_several = row.has("rejected") or published_format(row) is not None
             return self._example(row, raw, "pair" if has_several else "completion")
         if options.need == "labelled" and _compares_answers(row):
             return dataclasses.replace(self._example(row, raw, "pair"), labels=[True, False])
@@ -197,7 +197,7 @@ def _prompt_is_chat(row: Columns, prompt: list[Message]) -> bool:
 
 
 def _compares_answers(row: Columns) -> bool:
-    return row.has("chosen") or layout_of(row) is not None
+    return row.has("chosen") or published_format(row) is not None
 
 
 def _has_one_labelled_answer(row: Columns) -> bool:
