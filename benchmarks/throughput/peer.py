@@ -100,7 +100,15 @@ def _ppo(
     workload: Workload, model: Any, tokenizer: Any, records: list[Any], reward: Any, options: dict[str, Any]
 ) -> None:
     """TRL 0.11's API, the last that takes any reward."""
-    settings = {"batch_size": workload.batch_size, "mini_batch_size": workload.minibatch_size} | options
+    # What TRL calls a mini-batch is one pass. Its update is that many rows times the accumulation steps.
+    update_rows = workload.minibatch_size
+    on_cpu = workload.trl_micro_batch or update_rows
+    micro_batch = options.get("mini_batch_size", update_rows if _CUDA else on_cpu)
+    settings = {
+        "batch_size": workload.batch_size,
+        "mini_batch_size": micro_batch,
+        "gradient_accumulation_steps": math.ceil(update_rows / micro_batch),
+    } | options
     config = trl.PPOConfig(ppo_epochs=workloads.PPO_EPOCHS, learning_rate=workloads.LEARNING_RATE, **settings)
     policy = trl.AutoModelForCausalLMWithValueHead.from_pretrained(model)
     trainer = trl.PPOTrainer(config, policy, None, tokenizer)

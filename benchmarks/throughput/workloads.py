@@ -46,10 +46,10 @@ MAIN = {
     "dialogue": Workload("text", "dpo", 300, 60, rows=8),
     "long-answers": Workload("text", "dpo", 60, 200, rows=8),
     "vision": Workload("vision", "dpo", 15, 50, rows=4),
-    "ppo": Workload("text", "ppo", 60, 200, rows=8, batch_size=8),
+    "ppo": Workload("text", "ppo", 60, 200, rows=8, batch_size=8, trl_micro_batch=2),
 }
 MORE = {
-    "grpo": Workload("text", "grpo", 60, 200, rows=2, batch_size=2, samples=8),
+    "grpo": Workload("text", "grpo", 60, 200, rows=2, batch_size=2, samples=8, trl_micro_batch=2),
     "rollouts": Workload("text", "dapo", 165, 3, rows=4, samples=8, new_tokens=128, trl_micro_batch=2),
     "rollouts-vision": Workload(
         "vision", "dapo", 15, 3, rows=2, batch_size=2, samples=4, new_tokens=64, trl_micro_batch=2
