@@ -50,6 +50,14 @@ def time_trl(workload: Workload, name: str, rows: Path, folder: Path, options: d
     return {"seconds": seconds, "sampled_tokens": reward.sampled_tokens, "trl": trl.__version__}
 
 
+def _default_micro_batch(workload: Workload, update_rows: int) -> int:
+    """Return the rows of one of TRL's passes, for an update of `update_rows`."""
+    if _CUDA:
+        return update_rows
+    # On a CPU, larger micro-batches of pairs are slower, and need several times the memory.
+    return workload.trl_micro_batch or (1 if workload.method == "dpo" else update_rows)
+
+
 def _trainer(
     workload: Workload,
     model: Any,
@@ -63,9 +71,7 @@ def _trainer(
     if workload.ranked:  # the same pairs, in as many steps
         records = as_pairs(records)
         step_rows = math.ceil(len(records) * workload.batch_size / workload.rows)
-    # On a CPU, larger micro-batches of pairs are slower, and need several times the memory.
-    on_cpu = workload.trl_micro_batch or (1 if workload.method == "dpo" else step_rows)
-    micro_batch = options.get("per_device_train_batch_size", step_rows if _CUDA else on_cpu)
+    micro_batch = options.get("per_device_train_batch_size", _default_micro_batch(workload, step_rows))
     settings = {
         "output_dir": str(folder / "trl"),
         "per_device_train_batch_size": micro_batch,
@@ -102,8 +108,7 @@ def _ppo(
     """TRL 0.11's API, the last that takes any reward."""
     # What TRL calls a mini-batch is one pass. Its update is that many rows times the accumulation steps.
     update_rows = workload.minibatch_size
-    on_cpu = workload.trl_micro_batch or update_rows
-    micro_batch = options.get("mini_batch_size", update_rows if _CUDA else on_cpu)
+    micro_batch = options.get("mini_batch_size", _default_micro_batch(workload, update_rows))
     settings = {
         "batch_size": workload.batch_size,
         "mini_batch_size": micro_batch,
