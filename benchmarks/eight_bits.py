@@ -41,7 +41,7 @@ def main() -> None:
     exact = _log_probs(models["float32"], ids)
     table = []
     for weights, model in models.items():
-        log_probs = _log_probs(model, ids)
+        log_probs = exact if weights == "float32" else _log_probs(model, ids)
         loss = -log_probs.gather(-1, ids[:, 1:, None]).mean()
         kl = (exact.exp() * (exact - log_probs)).sum(-1).mean()
         table.append({"Weights": weights, "Loss, in nats a token": f"{loss:.3f}", "KL from float32": f"{kl:.3f}"})
