@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from forktune import load_config, run
 from forktune.engine.cli import main as forktune
+from tests.engine.ranks import on_two_ranks
 from tests.support import ROOT, Run, assert_same_metrics, close, read_jsonl, write_jsonl
 
 
@@ -29,6 +30,30 @@ def test_a_run_of_the_first_release_goes_on_to_the_weights_that_it_would_have_re
     close(Run(method).weights, load_file(f"expected/{method}/weights.safetensors"), 1e-5)
     assert_same_metrics(Run(method).metrics, read_jsonl(f"expected/{method}/metrics.jsonl"))
     assert forktune(["evaluate", method]) == forktune(["export", method, "out"]) == 0
+
+
+@pytest.fixture
+def of_second_release():
+    shutil.copytree(ROOT / "tests/stored/format-2-methods", ".", dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests/stored/format-1-methods/model", "model")
+    for name in ("0.png", "6.png", "7.png", "8.png", "reward.py"):
+        shutil.copy(ROOT / "tests/stored/format-1-methods" / name, ".")
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo", "grpo", "ppo", "sharded"])
+def test_a_run_of_the_second_release_resumes_by_the_users_own_file_whose_defaults_have_changed(of_second_release, name):
+    if name == "dpo" and transformers.utils.is_torchvision_available():
+        pytest.skip("Pillow resized the stored run's pictures, and transformers would now use torchvision")
+    if name == "sharded":
+        assert on_two_ranks(lambda rank: run(load_config("sharded.yaml"))) == [0, 0]
+    else:
+        run(load_config(f"{name}.yaml"))
+    close(Run(name).weights, load_file(f"expected/{name}/weights.safetensors"), 1e-5)
+    expected = read_jsonl(f"expected/{name}/metrics.jsonl")
+    unmeasured = "kl/" if name == "ppo" else "nothing"  # it has no KL term
+    assert_same_metrics(Run(name).metrics, [{k: v for k, v in one.items() if unmeasured not in k} for one in expected])
+    assert forktune(["export", name, "out"]) == forktune(["report", name]) == 0
+    assert name == "ppo" or forktune(["evaluate", name, "train.shard=false"]) == 0
 
 
 @pytest.fixture
