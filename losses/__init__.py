@@ -17,7 +17,6 @@ from forktune.losses.pairwise import (
 )
 from forktune.losses.policy import cispo, clipped, gspo
 from forktune.losses.ppo import (
-    clipped_policy_loss,
     clipped_value_loss,
     gae,
     group_advantages,
@@ -38,7 +37,6 @@ __all__ = [
     "apo_zero",
     "cispo",
     "clipped",
-    "clipped_policy_loss",
     "clipped_value_loss",
     "discopop",
     "dpo",

@@ -81,14 +81,6 @@ def group_advantages(scores: Tensor, *, estimator: str = "standardized") -> Tens
     raise ValueError(f"estimator must be 'standardized', 'centered' or 'leave_one_out', not {estimator!r}.")
 
 
-def clipped_policy_loss(
-    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, *, clip: float = 0.2
-) -> tuple[Tensor, Tensor]:
-    """Return each token's loss, max(−A × ratio, −A × clipped ratio), and whether the clip took effect there."""
-    same_shape(logprobs=logprobs, old_logprobs=old_logprobs, advantages=advantages)
-    return clipped_surrogate((logprobs - old_logprobs).exp(), advantages, clip, clip)
-
-
 def clipped_surrogate(ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
     unclipped = -advantages * ratio
     clipped = -advantages * ratio.clamp(1 - low, 1 + high)

@@ -13,11 +13,11 @@ _registered: dict[str, dict[str, Callable[..., Any]]] = {kind: {} for kind in _K
 
 
 def register(name: str, kind: str = "pair") -> Callable[[Loss], Loss]:
-    """Return a decorator that makes a loss available as `get(name)`. Each kind has its own names."""
+    """Return a decorator that makes a loss available as `get(name)`."""
     _check_kind(kind)
 
     def add(function: Loss) -> Loss:
-        earlier = _registered[kind].get(name)
+        earlier = next((of_kind[name] for of_kind in _registered.values() if name in of_kind), None)
         # The same module may define a loss again, as a notebook cell does when it is rerun.
         if earlier is not None and earlier.__module__ != function.__module__:
             raise ValueError(f"A loss named {name!r} already comes from {earlier.__module__}; rename yours.")
@@ -28,7 +28,7 @@ def register(name: str, kind: str = "pair") -> Callable[[Loss], Loss]:
 
 
 def get(name: str, kind: str | None = None) -> Callable[..., Any]:
-    """Return the loss registered under `name`. Without a `kind`, a pair loss comes before any other of its name."""
+    """Return the loss registered under `name`. With a `kind`, it must be of that kind."""
     kinds = _KINDS if kind is None else (kind,)
     for one_kind in kinds:
         if name in names(one_kind):

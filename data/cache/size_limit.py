@@ -17,8 +17,7 @@ _DEFAULT_GB = 50
 _BLOCK_BYTES = 4096  # what a file takes on disk beside its content
 _SCANS_TO_FILL = 50  # a process measures the cache again each time that it has written this fraction of the limit
 # $FORKTUNE_CACHE may be a folder that holds other things too, so only what is named like ours is ever removed.
-_ENTRY = re.compile(r"\.?[0-9a-f]{32}(\.lock|\.safetensors|\..*\.partial)?")
-_FIRST_RELEASE_MEDIA = "media/[0-9a-f][0-9a-f]/*"
+_ENTRY = re.compile(r"[0-9a-f]{32}(\.lock)?")
 
 
 class _Entry(NamedTuple):
@@ -75,8 +74,6 @@ class SizeLimit:
 
     def _entries(self) -> list[_Entry]:
         patterns = [f"{kind}/*" for kind in self._kinds]
-        if "media" in self._kinds:
-            patterns.append(_FIRST_RELEASE_MEDIA)
         entries = []
         for path in (path for pattern in patterns for path in self._root.glob(pattern) if _ENTRY.fullmatch(path.name)):
             with contextlib.suppress(FileNotFoundError):

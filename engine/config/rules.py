@@ -325,7 +325,7 @@ def _check_function_name(key: str, text: str) -> None:
 def _check_loss(config: Config, name: str) -> None:
     keywords = config.loss.keywords
     kind = config.spec.loss_kind
-    if name in POLICY_LOSSES and not (kind != "policy" and _is_registered_by_caller(name, kind)):
+    if name in POLICY_LOSSES:
         _check_policy_loss(config, name)
     elif name in KEYWORDS_OF:
         _check_built_in_loss(config, name)

@@ -1,12 +1,10 @@
 """Whether a command may run the Python code that a run's folder names. It may if the user has run that code before.
 
 Somebody else's folder can claim anything, so what counts is evidence that does not travel with it: a note in the user's
-own state folder, or the times that the file system gave its files.
+own state folder.
 """
 
 import contextlib
-import itertools
-import math
 import os
 import sys
 from collections.abc import Sequence
@@ -25,18 +23,12 @@ from forktune.engine.config import Config
 from forktune.engine.config.loading import is_under
 from forktune.engine.config.reward_schema import JUDGE_KEY_VARIABLE
 from forktune.engine.config.rules import plugin_files
-from forktune.engine.runs.folder import RunFolder
 from forktune.engine.runs.saved_step import SavedStep
-
-# The order in which a run last writes these. A clone or a download has another order, and a copy takes too little time.
-_WRITTEN_IN_ORDER = ("skipped.jsonl", "metrics.jsonl", "final/forktune.json", "summary.json")
-_SECONDS_OF_ANY_LONG_RUN = 10.0
 
 
 class _Code(NamedTuple):
     description: str
     identity: str  # it changes if the code, or where it comes from, does
-    content: str | None = None  # the digest of a file of the user's
 
 
 def remember(saved: SavedStep | None, config: Config) -> None:
@@ -62,9 +54,7 @@ def require(saved: SavedStep, config: Config, is_given: bool, plugin_overrides: 
     if not code:
         return
     listing = "\n".join(f"  {piece.description}" for piece in code)
-    as_trained = folder.read("run.json").get("code", {}).values()
-    is_unchanged = all(piece.content in as_trained for piece in code if piece.content is not None)
-    if all(_note_for(piece).exists() for piece in code) or (is_unchanged and _was_written_in_place(folder)):
+    if all(_note_for(piece).exists() for piece in code):
         log.info(f"Running the Python code that {folder.path} names:\n{listing}")
         return
     warning = f"{folder.path} was not made here, or its code has changed. This command would run:\n{listing}"
@@ -86,8 +76,7 @@ def _user_agrees(warning: str) -> bool:
 
 def _own_files(config: Config, except_under: Sequence[str] = ()) -> list[_Code]:
     paths = [path.resolve() for key, path in plugin_files(config).items() if not is_under(key, except_under)]
-    contents = {path: _content(path) for path in paths}
-    return [_Code(f"the file {path}", digest(str(path), content), content) for path, content in contents.items()]
+    return [_Code(f"the file {path}", digest(str(path), _content(path))) for path in dict.fromkeys(paths)]
 
 
 def _judges(config: Config, except_under: Sequence[str] = ()) -> list[_Code]:
@@ -131,23 +120,3 @@ def _note_as_trusted(code: list[_Code]) -> None:
         with contextlib.suppress(OSError):  # without a home to write to, the user is asked again
             _note_for(piece).parent.mkdir(parents=True, exist_ok=True)
             _note_for(piece).write_text(f"{piece.description}\n", encoding="utf-8")
-
-
-def _was_written_in_place(folder: RunFolder) -> bool:
-    """Say whether these very files are what a run of this user's wrote.
-
-    That is all there is to know a run by if the first release made it, or a container whose home is gone.
-    """
-    try:
-        config, *stats = [(folder.path / name).stat() for name in ("config.yaml", *_WRITTEN_IN_ORDER)]
-    except OSError:
-        return False
-    skipped, metrics, provenance, summary = stats
-    # A program can set a file's modification time, but that moves its change time, which no program can set.
-    dates_are_real = all(stat.st_ctime_ns == stat.st_mtime_ns for stat in (metrics, provenance))
-    are_in_order = all(earlier.st_ctime_ns < later.st_ctime_ns for earlier, later in itertools.pairwise(stats))
-    config_is_the_runs = config.st_ctime_ns <= skipped.st_ctime_ns and config.st_uid == os.getuid()
-    # Only a part of the stated time is asked for, since a resumed run counts its earlier starts too.
-    least_seconds = min(folder.read("summary.json").get("train_seconds", math.inf) / 10, _SECONDS_OF_ANY_LONG_RUN)
-    took_its_time = summary.st_ctime - config.st_ctime >= least_seconds
-    return dates_are_real and are_in_order and config_is_the_runs and took_its_time

@@ -26,7 +26,6 @@ class Sample:
 
 
 def new_samples(request: Request, params: SamplingParams) -> list[Sample]:
-    # Stored runs depend on this order of drawing.
     uniforms = np.random.default_rng(request.seed).random((request.count, params.max_new_tokens))
     return [Sample(request, row) for row in uniforms]
 

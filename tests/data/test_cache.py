@@ -68,10 +68,9 @@ def test_a_job_does_not_evict_its_own_results_nor_others_in_vain(monkeypatch, ca
     assert "Raise $FORKTUNE_CACHE_GB" in capsys.readouterr().err
 
 
-def test_what_the_first_release_left_counts_and_goes_but_a_users_files_stay(monkeypatch):
+def test_only_the_caches_own_files_are_removed(monkeypatch):
     name = "0123456789abcdef" * 2
-    left = [f"rows/.{name}.1a2b3c4d.partial/rows.jsonl", f"scores/{name}/a.log", f"towers/{name}.safetensors"]
-    left.append(f"media/01/{name}")
+    left = [f"scores/{name}/a.log", f"rows/{name}.lock"]
     mine = ["notes.txt", f"media/{name}.jpg", "rows/mine/a.jsonl"]
     for file in left + mine:
         path = Path(write_text(f".cache/{file}", "x" * 10_000))

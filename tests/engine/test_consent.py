@@ -45,20 +45,16 @@ def copy_in_alphabetical_order(source, target):
             shutil.copyfile(path, Path(target, path.relative_to(source)))
 
 
-def test_a_run_made_here_works_as_before_as_a_copy_or_without_the_users_notes(with_a_reward, capsys):
+def test_a_run_made_here_needs_no_consent_while_the_users_notes_and_the_code_are_unchanged(with_a_reward, capsys):
     shutil.copytree("mine", "copy")
     assert forktune(["evaluate", "copy"]) == 0 and code_ran()
     assert f"the file {Path('mine.py').resolve()}" in capsys.readouterr().err
-    shutil.rmtree(".state")  # the first release wrote none
-    Path("mine").rename("moved")
-    assert forktune(["evaluate", "moved"]) == 0 and code_ran()
     source = Path("mine.py").read_text()
     write_text("mine.py", source + "\n# another file of the same name")
-    assert forktune(["evaluate", "moved"]) == 2
+    assert forktune(["evaluate", "mine"]) == 2
     write_text("mine.py", source)
-    config = Path("moved/config.yaml")
-    config.write_text(config.read_text())
-    assert forktune(["evaluate", "moved"]) == 2 and not code_ran()
+    shutil.rmtree(".state")  # the files are still the very ones that the run wrote, but their times are no consent
+    assert forktune(["evaluate", "mine"]) == 2 and not code_ran()
 
 
 def test_somebody_elses_reward_runs_only_with_consent_which_lasts_until_it_changes(with_a_reward, capsys):

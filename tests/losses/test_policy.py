@@ -77,8 +77,7 @@ def test_the_three_advantages_by_hand():
         assert found[0] == pytest.approx(first, abs=1e-5) and found[1] == [0, 0, 0]
 
 
-def test_a_program_of_the_first_release_may_have_a_pair_loss_with_a_policy_losss_name(monkeypatch):
-    monkeypatch.setitem(losses.registry._registered, "pair", {})
+def test_a_name_belongs_to_one_loss_whatever_its_kind():
     assert losses.names(kind="policy")[:3] == ["cispo", "clipped", "gspo"]
-    mine = losses.register("clipped")(lambda policy_chosen: None)
-    assert losses.get("clipped") is mine and losses.get("clipped", kind="policy") is losses.clipped
+    with pytest.raises(ValueError, match="rename yours"):
+        losses.register("clipped")(lambda policy_chosen: None)

@@ -7,6 +7,7 @@ import torch
 from forktune import losses
 from forktune.engine.config.schema import Ppo
 from forktune.engine.rollouts.controllers import KlController, RunningMoments, adjusted_scores
+from forktune.losses.ppo import clipped_surrogate
 
 CASES = json.loads((Path(__file__).parent / "reference" / "ppo.json").read_text())["cases"]
 
@@ -70,7 +71,8 @@ def test_whiten(params, inputs, expected):
 def test_clipped_losses(params, inputs, expected):
     x = tensors(inputs)
     logprobs, values, mask = x["logprobs"].requires_grad_(), x["new_values"].requires_grad_(), x["mask"]
-    policy, clipped = losses.clipped_policy_loss(logprobs, x["old_logprobs"], x["advantages"], clip=params["cliprange"])
+    clip = params["cliprange"]
+    policy, clipped = clipped_surrogate((logprobs - x["old_logprobs"]).exp(), x["advantages"], clip, clip)
     value = losses.clipped_value_loss(values, x["old_values"], x["returns"], clip=params["cliprange_value"])
     close(clipped[mask].double().mean(), expected["stats"]["policy/clipfrac"])
     # The original zeroes the loss past its ratio threshold. Here the engine skips the update instead.
