@@ -11,7 +11,6 @@ from forktune.data.fork import Fork
 from forktune.data.media import decoding
 from forktune.data.media.decoding import Decoded
 from forktune.data.rendering.answers import AnswerWriter, RawWriter, TemplateWriter
-from forktune.data.rendering.first_release import FirstReleaseWriter
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.prompts import PromptEncoder
 from forktune.data.rendering.template import ChatTemplate
@@ -19,6 +18,7 @@ from forktune.data.rendering.tokens import Tokens
 from forktune.data.rendering.turns import Turn, first_scored, to_forks, within_length
 from forktune.data.row import Row
 from forktune.data.storage import bytes_digest, digest
+from forktune.migration.answers import FirstReleaseWriter
 
 
 class Renderer:

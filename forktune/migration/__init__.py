@@ -1,0 +1,1 @@
+"""All that is known of earlier releases. It turns what they stored into the types of today."""
