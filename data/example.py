@@ -26,6 +26,7 @@ class MediaFile(NamedTuple):
     digest: str
     offset: int | None = None  # where inline bytes are in the file of prepared rows
     content: bytes | None = None  # those bytes, while the row is in use
+    max_pixels: int | None = None  # a picture is scaled down to this on decoding
 
 
 class Branch(NamedTuple):

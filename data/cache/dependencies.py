@@ -9,7 +9,7 @@ from typing import Any
 from forktune.data.storage import bytes_digest, digest
 
 # All that has a hand in a cached result, beside the result's own dependencies.
-_OWN_PACKAGES = ("data", "models", "engine/rewards")
+_OWN_PACKAGES = ("data", "models", "engine/rewards", "migration")
 _LIBRARIES = (
     "torch", "torchvision", "transformers", "tokenizers", "peft", "bitsandbytes", "datasets", "pillow", "soundfile",
     "soxr",

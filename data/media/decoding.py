@@ -26,7 +26,7 @@ _IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
 Decoded = dict[str, list[Any]]
 
 
-def decode(media: Mapping[str, list[MediaFile]], sampling_rate: int) -> Decoded:
+def decode(media: Mapping[str, list[MediaFile]], sampling_rate: int, longest_clip: int | None = None) -> Decoded:
     return {
         kind: [load_image(file) if kind == "image" else load_audio(file, sampling_rate) for file in files]
         for kind, files in media.items()

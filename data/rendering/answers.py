@@ -18,7 +18,6 @@ _NO_END = "The tokenizer has no end-of-text token. Give a model.chat_template th
 
 class AnswerWriter(Protocol):
     end_of_turn: int  # the token that ends an ordinary turn
-    answer_lead: str  # the white space that stands before every answer
 
     def coverage(self, example: Example) -> Coverage:
         """Raise `BadRow` where a part of the example would not reach the model."""
@@ -26,11 +25,20 @@ class AnswerWriter(Protocol):
     def ids(self, turn: ScoredTurn, tools: list[Any] | None, dialect: Dialect, is_sampled: bool) -> list[int]:
         """`is_sampled` says that a model wrote the turn, so that it must be scored whatever its form."""
 
+    def text(self, ids: list[int]) -> str:
+        """Decode a sampled answer."""
+
+
+def answer_writer(
+    template: ChatTemplate | None, tokens: Tokens, stop_ids: Collection[int], placeholders: Collection[str]
+) -> AnswerWriter:
+    if template is None:
+        return RawWriter(tokens, placeholders)
+    return TemplateWriter(template, tokens, stop_ids, placeholders)
+
 
 class RawWriter:
     """For a model without a template, an answer is its text and the end-of-text token."""
-
-    answer_lead = ""
 
     def __init__(self, tokens: Tokens, placeholders: Collection[str]) -> None:
         if tokens.tokenizer.eos_token_id is None:
@@ -50,6 +58,9 @@ class RawWriter:
         if control:
             raise BadRow(f"an answer contains the control token {self._tokens.decode(control, True)}. Remove it.")
         return [*ids, self.end_of_turn]
+
+    def text(self, ids: list[int]) -> str:
+        return self._tokens.decode(ids, special=True)
 
 
 class _Probe(NamedTuple):
@@ -73,7 +84,7 @@ class TemplateWriter:
         self._added_pattern = any_of(tokens.added)
 
         probe = self._probe()
-        self.answer_lead = probe.lead
+        self._answer_lead = probe.lead
         self._spacing_after_turn = probe.at_chat_end[len(probe.at_chat_end.rstrip()) :]
         own_end = self._end_within_turn(probe)
         self._ends_its_turns = own_end is not None
@@ -111,6 +122,9 @@ class TemplateWriter:
         except TEMPLATE_ERRORS as error:
             raise BadRow(f"the chat template refuses this answer: {first_line(error)}") from None
         return self._tokens.encode_after(continuation.prompt, text)
+
+    def text(self, ids: list[int]) -> str:
+        return self._tokens.decode(ids, special=True).removeprefix(self._answer_lead)
 
     def _through_first_stop(self, text: str, continuation: Continuation, answer: Message) -> str:
         stop = self._stop_pattern.search(text)

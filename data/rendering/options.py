@@ -1,16 +1,20 @@
 """What decides a model's token ids, beside its processor."""
 
 import datetime
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from forktune.data.rendering.answers import AnswerWriter
 
 
 @dataclass(frozen=True)
 class RenderOptions:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     date: datetime.date = field(default_factory=lambda: datetime.date.today())  # for a template that prints it
-    first_release: bool = False  # write answers as that release did, for the runs and models that it made
-    hides_special_tokens: bool = False  # from the text of a response, as in a run that the first release began
+    # Takes the place of `answers.answer_writer`. Its repr is part of the cache's key.
+    writer: Callable[..., "AnswerWriter"] | None = None
 
     # The rest is what `models/` knows of the model.
     stop_ids: tuple[int, ...] = ()  # those of the model's generation config

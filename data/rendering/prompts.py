@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from forktune.data.errors import BadRow, SkipRow, first_line
-from forktune.data.example import Message, parts_of, text_of
+from forktune.data.example import Message, parts_of
 from forktune.data.media.decoding import Decoded
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.template import TEMPLATE_ERRORS, ChatTemplate, Dialect
@@ -34,7 +34,6 @@ class PromptEncoder:
         self._tokenizer = tokens.tokenizer
         self._tokens = tokens
         self._template = template
-        self._first_release = options.first_release
         self._longest_clip = options.longest_clip
         self._extractor = getattr(processor, "feature_extractor", None)
         self._needs_image = options.processor_needs_image
@@ -47,8 +46,6 @@ class PromptEncoder:
 
     def has_special(self, messages: list[Message], tools: list[Any] | None) -> bool:
         """Say whether the user wrote a special token anywhere: in text, reasoning, a tool call or a tool."""
-        if self._first_release:  # it looked at the text alone
-            return any(self._tokens.has_special(text_of(message)) for message in messages)
 
         def found_in(value: Any, is_assistant: bool) -> bool:
             return self._tokens.has_special(json.dumps(value, ensure_ascii=False, default=str), is_assistant)

@@ -10,7 +10,7 @@ from forktune.data.example import Branch, Example, text_message
 from forktune.data.fork import Fork
 from forktune.data.media import decoding
 from forktune.data.media.decoding import Decoded
-from forktune.data.rendering.answers import AnswerWriter, RawWriter, TemplateWriter
+from forktune.data.rendering.answers import answer_writer
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.prompts import PromptEncoder
 from forktune.data.rendering.template import ChatTemplate
@@ -18,7 +18,6 @@ from forktune.data.rendering.tokens import Tokens
 from forktune.data.rendering.turns import Turn, first_scored, to_forks, within_length
 from forktune.data.row import Row
 from forktune.data.storage import bytes_digest, digest
-from forktune.migration.answers import FirstReleaseWriter
 
 
 class Renderer:
@@ -38,21 +37,15 @@ class Renderer:
         self.placeholders = self._prompts.placeholders
         self.sampling_rate = self._prompts.sampling_rate
         self._media_ids = set(self.tokenizer.convert_tokens_to_ids(list(self.placeholders.values())))
-        self._answers = self._answer_writer()
+        make_writer = self.options.writer or answer_writer
+        self._answers = make_writer(self._template, self._tokens, self.options.stop_ids, self.placeholders.values())
         self.end_of_turn = self._answers.end_of_turn
-
-    def _answer_writer(self) -> AnswerWriter:
-        if self._template is None:
-            return RawWriter(self._tokens, self.placeholders.values())
-        if self.options.first_release:
-            return FirstReleaseWriter(self._template, self._tokens)
-        return TemplateWriter(self._template, self._tokens, self.options.stop_ids, self.placeholders.values())
 
     @property
     def dependencies(self) -> Dependencies:
         """Everything that decides the ids."""
         template = self._template and self._template.fingerprint_parts  # with the date, if the template prints it
-        options = {**vars(self.options), "date": None, "hides_special_tokens": None}
+        options = {**vars(self.options), "date": None, "writer": repr(self.options.writer)}
         return processor_dependencies(self.processor).computed_with(
             template=template, options=options, max_length=self.max_length
         )
@@ -119,7 +112,7 @@ class Renderer:
             )
 
     def decode(self, example: Example) -> Decoded:
-        return decoding.decode(example.media, self.sampling_rate)
+        return decoding.decode(example.media, self.sampling_rate, self.options.longest_clip)
 
     def media_of(self, row: Row, corruptions: bool = False) -> Decoded:
         """Decode a prepared row's media, or the user's own corruptions of them. Their files may have gone since."""
@@ -193,8 +186,7 @@ class Renderer:
 
     def response_text(self, ids: list[int]) -> str:
         """Decode a sampled answer, without the space that the template puts before every answer."""
-        text = self.text(ids, special=not self.options.hides_special_tokens)
-        return text.removeprefix(self._answers.answer_lead)
+        return self._answers.text(ids)
 
     def _turns_by_side(self, example: Example, media: Decoded, is_sampled: bool = False) -> list[list[Turn]]:
         dialect = self._answers.coverage(example).dialect

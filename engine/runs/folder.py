@@ -17,6 +17,7 @@ from forktune.data.rendering.options import RenderOptions
 from forktune.data.storage import atomic, remove
 from forktune.engine.config import Config, dump_config, load_config, yaml_text
 from forktune.engine.runs import provenance
+from forktune.migration.answers import OldWriter
 from forktune.models.io.names import is_model
 
 FORMAT = 1
@@ -107,7 +108,7 @@ class RunFolder:
             return provenance.render_options(stored, config.model.chat_template_kwargs)
         # The first release did not store the date. The folder's oldest file is from the day on which the run began.
         began = min(path.stat().st_mtime for path in self.path.iterdir())
-        return RenderOptions(date=datetime.date.fromtimestamp(began), first_release=True, hides_special_tokens=True)
+        return RenderOptions(date=datetime.date.fromtimestamp(began), writer=OldWriter(True, True))
 
     def begin(self, config: Config, description: dict[str, Any], skipped: Iterable[Any]) -> None:
         for leftover in (*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")):

@@ -113,10 +113,11 @@ def inputs_for(
     if not folder.has_progress:
         return load_checked(None)
     stored = folder.render_options(config)
+    old: Any = stored.writer
     try:
-        return load_checked(dataclasses.replace(stored, first_release=False))
+        return load_checked(dataclasses.replace(stored, writer=dataclasses.replace(old, ignores_template=False)))
     except InputError:
-        if not stored.first_release:
+        if not old.ignores_template:
             raise
     # If this fails too, then the data has changed, and its message says so.
     inputs, dependencies = load_checked(stored)

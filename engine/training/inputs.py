@@ -286,7 +286,7 @@ def _read_options(config: Config, renderer: Renderer, more_rewards: bool) -> Rea
         train_on=config.data.train_on,
         pairs=config.data.pairs,
         last_turn_only=config.spec.head == "reward",
-        first_release=renderer.options.first_release,
+        first_release=getattr(renderer.options.writer, "ignores_template", False),
     )
 
 

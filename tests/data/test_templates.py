@@ -12,6 +12,7 @@ from benchmarks.templates import try_template
 from forktune.data.errors import InputError
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.renderer import Renderer
+from forktune.migration.answers import OldWriter
 from tests import support
 from tests.support import TEMPLATES, bot, call, marked, prepared, renderer_for, template, user
 from tests.tiny import MARKERS
@@ -217,7 +218,7 @@ def test_the_survey_finds_nothing_wrong(name):
 @pytest.mark.parametrize("name", ["channels", "forgets_reasoning", "opens_reasoning", "never_closes_reasoning"])
 def test_the_survey_catches_the_first_releases_rule(name, monkeypatch):
     def first_release(tokens, max_length):
-        return Renderer(tokens, max_length, RenderOptions(first_release=True))
+        return Renderer(tokens, max_length, RenderOptions(writer=OldWriter(True, False)))
 
     monkeypatch.setattr("benchmarks.templates.Renderer", first_release)
     assert try_template(template(name))["plain"][0] == "wrong"
