@@ -68,7 +68,7 @@ def try_template(template: str) -> dict[str, tuple[str, str]]:
 
 
 def _try_chat(renderer: Renderer, chat: dict[str, Any]) -> tuple[str, str]:
-    ((_, example),) = Reader(ReadOptions("completion", train_on="all")).read(from_rows([chat], "chat"))
+    ((_, example, _),) = Reader(ReadOptions("completion", train_on="all")).read(from_rows([chat], "chat"))
     assert isinstance(example, Example)
     try:
         row = renderer.row("chat", example)

@@ -16,6 +16,14 @@ class NoRanking(InputError):
     """A source's answers could be ranked by a column, and none was named."""
 
 
+class Unaccounted(InputError):
+    """Rows hold something that may change their meaning, and the config does not say what to do with it."""
+
+    def __init__(self, message: str, names: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.names = list(names)  # the columns or message keys, as `data.ignore` takes them
+
+
 class BadRow(Exception):
     """A malformed row. It stops the run unless `data.on_bad_row` is `skip`."""
 

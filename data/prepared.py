@@ -16,11 +16,10 @@ from forktune.data.answer import CHOSEN, REJECTED
 from forktune.data.cache import Cache, Dependencies
 from forktune.data.errors import BadRow, InputError, NoUsableRow, SkipRow
 from forktune.data.example import Example
-from forktune.data.formats.columns import known_names, normalise
+from forktune.data.formats.names import normalise
 from forktune.data.formats.notes import notes_on
 from forktune.data.formats.options import ReadOptions
 from forktune.data.formats.reader import Outcome, Reader
-from forktune.data.formats.thumbs import LabelsAreClasses
 from forktune.data.log import log
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.report import Report
@@ -32,6 +31,7 @@ from forktune.data.storage import digest
 from forktune.data.workers import map_on_all_cores
 
 _SHOWN_ERRORS = 10
+_SHOWN_REPEATS = 3  # of one and the same problem
 _SECONDS_BEFORE_COUNTING = 1.0  # counting the rows takes a pass over a text file, and only a long wait needs the total
 MALFORMED = "malformed"
 
@@ -40,7 +40,6 @@ def prepare(
     source: Source,
     options: ReadOptions,
     renderer: Renderer,
-    reserve: int = 1,
     skip_bad: bool = False,
     may_be_unmet: Collection[str] = (),
 ) -> Rows:
@@ -48,7 +47,7 @@ def prepare(
 
     `may_be_unmet` names the settings that need not match any row here, as they may be meant for another source.
     """
-    file = _Preparation(source, options, renderer, reserve).cached_or_new(skip_bad)
+    file = _Preparation(source, options, renderer).cached_or_new(skip_bad)
     rows = Rows.of(file)
     report = file.report
     for setting, message in report.unmet.items():
@@ -56,7 +55,7 @@ def prepare(
             raise InputError(message)
     if report.errors and not (skip_bad and len(rows)):
         count = report.skipped[MALFORMED]
-        more = [f"... and {count - _SHOWN_ERRORS} more."] if count > _SHOWN_ERRORS else []
+        more = [f"... and {count - len(report.errors)} more."] if count > len(report.errors) else []
         way_on = f"Fix them, or set data.on_bad_row=skip to train without the {count} malformed row(s)."
         if not len(rows):
             raise NoUsableRow("\n".join([*report.errors, *more, "No usable row is left."]))
@@ -70,6 +69,7 @@ class _Checked(NamedTuple):
     row: Row
     entry: IndexEntry
     notes: Counter[str]
+    digest: str
 
 
 @dataclass(frozen=True)
@@ -77,12 +77,11 @@ class _Preparation:
     source: Source
     options: ReadOptions
     renderer: Renderer
-    reserve: int
 
     def cached_or_new(self, skip_bad: bool) -> RowFile:
         media_root = self.options.media_root and str(Path(self.options.media_root).expanduser().resolve())
         dependencies = Dependencies({"data": self.source.digest}) | self.renderer.dependencies
-        dependencies = dependencies.computed_with(reading=vars(self.options), root=media_root, reserve=self.reserve)
+        dependencies = dependencies.computed_with(reading=vars(self.options), root=media_root)
         cache = Cache("rows", dependencies)
         key = None  # the dependencies say it all
 
@@ -121,17 +120,6 @@ class _Preparation:
             return RowFile(stored, prepare_again)
 
     def _write(self, file: IO[bytes], map_rows: Callable[..., Iterator[Any]]) -> IO[bytes]:
-        try:
-            self._write_rows(file, map_rows)
-        except LabelsAreClasses:
-            file.seek(0)
-            file.truncate()
-            as_classes = dataclasses.replace(self.options, labels_are_classes=True)
-            dataclasses.replace(self, options=as_classes)._write_rows(file, map_rows)
-        self.source.check_unchanged()  # or the new rows would be cached under the old content
-        return file
-
-    def _write_rows(self, file: IO[bytes], map_rows: Callable[..., Iterator[Any]]) -> None:
         writer = RowFileWriter(file)
         reader = Reader(self.options, writer)
         report = Report(self.source.name)
@@ -139,52 +127,52 @@ class _Preparation:
         outcomes, to_check = itertools.tee(reader.read(self.source))
         results = map_rows(functools.partial(self._check, file), map(_without_columns, to_check))
         with progress.task(f"Preparing {self.source.name}") as task:
-            for result, (places, example) in zip(results, outcomes, strict=True):
+            for result, (places, example, keys) in zip(results, outcomes, strict=True):
                 if isinstance(result, _Checked):
                     assert isinstance(example, Example)
                     row = result.row.with_example(columns=example.columns)
-                    writer.add_row(row, result.entry)
+                    writer.add_row(row, result.entry, keys)
                     notes += result.notes
                     report.rows_used += len(places)
-                    report.content = _extended_digest(report.content, row)
+                    report.content = digest(report.content, result.digest, example.columns)
                 else:
                     _record_skip(report, writer, places, result)
                 task.done += len(places)
                 if task.total is None and task.seconds > _SECONDS_BEFORE_COUNTING:
-                    task.total = self.source.count(known_names(self.options.columns))
+                    task.total = self.source.count(self.options.known_columns)
         if writer.row_count:
             report.unmet = _unmet_settings(self.source.name, self.options, reader)
 
-        if self.options.labels_are_classes:
-            notes[
-                "have a label that is not read, since some are neither 0, 1 nor -1. WARNING: none rules out its row"
-            ] = report.rows_used
         report.notes = dict(notes + reader.notes)
         report.formats = sorted(reader.formats)
         report.columns = reader.used
         report.unused_columns = sorted(reader.seen - set(reader.used))
         writer.finish(report)
+        self.source.check_unchanged()  # or the new rows would be cached under the old content
+        return file
 
     def _check(self, file: IO[bytes], outcome: Outcome) -> _Checked | BadRow | SkipRow:
         """Decode, render and tokenise one row. This is the part that runs on all cores."""
-        places, example = outcome
+        places, example, _ = outcome
         if not isinstance(example, Example):
             return example
         renderer = self.renderer
         renderer.notes.clear()
         try:
-            row = renderer.row(places[0], with_inline_media(example, file), self.reserve)
+            row = renderer.row(places[0], with_inline_media(example, file))
         except (BadRow, SkipRow) as problem:
             return problem
         row = row.with_example(media=example.media, corrupted=example.corrupted)  # without the bytes again
-        notes = notes_on(row.example, self.options.train_on, has_template=bool(renderer.template_source))
-        return _Checked(row, _index_entry(row), renderer.notes + notes)
+        notes = notes_on(row.example, self.options.train_on)
+        return _Checked(row, _index_entry(row), renderer.notes + notes, _content_digest(row))
 
 
 def _without_columns(outcome: Outcome) -> Outcome:
     """The columns that rewards read may hold any Python object, which need not survive the way to a worker."""
-    places, example = outcome
-    return Outcome(places, dataclasses.replace(example, columns={})) if isinstance(example, Example) else outcome
+    places, example, _ = outcome
+    if isinstance(example, Example) and example.columns:
+        return Outcome(places, dataclasses.replace(example, columns={}))
+    return outcome
 
 
 def _record_skip(report: Report, writer: RowFileWriter, places: list[str], problem: BadRow | SkipRow) -> None:
@@ -193,7 +181,8 @@ def _record_skip(report: Report, writer: RowFileWriter, places: list[str], probl
         report.needed_length = max(report.needed_length, problem.needed_length)
     else:
         reason = MALFORMED
-        if len(report.errors) < _SHOWN_ERRORS:
+        repeats = sum(error.endswith(f": {problem}") for error in report.errors)
+        if len(report.errors) < _SHOWN_ERRORS and repeats < _SHOWN_REPEATS:
             report.errors.append(f"{places[0]}: {problem}")
     report.skipped[reason] = report.skipped.get(reason, 0) + len(places)
     for place in places:
@@ -204,12 +193,11 @@ def _prompt_digest(row: Row) -> str:
     return digest(row.prompt_ids, row.example.media_digests)
 
 
-def _extended_digest(so_far: str, row: Row) -> str:
-    """Stored runs hold this digest of their data, so what goes into it must not change for the rows that they had."""
-    corruptions = [file.digest for files in row.example.corrupted.values() for file in files]
+def _content_digest(row: Row) -> str:
+    """Hash all of a row that decides what is learned, but for its columns."""
     example = row.example
-    feedback = [(example.ranked_pairs, example.labels)] if example.ranked_pairs or example.labels else []
-    return digest(so_far, _prompt_digest(row), row.answers_content(), corruptions, example.columns, *feedback)
+    corruptions = [file.digest for files in example.corrupted.values() for file in files]
+    return digest(row.answers_content(), example.media_digests, corruptions, example.ranked_pairs, example.labels)
 
 
 def _index_entry(row: Row) -> IndexEntry:
@@ -241,4 +229,10 @@ def _unmet_settings(name: str, options: ReadOptions, reader: Reader) -> dict[str
             )
     if options.prefer_by and "score" not in reader.used.values():
         unmet["prefer_by"] = f"data.prefer_by has no effect on {name}, which has no choice of ranking. Remove it."
+    if options.group_by and not reader.has_groups:
+        unmet["group_by"] = f'data.group_by is "{options.group_by}", but {name} has: {", ".join(sorted(reader.seen))}.'
+    if options.media_root and not reader.media_kinds:
+        unmet["media_root"] = f"data.media_root has no effect on {name}, which has no images or clips. Remove it."
+    if options.max_pixels and "image" not in reader.media_kinds:
+        unmet["max_pixels"] = f"data.max_pixels has no effect on {name}, which has no images. Remove it."
     return unmet

@@ -4,8 +4,6 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from forktune.data.formats.conversations import PARTED_EARLY
-
 
 @dataclass
 class Report:
@@ -38,8 +36,6 @@ class Report:
     def lines(self) -> list[str]:
         lines = [f"{self.source}: {self.rows_read} rows read, {self.rows_used} used, {self.rows_skipped} skipped"]
         lines += [f"  {count} skipped: {reason}" for reason, count in self.skipped.items()]
-        if PARTED_EARLY in self.skipped:
-            lines.append("  with data.train_on=all, SFT and the pair methods learn from chats that part early")
         if self.needed_length:
             lines.append(f"  data.max_length={self.needed_length} would keep every row that was too long")
         lines += [f"  {count} {note}" for note, count in self.notes.items()]

@@ -46,11 +46,9 @@ class Row:
             [self.scored_tokens(better) for better, _ in example.pairs] or [self.scored_tokens(CHOSEN)]
         )
 
-    def answers_content(self) -> Any:
-        """Return the answers as JSON values, for a digest."""
-        if len(self.forks) == 1 and all(answer.scored is None for answer in self.answers):
-            return [answer.ids for answer in self.answers]  # the form in the digests that stored runs hold
-        return self._forks_json()
+    def answers_content(self) -> list[dict[str, Any]]:
+        """Return the forks' tokens as JSON values."""
+        return [{"prompt": fork.prompt, "answers": [vars(answer) for answer in fork.answers]} for fork in self.forks]
 
     def description(self) -> dict[str, Any]:
         """Return the prompt as the logs show it."""
@@ -62,10 +60,7 @@ class Row:
         return {"split": split, **self.description(), "response": response, **rewards}
 
     def to_json(self) -> dict[str, Any]:
-        return {"place": self.place, "example": self.example.to_json(), "forks": self._forks_json()}
-
-    def _forks_json(self) -> list[dict[str, Any]]:
-        return [{"prompt": fork.prompt, "answers": [vars(answer) for answer in fork.answers]} for fork in self.forks]
+        return {"place": self.place, "example": self.example.to_json(), "forks": self.answers_content()}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:

@@ -10,7 +10,7 @@ import os
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -18,6 +18,7 @@ import numpy as np
 
 from forktune.data.errors import InputError
 from forktune.data.example import Example, MediaFile
+from forktune.data.groups import Key, Keys
 from forktune.data.log import log
 from forktune.data.media.locating import MediaStore
 from forktune.data.report import Report
@@ -56,6 +57,7 @@ class RowFileWriter(MediaStore):
         self.row_count = 0
         # Arrays, since lists would take several times the memory.
         self._index = array.array("q")  # IndexEntry after IndexEntry
+        self._keys = array.array("q")  # a row's number, a kind and a hash, for each key
         self._offsets = {kind: array.array("q") for kind in ("rows", "skips", "stamps")}
         self._held: dict[str, MediaFile] = {}
 
@@ -71,7 +73,9 @@ class RowFileWriter(MediaStore):
     def depends_on(self, path: Path) -> None:
         self._add("stamps", [str(path.absolute()), _stamp_if_present(path)])
 
-    def add_row(self, row: Row, entry: IndexEntry) -> None:
+    def add_row(self, row: Row, entry: IndexEntry, keys: Sequence[Key]) -> None:
+        for key in keys:
+            self._keys.extend((self.row_count, *key))
         self._add("rows", row.to_json())
         self._index.extend(entry._replace(number=self.row_count))
         self.row_count += 1
@@ -81,6 +85,7 @@ class RowFileWriter(MediaStore):
 
     def finish(self, report: Report) -> None:
         tables: dict[str, Any] = {"index": np.frombuffer(self._index, INDEX_DTYPE), **self._offsets}
+        tables["keys"] = np.frombuffer(self._keys, np.int64).reshape(-1, 3)
         contents = io.BytesIO()
         np.savez(contents, report=json.dumps(vars(report)), **tables)
         self._file.write(_NUMBER.pack(self._append(contents.getvalue())))
@@ -111,6 +116,8 @@ class RowFile:
         (start,) = _NUMBER.unpack(os.pread(file.fileno(), _NUMBER.size, end))
         self._tables = dict(np.load(io.BytesIO(_record(file, start))))
         self.index: np.ndarray = self._tables["index"]
+        self.row_count = len(self.index)
+        self.keys = Keys(*self._tables["keys"].T)
         self.report = Report(**json.loads(self._tables["report"].item()))
 
     def row(self, number: int) -> Row:

@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 
+from forktune.data import groups
 from forktune.data.errors import InputError
 from forktune.data.report import Report
 from forktune.data.row import Row
@@ -103,14 +104,47 @@ class Rows:
         """Yield the place, reason and detail of each row that was left out."""
         return (skip for file in self.files for skip in file.skipped())
 
-    def split(self, fraction: float, seed: int) -> tuple[Self, Self]:
-        """Hold out a fraction of the prompts, so that none is on both sides."""
-        prompts = np.unique(self.index["prompt_hash"])
-        if len(prompts) < 2:
-            raise InputError(f"{self.name} has a single prompt, so none can be held out. Set data.eval=null.")
-        count = min(max(1, round(fraction * len(prompts))), len(prompts) - 1)
-        held_out_prompts = np.random.default_rng(seed).permutation(prompts)[:count]
-        is_held_out = np.isin(self.index["prompt_hash"], held_out_prompts)
-        train = dataclasses.replace(self, index=self.index[~is_held_out])
-        held_out = dataclasses.replace(self, index=self.index[is_held_out])
-        return train, held_out
+    def where(self, is_kept: np.ndarray) -> Self:
+        return dataclasses.replace(self, index=self.index[is_kept])
+
+    def keys(self, distinctive: bool = True) -> groups.Keys:
+        """Return the keys by which rows are grouped, with each row's position among these. None may be repeated."""
+        parts = []
+        for source, file in enumerate(self.files):
+            keys = groups.distinctive(file.keys, file.row_count) if distinctive else file.keys
+            of_source = np.flatnonzero(self.index["source"] == source)
+            position_of = np.full(file.row_count, -1)
+            position_of[self.index["number"][of_source]] = of_source
+            keys = keys._replace(rows=position_of[keys.rows])
+            parts.append(keys.where(keys.rows >= 0))
+        return groups.Keys(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def are_among(self, trained: np.ndarray) -> np.ndarray:
+        """Return [rows], true for those that have one of the `trained` hashes."""
+        return np.isin(np.arange(len(self)), self.keys(distinctive=False).rows_with(trained))
+
+    def split(self, fraction: float, seed: int, trained: np.ndarray) -> tuple[Self, Self]:
+        """Hold out each group whose draw is under `fraction`, and leave at least one on each side.
+
+        A group with one of the `trained` hashes is not held out. That with the next lowest draw takes its place.
+        """
+        keys = self.keys()
+        group_of_row = groups.groups_of(keys, len(self))
+        names = np.unique(group_of_row)
+        if len(names) < 2:
+            raise InputError(
+                f"The rows of {self.name} all share a prompt, an image, a clip or a value of data.group_by, so none "
+                "can be held out. Give data.eval=FILE or data.eval=null, or name with data.group_by the column that "
+                "tells them apart."
+            )
+        draws = groups.draws(names, seed)
+        count = np.clip((draws < fraction).sum(), 1, len(names) - 1)
+        candidates = names[np.argsort(draws)]
+        candidates = candidates[~np.isin(candidates, group_of_row[keys.rows_with(trained)])]
+        if not len(candidates):
+            raise InputError(
+                f"The starting model was trained on every row of {self.name}, so none can be held out. Give other "
+                "rows with data.eval=FILE, or set data.eval=null."
+            )
+        is_held_out = np.isin(group_of_row, candidates[:count])
+        return self.where(~is_held_out), self.where(is_held_out)

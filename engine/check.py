@@ -2,8 +2,9 @@
 
 import sys
 
+from forktune.engine import load_config
 from forktune.engine.commands import parsing
-from forktune.engine.config import check_complete, load_config
+from forktune.engine.config import check_complete
 from forktune.engine.config.rules import check_trainable
 
 

@@ -19,6 +19,7 @@ _READS = (
 def main(arguments: parsing.Arguments = None) -> None:
     parser = parsing.parser("evaluate", __doc__, takes="run")
     parsing.add_trust_code(parser)
+    parser.add_argument("--include-trained", action="store_true", help="also score trained rows, and give no verdict")
     given = parser.parse_intermixed_args(arguments)
     saved, config = open_run(given.run, given.overrides, _READS)
     functions = saved.folder.content().get(PYTHON_REWARDS)
@@ -32,7 +33,7 @@ def main(arguments: parsing.Arguments = None) -> None:
     from forktune.engine.commands.evaluation import evaluate_run
 
     with explaining_damage(saved.model):
-        evaluate_run(saved, config)
+        evaluate_run(saved, config, given.include_trained)
 
 
 if __name__ == "__main__":

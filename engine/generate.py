@@ -13,7 +13,8 @@ from forktune.engine.runs.damage import explaining_damage
 from forktune.engine.runs.opening import make_ready, open_run
 
 _READS = (
-    "seed", "data.columns", "data.media_root", "data.on_bad_row", "model.name", "model.dtype", "model.quantize",
+    "seed", "data.columns", "data.prompt", "data.system", "data.map", "data.ignore", "data.max_pixels",
+    "data.media_root", "data.on_bad_row", "model.name", "model.dtype", "model.quantize",
     "train.batch_size", "train.micro_batch_tokens", "train.shard",
 )  # fmt: skip
 _SHOWN_ROWS = 10
@@ -39,7 +40,9 @@ def main(arguments: parsing.Arguments = None) -> None:
     saved, config = open_run(given.run, given.overrides, _READS)
     if given.tuned_only and config.spec.head == "reward":
         raise InputError("--tuned-only: a reward model writes nothing, and scores the starting model's answers.")
-    make_ready(saved, config, given.trust_code)
+    # Of the run's own Python files, only that of data.map runs here, and only on a file's rows.
+    not_run = ["loss", "rewards", "eval_rewards", "data.train", "data.eval", *([] if given.data else ["data"])]
+    make_ready(saved, config, given.trust_code, [*not_run, *given.overrides])
     from forktune.engine.commands.comparison import compare_answers, read_prompts
     from forktune.engine.commands.finished_run import FinishedRun
 

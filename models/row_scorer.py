@@ -1,20 +1,22 @@
 """`forktune.Scorer`: our reading, rendering and scoring, around a model that the user has loaded and trains."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import peft
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from forktune.data.errors import BadRow, InputError, SkipRow
+from forktune.data.errors import BadRow, InputError, SkipRow, Unaccounted
 from forktune.data.example import Example
 from forktune.data.fork import Fork
-from forktune.data.formats.marks import TrainOn
-from forktune.data.formats.options import ReadOptions
+from forktune.data.formats import templated
+from forktune.data.formats.options import ReadOptions, TrainOn
 from forktune.data.formats.reader import Reader
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.sources.opening import RawRow, Source
@@ -39,6 +41,7 @@ class Scorer:
         *,
         train_on: TrainOn = "last",
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        ignore: Sequence[str] = (),
     ) -> None:
         if train_on not in ("last", "all"):
             raise InputError(f'Scorer: train_on is "last" or "all", not {train_on!r}.')
@@ -46,8 +49,11 @@ class Scorer:
         self._model = _unwrapped(model)
         options = RenderOptions(dict(chat_template_kwargs or {}))
         self._renderer = renderer_for_loaded(self._model, processor, options)
-        placeholders = self._renderer.placeholders
-        self._options = ReadOptions("answers", placeholders=placeholders, train_on=train_on, pairs="all")
+        of_model: dict[str, Any] = {
+            "placeholders": self._renderer.placeholders,
+            "template": templated.facts_of(self._renderer),
+        }
+        self._options = ReadOptions("answers", ignore=list(ignore), train_on=train_on, **of_model)
         self._plans: dict[tuple[bool, bool], ScoringPlan] = {}
 
     def __call__(self, rows: Any) -> Tensor:
@@ -77,16 +83,21 @@ class Scorer:
         return sums.view(len(counts), counts[0])
 
     def _examples(self, rows: Any) -> Iterator[tuple[str, Example]]:
+        from_table = not isinstance(rows, Sequence)  # a table gives each object the keys of all the others, with null
         if hasattr(rows, "iterrows"):  # a pandas frame
-            rows = rows.to_dict("records")
+            rows = _without_pandas_types(rows.to_dict("records"))
         elif isinstance(rows, Mapping):
             if not all(isinstance(column, list) for column in rows.values()):
                 raise InputError("Scorer takes several rows. For a single one, call scorer([row]).")
             rows = [dict(zip(rows, values, strict=True)) for values in zip(*rows.values(), strict=True)]
-        raw = [RawRow(f"Row {number}", row, Path()) for number, row in enumerate(rows, 1)]
+        raw = [RawRow(f"Row {number}", row, Path(), from_table) for number, row in enumerate(rows, 1)]
         if not raw:
             raise InputError("Scorer was given no rows.")
-        for (place,), result in Reader(self._options).read(Source("rows", "", lambda _: iter(raw), lambda _: len(raw))):
+        try:
+            outcomes = list(Reader(self._options).read(Source("rows", "", lambda _: iter(raw), lambda _: len(raw))))
+        except Unaccounted as error:
+            raise InputError(f"{error} In place of that setting, Scorer takes ignore={error.names}.") from None
+        for (place,), result, _ in outcomes:
             if not isinstance(result, Example):
                 raise InputError(f"{place}: {result}")
             yield place, result
@@ -140,6 +151,17 @@ class _BorrowedScorer(scoring.Scorer):
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
+
+
+def _without_pandas_types(value: Any) -> Any:
+    """A frame has arrays for lists, and NaN for what is missing."""
+    if isinstance(value, dict):
+        return {key: _without_pandas_types(item) for key, item in value.items()}
+    if isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype == object):
+        return [_without_pandas_types(item) for item in value]
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def _unwrapped(model: Any) -> Any:

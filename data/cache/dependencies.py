@@ -38,7 +38,7 @@ class Dependencies:
         )
 
     def changed_since(self, stored_content: dict[str, str | None]) -> list[str]:
-        """Return the names of the content that differs. An earlier version may not have stored them all."""
+        """Return the names of the content that differs. What was not stored cannot be compared."""
         return [name for name, current in self.content.items() if stored_content.get(name, current) != current]
 
     @property

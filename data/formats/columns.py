@@ -1,88 +1,43 @@
 """Which of a row's columns plays which role."""
 
-import contextlib
-import json
-import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from forktune.data import limits
-from forktune.data.errors import BadRow
+from forktune.data.errors import BadRow, SkipRow
+from forktune.data.example import Message
+from forktune.data.formats.json_text import check_nesting
+from forktune.data.formats.messages import MessageReader
+from forktune.data.formats.names import ROLES, as_number, is_empty, known_names, lookup, normalise
+from forktune.data.formats.options import ReadOptions
 
-# Our name for a role, and the names it goes by. Where a row has several, the earliest wins.
-ROLES = {
-    "prompt": ("prompt", "question", "instruction", "query", "input"),
-    "messages": ("messages", "conversations", "conversation"),
-    "chosen": ("chosen", "chosen_messages", "preferred_output"),
-    "rejected": ("rejected", "rejected_messages", "non_preferred_output"),
-    "completion": ("completion", "response", "output", "answer"),
-    "label": ("label", "kto_tag"),
-    "videos": ("videos", "video", "video_path"),
-    "system": ("system", "system_prompt"),
-    "tools": ("tools",),
-    "images": ("images", "image", "img_path", "image_path"),
-    "audios": ("audios", "audio", "audio_path"),
-    "corrupted_images": ("corrupted_images",),
-    "corrupted_audios": ("corrupted_audios",),
-}
-_OF_OTHER_FORMATS = {"response_0", "response_1", "human_ref_a", "human_ref_b", "conversation_a", "conversation_b"}
+if TYPE_CHECKING:
+    from forktune.data.sources.opening import RawRow
 
-
-def normalise(name: str) -> str:
-    return "_".join(str(name).lower().split())
-
-
-def known_names(mapping: Mapping[str, str | None]) -> set[str]:
-    builtin = {name for names in ROLES.values() for name in names} | _OF_OTHER_FORMATS
-    return builtin | {normalise(name) for name in mapping.values() if name}
-
-
-def lookup(fields: Mapping[str, Any], name: str) -> Any:
-    """Return a column's value, whatever the case and spacing of its name; None if the row has no such column.
-
-    The name may be a dotted path into a column's objects, such as `reward_model.ground_truth`.
-    """
-    by_name = {normalise(key): value for key, value in fields.items()}
-    column, dot, path = name.partition(".")
-    if normalise(name) in by_name or not dot:
-        return by_name.get(normalise(name))
-    inner = by_name.get(normalise(column))
-    if isinstance(inner, str):  # as in a CSV cell
-        with contextlib.suppress(ValueError, RecursionError):
-            inner = json.loads(inner)
-    if isinstance(inner, list):
-        inner = {str(index): item for index, item in enumerate(inner)}
-    return lookup(inner, path) if isinstance(inner, Mapping) else None
-
-
-def is_empty(value: Any) -> bool:
-    return value is None or (isinstance(value, str | list) and not value)
-
-
-def as_number(value: Any) -> float | None:
-    """Return the finite number that a cell holds, or None."""
-    try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError):
-        return None
-    return number if math.isfinite(number) else None
+__all__ = ["ROLES", "Columns", "as_number", "known_names", "lookup", "normalise"]
 
 
 class Columns:
-    """A view of one row by role. It remembers what was read, so that the rest can be reported as unused."""
+    """A view of one row by role. It remembers what was read, so that the rest can be accounted for."""
 
-    def __init__(self, fields: Any, mapping: Mapping[str, str | None]) -> None:
-        if isinstance(fields, BadRow):
+    def __init__(self, raw: "RawRow", options: ReadOptions) -> None:
+        fields = raw.fields
+        if isinstance(fields, BadRow | SkipRow):
             raise fields
         if not isinstance(fields, Mapping):
             raise BadRow(f"a row must be an object with named columns, not a {type(fields).__name__}.")
-        _check_nesting(fields)
-        self.fields = fields
-        self.mapping = mapping
+        check_nesting(fields)
+        self.fields = fields  # with the ignored columns, which rewards may still read
+        self.mapping = options.columns
         self.by_name = {normalise(key): value for key, value in fields.items()}
         if len(self.by_name) < len(fields):
             raise BadRow(f"two of the columns {self.listing} differ only in case or spacing. Rename one.")
+        self._named = {normalise(name) for name in self.mapping.values() if name}
+        ignored = set(map(normalise, options.ignore))
+        for name in ignored - self._named:
+            self.by_name.pop(name, None)
         self.used: dict[str, str] = {}  # column: role
+        self.chats = MessageReader(raw.in_cells, ignored, options.template.words)
+        self._column_of: dict[str, str | None] = {}
 
     @property
     def listing(self) -> str:
@@ -93,14 +48,22 @@ class Columns:
         return {name: value for name, value in self.by_name.items() if name not in self.used}
 
     def column_for(self, role: str) -> str | None:
+        if role not in self._column_of:
+            self._column_of[role] = self._find(role)
+        return self._column_of[role]
+
+    def _find(self, role: str) -> str | None:
         if role in self.mapping:
             mapped = self.mapping[role]
             return normalise(mapped) if mapped and normalise(mapped) in self.by_name else None
-        taken = {normalise(name) for name in self.mapping.values() if name}
-        present = [name for name in ROLES[role] if name in self.by_name and name not in taken]
+        present = [name for name in ROLES[role] if name in self.by_name and name not in self._named]
         # A table has every column in every row, so an empty one must not hide a filled one.
         filled = [name for name in present if not is_empty(self.by_name[name])]
         return next(iter(filled or present), None)
+
+    def is_left_out(self, role: str) -> bool:
+        """Say whether the config sets the role's column to null."""
+        return self.mapping.get(role, "") is None
 
     def has(self, role: str) -> bool:
         column = self.column_for(role)
@@ -115,7 +78,7 @@ class Columns:
         if column is None:
             raise BadRow(
                 f'there is no "{self.mapping.get(role) or role}" column among {self.listing}. '
-                f"Name the right one with data.columns.{role}=NAME."
+                f"Name the right one with data.columns.{role}=NAME{self._other_fix(role)}."
             )
         if self.by_name[column] is None:
             raise BadRow(f'"{column}" is null. Give it a value.')
@@ -125,12 +88,12 @@ class Columns:
         self.used[column] = role
         return self.by_name[column]
 
+    def messages(self, value: Any, role: str, column: str) -> list[Message]:
+        return self.chats.read(value, role, column)
 
-def _check_nesting(fields: Mapping[str, Any]) -> None:
-    level: list[Any] = [fields]
-    for _ in range(limits.NESTING):
-        children = (child for value in level for child in (value.values() if isinstance(value, Mapping) else value))
-        level = [child for child in children if isinstance(child, dict | list)]
-        if not level:
-            return
-    raise BadRow(f"nested more than {limits.NESTING} levels deep. Flatten it.")
+    def _other_fix(self, role: str) -> str:
+        if role == "prompt":
+            return ', or write the prompt in the config, as in data.prompt="Transcribe this." or "{title}: {body}"'
+        if role == "chosen" and (self.has("messages") or self.has("completion")):
+            return ", or set method=sft to learn from one answer a row"
+        return ""

@@ -1,19 +1,14 @@
 """The formats in which data sets hold a prompt and its answers, each reduced to messages."""
 
-import itertools
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from forktune.data.errors import BadRow, SkipRow
-from forktune.data.example import Branch, Message, Need, text_message, text_of
-from forktune.data.formats import marks, rankings
+from forktune.data.errors import BadRow, SkipRow, Unaccounted
+from forktune.data.example import Branch, Message, Need, text_of
+from forktune.data.formats import marks, prompts, rankings, templated
 from forktune.data.formats.columns import Columns
-from forktune.data.formats.marks import TrainOn
-from forktune.data.formats.messages import parse_json, to_messages
 from forktune.data.formats.options import ReadOptions
 from forktune.data.formats.published import published_format
 
-PARTED_EARLY = "the two chats differ before their last turn"
 TIED = "no answer is rated above another"
 
 
@@ -24,6 +19,8 @@ class Conversation(NamedTuple):
     tools: list[Any] | None
     ranked_pairs: list[tuple[int, int]] | None
     notes: list[str]  # each completes "12 ..."
+    was_chat: bool
+    question: str | None  # what `data.prompt` took from the row
 
 
 class _Answers(NamedTuple):
@@ -36,33 +33,36 @@ class _Answers(NamedTuple):
 
 def read_conversation(row: Columns, need: Need, options: ReadOptions) -> Conversation:
     """`need` is what to take from this one row, which a row that is labelled or paired up later has of its own."""
-    train_on = options.train_on
     given = _ranked_answers(row, need, options) or _Answers(*_given_answers(row, need))
-    prompt, tools = _given_prompt(row, given.prompt)
-    answers = given.answers
+    own = prompts.given_prompt(row, given.prompt, options)
+    prompt, answers, was_chat = own.messages, given.answers, own.was_chat
+    if own.was_templated and options.template.markers:
+        answers = [templated.without_end(answer, options.template.markers) for answer in answers if answer]
     answers_follow_chat = all(len(answer) == 1 or (answer and answer[0]["role"] == "assistant") for answer in answers)
-    if not row.has("prompt") and row.has("messages") and answers_follow_chat:
-        prompt, answers = _split_chat(row, need, answers)
-    prompt, endings = _split_where_they_part(prompt, answers, train_on)
+    if row.has("messages") and answers_follow_chat:
+        prompt, answers = _from_chat(row, need, prompt, answers)
+        was_chat |= prompt != own.messages
+    prompt, endings = _split_where_they_part(prompt, answers)
+    if own.messages and prompt == own.messages:
+        prompts.refuse_begun_answer(prompt, endings)
+
+    question = None
+    if options.prompt is not None:
+        prompt, question = prompts.asked_by_template(options.prompt, row, prompt)
     if all(message["role"] == "system" for message in prompt):
         row.require("prompt")  # a missing column has the better message
         raise BadRow("the prompt has no user turn. Add one.")
-    prompt = _with_system(prompt, row.get("system"))
+    was_chat |= not (own.messages or question is not None) or sum(turn["role"] != "system" for turn in prompt) > 1
+    prompt = prompts.with_system_column(prompt, row)
 
     branches = []
-    if need == "pair" and train_on == "all":
-        branches = [marks.wanted_turns(ending) for ending in endings]
-    elif need == "pair":  # the pair itself says what is to be learned from its last turns
-        branches = [Branch(ending, [0]) for ending in endings]
+    if need == "pair":
+        branches = [marks.side_of_pair(ending, options.train_on) for ending in endings]
     elif need == "completion":
-        ending = endings[0]
-        if options.first_release and ending[-1].get("weight") == 0:
-            raise SkipRow(marks.UNWANTED)
-        branch = Branch(ending, [0])
-        if not options.first_release or train_on == "all":  # it knew no other marks
-            prompt, branch = marks.split_for_sft(prompt + ending, train_on)
+        prompt, branch = marks.split_for_sft(prompt + endings[0], options.train_on)
         branches = [branch]
-    return Conversation(given.format_name, prompt, branches, tools, given.ranked_pairs, list(given.notes))
+    notes = list(given.notes)
+    return Conversation(given.format_name, prompt, branches, own.tools, given.ranked_pairs, notes, was_chat, question)
 
 
 def _ranked_answers(row: Columns, need: Need, options: ReadOptions) -> _Answers | None:
@@ -75,13 +75,14 @@ def _ranked_answers(row: Columns, need: Need, options: ReadOptions) -> _Answers 
     published = published_format(row)
     if published is None:
         return None
-    ranked = published.read(row, options.prefer_by)
+    measure, direction = rankings.measure_of(options.prefer_by or "")
+    ranked = published.read(row, measure or None)
     if need == "prompt":
         return _Answers(published.name, ranked.answers[:1], ranked.prompt)
 
     rated = [index for index, score in enumerate(ranked.scores) if score is not None]
     keep_all = need == "pair" and options.pairs == "all"
-    selection = rankings.select([ranked.scores[index] for index in rated], keep_all)
+    selection = rankings.select([direction * ranked.scores[index] for index in rated], keep_all)
     if selection is None:
         raise SkipRow(TIED)
     answers = [ranked.answers[rated[index]] for index in selection.indices]
@@ -103,58 +104,70 @@ def _given_answers(row: Columns, need: Need) -> tuple[str, list[list[Message]]]:
     """Return the name of the row's format, and its answers. Each answer may be a whole chat."""
 
     def answer_in(role: str) -> list[Message]:
-        return to_messages(row.require(role), "assistant", role)
+        return row.messages(row.require(role), "assistant", role)
 
     if need == "completion" and _names_completion(row) and row.has("completion"):
         return "prompt and completion", [answer_in("completion")]
     if need == "pair" or row.has("chosen"):
         roles = ("chosen", "rejected") if need == "pair" or row.has("rejected") else ("chosen",)
         return "chosen and rejected", [answer_in(role) for role in roles]
-    if need == "completion" and (row.has("prompt") or row.has("completion")):
+    if need == "completion" and (row.has("prompt") or row.has("completion") or not row.has("messages")):
         # UltraChat has a prompt, and beside it the whole chat.
         role = "messages" if row.has("messages") and not row.column_for("completion") else "completion"
         return f"prompt and {role}", [answer_in(role)]
     return "prompts" if row.has("prompt") else "chats", []
 
 
-def _split_chat(row: Columns, need: Need, answers: list[list[Message]]) -> tuple[list[Message], list[list[Message]]]:
-    """Return the prompt and the answers of a row whose prompt is a chat, which may end with an answer itself."""
-    chat = to_messages(row.get("messages"), "user", "messages")
+def _from_chat(
+    row: Columns, need: Need, prompt: list[Message], answers: list[list[Message]]
+) -> tuple[list[Message], list[list[Message]]]:
+    """Return the prompt and the answers of a row with a chat, which may end with an answer itself.
+
+    A `prompt` beside the chat may only repeat a part of it. If it says anything else, the chat is left unread.
+    """
+    column = str(row.column_for("messages"))
+    if prompt and (row.mapping.get("prompt") and "messages" not in row.mapping):
+        return prompt, answers
+    chat = row.messages(row.by_name[column], "user", "messages")
+    texts = [text_of(message) for message in chat]
+    places = [next((n for n, text in enumerate(texts) if text_of(turn).strip() in text), None) for turn in prompt]
+    if None in places:
+        return prompt, answers
+    row.take(column, "messages")
+    if prompt and need == "prompt":  # it says which turn is to be answered
+        asked = max(place for place in places if place is not None)
+        answered = next((n for n in range(asked + 1, len(chat)) if chat[n]["role"] == "assistant"), len(chat))
+        return chat[:answered], []
+
     if chat and chat[-1]["role"] == "assistant":
         last_turn = chat.pop()
-        if answers and [last_turn] not in answers:
-            raise BadRow("the chat already ends with an assistant turn, which is neither answer. Remove that turn.")
-        return chat, answers or [[last_turn]]
+        if answers and not any(len(answer) == 1 and _says_the_same(answer[0], last_turn) for answer in answers):
+            raise _two_answers(row, need, column, has_prompt=bool(prompt))
+        is_the_answer = not answers or (need == "completion" and not row.has("chosen"))
+        return chat, [[last_turn]] if is_the_answer else answers
     if need == "completion" and not answers:
         raise BadRow("the chat does not end with an assistant turn, so there is no answer to learn. Add one.")
     return chat, answers
 
 
-def _given_prompt(row: Columns, of_format: str | None) -> tuple[list[Message], list[Any] | None]:
-    """Return the prompt's messages and the tools."""
-    value = row.get("prompt") if row.has("prompt") else of_format
-    tools = row.get("tools")
-    if isinstance(value, Mapping) and "messages" in value:  # OpenAI's fine-tuning form
-        value, tools = value["messages"], value.get("tools")
-    if row.column_for("prompt") == "instruction" and isinstance(value, str) and "input" in row.unused:  # Alpaca's
-        value = "\n\n".join(str(piece) for piece in (value, row.take("input", "prompt")) if piece)
-    tools = parse_json(tools, "tools") if isinstance(tools, str) and tools.strip() else tools or None
-    if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise BadRow('"tools" must be a list of JSON schemas.')
-    prompt = [] if value is None else to_messages(value, "user", "prompt")
-    if len(prompt) > 1 and prompt[-1] == text_message("assistant", ""):  # a transcript that ends in "Assistant:"
-        prompt.pop()
-    history = row.unused.get("history")  # Alpaca's earlier turns
-    if prompt and history:
-        if not (isinstance(history, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in history)):
-            raise BadRow('"history" must be a list of [question, answer] pairs. Fix it, or rename the column.')
-        turns = zip(itertools.cycle(("user", "assistant")), itertools.chain(*row.take("history", "prompt")))
-        prompt = [message for role, text in turns for message in to_messages(text, role, "history")] + prompt
-    return prompt, tools
+def _says_the_same(one: Message, other: Message) -> bool:
+    return text_of(one) == text_of(other)
+
+
+def _two_answers(row: Columns, need: Need, column: str, has_prompt: bool) -> Exception:
+    if need == "completion" and not row.has("chosen"):
+        problem = f'"{column}" ends with an answer, and "{row.column_for("completion")}" holds another.'
+        fix = "To learn the chat's, set data.columns.completion=null."
+    else:
+        problem = f'"{column}" already ends with an assistant turn, which is neither answer.'
+        fix = "Remove that turn."
+    if has_prompt:
+        return Unaccounted(f"{problem} {fix} To leave the chat out, add {column} to data.ignore.", [column])
+    return BadRow(f"{problem} {fix}")
 
 
 def _split_where_they_part(
-    prompt: list[Message], answers: list[list[Message]], train_on: TrainOn
+    prompt: list[Message], answers: list[list[Message]]
 ) -> tuple[list[Message], list[list[Message]]]:
     """Move the messages that all the answers begin with into the prompt. Each answer keeps its last turn."""
     if any(not answer or answer[-1]["role"] != "assistant" for answer in answers):
@@ -166,8 +179,6 @@ def _split_where_they_part(
         earlier.append(messages[0])
     endings = [answer[len(earlier) :] for answer in answers]
     if any(len(ending) > 1 for ending in endings):
-        if train_on == "last":
-            raise SkipRow(PARTED_EARLY, f"{PARTED_EARLY}; data.train_on=all learns from such pairs")
         share_a_turn = any(message["role"] != "system" for message in earlier)
         if not share_a_turn and any(ending[0]["role"] != "assistant" for ending in endings):
             raise SkipRow("the two chats do not begin with the same prompt")
@@ -185,14 +196,3 @@ def _split_where_they_part(
     else:
         prompt = prompt + earlier
     return prompt, endings
-
-
-def _with_system(prompt: list[Message], system: Any) -> list[Message]:
-    if system is None or system == "":
-        return prompt
-    message = to_messages(system, "system", "system")
-    if prompt[0]["role"] != "system":
-        return message + prompt
-    if prompt[:1] != message:
-        raise BadRow('the "system" column and the chat\'s own system turn differ. Keep one.')
-    return prompt

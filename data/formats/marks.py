@@ -1,33 +1,38 @@
-"""Which assistant turns of a chat are learned: by `data.train_on`, and by the marks that data sets put on a turn."""
+"""Which assistant turns of a chat are learned, and how much: by `data.train_on`, and by the marks on a turn."""
 
-from typing import Literal
+from typing import Any
 
-from forktune.data.errors import SkipRow
+from forktune.data.errors import BadRow, SkipRow
 from forktune.data.example import Branch, Message
-from forktune.data.formats.columns import as_number
+from forktune.data.formats.names import as_number
+from forktune.data.formats.options import TrainOn
 
-TrainOn = Literal["last", "all"]
+# The names of OpenAI, LLaMA-Factory, ms-swift, axolotl, verl, slime and torchtune.
+_WEIGHTS = ("weight", "loss_weight", "loss_scale")
+_SWITCHES = ("loss", "train", "training", "loss_mask", "step_loss_mask")
+_INVERSE_SWITCH = "masked"
+MARKS = (*_WEIGHTS, *_SWITCHES, _INVERSE_SWITCH)
+_WORDS = {"false": 0.0, "no": 0.0, "true": 1.0, "yes": 1.0}
+UNWANTED = "the answer is marked as not to be learned, by a weight of 0 or a bad label"
 
-# OpenAI's, LLaMA-Factory's, ms-swift's and axolotl's names for whether a turn is learned.
-_MARKS = ("weight", "loss_weight", "loss", "train", "training")
-_TRUTH_VALUES = {"false": 0.0, "true": 1.0}
-UNWANTED = "the answer is marked as not to be learned, by a weight of 0 or a false label"
+
+def weight_of(marks: dict[str, Any]) -> float:
+    """Return the product of a turn's marks."""
+    weight = 1.0
+    for name, mark in marks.items():
+        number = _WORDS.get(str(mark).strip().lower(), as_number(mark))
+        if number is None or number < 0 or (name not in _WEIGHTS and number not in (0, 1)):
+            expected = "a number that is not negative" if name in _WEIGHTS else "true or false"
+            raise BadRow(
+                f'a turn\'s "{name}" must be {expected}, not {mark!r:.40}. Fix it, or set data.ignore=[{name}].'
+            )
+        weight *= 1 - number if name == _INVERSE_SWITCH else number
+    return weight
 
 
 def is_wanted(message: Message) -> bool:
     """Say whether a message is an assistant's turn that no mark rules out."""
-    return message["role"] == "assistant" and 0 not in _weights(message)
-
-
-def has_unclear_mark(message: Message) -> bool:
-    """Say whether a mark is something other than a yes or a no, such as 0.5 or "n/a"."""
-    return any(weight not in (0, 1) for weight in _weights(message))
-
-
-def _weights(message: Message) -> list[float | None]:
-    """Return each of a message's marks as a number, or None where it is not one."""
-    marks = [message[key] for key in _MARKS if key in message]
-    return [_TRUTH_VALUES.get(str(mark).strip().lower(), as_number(mark)) for mark in marks]
+    return message["role"] == "assistant" and message.get("weight") != 0
 
 
 def split_for_sft(chat: list[Message], train_on: TrainOn) -> tuple[list[Message], Branch]:
@@ -42,9 +47,22 @@ def split_for_sft(chat: list[Message], train_on: TrainOn) -> tuple[list[Message]
     return chat[:start], Branch(chat[start:], [index - start for index in scored])
 
 
-def wanted_turns(messages: list[Message]) -> Branch:
+def side_of_pair(messages: list[Message], train_on: TrainOn) -> Branch:
     """Return one side of a pair, from where the two part, with each of its wanted turns scored."""
+    if train_on == "last" and not is_wanted(messages[-1]):  # the pair itself says what its last turns teach
+        messages = [*messages[:-1], {key: value for key, value in messages[-1].items() if key != "weight"}]
     scored = [index for index, message in enumerate(messages) if is_wanted(message)]
     if not scored:
         raise SkipRow(UNWANTED)
     return Branch(messages, scored)
+
+
+def refuse_weights(branches: list[Branch]) -> None:
+    """A method that compares whole answers has no use for a part of a turn's loss."""
+    for branch in branches:
+        for index in branch.scored:
+            if "weight" in branch.messages[index]:
+                raise BadRow(
+                    f"a turn has the weight {branch.messages[index]['weight']:g}, which only SFT can apply. Make it "
+                    "0 or 1, or name its key in data.ignore."
+                )

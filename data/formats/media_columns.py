@@ -4,13 +4,14 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from PIL import Image
-
-from forktune.data.errors import BadRow, InputError
+from forktune.data.errors import BadRow, Unaccounted
 from forktune.data.example import MediaFile, Message, parts_of
-from forktune.data.formats.columns import ROLES, Columns, normalise
-from forktune.data.formats.messages import parse_json
-from forktune.data.media import decoding
+from forktune.data.formats.columns import Columns
+from forktune.data.formats.json_text import parse_json
+from forktune.data.formats.media_values import kind_of
+
+# Qwen-VL's and ms-swift's way to name a file in the text.
+_TAGGED_FILE = {"image": re.compile(r"<img>([^<>\n]+)</img>"), "audio": re.compile(r"<audio>([^<>\n]+)</audio>")}
 
 Locate = Callable[[Any, str], MediaFile]  # takes what the row gives, and its kind
 
@@ -23,27 +24,35 @@ def attach_media(
     `placeholder` is the model's own token for the kind, or None if the model takes none.
     """
     role = f"{kind}s"
-    inline = [part["source"] for part in parts_of(messages, kind) if "source" in part]
-    values = _listed(row.get(role), kind) or inline
-    if role not in row.mapping:
-        _refuse_unclaimed_columns(kind, row)
-    if values and placeholder is None:
-        raise InputError(
+    if not row.is_left_out(role):
+        messages = [_with_tagged_files(message, kind) for message in messages]
+    if placeholder is not None:
+        messages = [_with_slots(message, kind, placeholder) for message in messages]
+    slots = parts_of(messages, kind)
+    values = _listed(row.get(role), kind)
+    if not slots and not values:
+        return messages, []
+    if placeholder is None and (values or any("source" in slot for slot in slots)):
+        raise Unaccounted(
             f"the row has an {kind}, but the model takes none. Choose a model that does, or set "
             f"data.columns.{role}=null to train without the column."
         )
-    if placeholder is not None:
-        messages = [_with_slots(message, kind, placeholder) for message in messages]
 
-    slots = len(parts_of(messages, kind))
-    if values and not slots:  # they go before the first user text
+    empty_slots = sum("source" not in slot for slot in slots)
+    if not slots:  # they go before the first user text
         first = next((message for message in messages if message["role"] == "user"), messages[0])
         first["content"] = [{"type": kind} for _ in values] + first["content"]
-    elif slots != len(values):
+    elif len(values) == empty_slots:
+        from_column = iter(values)
+        values = [slot["source"] if "source" in slot else next(from_column) for slot in slots]
+    elif len(values) != len(slots):  # or else the column holds the files that the parts only name
         raise BadRow(
-            f"the prompt has {slots} {kind} placeholder(s), but the row has {len(values)} {kind}(s). "
-            f"Make them match, or name the column with data.columns.{role}=NAME."
+            f"the prompt has {len(slots)} {kind} placeholder(s), but the row has "
+            f"{len(values) or len(slots) - empty_slots} {kind}(s). Make them match, or name the column with "
+            f"data.columns.{role}=NAME."
         )
+    for slot in slots:
+        slot.pop("source", None)
     return messages, [locate(value, kind) for value in values]
 
 
@@ -56,6 +65,7 @@ def corrupted_media(kind: str, row: Columns, count: int, locate: Locate) -> list
 
 
 def has_media_slot(message: Message, placeholders: Mapping[str, str]) -> bool:
+    message = _with_tagged_files(_with_tagged_files(message, "image"), "audio") if placeholders else message
     marked = [_with_slots(message, kind, placeholder) for kind, placeholder in placeholders.items()]
     return any(part["type"] != "text" for one in (message, *marked) for part in one["content"])
 
@@ -69,47 +79,33 @@ def _listed(value: Any, kind: str) -> list[Any]:
     return [] if is_empty else [value]
 
 
-def _refuse_unclaimed_columns(kind: str, row: Columns) -> None:
-    """Stop at a column of media under a name that we do not know, instead of training without them."""
-    mapped = {normalise(column) for column in row.mapping.values() if column}
-    for column, cell in row.unused.items():
-        # A known name that lost to another, as RLAIF-V's image_path does, is only a label.
-        if column in mapped or column in ROLES[f"{kind}s"] or column.startswith("corrupted_"):
-            continue
-        value = cell[0] if isinstance(cell, list) and cell else cell
-        # Bytes with no file name could be of either kind. They count as pictures, unless they are the audio column.
-        is_unnamed_image = kind == "image" and _is_unnamed_media(value) and column != row.column_for("audios")
-        if is_unnamed_image or _is_media_path(value, kind):
-            raise InputError(
-                f'the column "{column}" seems to hold {kind}s. Use it with data.columns.{kind}s={column}, '
-                f"or leave it out with data.columns.{kind}s={row.column_for(f'{kind}s') or 'null'}."
-            )
+def _with_tagged_files(message: Message, kind: str) -> Message:
+    def as_part(match: re.Match[str]) -> dict[str, Any] | None:
+        is_file = kind_of(kind, match[1]) == kind
+        return {"type": kind, "source": match[1].strip()} if is_file and message["role"] != "assistant" else None
 
-
-def _is_media_path(value: Any, kind: str) -> bool:
-    path = value.get("path") if isinstance(value, Mapping) else value
-    return isinstance(path, str) and "\n" not in path and path.strip().lower().endswith(decoding.ENDINGS[kind])
-
-
-def _is_unnamed_media(value: Any) -> bool:
-    if isinstance(value, Mapping):
-        return bool(value.get("bytes")) and not value.get("path")
-    return isinstance(value, Image.Image)
+    return _split_text(message, _TAGGED_FILE[kind], as_part)
 
 
 def _with_slots(message: Message, kind: str, placeholder: str) -> Message:
     """Turn each <image> or <audio> in the text, and the model's own placeholder, into a part of that type."""
-    marker = re.compile(f"<{kind}>|{re.escape(placeholder)}")
+    return _split_text(message, re.compile(f"<{kind}>|{re.escape(placeholder)}"), lambda _: {"type": kind})
+
+
+def _split_text(
+    message: Message, marker: re.Pattern[str], as_part: Callable[[re.Match[str]], dict[str, Any] | None]
+) -> Message:
     parts = []
     for part in message["content"]:
-        if part["type"] == kind:
-            parts.append({"type": kind})  # without its inline source, which is a file by now
-        elif part["type"] != "text" or not marker.search(part["text"]):
+        text = part.get("text", "")
+        end = 0
+        for match in marker.finditer(text):
+            if (media := as_part(match)) is not None:
+                parts += [{"type": "text", "text": text[end : match.start()]}] if match.start() > end else []
+                parts.append(media)
+                end = match.end()
+        if end == 0:
             parts.append(part)
-        else:
-            for number, text in enumerate(marker.split(part["text"])):
-                if number > 0:
-                    parts.append({"type": kind})
-                if text:
-                    parts.append({"type": "text", "text": text})
+        elif text[end:]:
+            parts.append({"type": "text", "text": text[end:]})
     return {**message, "content": parts}

@@ -1,25 +1,53 @@
 """What a run wants from its rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from forktune.data.example import Need
-from forktune.data.formats.marks import TrainOn
+from forktune.data.formats import prompt_template
+from forktune.data.formats.names import known_names, normalise
+
+TrainOn = Literal["last", "all"]
+
+
+class Markers(NamedTuple):
+    """What a chat template writes around the turns. The examples are ChatML's."""
+
+    first_user: str  # <|im_start|>user\n, after any default system prompt
+    system: tuple[str, str] | None  # <|im_start|>system\n and <|im_end|>\n<|im_start|>user\n
+    assistant: tuple[str, ...]  # <|im_end|>\n<|im_start|>assistant\n, in history and as the generation prompt
+    next_user: str | None  # <|im_end|>\n<|im_start|>user\n
+    end: str  # <|im_end|>
+
+
+class TemplateFacts(NamedTuple):
+    words: tuple[str, ...] = ()  # the keys that the chat template may read from a message
+    markers: Markers | None = None  # None where it adds none
 
 
 @dataclass(frozen=True)
 class ReadOptions:
     need: Need
     columns: dict[str, str | None] = field(default_factory=dict)
+    prompt: str | None = None
+    system: str | None = None
+    ignore: Sequence[str] = ()
+    group_by: str | None = None
     prefer_by: str | None = None
     media_root: str | None = None
+    max_pixels: int | None = None
     placeholders: dict[str, str] = field(default_factory=dict)  # the model's own, for each kind of media it takes
+    template: TemplateFacts = field(default_factory=TemplateFacts)
     use_corrupted: bool = False
     keep_columns: bool = False  # for rewards
     reward_columns: dict[str, bool] = field(default_factory=dict)  # columns that rewards read: must it be a number?
     held_out_columns: tuple[str, ...] = ()  # those that eval_rewards read, which only held-out rows need
     train_on: TrainOn = "last"
-    pairs: Literal["extremes", "all"] = "extremes"
-    labels_are_classes: bool = False  # for SFT: a label of 0 is then no thumb down
+    pairs: Literal["extremes", "all"] = "all"
     last_turn_only: bool = False  # of each side, wherever the sides part: a reward model scores a chat at its end
-    first_release: bool = False  # read rows as that release did, for the runs that it made
+
+    @property
+    def known_columns(self) -> set[str]:
+        """The names that mark the header of a CSV file or a sheet."""
+        return known_names(self.columns) | set(map(normalise, prompt_template.columns_in(self.prompt or "")))

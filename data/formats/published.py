@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from forktune.data.errors import BadRow
 from forktune.data.example import Message
-from forktune.data.formats.columns import Columns, lookup, normalise
-from forktune.data.formats.messages import parse_json, to_messages
+from forktune.data.formats.columns import Columns
+from forktune.data.formats.json_text import parse_json
+from forktune.data.formats.names import lookup, normalise
 from forktune.data.formats.rankings import number_in, ranking_column
 
 _ARENA_SCORES = {"model_a": [1, 0], "model_b": [0, 1], "tie": [0, 0], "tie (bothbad)": [0, 0], "both_bad": [0, 0]}
@@ -24,7 +25,7 @@ class Ranked(NamedTuple):
 class Format(NamedTuple):
     name: str
     columns: tuple[str, ...]  # a row that has them all has this format
-    read: Callable[[Columns, str | None], Ranked]  # takes `data.prefer_by` too
+    read: Callable[[Columns, str | None], Ranked]  # takes the name in `data.prefer_by` too
     listed_keys: tuple[str, ...] = ()  # where the first column is a list of objects: keys that those must have
 
     def fits(self, row: Columns) -> bool:
@@ -45,13 +46,13 @@ def _parsed(value: Any, column: str) -> Any:
 
 
 def _answers_in(row: Columns, *columns: str) -> list[list[Message]]:
-    return [to_messages(row.take(column, "answer"), "assistant", column) for column in columns]
+    return [row.messages(row.take(column, "answer"), "assistant", column) for column in columns]
 
 
 def _listed(row: Columns, column: str, text_key: str) -> tuple[list[Mapping[str, Any]], list[list[Message]]]:
     """Return the objects in a column, and the answer that each holds."""
     items = _parsed(row.take(column, "answers"), column)
-    return items, [to_messages(item.get(text_key), "assistant", f"{column}.{text_key}") for item in items]
+    return items, [row.messages(item.get(text_key), "assistant", f"{column}.{text_key}") for item in items]
 
 
 def _zero_or_one(row: Columns, column: str, meaning: str, role: str = "winner") -> float:
@@ -128,12 +129,13 @@ def _summaries(row: Columns, prefer_by: str | None) -> Ranked:
 
 
 def _ms_swift(row: Columns, prefer_by: str | None) -> Ranked:
-    """The chat ends with the chosen answer. There may be several rejected ones."""
-    chat = to_messages(row.take("messages", "chosen"), "user", "messages")
+    """The chat ends with the chosen answer. Each rejected one takes the place of all after the last user turn."""
+    chat = row.messages(row.take("messages", "chosen"), "user", "messages")
     given = row.take("rejected_response", "rejected")
     is_several = isinstance(given, list) and all(isinstance(text, str) for text in given)
-    rejected = [to_messages(one, "assistant", "rejected_response") for one in (given if is_several else [given])]
-    return Ranked([chat, *(chat[:-1] + answer for answer in rejected)], [1] + [0] * len(rejected))
+    rejected = [row.messages(one, "assistant", "rejected_response") for one in (given if is_several else [given])]
+    asked = max((number for number, message in enumerate(chat, 1) if message["role"] == "user"), default=0)
+    return Ranked([chat, *(chat[:asked] + answer for answer in rejected)], [1] + [0] * len(rejected))
 
 
 _FORMATS = (

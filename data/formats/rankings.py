@@ -4,7 +4,11 @@ import itertools
 from typing import Any, NamedTuple
 
 from forktune.data.errors import BadRow, NoRanking
-from forktune.data.formats.columns import Columns, as_number, normalise
+from forktune.data.formats import thumbs
+from forktune.data.formats.columns import Columns
+from forktune.data.formats.names import as_number, is_empty, normalise
+
+_RANK_WORDS = {"rank", "ranks", "ranking", "position", "place"}
 
 
 class Selection(NamedTuple):
@@ -25,14 +29,29 @@ def select(scores: list[float], keep_all: bool) -> Selection | None:
     )
 
 
-def is_scored_response(row: Columns) -> bool:
+def measure_of(prefer_by: str) -> tuple[str, int]:
+    """Return the name in `data.prefer_by`, and 1 if its highest value is the best, or else −1."""
+    name = prefer_by.lstrip("+-")
+    if name != prefer_by:
+        return name, -1 if prefer_by.startswith("-") else 1
+    return name, -1 if _RANK_WORDS.intersection(normalise(name).split("_")) else 1
+
+
+def is_scored_response(row: Columns, prefer_by: str | None) -> bool:
     """HelpSteer2: one response a row, with scores. Rows of one prompt make a pair."""
-    return row.has("completion") and not row.column_for("chosen") and bool(_numeric_columns(row))
+    if row.column_for("chosen"):
+        return False
+    if prefer_by and normalise(measure_of(prefer_by)[0]) in row.by_name:
+        return row.has("completion") or row.has("messages")
+    return row.has("completion") and bool(_numeric_columns(row))
 
 
 def response_score(row: Columns, prefer_by: str | None) -> float:
-    column = ranking_column(row, prefer_by, _numeric_columns(row), "ranks the responses to a prompt")
-    return number_in(row.take(column, "score"), column)
+    name, direction = measure_of(prefer_by or "")
+    column = ranking_column(row, name or None, _numeric_columns(row), "ranks the responses to a prompt")
+    value = row.take(column, "score")
+    is_good = thumbs.as_thumb(value) if as_number(value) is None else None
+    return direction * (number_in(value, column) if is_good is None else float(is_good))
 
 
 def ranking_column(row: Columns, prefer_by: str | None, candidates: list[str], purpose: str) -> str:
@@ -51,6 +70,9 @@ def _numeric_columns(row: Columns) -> list[str]:
 
 def number_in(value: Any, column: str) -> float:
     number = as_number(value)
+    if is_empty(value):
+        raise BadRow(f'"{column}" is empty. Give it a number.')
     if number is None:
-        raise BadRow(f'"{column}" must be a number such as 1 or 3.5, not {value!r:.40}.')
+        fix = " Write it with a decimal point." if as_number(str(value).replace(",", ".")) is not None else ""
+        raise BadRow(f'"{column}" must be a number such as 1 or 3.5, not {value!r:.40}.{fix}')
     return number

@@ -1,20 +1,29 @@
 """Raw rows to examples: each row's conversation, with its media found and put in their places."""
 
 import dataclasses
-import functools
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from forktune.data import limits
+from forktune.data import groups, limits
 from forktune.data.errors import BadRow, InputError, SkipRow
-from forktune.data.example import Branch, Example, MediaFile, Message, Need, parts_of, reasoning_of, text_of
+from forktune.data.example import (
+    Branch,
+    Example,
+    MediaFile,
+    Message,
+    Need,
+    parts_of,
+    text_message,
+    text_of,
+)
 from forktune.data.formats import conversations, marks, rankings, thumbs
-from forktune.data.formats.columns import Columns, as_number, is_empty, known_names, lookup, normalise
+from forktune.data.formats.accounting import Accountant
+from forktune.data.formats.columns import Columns
 from forktune.data.formats.media_columns import attach_media, corrupted_media, has_media_slot
-from forktune.data.formats.messages import is_chat
+from forktune.data.formats.names import as_number, is_empty, lookup, normalise
 from forktune.data.formats.options import ReadOptions
 from forktune.data.formats.published import published_format
 from forktune.data.formats.tool_calls import with_clean_tools
@@ -27,11 +36,20 @@ from forktune.data.storage import digest
 class Outcome(NamedTuple):
     places: list[str]  # several where rows are paired up
     result: Example | BadRow | SkipRow
+    keys: Sequence[groups.Key] = ()
+
+
+class _Read(NamedTuple):
+    example: Example
+    keys: list[groups.Key]
+
+    def changed(self, **changes: Any) -> "_Read":
+        return _Read(dataclasses.replace(self.example, **changes), self.keys)
 
 
 class _ScoredResponse(NamedTuple):
     place: str
-    example: Example
+    read: _Read
     score: float
 
 
@@ -45,8 +63,9 @@ class Reader:
         self.used: dict[str, str] = {}  # column: role
         self.seen: set[str] = set()
         self.notes: Counter[str] = Counter()
-        self._has_ruled_out_by_number = False
-        self._has_other_labels = False
+        self.media_kinds: set[str] = set()
+        self.has_groups = False
+        self._accountant = Accountant(options)
 
     def read(self, source: Source) -> Iterator[Outcome]:
         """Yield outcomes that between them account for every row of the source exactly once."""
@@ -54,70 +73,57 @@ class Reader:
         takes_the_best = options.need in ("completion", "labelled") and options.prefer_by is not None
         may_rank = options.need == "pair" or takes_the_best
         scored_by_prompt: dict[str, list[_ScoredResponse]] = defaultdict(list)
-        for raw in source.read(known_names(options.columns)):
+        for raw in source.read(options.known_columns):
             try:
-                row = Columns(raw.fields, options.columns)
-                self.seen.update(row.by_name)
-                self._refuse_what_would_be_lost(row)
-                if may_rank and rankings.is_scored_response(row) and published_format(row) is None:
-                    score = rankings.response_score(row, options.prefer_by)
-                    if row.column_for("label") not in row.used and thumbs.rules_out(row, only_by_word=True):
-                        raise SkipRow(marks.UNWANTED)
-                    example = self._example(row, raw, "completion", "scored responses")
-                    prompt = digest(example.prompt, example.media_digests)
-                    scored_by_prompt[prompt].append(_ScoredResponse(raw.place, example, score))
+                row = Columns(raw, options)
+                self.seen.update(map(normalise, row.fields))
+                self._accountant.check_before_reading(row)
+                self._refuse_labels_for_pairs(row)
+                if may_rank and rankings.is_scored_response(row, options.prefer_by) and published_format(row) is None:
+                    response = self._scored_response(row, raw)
+                    example = response.read.example
+                    scored_by_prompt[digest(example.messages[:-1], example.tools, example.media_digests)].append(
+                        response
+                    )
                 else:
-                    yield Outcome([raw.place], self._whole_example(row, raw))
+                    yield Outcome([raw.place], *self._whole_example(row, raw))
             except (BadRow, SkipRow) as problem:
-                if isinstance(problem, SkipRow):
+                if isinstance(problem, SkipRow) and problem is not raw.fields:
                     self.used.update(row.used)  # its label or its scores were of use
                 yield Outcome([raw.place], problem)
             except InputError as error:
-                raise type(error)(f"{raw.place}: {error}") from None
+                error.args = (f"{raw.place}: {error}",)
+                raise
         for responses in scored_by_prompt.values():
             yield from self._paired(responses)
 
-    def _refuse_what_would_be_lost(self, row: Columns) -> None:
-        options = self.options
-        videos = row.column_for("videos")
-        if videos is not None and not is_empty(row.by_name[videos]) and not options.first_release:
-            raise InputError(
-                f'the column "{videos}" holds video, which Forktune does not take. Give frames as images instead, or '
-                "set data.columns.videos=null to train without it."
-            )
-        if options.need == "pair" and options.prefer_by is None and _has_one_labelled_answer(row):
+    def _refuse_labels_for_pairs(self, row: Columns) -> None:
+        if self.options.need == "pair" and self.options.prefer_by is None and _has_one_labelled_answer(row):
             raise InputError(
                 "this row has one answer, labelled good or bad, where this method needs two. Use method: kto. Or, if "
                 f"each prompt has rows of both kinds, pair them with data.prefer_by={row.column_for('label')}."
             )
 
-    def _whole_example(self, row: Columns, raw: RawRow) -> Example:
+    def _scored_response(self, row: Columns, raw: RawRow) -> _ScoredResponse:
+        score = rankings.response_score(row, self.options.prefer_by)
+        if row.column_for("label") not in row.used and thumbs.rules_out(row):
+            raise SkipRow(marks.UNWANTED)
+        return _ScoredResponse(raw.place, self._example(row, raw, "completion", "scored responses"), score)
+
+    def _whole_example(self, row: Columns, raw: RawRow) -> _Read:
         """Read a row that needs no other."""
         options = self.options
         if options.need == "answers":
             has_several = row.has("rejected") or published_format(row) is not None
             return self._example(row, raw, "pair" if has_several else "completion")
         if options.need == "labelled" and _compares_answers(row):
-            return dataclasses.replace(self._example(row, raw, "pair"), labels=[True, False])
+            return self._example(row, raw, "pair").changed(labels=[True, False])
         if options.need == "labelled":
             is_good = thumbs.required(row)
-            return dataclasses.replace(self._example(row, raw, "completion"), labels=[is_good])
-        if options.need == "completion":
-            self._skip_if_labelled_bad(row)
-        return self._example(row, raw, options.need)
-
-    def _skip_if_labelled_bad(self, row: Columns) -> None:
-        options = self.options
-        # The first release knew only the word. And beside a pair, a number says which answer won, or something else.
-        only_by_word = options.first_release or options.labels_are_classes or row.has("chosen")
-        label = thumbs.label_of(row)
-        is_ruled_out = thumbs.rules_out(row, only_by_word)
-        self._has_ruled_out_by_number |= is_ruled_out and as_number(str(label)) is not None
-        self._has_other_labels |= not is_empty(label) and thumbs.as_thumb(label) is None
-        if self._has_ruled_out_by_number and self._has_other_labels:
-            raise thumbs.LabelsAreClasses
-        if is_ruled_out:
+            return self._example(row, raw, "completion").changed(labels=[is_good])
+        if options.need == "completion" and thumbs.rules_out(row):
             raise SkipRow(marks.UNWANTED)
+        return self._example(row, raw, options.need)
 
     def _paired(self, responses: list[_ScoredResponse]) -> Iterator[Outcome]:
         need = self.options.need
@@ -129,18 +135,17 @@ class Reader:
             return
         members = [responses[index] for index in selection.indices]
         learned = members[:1] if need == "completion" else members
-        example = dataclasses.replace(
-            members[0].example,
-            branches=[member.example.branches[0] for member in learned],
+        read = members[0].read.changed(
+            branches=[member.read.example.branches[0] for member in learned],
             ranked_pairs=selection.pairs,
             labels=[True, False] if need == "labelled" else None,
         )
-        yield Outcome([member.place for member in members], example)
+        yield Outcome([member.place for member in members], *read)
         between = [response.place for index, response in enumerate(responses) if index not in selection.indices]
         if between:
             yield Outcome(between, SkipRow("neither the best nor the worst response to its prompt"))
 
-    def _example(self, row: Columns, raw: RawRow, need: Need, format_name: str | None = None) -> Example:
+    def _example(self, row: Columns, raw: RawRow, need: Need, format_name: str | None = None) -> _Read:
         options = self.options
         if format_name is not None and options.need != "completion":
             # Scored responses are paired up by their prompt, so they differ only in their last turn.
@@ -149,12 +154,44 @@ class Reader:
         branches = conversation.branches
         if options.last_turn_only:
             branches = [branch.last_turn_only() for branch in branches]
-        _check_messages(conversation.prompt, branches, options.placeholders)
+        if options.need != "completion":
+            marks.refuse_weights(branches)
+        _check_messages(conversation.prompt, branches, conversation.tools, options.placeholders)
+
+        example = self._with_media(Example(conversation.prompt, branches), row, raw)
+        has_text = any(text_of(message).strip() for message in example.prompt if message["role"] != "system")
+        if not example.media and not has_text:
+            raise BadRow("the prompt is empty. Fill it in, or name the right column with data.columns.prompt=NAME.")
+        chat = example.prompt + [message for branch in example.branches[:1] for message in branch.messages]
+        keys = groups.keys_of(chat, example.media_digests, conversation.question, self._group_of(row))
+        needs_system = options.system is not None and example.prompt[0]["role"] != "system"
+        example = dataclasses.replace(
+            example,
+            prompt=[text_message("system", str(options.system)), *example.prompt] if needs_system else example.prompt,
+            tools=conversation.tools,
+            columns=_for_rewards(row) if options.keep_columns else {},
+            ranked_pairs=conversation.ranked_pairs,
+            was_chat=conversation.was_chat,
+        )
+
+        self._check_reward_columns(row)
+        self._accountant.check(row, example)
+        self.formats.add(format_name or conversation.format_name)
+        self.used.update(row.used)
+        self.notes.update(conversation.notes)
+        self.media_kinds.update(example.media)
+        return _Read(with_clean_tools(example, raw.from_table), keys)
+
+    def _with_media(self, example: Example, row: Columns, raw: RawRow) -> Example:
+        options = self.options
+        folder = Path(options.media_root).expanduser() if options.media_root else raw.folder
+
+        def locate(value: Any, kind: str) -> MediaFile:
+            file = locating.locate(value, kind, folder, self._media_store)
+            return file._replace(max_pixels=options.max_pixels) if kind == "image" else file
 
         # Media may stand in any message but a scored one, where <image> is only text.
-        context = conversation.prompt + [message for branch in branches for message in _unscored(branch)]
-        folder = Path(options.media_root).expanduser() if options.media_root else raw.folder
-        locate = functools.partial(locating.locate, folder=folder, store=self._media_store)
+        context = example.prompt + [message for branch in example.branches for message in _unscored(branch)]
         media: dict[str, list[MediaFile]] = {}
         corrupted: dict[str, list[MediaFile]] = {}
         for kind in decoding.ENDINGS:
@@ -164,19 +201,17 @@ class Reader:
             corruptions = corrupted_media(kind, row, len(files), locate) if options.use_corrupted else []
             if corruptions:
                 corrupted[kind] = corruptions
-        prompt, branches = _put_back(context, len(conversation.prompt), branches)
-        has_text = any(text_of(message).strip() for message in prompt if message["role"] != "system")
-        if not media and not has_text:
-            raise BadRow("the prompt is empty. Fill it in, or name the right column with data.columns.prompt=NAME.")
+        return Example(*_put_back(context, len(example.prompt), example.branches), media=media, corrupted=corrupted)
 
-        self._check_reward_columns(row)
-        self.formats.add(format_name or conversation.format_name)
-        self.used.update(row.used)
-        self.notes.update(conversation.notes)
-        columns = _without_media(row) if options.keep_columns else {}
-        example = Example(prompt, branches, conversation.tools, media, corrupted, columns, conversation.ranked_pairs)
-        example = dataclasses.replace(example, was_chat=_prompt_is_chat(row, prompt))
-        return example if options.first_release else with_clean_tools(example, raw.from_table)
+    def _group_of(self, row: Columns) -> Any:
+        name = self.options.group_by
+        value = None if name is None else lookup(row.fields, name)
+        if name is None or is_empty(value):
+            return None
+        self.has_groups = True
+        if normalise(name) in row.unused:
+            row.take(normalise(name), "group")
+        return value
 
     def _check_reward_columns(self, row: Columns) -> None:
         for name, must_be_number in self.options.reward_columns.items():
@@ -191,11 +226,6 @@ class Reader:
                 row.used.setdefault(column, "reward")
 
 
-def _prompt_is_chat(row: Columns, prompt: list[Message]) -> bool:
-    has_several_turns = sum(message["role"] != "system" for message in prompt) > 1
-    return has_several_turns or not row.has("prompt") or is_chat(row.get("prompt"))
-
-
 def _compares_answers(row: Columns) -> bool:
     return row.has("chosen") or published_format(row) is not None
 
@@ -205,14 +235,18 @@ def _has_one_labelled_answer(row: Columns) -> bool:
     return has_one_answer and thumbs.as_thumb(thumbs.label_of(row)) is not None and not _compares_answers(row)
 
 
-def _without_media(row: Columns) -> dict[str, Any]:
+def _for_rewards(row: Columns) -> dict[str, Any]:
     """Rewards get the decoded media instead of their columns, which may hold whole files."""
     holds_media = {column for column, role in row.used.items() if role.endswith(("images", "audios"))}
-    return {key: value for key, value in row.fields.items() if normalise(key) not in holds_media}
+    columns = {key: value for key, value in row.fields.items() if normalise(key) not in holds_media}
+    for name, value in columns.items():
+        _check_characters(value if isinstance(value, str) else _as_text(value), f'the column "{name}"')
+    return columns
 
 
 def _unscored(branch: Branch) -> list[Message]:
-    return [message for index, message in enumerate(branch.messages) if index not in branch.scored]
+    scored = set(branch.scored)
+    return [message for index, message in enumerate(branch.messages) if index not in scored]
 
 
 def _put_back(context: list[Message], prompt_length: int, branches: list[Branch]) -> tuple[list[Message], list[Branch]]:
@@ -220,28 +254,38 @@ def _put_back(context: list[Message], prompt_length: int, branches: list[Branch]
     unscored = iter(context[prompt_length:])
     rebuilt = []
     for branch in branches:
-        numbered = enumerate(branch.messages)
-        messages = [message if index in branch.scored else next(unscored) for index, message in numbered]
+        scored = set(branch.scored)
+        messages = [message if index in scored else next(unscored) for index, message in enumerate(branch.messages)]
         rebuilt.append(Branch(messages, branch.scored))
     return context[:prompt_length], rebuilt
 
 
-def _check_messages(prompt: list[Message], branches: list[Branch], placeholders: dict[str, str]) -> None:
+def _check_messages(
+    prompt: list[Message], branches: list[Branch], tools: list[Any] | None, placeholders: dict[str, str]
+) -> None:
     scored = [branch.messages[index] for branch in branches for index in branch.scored]
     unscored = [message for branch in branches for message in _unscored(branch)]
     if any(parts_of(scored, kind) for kind in decoding.ENDINGS):
         raise BadRow("an answer contains media, but only text can be learned. Move them to the prompt.")
     if len(branches) > 1 and any(has_media_slot(message, placeholders) for message in unscored):
         raise BadRow("a picture or clip comes after the two chats part. In a pair, put them in the turns before that.")
-    text = "".join(_all_text(message) for message in prompt + scored + unscored)
+    text = "".join(_all_text(message) for message in prompt + scored + unscored) + (_as_text(tools) if tools else "")
     if len(text) > limits.TEXT_CHARACTERS:
         raise BadRow(f"{len(text):,} characters of text, over the limit of {limits.TEXT_CHARACTERS:,}. Split the row.")
+    _check_characters(text, "the text")
+
+
+def _check_characters(text: str, name: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise BadRow(f"the text holds half of a character, {text[error.start]!a}. Remove it.") from None
+        raise BadRow(f"{name} holds half of a character, {text[error.start]!a}. Remove it.") from None
 
 
 def _all_text(message: Message) -> str:
-    calls = json.dumps(message["tool_calls"], ensure_ascii=False, default=str) if "tool_calls" in message else ""
-    return text_of(message) + reasoning_of(message) + calls
+    others = {key: value for key, value in message.items() if key not in ("role", "content")}
+    return text_of(message) + (_as_text(others) if others else "")
+
+
+def _as_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, skipkeys=True, default=lambda _: None)

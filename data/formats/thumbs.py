@@ -3,21 +3,20 @@
 from typing import Any
 
 from forktune.data.errors import BadRow
-from forktune.data.formats.columns import Columns, as_number
+from forktune.data.formats.columns import Columns
+from forktune.data.formats.names import as_number, is_empty
 
-_WORDS = {"true": True, "false": False}
+_GOOD_WORDS = ("true", "yes", "good", "up", "thumbs_up", "thumb_up", "like", "👍")
+_BAD_WORDS = ("false", "no", "bad", "down", "thumbs_down", "thumb_down", "dislike", "👎")
+_WORDS = dict.fromkeys(_GOOD_WORDS, True) | dict.fromkeys(_BAD_WORDS, False)
 _NUMBERS = {1.0: True, 0.0: False, -1.0: False}
-
-
-class LabelsAreClasses(Exception):
-    """A source has labels of 0 or −1, and also some that are no thumb at all, so the first are no thumbs down."""
 
 
 def as_thumb(value: Any) -> bool | None:
     """Return whether a label says good, or None if it says neither good nor bad."""
     text = str(value).strip().lower().replace("−", "-")
     number = as_number(text)
-    return _WORDS.get(text) if number is None else _NUMBERS.get(number)
+    return _WORDS.get(text.replace(" ", "_").replace("-", "_")) if number is None else _NUMBERS.get(number)
 
 
 def label_of(row: Columns) -> Any:
@@ -31,17 +30,16 @@ def required(row: Columns) -> bool:
     is_good = as_thumb(value)
     if is_good is None:
         raise BadRow(
-            f'"{row.column_for("label")}" must be true or 1 for a good answer, and false, 0 or -1 for a bad one, '
-            f"not {value!r:.40}."
+            f'"{row.column_for("label")}" must be true, 1, yes or good for a good answer, and false, 0, -1, no or bad '
+            f"for a bad one, not {value!r:.40}."
         )
     return is_good
 
 
-def rules_out(row: Columns, only_by_word: bool) -> bool:
-    """Say whether SFT must not learn the row's answer."""
+def rules_out(row: Columns) -> bool:
+    """Say whether the row's answer is labelled bad. A label that could as well be a class is left unread."""
     label = label_of(row)
-    is_good = as_thumb(label)
-    if is_good is None or (only_by_word and str(label).strip().lower() not in _WORDS):
+    is_named = bool(row.mapping.get("label")) or row.column_for("label") == "kto_tag"
+    if is_empty(label) or not (is_named or str(label).strip().lower() in ("true", "false")):
         return False
-    row.get("label")
-    return not is_good
+    return not required(row)

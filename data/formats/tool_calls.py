@@ -5,7 +5,7 @@ from typing import Any
 
 from forktune.data.errors import BadRow
 from forktune.data.example import Branch, Example, Message
-from forktune.data.formats.messages import parse_json
+from forktune.data.formats.json_text import parse_json
 
 
 def with_clean_tools(example: Example, from_table: bool) -> Example:
@@ -16,6 +16,8 @@ def with_clean_tools(example: Example, from_table: bool) -> Example:
             return message
         return {**message, "tool_calls": [_clean_call(call, from_table) for call in message["tool_calls"]]}
 
+    if not example.tools and not any("tool_calls" in message for message in example.messages):
+        return example
     return dataclasses.replace(
         example,
         prompt=[clean_message(message) for message in example.prompt],

@@ -4,13 +4,16 @@ import glob
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 from forktune.data.errors import InputError
 from forktune.data.log import log
 from forktune.data.media.decoding import ENDINGS
 from forktune.data.sources.files import FORMATS, WORKBOOK_FORMATS, format_of
 
-_SPLIT_NAMES = ("train", "test", "validation", "valid", "val", "dev", "eval")
+Use = Literal["train", "eval"]
+
+HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")  # in the order in which `data.eval` takes them
 _NEVER_DATA = ("", ".md", ".py", ".yaml", *ENDINGS["image"], *ENDINGS["audio"])
 _SHOWN_FILES = 5
 
@@ -21,11 +24,10 @@ def matching(pattern: str) -> list[Path]:
     if not files:
         raise InputError(f"No file matches {pattern} in {Path.cwd()}. Paths in a config are relative to that folder.")
     _refuse_dangling_links(files)
-    _warn_of_held_out_files(files, Path(os.path.commonpath(files)))
     return files
 
 
-def shards(folder: Path, split: str | None) -> list[Path]:
+def shards(folder: Path, split: str | None, use: Use | None) -> list[Path]:
     """Return a folder's data files in name order, refusing to mix splits."""
     visible = sorted(_visible_files(folder))
     files = [path for path in visible if format_of(path) in FORMATS and path != folder / "state.json"]  # a tool's own
@@ -36,15 +38,13 @@ def shards(folder: Path, split: str | None) -> list[Path]:
     if unread:
         log.warning(f"These files in {folder} are not read as data: {_listing(unread, folder)}.")
 
+    splits = [name for name in ("train", *HELD_OUT_SPLITS) if _of_split(files, folder, name)]
+    if split is None and use == "eval":
+        split = next((name for name in splits if name != "train"), None)
     if split is not None:
         files = _of_split(files, folder, split)
-    else:
-        splits = [name for name in _SPLIT_NAMES if _of_split(files, folder, name)]
-        if len(splits) > 1:
-            raise InputError(
-                f"{folder} holds the splits {', '.join(splits)}. Pick one: {{path: {folder}, split: train}}."
-            )
-        _warn_of_held_out_files(files, folder)
+    elif len(splits) > 1:
+        raise InputError(f"{folder} holds the splits {', '.join(splits)}. Pick one: {{path: {folder}, split: train}}.")
     if not files:
         which = f" for the split {split}" if split else ""
         raise InputError(f"{folder} has no data file{which}. These endings are read: {', '.join(FORMATS)}.")
@@ -80,12 +80,16 @@ def _refuse_dangling_links(files: list[Path]) -> None:
             )
 
 
-def _warn_of_held_out_files(files: list[Path], root: Path) -> None:
-    held_out = sorted({file for name in _SPLIT_NAMES[1:] for file in _of_split(files, root, name)})
+def refuse_held_out_files(files: list[Path]) -> None:
+    """Stop at a test file among the training shards. A user who names only such files means to train on them."""
+    root = Path(os.path.commonpath([file.parent for file in files]))
+    held_out = sorted({file for name in HELD_OUT_SPLITS for file in _of_split(files, root, name)})
     if 0 < len(held_out) < len(files):
-        log.warning(
-            f"{_listing(held_out, root)} is named like held-out data, but is read together with "
-            f"{_listing([file for file in files if file not in held_out], root)}. To keep them apart, name the files."
+        others = [file for file in files if file not in held_out]
+        raise InputError(
+            f"{_listing(held_out, root)} is named like held-out data, but would be trained on together with "
+            f"{_listing(others, root)}. List the files to train on, as in data.train=[{others[0]}], or use a glob "
+            "that matches only them."
         )
 
 

@@ -14,15 +14,17 @@ from forktune.data.errors import InputError
 from forktune.data.log import log
 from forktune.data.sources import demos, folders
 from forktune.data.sources.files import FORMATS, WORKBOOK_FORMATS, format_of, read_text_file
+from forktune.data.sources.folders import Use
 from forktune.data.sources.spreadsheets import read_workbook
 from forktune.data.storage import digest, file_stamp
 
 
 class RawRow(NamedTuple):
     place: str
-    fields: Any  # a dict in a well-formed row, or a BadRow where the reader could not parse one
+    fields: Any  # a dict in a well-formed row, or the BadRow or SkipRow that stands in its place
     folder: Path  # what its media paths are relative to
     from_table: bool = False  # Arrow held it
+    in_cells: bool = False  # of a CSV file or a workbook, which hold a list or an object as JSON text
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,8 @@ class Source:
         return dataclasses.replace(self, digest=digest(self.digest, limit), read=read, count=count)
 
 
-def open_source(path: str, name: str | None = None, split: str | None = None) -> Source:
-    """Open a file, a folder, a glob, a Hub data set or `demo:<name>`."""
+def open_source(path: str, name: str | None = None, split: str | None = None, use: Use | None = None) -> Source:
+    """Open a file, a folder, a glob, a Hub data set or `demo:<name>`. Its `use` chooses among its splits."""
     local = Path(path).expanduser()
     if path.startswith("demo:"):
         return from_rows(demos.generate(path.removeprefix("demo:")), path)
@@ -55,17 +57,19 @@ def open_source(path: str, name: str | None = None, split: str | None = None) ->
         cannot_be_hub_id = format_of(local) in FORMATS or path.count("/") > 1 or path.startswith((".", "/", "~"))
         if cannot_be_hub_id:
             raise InputError(f"{path} was not found in {Path.cwd()}. Paths in a config are relative to that folder.")
-        dataset = _tables().from_hub(path, name, split)
+        dataset = _tables().from_hub(path, name, split, use)
         return _from_dataset(dataset, " ".join(filter(None, (path, name, split))), Path(), is_unchanged=True)
     if split is not None and not local.is_dir():
         raise InputError(f"{path} is local and has no splits. Give the path alone.")
     if name is not None and format_of(local) not in WORKBOOK_FORMATS:
         raise InputError(f"{path} is local and has no subsets. Give the path alone.")
     if _is_saved_dataset(local):
-        return _from_dataset(_tables().from_disk(local, split), path, local, is_unchanged=True)
+        return _from_dataset(_tables().from_disk(local, split, use), path, local, is_unchanged=True)
     files = [local]
     if is_glob or local.is_dir():
-        files = folders.matching(str(local)) if is_glob else folders.shards(local, split)
+        files = folders.matching(str(local)) if is_glob else folders.shards(local, split, use)
+        if use == "train" and split is None:
+            folders.refuse_held_out_files(files)
         log.info(f"{path}: reading {len(files)} file(s), from {files[0].name} to {files[-1].name}.")
     for file in files:
         if format_of(file) not in FORMATS:
@@ -129,8 +133,11 @@ def _file_rows(file: Path, known_columns: Collection[str], sheet: str | None) ->
     if format_of(file) == ".parquet":
         return _numbered(_tables().parquet_rows(file), str(file), file.parent, from_table=True)
     if format_of(file) in WORKBOOK_FORMATS:
-        return (RawRow(f"{file}, row {n}", row, file.parent) for n, row in read_workbook(file, known_columns, sheet))
-    return (RawRow(f"{file}, line {n}", row, file.parent) for n, row in read_text_file(file, known_columns))
+        rows = read_workbook(file, known_columns, sheet)
+        return (RawRow(f"{file}, row {n}", row, file.parent, in_cells=True) for n, row in rows)
+    in_cells = format_of(file) in (".csv", ".tsv")
+    rows = read_text_file(file, known_columns)
+    return (RawRow(f"{file}, line {n}", row, file.parent, in_cells=in_cells) for n, row in rows)
 
 
 def _row_count(file: Path, known_columns: Collection[str], sheet: str | None) -> int:

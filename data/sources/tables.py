@@ -13,22 +13,23 @@ import pyarrow.parquet
 from forktune.data import progress
 from forktune.data.cache import file_digest
 from forktune.data.errors import InputError, first_line
+from forktune.data.sources.folders import HELD_OUT_SPLITS, Use
 from forktune.data.storage import bytes_digest, digest
 
 _ROWS_A_BATCH = 256
 
 
-def from_hub(path: str, name: str | None, split: str | None) -> Any:
+def from_hub(path: str, name: str | None, split: str | None, use: Use | None) -> Any:
     try:
         loaded = datasets.load_dataset(path, name, split=split)
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
         missing = f"{path} was not found in {Path.cwd()}"
         raise InputError(f"{missing}, and did not load from the Hub: {first_line(error)}") from None
-    return _pick_split(loaded, None, path)
+    return _pick_split(loaded, None, path, use)
 
 
-def from_disk(folder: Path, split: str | None) -> Any:
-    return _pick_split(datasets.load_from_disk(str(folder)), split, str(folder))
+def from_disk(folder: Path, split: str | None, use: Use | None) -> Any:
+    return _pick_split(datasets.load_from_disk(str(folder)), split, str(folder), use)
 
 
 def parquet_rows(file: Path) -> Iterator[dict[str, Any]]:
@@ -75,16 +76,18 @@ def content_hash(rows: Any) -> str:
     return datasets.fingerprint.Hasher.hash(rows)
 
 
-def _pick_split(loaded: Any, split: str | None, path: str) -> Any:
+def _pick_split(loaded: Any, split: str | None, path: str, use: Use | None) -> Any:
     if not isinstance(loaded, Mapping):
         if split is not None:
             raise InputError(f"{path} has no splits. Give the path alone.")
         return loaded
     if split is None and len(loaded) == 1:
         return next(iter(loaded.values()))
-    if (split or "train") not in loaded:
+    choices = (split,) if split else HELD_OUT_SPLITS if use == "eval" else ("train",)
+    found = next((name for name in choices if name in loaded), None)
+    if found is None:
         raise InputError(f"{path} has the splits {', '.join(loaded)}. Pick one with {{path: {path}, split: NAME}}.")
-    return loaded[split or "train"]
+    return loaded[found]
 
 
 def as_dataset(rows: Any, name: str) -> Any:

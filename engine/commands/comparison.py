@@ -3,25 +3,33 @@
 from typing import Any
 
 from forktune.data import progress
-from forktune.data.formats.options import ReadOptions
+from forktune.data.formats import prompt_template
 from forktune.data.log import log
-from forktune.data.prepared import prepare
 from forktune.data.rows import Rows
 from forktune.data.sources import opening
 from forktune.engine.commands.finished_run import FinishedRun, Stage
+from forktune.engine.config.schema import Data, Location
 from forktune.engine.training.micro_batches import score_forks
+from forktune.engine.training.reading import Reading
 
 
 def read_prompts(run: FinishedRun, source: str | dict[str, Any]) -> Rows:
-    """Read a file with the run's own data settings, or a single row as it is."""
-    placeholders = run.renderer.placeholders
-    if isinstance(source, dict):
-        options = ReadOptions("prompt", placeholders=placeholders)
-        return prepare(opening.from_rows([source], "--prompt"), options, run.renderer)
+    """Read a file with the run's own data settings. A single prompt fills the one column of `data.prompt`."""
     data = run.config.data
-    columns = {str(role): name for role, name in data.columns.items() if not role.startswith("corrupted_")}
-    options = ReadOptions("prompt", columns, media_root=data.media_root, placeholders=placeholders)
-    rows = prepare(opening.open_source(source), options, run.renderer, skip_bad=data.on_bad_row == "skip")
+    config = run.config.model_copy(update={"rewards": [], "eval_rewards": []})
+    as_prompts: dict[str, Any] = {"need": "prompt", "use_corrupted": False, "last_turn_only": False}
+    reading = Reading(run.renderer)
+    if isinstance(source, dict):
+        columns_read = prompt_template.columns_in(data.prompt or "")
+        template = data.prompt if len(columns_read) == 1 else None
+        source |= dict.fromkeys(columns_read if template else (), source["prompt"])
+        config = config.model_copy(
+            update={"data": Data(prompt=template, system=data.system, max_pixels=data.max_pixels)}
+        )
+        return reading.rows(config, [opening.from_rows([source], "--prompt")], None, **as_prompts)
+    columns = {role: name for role, name in data.columns.items() if not role.startswith("corrupted_")}
+    config = config.updated("data", columns=columns, prefer_by=None)
+    rows = reading.rows(config, [Location(path=source)], None, **as_prompts)
     log.info("\n".join(rows.report.lines()))
     return rows
 

@@ -2,9 +2,7 @@
 
 from collections.abc import Callable
 
-from forktune.data.errors import InputError
 from forktune.data.log import log
-from forktune.data.rows import Rows
 from forktune.engine import console
 from forktune.engine.commands.finished_run import FinishedRun, Stage
 from forktune.engine.config import Config
@@ -13,58 +11,44 @@ from forktune.engine.held_out.changes import RowRecord
 from forktune.engine.held_out.evaluator import evaluate
 from forktune.engine.held_out.findings import findings
 from forktune.engine.methods.base import Result, build_method
-from forktune.engine.runs.folder import HELD_OUT_DATA
 from forktune.engine.runs.saved_step import SavedStep
-from forktune.engine.training.inputs import held_out_rows
+from forktune.engine.training.inputs import left_out_lines, rows_to_evaluate
 from forktune.engine.training.user_code import load_user_code
 
 _OF_ONE_MODEL = ("response", "figures")
 
 
-def evaluate_run(saved: SavedStep, config: Config) -> None:
+def evaluate_run(saved: SavedStep, config: Config, include_trained: bool = False) -> None:
     folder = saved.folder
     config = config.updated("train", eval_samples=0)
     run = FinishedRun(saved, config)
     user_code = load_user_code(config)
-    rows = held_out_rows(config, run.renderer)
+    rows, trained = rows_to_evaluate(folder, config, run.renderer, include_trained)
     user_code.check_columns(config, None, rows)
-    if isinstance(config.data.eval, float):
-        _check_were_held_out(run, rows)
     lines = [line for report in rows.reports for line in report.lines()]
-    log.info("\n".join([*lines, f"Scoring {len(rows)} held-out rows."]))
+    if not isinstance(config.data.eval, float):
+        lines += left_out_lines(rows)
+    scored = f"{len(rows)} rows, of which {trained} were trained on" if trained else f"{len(rows)} held-out rows"
+    log.info("\n".join([*lines, f"Scoring {scored}."]))
 
     def measure(stage: Stage, at_start: Callable[[], list[RowRecord]] | None = None) -> Result:
         models = run.load(stage, rows, user_code)
-        models.rewards.state.move_to(
-            0 if stage == "start" else saved.step, folder.read("run.json").get("steps", saved.step)
-        )
+        models.rewards.state.move_to(0 if stage == "start" else saved.step, folder.description()["steps"])
         return evaluate(build_method(config, models, user_code), rows, at_start)
 
     start = measure("start")
     tuned = measure("tuned", lambda: start.row_records)
-    changed = changes.paired_changes(config, start.row_records, tuned.row_records)
+    # A change on rows that were trained on says nothing of other rows, so it gets no verdict.
+    changed = {} if trained else changes.paired_changes(config, start.row_records, tuned.row_records)
     console.print_comparison(start.metrics, tuned.metrics)
     found = findings(config, changed)
     console.print_findings(found)
     if run.cluster.is_main:
-        described = {"step": saved.step, "data": rows.name, "rows": len(rows)}
+        described = {"step": saved.step, "data": rows.name, "rows": len(rows), "trained_rows": trained}
         results = {"start": start.metrics, "tuned": tuned.metrics, "changes": changes.to_json(changed)}
         folder.write_records("evaluation.jsonl", map(_side_by_side, start.row_records, tuned.row_records))
         folder.write("evaluation.json", described | results | {"findings": [one._asdict() for one in found]})
         log.info(f"Wrote {folder.path / 'evaluation.json'}, and each row to evaluation.jsonl beside it.")
-
-
-def _check_were_held_out(run: FinishedRun, rows: Rows) -> None:
-    stored = run.folder.content()[HELD_OUT_DATA]
-    if rows.content == stored:
-        return
-    # The digest has the rows' other columns only if some reward was to read them.
-    as_trained = run.config.model_copy(update={"eval_rewards": run.folder.config().eval_rewards})
-    if held_out_rows(as_trained, run.renderer).content != stored:
-        raise InputError(
-            "These data, seed and settings do not give the rows that the run held out, so it may have trained on them. "
-            "Undo the change, or give other data with data.eval=FILE."
-        )
 
 
 def _side_by_side(start: RowRecord, tuned: RowRecord) -> RowRecord:

@@ -15,6 +15,8 @@ from forktune.data.rows import Rows
 from forktune.data.terminal import printable, terminal
 from forktune.engine.config import Config
 from forktune.engine.console import print_table
+from forktune.engine.runs import resume
+from forktune.engine.runs.folder import RunFolder
 from forktune.engine.runs.saved_step import find_model
 from forktune.engine.training import fitting, memory
 from forktune.engine.training.inputs import Inputs, load_inputs
@@ -33,7 +35,9 @@ _LONGEST_SHOWN_RUN = 3
 def inspect_run(config: Config, devices: int | None) -> None:
     user_code = load_user_code(config)
     _check_models(config)
-    inputs = load_inputs(config)
+    folder = RunFolder(str(config.output_dir))
+    resume.check_same_config(folder, config)
+    inputs = load_inputs(config, resumed=folder if folder.has_progress else None)
     user_code.check_columns(config, inputs.train, inputs.held_out)
     for rows in inputs.sources:
         _show_source(rows)
@@ -41,9 +45,7 @@ def inspect_run(config: Config, devices: int | None) -> None:
         _say(line)
     _show_lengths(config, inputs.train, inputs.renderer.max_length)
     if inputs.held_out is not None:
-        both = inputs.held_out_but_trained
-        warning = " WARNING: the held-out figures will flatter the model." if both else ""
-        _say(f"{both} of the {len(inputs.held_out)} held-out rows have a prompt that is also trained on.{warning}")
+        _say(f"{len(inputs.held_out)} rows are held out.")
     _show_example(config, _row_to_show(inputs.train), inputs.renderer)
     plan = plan_model(config, inputs.location, inputs.renderer)
     _say("", *plan.description)

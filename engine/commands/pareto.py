@@ -21,7 +21,7 @@ from forktune.engine.methods.pairs import Pairs
 from forktune.engine.rewards import ResponseGroup
 from forktune.engine.runs.folder import RunFolder
 from forktune.engine.runs.saved_step import SavedStep
-from forktune.engine.training.inputs import held_out_rows
+from forktune.engine.training.inputs import rows_to_evaluate
 from forktune.engine.training.micro_batches import score_forks
 from forktune.engine.training.model_set import ModelSet
 from forktune.engine.training.user_code import load_user_code
@@ -48,7 +48,7 @@ def judge_modpo(folder: RunFolder, config: Config, max_new_tokens: int) -> dict[
         return saved["objectives"]
 
     run = FinishedRun(SavedStep(folder, folder.final_step or 0, is_final=True), config)
-    rows = held_out_rows(config, run.renderer)
+    rows, _ = rows_to_evaluate(folder, config, run.renderer)
     if not rows.have_answers:
         return {}
     # Without the loss, since judging needs the reference even where the loss does not.

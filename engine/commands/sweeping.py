@@ -13,10 +13,12 @@ from forktune.data.log import log
 from forktune.data.storage import digest
 from forktune.data.terminal import is_main_process
 from forktune.engine import console, run
-from forktune.engine.config import Config, check_complete, load_config, yaml_text
+from forktune.engine.config import Config, check_complete, yaml_text
+from forktune.engine.config.loading import Given
 from forktune.engine.config.rules import check_trainable
 from forktune.engine.errors import AlreadyFinished
 from forktune.engine.runs.folder import RunFolder
+from forktune.engine.runs.own_settings import for_folder
 
 _FORMAT = 1
 _NAME_CHARACTERS = 60
@@ -30,13 +32,14 @@ class Point(NamedTuple):
 def plan_sweep(source: str, overrides: Sequence[str], key: str, texts: list[str]) -> tuple[RunFolder, list[Point]]:
     """Return the sweep's folder, and each value with its config. All are checked before the first run starts."""
     values = [yaml_text.parse(text, f"--over {key}")[0] for text in texts]
-    configs = [load_config(source, [*overrides, f"{key}={text}"]) for text in texts]
+    givens = [Given.read(source).overridden([*overrides, f"{key}={text}"]) for text in texts]
+    configs = [given.checked() for given in givens]
     if key == "output_dir" or len({config.model_dump_json() for config in configs}) < len(configs):
         raise InputError(f"--over {key}: two of these values give the same run. Vary another key, or drop one.")
     root = RunFolder(str(configs[0].output_dir))
     name_counts = collections.Counter(_folder_name(key, value) for value in values)
     points = []
-    for value, config in zip(values, configs, strict=True):
+    for value, given, config in zip(values, givens, configs, strict=True):
         check_complete(config)
         check_trainable(config)
         if config.spec.has_margins and config.data.eval is None:
@@ -46,7 +49,8 @@ def plan_sweep(source: str, overrides: Sequence[str], key: str, texts: list[str]
         name = _folder_name(key, value)
         if name_counts[name] > 1:
             name = f"{name}-{digest(value)[:6]}"
-        points.append(Point(value, config.model_copy(update={"output_dir": str(root.path / name)})))
+        folder = RunFolder(root.path / name)
+        points.append(Point(value, for_folder(given, folder).model_copy(update={"output_dir": str(folder.path)})))
 
     if root.read("sweep.json").get("key", key) != key or root.is_run:
         raise InputError(f"{root.path} holds a run, or a sweep over another key. Choose another output_dir.")

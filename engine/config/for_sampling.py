@@ -4,23 +4,26 @@ from collections.abc import Sequence
 
 from forktune.data.errors import InputError
 from forktune.engine.config import rules
-from forktune.engine.config.loading import is_under, load_with
+from forktune.engine.config.loading import Given, is_under
 from forktune.engine.config.schema import Config
 
-_METHOD = "rloo"  # it reads prompts, fits responses to the context, and has no reference
+_METHOD = "grpo"  # it reads prompts, and has no reference
 _READS = {
     "model": (
         "name", "dtype", "quantize", "chat_template", "chat_template_kwargs", "processor", "revision",
         "trust_remote_code",
     ),
-    "data": ("train", "eval", "columns", "media_root", "max_length", "on_bad_row"),
+    "data": (
+        "train", "eval", "columns", "prompt", "system", "map", "ignore", "group_by", "max_pixels", "media_root",
+        "max_length", "on_bad_row",
+    ),
     "rollout": ("max_new_tokens", "temperature", "samples_per_prompt", "stop", "mask_truncated", "compile"),
     "train": ("micro_batch_tokens", "layout", "shard", "encoder_cache_gb"),
 }  # fmt: skip
 
 
 def load_for_sampling(source: str, overrides: Sequence[str]) -> Config:
-    config = load_with(_reduced, source, overrides)
+    config = Given.read(source).overridden(overrides).checked(_reduced)
     keys = ["seed", "rewards", *(f"{section}.{name}" for section, names in _READS.items() for name in names)]
     for override in overrides:
         key, _, _ = override.partition("=")

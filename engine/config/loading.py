@@ -1,10 +1,13 @@
 """From a YAML file, a recipe or a dict, with overrides, to a checked `Config`; and back to YAML."""
 
+import copy
+import dataclasses
 import json
+import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pydantic
 
@@ -16,6 +19,8 @@ from forktune.engine.config.mistakes import explain
 from forktune.engine.config.rules import KeyMistake
 from forktune.engine.config.schema import Config
 
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
 _RECIPES = Path(__file__).parents[1] / "recipes"
 _SHOWN_MISTAKES = 10
 _SECTIONS = ("model", "data", "loss", "corruption", "rewards", "eval_rewards", "rollout", "kl", "ppo", "train")
@@ -25,12 +30,9 @@ def recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_RECIPES.glob("*.yaml"))}
 
 
-def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
-    """Read a YAML file, a bundled recipe or a dict, and apply overrides such as `train.steps=5`.
-
-    Raises `InputError`, naming the key and the fix.
-    """
-    return load_with(_for_training, source, overrides)
+def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
+    """Read and check a config, whatever its `output_dir` holds."""
+    return Given.read(source).overridden(overrides).checked()
 
 
 def _for_training(given: Config, name: str) -> Config:
@@ -39,45 +41,73 @@ def _for_training(given: Config, name: str) -> Config:
     return config
 
 
-def load_with(
-    complete: Callable[[Config, str], Config],
-    source: str | os.PathLike[str] | Mapping[str, Any],
-    overrides: Sequence[str],
-) -> Config:
-    """`complete` takes the config as it was given, and its name. It adds defaults, and raises `KeyMistake`."""
-    lines: dict[str, int] = {}
-    if isinstance(source, Mapping):
-        name = "run"
-        origin = "config"
-        tree = json.loads(json.dumps(dict(source), default=os.fspath))
-    else:
+@dataclasses.dataclass(frozen=True)
+class Given:
+    """A config as the user wrote it, not yet checked."""
+
+    tree: dict[str, Any]
+    name: str
+    origin: str
+    lines: dict[str, int]  # of each dotted key
+    overridden_keys: tuple[str, ...] = ()
+
+    @classmethod
+    def read(cls, source: ConfigSource) -> Self:
+        if isinstance(source, Mapping):
+            return cls(_as_json(source, ""), "run", "config", {})
         path = _find(str(source))
-        name = path.stem
-        origin = str(source)
-        tree, lines = yaml_text.parse(_read(path), origin)
-    if not isinstance(tree, dict):
-        raise InputError(f"{origin} must hold keys and values, starting with model: and data:.")
-    tree = json.loads(json.dumps(tree, default=str))  # so that an override does not reach through an alias
-    overridden = [_apply_override(tree, override) for override in overrides]
+        tree, lines = yaml_text.parse(_read(path), str(source))
+        if not isinstance(tree, dict):
+            raise InputError(f"{source} must hold keys and values, starting with model: and data:.")
+        return cls(json.loads(json.dumps(tree, default=str)), path.stem, str(source), lines)
 
-    # In YAML, a section with nothing under it is null.
-    given = {key: value for key, value in tree.items() if value is not None or key not in _SECTIONS}
-    try:
-        config = complete(Config.model_validate(given), name)
-    except pydantic.ValidationError as error:
-        mistakes = explain(error, tree)
-    except KeyMistake as mistake:
-        mistakes = {mistake.key: str(mistake)}
-    else:
-        return config
+    def with_tree(self, tree: dict[str, Any]) -> Self:
+        return dataclasses.replace(self, tree=tree)
 
-    def place(key: str) -> str:
-        if is_under(key, overridden) or any(is_under(override, [key]) for override in overridden):
+    def overridden(self, overrides: Sequence[str]) -> Self:
+        tree = copy.deepcopy(self.tree)
+        keys = tuple(_apply_override(tree, override) for override in overrides)
+        # A length for the run takes the place of the file's, whichever of the two keys that has.
+        for name, other in (("steps", "epochs"), ("epochs", "steps")):
+            if f"train.{name}" in keys and f"train.{other}" not in keys and tree["train"][name] is not None:
+                tree["train"].pop(other, None)
+        # In YAML, a section with nothing under it is null.
+        tree = {key: value for key, value in tree.items() if value is not None or key not in _SECTIONS}
+        return dataclasses.replace(self, tree=tree, overridden_keys=keys)
+
+    def checked(self, complete: Callable[[Config, str], Config] = _for_training) -> Config:
+        """`complete` takes the config as it was given, and its name. It adds defaults, and raises `KeyMistake`."""
+        try:
+            return complete(Config.model_validate(self.tree), self.name)
+        except pydantic.ValidationError as error:
+            mistakes = explain(error, self.tree)
+        except KeyMistake as mistake:
+            mistakes = {mistake.key: str(mistake)}
+        messages = [f"{self._place(key)}: {key}: {problem}" for key, problem in mistakes.items()]
+        raise InputError("\n".join(messages[:_SHOWN_MISTAKES]))
+
+    def _place(self, key: str) -> str:
+        if is_under(key, self.overridden_keys) or any(is_under(one, [key]) for one in self.overridden_keys):
             return "override"
-        return f"{origin}, line {lines[key]}" if key in lines else origin
+        return f"{self.origin}, line {self.lines[key]}" if key in self.lines else self.origin
 
-    messages = [f"{place(key)}: {key}: {problem}" for key, problem in mistakes.items()]
-    raise InputError("\n".join(messages[:_SHOWN_MISTAKES]))
+
+def _as_json(value: Any, key: str) -> Any:
+    """Copy a config that Python gave, which may hold only what a file could."""
+    if isinstance(value, Mapping):
+        return {str(name): _as_json(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item, f"{key}.{number}") for number, item in enumerate(value)]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if value is None or isinstance(value, str | bool):
+        return value
+    if isinstance(value, numbers.Real):  # numpy's too
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    raise InputError(
+        f"config: {key}: expected text, a number, a list or a dict, but found a {type(value).__name__}. Name a model "
+        "by its folder or hub id, and give rows and reward functions to run(config, rows, rewards=[...])."
+    )
 
 
 def is_under(key: str, sections: Sequence[str]) -> bool:

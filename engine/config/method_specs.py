@@ -29,8 +29,6 @@ class MethodSpec:
     loss_inputs: tuple[str, ...] = ()  # what it gives its loss, beside the log-probs and lengths that a pair loss gets
     defaults: dict[str, Any] = field(default_factory=dict)  # by dotted key, where they are not the schema's
     compares_samples: bool = False  # so it needs at least two for each prompt
-    measures_kl: bool = False  # even without a KL term, for which alone the others need the reference
-    fits_responses_to_context: bool = False  # or else a prompt must leave all of `rollout.max_new_tokens`
 
     @property
     def samples_responses(self) -> bool:
@@ -87,25 +85,12 @@ _GRPO = MethodSpec(
     loss="clipped",
     loss_kind="policy",
     loss_inputs=_POLICY_INPUTS,
-    defaults={"rollout.samples_per_prompt": 8},
     compares_samples=True,
-    measures_kl=True,
 )
 
-# What GRPO's successors have in common: no KL term, and one update on the whole step.
-_SUCCESSORS_DEFAULTS = {
-    "rollout.samples_per_prompt": 8,
-    "rollout.max_new_tokens": 512,
-    "kl.coef": 0.0,
-    "kl.target": None,
-    "ppo.epochs": 1,
-    "ppo.minibatch_size": None,
-}
 
-
-def _successor_of_grpo(loss: str, settings: dict[str, Any]) -> MethodSpec:
-    defaults = _SUCCESSORS_DEFAULTS | settings
-    return dataclasses.replace(_GRPO, loss=loss, defaults=defaults, measures_kl=False, fits_responses_to_context=True)
+def _successor_of_grpo(loss: str, defaults: dict[str, Any]) -> MethodSpec:
+    return dataclasses.replace(_GRPO, loss=loss, defaults=defaults)
 
 
 METHODS = {
@@ -115,6 +100,7 @@ METHODS = {
         learning_rates=LearningRates(lora=2e-4, full=2e-5),
         reads=(*_OFFLINE_KEYS, "data.columns.label"),
         curves=("loss", "media_reliance"),
+        defaults={"data.train_on": "all"},
     ),
     "reward": MethodSpec(
         implementation="reward_model:RewardModelling",
@@ -170,7 +156,13 @@ METHODS = {
         loss="clipped",
         loss_kind="policy",
         loss_inputs=_POLICY_INPUTS,
-        measures_kl=True,
+        defaults={
+            "rollout.samples_per_prompt": 1,
+            "kl.coef": 0.2,
+            "kl.target": 6.0,
+            "ppo.epochs": 4,
+            "ppo.minibatch_size": 8,
+        },
     ),
     "grpo": _GRPO,
     "dapo": _successor_of_grpo(

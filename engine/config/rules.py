@@ -9,6 +9,8 @@ from typing import Any, Literal
 import pydantic
 
 from forktune.data.errors import InputError, nearest
+from forktune.data.formats import prompt_template
+from forktune.engine.config.idle_keys import idle_keys
 from forktune.engine.config.method_specs import METHODS, methods_that_read, unread_keys
 from forktune.engine.config.plugins import FunctionName
 from forktune.engine.config.reward_schema import (
@@ -46,6 +48,8 @@ def with_defaults(config: Config, name: str) -> Config:
         section, field = key.split(".")
         if field not in getattr(config, section).model_fields_set:
             config = config.updated(section, **{field: value})
+    if "pairs" not in config.data.model_fields_set and any(reward.type == "column" for reward in config.rewards):
+        config = config.updated("data", pairs="extremes")
     if config.train.learning_rate == "auto":
         model = config.model
         trains_full_weights = model.lora is None and (model.train_language_model or model.train_encoder)
@@ -57,7 +61,6 @@ def with_defaults(config: Config, name: str) -> Config:
 def check_rules(config: Config) -> None:
     _check_no_key_is_ignored(config)
     check_reading_and_scoring(config)
-    _check_optimizer(config)
     _check_corruption(config)
     _check_sampling(config)
     if config.rollout.server is not None:
@@ -66,6 +69,8 @@ def check_rules(config: Config) -> None:
     _check_evaluation(config)
     if config.loss.name is not None:
         _check_loss(config, config.loss.name)
+    for key, problem in idle_keys(config).items():
+        raise KeyMistake(key, problem)
 
 
 def check_reading_and_scoring(config: Config) -> None:
@@ -83,6 +88,7 @@ def check_complete(config: Config, has_data: bool = False, has_eval: bool = Fals
         "train.eval_every": config.train.eval_every,
         "train.keep_best": config.train.keep_best,
         "eval_rewards": config.eval_rewards,
+        **_data_settings(config, "group_by"),
     }
     for key, value in on_held_out_rows.items():
         if value and config.data.eval is None and not has_eval:
@@ -121,7 +127,7 @@ def check_installed(needed_by: str, module: str, extra: str) -> None:
 
 
 def check_trainable(config: Config) -> None:
-    """Refuse what only training gets wrong. A stored run with such settings must still open."""
+    """Refuse what only training gets wrong. The other commands still open a run with such settings."""
     kl = config.kl
     responses = config.train.batch_size * config.rollout.samples_per_prompt
     is_adaptive = config.spec.samples_responses and kl.target is not None and kl.coef > 0
@@ -135,11 +141,19 @@ def check_trainable(config: Config) -> None:
 def plugin_files(config: Config) -> dict[str, Path]:
     """Return the user's Python files that the config names, by the key that names each."""
     texts = {"loss.name": config.loss.name or ""}
+    texts |= _data_settings(config, "map")
     for key, reward in config.all_rewards.items():
         if reward.type == "python":
             texts[f"{key}.function"] = reward.function
     functions = {key: FunctionName.parse(text) for key, text in texts.items()}
     return {key: function.path for key, function in functions.items() if function.file}
+
+
+def _data_settings(config: Config, name: str) -> dict[str, Any]:
+    """Return the values that `data` and its sources have for a setting, by their dotted keys."""
+    sections = {"data": config.data} | config.data.sources("train") | config.data.sources("eval")
+    values = {f"{key}.{name}": getattr(section, name, None) for key, section in sections.items()}
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def _check_no_key_is_ignored(config: Config) -> None:
@@ -179,17 +193,10 @@ def _check_lora(model: Model, lora: Lora) -> None:
         raise KeyMistake("model.lora.dropout", "peft has no dropout for experts. Remove this or model.lora.experts.")
 
 
-def _check_optimizer(config: Config) -> None:
-    if config.train.optimizer != "adamw" and config.is_changed("train.adam_betas"):
-        raise KeyMistake("train.adam_betas", f"the optimizer {config.train.optimizer} would ignore this. Remove it.")
-
-
 def _check_corruption(config: Config) -> None:
     corruption = config.corruption
     if corruption.crop_range != sorted(corruption.crop_range):
         raise KeyMistake("corruption.crop_range", "write the smaller fraction first.")
-    if config.is_changed("corruption.crop_range") and "crop" not in (corruption.image, corruption.audio):
-        raise KeyMistake("corruption.crop_range", "nothing is cropped, so this would be ignored. Remove it.")
 
 
 def _check_sampling(config: Config) -> None:
@@ -197,14 +204,6 @@ def _check_sampling(config: Config) -> None:
     if spec.compares_samples and config.rollout.samples_per_prompt < 2:
         problem = f"{config.method} compares a prompt's samples, so it needs 2 or more."
         raise KeyMistake("rollout.samples_per_prompt", problem)
-    max_length = config.data.max_length
-    needs_room = spec.samples_responses and not spec.fits_responses_to_context
-    if needs_room and max_length is not None and config.rollout.max_new_tokens >= max_length:
-        raise KeyMistake("data.max_length", "this must hold a prompt as well as rollout.max_new_tokens. Raise it.")
-    if spec.samples_responses and not config.applies_or_measures_kl:
-        for key in ("kl.target", "kl.horizon", "kl.estimator"):
-            if config.is_changed(key):
-                raise KeyMistake(key, f"{config.method} has no KL term unless you set kl.coef. Set it, or remove this.")
 
 
 def _check_server(config: Config, address: str) -> None:
@@ -231,6 +230,13 @@ def _check_data(config: Config) -> None:
         raise KeyMistake("train.batch_size", "kto takes its baseline from a batch's other rows, so it needs 2 or more.")
     if config.data.columns.get("videos"):
         raise KeyMistake("data.columns.videos", "no method takes video. This can only be null, to train without it.")
+    for key, text in _data_settings(config, "map").items():
+        _check_function_name(key, text)
+    for key, text in _data_settings(config, "prompt").items():
+        try:
+            prompt_template.columns_in(text)
+        except ValueError as error:
+            raise KeyMistake(key, f"{error}. Write a column as {{name}}, and a brace itself as {{{{ or }}}}.") from None
     for key, source in (config.data.sources("train") | config.data.sources("eval")).items():
         if isinstance(source, Templates):
             _check_templates(config, key, source)
@@ -254,9 +260,6 @@ def _check_templates(config: Config, key: str, source: Templates) -> None:
 def _check_evaluation(config: Config) -> None:
     if config.train.patience and not config.train.keep_best:
         raise KeyMistake("train.patience", "this needs a metric to watch. Set train.keep_best, such as to eval/loss.")
-    for key in ("train.eval_max_new_tokens", "train.eval_temperature"):
-        if config.is_changed(key) and not config.eval_rewards:
-            raise KeyMistake(key, "this is for the answers that eval_rewards score, and there are none. Remove it.")
 
 
 def _check_rewards(config: Config, section: Literal["rewards", "eval_rewards"]) -> None:

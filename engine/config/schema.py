@@ -87,6 +87,18 @@ class Location(Section):
     """Takes the place of `data.prefer_by` for this source."""
     media_root: Text | None = None
     """Takes the place of `data.media_root` for this source."""
+    prompt: Text | None = None
+    """Takes the place of `data.prompt` for this source."""
+    system: Text | None = None
+    """Takes the place of `data.system` for this source."""
+    map: Text | None = None
+    """Takes the place of `data.map` for this source."""
+    ignore: list[Text] | None = None
+    """Takes the place of `data.ignore` for this source."""
+    group_by: Text | None = None
+    """Takes the place of `data.group_by` for this source."""
+    max_pixels: Count | None = None
+    """Takes the place of `data.max_pixels` for this source."""
 
 
 class Templates(Section):
@@ -122,13 +134,27 @@ class Data(Section):
     """The held-out data, in any form that `data.train` takes, or as a fraction of the training prompts."""
     columns: dict[Role, Text | None] = {}
     """Names the column that plays a role, as in `{prompt: instruction}`. `{images: null}` leaves a column out."""
+    prompt: Text | None = None
+    """The user's turn, with columns in braces, as in `"{question} Answer in one word."`. It may be constant."""
+    system: Text | None = None
+    """The system prompt of the rows that have none."""
+    map: Text | None = None
+    """Your function, as `file.py:name`, from a raw row to a row, a list of rows, or None to leave it out."""
+    ignore: list[Text] = []
+    """Columns and message keys to leave out, which would otherwise be read or stop the run."""
+    group_by: Text | None = None
+    """A column whose values are never both held out and trained on. When null, that holds for each prompt, image and
+    clip."""
     prefer_by: Text | None = None
-    """The label or score column that ranks responses, where the data has several."""
+    """The label or score column that ranks responses, where the data has several. The highest score is the best, and
+    the lowest rank. A `+` or `-` before the name says that the highest or the lowest is best."""
     train_on: Literal["last", "all"] = "last"
-    """Which assistant turns of a chat are scored: the `last`, or `all`."""
-    pairs: Literal["extremes", "all"] = "extremes"
-    """Of a row with more than two ranked answers, `extremes` compares the best with the worst, and `all` averages over
-    every pair that is not tied."""
+    """Which assistant turns of a chat are scored: the `last`, or `all`. Two chats are scored from where they part."""
+    pairs: Literal["extremes", "all"] = "all"
+    """Of a row with more than two ranked answers, `all` averages over every pair that is not tied, and `extremes`
+    compares the best with the worst. With a `column` reward the default is `extremes`."""
+    max_pixels: Count | None = None
+    """A larger image is scaled down to so many pixels, before the model's processor sees it."""
     media_root: Text | None = None
     """The folder that media paths are relative to. When null, it is the data file's folder."""
     max_length: Annotated[int, Field(ge=2)] | None = None
@@ -185,12 +211,11 @@ SERVER_KEY_VARIABLE = "VLLM_API_KEY"  # the one that the server itself reads
 
 
 class Rollout(Section):
-    max_new_tokens: Count = 32
-    """The most tokens in a response. With `ppo` and `grpo`, a prompt that leaves fewer is skipped. With the others,
-    its responses end at `data.max_length`."""
+    max_new_tokens: Count = 512
+    """The most tokens in a response. It also ends at `data.max_length`."""
     temperature: Positive = 1.0
     """The temperature of sampling and of scoring alike. It must be above 0."""
-    samples_per_prompt: Count = 1
+    samples_per_prompt: Count = 8
     """The responses that are sampled for each prompt."""
     stop: list[Text] = []
     """Strings that end a response, beside the model's stop tokens. The string is a part of the response."""
@@ -205,9 +230,9 @@ class Rollout(Section):
 
 
 class Kl(Section):
-    coef: NonNegative = 0.2
-    """The starting coefficient of the KL penalty."""
-    target: Positive | None = 6.0
+    coef: NonNegative = 0.0
+    """The starting coefficient of the KL penalty. At 0 there is no penalty, and no reference model."""
+    target: Positive | None = None
     """The KL of a response that the coefficient steers toward. Null keeps the coefficient fixed."""
     horizon: Count = 10000
     """Over this many responses, the coefficient moves by up to about a fifth."""
@@ -216,9 +241,9 @@ class Kl(Section):
 
 
 class Ppo(Section):
-    epochs: Count = 4
+    epochs: Count = 1
     """The passes over each step's responses."""
-    minibatch_size: Count | None = 8
+    minibatch_size: Count | None = None
     """The responses in one update. When null, or where a step has fewer, it is the whole step."""
     clip: Positive = 0.2
     """The probability ratio is clipped below at 1 − this."""
@@ -300,7 +325,7 @@ class Train(Section):
     """How many held-out prompts are answered for the report. The online methods answer all."""
     eval_max_new_tokens: Count | None = None
     """The most tokens in an answer that `eval_rewards` score. When null, it is `rollout.max_new_tokens` for an online
-    method, and otherwise 128."""
+    method, and otherwise 512."""
     eval_temperature: Positive | None = None
     """The temperature at which those answers are sampled. When null, they take the likeliest tokens."""
     encoder_cache_gb: NonNegative = 10.0
@@ -309,7 +334,7 @@ class Train(Section):
     """Any of `tensorboard`, `wandb`, `trackio` and `mlflow`, which you install."""
 
 
-_EVAL_ANSWER_TOKENS = 128
+_EVAL_ANSWER_TOKENS = 512
 
 
 def _in_lower_case(value: Any) -> Any:
@@ -353,7 +378,7 @@ class Config(Section):
 
     @property
     def applies_or_measures_kl(self) -> bool:
-        return self.spec.samples_responses and (self.spec.measures_kl or self.kl.coef > 0)
+        return self.spec.samples_responses and self.kl.coef > 0
 
     @property
     def all_rewards(self) -> dict[str, RewardSettings]:

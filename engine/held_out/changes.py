@@ -39,7 +39,7 @@ class Change(NamedTuple):
 
 def paired_changes(config: Config, start: Sequence[RowRecord], tuned: Sequence[RowRecord]) -> dict[str, Change]:
     """Return the change of each figure, over the rows that have it in both evaluations."""
-    if len(start) != len(tuned):  # the run began in a version that kept no rows
+    if len(start) != len(tuned):  # the start's rows are not in the log
         return {}
     before = [record["figures"] for record in start]
     if _all_rewards_tie(before):

@@ -86,6 +86,8 @@ class Collector:
     def _prompts_to_score(self, groups: dict[int, list[Response]], trains: bool) -> set[int]:
         if self.models.reference is not None or self.config.rollout.server is not None:
             return set(groups)  # for the KL, or for the gap to the server
+        if trains and self.config.spec.head == "value":
+            return set(groups)  # for the values
         settings = self.config.ppo
         step_size = sum(map(len, groups.values()))
         has_one_update = settings.epochs == 1 and (settings.minibatch_size or step_size) >= step_size
@@ -121,6 +123,7 @@ class Collector:
 
 
 def _learns_only_from_advantages(config: Config, models: ModelSet) -> bool:
-    """Say whether a response whose advantage is 0 is sure to give no gradient. ppo and grpo still measure it."""
+    """Say whether a response whose advantage is 0 is sure to give no gradient."""
     has_router_loss = bool(families.router_loss_weight(models.policy.scorer.model.config))
-    return config.loss.name in POLICY_LOSSES and not config.applies_or_measures_kl and not has_router_loss
+    has_other_terms = config.applies_or_measures_kl or config.spec.head == "value" or has_router_loss
+    return config.loss.name in POLICY_LOSSES and not has_other_terms

@@ -1,7 +1,6 @@
 """A run's folder: who may write to it, its files and its logs."""
 
 import contextlib
-import datetime
 import json
 import math
 import os
@@ -15,12 +14,13 @@ import filelock
 from forktune.data.errors import InputError
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.storage import atomic, remove
-from forktune.engine.config import Config, dump_config, load_config, yaml_text
+from forktune.engine.config import Config, dump_config, yaml_text
+from forktune.engine.config.loading import Given
 from forktune.engine.runs import provenance
-from forktune.migration.answers import OldWriter
+from forktune.migration import records as migrated
 from forktune.models.io.names import is_model
 
-FORMAT = 1
+FORMAT = 3
 _RUN_FILES = (
     "run.json",
     "config.yaml",
@@ -28,6 +28,7 @@ _RUN_FILES = (
     "summary.json",
     "samples.jsonl",
     "skipped.jsonl",
+    "trained-rows.npy",
     "report.html",
     "checkpoints",
     "final",
@@ -35,7 +36,7 @@ _RUN_FILES = (
 HELD_OUT_ROWS = "held-out-scores.jsonl"
 _LOGS = ("metrics.jsonl", "samples.jsonl", HELD_OUT_ROWS)
 
-# The names under which run.json holds what a run began with. They are part of format 1, so their spelling is fixed.
+# The names under which run.json holds what a run began with. They are stored, so their spelling is fixed.
 TRAINING_DATA = "training data"
 HELD_OUT_DATA = "held-out data"
 PYTHON_REWARDS = "list of reward functions from Python"
@@ -97,23 +98,19 @@ class RunFolder:
 
     def origin(self) -> dict[str, Any]:
         """Return the run's "start" and "reference", and the text of a "chat_template" that it was given."""
-        model = self.config().model
-        as_named = {"start": model.name, "reference": model.reference or model.name}  # all that older runs have
-        return as_named | {"chat_template": model.chat_template} | self.read("run.json").get("origin", {})
+        return self.description()["origin"]
+
+    def description(self) -> dict[str, Any]:
+        return migrated.description(self)
 
     def render_options(self, config: Config) -> RenderOptions:
         """Return the options with which the run's rows were tokenised."""
-        stored = self.read("run.json").get("rendering")
-        if stored is not None:
-            return provenance.render_options(stored, config.model.chat_template_kwargs)
-        # The first release did not store the date. The folder's oldest file is from the day on which the run began.
-        began = min(path.stat().st_mtime for path in self.path.iterdir())
-        return RenderOptions(date=datetime.date.fromtimestamp(began), writer=OldWriter(True, True))
+        return provenance.render_options(self.description()["rendering"], config.model.chat_template_kwargs)
 
     def begin(self, config: Config, description: dict[str, Any], skipped: Iterable[Any]) -> None:
         for leftover in (*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")):
             remove(leftover)
-        self.describe(**description)
+        self.describe(**description, **({} if self.has_progress else {"format": FORMAT}))
         self._write_lines("config.yaml", [yaml_text.dump(dump_config(config))])
         self.write_records("skipped.jsonl", skipped)
 
@@ -140,7 +137,7 @@ class RunFolder:
     @property
     def was_extended(self) -> bool:
         """Say whether training began again after final/ was written."""
-        asked_for = self.read("run.json").get("steps") or self.last_logged_step  # the first release did not store it
+        asked_for = self.description()["steps"]
         ended_at = max(self.final_step or 0, self.read("summary.json").get("steps", 0))  # the best may be earlier
         return asked_for > (ended_at or math.inf)
 
@@ -155,9 +152,12 @@ class RunFolder:
 
     def describe(self, **facts: Any) -> None:
         """Add to run.json, which marks the folder as a run and has what a report needs before there is a summary."""
-        self.write("run.json", self.read("run.json") | {"format": FORMAT, **facts})
+        self.write("run.json", self.read("run.json") | facts)
 
     def config(self, overrides: Iterable[str] = ()) -> Config:
+        return self.stored_config().overridden(list(overrides)).checked()
+
+    def stored_config(self) -> Given:
         if not (self.path / "config.yaml").exists() or not self.is_run:
             raise InputError(f"{self.path} is not a run's folder. Give the output_dir of a run.")
         version = self.read("run.json")["format"]
@@ -165,7 +165,8 @@ class RunFolder:
             raise InputError(
                 f"{self.path} has format {version}, and this version reads up to {FORMAT}. Upgrade Forktune."
             )
-        return load_config(self.path / "config.yaml", list(overrides))
+        given = Given.read(self.path / "config.yaml")
+        return given.with_tree(migrated.config_tree(self, given.tree))
 
     def read(self, name: str) -> dict[str, Any]:
         """Return a JSON file's content, which is empty if the file is not there or holds no object."""
@@ -195,7 +196,7 @@ class RunFolder:
                     raise InputError(f"{self.path / name}, line {number}: not valid JSON. Mend or delete it.") from None
 
     def held_out_rows(self, step: int) -> list[dict[str, Any]]:
-        """Return the record of each held-out row in that step's evaluation. The first release kept none."""
+        """Return the record of each held-out row in that step's evaluation."""
         return [record for record in self.records(HELD_OUT_ROWS) if record["step"] == step]
 
     def append(self, name: str, records: Iterable[dict[str, Any]]) -> None:

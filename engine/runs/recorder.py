@@ -16,7 +16,7 @@ from forktune.engine.held_out.findings import findings
 from forktune.engine.methods.base import Result, Sample
 from forktune.engine.report.page import write_run_report
 from forktune.engine.report.samples import side_by_side
-from forktune.engine.runs import checkpoints, consent, divergence, provenance, trackers
+from forktune.engine.runs import checkpoints, consent, divergence, provenance, trackers, trained_rows
 from forktune.engine.runs.best_step import BestStep
 from forktune.engine.runs.folder import HELD_OUT_ROWS, RunFolder
 from forktune.engine.runs.resume import Progress
@@ -58,11 +58,12 @@ class Recorder:
                 "content": dependencies.content,
                 "data": self.inputs.description(self.config),
                 "code": code,
-                "rendering": provenance.rendering_record(self.inputs.renderer.options),
+                "rendering": self.inputs.rendering,
                 "steps": steps,
                 "origin": self._origin(),
             }
             folder.begin(self.config, description, (skip for rows in self.inputs.sources for skip in rows.skipped()))
+            trained_rows.write(folder.path, self.inputs.trained)
             consent.remember(None, self.config)  # for the checkpoints, should it never finish
             divergence.unmark(folder)
             logged_steps = steps_done - 1 if is_unlogged else steps_done
@@ -92,12 +93,6 @@ class Recorder:
             log.warning(f"The code in {', '.join(code)} has changed, so later figures may not compare with earlier.")
         if self.config.train.warmup_steps > steps:
             log.warning(f"train.warmup_steps is more than the run's {steps} steps, so the rate never peaks.")
-        start_kwargs = provenance.read(self.inputs.location.folder).get("chat_template_kwargs")
-        if start_kwargs and start_kwargs != self.config.model.chat_template_kwargs:
-            log.warning(f"model.name was tuned with model.chat_template_kwargs={start_kwargs}, and this run is not.")
-        overlap = self.inputs.held_out_but_trained
-        if overlap:
-            log.warning(f"{overlap} held-out row(s) have a prompt that is also trained on, which flatters the figures.")
 
     def log_samples(self, step: int, samples: list[Sample]) -> None:
         if self.cluster.is_main:
@@ -131,7 +126,7 @@ class Recorder:
             with folder.new_final() as draft:
                 saving.save_model(self.policy, weights, draft, self.inputs.renderer.end_of_turn)
                 self.inputs.renderer.processor.save_pretrained(draft)
-                provenance.write(draft, self.config, folder.origin(), self.inputs.renderer.options, step)
+                provenance.write(draft, self.config, folder.origin(), self.inputs.rendering, step)
             folder.describe(steps=progress.step)
             consent.remember(SavedStep(folder, step, is_final=True), self.config)
             write_run_report(folder, summary)

@@ -1,6 +1,5 @@
 """Whether a folder holds this same run, and from which checkpoint it goes on."""
 
-import dataclasses
 import itertools
 import math
 import shlex
@@ -10,22 +9,21 @@ from typing import Any, Self
 
 from forktune.data.cache import Dependencies
 from forktune.data.errors import InputError
-from forktune.data.rendering.options import RenderOptions
 from forktune.engine.config import Config, dump_config, plugins
 from forktune.engine.config.loading import flattened, is_under
 from forktune.engine.errors import AlreadyFinished
 from forktune.engine.runs import checkpoints, divergence
 from forktune.engine.runs.checkpoints import Checkpoint
 from forktune.engine.runs.folder import HELD_OUT_DATA, PYTHON_REWARDS, STARTING_MODEL, TRAINING_DATA, RunFolder
-from forktune.engine.training import schedule
 from forktune.engine.training.distributed import Cluster
-from forktune.engine.training.inputs import Inputs
+from forktune.engine.training.inputs import Inputs, load_inputs
 from forktune.engine.training.model_set import ModelSet
 
 _SHOWN_CHANGES = 10
 # Keys that may differ on resuming. The model and the data may move, because they are compared by content.
 _FREE_KEYS = (
     "output_dir", "model.name", "data.train", "data.eval", "data.media_root", "data.on_bad_row",
+    "data.map", "data.ignore",
     "train.steps", "train.epochs", "train.micro_batch_tokens", "train.gradient_checkpointing", "train.layout",
     "train.shard", "train.save_every", "train.keep_checkpoints", "train.eval_every", "train.eval_samples",
     "train.patience", "train.compile", "train.encoder_cache_gb", "train.log_with",
@@ -79,7 +77,7 @@ def _binding_keys(folder: RunFolder, config: Config) -> dict[str, Any]:
     lists = {name: tree.pop(name, []) for name in ("rewards", "eval_rewards")}
     rewards = {f"{name}.{number}": reward for name, listed in lists.items() for number, reward in enumerate(listed)}
     free = list(_FREE_KEYS)
-    if _STARTING_WEIGHTS in folder.content():  # the first release stored no digests of its other models
+    if _STARTING_WEIGHTS in folder.content():  # a model may move only if the run holds its digest
         free.append("model.reference")
         free += [f"{key}.{name}" for key, reward in config.all_rewards.items() for name in reward.movable_keys]
     if divergence.is_marked(folder):
@@ -91,57 +89,25 @@ def inputs_for(
     folder: RunFolder,
     config: Config,
     cluster: Cluster,
-    load: Callable[[RenderOptions | None], Inputs],
+    train_data: Any,
+    eval_data: Any,
     more_rewards: Sequence[Callable[..., Any]],
 ) -> tuple[Inputs, Dependencies]:
-    """Load the inputs of a new run, or of the one in the folder, and return them with their digests.
-
-    A run that goes on keeps its date. One that the first release began can go on only where its tokens were right.
-    """
-
-    def load_checked(options: RenderOptions | None) -> tuple[Inputs, Dependencies]:
-        inputs = load(options)
-        content = {
-            TRAINING_DATA: inputs.train.content,
-            HELD_OUT_DATA: None if inputs.held_out is None else inputs.held_out.content,
-            PYTHON_REWARDS: ", ".join(plugins.name_of(function) for function in more_rewards) or None,
-        }
-        dependencies = Dependencies(content)
-        _check_same_content(folder, dependencies)
-        return inputs, dependencies
-
-    if not folder.has_progress:
-        return load_checked(None)
-    stored = folder.render_options(config)
-    old: Any = stored.writer
-    try:
-        return load_checked(dataclasses.replace(stored, writer=dataclasses.replace(old, ignores_template=False)))
-    except InputError:
-        if not old.ignores_template:
-            raise
-    # If this fails too, then the data has changed, and its message says so.
-    inputs, dependencies = load_checked(stored)
-    saved = checkpoints.latest(folder.checkpoints, cluster)
-    reached = saved.state["step"] if saved else folder.read("summary.json").get("steps", 0)
-    if schedule.total_steps(config.train, len(inputs.train)) > reached:
-        raise _tokens_were_corrected(folder, reached)
-    return inputs, dependencies  # nothing is left to train, and final/ can still be written
-
-
-def _tokens_were_corrected(folder: RunFolder, reached: int) -> InputError:
-    new_run = f"start a new run with model.name={folder.final} and a new output_dir"
-    if reached == 0:
-        way_on = "It has no checkpoint, so start afresh with a new output_dir."
-    elif folder.read("summary.json").get("steps") == reached:
-        way_on = f"To go on from its weights, {new_run}."
-    else:
-        way_on = f"To go on from its weights, run this again with train.steps={reached} to write final/, "
-        way_on += f"and then {new_run}."
-    return InputError(
-        f"{folder.path} cannot be resumed. The version that began it did not tokenise these rows as the model's chat "
-        f"template and the rows' own marks ask, and this version corrects that. {way_on} "
-        "export, generate, evaluate and report still work on the finished run."
-    )
+    """Load the inputs of a new run, or of the one in the folder, and return them with their digests."""
+    inputs = load_inputs(config, train_data, eval_data, bool(more_rewards), folder if folder.has_progress else None)
+    reading = inputs.reading
+    content = {
+        TRAINING_DATA: reading.content(inputs.train),
+        HELD_OUT_DATA: None if inputs.held_out is None else reading.content(inputs.held_out),
+        PYTHON_REWARDS: ", ".join(plugins.name_of(function) for function in more_rewards) or None,
+    }
+    if any(other != content for other in cluster.all_gather([content])):
+        raise InputError(
+            "The processes read different rows. Give each the same data, and a data.map that is not random."
+        )
+    dependencies = Dependencies(content)
+    _check_same_content(folder, dependencies, reading.changed_data_advice())
+    return inputs, dependencies
 
 
 def checked_models(folder: RunFolder, models: ModelSet) -> Dependencies:
@@ -150,13 +116,13 @@ def checked_models(folder: RunFolder, models: ModelSet) -> Dependencies:
     start = models.policy.location
     if folder.has_progress and not start.has_fingerprint(folder.content()[STARTING_MODEL]):
         raise _refusal(folder, f"whose {_STARTING_WEIGHTS} had other content. ")
-    return models.dependencies | Dependencies({STARTING_MODEL: start.fingerprint()})  # under its released name
+    return models.dependencies | Dependencies({STARTING_MODEL: start.fingerprint()})
 
 
-def _check_same_content(folder: RunFolder, dependencies: Dependencies) -> None:
+def _check_same_content(folder: RunFolder, dependencies: Dependencies, advice: str = "") -> None:
     changed = dependencies.changed_since(folder.content()) if folder.has_progress else []
     if changed:
-        raise _refusal(folder, f"whose {changed[0]} had other content. ")
+        raise _refusal(folder, f"whose {changed[0]} had other content. {advice}")
 
 
 def early_end(folder: RunFolder, config: Config, steps: int) -> dict[str, Any] | None:

@@ -68,5 +68,5 @@ def _write(saved: SavedStep, trust_remote_code: bool, start: str | None) -> None
         saving.save_model(model, saving.gather_weights(model, keep=True), draft, renderer.end_of_turn)
         renderer.processor.save_pretrained(draft)
         source = digest(checkpoint.state["digests"])
-        provenance.write(draft, config, origin, renderer.options, saved.step, checkpoint=source)
+        provenance.write(draft, config, origin, folder.description()["rendering"], saved.step, checkpoint=source)
     log.info(f"Wrote the weights of step {saved.step} as a model, to {saved.model}.")

@@ -1,7 +1,6 @@
 """A run's processor and rows: everything that can be checked before any weights load."""
 
 import contextlib
-import dataclasses
 import re
 import time
 from dataclasses import dataclass
@@ -11,40 +10,37 @@ import numpy as np
 
 from forktune.data.errors import InputError, NoRanking, NoUsableRow, nearest
 from forktune.data.formats.columns import lookup
-from forktune.data.formats.options import ReadOptions
 from forktune.data.log import log
-from forktune.data.prepared import prepare
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.renderer import Renderer
-from forktune.data.row_file import RowFile
 from forktune.data.rows import Rows
 from forktune.data.sources import opening
 from forktune.engine.config import Config, schema
-from forktune.engine.config.reward_schema import RewardSettings
+from forktune.engine.runs import provenance, trained_rows
+from forktune.engine.runs.folder import HELD_OUT_DATA, RunFolder
 from forktune.engine.runs.saved_step import find_model
 from forktune.engine.training import label_balance
+from forktune.engine.training.reading import AnySource, Reading, columns_of
+from forktune.migration import records
+from forktune.migration import rows as migrated
 from forktune.models import families
 from forktune.models.io.locate import ModelLocation
 from forktune.models.io.processors import build_renderer, load_processor
-
-AnySource = schema.Location | schema.Templates | opening.Source
-_OWN_SETTINGS = ("columns", "prefer_by", "media_root")  # those of `data` that a source may have for itself
 
 
 @dataclass(frozen=True)
 class Inputs:
     location: ModelLocation
-    renderer: Renderer
+    reading: Reading
+    rendering: dict[str, Any]  # as run.json holds it
     train: Rows
     held_out: Rows | None
+    trained: np.ndarray  # the keys of the training rows, and of those of the runs before
     seconds: float  # spent reading and tokenising
 
     @property
-    def held_out_but_trained(self) -> int:
-        """The held-out rows whose prompt is also trained on."""
-        if self.held_out is None:
-            return 0
-        return int(np.isin(self.held_out.index["prompt_hash"], self.train.index["prompt_hash"]).sum())
+    def renderer(self) -> Renderer:
+        return self.reading.renderer
 
     @property
     def sources(self) -> list[Rows]:
@@ -63,7 +59,9 @@ class Inputs:
         if len(self.train.files) > 1:
             shares = [f"{len(rows)} of {rows.name}" for rows in self.train.by_source().values()]
             lines.append(f"An epoch has {len(self.train)} rows: {', '.join(shares)}.")
-        if config.spec.fits_responses_to_context:
+        if self.held_out is not None and self.held_out.reports != self.train.reports:
+            lines += left_out_lines(self.held_out)
+        if config.spec.samples_responses:
             room = self.renderer.max_length - self.train.index["prompt_tokens"]
             cramped = room[room < config.rollout.max_new_tokens]
             if len(cramped):
@@ -73,6 +71,12 @@ class Inputs:
                     "at the least."
                 )
         return lines + label_balance.lines(self.train, config)
+
+
+def left_out_lines(held_out: Rows) -> list[str]:
+    count = sum(len(file.index) for file in held_out.files) - len(held_out)
+    line = f"{count} row(s) of {held_out.name} are left out of the figures, as their prompt or media is trained on."
+    return [line] if count else []
 
 
 def open_model(
@@ -105,77 +109,119 @@ def load_inputs(
     train_data: Any = None,
     eval_data: Any = None,
     more_rewards: bool = False,
-    options: RenderOptions | None = None,
+    resumed: RunFolder | None = None,
 ) -> Inputs:
-    """`train_data`, `eval_data` and `more_rewards` stand for what a Python caller passed to `run`.
-
-    `options` are those of a run that is resumed. A new run takes them from its config, and today's date.
-    """
-    options = options or RenderOptions(config.model.chat_template_kwargs)
+    """`train_data`, `eval_data` and `more_rewards` stand for what a Python caller passed to `run`."""
+    rendering = records.rendering_to_resume(resumed.description()["rendering"]) if resumed else None
+    rendering = rendering or provenance.new_rendering()
+    options = provenance.render_options(rendering, config.model.chat_template_kwargs)
     location, renderer = open_model(config.model, options, config.data.max_length)
+    reading = (
+        migrated.reading_to_resume(resumed, renderer, more_rewards) if resumed else Reading(renderer, more_rewards)
+    )
+
     started = time.perf_counter()
     data = config.data
-    sources: list[AnySource] = (
-        _listed(data, "train") if train_data is None else [opening.from_rows(train_data, "train_data")]
-    )
+    sources = listed(data, "train", train_data)
     is_split = eval_data is None and isinstance(data.eval, float)
-    train = _read_rows(config if is_split else _without_eval_rewards(config), renderer, sources, more_rewards)
+    train = reading.rows(config if is_split else without_eval_rewards(config), sources, "train")
     held_out = None
-    if eval_data is not None:
-        held_out = _read_held_out(config, renderer, [opening.from_rows(eval_data, "eval_data")], more_rewards)
-    elif isinstance(data.eval, float):
-        train, held_out = _split(config, train, data.eval)
-    elif data.eval is not None:
-        held_out = _read_held_out(config, renderer, _listed(data, "eval"), more_rewards)
+    trained = _trained_before(config, resumed)
+    if eval_data is None and isinstance(data.eval, float):
+        train, held_out = reading.split(train, data.eval, config.seed, trained)
+        _check_columns_of_eval_rewards(config, held_out)
+    trained = np.union1d(trained, train.keys().hashes)
+    if held_out is None and (eval_data is not None or data.eval is not None):
+        held_out = reading.without_trained(_read_held_out(config, reading, listed(data, "eval", eval_data)), trained)
+
     train = _repeated(train, sources)
     _check_media_are_present(config, train)
     for rows in filter(None, (train, held_out)):
         if config.rollout.server is not None and rows.index["has_media"].any():
             raise InputError(f"rollout.server takes only text, but {rows.name} has pictures or clips. Remove it.")
-    return Inputs(location, renderer, train, held_out, time.perf_counter() - started)
+    return Inputs(location, reading, rendering, train, held_out, trained, time.perf_counter() - started)
 
 
-def held_out_rows(config: Config, renderer: Renderer) -> Rows:
-    """Return the rows that a run with this config holds out, reading its training data only if they are among it."""
+def _trained_before(config: Config, resumed: RunFolder | None) -> np.ndarray:
+    """A run that goes on has its own record, which stays the same whatever has become of the run before it."""
+    if resumed is not None and (resumed.path / trained_rows.FILE).exists():
+        return trained_rows.of_run(resumed)
+    return trained_rows.of_model(config.model.name)
+
+
+def rows_to_evaluate(
+    folder: RunFolder, config: Config, renderer: Renderer, include_trained: bool = False
+) -> tuple[Rows, int]:
+    """Return the rows of `data.eval` for a stored run's model, and how many of them it was trained on."""
     data = config.data
     if data.eval is None or (isinstance(data.eval, float) and data.train is None):
         raise InputError("The run's config names no held-out data. Give some with data.eval=FILE.")
+    reading = migrated.reading_to_evaluate(folder, renderer)
+    trained = trained_rows.of_run(folder)
     if isinstance(data.eval, float):
-        _, held_out = _split(config, _read_rows(config, renderer, _listed(data, "train")), data.eval)
-        return held_out
-    sources = _listed(data, "eval")
-    single_answers = _single_answers(config, renderer, sources) if config.spec.head == "reward" else None
-    if single_answers is None:
-        return _read_held_out(config, renderer, sources)
-    _check_columns_of_eval_rewards(config, single_answers)
-    return single_answers
+        if include_trained:
+            raise InputError("--include-trained needs the rows to score. Give them with data.eval=FILE.")
+        rows = _held_out_fraction(folder, config, reading, data.eval, trained)
+        _check_columns_of_eval_rewards(config, rows)
+        return rows, 0
+
+    sources = listed(data, "eval")
+    rows = _single_answers(config, reading, sources) or _read_held_out(config, reading, sources)
+    if include_trained:
+        return rows, int(rows.are_among(trained).sum())
+    try:
+        return reading.without_trained(rows, trained), 0
+    except InputError:
+        raise InputError(
+            f"Every row of {rows.name} has a prompt, an image or a clip that the run was trained on, so none is held "
+            "out. Give other rows, or add --include-trained to score these without a verdict."
+        ) from None
 
 
-def _single_answers(config: Config, renderer: Renderer, sources: list[AnySource]) -> Rows | None:
+def _held_out_fraction(
+    folder: RunFolder, config: Config, reading: Reading, fraction: float, trained: np.ndarray
+) -> Rows:
+    # The digest has the rows' other columns only if some reward was to read them.
+    as_trained = config.model_copy(update={"eval_rewards": folder.config().eval_rewards})
+    sources = listed(config.data, "train")
+    rows = reading.rows(as_trained, sources, "train")
+    held_out = reading.held_out_by_the_run(rows, fraction, config.seed, trained, folder.content()[HELD_OUT_DATA])
+    if held_out is None:
+        raise InputError(
+            "These data, seed and settings do not give the rows that the run held out, so it may have trained on them. "
+            "Undo the change, or give other data with data.eval=FILE."
+        )
+    return Rows(reading.rows(config, sources, "train").files, held_out.index) if as_trained != config else held_out
+
+
+def _single_answers(config: Config, reading: Reading, sources: list[AnySource]) -> Rows | None:
     """A reward model can also score rows of one answer. Return None for any others."""
-    if _can_read(config, renderer, sources):
+    if config.spec.head != "reward" or _can_read(config, reading, sources):
         return None
-    with contextlib.suppress(InputError):
-        rows = _read_rows(config.updated("data", prefer_by=None), renderer, sources, need="answers")
-        if rows.have_answers and not rows.have_pairs:
-            return rows
-    return None
+    try:
+        rows = reading.rows(config.updated("data", prefer_by=None), sources, "eval", need="answers")
+    except InputError:
+        return None
+    if not rows.have_answers or rows.have_pairs:
+        return None
+    _check_columns_of_eval_rewards(config, rows)
+    return rows
 
 
-def _can_read(config: Config, renderer: Renderer, sources: list[AnySource]) -> bool:
+def _can_read(config: Config, reading: Reading, sources: list[AnySource]) -> bool:
     with contextlib.suppress(InputError):
-        _read_rows(config, renderer, sources)
+        reading.rows(config, sources, "eval")
         return True
     return False
 
 
 def prompts_to_sample(config: Config, renderer: Renderer) -> tuple[Rows, Rows | None]:
     """Return those of `data.train` with all that their rows hold, and any fraction of them that is held out."""
-    sources = _listed(config.data, "train")
-    rows = _read_rows(config, renderer, sources, keep_columns=True, use_corrupted=True)
+    sources = listed(config.data, "train")
+    rows = Reading(renderer, keeps_columns=True).rows(config, sources, "train", use_corrupted=True)
     held_out = None
     if isinstance(config.data.eval, float):
-        rows, held_out = rows.split(config.data.eval, config.seed)
+        rows, held_out = rows.split(config.data.eval, config.seed, trained_rows.of_model(config.model.name))
     return _repeated(rows, sources), held_out
 
 
@@ -183,30 +229,24 @@ def _repeated(rows: Rows, sources: list[AnySource]) -> Rows:
     return rows.repeated([source.repeat if isinstance(source, schema.Location) else 1 for source in sources])
 
 
-def _without_eval_rewards(config: Config) -> Config:
+def without_eval_rewards(config: Config) -> Config:
     return config.model_copy(update={"eval_rewards": []})
 
 
-def _split(config: Config, rows: Rows, fraction: float) -> tuple[Rows, Rows]:
-    train, held_out = rows.split(fraction, config.seed)
-    _check_columns_of_eval_rewards(config, held_out)
-    return train, held_out
-
-
-def _read_held_out(config: Config, renderer: Renderer, sources: list[AnySource], more_rewards: bool = False) -> Rows:
+def _read_held_out(config: Config, reading: Reading, sources: list[AnySource]) -> Rows:
     """`eval_rewards` need only prompts, so with them the rows may lack the answers that the method's figures need."""
     try:
-        rows = _read_rows(config, renderer, sources, more_rewards)
+        rows = reading.rows(config, sources, "eval")
     except (NoUsableRow, NoRanking) as error:
         if not config.eval_rewards or config.spec.samples_responses:
             raise
-        if len(sources) > 1 and any(_can_read(config, renderer, [source]) for source in sources):
+        if len(sources) > 1 and any(_can_read(config, reading, [source]) for source in sources):
             raise InputError(
                 f"{error}\nAnother source of data.eval has answers, so all must. Leave this one out, and score it "
                 "afterwards with `forktune evaluate`."
             ) from None
         for_prompts = config.model_copy(update={"rewards": []}).updated("data", prefer_by=None)
-        rows = _read_rows(for_prompts, renderer, sources, need="prompt")
+        rows = reading.rows(for_prompts, sources, "eval", need="prompt")
         log.info(f"{rows.name} has no answers that {config.method} can score, so only eval_rewards measure it.")
     _check_columns_of_eval_rewards(config, rows)
     return rows
@@ -214,17 +254,13 @@ def _read_held_out(config: Config, renderer: Renderer, sources: list[AnySource],
 
 def _check_columns_of_eval_rewards(config: Config, held_out: Rows) -> None:
     """This is not done in reading, where it would change which rows are usable, and so which are held out."""
-    names = _columns_of(config.eval_rewards)
+    names = columns_of(config.eval_rewards)
     for row in held_out if names else ():
         for name in names:
             value = lookup(row.example.columns, name)
             if value is None or (isinstance(value, str) and not value):
                 present = ", ".join(f'"{column}"' for column in row.example.columns)
                 raise InputError(f'{row.place}: eval_rewards need a value in the column "{name}"; it has {present}.')
-
-
-def _columns_of(rewards: list[RewardSettings]) -> dict[str, bool]:
-    return {name: is_number for reward in rewards for name, is_number in reward.columns().items()}
 
 
 def _check_media_are_present(config: Config, train: Rows) -> None:
@@ -238,62 +274,6 @@ def _check_media_are_present(config: Config, train: Rows) -> None:
         raise InputError(f"No row of {train.name} has a picture or clip, which {what} needs.")
 
 
-def _listed(data: schema.Data, split: Literal["train", "eval"]) -> list[AnySource]:
-    return list(data.sources(split).values())
-
-
-def _read_rows(
-    config: Config, renderer: Renderer, sources: list[AnySource], more_rewards: bool = False, **changes: Any
-) -> Rows:
-    """Prepare each source for the config's method, with any `changes` to its `ReadOptions`, and join their rows."""
-    shared_options = dataclasses.replace(_read_options(config, renderer, more_rewards), **changes)
-    needs_room = config.spec.samples_responses and not config.spec.fits_responses_to_context
-    reserve = config.rollout.max_new_tokens if needs_room else 1
-    files: list[RowFile] = []
-    settings = [f"columns.{role}" for role in config.data.columns] + (["prefer_by"] if config.data.prefer_by else [])
-    # For each of those, the complaint of each source that takes it. That is empty where the setting matched a row.
-    unmet: dict[str, list[str]] = {setting: [] for setting in settings}
-    for source in sources:
-        own = {}
-        if isinstance(source, schema.Location):
-            own = {key: value for key, value in source if key in _OWN_SETTINGS and value is not None}
-        shared = [setting for setting in settings if setting.partition(".")[0] not in own]
-        options = dataclasses.replace(shared_options, **own)
-        skip_bad = config.data.on_bad_row == "skip"
-        rows = prepare(_opened(source), options, renderer, reserve, skip_bad, may_be_unmet=shared)
-        files += rows.files
-        for setting in shared:
-            unmet[setting].append(rows.report.unmet.get(setting, ""))
-    for setting, messages in unmet.items():
-        if all(messages):
-            raise InputError(
-                next(iter(messages), f"data.{setting} has no effect, as each source has its own. Remove it.")
-            )
-    return Rows.of(*files)
-
-
-def _read_options(config: Config, renderer: Renderer, more_rewards: bool) -> ReadOptions:
-    return ReadOptions(
-        config.spec.rows,
-        columns={str(role): column for role, column in config.data.columns.items()},
-        prefer_by=config.data.prefer_by,
-        media_root=config.data.media_root,
-        placeholders=renderer.placeholders,
-        use_corrupted=config.spec.corrupts_media,
-        keep_columns=bool(config.all_rewards) or more_rewards,
-        reward_columns=_columns_of(config.rewards),
-        held_out_columns=tuple(_columns_of(config.eval_rewards)),
-        train_on=config.data.train_on,
-        pairs=config.data.pairs,
-        last_turn_only=config.spec.head == "reward",
-        first_release=getattr(renderer.options.writer, "ignores_template", False),
-    )
-
-
-def _opened(source: AnySource) -> opening.Source:
-    if isinstance(source, schema.Templates):
-        return opening.from_templates(source.templates, source.classes)
-    if isinstance(source, schema.Location):
-        whole = opening.open_source(source.path, source.name, source.split)
-        return whole if source.limit is None else whole.first(source.limit)
-    return source
+def listed(data: schema.Data, split: Literal["train", "eval"], rows: Any = None) -> list[AnySource]:
+    """`rows` are those that a Python caller gave in place of the config's sources."""
+    return list(data.sources(split).values()) if rows is None else [opening.from_rows(rows, f"{split}_data")]

@@ -28,12 +28,13 @@ from forktune.engine.runs.resume import Progress
 from forktune.engine.runs.saver import Saver
 from forktune.engine.training import memory, schedule
 from forktune.engine.training.distributed import Cluster
-from forktune.engine.training.inputs import Inputs, load_inputs
+from forktune.engine.training.inputs import Inputs
 from forktune.engine.training.metrics import Metrics
 from forktune.engine.training.micro_batches import WEIGHTS_ADVICE
 from forktune.engine.training.model_set import load_models
 from forktune.engine.training.updater import Updater
 from forktune.engine.training.user_code import UserCode, load_user_code
+from forktune.migration import records as migrated
 from forktune.models.options import Optimizations
 
 OnStep = Callable[[int, Metrics], Any]
@@ -80,8 +81,6 @@ class TrainingLoop:
         progress = self.progress
         if self.is_unlogged:
             self._evaluate_and_log(saver)
-        elif progress.step == self.steps:  # the first release stopped it here, and did not keep the step's metrics
-            progress.eval_after = self._evaluate().metrics
         self._end_if_out_of_patience()
 
         remaining = range(0) if self.early_end else range(progress.step + 1, self.steps + 1)
@@ -197,8 +196,7 @@ def train(
     with folder.locked() if cluster.is_main else contextlib.nullcontext():
         resume.check_same_config(folder, config)
         user_code = load_user_code(config, more_rewards)
-        load = functools.partial(load_inputs, config, train_data, eval_data, bool(more_rewards))
-        inputs, of_data = resume.inputs_for(folder, config, cluster, load, more_rewards)
+        inputs, of_data = resume.inputs_for(folder, config, cluster, train_data, eval_data, more_rewards)
         user_code.check_columns(config, inputs.train, inputs.held_out)
         log.info("\n".join(inputs.description(config)))
         try:
@@ -240,7 +238,7 @@ def _set_up(
     if saved is not None:
         checkpoints.restore(saved, updater)
         method.restore(saved.state["method"])
-        progress = Progress.from_state(saved.state)
+        progress = Progress.from_state(migrated.checkpoint_state(folder, saved.state))
         log.info(f"Resuming from step {progress.step}.")
     progress.train_seconds += inputs.seconds + models.self_check_seconds
 

@@ -19,14 +19,6 @@ _MODEL_WEIGHTS = (
     "pytorch_model.bin.index.json",
 )
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_FIRST_RELEASE_FILES = (
-    "*.safetensors",
-    "pytorch_model*.bin",
-    "adapter_model.bin",
-    "config.json",
-    "adapter_config.json",
-    "*.py",
-)
 
 
 def of_files(paths: Iterable[Path]) -> str:
@@ -42,11 +34,6 @@ def of_model(folder: Path) -> str:
     imported = [Path(file) for module in code for file in get_relative_import_files(module)]
     files = {config_file, folder / "adapter_config.json", folder / REWARD_HEAD_FILE, *weights, *code, *imported}
     return of_files(sorted(path for path in files if path.exists()))
-
-
-def as_first_release(folder: Path) -> str:
-    """Return the digest that the first release stored. It differs where the folder has files that are not loaded."""
-    return of_files(sorted({path for pattern in _FIRST_RELEASE_FILES for path in folder.glob(pattern)}))
 
 
 def named_modules(config_file: Path) -> list[str]:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,13 @@ from transformers.utils import cached_file
 from forktune.data.cache import Dependencies
 from forktune.data.errors import InputError, first_line
 from forktune.data.storage import digest, read_json
+from forktune.migration import fingerprints as migrated_fingerprints
 from forktune.models import families
 from forktune.models.io import fingerprints
 from forktune.models.io.names import REWARD_HEAD_FILE, is_model
 
 _BASE_NOTE = "base_fingerprint.txt"
+_STORED_FINGERPRINTS = (fingerprints.of_model, migrated_fingerprints.of_model)
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
@@ -79,9 +82,8 @@ class ModelLocation:
         settings = fingerprints.of_files(path for path in picture_settings if path is not None and path.exists())
         return Dependencies({"weights": self.fingerprint(), "processor settings": settings})
 
-    def fingerprint(self, as_first_release: bool = False) -> str:
+    def fingerprint(self, of_folder: Callable[[Path], str] = fingerprints.of_model) -> str:
         """Hash the weights, the config and any code that is loaded with them."""
-        of_folder = fingerprints.as_first_release if as_first_release else fingerprints.of_model
         config_file = self._base_file("config.json")
         assert config_file is not None
         if self.trust_remote_code:  # a snapshot gets each module when it is first used, and must not change by that
@@ -90,7 +92,7 @@ class ModelLocation:
         return digest(of_folder(config_file.parent), self.adapter and of_folder(self.adapter))
 
     def has_fingerprint(self, stored: str | None) -> bool:
-        return stored == self.fingerprint() or stored == self.fingerprint(as_first_release=True)
+        return any(stored == self.fingerprint(of_folder) for of_folder in _STORED_FINGERPRINTS)
 
     def _base_file(self, name: str) -> Path | None:
         found = cached_file(
@@ -154,7 +156,7 @@ def _check_local_base(adapter: Path, base: Path) -> None:
     if not note.exists():
         return
     noted = note.read_text(encoding="utf-8")
-    if noted != fingerprints.of_model(base) and noted != fingerprints.as_first_release(base):
+    if not any(noted == of_folder(base) for of_folder in _STORED_FINGERPRINTS):
         raise InputError(
             f"The adapter {adapter} was trained on {base}, which has since moved or changed. Put the original back, "
             "or give its place as base_model_name_or_path in the adapter's adapter_config.json."

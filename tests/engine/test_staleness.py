@@ -18,6 +18,7 @@ from forktune.engine.cli import main as forktune
 from forktune.engine.errors import RunFailure
 from forktune.engine.report.samples import side_by_side
 from forktune.engine.runs.folder import RunFolder
+from forktune.migration import fingerprints as migrated_fingerprints
 from forktune.models.io import fingerprints, locate
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.scoring.scorer import Scorer
@@ -243,8 +244,8 @@ def test_a_models_fingerprint_follows_its_shards_and_its_code_and_accepts_the_fi
     for name, text in files.items():
         write_text(f"model/{name}", text)
     location = locate.find("./model", trust_remote_code=True)
-    assert location.fingerprint(as_first_release=True) != location.fingerprint()
-    assert location.has_fingerprint(location.fingerprint(as_first_release=True))
+    assert location.fingerprint(migrated_fingerprints.of_model) != location.fingerprint()
+    assert location.has_fingerprint(location.fingerprint(migrated_fingerprints.of_model))
     seen = [fingerprints.of_model(Path("model"))]
     for name in ("tool.py", "layers.py", sorted(Path("model").glob("model-*"))[-1].name):
         write_text(f"model/{name}", "# changed")

@@ -1,0 +1,155 @@
+"""From the sources that a config names to prepared rows, and from those to the training and the held-out rows."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+from forktune.data.cache import file_digest
+from forktune.data.errors import BadRow, InputError
+from forktune.data.formats import templated
+from forktune.data.formats.options import ReadOptions
+from forktune.data.prepared import prepare
+from forktune.data.rendering.renderer import Renderer
+from forktune.data.row_file import RowFile
+from forktune.data.rows import Rows
+from forktune.data.sources import mapping, opening
+from forktune.data.sources.folders import Use
+from forktune.engine.config import Config, plugins, schema
+from forktune.engine.config.reward_schema import RewardSettings
+
+AnySource = schema.Location | schema.Templates | opening.Source
+# Those of `data` that a source may have for itself.
+_OWN_SETTINGS = ("columns", "prefer_by", "media_root", "prompt", "system", "ignore", "group_by", "max_pixels")
+_SETTINGS_THAT_MUST_MATCH = ("prefer_by", "media_root", "max_pixels", "group_by")  # as each of `columns` must
+
+
+class Reading:
+    """One command's reading of its data. `forktune.migration` overrides some of its steps."""
+
+    def __init__(self, renderer: Renderer, keeps_columns: bool = False) -> None:
+        """`keeps_columns` says that a reward which is not in the config may read the rows' columns."""
+        self.renderer = renderer
+        self._keeps_columns = keeps_columns
+        self._plugins = plugins.Plugins()
+        self._mapped: dict[tuple[str, str], opening.Source] = {}
+
+    def rows(self, config: Config, sources: list[AnySource], use: Use | None, **changes: Any) -> Rows:
+        """Prepare each source for the config's method, with any `changes` to its `ReadOptions`, and join their rows."""
+        data = config.data
+        shared_options = dataclasses.replace(self._options(config), **changes)
+        settings = [f"columns.{role}" for role in data.columns]
+        settings += [name for name in _SETTINGS_THAT_MUST_MATCH if getattr(data, name)]
+        # For each of those, the complaint of each source that takes it. That is empty where the setting matched a row.
+        unmet: dict[str, list[str]] = {setting: [] for setting in settings}
+        files: list[RowFile] = []
+        for source in sources:
+            own = {}
+            if isinstance(source, schema.Location):
+                own = {key: value for key, value in source if key in _OWN_SETTINGS and value is not None}
+            shared = [setting for setting in settings if setting.partition(".")[0] not in own]
+            options = dataclasses.replace(shared_options, **own)
+            opened = self.open(source, use)
+            function = getattr(source, "map", None) or data.map
+            if function is not None:
+                opened = self._map(opened, function, options)
+            file = self.prepare(config, opened, options, shared)
+            files.append(file)
+            for setting in shared:
+                unmet[setting].append(file.report.unmet.get(setting, ""))
+        for setting, messages in unmet.items():
+            if all(messages) and self.must_match(setting, use):
+                of_no_source = f"data.{setting} has no effect, as each source has its own. Remove it."
+                raise InputError(next(iter(messages), of_no_source))
+        return Rows.of(*files)
+
+    def must_match(self, setting: str, use: Use | None) -> bool:
+        """Held-out rows need not have the training rows' media or groups."""
+        return use == "train" or setting.startswith(("columns", "prefer_by"))
+
+    def open(self, source: AnySource, use: Use | None) -> opening.Source:
+        if isinstance(source, schema.Templates):
+            return opening.from_templates(source.templates, source.classes)
+        if isinstance(source, schema.Location):
+            whole = opening.open_source(source.path, source.name, source.split, use)
+            return whole if source.limit is None else whole.first(source.limit)
+        return source
+
+    def prepare(
+        self, config: Config, source: opening.Source, options: ReadOptions, may_be_unmet: Collection[str]
+    ) -> RowFile:
+        (file,) = prepare(source, options, self.renderer, config.data.on_bad_row == "skip", may_be_unmet).files
+        return file
+
+    def split(self, rows: Rows, fraction: float, seed: int, trained: np.ndarray) -> tuple[Rows, Rows]:
+        return rows.split(fraction, seed, trained)
+
+    def without_trained(self, held_out: Rows, trained: np.ndarray) -> Rows:
+        untrained = held_out.where(~held_out.are_among(trained))
+        if not len(untrained):
+            raise InputError(
+                f"Every row of {held_out.name} has a prompt, an image or a clip that is trained on, by this run or by "
+                "the one that it starts from, so none is held out. Give other rows, or a fraction such as "
+                "data.eval=0.05."
+            )
+        return untrained
+
+    def content(self, rows: Rows) -> str:
+        """Return the digest of the rows that a run stores."""
+        return rows.content
+
+    def held_out_by_the_run(
+        self, rows: Rows, fraction: float, seed: int, trained: np.ndarray, stored: Any
+    ) -> Rows | None:
+        """Return the fraction whose digest a run has `stored`, or None if these rows no longer give it."""
+        _, held_out = self.split(rows, fraction, seed, trained)
+        return held_out if self.content(held_out) == stored else None
+
+    def changed_data_advice(self) -> str:
+        return ""
+
+    def _options(self, config: Config) -> ReadOptions:
+        data = config.data
+        renderer = self.renderer
+        return ReadOptions(
+            config.spec.rows,
+            columns={str(role): column for role, column in data.columns.items()},
+            **{name: getattr(data, name) for name in _OWN_SETTINGS if name != "columns"},
+            placeholders=renderer.placeholders,
+            template=self._template,
+            use_corrupted=config.spec.corrupts_media,
+            keep_columns=bool(config.all_rewards) or self._keeps_columns,
+            reward_columns=columns_of(config.rewards),
+            held_out_columns=tuple(columns_of(config.eval_rewards)),
+            train_on=data.train_on,
+            pairs=data.pairs,
+            last_turn_only=config.spec.head == "reward",
+        )
+
+    @functools.cached_property
+    def _template(self) -> templated.TemplateFacts:
+        return templated.facts_of(self.renderer)
+
+    def _map(self, source: opening.Source, text: str, options: ReadOptions) -> opening.Source:
+        if (source.digest, text) not in self._mapped:
+            name = plugins.FunctionName.parse(text)
+            function = _blamed_on_its_row(self._plugins.function(name), text)
+            code = file_digest(name.path)
+            self._mapped[source.digest, text] = mapping.mapped(source, function, code, options.known_columns)
+        return self._mapped[source.digest, text]
+
+
+def _blamed_on_its_row(function: Callable[[Any], Any], name: str) -> Callable[[Any], Any]:
+    def call(row: Any) -> Any:
+        try:
+            return function(row)
+        except (Exception, SystemExit) as error:  # the user's code may raise anything
+            raise BadRow(f"{plugins.failure(f'{name} raised', error)}.") from None
+
+    return call
+
+
+def columns_of(rewards: list[RewardSettings]) -> dict[str, bool]:
+    return {name: is_number for reward in rewards for name, is_number in reward.columns().items()}
