@@ -20,6 +20,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from forktune.data.answer import Answer
+from forktune.data.formats import templated
 from forktune.data.formats.options import ReadOptions
 from forktune.data.prepared import prepare
 from forktune.data.rendering.options import RenderOptions
@@ -43,7 +44,13 @@ PPO = ("method=ppo", "rewards=[{type: length}]", "rollout.max_new_tokens=6", "pp
 # A length reward would tie in nearly every group, and leave no gradient.
 CHECKSUM = f"{{type: python, function: '{ROOT}/tests/rewards.py:checksum'}}"
 VARIED_REWARD = f"rewards=[{CHECKSUM}]"
-GRPO = ("method=grpo", VARIED_REWARD, "rollout={max_new_tokens: 6, samples_per_prompt: 3}", "ppo.epochs=1")
+GRPO = (
+    "method=grpo",
+    VARIED_REWARD,
+    "rollout={max_new_tokens: 6, samples_per_prompt: 3}",
+    "kl={coef: 0.2, target: 6.0}",
+    "ppo.minibatch_size=8",
+)
 MODPO = ("method=modpo", "rewards=[{type: length}]", "loss.weights=[0.7, 0.3]")
 
 
@@ -138,9 +145,8 @@ def renderer_for(folder, max_length=2048):
 
 def prepared(renderer, source, need="pair", skip_bad=False, **options):
     source = opening.open_source(source) if isinstance(source, str) else opening.from_rows(source, "rows")
-    return prepare(
-        source, ReadOptions(need, placeholders=renderer.placeholders, **options), renderer, skip_bad=skip_bad
-    )
+    options = ReadOptions(need, placeholders=renderer.placeholders, template=templated.facts_of(renderer), **options)
+    return prepare(source, options, renderer, skip_bad=skip_bad)
 
 
 def answer_ids(row_or_fork):

@@ -36,8 +36,10 @@ class Columns:
         for name in ignored - self._named:
             self.by_name.pop(name, None)
         self.used: dict[str, str] = {}  # column: role
-        self.chats = MessageReader(raw.in_cells, ignored, options.template.words)
         self._column_of: dict[str, str | None] = {}
+        # Without a prompt, an answer cannot be plain text.
+        has_prompt = options.prompt is not None or self.has("prompt") or self.has("messages")
+        self.chats = MessageReader(raw.in_cells or not has_prompt, ignored, options.template.words)
 
     @property
     def listing(self) -> str:

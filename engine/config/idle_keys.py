@@ -10,7 +10,7 @@ _KEYS_OF_LATER_UPDATES = ("ppo.clip", "ppo.clip_high", "ppo.value_clip", "ppo.st
 
 
 def idle_keys(config: Config) -> dict[str, str]:
-    """Return each such key that is not at its default, with the reason and the fix."""
+    """Return each such key that is not at its default, with the reason and the fix. A later reason wins."""
     return {key: problem for key, problem in _candidates(config) if config.is_changed(key)}
 
 
@@ -39,12 +39,12 @@ def _of_online_methods(config: Config) -> Iterator[tuple[str, str]]:
     if config.kl.coef == 0:
         for key in ("kl.target", "kl.horizon", "kl.estimator", *(["model.reference"] if is_built_in else [])):
             yield key, f"{config.method} has no KL term unless you set kl.coef. Set it, or remove this."
-    if config.loss.name == "cispo" and config.ppo.clip_high is not None:
-        yield "ppo.clip", "the loss cispo has only an upper clip. Set ppo.clip_high instead."
     if is_built_in and _updates_once(config):
         problem = "a step has one update, in which the policy is still the one that sampled, so this has no effect."
         for key in _KEYS_OF_LATER_UPDATES:
             yield key, f"{problem} Remove it, or set ppo.epochs or ppo.minibatch_size."
+    if config.loss.name == "cispo" and config.ppo.clip_high is not None:
+        yield "ppo.clip", "the loss cispo would ignore this, as it has only an upper clip. Set ppo.clip_high instead."
 
 
 def _updates_once(config: Config) -> bool:

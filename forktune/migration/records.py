@@ -32,7 +32,7 @@ def description(folder: "RunFolder") -> dict[str, Any]:
     stored = folder.read("run.json")
     if "origin" not in stored:
         model = folder.stored_config().tree["model"]
-        names = {"start": model["name"], "reference": model["reference"] or model["name"]}
+        names = {"start": model["name"], "reference": model.get("reference") or model["name"]}
         stored["origin"] = names | {"chat_template": model["chat_template"]}
     if "rendering" not in stored:
         began = min(path.stat().st_mtime for path in folder.path.iterdir())

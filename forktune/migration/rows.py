@@ -143,6 +143,12 @@ class _Resuming(_OldReading):
     def open(self, source: AnySource, use: Use | None) -> Source:
         return super().open(source, None)  # `data.eval` took the train split too
 
+    def prepare(self, config: Config, source: Source, options: ReadOptions, may_be_unmet: Collection[str]) -> RowFile:
+        try:
+            return super().prepare(config, source, options, may_be_unmet)
+        except InputError as error:
+            raise type(error)(f"{error}\n{self.changed_data_advice()}") from None
+
     def without_trained(self, held_out: Rows, trained: np.ndarray) -> Rows:
         count = held_out.are_among(trained).sum()
         if count:

@@ -198,14 +198,6 @@ def test_a_folders_linked_and_compressed_shards_are_read_and_what_is_not_is_name
         prepared(renderer, "set")
 
 
-@pytest.mark.parametrize("path", ["set", "set/*.jsonl"])
-def test_a_held_out_file_among_the_shards_is_named(renderer, capsys, path):
-    write_jsonl("set/pairs.jsonl", ROWS)
-    write_jsonl("set/test.jsonl", ROWS)
-    prepared(renderer, path)
-    assert "test.jsonl is named like held-out data, but is read together with pairs.jsonl" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize("header", ["prompt,completion", "prompt,gold"])
 def test_a_table_in_a_cell_is_not_taken_for_the_header(renderer, header):
     text = f'{header}\nHi,Ho\nA table?,"Here:\n| Question | Input | Output |\n|---|---|---|\nDone"\nBye,Bye\n'

@@ -96,12 +96,12 @@ def test_system_prompts_and_earlier_turns(renderer):
     ]
 
 
-def test_transcripts_that_part_early_are_counted_and_an_empty_answer_is_kept(renderer):
+def test_transcripts_that_part_early_are_scored_from_there_and_an_empty_answer_is_kept(renderer):
     parted = {name: f"\n\nHuman: a\n\nAssistant: {text}\n\nHuman: b\n\nAssistant: c" for name, text in ANSWERS.items()}
     empty = {"chosen": "\n\nHuman: a\n\nAssistant: ", "rejected": "\n\nHuman: a\n\nAssistant: b"}
     rows = prepared(renderer, [parted, empty])
-    assert rows.report.skipped == {"the two chats differ before their last turn": 1}
-    assert rows.report.notes == {"have an empty answer": 1} and answer_ids(rows[0])[0] == [2]
+    assert [branch.scored for branch in rows[0].example.branches] == [[0, 2], [0, 2]]
+    assert rows.report.notes == {"have an empty answer": 1} and answer_ids(rows[1])[0] == [2]
 
 
 def test_vision_layouts(tiny):
@@ -155,5 +155,5 @@ def test_sft_takes_the_answer_that_the_data_means(renderer):
 
 
 def test_a_second_column_of_pictures_is_not_dropped(tiny):
-    with pytest.raises(InputError, match=r'"image2" seems to hold images.*data\.columns\.images=image\.'):
+    with pytest.raises(InputError, match=r'"image2" seems to hold images.*data\.ignore=\[image2\]'):
         prepared(renderer_for(tiny("llava")), [{"prompt": Q, "image": picture(0), "image2": picture(1), **ANSWERS}])

@@ -70,12 +70,12 @@ def test_each_layout_gives_every_method_what_it_needs_from_any_kind_of_file(read
     row = LAYOUTS[name]
     prompt = "SUBREDDIT: r/ask\n\nTITLE: Hm\n\nPOST: Why?\n\nTL;DR:" if name == "summaries" else "Why?"
     for need, answers in (("pair", 2), ("labelled", 2), ("completion", 1), ("prompt", 0)):
-        assert texts(read([row], need)[0]) == [prompt, "best", "worst"][: 1 + answers]
+        assert texts(read([row], need, pairs="extremes")[0]) == [prompt, "best", "worst"][: 1 + answers]
     assert read([row], "labelled")[0].example.labels == [True, False]
     datasets.Dataset.from_list([row]).to_parquet("a.parquet")
     cells = {key: json.dumps(value) if isinstance(value, list | dict) else value for key, value in row.items()}
     pandas.DataFrame([cells]).to_csv("a.csv", index=False)
-    assert texts(read("a.parquet")[0]) == texts(read("a.csv")[0]) == [prompt, "best", "worst"]
+    assert texts(read("a.parquet")[0]) == texts(read("a.csv")[0]) == texts(read([row])[0])
 
 
 def test_all_pairs_leave_out_ties_and_equal_answers(read):
@@ -92,7 +92,9 @@ def test_rows_of_one_scored_response_each_give_all_their_pairs_too(read):
     rows = [{"prompt": "?", "response": text, "stars": stars} for text, stars in (("b", 3), ("a", 5), ("c", 1))]
     found = read(rows, prefer_by="stars", pairs="all")
     assert texts(found[0])[1:] == ["a", "b", "c"] and len(found[0].example.pairs) == found.report.rows_used == 3
-    assert read(rows, prefer_by="stars").report.skipped == {"neither the best nor the worst response to its prompt": 1}
+    assert read(rows, prefer_by="stars", pairs="extremes").report.skipped == {
+        "neither the best nor the worst response to its prompt": 1
+    }
 
 
 def test_ultrafeedback_by_an_aspect(read):
@@ -113,7 +115,7 @@ def test_ties_are_skipped_and_counted(read):
     [
         (ARENA | {"winner": "left"}, {}, '"winner" must be one of model_a, model_b'),
         (SHP | {"labels": 2}, {}, '"labels" must be 0 or 1'),
-        (NECTAR | {"answers": [*NECTAR["answers"], {"answer": "x"}]}, {}, r'"answers\.rank" must be a number'),
+        (NECTAR | {"answers": [*NECTAR["answers"], {"answer": "x"}]}, {}, r'"answers\.rank" is empty'),
         (NECTAR, {"prefer_by": "turns"}, "prefer_by has no effect"),
         (SUMMARIES | {"info": {"id": "t3"}}, {}, "a post or an article"),
     ],
@@ -132,11 +134,14 @@ def with_labels(*labels):
     return [{"prompt": "?", "output": f"answer {n}", "label": label} for n, label in enumerate(labels)]
 
 
-@pytest.mark.parametrize(("bad", "good"), [(False, True), (0, 1), (-1, 1), ("0", "1"), ("FALSE", " True"), (0.0, 1.0)])
+@pytest.mark.parametrize(
+    ("bad", "good"),
+    [(False, True), (0, 1), (-1, 1), ("0", "1"), ("FALSE", " True"), (0.0, 1.0), ("no", "yes"), ("Thumbs down", "👍")],
+)
 def test_a_thumb_down_is_a_bad_answer_for_kto_and_is_not_learned_by_sft(read, bad, good):
     rows = with_labels(bad, good)
     assert [row.example.labels for row in read(rows, "labelled")] == [[False], [True]]
-    for_sft = read(rows, "completion")
+    for_sft = read(rows, "completion", columns={"label": "label"})
     assert [texts(row)[1] for row in for_sft] == ["answer 1"] and for_sft.report.unused_columns == []
     assert len(read(rows, "completion", columns={"label": None})) == len(read(rows, "prompt")) == 2
 
@@ -147,11 +152,18 @@ def test_a_pair_method_on_thumbs_points_to_kto(read, rows):
         read(rows, skip_bad=True)
 
 
-def test_labels_that_are_classes_rule_out_no_row_for_sft_and_are_refused_by_kto(read):
-    rows = read(with_labels(0, 1, 0, 2), "completion")
-    assert len(rows) == 4 and "since some are neither 0, 1 nor -1" in "".join(rows.report.lines())
-    with pytest.raises(InputError, match=r'row 4: "label" must be true or 1 for a good answer'):
-        read(with_labels(0, 1, 0, 2), "labelled")
+@pytest.mark.parametrize("labels", [(0, 1, "n/a"), ("good", "bad"), (1, 1), ("no", "yes"), ("FALSCH", "WAHR"), ("👎",)])
+def test_sft_obeys_true_and_false_and_asks_what_any_other_label_means(read, labels):
+    assert [texts(row)[1] for row in read(with_labels(False, "true"), "completion")] == ["answer 1"]
+    with pytest.raises(InputError, match=r"row 1: .* may be a class.*data\.columns\.label=label.*ignore=\[label\]"):
+        read(with_labels(*labels), "completion", skip_bad=True)
+    assert len(read(with_labels(*labels), "completion", ignore=["label"])) == len(labels)
+
+
+def test_a_label_that_is_neither_good_nor_bad_is_a_malformed_row(read):
+    for need, columns in (("labelled", {}), ("completion", {"label": "label"})):
+        with pytest.raises(InputError, match=r'row 4: "label" must be true, 1, yes or good for a good answer'):
+            read(with_labels(0, 1, 0, 2), need, columns=columns)
     with pytest.raises(InputError, match=r"data\.columns\.label=NAME"):
         read([{"prompt": "?", "completion": "a", "liked": True}], "labelled")
     assert len(read([{"prompt": "?", "completion": "a", "liked": True}], "labelled", columns={"label": "liked"})) == 1
@@ -159,7 +171,7 @@ def test_labels_that_are_classes_rule_out_no_row_for_sft_and_are_refused_by_kto(
 
 def test_video_is_refused_unless_it_is_left_out_by_name(read):
     row = {"messages": [user("<video>What happens?"), bot("It falls.")], "videos": ["kite.mp4"]}
-    with pytest.raises(InputError, match=r'"videos" holds video.*data\.columns\.videos=null'):
+    with pytest.raises(InputError, match=r'"videos" holds video.*data\.ignore=\[videos\]'):
         read([row], "completion", skip_bad=True)
     assert (
         len(read([row], "completion", columns={"videos": None})) == len(read([row | {"videos": []}], "completion")) == 1

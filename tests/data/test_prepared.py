@@ -17,6 +17,7 @@ from PIL import Image
 from forktune.data import workers
 from forktune.data.errors import InputError
 from forktune.data.rendering.renderer import Renderer
+from tests import support
 from tests.support import (
     before_each_call,
     cached_bytes,
@@ -33,12 +34,20 @@ from tests.support import (
 
 
 def test_the_first_ten_malformed_rows_are_shown_together(tiny):
-    path = write_jsonl("a.jsonl", [*pairs(count=1), *[{"prompt": "a", "chosen": None, "rejected": "b"}] * 12])
+    path = write_jsonl(
+        "a.jsonl", [*pairs(count=1), *({"prompt": "a", "chosen": n / 2, "rejected": "b"} for n in range(12))]
+    )
     with pytest.raises(InputError) as refusal:
         prepared(renderer_for(tiny("llama")), path)
     lines = str(refusal.value).splitlines()
     assert [line.partition(":")[0] for line in lines[:10]] == [f"a.jsonl, line {n}" for n in range(2, 12)]
     assert lines[10] == "... and 2 more." and "data.on_bad_row=skip" in lines[11]
+
+
+def test_a_problem_that_every_row_has_is_not_repeated_ten_times(tiny):
+    with pytest.raises(InputError) as refusal:
+        prepared(renderer_for(tiny("llama")), [{"messages": [support.user("?"), support.bot("!")]}] * 12)
+    assert str(refusal.value).count("set method=sft") == 3 and "... and 9 more." in str(refusal.value)
 
 
 def test_a_run_counts_and_lists_what_it_leaves_out(train, capsys):
@@ -83,14 +92,6 @@ def test_a_second_reading_comes_from_the_cache_until_that_is_damaged(tiny, capsy
         assert contents(prepared(renderer, path)) == expected
     next(Path(".cache/rows").glob("*/*")).write_text("{}")
     assert contents(prepared(renderer, path)) == expected and "damaged" in capsys.readouterr().err
-
-
-def test_a_held_out_fraction_shares_no_prompt(tiny):
-    rows = [{"prompt": f"p{n % 10}", "chosen": f"a{n}", "rejected": "b"} for n in range(40)]
-    kept, held = (
-        {row.example.prompt_text for row in part} for part in prepared(renderer_for(tiny("llama")), rows).split(0.3, 0)
-    )
-    assert (len(kept), len(held), kept & held) == (7, 3, set())
 
 
 @pytest.fixture

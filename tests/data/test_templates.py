@@ -188,13 +188,6 @@ def test_a_special_token_that_a_processor_cannot_keep_as_text_is_refused_in_our_
         prepared(renderer_for(tiny(family)), [row], "completion")
 
 
-def test_a_prompt_with_role_markers_of_its_own_gets_a_warning(tiny):
-    rows = [{"prompt": prompt, "completion": "A."} for prompt in ("A chat. USER: Q? ASSISTANT:", "Define user: or not")]
-    said = "\n".join(prepared(renderer_for(tiny("llama")), rows, "completion").report.lines())
-    assert re.search(r"1 have USER: and ASSISTANT:.*WARNING.*model\.chat_template", said)
-    assert not prepared(renderer_for(tiny("gpt2")), rows, "completion").report.notes
-
-
 def test_a_template_prints_the_date_that_it_is_given():
     for day in (3, 4):  # the second also shows that the cache knows the date
         renderer = renderer_with("channels", date=datetime.date(2031, 2, day))

@@ -46,7 +46,10 @@ def test_yaml_as_people_save_it(text, newline):
         ("method: dapo\nloss: {clip: 0.1}", "Set ppo.clip"),
         ("method: dapo\nkl: {target: 6}", "no KL term unless you set kl.coef"),
         ("method: cispo\nppo: {clip: 0.1}" + REWARD, "ppo.clip: the loss cispo would ignore this"),
-        ("method: grpo\nkl: {horizon: 12}" + REWARD, "64 responses could take the KL coefficient to 0"),
+        (
+            "method: grpo\nkl: {coef: 0.1, target: 6, horizon: 12}" + REWARD,
+            "64 responses could take the KL coefficient to 0",
+        ),
         ("method: rloo\nrewards: [{type: overlong, tokens: 600}]", "more than rollout.max_new_tokens, 512"),
         ("method: rloo\nrewards: [{type: judge, url: 'localhost:1', name: a, prompt: b}]", "starts with http"),
         ("method: rloo\nrewards: [{type: judge, url: 'http://me:pw@localhost', name: a, prompt: b}]", "be saved"),

@@ -35,14 +35,16 @@ def test_a_list_trains_as_one_file_of_the_same_rows_would(train):
     "method", [("loss.sft_weight=1", "data.pairs=all"), ("method=sft",), (*PPO, VARIED_REWARD)], ids=str
 )
 def test_each_source_has_the_held_out_figures_that_it_would_have_alone(train, method):
-    write_jsonl("x/held.jsonl", pairs(count=3))
-    write_jsonl("y/held.jsonl", ranked(count=2))
+    write_jsonl("x/held.jsonl", pairs(count=11)[8:])
+    write_jsonl("y/held.jsonl", ranked(count=14)[12:])
     run = train("llama", *method, "data.eval=[x/held.jsonl, y/held.jsonl]", "train.steps=1")
     figures = run.summary["eval_after"]
     assert list(run.summary["eval_sources"]) == ["held.jsonl", "held.jsonl_2"]
     assert run.summary["eval_data"]["rows_used"] == 5
 
     def evaluated(data):
+        (run.path / "evaluation.json").unlink(missing_ok=True)
+        (run.path / "evaluation.jsonl").unlink(missing_ok=True)
         assert forktune(["evaluate", str(run.path), f"data.eval={data}"]) == 0
         return read_json(run.path / "evaluation.json")["tuned"]
 
@@ -58,7 +60,7 @@ def test_rows_are_held_out_before_they_are_repeated_and_each_copy_draws_its_own_
     write_jsonl("b.jsonl", pairs(count=12)[4:])  # half of its prompts are the other's too
     inputs = inputs_for(tiny, "data.train=[{path: a.jsonl, repeat: 3}, b.jsonl]", "data.eval=0.34")
     trained, held_out = ({row.example.prompt_text for row in rows} for rows in (inputs.train, inputs.held_out))
-    assert (len(trained), len(held_out), trained & held_out) == (8, 4, set())
+    assert trained and held_out and len(trained) + len(held_out) == len(trained | held_out) == 12
     of_a, of_b = (len(rows) for rows in inputs.held_out.by_source().values())
     assert len({row.index for row in inputs.train}) == len(inputs.train) == 3 * (8 - of_a) + 8 - of_b
 

@@ -74,26 +74,40 @@ def assert_every_command_works(name):
 def test_a_finished_run_whose_tokens_were_corrected_still_opens_and_says_how_to_go_on(corrected, name, capsys):
     assert_every_command_works(name)
     config = f"{name}/config.yaml"
-    assert forktune(["train", config]) == 2 and "finished after 2 steps" in capsys.readouterr().err
     assert forktune(["train", config, "train.steps=3"]) == 2
-    said = capsys.readouterr().err
-    assert "chat template" in said and f"model.name={name}/final and a new output_dir" in said
-    assert forktune(["train", config, f"model.name={name}/final", "output_dir=new"]) == 0
+    assert f"start a new run with model.name={name} and a new output_dir" in capsys.readouterr().err
+    assert forktune(["train", config, f"model.name={name}", "output_dir=new"]) == 0
 
 
-def test_a_stopped_run_whose_tokens_were_corrected_can_be_ended_where_it_is(corrected, capsys):
-    assert (
-        forktune(["train", "stopped/config.yaml"]) == 2 and "train.steps=2 to write final/" in capsys.readouterr().err
-    )
+def test_a_stopped_run_whose_rows_are_refused_today_still_gives_its_weights(corrected, capsys):
+    assert forktune(["train", "stopped/config.yaml"]) == 2 and "model.name=stopped" in capsys.readouterr().err
+    assert forktune(["evaluate", "stopped"]) == forktune(["export", "stopped", "out"]) == 0
     weights = load_file("stopped/checkpoints/step-2/weights.safetensors")
-    assert forktune(["train", "stopped/config.yaml", "train.steps=2"]) == 0
-    saved = load_file("stopped/final/adapter_model.safetensors")
+    saved = load_file("stopped/snapshots/step-2/adapter_model.safetensors")
     close({key.replace("base_model.", "").replace(".weight", ".trained.weight"): saved[key] for key in saved}, weights)
-    assert_every_command_works("stopped")
-    assert forktune(["train", "stopped/config.yaml", "train.steps=4"]) == 2
 
 
-def test_changed_data_is_not_blamed_on_the_correction(corrected, capsys):
+def held_out_prompts(run):
+    return {record["prompt"] for record in read_jsonl(f"{run}/held-out-scores.jsonl") if record["step"] == 0}
+
+
+def test_a_run_that_read_its_ranks_upside_down_is_not_resumed_and_the_next_holds_out_what_it_did(
+    of_second_release, capsys
+):
+    assert forktune(["train", "misread.yaml", "train.steps=4"]) == 2
+    assert "misread some of its rows" in capsys.readouterr().err
+    assert forktune(["evaluate", "misread"]) == forktune(["export", "misread", "out"]) == 0
+    assert {record["prompt"] for record in read_jsonl("misread/evaluation.jsonl")} == held_out_prompts("misread")
+    assert forktune(["train", "misread.yaml", "model.name=misread", "output_dir=new"]) == 0
+    assert held_out_prompts("new") <= held_out_prompts("misread")
+
+
+def test_evaluating_an_old_run_leaves_out_the_rows_that_it_trained_on(of_second_release, capsys):
+    assert forktune(["evaluate", "misread", "data.eval=ranks.jsonl"]) == 0
+    assert {record["prompt"] for record in read_jsonl("misread/evaluation.jsonl")} == held_out_prompts("misread")
+
+
+def test_an_old_run_is_not_resumed_on_changed_data(corrected, capsys):
     write_jsonl("pairs.jsonl", read_jsonl("pairs.jsonl")[1:])
     assert forktune(["train", "finished/config.yaml", "train.steps=3"]) == 2
     assert "training data had other content" in capsys.readouterr().err

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import datasets
+import pandas
 import peft
 import pytest
 import torch
@@ -164,3 +165,14 @@ def test_ddp_averages_its_gradients(tiny):
         close(gradients(model), expected)
 
     assert on_two_ranks(work) == [0, 0]
+
+
+def test_a_table_gives_the_scores_of_a_list_whatever_nulls_and_arrays_it_adds(tiny):
+    calls = [support.call("tide", {"port": "Brest"}), support.call("moon", {"day": 3})]
+    rows = [{"prompt": "?", "completion": [support.bot("", tool_calls=[one])]} for one in calls]
+    rows[0]["system"] = "Be brief."
+    scorer = Scorer(support.plain_model(tiny("llama")), transformers.AutoTokenizer.from_pretrained(tiny("llama")))
+    table = datasets.Dataset.from_list(rows)
+    table.to_parquet("a.parquet")
+    for given in (table, table[:], pandas.read_parquet("a.parquet"), pandas.DataFrame(rows)):
+        close(scorer(given), scorer(rows))
