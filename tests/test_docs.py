@@ -24,6 +24,7 @@ from tests.tiny import MEDIA_FAMILIES
 from tests.twins import TWINS, Twin
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+TESTED_ELSEWHERE = ("converting.md",)  # its examples need data of their own
 
 
 def text_of(page):
@@ -35,7 +36,7 @@ def examples(page):
     return [(language, code) for language, code in blocks if language != "bash" or code.startswith("forktune ")]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and page not in TESTED_ELSEWHERE])
 def test_examples_run(page, tiny, monkeypatch):
     twins = {"HuggingFaceTB/SmolLM2-135M-Instruct": tiny("llama"), "google/siglip-base-patch16-224": tiny("clip")}
     find = locate.find

@@ -9,8 +9,8 @@ data:
 rewards:
   - {type: match, column: answer}
 rollout: {max_new_tokens: 12}
-kl: {coef: 0.02, target: null}
-ppo: {epochs: 1, minibatch_size: 16}
+kl: {coef: 0.02}
+ppo: {minibatch_size: 16}
 train:
   batch_size: 4
   learning_rate: 5e-4

@@ -5,6 +5,5 @@ model:
 data:
   train: demo:rankings
   eval: 0.125
-  pairs: all
 train:
   learning_rate: 5e-4

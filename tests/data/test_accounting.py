@@ -10,7 +10,20 @@ from PIL import Image
 
 from forktune import InputError
 from forktune.data.example import text_of
-from tests.support import bot, call, clip, marked, picture, prepared, renderer_for, user, write_jsonl, write_text
+from forktune.data.rendering.renderer import Renderer
+from tests.support import (
+    bot,
+    call,
+    clip,
+    marked,
+    picture,
+    prepared,
+    renderer_for,
+    template,
+    user,
+    write_jsonl,
+    write_text,
+)
 
 PLAIN = {"prompt": "Why?", "completion": "So."}
 
@@ -21,6 +34,13 @@ def read(tiny):
         return prepared(renderer_for(tiny(family)), [rows] if isinstance(rows, dict) else rows, need, **options)
 
     return rows_of
+
+
+@pytest.fixture
+def read_with_tools(tiny):
+    tokenizer = renderer_for(tiny("llama")).tokenizer
+    tokenizer.chat_template = template("forgets_reasoning")
+    return lambda row, need="completion": prepared(Renderer(tokenizer, 2048), [row], need)
 
 
 def said(row):
@@ -38,7 +58,11 @@ def test_metadata_passes_without_a_setting(read):
     of_row |= {"text": "### Why? So.", "question": "Why?", "rating": 5, "weight": 1, "meta": {"split": "a"}}
     chat = [user("Why?", id="m1", timestamp=5, language="en", refusal=None), bot("So.", annotations=[], model="x")]
     (expected,) = read(PLAIN)
-    assert read(PLAIN | of_row)[0].forks == read({"messages": chat})[0].forks == expected.forks
+    assert (
+        read(PLAIN | of_row)[0].answers_content()
+        == read({"messages": chat})[0].answers_content()
+        == expected.answers_content()
+    )
 
 
 @pytest.mark.parametrize(
@@ -69,7 +93,7 @@ def test_a_column_that_could_change_the_meaning_stops_the_run_until_it_is_used_o
     names = [name.lower() for name in columns]
     with pytest.raises(InputError, match=rf"(?s)row 1: .*{advice}.*data\.ignore=\[{', '.join(names)}\]"):
         read(PLAIN | columns, skip_bad=True)
-    assert read(PLAIN | columns, ignore=names)[0].forks == read(PLAIN)[0].forks
+    assert read(PLAIN | columns, ignore=names)[0].answers_content() == read(PLAIN)[0].answers_content()
 
 
 @pytest.mark.parametrize(
@@ -84,7 +108,7 @@ def test_a_key_of_a_message_that_nothing_reads_stops_the_run_until_it_is_ignored
     row = {"messages": [user("Why?"), answer]}
     with pytest.raises(InputError, match=rf'the key "{key}".*data\.ignore=\[{key}\]'):
         read(row)
-    assert read(row, ignore=[key])[0].forks == read(PLAIN)[0].forks
+    assert read(row, ignore=[key])[0].answers_content() == read(PLAIN)[0].answers_content()
 
 
 @pytest.mark.parametrize(
@@ -98,7 +122,7 @@ def test_a_turn_that_is_marked_as_unwanted_is_not_learned(read, mark):
 def test_a_weight_must_be_one_that_the_method_can_apply(read):
     assert read({"messages": [user("?"), bot("a", weight=0.5, loss_scale="3")]})[0].example.messages[1]["weight"] == 1.5
     for mark in ({"weight": -1}, {"weight": "n/a"}, {"loss": 0.3}):
-        with pytest.raises(InputError, match="a turn's .* must be"):
+        with pytest.raises(InputError, match=r"a turn's .* must be"):
             read({"messages": [user("?"), bot("a", **mark)]})
     with pytest.raises(InputError, match="only SFT can apply"):
         read({"prompt": "?", "chosen": [bot("a", weight=2)], "rejected": "b"}, "pair")
@@ -170,7 +194,7 @@ def test_a_short_answer_does_not_hide_the_worked_one(read, column):
 )
 def test_an_image_is_found_in_a_message_or_between_tags(read, form):
     found, expected = (read(row, family="llava")[0] for row in (form(picture(0)), PLAIN | {"images": [picture(0)]}))
-    assert (found.forks, found.example.media) == (expected.forks, expected.example.media)
+    assert (found.answers_content(), found.example.media) == (expected.answers_content(), expected.example.media)
 
 
 def test_html_stays_text_and_a_messages_image_joins_those_of_a_column(read):
@@ -189,8 +213,8 @@ def test_a_clip_is_found_as_a_turn_or_under_audio_url_and_a_stretch_of_one_is_re
     as_part = [user([{"type": "audio", "audio_url": clip(0)}, {"type": "text", "text": "Why?"}])]
     for asked in (as_turn, as_part):
         assert (
-            read({"messages": [*asked, bot("So.")]}, family="qwen2_audio")[0].forks
-            == read(plain, family="qwen2_audio")[0].forks
+            read({"messages": [*asked, bot("So.")]}, family="qwen2_audio")[0].answers_content()
+            == read(plain, family="qwen2_audio")[0].answers_content()
         )
     assert len(read(plain | {"duration": 0.5, "file": f"/corpus/{clip(0)}"}, family="qwen2_audio")) == 1
     with pytest.raises(InputError, match="a stretch of the clip"):
@@ -210,22 +234,27 @@ def test_rejected_images_are_corrupted_ones_for_mdpo_and_refused_by_dpo(read):
     assert read(row, "pair", "llava", use_corrupted=True)[0].example.corrupted["image"][0].path == picture(1)
 
 
-def test_a_rejected_response_replaces_all_after_the_last_user_turn(read):
+def test_a_rejected_response_replaces_all_after_the_last_user_turn(read_with_tools):
+    read = read_with_tools
+
     def episode(port):
         return [bot("", tool_calls=[call("tide", {"port": port})]), {"role": "tool", "content": "5"}, bot("5 m.")]
 
     (found,) = read({"messages": [user("Tide?"), *episode("Brest")], "rejected_response": episode("Oslo")}, "pair")
     (expected,) = read({"prompt": "Tide?", "chosen": episode("Brest"), "rejected": episode("Oslo")}, "pair")
-    assert found.forks == expected.forks and [branch.scored for branch in found.example.branches] == [[0, 2], [0, 2]]
+    assert found.answers_content() == expected.answers_content() and [
+        branch.scored for branch in found.example.branches
+    ] == [[0, 2], [0, 2]]
 
 
-def test_openais_older_function_call_is_a_tool_call(read):
+def test_openais_older_function_call_is_a_tool_call(read_with_tools):
+    read = read_with_tools
     schema = {"name": "tide", "parameters": {"type": "object"}}
     older = bot(None, function_call={"name": "tide", "arguments": '{"port": "Brest"}'})
     newer = bot("", tool_calls=[call("tide", {"port": "Brest"})])
     (found,) = read({"messages": [user("?"), older], "functions": [schema]})
     (expected,) = read({"messages": [user("?"), newer], "tools": [{"type": "function", "function": schema}]})
-    assert found.forks == expected.forks
+    assert found.answers_content() == expected.answers_content()
 
 
 @pytest.mark.parametrize("need", ["completion", "prompt"])

@@ -1,5 +1,6 @@
 """data.prompt, data.system, data.map, data.ignore and data.max_pixels, and the defaults of a config."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,23 @@ from forktune import InputError, load_config, run
 from forktune.data.example import text_of
 from forktune.engine.cli import main as forktune
 from forktune.engine.training.inputs import load_inputs
-from tests.support import LORA, Run, bot, call, clip, close, pairs, picture, ranked, read_jsonl, user, write_text
+from tests.support import (
+    LORA,
+    ROOT,
+    TEMPLATES,
+    Run,
+    bot,
+    call,
+    clip,
+    close,
+    pairs,
+    picture,
+    ranked,
+    read_jsonl,
+    user,
+    write_jsonl,
+    write_text,
+)
 
 BRIEF = {"role": "system", "content": "Be brief."}
 
@@ -29,7 +46,9 @@ def said(row):
 
 def test_sft_scores_every_turn_and_dpo_every_pair_by_default(rows_of):
     chat = [user("Tide?"), bot("", tool_calls=[call("tide", {})]), {"role": "tool", "content": "5"}, bot("5 m.")]
-    assert rows_of([{"messages": chat}])[0].example.branches[0].scored == [0, 2]
+    assert rows_of([{"messages": chat}], f"model.chat_template={TEMPLATES}/forgets_reasoning.jinja")[
+        0
+    ].example.branches[0].scored == [0, 2]
     assert len(rows_of(ranked(count=1), "method=dpo")[0].example.pairs) == 5
     modpo = {"method": "modpo", "model": {"name": "x"}, "loss": {"weights": [1, 1]}}
     config = load_config(modpo | {"rewards": [{"type": "column", "chosen": "a", "rejected": "b"}]})
@@ -42,7 +61,7 @@ def test_a_prompt_is_formatted_over_the_columns(rows_of):
     assert said(rows_of([row], template)[0]) == ["Which? ['a', 'b'] b 02 {x}", "a"]
     with pytest.raises(InputError, match=r"line 1: data.prompt has \{boxed\}.*write \{\{boxed\}\}"):
         rows_of([row], "data.prompt='{question} {boxed}'")
-    with pytest.raises(InputError, match="the row has no question.__class__"):
+    with pytest.raises(InputError, match=r"the row has no question\.__class__"):
         rows_of([row], "data.prompt='{question.__class__}'")
     with pytest.raises(InputError, match=r"override: data.prompt: \{\} names no column"):
         rows_of([row], "data.prompt='{question} boxed{}'")
@@ -65,7 +84,7 @@ def test_a_speech_set_needs_only_a_constant_prompt(rows_of):
     settings = ("data.prompt=Transcribe.", "data.columns.completion=sentence")
     (found,) = rows_of([{"audio": clip(0), "sentence": "Seven."}], *settings, family="qwen2_audio")
     (expected,) = rows_of([{"audio": clip(0), "prompt": "Transcribe.", "completion": "Seven."}], family="qwen2_audio")
-    assert found.forks == expected.forks
+    assert found.answers_content() == expected.answers_content()
 
 
 def test_the_system_prompt_goes_to_the_rows_that_have_none_and_a_source_may_have_its_own(rows_of):
@@ -108,6 +127,33 @@ def test_map_gives_any_number_of_rows_and_is_never_stale(rows_of):
     assert rows[1].place == "run0.jsonl, line 1, item 2" and rows.report.skipped == {"left out by data.map": 1}
     with pytest.raises(InputError, match=r"line 1: prepare.py:convert raised KeyError: 'q' \(.*prepare.py, line 6\)"):
         rows_of([{"texts": ["a"]}], config[0])
+
+
+def test_the_manuals_recipes_convert_their_data_sets(tiny):
+    page = (ROOT / "docs/converting.md").read_text(encoding="utf-8")
+    write_text("prepare.py", "\n".join(re.findall(r"^```python\n(.*?)^```", page, re.S | re.M)))
+    instruction, speech, mmau, trees, label_studio = re.findall(r"^```yaml\n(.*?)^```", page, re.S | re.M)
+
+    def loaded(settings, rows, family="llama"):
+        overrides = [f"model.name={tiny(family)}", f"data.train={write_jsonl('raw.jsonl', rows)}"]
+        return [said(row) for row in load_inputs(load_config(write_text("a.yaml", settings), overrides)).train]
+
+    dolly = {"instruction": "When?", "context": "In 1931.", "response": "1931", "category": "qa"}
+    assert loaded(instruction, [dolly]) == [["Answer from the passage.", "In 1931.\n\nWhen?", "1931"]]
+    spoken = {"audio": clip(0), "sentence": "Seven."}
+    assert loaded(speech, [spoken], "qwen2_audio") == [["Transcribe this clip.", "Seven."]]
+    question = {"id": "a", "audio_id": clip(0), "question": "Who?", "choices": ["Man", "Robot"], "answer": "Man"}
+    assert loaded(mmau, [question], "qwen2_audio") == [["Who?\nChoose one of: ['Man', 'Robot']", "Man"]]
+
+    def node(role, text, rank=None, *replies):
+        return {"role": role, "text": text, "rank": rank, "replies": list(replies)}
+
+    later = node("prompter", "More?", None, node("assistant", "d", 1), node("assistant", "c", 0))
+    tree = node("prompter", "Hi?", None, node("assistant", "b", 1), node("assistant", "a", 0, later))
+    assert loaded(trees, [{"prompt": tree}]) == [["Hi?", "a", "b"], ["Hi?", "a", "More?", "c", "d"]]
+    votes = [{"result": [{"type": "pairwise", "value": {"selected": "right"}}]}, {"result": []}]
+    task = {"id": 1, "data": {"prompt": "Hi?", "answer1": "a", "answer2": "b"}, "annotations": votes}
+    assert loaded(label_studio, [task]) == [["Hi?", "b", "a"]]
 
 
 def test_another_users_map_runs_only_with_consent_and_is_never_inherited(configure, capsys):

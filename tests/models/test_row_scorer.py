@@ -171,7 +171,9 @@ def test_a_table_gives_the_scores_of_a_list_whatever_nulls_and_arrays_it_adds(ti
     calls = [support.call("tide", {"port": "Brest"}), support.call("moon", {"day": 3})]
     rows = [{"prompt": "?", "completion": [support.bot("", tool_calls=[one])]} for one in calls]
     rows[0]["system"] = "Be brief."
-    scorer = Scorer(support.plain_model(tiny("llama")), transformers.AutoTokenizer.from_pretrained(tiny("llama")))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny("llama"))
+    tokenizer.chat_template = support.template("forgets_reasoning")
+    scorer = Scorer(plain_model(tiny("llama")), tokenizer)
     table = datasets.Dataset.from_list(rows)
     table.to_parquet("a.parquet")
     for given in (table, table[:], pandas.read_parquet("a.parquet"), pandas.DataFrame(rows)):
