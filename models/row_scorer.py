@@ -153,15 +153,17 @@ class _BorrowedScorer(scoring.Scorer):
         return contextlib.nullcontext()
 
 
-def _without_pandas_types(value: Any) -> Any:
-    """A frame has arrays for lists, and NaN for what is missing."""
+def _without_pandas_types(value: Any, in_array: bool = False) -> Any:
+    """A frame has arrays for lists, and NaN for what is missing. In its arrays, integers may have become floats."""
     if isinstance(value, dict):
-        return {key: _without_pandas_types(item) for key, item in value.items()}
-    if isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype == object):
-        return [_without_pandas_types(item) for item in value]
-    if isinstance(value, np.ndarray | np.generic):
+        return {key: _without_pandas_types(item, in_array) for key, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
         return value.tolist()
-    return None if isinstance(value, float) and math.isnan(value) else value
+    if isinstance(value, list | np.ndarray):
+        return [_without_pandas_types(item, in_array or isinstance(value, np.ndarray)) for item in value]
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    return int(value) if in_array and isinstance(value, float) and value.is_integer() else value
 
 
 def _unwrapped(model: Any) -> Any:
