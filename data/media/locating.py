@@ -3,6 +3,7 @@
 import base64
 import binascii
 import io
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,18 @@ import numpy as np
 import soundfile
 from PIL import Image
 
+from forktune.data import limits
 from forktune.data.cache import Cache, file_digest
 from forktune.data.errors import BadRow
 from forktune.data.example import MediaFile
-from forktune.data.media.decoding import upright_rgb
+from forktune.data.media.decoding import image_errors
+from forktune.data.media.images import upright_rgb
 from forktune.data.storage import bytes_digest
 
 _LOUDEST_FLOAT = 4.0  # a decoder may overshoot 1 a little, but more than this is integers that were never scaled
+_BASE64 = re.compile(r"[A-Za-z0-9+/\r\n]+={0,2}\s*")  # a path has a dot, before its ending
+_BASE64_SIGNATURES = ("iVBORw0K", "/9j/4", "R0lGOD", "UklGR")  # how PNG, JPEG, GIF, and WebP or WAV begin
+_LONGEST_FILE_NAME = 255
 
 
 class MediaStore:
@@ -37,9 +43,7 @@ def locate(value: Any, kind: str, folder: Path, store: MediaStore) -> MediaFile:
     elif isinstance(value, Mapping):  # how `datasets` stores its Image and Audio features
         value = value.get("bytes") or value.get("path")
     if isinstance(value, Image.Image):
-        buffer = io.BytesIO()
-        upright_rgb(value).save(buffer, "PNG", compress_level=1)
-        value = buffer.getvalue()
+        value = _png_bytes(value)
     if isinstance(value, str) and value.startswith("data:"):
         try:
             value = base64.b64decode(value.partition(",")[2])
@@ -51,6 +55,11 @@ def locate(value: Any, kind: str, folder: Path, store: MediaStore) -> MediaFile:
         raise BadRow(f"an {kind} must be a path or the bytes of a file, not {value!r:.40}.")
     if "://" in str(value):
         raise BadRow(f'{kind} "{value}" is a URL, and nothing is fetched. Download it and give its path.')
+    if _is_bare_base64(str(value)):
+        raise BadRow(
+            f'{kind} "{value!s:.20}..." looks like base64, and not like a path. '
+            'Make it a data URL by putting "data:;base64," before it.'
+        )
     try:
         as_posix = str(value).strip().replace("\\", "/")  # for a path that was typed on Windows
         for spelling in (str(value), as_posix):
@@ -61,6 +70,20 @@ def locate(value: Any, kind: str, folder: Path, store: MediaStore) -> MediaFile:
     except OSError as error:
         raise BadRow(f'{kind} "{value!s:.80}" cannot be read: {error.strerror}.') from None
     raise BadRow(f'{kind} "{value}" was not found in {folder.absolute()}. Fix the path or set data.media_root.')
+
+
+def _is_bare_base64(text: str) -> bool:
+    is_no_path = len(text) > _LONGEST_FILE_NAME or text.startswith(_BASE64_SIGNATURES)
+    return is_no_path and _BASE64.fullmatch(text) is not None
+
+
+def _png_bytes(image: Image.Image) -> bytes:
+    """It keeps its size, for `data.max_pixels` to be applied or asked for on decoding."""
+    name = "the row's inline image"
+    buffer = io.BytesIO()
+    with image_errors(name):
+        upright_rgb(image, name, limits.IMAGE_PIXELS_BEFORE_SCALING).save(buffer, "PNG", compress_level=1)
+    return buffer.getvalue()
 
 
 def _wav_bytes(clip: Mapping[str, Any]) -> bytes:
@@ -78,9 +101,9 @@ def _wav_bytes(clip: Mapping[str, Any]) -> bytes:
 def _scaled(samples: np.ndarray) -> np.ndarray:
     """Return float32 samples between −1 and 1. Integers span their type; those of a list are taken as 16-bit."""
     if samples.dtype.kind in "iu":
-        limits = np.iinfo(np.int16 if samples.dtype.itemsize == 8 else samples.dtype)
-        half_range = (limits.max - limits.min + 1) / 2
-        samples = (samples.astype(np.float64) - (limits.min + half_range)) / half_range
+        bounds = np.iinfo(np.int16 if samples.dtype.itemsize == 8 else samples.dtype)
+        half_range = (bounds.max - bounds.min + 1) / 2
+        samples = (samples.astype(np.float64) - (bounds.min + half_range)) / half_range
         loudest = 1.0
     else:
         loudest = _LOUDEST_FLOAT

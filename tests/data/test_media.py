@@ -1,14 +1,17 @@
 import base64
+import tracemalloc
 from pathlib import Path
+from unittest.mock import patch
 
 import datasets
 import numpy as np
 import pytest
 import soundfile
+import soxr
 from PIL import Image
 
 from forktune.data import limits
-from forktune.data.errors import BadRow, InputError
+from forktune.data.errors import BadRow, InputError, SkipRow
 from forktune.data.media import decoding
 from forktune.data.media.corruption import corrupt
 from forktune.engine.config.schema import Corruption
@@ -79,7 +82,7 @@ def test_unusable_media_stop_the_run_with_their_line(tiny, value, message):
 
 def test_limits_on_pixels_and_seconds():
     Image.new("1", (9000, 9000)).save("a.png")
-    with pytest.raises(BadRow, match="more than 80,000,000 pixels"):
+    with pytest.raises(BadRow, match=r"more than 80,000,000 pixels\. Set data\.max_pixels"):
         decoding.load_image("a.png")
     soundfile.write("a.wav", np.zeros(10 * limits.AUDIO_SECONDS + 1), 10)
     with pytest.raises(BadRow, match="longer than the limit"):
@@ -139,3 +142,41 @@ def test_samples_of_an_unknown_scale_are_refused(tiny):
     for samples in (np.full(8000, 9000.0), [10**6] * 8000):
         with pytest.raises(InputError, match="too large for their type"):
             prepared(renderer_for(tiny("qwen2_audio")), [PAIR | {"audio": {"array": samples, "sampling_rate": 8000}}])
+
+
+@pytest.mark.parametrize("ending", ["wav", "flac", "mp3", "ogg"])
+def test_a_clip_decoded_in_blocks_equals_one_decoded_whole(monkeypatch, ending):
+    monkeypatch.setattr(decoding, "_AUDIO_BLOCK_SAMPLES", 22_050)
+    soundfile.write(f"a.{ending}", 0.4 * np.sin(np.arange(44_100)[:, None] / [7, 30]), 22_050)
+    with soundfile.SoundFile(f"a.{ending}") as file:
+        whole = file.read(dtype="float32").mean(axis=1)
+    assert np.array_equal(decoding.load_audio(f"a.{ending}", 16_000), soxr.resample(whole, 22_050, 16_000))
+
+
+def test_a_long_stereo_clip_is_never_held_at_its_own_rate(monkeypatch):
+    monkeypatch.setattr(decoding, "_AUDIO_BLOCK_SAMPLES", 2**14)
+    soundfile.write("a.wav", np.zeros((480_000, 2)), 48_000)
+    tracemalloc.start()
+    samples = decoding.load_audio("a.wav", 16_000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(samples) == 160_000 and peak < 3 * samples.nbytes  # the stereo samples would take 6 times
+
+
+def test_a_clip_longer_than_the_window_is_skipped_undecoded():
+    soundfile.write("a.wav", np.zeros(96_000), 48_000)
+    assert len(decoding.decode({"audio": ["a.wav"]}, 16_000, longest_clip=32_000)["audio"][0]) == 32_000
+    with patch.object(soundfile.SoundFile, "read") as read, pytest.raises(SkipRow) as skip:
+        decoding.decode({"audio": ["a.wav"]}, 16_000, longest_clip=24_000)
+    assert not read.called and skip.value.reason == "a clip is longer than the encoder's window"
+    assert str(skip.value) == "the clip lasts 2.0 s, and the encoder hears 1.5 s"
+
+
+@pytest.mark.parametrize("size", [(1, 1), (40, 24)])
+def test_bare_base64_is_named_and_its_advice_works(tiny, size):
+    renderer, path = renderer_for(tiny("llava")), picture(0, size)
+    text = base64.b64encode(Path(path).read_bytes()).decode()
+    with pytest.raises(InputError, match=r'row 1: image "iVBOR.*looks like base64.*putting "data:;base64," before'):
+        prepared(renderer, [PAIR | {"image": text}])
+    (row,) = prepared(renderer, [PAIR | {"image": f"data:;base64,{text}"}])
+    assert np.array_equal(renderer.media_of(row)["image"][0], Image.open(path))
