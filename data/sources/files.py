@@ -6,7 +6,6 @@ timestamp, and they cannot say which line is broken.
 
 import gzip
 import itertools
-import json
 import re
 import sys
 import zlib
@@ -16,7 +15,8 @@ from typing import IO, Any
 
 from forktune.data import limits
 from forktune.data.errors import BadRow, InputError
-from forktune.data.sources.spreadsheets import Numbered, csv_rows
+from forktune.data.sources import json_text
+from forktune.data.sources.spreadsheets import Numbered, csv_rows, reading_advice
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -28,7 +28,6 @@ _TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 FORMATS = (*_TEXT_FORMATS, ".parquet", *WORKBOOK_FORMATS)
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".zst": zstd.open, ".zstd": zstd.open}
 _ARRAY_START = re.compile(r"\s*\[\s*(\{|$)")
-_VALUE_START = re.compile(r"[^\s,]")
 
 
 def format_of(path: Path) -> str:
@@ -42,7 +41,7 @@ def read_text_file(path: Path, known_columns: Collection[str]) -> Iterator[Numbe
     try:
         with opener(path, "rt", encoding="utf-8-sig") as file:
             if format_of(path) == ".json":
-                yield from _json_values(file.read(), path)
+                yield from json_text.values(file, path)
             elif format_of(path) in (".csv", ".tsv"):
                 yield from csv_rows(_lines(file, path), path, known_columns)
             else:
@@ -50,7 +49,7 @@ def read_text_file(path: Path, known_columns: Collection[str]) -> Iterator[Numbe
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text ({error.reason}). Save it with the UTF-8 encoding.") from None
     except (OSError, EOFError, zlib.error, zstd.ZstdError) as error:
-        raise InputError(f"{path} cannot be read: {error}. Check that the file is whole.") from None
+        raise InputError(f"{path} cannot be read: {error}. {reading_advice(error)}") from None
 
 
 def _lines(file: IO[str], path: Path) -> Iterator[str]:
@@ -64,24 +63,6 @@ def _lines(file: IO[str], path: Path) -> Iterator[str]:
         yield line
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise ValueError(f'the key "{max(fields, key=keys.count)}" appears twice')
-    return fields
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
-
-
-def _json_problem(error: Exception) -> str:
-    if isinstance(error, RecursionError):
-        return f"nested more than {limits.NESTING} levels deep. Flatten it."
-    cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-    return f"not valid JSON ({cause})."
-
-
 def _json_lines(lines: Iterator[str], path: Path) -> Iterator[Numbered]:
     filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     start = list(itertools.islice(filled, 2))
@@ -89,27 +70,6 @@ def _json_lines(lines: Iterator[str], path: Path) -> Iterator[Numbered]:
         raise InputError(f"{path} holds one JSON array, and not an object on each line. Rename it to end in .json.")
     for number, line in itertools.chain(start, filled):
         try:
-            yield number, _DECODER.decode(line)
+            yield number, json_text.DECODER.decode(line)
         except (ValueError, RecursionError) as error:
-            yield number, BadRow(f"{_json_problem(error)} Each line must hold one whole JSON object.")
-
-
-def _json_values(text: str, path: Path) -> Iterator[Numbered]:
-    """Read an array of rows, or rows one after another, a value at a time so that each has a line number."""
-    start = len(text) - len(text.lstrip())
-    end = len(text.rstrip())
-    if text.startswith("[", start):
-        if not text.endswith("]", 0, end):
-            raise InputError(f"{path}: the JSON array does not end with ]. Check that the file is whole.")
-        start, end = start + 1, end - 1
-    line = 1
-    counted_to = 0  # the line breaks before this position are in `line`
-    while first_character := _VALUE_START.search(text, start, end):
-        start = first_character.start()
-        line += text.count("\n", counted_to, start)
-        counted_to = start
-        try:
-            value, start = _DECODER.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path}, line {getattr(error, 'lineno', line)}: {_json_problem(error)}") from None
-        yield line, value
+            yield number, BadRow(f"{json_text.problem(error)} Each line must hold one whole JSON object.")

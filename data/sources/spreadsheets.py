@@ -2,6 +2,7 @@
 
 import csv
 import datetime
+import errno
 import itertools
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -13,17 +14,25 @@ from forktune.data import limits
 from forktune.data.errors import BadRow, InputError, first_line, nearest
 from forktune.data.formats.columns import normalise
 from forktune.data.log import log
+from forktune.data.sources import workbook_survey
 
-# A line's or a row's number, and the row there or what is wrong with it.
-Numbered = tuple[int, Any]
+# A line's or a row's number, and the row there or what is wrong with it. Rows that share a line have "1, row 7".
+Numbered = tuple[int | str, Any]
 
 _TITLE_LINES = 20
+_HEADER_CHARACTERS = 100_000  # only so much of a line is searched for column names
+
+
+def reading_advice(error: Exception) -> str:
+    if getattr(error, "errno", None) == errno.EMFILE:
+        return "Each source keeps a file open. Give files of one format as one folder or glob, or raise `ulimit -n`."
+    return "Check that the file is whole."
 
 
 def csv_rows(lines: Iterator[str], path: Path, known_columns: Collection[str]) -> Iterator[Numbered]:
     csv.field_size_limit(limits.LINE_CHARACTERS)
     head = list(itertools.islice(lines, _TITLE_LINES))
-    if not "".join(head).strip():
+    if not any(map(str.strip, head)):
         return
     above, separator = _find_csv_header(head, known_columns)
     if "".join(head[:above]).strip():
@@ -65,7 +74,7 @@ def _find_csv_header(head: list[str], known_columns: Collection[str]) -> tuple[i
     """Return the index of the header's line, and its separator."""
 
     def cells(line: str, separator: str) -> list[str]:
-        return next(csv.reader([line], delimiter=separator), [])
+        return next(csv.reader([line[:_HEADER_CHARACTERS]], delimiter=separator), [])
 
     def likeliest_separator(line: str) -> str:
         return max(",;\t|", key=lambda one: (_known_count(cells(line, one), known_columns), len(cells(line, one))))
@@ -74,7 +83,7 @@ def _find_csv_header(head: list[str], known_columns: Collection[str]) -> tuple[i
     rows = [cells(line, separator) if line.strip() else [] for line, separator in zip(head, separators, strict=True)]
     first = next((index for index, row in enumerate(rows) if _known_count(row, known_columns)), len(head))
     for index in range(first, len(head)):
-        if "".join(head[first:index]).count('"') % 2:  # a line within a quoted cell is no header
+        if sum(line.count('"') for line in head[first:index]) % 2:  # a line within a quoted cell is no header
             rows[index] = []
     index = _header_index(rows, known_columns)
     return index, separators[index]
@@ -103,38 +112,64 @@ def _named_cells(header: list[str], cells: list[str], advice: str) -> dict[str, 
     named = max(index for index, name in enumerate(header) if name.strip() or index == 0) + 1
     if len(cells) < named or any(cell.strip() for cell in cells[named:]):
         return BadRow(f"{len(cells)} cells under {named} column names. {advice}")
-    if [normalise(cell) for cell in cells] == [normalise(name) for name in header]:
+    if _is_header(cells, header):
         return BadRow("the header is repeated here. Delete this line.")
     names = [name if name.strip() else f"column {position}" for position, name in enumerate(header[:named], 1)]
     return dict(zip(names, cells, strict=False))
 
 
+def _is_header(cells: list[str], header: list[str]) -> bool:
+    pairs = itertools.zip_longest(cells, header, fillvalue="")
+    return all(normalise(cell[:_HEADER_CHARACTERS]) == normalise(name) for cell, name in pairs)
+
+
 def read_workbook(path: Path, known_columns: Collection[str], sheet: str | None) -> Iterator[Numbered]:
     """Cells become text, as in a CSV file. A formula gives the value that was saved with it."""
     try:
-        workbook = python_calamine.CalamineWorkbook.from_path(path)
-        sheets = {
-            name: workbook.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in workbook.sheet_names
-        }
-    except (python_calamine.CalamineError, OSError) as error:
+        surveys = workbook_survey.of_sheets(path)
+        sheet = _chosen_sheet(path, surveys, sheet)
+        if sheet is None:
+            return
+        # Calamine lays out only the sheet that it is asked for, except of an OpenDocument file.
+        for name in surveys if path.suffix.lower() == ".ods" else [sheet]:
+            surveys[name].check_area(f"{path}, sheet {name}")
+        with python_calamine.CalamineWorkbook.from_path(path) as workbook:
+            grid = workbook.get_sheet_by_name(sheet)
+    except InputError:
+        raise
+    except (python_calamine.CalamineError, *workbook_survey.ERRORS) as error:
         raise InputError(
-            f"{path} cannot be read as a workbook ({first_line(error)}). Check that it is whole."
+            f"{path} cannot be read as a workbook ({first_line(error)}). {reading_advice(error)}"
         ) from None
-    filled = [name for name, rows in sheets.items() if rows]
-    if sheet is not None and sheet not in sheets:
-        raise InputError(f"{path} has no sheet {sheet}. {nearest(sheet, sheets)}")
+
+    faults = surveys[sheet].faults
+    margin = [""] * (grid.start[1] if grid.start else 0)  # calamine leaves out the empty columns on the left
+    rows = (margin + [_as_text(cell) for cell in row] for row in grid.iter_rows())
+    head = list(itertools.islice(rows, _TITLE_LINES)) or [[]]
+    above = _header_index(head, known_columns)
+    if any(map(any, head[:above])):
+        log.info(f"{path}: the header is in row {above + 1}; the rows above it are not data.")
+    if above + 1 in faults:
+        raise InputError(f"{path}, row {above + 1}: {faults[above + 1]}")
+    header = _checked_header(head[above], f"{path}, row {above + 1}")
+    number = above + 1
+    for number, cells in enumerate(itertools.chain(head[above + 1 :], rows), above + 2):
+        if number in faults:
+            yield number, BadRow(faults[number])
+        elif any(cell.strip() for cell in cells):
+            yield number, _named_cells(header, cells, "Give each filled column a name.")
+    # Calamine's rows may end before those that hold nothing but such cells.
+    yield from ((later, BadRow(fault)) for later, fault in faults.items() if later > number)
+
+
+def _chosen_sheet(path: Path, surveys: dict[str, workbook_survey.Survey], sheet: str | None) -> str | None:
+    """Return None if it is empty."""
+    filled = [name for name, survey in surveys.items() if survey.filled]
+    if sheet is not None and sheet not in surveys:
+        raise InputError(f"{path} has no sheet {sheet}. {nearest(sheet, surveys)}")
     if sheet is None and len(filled) > 1:
         raise InputError(f"{path} has the sheets {', '.join(filled)}. Pick one: {{path: {path}, name: {filled[0]}}}.")
-    rows = [[_as_text(cell) for cell in row] for row in sheets[sheet or filled[0]]] if filled else []
-    if not rows:
-        return
-    above = _header_index(rows[:_TITLE_LINES], known_columns)
-    if any(map(any, rows[:above])):
-        log.info(f"{path}: the header is in row {above + 1}; the rows above it are not data.")
-    header = _checked_header(rows[above], f"{path}, row {above + 1}")
-    for number, cells in enumerate(rows[above + 1 :], above + 2):
-        if any(cell.strip() for cell in cells):
-            yield number, _named_cells(header, cells, "Give each filled column a name.")
+    return next((name for name in filled if sheet in (None, name)), None)
 
 
 def _as_text(cell: Any) -> str:

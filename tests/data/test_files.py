@@ -1,10 +1,13 @@
 """Files as people save them give the clean file's rows, or a message that names the cause."""
 
 import csv
+import errno
 import gzip
 import io
 import json
+import tracemalloc
 from pathlib import Path
+from unittest.mock import patch
 
 import datasets
 import openpyxl
@@ -216,3 +219,62 @@ def test_a_tsv_whose_quote_swallows_rows_is_refused_and_its_advice_works(rendere
 def test_a_json_array_named_jsonl_is_told_to_be_renamed(renderer, indent):
     with pytest.raises(InputError, match=r"a\.jsonl holds one JSON array.*Rename it to end in \.json"):
         prepared(renderer, write_text("a.jsonl", json.dumps(ROWS, indent=indent)), skip_bad=True)
+
+
+def raw_rows(path):
+    return opening.open_source(path).read({"prompt", "completion"})
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 2**20])
+@pytest.mark.parametrize("indent", [None, 1])
+def test_json_is_the_same_wherever_its_chunks_end(monkeypatch, chunk, indent):
+    monkeypatch.setattr("forktune.data.sources.json_text._CHUNK_CHARACTERS", chunk)
+    rows = [{"a": 'é😀\\"],' * n, "b": [True, None, -1.5e-10, float("-inf")] * (n % 3)} for n in range(40)]
+    rows += [12345.678e90] * 9
+    text = json.dumps(rows, indent=indent)
+    assert [row.fields for row in raw_rows(write_text("a.json", text))] == rows
+    broken = "nul".join(text.rsplit("null", 1))
+    with pytest.raises(json.JSONDecodeError) as plain:
+        json.loads(broken)
+    with pytest.raises(InputError, match=rf"line {plain.value.lineno}: not valid .*column {plain.value.colno}\)"):
+        list(raw_rows(write_text("a.json", broken)))
+
+
+def test_rows_that_share_a_line_of_json_have_places_of_their_own():
+    places = [row.place for row in raw_rows(write_text("a.json", "[{}, {}, {},\n{},\n\n{\n}]"))]
+    assert places == [f"a.json, line {n}" for n in ("1, row 1", "1, row 2", "1, row 3", 2, 4)]
+    with pytest.raises(InputError, match="line 2: the file goes on after its JSON array"):
+        list(raw_rows(write_text("a.json", "[{}]\n[{}]")))
+
+
+def test_a_json_array_streams(monkeypatch):
+    monkeypatch.setattr("forktune.data.sources.json_text._CHUNK_CHARACTERS", 10_000)
+    rows = raw_rows(write_text("a.json", json.dumps([{"prompt": "a" * 1000}] * 5000)))
+    tracemalloc.start()
+    count = sum(1 for _ in rows)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 5000 and peak < 500_000  # a tenth of the file
+
+
+def test_a_row_of_a_json_array_has_the_limit_of_a_line(monkeypatch):
+    monkeypatch.setattr(limits, "LINE_CHARACTERS", 1000)
+    rows = raw_rows(write_text("a.json", json.dumps(["a" * 998, "b" * 1100], indent=0)))
+    assert next(rows).fields == "a" * 998
+    with pytest.raises(InputError, match="line 3: a row is longer than the limit of 1,000 characters"):
+        next(rows)
+
+
+def test_a_huge_cell_is_refused_by_its_line(renderer):
+    text = f"prompt,completion\nq,{'a ' * (limits.TEXT_CHARACTERS // 2)}\nq,a\n"
+    with pytest.raises(InputError, match=r"a\.csv, line 2: 4,000,001 characters of text"):
+        prepared(renderer, write_text("a.csv", text), "completion")
+
+
+def test_too_many_open_files_is_not_blamed_on_the_file():
+    rows = raw_rows(write_text("a.jsonl", JSONL))
+    with (
+        pytest.raises(InputError, match=r"Too many open files.* as one folder or glob, or raise `ulimit -n`"),
+        patch("builtins.open", side_effect=OSError(errno.EMFILE, "Too many open files")),
+    ):
+        next(rows)
