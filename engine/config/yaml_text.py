@@ -1,6 +1,7 @@
 """YAML as a config needs it: 1e-5 is a number, a repeated key is an error, and aliases cannot explode."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
@@ -36,6 +37,8 @@ def parse(text: str, origin: str) -> tuple[Any, dict[str, int]]:
         lines = _key_lines(root, origin)
         value = None if root is None else loader.construct_document(root)
         return value, lines
+    except InputError:
+        raise
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         fix = "Indent with spaces, not tabs." if "'\\t'" in str(error) else "Check the indentation and the quotes."
@@ -50,27 +53,46 @@ def _key_lines(root: Any, origin: str) -> dict[str, int]:
     """Walk the document with its aliases expanded, which is also where repeated keys and the limits are caught."""
     lines: dict[str, int] = {}
     pending: list[tuple[tuple[str, ...], Any]] = [((), root)]
-    for _ in range(limits.CONFIG_VALUES):
-        if not pending:
-            return lines
+    values = 1
+    characters = 0
+    while pending:
         path, node = pending.pop()
         if len(path) > limits.NESTING:
             raise RecursionError
-        children = []
-        if isinstance(node, yaml.MappingNode):
-            children = [(str(key.value), key, value) for key, value in node.value]
-        elif isinstance(node, yaml.SequenceNode):
-            children = [(str(index), item, item) for index, item in enumerate(node.value)]
         seen = set()
-        for name, marked, child in children:
+        for name, line, child in _children(node, origin):
             key = ".".join((*path, name))
-            line = marked.start_mark.line + 1
             if name in seen:
                 raise InputError(f"{origin}, line {line}: {key} is set twice, and the first would be lost. Keep one.")
+            values += 1
+            characters += len(key) + (len(child.value) if isinstance(child, yaml.ScalarNode) else 0)
+            if values > limits.CONFIG_VALUES:
+                raise _too_much(origin, f"{limits.CONFIG_VALUES:,} values")
+            if characters > limits.CONFIG_CHARACTERS:
+                raise _too_much(origin, f"{limits.CONFIG_CHARACTERS:,} characters")
             seen.add(name)
             lines[key] = line
             pending.append(((*path, name), child))
-    raise InputError(f"{origin}: more than {limits.CONFIG_VALUES:,} values once aliases are expanded. Use fewer.")
+    return lines
+
+
+def _children(node: Any, origin: str) -> Iterator[tuple[str, int, Any]]:
+    """Yield the name, the line and the node of each item of a mapping or a list."""
+    if isinstance(node, yaml.SequenceNode):
+        for index, item in enumerate(node.value):
+            yield str(index), item.start_mark.line + 1, item
+    elif isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            line = key.start_mark.line + 1
+            if not isinstance(key, yaml.ScalarNode):
+                raise InputError(
+                    f"{origin}, line {line}: not valid YAML: a key is a list or a mapping. Check the quotes."
+                )
+            yield key.value, line, value
+
+
+def _too_much(origin: str, limit: str) -> InputError:
+    return InputError(f"{origin}: more than {limit} once aliases are expanded. Use fewer.")
 
 
 def dump(value: Any) -> str:

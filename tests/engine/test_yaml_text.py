@@ -1,0 +1,27 @@
+"""Aliases cannot make a small config take much memory."""
+
+import pytest
+
+from forktune.data.errors import InputError
+from forktune.engine.config import yaml_text
+
+TEXT = "x" * 20_000
+
+
+def test_a_long_text_may_be_used_several_times():
+    assert yaml_text.parse(f"a: &a {TEXT}\nb: [*a, *a]", "my.yaml")[0] == {"a": TEXT, "b": [TEXT, TEXT]}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (f"a: &a {TEXT}\nb: [{'*a, ' * 600}]", "more than 10,000,000 characters once aliases are expanded"),
+        (f"? {TEXT}\n: [{'1, ' * 600}]", "more than 10,000,000 characters"),
+        (f"a: &a [{'1, ' * 400}]\nb: [{'*a, ' * 400}]", "more than 100,000 values"),
+        ("a: &a [1, 1]\n? [*a, *a]\n: 1", "line 2: not valid YAML: a key is a list"),
+    ],
+    ids=["a value", "a key", "a list", "a list as a key"],
+)
+def test_what_would_grow_past_the_limits_is_refused(text, message):
+    with pytest.raises(InputError, match=rf"^my\.yaml[:,] {message}"):
+        yaml_text.parse(text, "my.yaml")
