@@ -2,5 +2,6 @@
 
 from forktune.data.cache.dependencies import Dependencies
 from forktune.data.cache.store import Cache, file_digest
+from forktune.data.cache.table import Table
 
-__all__ = ["Cache", "Dependencies", "file_digest"]
+__all__ = ["Cache", "Dependencies", "Table", "file_digest"]

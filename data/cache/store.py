@@ -7,6 +7,7 @@ name. The cache is only ever a speed-up: whatever cannot be read is a miss, and 
 import contextlib
 import io
 import os
+import resource
 import shutil
 import tempfile
 import time
@@ -25,6 +26,7 @@ from forktune.data.storage import atomic, digest, file_stamp, remove, stream_dig
 
 _REMEMBER_DIGESTS_FROM_BYTES = 50_000_000
 _CLOCK_SLACK_SECONDS = 0.05  # files are dated by a coarser clock than time.time()
+_OPEN_FILES = 10_240  # the most that macOS grants
 
 _warn_once = WarnOnce()
 
@@ -48,6 +50,7 @@ class Cache:
 
     def files(self, key: Any) -> Iterator[IO[bytes]]:
         """Yield the key's undamaged results, the oldest first. Once open, they outlast whatever removes them."""
+        _allow_many_open_files()
         folder = self._folder(key)
         try:
             paths = sorted(folder.glob("[!.]*"), key=lambda path: path.stat().st_mtime_ns)
@@ -86,10 +89,8 @@ class Cache:
             path.parent.mkdir(parents=True, exist_ok=True)
             with atomic(path) as draft, draft.open("wb") as file:
                 shutil.copyfileobj(source, file)
-        except FileNotFoundError:  # the cache was deleted just now
-            return None
         except OSError as error:
-            _warn_once(str(self._root), f"The cache in {self._root} cannot be written ({error.strerror}); going on.")
+            self._note_failed_write(error)
             return None
         return path
 
@@ -116,6 +117,10 @@ class Cache:
     def _folder(self, key: Any) -> Path:
         return self._root / self.kind / digest(self._dependencies, key)
 
+    def _note_failed_write(self, error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):  # the cache was deleted just now
+            _warn_once(str(self._root), f"The cache in {self._root} cannot be written ({error.strerror}); going on.")
+
     def _reserve(self, size: int) -> bool:
         for setting, limit in self._limits.items():
             if not self.is_full and not limit.reserve(size, self._opened):
@@ -123,6 +128,13 @@ class Cache:
                 topic = f"{self._root} {setting}"
                 _warn_once(topic, f"The cache is full, so some results will be computed again. Raise {setting}.")
         return not self.is_full
+
+
+def _allow_many_open_files() -> None:
+    """Each source keeps its prepared rows open, and the usual soft limit is only 256 or 1,024 files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _OPEN_FILES:  # no limit is -1 on Linux
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < _OPEN_FILES else _OPEN_FILES, hard))
 
 
 def file_digest(path: Path) -> str:

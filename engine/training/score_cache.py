@@ -1,40 +1,67 @@
 """Numbers that are kept by content: reference log-probs, MODPO's margins and pictures' embeddings.
 
-They are small and many, so all that are added together make one result in the cache, and a process reads all the
-results of its model when it starts. A value never changes once it is given, so a resumed run gets the same bits.
+Each is read from the cache when it is first asked for. A value never changes once it is given, so a resumed run gets
+the same bits.
 """
 
-import json
+from collections.abc import Iterator, Mapping
 
-from forktune.data import progress
-from forktune.data.cache import Cache, Dependencies
+from forktune.data.cache import Dependencies, Table
 from forktune.engine.training.distributed import Cluster
 
-_KEY = None  # the dependencies say it all
+Entries = dict[str, list[float]]
+
+
+class _Values(Mapping[str, list[float]]):
+    """Any cached key can be looked up, but iterating gives only those that this process has met."""
+
+    def __init__(self, table: Table | None) -> None:
+        self._table = table
+        self._known: Entries = {}
+        self._absent: set[str] = set()  # so that a key stays absent until it is computed, whatever other jobs write
+
+    def __getitem__(self, key: str) -> list[float]:
+        if key not in self._known and key not in self._absent and self._table is not None:
+            stored = self._table.get(key)
+            if stored is None:
+                self._absent.add(key)
+            else:
+                self._known[key] = stored
+        return self._known[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._known)
+
+    def __len__(self) -> int:
+        return len(self._known)
+
+    def remember(self, entries: Entries) -> None:
+        for key, value in entries.items():
+            self._known.setdefault(key, value)
+        self._absent.clear()
 
 
 class ScoreCache:
     def __init__(self, dependencies: Dependencies | None) -> None:
         """Without `dependencies`, values are kept only in memory."""
-        self.values: dict[str, list[float]] = {}
-        self._cache = None if dependencies is None else Cache("scores", dependencies)
-        if self._cache is not None:
-            with progress.task("Reading cached scores"):
-                for stored in self._cache.values(_KEY):
-                    self._keep_new(json.loads(stored))
+        self._table = None if dependencies is None else Table("scores", dependencies)
+        self.values = _Values(self._table)
 
-    def add(self, entries: dict[str, list[float]]) -> None:
-        new = self._keep_new(entries)
-        if new and self._cache is not None:
-            self._cache.add(_KEY, json.dumps(new, separators=(",", ":")).encode())
+    def add(self, entries: Entries) -> None:
+        self._store(self._keep_new(entries))
 
-    def add_on_all_ranks(self, entries: dict[str, list[float]], cluster: Cluster) -> None:
+    def add_on_all_ranks(self, entries: Entries, cluster: Cluster) -> None:
         """Every rank calls this with its own entries, and learns the others'. The next epoch deals the rows anew."""
-        self.add(entries)
+        new = self._keep_new(entries)
         for of_rank in cluster.all_gather([entries]):
-            self._keep_new(of_rank)
+            self.values.remember(of_rank)
+        self._store(new)  # not sooner, or what a slower rank finds in the cache would be a matter of timing
 
-    def _keep_new(self, entries: dict[str, list[float]]) -> dict[str, list[float]]:
+    def _keep_new(self, entries: Entries) -> Entries:
         new = {key: value for key, value in entries.items() if key not in self.values}
-        self.values |= new
+        self.values.remember(new)
         return new
+
+    def _store(self, entries: Entries) -> None:
+        if self._table is not None:
+            self._table.put(entries)

@@ -3,16 +3,19 @@
 import errno
 import multiprocessing
 import os
+import resource
 import shutil
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 
-from forktune.data.cache import Cache, Dependencies, file_digest
+from forktune.data.cache import Cache, Dependencies, Table, file_digest
 from forktune.data.errors import InputError
-from tests.support import cached_bytes, write_text
+from forktune.engine.training.score_cache import ScoreCache
+from tests.support import cached_bytes, counted, write_text
 
 BLOCK = 4096
 
@@ -123,3 +126,84 @@ def test_a_large_files_digest_is_remembered_until_it_is_written_to(monkeypatch):
     path.write_text("b" * 1000)
     os.utime(path, ns=(date, date))
     assert file_digest(path) != first
+
+
+MODEL = Dependencies({"weights": "a"})
+
+
+def test_scores_are_read_only_when_asked_for():
+    ScoreCache(MODEL).add({f"row {n}": [n / 3] for n in range(3000)})
+    with counted(Path, "read_bytes") as reads:
+        scores = ScoreCache(MODEL).values
+        assert scores["row 7"] == scores["row 7"] == [7 / 3] and "row 3000" not in scores
+    assert sum(call.args[0].stat().st_size for call in reads.call_args_list) < cached_bytes() / 100
+    assert "row 7" not in ScoreCache(Dependencies({"weights": "b"})).values
+
+
+def test_a_score_never_changes_once_it_is_given():
+    first, second = ScoreCache(MODEL), ScoreCache(MODEL)
+    assert "row" not in second.values
+    first.add({"row": [1.0]})
+    assert "row" not in second.values
+    second.add({"row": [2.0]})
+    assert ScoreCache(MODEL).values["row"] == [1.0]
+    shutil.rmtree(".cache")
+    first.add({"row": [3.0]})
+    assert (first.values["row"], second.values["row"]) == ([1.0], [2.0])
+
+
+def test_no_rank_finds_anothers_scores_before_the_step_is_gathered():
+    def all_gather(own):
+        assert "mine" not in ScoreCache(MODEL).values
+        return [{"theirs": [2.0]}, *own]
+
+    scores = ScoreCache(MODEL)
+    scores.add_on_all_ranks({"mine": [1.0]}, SimpleNamespace(all_gather=all_gather))
+    assert dict(scores.values) == {"mine": [1.0], "theirs": [2.0]} and ScoreCache(MODEL).values["mine"] == [1.0]
+
+
+def test_damage_to_any_byte_of_a_table_is_a_miss_that_can_be_mended():
+    table = Table("scores", MODEL)
+    table.put({"row": [1.5]})
+    (path,) = Path(".cache/scores").glob("*/*")
+    whole = path.read_bytes()
+    for at in range(1, len(whole) - 1):
+        for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]):
+            path.write_bytes(damaged)
+            assert table.get("row") is None
+            table.put({"row": [2.5]})
+            assert table.get("row") == [2.5]
+
+
+def put_numbers(job):
+    Table("scores", MODEL).put({f"{job} {n}": [job, n] for n in range(1000)})
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_jobs_that_fill_one_table_lose_nothing():
+    with multiprocessing.get_context("fork").Pool(3) as pool:
+        pool.map(put_numbers, range(3))
+    table = Table("scores", MODEL)
+    assert all(table.get(f"{job} {n}") == [job, n] for job in range(3) for n in range(1000))
+
+
+def test_a_table_keeps_to_the_size_limit_and_is_spared_while_in_use(monkeypatch, capsys):
+    monkeypatch.setenv("FORKTUNE_CACHE_GB", "1e-4")
+    Table("scores", MODEL).put({str(n): [0.5] * 1000 for n in range(100)})
+    assert 40_000 < cached_bytes() <= 100_000 and "cache is full" in capsys.readouterr().err
+    (folder,) = Path(".cache/scores").iterdir()
+    age(folder, 100)
+    assert Table("scores", MODEL).get("0") and not Cache("rows").add("key", b"x" * 50_000)
+    age(folder, 100)
+    assert Cache("rows").add("key", b"x" * 50_000) and Table("scores", MODEL).get("0") is None
+
+
+def test_more_results_can_be_open_than_the_soft_limit_on_files_allows():
+    cache, limits = Cache("rows"), resource.getrlimit(resource.RLIMIT_NOFILE)
+    cache.add("key", b"result")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        files = [file for _ in range(300) for file in cache.files("key")]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert [file.read() for file in files] == [b"result"] * 300
