@@ -16,16 +16,24 @@ from forktune.models.io.loading import missing_package, skeleton
 from forktune.models.io.locate import ModelLocation
 from forktune.models.sampling.interface import stop_ids
 
+_PIXEL_BOUNDS = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
+
 
 def load_processor(location: ModelLocation, settings: dict[str, Any], chat_template: str | None = None) -> Any:
     """Return a multimodal model's processor or a text model's tokenizer. An adapter's own comes before its base's."""
+    if location.config().is_encoder_decoder:  # transformers would load the decoder alone, without a word
+        raise InputError(
+            f"{location.base} is an encoder-decoder model ({location.config().model_type}), and only decoder-only "
+            "models can be trained. Choose one of those. `forktune assemble` makes one from Whisper's encoder and a "
+            "chat model."
+        )
     has_own = any((location.folder / name).exists() for name in ("tokenizer_config.json", "tekken.json"))
     source = location.folder if has_own else location.base
     try:
         processor = _load(location, source, {})
         if settings:
             _check_settings(processor, settings)
-            processor = _load(location, source, settings)
+            processor = _load_with_settings(location, source, processor, settings)
     except InputError:
         raise
     except ImportError as error:
@@ -105,9 +113,31 @@ def _check_settings(processor: Any, settings: dict[str, Any]) -> None:
     part_names = processor.get_attributes() if hasattr(processor, "get_attributes") else []
     parts = [processor, *(getattr(processor, name) for name in part_names)]
     known = {name for part in parts for name in dir(part) if not name.startswith("_")}
+    known |= {name for part in parts for name in _keywords(part)}
     for key in settings:
         if key not in known:
-            raise InputError(f"model.processor.{key} is not a setting of this processor. {nearest(key, known):.200}")
+            fix = "Set data.max_pixels, which suits every model." if key == "max_pixels" else nearest(key, known)
+            raise InputError(f"model.processor.{key} is not a setting of this processor. {fix:.200}")
+
+
+def _keywords(part: Any) -> set[str]:
+    """Return what an image or video processor's constructor takes. Not all of that becomes an attribute."""
+    return set(getattr(getattr(part, "valid_kwargs", None), "__annotations__", ()))
+
+
+def _load_with_settings(location: ModelLocation, source: str | Path, as_stored: Any, settings: dict[str, Any]) -> Any:
+    """Qwen-VL's `size` is given as `min_pixels` and `max_pixels`, since a checkpoint's values of those beat it."""
+    size_keys = {"size", *_PIXEL_BOUNDS.values()}
+    if "max_pixels" not in _keywords(getattr(as_stored, "image_processor", None)) or size_keys.isdisjoint(settings):
+        return _load(location, source, settings)
+    settings = dict(settings)
+    size = settings.pop("size", {})
+    if not isinstance(size, dict) or not set(size) <= {*_PIXEL_BOUNDS, *_PIXEL_BOUNDS.values()}:
+        raise InputError("model.processor.size takes shortest_edge and longest_edge here, each a number of pixels.")
+    processor = _load(location, source, {_PIXEL_BOUNDS.get(key, key): value for key, value in size.items()} | settings)
+    for key in size_keys:  # the tokenizer would save these too, and pass them on in each call, against later settings
+        processor.tokenizer.init_kwargs.pop(key, None)
+    return processor
 
 
 def _template_text(text_or_file: str) -> str:
