@@ -1,6 +1,7 @@
 """Sizes past which input is refused at once, so that a damaged file cannot hang a run or exhaust its memory."""
 
 LINE_CHARACTERS = 100_000_000  # one line of a file or one row of a JSON array, which may embed media
+CELL_CHARACTERS = 30_000_000  # one cell of a CSV file: a data URL of 22 MB
 TEXT_CHARACTERS = 4_000_000  # the text of one row: about a million tokens
 NESTING = 32
 SHEET_AREA = 5_000_000  # the rectangle around a sheet's filled cells, unless it is as full as the next line says

@@ -30,7 +30,7 @@ def reading_advice(error: Exception) -> str:
 
 
 def csv_rows(lines: Iterator[str], path: Path, known_columns: Collection[str]) -> Iterator[Numbered]:
-    csv.field_size_limit(limits.LINE_CHARACTERS)
+    csv.field_size_limit(limits.CELL_CHARACTERS)
     head = list(itertools.islice(lines, _TITLE_LINES))
     if not any(map(str.strip, head)):
         return
@@ -54,6 +54,11 @@ def csv_rows(lines: Iterator[str], path: Path, known_columns: Collection[str]) -
                 yield number, _named_cells(header, cells, advice)
             number = above + reader.line_num + 1
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise InputError(
+                f"{path}, line {number}: a cell is longer than the limit of {limits.CELL_CHARACTERS:,} characters. "
+                "Close any open quote, and put large media in files of their own."
+            ) from None
         raise InputError(
             f'{path}, line {number}: broken quoting ({error}). Close the quote, and write a quote in a cell as "".'
         ) from None

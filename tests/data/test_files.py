@@ -265,10 +265,12 @@ def test_a_row_of_a_json_array_has_the_limit_of_a_line(monkeypatch):
         next(rows)
 
 
-def test_a_huge_cell_is_refused_by_its_line(renderer):
-    text = f"prompt,completion\nq,{'a ' * (limits.TEXT_CHARACTERS // 2)}\nq,a\n"
-    with pytest.raises(InputError, match=r"a\.csv, line 2: 4,000,001 characters of text"):
-        prepared(renderer, write_text("a.csv", text), "completion")
+def test_a_huge_cell_is_refused_by_its_line(monkeypatch):
+    monkeypatch.setattr(limits, "CELL_CHARACTERS", 200_000)
+    rows = raw_rows(write_text("a.csv", f"prompt,completion\nq,{'a' * 200_000}\nq,{'a' * 200_001}\n"))
+    assert next(rows).fields == {"prompt": "q", "completion": "a" * 200_000}
+    with pytest.raises(InputError, match=r"a\.csv, line 3: a cell is longer than the limit of 200,000 characters"):
+        next(rows)
 
 
 def test_too_many_open_files_is_not_blamed_on_the_file():
