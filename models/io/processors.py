@@ -131,7 +131,7 @@ def _load_with_settings(location: ModelLocation, source: str | Path, as_stored: 
     if "max_pixels" not in _keywords(getattr(as_stored, "image_processor", None)) or size_keys.isdisjoint(settings):
         return _load(location, source, settings)
     settings = dict(settings)
-    size = settings.pop("size", {})
+    size: dict[str, int] = settings.pop("size", {})
     if not isinstance(size, dict) or not set(size) <= {*_PIXEL_BOUNDS, *_PIXEL_BOUNDS.values()}:
         raise InputError("model.processor.size takes shortest_edge and longest_edge here, each a number of pixels.")
     processor = _load(location, source, {_PIXEL_BOUNDS.get(key, key): value for key, value in size.items()} | settings)
