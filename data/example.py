@@ -28,6 +28,11 @@ class MediaFile(NamedTuple):
     content: bytes | None = None  # those bytes, while the row is in use
     max_pixels: int | None = None  # a picture is scaled down to this on decoding
 
+    @property
+    def decoded_key(self) -> str:
+        """Names what decoding gives, for results that are cached. `digest` names the file."""
+        return self.digest if self.max_pixels is None else f"{self.digest} within {self.max_pixels}"
+
 
 class Branch(NamedTuple):
     """The messages of one side after the prompt: usually one assistant turn, but perhaps the rest of a chat."""

@@ -49,5 +49,6 @@ class ReadOptions:
 
     @property
     def known_columns(self) -> set[str]:
-        """The names that mark the header of a CSV file or a sheet."""
-        return known_names(self.columns) | set(map(normalise, prompt_template.columns_in(self.prompt or "")))
+        """The names of the columns that may be read, which also mark the header of a CSV file or a sheet."""
+        named = (*prompt_template.columns_in(self.prompt or ""), *self.reward_columns, *self.held_out_columns)
+        return known_names(self.columns) | set(map(normalise, named))

@@ -44,22 +44,17 @@ def locate(value: Any, kind: str, folder: Path, store: MediaStore) -> MediaFile:
         value = value.get("bytes") or value.get("path")
     if isinstance(value, Image.Image):
         value = _png_bytes(value)
-    if isinstance(value, str) and value.startswith("data:"):
+    if isinstance(value, str) and (value.startswith("data:") or _is_bare_base64(value)):
         try:
-            value = base64.b64decode(value.partition(",")[2])
+            value = base64.b64decode(value.rpartition(",")[2])
         except binascii.Error:
-            raise BadRow(f"the {kind}'s data URL is not valid base64. Encode it again.") from None
+            raise BadRow(f"the {kind}'s data URL or text is not valid base64. Encode it again.") from None
     if isinstance(value, bytes):
         return store.hold(value)
     if not isinstance(value, str | Path):
         raise BadRow(f"an {kind} must be a path or the bytes of a file, not {value!r:.40}.")
     if "://" in str(value):
         raise BadRow(f'{kind} "{value}" is a URL, and nothing is fetched. Download it and give its path.')
-    if _is_bare_base64(str(value)):
-        raise BadRow(
-            f'{kind} "{value!s:.20}..." looks like base64, and not like a path. '
-            'Make it a data URL by putting "data:;base64," before it.'
-        )
     try:
         as_posix = str(value).strip().replace("\\", "/")  # for a path that was typed on Windows
         for spelling in (str(value), as_posix):

@@ -14,6 +14,7 @@ from forktune.data import progress
 from forktune.data.cache import Cache
 from forktune.data.errors import BadRow, SkipRow, first_line
 from forktune.data.sources.opening import RawRow, Source
+from forktune.data.sources.spreadsheets import FAULTY_CELL
 from forktune.data.storage import digest
 
 _LENGTH = struct.Struct("<q")
@@ -55,6 +56,8 @@ def mapped(source: Source, function: Callable[[Any], Any], code_digest: str, kno
 def _converted(raw: RawRow, function: Callable[[Any], Any]) -> list[RawRow]:
     if isinstance(raw.fields, Exception):
         return [raw]
+    if raw.in_cells and FAULTY_CELL in raw.fields.values():  # the function may read any column
+        return [raw._replace(fields=BadRow("a cell holds an error, or a formula without a saved value. Mend it."))]
     try:
         # A copy, since the rows may be the caller's own.
         result = function(copy.deepcopy(raw.fields))

@@ -12,13 +12,14 @@ import python_calamine
 
 from forktune.data import limits
 from forktune.data.errors import BadRow, InputError, first_line, nearest
-from forktune.data.formats.columns import normalise
+from forktune.data.formats.names import normalise
 from forktune.data.log import log
 from forktune.data.sources import workbook_survey
 
 # A line's or a row's number, and the row there or what is wrong with it. Rows that share a line have "1, row 7".
 Numbered = tuple[int | str, Any]
 
+FAULTY_CELL = "#ERROR"  # in place of an error or an uncalculated formula, in a column that may be only metadata
 _TITLE_LINES = 20
 _HEADER_CHARACTERS = 100_000  # only so much of a line is searched for column names
 
@@ -155,16 +156,24 @@ def read_workbook(path: Path, known_columns: Collection[str], sheet: str | None)
     if any(map(any, head[:above])):
         log.info(f"{path}: the header is in row {above + 1}; the rows above it are not data.")
     if above + 1 in faults:
-        raise InputError(f"{path}, row {above + 1}: {faults[above + 1]}")
+        raise InputError(f"{path}, row {above + 1}: {_first(faults[above + 1])}")
     header = _checked_header(head[above], f"{path}, row {above + 1}")
+    other_columns = {column for column, name in enumerate(header, 1) if name and normalise(name) not in known_columns}
     number = above + 1
     for number, cells in enumerate(itertools.chain(head[above + 1 :], rows), above + 2):
-        if number in faults:
-            yield number, BadRow(faults[number])
+        of_row = faults.get(number, {})
+        fatal = {column: fault for column, fault in of_row.items() if column not in other_columns}
+        cells = [FAULTY_CELL if column in of_row else cell for column, cell in enumerate(cells, 1)]
+        if fatal:
+            yield number, BadRow(_first(fatal))
         elif any(cell.strip() for cell in cells):
             yield number, _named_cells(header, cells, "Give each filled column a name.")
     # Calamine's rows may end before those that hold nothing but such cells.
-    yield from ((later, BadRow(fault)) for later, fault in faults.items() if later > number)
+    yield from ((later, BadRow(_first(of_row))) for later, of_row in faults.items() if later > number)
+
+
+def _first(faults: dict[int, str]) -> str:
+    return faults[min(faults)]
 
 
 def _chosen_sheet(path: Path, surveys: dict[str, workbook_survey.Survey], sheet: str | None) -> str | None:

@@ -37,7 +37,7 @@ class Survey:
     filled: int = 0
     lowest: tuple[int, int] = (0, 0)  # the row and column of a cell in the last row
     rightmost: tuple[int, int] = (0, 0)
-    faults: dict[int, str] = field(default_factory=dict)  # by row
+    faults: dict[int, dict[int, str]] = field(default_factory=dict)  # by row and column
 
     def add(self, row: int, column: int, fault: str | None) -> None:
         self.filled += 1
@@ -46,7 +46,7 @@ class Survey:
         if column > self.rightmost[1]:
             self.rightmost = (row, column)
         if fault is not None:
-            self.faults.setdefault(row, f"cell {_cell_name(row, column)} holds {fault} {_AS_TEXT}")
+            self.faults.setdefault(row, {})[column] = f"cell {_cell_name(row, column)} holds {fault} {_AS_TEXT}"
 
     def check_area(self, place: str) -> None:
         area = self.lowest[0] * self.rightmost[1]

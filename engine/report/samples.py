@@ -67,7 +67,7 @@ def embedded(path: str, kind: str) -> str | None:
     buffer = io.BytesIO()
     try:
         if kind == "image":
-            image = decoding.load_image(path)
+            image = decoding.load_image(path, max_pixels=(4 * _THUMBNAIL_PIXELS) ** 2)
             image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
             image.save(buffer, "JPEG", quality=90)
         else:

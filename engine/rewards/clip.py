@@ -7,6 +7,7 @@ import transformers
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from forktune.data import limits
 from forktune.data.cache import Dependencies, file_digest
 from forktune.data.errors import BadRow, InputError, nearest
 from forktune.data.example import MediaFile
@@ -93,7 +94,7 @@ class Clip(Reward):
                     f"{row.place}: {self.settings.images} has no folder {name}. {nearest(name, self.classes)}"
                 )
             files = self.classes[name]
-        key = digest([file.digest for file in files])
+        key = digest([file.decoded_key for file in files])
         if key not in self.embeddings.values:
             embedded = in_batches(self.settings.name, self._embed_pictures, files, _IMAGES_A_PASS)
             self.embeddings.add({key: embedded.mean(0).tolist()})
@@ -114,5 +115,7 @@ def _pictures_by_class(root: str, count: int) -> dict[str, list[MediaFile]]:
         files = [path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() in decoding.ENDINGS["image"]]
         if not files:
             raise InputError(f"{folder} has no pictures. Add some, or remove the folder.")
-        classes[normalise(name)] = [MediaFile(str(path), file_digest(path)) for path in files[:count]]
+        classes[normalise(name)] = [
+            MediaFile(str(path), file_digest(path), max_pixels=limits.IMAGE_PIXELS) for path in files[:count]
+        ]
     return classes

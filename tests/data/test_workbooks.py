@@ -132,3 +132,11 @@ def test_an_opendocument_workbooks_errors_and_stray_cells():
     assert answers(write_ods(rows)) == expected
     with pytest.raises(InputError, match="reach as far as J1000006, "):
         answers(write_ods([*rows, ods_row(blank, ods_text("x"))]))
+
+
+def test_an_error_in_a_column_that_is_not_read_does_no_harm(tiny):
+    book = openpyxl.Workbook()
+    for row in (["prompt", "completion", "checked by"], ["?", "a", "#N/A"]):
+        book.active.append(row)
+    book.save("a.xlsx")
+    assert len(prepared(renderer_for(tiny("llama")), "a.xlsx", "completion")) == 1

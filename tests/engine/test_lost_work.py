@@ -200,7 +200,8 @@ def test_a_swap_that_is_cut_short_stops_the_run_unsaved_and_uncached(train, monk
     with monkeypatch.context() as patched, pytest.raises(AttributeError, match="Step 1 could not be saved"):
         patched.setattr(StartWeights, "_swap", cut_short)
         train("llama", "output_dir=out")
-    assert saved_steps() == [] and len(list(Path(".cache/scores").glob("*/*"))) == 1
+    cached = [line for path in Path(".cache/scores").glob("*/*") for line in path.read_text().splitlines() if line]
+    assert saved_steps() == [] and len(cached) == 4  # the rows of step 1
 
 
 @pytest.mark.parametrize("where", ["sampling", "scoring", "the update"])
