@@ -173,10 +173,8 @@ def test_a_clip_longer_than_the_window_is_skipped_undecoded():
 
 
 @pytest.mark.parametrize("size", [(1, 1), (40, 24)])
-def test_bare_base64_is_named_and_its_advice_works(tiny, size):
+def test_bare_base64_is_read(tiny, size):
     renderer, path = renderer_for(tiny("llava")), picture(0, size)
     text = base64.b64encode(Path(path).read_bytes()).decode()
-    with pytest.raises(InputError, match=r'row 1: image "iVBOR.*looks like base64.*putting "data:;base64," before'):
-        prepared(renderer, [PAIR | {"image": text}])
-    (row,) = prepared(renderer, [PAIR | {"image": f"data:;base64,{text}"}])
+    (row,) = prepared(renderer, [PAIR | {"image": text}])
     assert np.array_equal(renderer.media_of(row)["image"][0], Image.open(path))
