@@ -13,6 +13,13 @@ class Answer:
     scored: list[bool] | None = None
     # The side whose log-prob this adds to. A side has several answers where its template rewrites earlier turns.
     side: int = CHOSEN
+    # What SFT multiplies each scored token's loss by, or None where that is 1 for all of them.
+    weights: list[float] | None = None
+
+    def __post_init__(self) -> None:
+        # `vars` of an answer goes into the digest of a run's data, which must not change for rows without weights.
+        if self.weights is None:
+            del vars(self)["weights"]  # the class's default takes its place
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -26,6 +33,10 @@ class Answer:
     @property
     def scored_ids(self) -> list[int]:
         return [self.ids[position] for position in self.scored_positions]
+
+    @property
+    def scored_weights(self) -> list[float]:
+        return self.weights or [1.0] * len(self.scored_positions)
 
     @property
     def leading_context(self) -> list[int]:

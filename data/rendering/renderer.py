@@ -199,7 +199,7 @@ class Renderer:
             else:
                 prompt = self._prompts.encode(turn.context, example.tools, dialect, media)
             ids = self._answers.ids(turn, example.tools, dialect, is_sampled)
-            sides[turn.side].append(Turn(turn.side, prompt.ids, ids, prompt.media))
+            sides[turn.side].append(Turn(turn.side, prompt.ids, ids, prompt.media, turn.message.get("weight", 1.0)))
         return sides
 
     def _within_length(self, sides: list[list[Turn]]) -> list[list[Turn]]:

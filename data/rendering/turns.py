@@ -20,6 +20,7 @@ class Turn:
     context: list[int]  # through the generation prompt
     ids: list[int]  # the scored ones
     media: dict[str, Tensor]  # of the context
+    weight: float = 1.0  # of each scored token, in SFT's loss
 
     @property
     def length(self) -> int:
@@ -59,6 +60,7 @@ class _Sequence:
     side: int
     ids: list[int]
     scored: list[bool]
+    weights: list[float]  # one for each scored id
     media: dict[str, Tensor]
 
     @property
@@ -92,11 +94,13 @@ def _joined(turns: list[Turn], may_join: bool) -> list[_Sequence]:
     sequences: list[_Sequence] = []
     for turn in turns:
         scored = [False] * len(turn.context) + [True] * len(turn.ids)
+        weights = [turn.weight] * len(turn.ids)
         previous = sequences[-1] if sequences and sequences[-1].side == turn.side else None
         if may_join and previous is not None and turn.context[: len(previous.ids)] == previous.ids:
             scored[: len(previous.scored)] = previous.scored
+            weights = previous.weights + weights
             sequences.pop()
-        sequences.append(_Sequence(turn.side, turn.context + turn.ids, scored, turn.media))
+        sequences.append(_Sequence(turn.side, turn.context + turn.ids, scored, weights, turn.media))
     return sequences
 
 
@@ -104,5 +108,6 @@ def _fork(sequences: list[_Sequence], prompt_length: int) -> Fork:
     answers = []
     for sequence in sequences:
         scored = sequence.scored[prompt_length:]
-        answers.append(Answer(sequence.ids[prompt_length:], None if all(scored) else scored, sequence.side))
+        weights = None if set(sequence.weights) == {1.0} else sequence.weights
+        answers.append(Answer(sequence.ids[prompt_length:], None if all(scored) else scored, sequence.side, weights))
     return Fork(sequences[0].ids[:prompt_length], answers, sequences[0].media)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from forktune.data.answer import CHOSEN
 from forktune.data.fork import Fork
 from forktune.data.row import Row
 
@@ -37,12 +38,19 @@ class Totals(NamedTuple):
     rows: int
     sides: int
     chosen_tokens: float
+    chosen_weight: float  # the sum of SFT's tokens' weights
     forks: int = 0  # only a mixture of experts' router loss needs this, and only in training
 
     @classmethod
     def of(cls, rows: Iterable[Row]) -> "Totals":
-        counts = [(len(row.example.branches), row.chosen_tokens) for row in rows]
-        return cls(len(counts), sum(sides for sides, _ in counts), sum(tokens for _, tokens in counts))
+        count = sides = 0
+        tokens = weight = 0.0
+        for row in rows:
+            count += 1
+            sides += len(row.example.branches)
+            tokens += row.chosen_tokens
+            weight += sum(sum(answer.scored_weights) for answer in row.answers if answer.side == CHOSEN)
+        return cls(count, sides, tokens, weight)
 
 
 class Batch(NamedTuple):
