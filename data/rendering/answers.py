@@ -102,7 +102,7 @@ class TemplateWriter:
 
     def ids(self, turn: ScoredTurn, tools: list[Any] | None, dialect: Dialect, is_sampled: bool) -> list[int]:
         answer = self._tokens.escape(turn.message)
-        # Special tokens are text by now. These are added tokens that the tokenizer cannot be made to split.
+        # Structural tokens are text by now. These are added tokens that the tokenizer cannot be made to split.
         control = self._control_pattern.search(json.dumps(answer, ensure_ascii=False, default=str))
         if control:
             raise BadRow(f"an answer contains the control token {control[0]}. Remove it.")
@@ -130,7 +130,7 @@ class TemplateWriter:
         stop = self._stop_pattern.search(text)
         if stop:
             return text[: stop.end()]
-        if self._ends_its_turns and text.rstrip().endswith(tuple(self._tokens.special)):
+        if self._ends_its_turns and text.rstrip().endswith(self._tokens.structural):
             return text.rstrip()  # a tool call with an ending of its own
         # The template has not ended the turn, so the model ends it by beginning the next one, or with end-of-text.
         end = self._end

@@ -5,16 +5,14 @@ depend on how a template escapes or trims text, and chats of the same shape shar
 """
 
 import functools
-import itertools
 import json
 import re
 from typing import Any, NamedTuple
 
 from forktune.data.errors import BadRow, first_line
 from forktune.data.example import REASONING_KEYS, Branch, Example, Message
-from forktune.data.rendering.template import TEMPLATE_ERRORS, ChatTemplate, Dialect
+from forktune.data.rendering.template import DIALECTS, TEMPLATE_ERRORS, ChatTemplate, Dialect
 
-_DIALECTS = [Dialect(*flags) for flags in sorted(itertools.product((False, True), repeat=3), key=sum)]
 _MARKER = re.compile(r"ForktunePart\d+X")
 # A template that expects a string, and is given a list of parts, prints the list itself.
 _PRINTED_PART = re.compile(r"""["']text["']: ?["'](ForktunePart\d+X)""")
@@ -66,7 +64,7 @@ class CoverageCheck:
         marked = Example.from_json(json.loads(marked_json))
         refusals = []
         losses = []
-        for dialect in _DIALECTS:
+        for dialect in DIALECTS:
             try:
                 lost, dropped = self._missing_parts(marked, dialect, parts)
             except TEMPLATE_ERRORS as error:

@@ -17,7 +17,7 @@ from forktune.data.rendering.template import TEMPLATE_ERRORS, ChatTemplate, Dial
 from forktune.data.rendering.tokens import Tokens
 
 _PER_TOKEN_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "labels")
-_LIVE_SPECIAL_TOKEN = (
+_STRUCTURAL_TOKEN = (
     "the prompt's text contains one of the model's special tokens, which this processor cannot read as plain text. "
     "Remove it."
 )
@@ -44,11 +44,11 @@ class PromptEncoder:
             if token and hasattr(processor, part) and kind not in options.missing_media:
                 self.placeholders[kind] = str(token)
 
-    def has_special(self, messages: list[Message], tools: list[Any] | None) -> bool:
-        """Say whether the user wrote a special token anywhere: in text, reasoning, a tool call or a tool."""
+    def has_structural(self, messages: list[Message], tools: list[Any] | None) -> bool:
+        """Say whether the user wrote a structural token anywhere: in text, reasoning, a tool call or a tool."""
 
         def found_in(value: Any, is_assistant: bool) -> bool:
-            return self._tokens.has_special(json.dumps(value, ensure_ascii=False, default=str), is_assistant)
+            return self._tokens.has_structural(json.dumps(value, ensure_ascii=False, default=str), is_assistant)
 
         return found_in(tools, False) or any(found_in(message, message["role"] == "assistant") for message in messages)
 
@@ -73,17 +73,17 @@ class PromptEncoder:
         media = {kind: values for kind, values in media.items() if values}
         for clip in media.get("audio", []):
             self._check_audio_length(len(clip))
-        has_special = self.has_special(messages, tools)
+        has_structural = self.has_structural(messages, tools)
         try:
             with self._tokens.lock:
                 if self._template is None:
-                    inputs = self._raw(messages, tools, media, has_special)
+                    inputs = self._raw(messages, tools, media, has_structural)
                 else:
                     arguments = self._template.arguments(messages, tools, dialect, media)
-                    inputs = self._templated(arguments, media, has_special)
+                    inputs = self._templated(arguments, media, has_structural)
         except (*TEMPLATE_ERRORS, NotImplementedError) as error:
-            if has_special:
-                raise BadRow(_LIVE_SPECIAL_TOKEN) from None
+            if has_structural:
+                raise BadRow(_STRUCTURAL_TOKEN) from None
             raise BadRow(f"the model's processor refuses this prompt: {first_line(error)}") from None
 
         ids = inputs["input_ids"]
@@ -98,33 +98,35 @@ class PromptEncoder:
         tensors = {key: torch.as_tensor(value) for key, value in inputs.items() if key not in _PER_TOKEN_OUTPUTS}
         return Prompt(ids, tensors)
 
-    def _templated(self, arguments: dict[str, Any], media: Decoded, has_special: bool) -> Any:
+    def _templated(self, arguments: dict[str, Any], media: Decoded, has_structural: bool) -> Any:
         text_only = self._processor is self._tokenizer or (not media and self._needs_image)
-        return (self._tokenizer if text_only else self._processor).apply_chat_template(
-            **arguments,
-            add_generation_prompt=True,
-            tokenize=True,
-            return_dict=True,
-            return_tensors=None if text_only else "pt",
-            sanitize_control_tokens=has_special,
-        )
+        with self._tokens.sparing_live_tokens() if has_structural else contextlib.nullcontext():
+            return (self._tokenizer if text_only else self._processor).apply_chat_template(
+                **arguments,
+                add_generation_prompt=True,
+                tokenize=True,
+                return_dict=True,
+                return_tensors=None if text_only else "pt",
+                sanitize_control_tokens=has_structural,
+            )
 
-    def _raw(self, messages: list[Message], tools: list[Any] | None, media: Decoded, has_special: bool) -> Any:
+    def _raw(self, messages: list[Message], tools: list[Any] | None, media: Decoded, has_structural: bool) -> Any:
         if len(messages) > 1 or tools:
             raise BadRow(
                 "the row has a chat, a system prompt or tools, but the model has no chat template. "
                 "Give it one with model.chat_template."
             )
         text = "".join(self.placeholders.get(part["type"]) or part["text"] for part in messages[0]["content"])
-        if has_special and (media or self._needs_image):
-            raise BadRow(_LIVE_SPECIAL_TOKEN)
+        if has_structural and (media or self._needs_image):
+            raise BadRow(_STRUCTURAL_TOKEN)
         if media:
             audio = {"audio": media["audio"], "sampling_rate": self.sampling_rate} if "audio" in media else {}
             images = {"images": [media["image"]]} if "image" in media else {}
             return self._processor(text=[text], **images, **audio, return_tensors="pt")
         if self._needs_image:  # what its processor writes after the pictures
             text = f"{self._tokenizer.bos_token}{text}\n"
-        return self._tokenizer(text, split_special_tokens=has_special, verbose=False)
+            return self._tokenizer(text, split_special_tokens=False, verbose=False)
+        return {"input_ids": self._tokens.encode_raw_prompt(text)}
 
     def _check_audio_length(self, samples: int) -> None:
         seconds = samples / self.sampling_rate

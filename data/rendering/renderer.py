@@ -13,6 +13,7 @@ from forktune.data.media.decoding import Decoded
 from forktune.data.rendering.answers import answer_writer
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.prompts import PromptEncoder
+from forktune.data.rendering.structure import structural_tokens
 from forktune.data.rendering.template import ChatTemplate
 from forktune.data.rendering.tokens import Tokens
 from forktune.data.rendering.turns import Turn, first_scored, to_forks, within_length
@@ -31,8 +32,8 @@ class Renderer:
         self.notes: Counter[str] = Counter()  # things that were handled, but that the user should hear of
         self.template_source = processor.chat_template or self.tokenizer.chat_template
 
-        self._tokens = Tokens(self.tokenizer)
         self._template = ChatTemplate(processor, self.template_source, self.options) if self.template_source else None
+        self._tokens = Tokens(self.tokenizer, structural_tokens(processor, self._template, self.options))
         self._prompts = PromptEncoder(processor, self._tokens, self._template, self.options)
         self.placeholders = self._prompts.placeholders
         self.sampling_rate = self._prompts.sampling_rate
@@ -74,7 +75,7 @@ class Renderer:
                 forks = [Fork(prompt, [])]
 
         self._check_embedded(forks)
-        if self._prompts.has_special(example.messages, example.tools):
+        if self._prompts.has_structural(example.messages, example.tools):
             self.notes["contain a special token, which is read as plain text"] += 1
         if self._answers.coverage(example).drops_earlier_reasoning:
             self.notes["have earlier reasoning, which the template leaves out of later turns as at inference"] += 1

@@ -1,6 +1,7 @@
 """Calling a model's chat template, with the run's settings and date."""
 
 import datetime
+import itertools
 import json
 from typing import Any, NamedTuple
 
@@ -22,6 +23,9 @@ class Dialect(NamedTuple):
     wrapped_tools: bool = False  # a bare tool schema inside {"type": "function", "function": ...}
 
 
+DIALECTS = [Dialect(*flags) for flags in sorted(itertools.product((False, True), repeat=3), key=sum)]  # usual first
+
+
 class ChatTemplate:
     def __init__(self, processor: Any, source: str | dict[str, str], options: RenderOptions) -> None:
         self.processor = processor
@@ -29,6 +33,10 @@ class ChatTemplate:
         named = source if isinstance(source, dict) else {"default": source}
         self._sources = {name: _with_fixed_date(text, options.date) for name, text in named.items()}
         self._kwargs = options.template_kwargs
+
+    @property
+    def sources(self) -> list[str]:
+        return list(self._sources.values())
 
     @property
     def fingerprint_parts(self) -> Any:

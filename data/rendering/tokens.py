@@ -1,8 +1,9 @@
-"""Tokenising text in which the template's special tokens are live, and the user's are only text."""
+"""Tokenising text. The tokens of a chat's structure are text where a user wrote them; other special tokens are live."""
 
+import contextlib
 import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 # Inline reasoning stands between these. In an assistant's text they are markup, even where they are special tokens.
@@ -11,7 +12,7 @@ CLOSE_REASONING = "</think>"
 
 _ANCHOR = "\0"  # a character that merges with nothing
 _BOUNDARY_CHARACTERS = 64  # of the prompt, which is enough to tokenise what follows as if the whole were there
-# Stands for a special token that the user wrote. It is letters and digits, so no template escapes or splits it.
+# Stands for a structural token that the user wrote. It is letters and digits, so no template escapes or splits it.
 _LITERAL = re.compile(r"FORKTUNELITERAL(\d+)X")
 
 
@@ -26,26 +27,47 @@ class Tokens:
     # the class's, since a reward's renderer may have the policy's tokenizer.
     lock = threading.RLock()
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, structural: Collection[str]) -> None:
         self.tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder
         self.added = {token.content: token_id for token_id, token in added.items() if token.content.strip()}
         self.special = {token.content: token_id for token_id, token in added.items() if token.special}
-        self.special_pattern = any_of(self.special)
-        self._escaped_pattern = any_of(self.special.keys() - {OPEN_REASONING, CLOSE_REASONING})
+        self._special_pattern = any_of(self.special)
+        self.set_structural(structural)
         self._special_by_id = {token_id: text for text, token_id in self.special.items()}
         self._anchor_ids = self._encode(_ANCHOR)
         self._adds_space = self._encode(_ANCHOR + "a") != self._anchor_ids + self._encode("a")
+
+    def set_structural(self, structural: Collection[str]) -> None:
+        """Name the special tokens that stay text where a user wrote them."""
+        self.structural = tuple(structural)
+        self._live = self.special.keys() - structural
+        self._live_pattern = any_of(self._live)
+        self._structural_pattern = any_of(structural)
+        self._escaped_pattern = any_of(set(structural) - {OPEN_REASONING, CLOSE_REASONING})
 
     def decode(self, ids: list[int], special: bool = False) -> str:
         with self.lock:
             return self.tokenizer.decode(ids, skip_special_tokens=not special)
 
-    def has_special(self, text: str, is_assistant: bool = False) -> bool:
-        return bool((self._escaped_pattern if is_assistant else self.special_pattern).search(text))
+    def has_structural(self, text: str, is_assistant: bool = False) -> bool:
+        return bool((self._escaped_pattern if is_assistant else self._structural_pattern).search(text))
+
+    @contextlib.contextmanager
+    def sparing_live_tokens(self) -> Iterator[None]:
+        """Within this, transformers' `sanitize_control_tokens` leaves the live tokens alone. It has no such setting."""
+        with self.lock:
+            control_tokens = self.tokenizer._get_control_tokens
+            self.tokenizer._get_control_tokens = lambda template: tuple(
+                token for token in control_tokens(template) if token not in self._live
+            )
+            try:
+                yield
+            finally:
+                del self.tokenizer._get_control_tokens
 
     def escape(self, value: Any) -> Any:
-        """Replace the special tokens throughout an assistant's message, so that `encode_after` keeps them text."""
+        """Replace the structural tokens throughout an assistant's message, so that `encode_after` keeps them text."""
         if isinstance(value, str):
             return self._escaped_pattern.sub(lambda match: f"FORKTUNELITERAL{self.special[match[0]]}X", value)
         if isinstance(value, dict):
@@ -55,8 +77,28 @@ class Tokens:
         return value
 
     def encode_plain(self, text: str) -> list[int]:
-        """Tokenise text that follows other text. Any special token in it is read as plain text."""
-        return self._encode_anchored(text, as_plain_text=True)
+        """Tokenise a user's text that follows other text."""
+        if not self.has_structural(text):
+            return self._encode_anchored(text, as_plain_text=not self._live_pattern.search(text))
+        ids = []
+        for piece in self._live_pattern.split(text):
+            ids += [self.special[piece]] if piece in self._live else self._encode_anchored(piece, as_plain_text=True)
+        return ids
+
+    def encode_raw_prompt(self, text: str) -> list[int]:
+        """Tokenise a user's text as a whole prompt, with the tokens that the tokenizer puts around one."""
+        live = self._live_pattern.search(text)
+        as_plain_text = self.has_structural(text)
+        start = text[: live.start()] if live and as_plain_text else text
+        with self.lock:
+            if start == text:
+                return self.tokenizer.encode(text, split_special_tokens=as_plain_text, verbose=False)
+            # The tokenizer can only split all its special tokens, or none.
+            wrapped = self.tokenizer("a", return_special_tokens_mask=True)
+        is_added = wrapped["special_tokens_mask"]
+        before = wrapped["input_ids"][: is_added.index(0)]
+        after = wrapped["input_ids"][len(before) + is_added.count(0) :]
+        return before + self._encode(start, as_plain_text=True) + self.encode_plain(text[len(start) :]) + after
 
     def encode_after(self, prompt: str, text: str) -> list[int]:
         """Tokenise what a template wrote after `prompt`. No token spans the two, as none can at inference."""
@@ -71,7 +113,7 @@ class Tokens:
 
     def _encode_with_literals(self, text: str) -> list[int]:
         ids = []
-        for piece in self.special_pattern.split(text):
+        for piece in self._special_pattern.split(text):
             if piece in self.special:
                 ids.append(self.special[piece])
             else:

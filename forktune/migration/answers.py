@@ -1,4 +1,4 @@
-"""Answers as the first release wrote and read them.
+"""Answers as earlier releases wrote and read them.
 
 Nothing new is trained this way. It serves the runs and reward models that were, so they are scored as they learned.
 """
@@ -23,22 +23,28 @@ class OldWriter:
 
     ignores_template: bool  # the first release's tokens
     hides_special_tokens: bool  # from rewards, in any run that the first release began
+    spells_special_tokens: bool = False  # all of them, and not only the structural ones. The two above imply it.
 
     def __call__(
         self, template: ChatTemplate | None, tokens: Tokens, stop_ids: Collection[int], placeholders: Collection[str]
     ) -> AnswerWriter:
+        if not (self.ignores_template or self.hides_special_tokens or self.spells_special_tokens):
+            return answer_writer(template, tokens, stop_ids, placeholders)
+        tokens.set_structural(tokens.special)  # for prompts too
         writer: AnswerWriter
         if self.ignores_template and template is not None:
             writer = _FirstReleaseWriter(template, tokens)
         else:
             writer = answer_writer(template, tokens, stop_ids, placeholders)
-        return _WithoutSpecialTokens(writer, tokens) if self.hides_special_tokens else writer
+        return _Hiding(writer, tokens.special.values() if self.hides_special_tokens else ())
 
 
-class _WithoutSpecialTokens:
-    def __init__(self, writer: AnswerWriter, tokens: Tokens) -> None:
+class _Hiding:
+    """It leaves some tokens out of sampled answers. A renderer takes no shortcuts with a writer that is not its own."""
+
+    def __init__(self, writer: AnswerWriter, hidden_ids: Collection[int]) -> None:
         self._writer = writer
-        self._hidden = set(tokens.special.values())
+        self._hidden = set(hidden_ids)
 
     def text(self, ids: list[int]) -> str:
         return self._writer.text([token for token in ids if token not in self._hidden])
