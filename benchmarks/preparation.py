@@ -1,21 +1,34 @@
-"""Time the preparation of generated pairs, with and without photographs: cold, and then from the cache."""
+"""Time the preparation of generated rows.
+
+On one core, pairs are compared with plain `apply_chat_template`, and long chats with short ones. On all cores, pairs
+with or without photographs are timed cold, and then from the cache.
+"""
 
 import argparse
 import json
 import os
 import random
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from PIL import Image
 
 from benchmarks import reporting
-from benchmarks.throughput.workloads import Workload, write_rows
+from benchmarks.throughput.workloads import WORDS, Workload, write_rows
+from forktune.data.example import Need
+from forktune.data.formats.options import ReadOptions
+from forktune.data.prepared import prepare
+from forktune.data.rendering.options import RenderOptions
+from forktune.data.rendering.renderer import Renderer
+from forktune.data.sources.opening import open_source
 from forktune.engine import load_config
-from forktune.engine.training.inputs import load_inputs
+from forktune.engine.config import schema
+from forktune.engine.training.inputs import load_inputs, open_model
 
 _TEXT_MODEL = {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 _VISION_MODEL = {
@@ -23,6 +36,9 @@ _VISION_MODEL = {
     "processor": {"do_image_splitting": False, "size": {"longest_edge": 512}},
 }
 _PHOTO_SIZE = (640, 480)
+_PAIRS_ON_ONE_CORE = 10_000
+_TURNS_ON_ONE_CORE = 5_000  # in chats of either length
+_ROUNDS = 3
 
 
 def write_photo_rows(pairs: int, photos: Path, folder: Path) -> Path:
@@ -39,6 +55,68 @@ def write_photo_rows(pairs: int, photos: Path, folder: Path) -> Path:
         row["images"] = [f"{number}.jpg"]
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return path
+
+
+def write_chats(count: int, turns: int, folder: Path) -> Path:
+    """A turn is a question and its answer, of 15 words each, so that 100 turns fit the model's context."""
+    rng = random.Random(0)
+    path = folder / f"chats-{turns}.jsonl"
+    with path.open("w", encoding="utf-8") as file:
+        for _ in range(count):
+            roles = ("user", "assistant") * turns
+            chat = [{"role": role, "content": " ".join(rng.choices(WORDS.split(), k=15))} for role in roles]
+            file.write(json.dumps({"messages": chat}) + "\n")
+    return path
+
+
+def _text_renderer() -> Renderer:
+    _, renderer = open_model(schema.Model(name=_TEXT_MODEL["name"]), RenderOptions())
+    _ = renderer.dependencies  # hashing the vocabulary costs the same for any number of rows
+    return renderer
+
+
+def _our_seconds(path: Path, need: Need, turns: int) -> float:
+    """Return the CPU time to read, check, tokenise and store the rows, with a new renderer and an empty cache."""
+    renderer = _text_renderer()
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["FORKTUNE_CACHE"] = cache
+        started = time.process_time()
+        rows = prepare(open_source(str(path)), ReadOptions(need, train_on="all"), renderer)
+        seconds = time.process_time() - started
+    assert (rows.index["scored_turns"] == turns).all(), "some turns were cut"
+    return seconds
+
+
+def _plain_seconds(path: Path) -> float:
+    """Return the CPU time of `apply_chat_template` on both answers of pairs that are in memory already."""
+    tokenizer = _text_renderer().tokenizer
+    rows = [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+    started = time.process_time()
+    for row in rows:
+        for side in ("chosen", "rejected"):
+            tokenizer.apply_chat_template(row["prompt"] + row[side])
+    return time.process_time() - started
+
+
+def _compare_on_one_core() -> None:
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # so that no workers start
+    with tempfile.TemporaryDirectory() as folder:
+        pairs = write_rows(Workload("text", "dpo", 30, 30, _PAIRS_ON_ONE_CORE), Path(folder))
+        short, long = (write_chats(_TURNS_ON_ONE_CORE // turns, turns, Path(folder)) for turns in (10, 100))
+        rounds = [
+            (
+                _our_seconds(pairs, "pair", turns=1) / _PAIRS_ON_ONE_CORE,
+                _plain_seconds(pairs) / _PAIRS_ON_ONE_CORE,
+                _our_seconds(long, "completion", turns=100) / _TURNS_ON_ONE_CORE,
+                _our_seconds(short, "completion", turns=10) / _TURNS_ON_ONE_CORE,
+            )
+            for _ in range(_ROUNDS)
+        ]
+    pair, plain, of_long, of_short = (1e6 * statistics.median(times) for times in zip(*rounds, strict=True))
+    print(f"A pair takes {pair:.0f} µs of CPU time, and plain apply_chat_template {plain:.0f}: {pair / plain:.2f}×.")
+    print(
+        f"A turn takes {of_long:.0f} µs in a chat of 100, and {of_short:.0f} in one of 10: {of_long / of_short:.2f}×."
+    )
 
 
 def _prepare(config: str) -> None:
@@ -64,14 +142,18 @@ def _measure(pairs: int, photos: Path | None) -> dict[str, object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--photos", type=Path, help="a folder of photographs; without it, the rows are text")
-    parser.add_argument("--pairs", type=int, nargs="+", default=[20_000, 200_000])
+    parser.add_argument("--pairs", type=int, nargs="*", default=[20_000, 200_000], help="how many, on all cores")
     parser.add_argument("--once", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.once:
         _prepare(given.once)
         return
     table = [_measure(pairs, given.photos) for pairs in given.pairs]
-    print(f"{reporting.hardware()}\n\n{reporting.markdown_table(table)}")
+    print(f"{reporting.hardware()}\n")
+    if table:
+        print(f"{reporting.markdown_table(table)}\n")
+    if given.photos is None:
+        _compare_on_one_core()
 
 
 if __name__ == "__main__":

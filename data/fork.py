@@ -56,10 +56,10 @@ class Fork:
 
 def common_length(one: list[int], other: list[int]) -> int:
     """Return how many leading ids the two have in common."""
-    for length, (token, other_token) in enumerate(zip(one, other, strict=False)):
-        if token != other_token:
-            return length
-    return min(len(one), len(other))
+    shorter = min(len(one), len(other))
+    if one[:shorter] == other[:shorter]:  # the usual case, and much faster than the search
+        return shorter
+    return next(length for length in range(shorter) if one[length] != other[length])
 
 
 def tensor_digest(tensor: Tensor) -> str:

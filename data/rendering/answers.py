@@ -1,6 +1,5 @@
 """A turn's scored tokens: what the template writes after its generation prompt, through the first stop token."""
 
-import json
 from collections.abc import Collection
 from typing import Any, NamedTuple, Protocol
 
@@ -9,7 +8,7 @@ from forktune.data.example import Branch, Example, Message, ScoredTurn, reasonin
 from forktune.data.rendering.continuation import Continuation, contains
 from forktune.data.rendering.coverage import Coverage, CoverageCheck
 from forktune.data.rendering.template import TEMPLATE_ERRORS, ChatTemplate, Dialect
-from forktune.data.rendering.tokens import CLOSE_REASONING, OPEN_REASONING, Tokens, any_of
+from forktune.data.rendering.tokens import CLOSE_REASONING, OPEN_REASONING, Tokens, all_text, any_of
 
 _ANSWER = "ForktuneAnswer"
 _QUESTION = "ForktuneQuestion"
@@ -101,9 +100,13 @@ class TemplateWriter:
         return self._check_coverage(example)
 
     def ids(self, turn: ScoredTurn, tools: list[Any] | None, dialect: Dialect, is_sampled: bool) -> list[int]:
-        answer = self._tokens.escape(turn.message)
+        answer = turn.message
+        written = all_text(answer)
+        if self._tokens.has_structural(written, is_assistant=True):
+            answer = self._tokens.escape(answer)
+            written = all_text(answer)
         # Structural tokens are text by now. These are added tokens that the tokenizer cannot be made to split.
-        control = self._control_pattern.search(json.dumps(answer, ensure_ascii=False, default=str))
+        control = self._control_pattern.search(written)
         if control:
             raise BadRow(f"an answer contains the control token {control[0]}. Remove it.")
 

@@ -150,6 +150,8 @@ class Continuation:
 
 def contains(rendered: str, text: str) -> bool:
     """Say whether a template's output has the text, whatever it did to the white space, and even as a JSON string."""
+    if text in rendered:
+        return True
     squeezed = "".join(rendered.split())
     spellings = (text, json.dumps(text.strip(), ensure_ascii=False)[1:-1])
     return any("".join(spelling.split()) in squeezed for spelling in spellings)

@@ -4,15 +4,18 @@ Each part is replaced by a marker, and the markers are looked for in what the te
 depend on how a template escapes or trims text, and chats of the same shape share one result.
 """
 
-import functools
+import contextlib
 import json
 import re
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from forktune.data.errors import BadRow, first_line
-from forktune.data.example import REASONING_KEYS, Branch, Example, Message
+from forktune.data.example import REASONING_KEYS, Branch, Example, Message, ScoredTurn
+from forktune.data.rendering import windows
 from forktune.data.rendering.template import DIALECTS, TEMPLATE_ERRORS, ChatTemplate, Dialect
 
+_REMEMBERED_SHAPES = 1024
 _MARKER = re.compile(r"ForktunePart\d+X")
 # A template that expects a string, and is given a list of parts, prints the list itself.
 _PRINTED_PART = re.compile(r"""["']text["']: ?["'](ForktunePart\d+X)""")
@@ -43,30 +46,52 @@ class _Part(NamedTuple):
 class CoverageCheck:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
-        self._by_shape = functools.lru_cache(maxsize=1024)(self._check_shape)
+        self._by_shape: dict[Hashable, Coverage | str] = {}
 
     def __call__(self, example: Example) -> Coverage:
         """Raise `BadRow` where something that the user wrote would not reach the model."""
-        parts: list[_Part] = []
-        prompt = [_marked(message, number, parts) for number, message in enumerate(example.prompt, 1)]
-        branches = []
-        for branch in example.branches:
-            numbered = enumerate(branch.messages, len(prompt) + 1)
-            branches.append(Branch([_marked(message, number, parts) for number, message in numbered], branch.scored))
-        tools = [_marked_tool(tool, parts) for tool in example.tools] if example.tools else None
-        result = self._by_shape(json.dumps(Example(prompt, branches, tools).to_json(), default=str), tuple(parts))
+        shape = _shape(example)
+        result = self._by_shape.get(shape)
+        if result is None:
+            if len(self._by_shape) >= _REMEMBERED_SHAPES:
+                self._by_shape.clear()
+            parts: list[_Part] = []
+            marked = _marked_example(example, parts)
+            result = self._through_windows(marked, parts) or self._turn_by_turn(marked, parts)
+            self._by_shape[shape] = result
         if isinstance(result, str):
             raise BadRow(result)
         return result
 
-    def _check_shape(self, marked_json: str, parts: tuple[_Part, ...]) -> Coverage | str:
-        """Return the problem as text, since an exception would not be cached."""
-        marked = Example.from_json(json.loads(marked_json))
+    def _through_windows(self, marked: Example, parts: list[_Part]) -> Coverage | None:
+        """Pass a long chat if nothing at all is missing from its first turn, its last, or any window between."""
+        if all(len(branch.scored) < windows.FEWEST_TURNS for branch in marked.branches):
+            return None
+        sides = range(len(marked.branches))
+        real = [windows.real_turn(marked, side, number) for side in sides for number in (0, -1)]
+        windowed = [turn for side in sides for turn in windows.windowed_turns(marked, side)]
+        for dialect in DIALECTS:
+            try:
+                lost, dropped = self._missing_parts(marked, real, dialect, parts)
+            except TEMPLATE_ERRORS:
+                continue
+            if lost:
+                continue
+            # Only a real turn rules a dialect out. A window that fails may be at fault itself.
+            with contextlib.suppress(*TEMPLATE_ERRORS):
+                if not (dropped or any(self._missing_parts(marked, windowed, dialect, parts))):
+                    return Coverage(dialect, drops_earlier_reasoning=False)
+            break
+        return None
+
+    def _turn_by_turn(self, marked: Example, parts: list[_Part]) -> Coverage | str:
+        """Return any problem as text, which can be kept for the other chats of this shape."""
+        turns = list(marked.scored_turns())
         refusals = []
         losses = []
         for dialect in DIALECTS:
             try:
-                lost, dropped = self._missing_parts(marked, dialect, parts)
+                lost, dropped = self._missing_parts(marked, turns, dialect, parts)
             except TEMPLATE_ERRORS as error:
                 refusals.append(first_line(error))
                 continue
@@ -79,7 +104,9 @@ class CoverageCheck:
         names = " and ".join(dict.fromkeys(part.name for part in lost))
         return f"the chat template leaves out {names}. {lost[0].fix}"
 
-    def _missing_parts(self, marked: Example, dialect: Dialect, parts: tuple[_Part, ...]) -> tuple[list[_Part], bool]:
+    def _missing_parts(
+        self, marked: Example, turns: list[ScoredTurn], dialect: Dialect, parts: list[_Part]
+    ) -> tuple[list[_Part], bool]:
         """Return the parts that never reach the model, and whether some only drop out once their turn is history."""
 
         def rendered(messages: list[Message], generation_prompt: bool = False) -> set[str]:
@@ -91,7 +118,6 @@ class CoverageCheck:
 
         lost: list[str] = []
         dropped = False
-        turns = list(marked.scored_turns())
         for context in [turn.context for turn in turns] or [marked.prompt]:
             in_prompt = rendered(context, generation_prompt=True)
             lost += [marker for marker in _markers(marked.tools) if marker not in in_prompt]
@@ -109,8 +135,29 @@ class CoverageCheck:
         return [part_of(marker) for marker in dict.fromkeys(lost)], dropped
 
 
+def _shape(example: Example) -> Hashable:
+    """Return all of an example that marking leaves."""
+    branches = [(_shapes(branch.messages), *branch.scored) for branch in example.branches]
+    return _shapes(example.prompt), repr(example.tools), *branches
+
+
+def _shapes(messages: Iterable[Message]) -> Hashable:
+    shapes = []
+    for message in messages:
+        content = [None if _is_marked(part) else repr(part) for part in message["content"]]
+        others = None
+        if len(message) > 2:
+            others = repr({**_marked(message, 0, []), "content": None, "weight": None})
+        shapes.append((message["role"], others, *content))
+    return tuple(shapes)
+
+
+def _is_marked(part: dict[str, Any]) -> bool:
+    return part["type"] == "text" and bool(part["text"].strip())
+
+
 def _markers(value: Any) -> list[str]:
-    return _MARKER.findall(json.dumps(value))
+    return _MARKER.findall(json.dumps(value, default=str))
 
 
 def _new_marker(part: _Part, parts: list[_Part]) -> str:
@@ -118,12 +165,22 @@ def _new_marker(part: _Part, parts: list[_Part]) -> str:
     return f"ForktunePart{len(parts) - 1}X"
 
 
+def _marked_example(example: Example, parts: list[_Part]) -> Example:
+    prompt = [_marked(message, number, parts) for number, message in enumerate(example.prompt, 1)]
+    branches = []
+    for branch in example.branches:
+        numbered = enumerate(branch.messages, len(prompt) + 1)
+        branches.append(Branch([_marked(message, number, parts) for number, message in numbered], branch.scored))
+    tools = [_marked_tool(tool, parts) for tool in example.tools] if example.tools else None
+    return Example(prompt, branches, tools)
+
+
 def _marked(message: Message, number: int, parts: list[_Part]) -> Message:
     role = message["role"]
     place = f"in message {number}"
     marked = {**message, "content": []}
     for part in message["content"]:
-        if part["type"] == "text" and part["text"].strip():
+        if _is_marked(part):
             named = _Part(f"{_ROLE_TEXTS[role]} {place}", may_leave_history=role == "assistant")
             part = {"type": "text", "text": _new_marker(named, parts)}
         marked["content"].append(part)

@@ -1,7 +1,6 @@
 """A prompt's ids and media tensors, from the model's own processor, exactly as at inference."""
 
 import contextlib
-import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from forktune.data.example import Message, parts_of
 from forktune.data.media.decoding import Decoded
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.template import TEMPLATE_ERRORS, ChatTemplate, Dialect
-from forktune.data.rendering.tokens import Tokens
+from forktune.data.rendering.tokens import Tokens, all_text
 
 _PER_TOKEN_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "labels")
 _STRUCTURAL_TOKEN = (
@@ -34,6 +33,8 @@ class PromptEncoder:
         self._tokenizer = tokens.tokenizer
         self._tokens = tokens
         self._template = template
+        self._two_starts = [tokens.tokenizer.bos_token_id] * 2
+        self._image_processor: Any = getattr(processor, "image_processor", None)
         self._longest_clip = options.longest_clip
         self._extractor = getattr(processor, "feature_extractor", None)
         self._needs_image = options.processor_needs_image
@@ -46,16 +47,15 @@ class PromptEncoder:
 
     def has_structural(self, messages: list[Message], tools: list[Any] | None) -> bool:
         """Say whether the user wrote a structural token anywhere: in text, reasoning, a tool call or a tool."""
-
-        def found_in(value: Any, is_assistant: bool) -> bool:
-            return self._tokens.has_structural(json.dumps(value, ensure_ascii=False, default=str), is_assistant)
-
-        return found_in(tools, False) or any(found_in(message, message["role"] == "assistant") for message in messages)
+        found_in = self._tokens.has_structural
+        if tools and found_in(all_text(tools)):
+            return True
+        return any(found_in(all_text(message), message["role"] == "assistant") for message in messages)
 
     @contextlib.contextmanager
     def for_ids_only(self) -> Iterator[None]:
         """Within this, pictures are resized by the cheapest filter. Their ids depend on sizes, and not on pixels."""
-        image_processor: Any = getattr(self._processor, "image_processor", None)
+        image_processor = self._image_processor
         if getattr(image_processor, "resample", None) is None:
             yield
             return
@@ -78,6 +78,10 @@ class PromptEncoder:
             with self._tokens.lock:
                 if self._template is None:
                     inputs = self._raw(messages, tools, media, has_structural)
+                elif self._processor is self._tokenizer and self._tokens.is_standard and not (media or has_structural):
+                    # In two steps, so that the answers find the prompt rendered.
+                    text = self._template.render(messages, tools, dialect, generation_prompt=True)
+                    inputs = {"input_ids": self._tokens.encode_rendered(text)}
                 else:
                     arguments = self._template.arguments(messages, tools, dialect, media)
                     inputs = self._templated(arguments, media, has_structural)
@@ -88,7 +92,7 @@ class PromptEncoder:
 
         ids = inputs["input_ids"]
         ids = ids[0].tolist() if isinstance(ids, Tensor) else ids
-        if ids[:2] == [self._tokenizer.bos_token_id] * 2:  # one from the template, and one from the tokenizer
+        if ids[:2] == self._two_starts:  # one from the template, and one from the tokenizer
             ids = ids[1:]
         if not ids:
             raise BadRow("the prompt has no tokens. Fill it in.")

@@ -1,6 +1,7 @@
 """Examples to rows and forks, through the model's own processor and chat template."""
 
 import dataclasses
+import functools
 from collections import Counter
 from typing import Any
 
@@ -13,6 +14,7 @@ from forktune.data.media.decoding import Decoded
 from forktune.data.rendering.answers import answer_writer
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.prompts import PromptEncoder
+from forktune.data.rendering.sides import Chat, SideEncoder
 from forktune.data.rendering.structure import structural_tokens
 from forktune.data.rendering.template import ChatTemplate
 from forktune.data.rendering.tokens import Tokens
@@ -41,8 +43,10 @@ class Renderer:
         make_writer = self.options.writer or answer_writer
         self._answers = make_writer(self._template, self._tokens, self.options.stop_ids, self.placeholders.values())
         self.end_of_turn = self._answers.end_of_turn
+        may_join = not self.options.bidirectional_prompt
+        self._sides = SideEncoder(self._template, self._tokens, self._prompts, self._answers, may_join)
 
-    @property
+    @functools.cached_property
     def dependencies(self) -> Dependencies:
         """Everything that decides the ids."""
         template = self._template and self._template.fingerprint_parts  # with the date, if the template prints it
@@ -66,8 +70,9 @@ class Renderer:
         with self._prompts.for_ids_only():
             if example.corrupted:
                 self.first_prompt(example, media | decoding.decode(example.corrupted, self.sampling_rate))
+            coverage = self._answers.coverage(example)
             if example.branches:
-                example, forks = self._checked_forks(example, media)
+                example, forks = self._checked_forks(Chat(example, coverage.dialect, media))
             else:
                 prompt = self.first_prompt(example, media).prompt
                 if len(prompt) + reserve > self.max_length:
@@ -77,34 +82,35 @@ class Renderer:
         self._check_embedded(forks)
         if self._prompts.has_structural(example.messages, example.tools):
             self.notes["contain a special token, which is read as plain text"] += 1
-        if self._answers.coverage(example).drops_earlier_reasoning:
+        # The turns that lose some may have been cut.
+        if coverage.drops_earlier_reasoning and self._answers.coverage(example).drops_earlier_reasoning:
             self.notes["have earlier reasoning, which the template leaves out of later turns as at inference"] += 1
-        return Row(place, example, [dataclasses.replace(fork, media={}) for fork in forks])
+        return Row(place, example, [Fork(fork.prompt, fork.answers) for fork in forks])
 
-    def _checked_forks(self, example: Example, media: Decoded) -> tuple[Example, list[Fork]]:
+    def _checked_forks(self, chat: Chat) -> tuple[Example, list[Fork]]:
         """Return the example with only those turns scored that fit `max_length`, and its forks."""
-        whole = self._turns_by_side(example, media)
-        needed = max(turn.length for turns in whole for turn in turns)
-        if example.pairs and not _unequal_pairs(example, whole):
-            raise SkipRow("the answers are equal")
-        kept = self._within_length(whole)
+        example = chat.example
+        kept, was_cut = self._within_length(chat)
         pairs = _unequal_pairs(example, kept)
-        if example.pairs and not pairs:
-            raise SkipRow("the answers are equal after cutting", f"the row needs a max_length of {needed}", needed)
+        if not all(kept) or (example.pairs and not pairs):
+            raise _why_unusable(example, self._sides.encode(chat), has_room=all(kept))
         if pairs != example.pairs:
             self.notes["have equal answers of different ranks, which are not compared with each other"] += 1
             example = dataclasses.replace(example, ranked_pairs=pairs)
 
-        if needed > self.max_length:
+        if was_cut:
             self.notes["have an answer that was cut at max_length"] += 1
-        branches = [
-            Branch(branch.messages, branch.scored[: len(turns)])
-            for branch, turns in zip(example.branches, kept, strict=True)
-        ]
-        return dataclasses.replace(example, branches=branches), self._to_forks(kept)
+            branches = [
+                Branch(branch.messages, branch.scored[: len(turns)])
+                for branch, turns in zip(example.branches, kept, strict=True)
+            ]
+            example = dataclasses.replace(example, branches=branches)
+        return example, self._to_forks(kept)
 
     def _check_embedded(self, forks: list[Fork]) -> None:
-        tokens = {token for fork in forks for ids in (fork.prompt, *(one.ids for one in fork.answers)) for token in ids}
+        tokens: set[int] = set()
+        for fork in forks:
+            tokens.update(fork.prompt, *(answer.ids for answer in fork.answers))
         largest = max(tokens - self._media_ids, default=0)  # some models give their placeholders no row on purpose
         if largest >= self.options.embedding_rows:
             raise BadRow(
@@ -129,7 +135,7 @@ class Renderer:
         if not row.example.branches:
             return [self.prompt_fork(row)]
         try:
-            sides = self._turns_by_side(row.example, media or self.decode(row.example))
+            sides = self._sides.encode(self._chat(row.example, media or self.decode(row.example)))
         except (BadRow, SkipRow) as problem:
             raise InputError(f"{row.place}: {problem}") from None
         # Other media may take more or fewer tokens, but the same ones must be scored.
@@ -172,9 +178,11 @@ class Renderer:
 
         This is how a reward model gets its input. `is_sampled` says that a model wrote the answers.
         """
-        whole = self._turns_by_side(example, self.decode(example), is_sampled)
-        was_cut = any(turn.length > self.max_length for turns in whole for turn in turns)
-        forks = self._to_forks(self._within_length(whole))
+        chat = self._chat(example, self.decode(example), is_sampled)
+        kept, was_cut = self._within_length(chat)
+        if not all(kept):
+            raise _no_room_in(self._sides.encode(chat))
+        forks = self._to_forks(kept)
         self._check_embedded(forks)
         return forks, was_cut
 
@@ -189,26 +197,13 @@ class Renderer:
         """Decode a sampled answer, without the space that the template puts before every answer."""
         return self._answers.text(ids)
 
-    def _turns_by_side(self, example: Example, media: Decoded, is_sampled: bool = False) -> list[list[Turn]]:
-        dialect = self._answers.coverage(example).dialect
-        sides: list[list[Turn]] = [[] for _ in example.branches]
-        first_prompt = None  # all the sides have it, and its media are costly to process
-        for turn in example.scored_turns():
-            if len(turn.context) == len(example.prompt):
-                first_prompt = first_prompt or self._prompts.encode(turn.context, example.tools, dialect, media)
-                prompt = first_prompt
-            else:
-                prompt = self._prompts.encode(turn.context, example.tools, dialect, media)
-            ids = self._answers.ids(turn, example.tools, dialect, is_sampled)
-            sides[turn.side].append(Turn(turn.side, prompt.ids, ids, prompt.media, turn.message.get("weight", 1.0)))
-        return sides
+    def _chat(self, example: Example, media: Decoded, is_sampled: bool = False) -> Chat:
+        return Chat(example, self._answers.coverage(example).dialect, media, is_sampled)
 
-    def _within_length(self, sides: list[list[Turn]]) -> list[list[Turn]]:
-        kept = [within_length(turns, self.max_length) for turns in sides]
-        if not all(kept):
-            prompt_length = max(len(turns[0].context) for turns in sides)
-            raise _no_room(prompt_length, needed=max(turn.length for turns in sides for turn in turns))
-        return kept
+    def _within_length(self, chat: Chat) -> tuple[list[list[Turn]], bool]:
+        """Return what fits of each side's turns, and whether anything was cut."""
+        sides = self._sides.encode(chat, self.max_length)
+        return [within_length(turns, self.max_length) for turns in sides], _longest(sides) > self.max_length
 
     def _to_forks(self, sides: list[list[Turn]]) -> list[Fork]:
         turns = [turn for turns in sides for turn in turns]
@@ -232,8 +227,26 @@ def processor_dependencies(processor: Any) -> Dependencies:
 
 
 def _unequal_pairs(example: Example, sides: list[list[Turn]]) -> list[tuple[int, int]]:
-    tokens = [[(turn.context, turn.ids) for turn in turns] for turns in sides]
+    tokens = [[(turn.start, turn.context, turn.ids) for turn in turns] for turns in sides]
     return [(better, worse) for better, worse in example.pairs if tokens[better] != tokens[worse]]
+
+
+def _why_unusable(example: Example, whole: list[list[Turn]], has_room: bool) -> SkipRow:
+    """`whole` has all the turns, so that the length which is advised keeps them all."""
+    if example.pairs and not _unequal_pairs(example, whole):
+        return SkipRow("the answers are equal")
+    if not has_room:
+        return _no_room_in(whole)
+    needed = _longest(whole)
+    return SkipRow("the answers are equal after cutting", f"the row needs a max_length of {needed}", needed)
+
+
+def _longest(sides: list[list[Turn]]) -> int:
+    return max(turn.length for turns in sides for turn in turns)
+
+
+def _no_room_in(whole: list[list[Turn]]) -> SkipRow:
+    return _no_room(max(len(turns[0].context) for turns in whole), needed=_longest(whole))
 
 
 def _no_room(prompt_length: int, needed: int) -> SkipRow:

@@ -3,6 +3,7 @@
 import datetime
 import itertools
 import json
+import operator
 from typing import Any, NamedTuple
 
 import jinja2
@@ -26,6 +27,11 @@ class Dialect(NamedTuple):
 DIALECTS = [Dialect(*flags) for flags in sorted(itertools.product((False, True), repeat=3), key=sum)]  # usual first
 
 
+class _Rendered(NamedTuple):
+    inputs: list[Any]  # the dialect, the tools and each message
+    text: str
+
+
 class ChatTemplate:
     def __init__(self, processor: Any, source: str | dict[str, str], options: RenderOptions) -> None:
         self.processor = processor
@@ -33,6 +39,7 @@ class ChatTemplate:
         named = source if isinstance(source, dict) else {"default": source}
         self._sources = {name: _with_fixed_date(text, options.date) for name, text in named.items()}
         self._kwargs = options.template_kwargs
+        self._last_prompt = _Rendered([], "")
 
     @property
     def sources(self) -> list[str]:
@@ -59,8 +66,17 @@ class ChatTemplate:
     def render(
         self, messages: list[Message], tools: list[Any] | None, dialect: Dialect, generation_prompt: bool = False
     ) -> str:
+        # A prompt is asked for again by each of its answers. Equal values, such as 1 and True, need not print alike,
+        # so they must be the very same objects, which nothing changes once they are in an example.
+        inputs = [dialect, tools, *messages]
+        last = self._last_prompt
+        if generation_prompt and len(inputs) == len(last.inputs) and all(map(operator.is_, inputs, last.inputs)):
+            return last.text
         arguments = self.arguments(messages, tools, dialect)
-        return self.processor.apply_chat_template(**arguments, add_generation_prompt=generation_prompt, tokenize=False)
+        text = self.processor.apply_chat_template(**arguments, add_generation_prompt=generation_prompt, tokenize=False)
+        if generation_prompt:
+            self._last_prompt = _Rendered(inputs, text)
+        return text
 
     def _in_dialect(self, message: Message, dialect: Dialect, media_queues: dict[str, Any]) -> Message:
         message = dict(message)

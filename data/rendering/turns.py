@@ -5,7 +5,6 @@ rewritten that history, the turn starts another answer, which the shared layout 
 """
 
 import dataclasses
-from collections.abc import Collection
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -17,25 +16,32 @@ from forktune.data.fork import Fork, common_length
 @dataclass(frozen=True)
 class Turn:
     side: int
-    context: list[int]  # through the generation prompt
+    context: list[int]  # through the generation prompt, from `start` on
     ids: list[int]  # the scored ones
-    media: dict[str, Tensor]  # of the context
+    media: dict[str, Tensor]  # of the whole context
     weight: float = 1.0  # of each scored token, in SFT's loss
+    start: int = 0  # the length of the turn before, where this one's context begins with all of it
 
     @property
     def length(self) -> int:
-        return len(self.context) + len(self.ids)
+        return self.start + len(self.context) + len(self.ids)
+
+    def after(self, earlier: list[int]) -> "Turn":
+        """Take all the ids of the turn before out of the context, if it begins with them."""
+        if self.context[: len(earlier)] != earlier:
+            return self
+        return dataclasses.replace(self, context=self.context[len(earlier) :], start=len(earlier))
 
     def cut_to(self, scored: int) -> "Turn":
         """It loses its stop token with the rest, so the model never learns to stop where we cut."""
-        return dataclasses.replace(self, ids=self.ids[:scored])
+        return self if scored >= len(self.ids) else dataclasses.replace(self, ids=self.ids[:scored])
 
 
 def within_length(turns: list[Turn], max_length: int) -> list[Turn]:
     """Keep one side's turns up to the first that does not fit, and as much of that one as does. No context is cut."""
     kept = []
     for turn in turns:
-        room = max_length - len(turn.context)
+        room = max_length - turn.start - len(turn.context)
         if room > 0:
             kept.append(turn.cut_to(room))
         if turn.length > max_length:
@@ -68,15 +74,15 @@ class _Sequence:
         return self.scored.index(True)
 
 
-def to_forks(turns: list[Turn], media_ids: Collection[int], bidirectional_prompt: bool) -> list[Fork]:
+def to_forks(turns: list[Turn], media_ids: set[int], bidirectional_prompt: bool) -> list[Fork]:
     """`turns` has each side's in order. The result is one fork wherever the model can take them as one."""
-    sequences = _joined(turns, may_join=not bidirectional_prompt)
+    sequences = _joined(turns)
 
     def has_media_from(start: int, sequence: _Sequence) -> bool:
-        return any(token in media_ids for token in sequence.ids[start:])
+        return bool(media_ids) and not media_ids.isdisjoint(sequence.ids[start:])
 
     first = sequences[0]
-    shared = min(min(common_length(first.ids, other.ids), other.prompt_length) for other in sequences)
+    shared = min(common_length(first.ids, other.ids[: other.prompt_length]) for other in sequences)
     # A fork's answers all get the same media, so media after the prompt need a fork with one answer.
     media_in_answers = any(has_media_from(shared, sequence) for sequence in sequences)
     if shared > 0 and not bidirectional_prompt and not media_in_answers:
@@ -90,17 +96,16 @@ def to_forks(turns: list[Turn], media_ids: Collection[int], bidirectional_prompt
     return [_fork(group, group[0].prompt_length) for group in groups.values()]
 
 
-def _joined(turns: list[Turn], may_join: bool) -> list[_Sequence]:
+def _joined(turns: list[Turn]) -> list[_Sequence]:
     sequences: list[_Sequence] = []
     for turn in turns:
-        scored = [False] * len(turn.context) + [True] * len(turn.ids)
-        weights = [turn.weight] * len(turn.ids)
-        previous = sequences[-1] if sequences and sequences[-1].side == turn.side else None
-        if may_join and previous is not None and turn.context[: len(previous.ids)] == previous.ids:
-            scored[: len(previous.scored)] = previous.scored
-            weights = previous.weights + weights
-            sequences.pop()
-        sequences.append(_Sequence(turn.side, turn.context + turn.ids, scored, weights, turn.media))
+        if turn.start == 0:
+            sequences.append(_Sequence(turn.side, [], [], [], {}))
+        sequence = sequences[-1]
+        sequence.ids += turn.context + turn.ids
+        sequence.scored += [False] * len(turn.context) + [True] * len(turn.ids)
+        sequence.weights += [turn.weight] * len(turn.ids)
+        sequence.media = turn.media
     return sequences
 
 

@@ -1,0 +1,125 @@
+"""The tokenised turns of each side of an example: each from its own context, or through windows where that is exact."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from forktune.data.errors import BadRow
+from forktune.data.example import Example, Message, ScoredTurn
+from forktune.data.media.decoding import Decoded
+from forktune.data.rendering import windows
+from forktune.data.rendering.answers import AnswerWriter, RawWriter, TemplateWriter
+from forktune.data.rendering.prompts import Prompt, PromptEncoder
+from forktune.data.rendering.template import TEMPLATE_ERRORS, ChatTemplate, Dialect
+from forktune.data.rendering.tokens import Tokens
+from forktune.data.rendering.turns import Turn
+
+
+@dataclass
+class Chat:
+    """An example, with all that its turns have in common."""
+
+    example: Example
+    dialect: Dialect
+    media: Decoded
+    is_sampled: bool = False
+    first_prompt: Prompt | None = None  # kept once it is known, since its media are costly to process
+
+
+class _DoesNotAppend(Exception):
+    """A turn's context is not the turn before it and then more."""
+
+
+class SideEncoder:
+    def __init__(
+        self,
+        template: ChatTemplate | None,
+        tokens: Tokens,
+        prompts: PromptEncoder,
+        answers: AnswerWriter,
+        may_join: bool,
+    ) -> None:
+        """`may_join` says that the model can score a turn in the same pass as the one before it."""
+        self._template = template
+        self._tokens = tokens
+        self._prompts = prompts
+        self._answers = answers
+        self._may_join = may_join
+        # Nothing is known of another writer, so it is given every turn with its real context.
+        self._takes_shortcuts = isinstance(answers, TemplateWriter | RawWriter)
+
+    def encode(self, chat: Chat, max_length: int | None = None) -> list[list[Turn]]:
+        """Return each side's turns. Those after the first that is longer than `max_length` may be left out."""
+        limit = max_length if self._takes_shortcuts else None
+        return [
+            self._through_windows(chat, side, limit) or _through_first_too_long(self._real_turns(chat, side), limit)
+            for side in range(len(chat.example.branches))
+        ]
+
+    def _real_turns(self, chat: Chat, side: int) -> Iterator[Turn]:
+        so_far: list[int] = []
+        for number in range(len(chat.example.branches[side].scored)):
+            turn = self._real_turn(chat, side, number)
+            yield turn.after(so_far) if so_far and self._may_join else turn
+            so_far = turn.context + turn.ids
+
+    def _real_turn(self, chat: Chat, side: int, number: int) -> Turn:
+        example = chat.example
+        turn = windows.real_turn(example, side, number)
+        is_first = len(turn.context) == len(example.prompt)
+        prompt = chat.first_prompt if is_first else None
+        prompt = prompt or self._prompts.encode(turn.context, example.tools, chat.dialect, chat.media)
+        if is_first:
+            chat.first_prompt = prompt
+        return self._answered(chat, turn, prompt)
+
+    def _answered(self, chat: Chat, turn: ScoredTurn, prompt: Prompt, start: int = 0) -> Turn:
+        ids = self._answers.ids(turn, chat.example.tools, chat.dialect, chat.is_sampled)
+        return Turn(turn.side, prompt.ids, ids, prompt.media, turn.message.get("weight", 1.0), start)
+
+    def _through_windows(self, chat: Chat, side: int, limit: int | None) -> list[Turn] | None:
+        """Return the side's turns if, joined, they are the real context and answer of the last of them."""
+        example = chat.example
+        if len(example.branches[side].scored) < windows.FEWEST_TURNS:
+            return None
+        if self._template is None or not (self._takes_shortcuts and self._may_join):
+            return None
+        # Only the processor gives the ids of media, and of a structural token that is to stay text.
+        if example.media or self._prompts.has_structural(example.messages, example.tools):
+            return None
+        try:
+            turns = _through_first_too_long(self._windowed_turns(self._template, chat, side), limit)
+            real = self._real_turn(chat, side, len(turns) - 1)
+        except (_DoesNotAppend, BadRow, *TEMPLATE_ERRORS):  # a template may refuse a window, and take the real chat
+            return None
+        joined = [token for turn in turns for ids in (turn.context, turn.ids) for token in ids]
+        return turns if joined == real.context + real.ids and turns[-1].ids == real.ids else None
+
+    def _windowed_turns(self, template: ChatTemplate, chat: Chat, side: int) -> Iterator[Turn]:
+        example = chat.example
+
+        def prompt_for(messages: list[Message]) -> str:
+            return template.render(messages, example.tools, chat.dialect, generation_prompt=True)
+
+        previous = self._real_turn(chat, side, 0)
+        yield previous
+        text = prompt_for(windows.real_turn(example, side, 0).context)  # it ends as the previous turn's prompt does
+        opening = prompt_for(windows.opening(example, side))
+        for turn in windows.windowed_turns(example, side):
+            prompt = prompt_for(turn.context)
+            # The opening's prompt ends where an answer begins, so the rest is the previous answer and all after it.
+            added = prompt[len(opening) :]
+            ids = self._tokens.encode_appended(text, added)
+            if not prompt.startswith(opening) or ids is None or ids[: len(previous.ids)] != previous.ids:
+                raise _DoesNotAppend
+            previous = self._answered(chat, turn, Prompt(ids[len(previous.ids) :], {}), start=previous.length)
+            yield previous
+            text = self._tokens.boundary(text) + added
+
+
+def _through_first_too_long(turns: Iterable[Turn], limit: int | None) -> list[Turn]:
+    taken = []
+    for turn in turns:
+        taken.append(turn)
+        if limit is not None and turn.length > limit:
+            break
+    return taken
