@@ -36,9 +36,9 @@ _VISION_MODEL = {
     "processor": {"do_image_splitting": False, "size": {"longest_edge": 512}},
 }
 _PHOTO_SIZE = (640, 480)
-_PAIRS_ON_ONE_CORE = 10_000
-_TURNS_ON_ONE_CORE = 5_000  # in chats of either length
-_ROUNDS = 3
+_PAIRS_ON_ONE_CORE = 3_000
+_TURNS_ON_ONE_CORE = 2_000  # in chats of either length
+_ROUNDS = 7  # short ones that take turns, so that a change in the load falls on all alike
 
 
 def write_photo_rows(pairs: int, photos: Path, folder: Path) -> Path:

@@ -11,6 +11,7 @@ from torch import Tensor
 from forktune.data.errors import BadRow, SkipRow, first_line
 from forktune.data.example import Message, parts_of
 from forktune.data.media.decoding import Decoded
+from forktune.data.rendering.backend import is_standard
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.template import TEMPLATE_ERRORS, ChatTemplate, Dialect
 from forktune.data.rendering.tokens import Tokens, all_text
@@ -33,6 +34,7 @@ class PromptEncoder:
         self._tokenizer = tokens.tokenizer
         self._tokens = tokens
         self._template = template
+        self._is_standard = is_standard(processor) and not processor.split_special_tokens
         self._two_starts = [tokens.tokenizer.bos_token_id] * 2
         self._image_processor: Any = getattr(processor, "image_processor", None)
         self._longest_clip = options.longest_clip
@@ -48,9 +50,10 @@ class PromptEncoder:
     def has_structural(self, messages: list[Message], tools: list[Any] | None) -> bool:
         """Say whether the user wrote a structural token anywhere: in text, reasoning, a tool call or a tool."""
         found_in = self._tokens.has_structural
-        if tools and found_in(all_text(tools)):
-            return True
-        return any(found_in(all_text(message), message["role"] == "assistant") for message in messages)
+        if not found_in(all_text([messages, tools])):  # as in nearly every row
+            return False
+        others = [message for message in messages if message["role"] != "assistant"]
+        return found_in(all_text([others, tools])) or found_in(all_text(messages), is_assistant=True)
 
     @contextlib.contextmanager
     def for_ids_only(self) -> Iterator[None]:
@@ -78,7 +81,7 @@ class PromptEncoder:
             with self._tokens.lock:
                 if self._template is None:
                     inputs = self._raw(messages, tools, media, has_structural)
-                elif self._processor is self._tokenizer and self._tokens.is_standard and not (media or has_structural):
+                elif self._is_standard and not (media or has_structural):
                     # In two steps, so that the answers find the prompt rendered.
                     text = self._template.render(messages, tools, dialect, generation_prompt=True)
                     inputs = {"input_ids": self._tokens.encode_rendered(text)}

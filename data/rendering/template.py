@@ -1,6 +1,7 @@
 """Calling a model's chat template, with the run's settings and date."""
 
 import datetime
+import functools
 import itertools
 import json
 import operator
@@ -10,6 +11,7 @@ import jinja2
 
 from forktune.data.example import Message, text_of
 from forktune.data.media.decoding import Decoded
+from forktune.data.rendering.backend import CompiledTemplate
 from forktune.data.rendering.options import RenderOptions
 
 # What a template raises at a chat that it was not written for.
@@ -59,9 +61,7 @@ class ChatTemplate:
             tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
         queues = {kind: iter(values) for kind, values in (media or {}).items()}
         conversation = [self._in_dialect(message, dialect, queues) for message in messages]
-        # A processor would take a keyword that its template does not read for a setting of its own.
-        kwargs = {key: value for key, value in self._kwargs.items() if key in source}
-        return {"conversation": conversation, "tools": tools, "chat_template": source, **kwargs}
+        return {"conversation": conversation, "tools": tools, "chat_template": source, **self._kwargs_for(source)}
 
     def render(
         self, messages: list[Message], tools: list[Any] | None, dialect: Dialect, generation_prompt: bool = False
@@ -72,11 +72,31 @@ class ChatTemplate:
         last = self._last_prompt
         if generation_prompt and len(inputs) == len(last.inputs) and all(map(operator.is_, inputs, last.inputs)):
             return last.text
-        arguments = self.arguments(messages, tools, dialect)
-        text = self.processor.apply_chat_template(**arguments, add_generation_prompt=generation_prompt, tokenize=False)
+        text = self._render(messages, tools, dialect, generation_prompt)
         if generation_prompt:
             self._last_prompt = _Rendered(inputs, text)
         return text
+
+    def _render(
+        self, messages: list[Message], tools: list[Any] | None, dialect: Dialect, generation_prompt: bool
+    ) -> str:
+        if tools is None and not dialect.other_content and self._compiled is not None:
+            as_strings = _as_strings(messages)
+            if as_strings:
+                return self._compiled.render(as_strings, generation_prompt)
+        arguments = self.arguments(messages, tools, dialect)
+        return self.processor.apply_chat_template(**arguments, add_generation_prompt=generation_prompt, tokenize=False)
+
+    @functools.cached_property
+    def _compiled(self) -> CompiledTemplate | None:
+        source = self._sources["default"]
+        kwargs = self._kwargs_for(source)
+        can_serve = CompiledTemplate.can_serve(self.processor, kwargs)
+        return CompiledTemplate(self.processor, source, kwargs) if can_serve else None
+
+    def _kwargs_for(self, source: str) -> dict[str, Any]:
+        """A processor would take a keyword that its template does not read for a setting of its own."""
+        return {key: value for key, value in self._kwargs.items() if key in source}
 
     def _in_dialect(self, message: Message, dialect: Dialect, media_queues: dict[str, Any]) -> Message:
         message = dict(message)
@@ -89,6 +109,17 @@ class ChatTemplate:
         if dialect.arguments_as_text and "tool_calls" in message:
             message["tool_calls"] = [_with_arguments_as_text(call) for call in message["tool_calls"]]
         return message
+
+
+def _as_strings(messages: list[Message]) -> list[dict[str, str]] | None:
+    """Return a chat whose messages are only a role and one text, with each text as a string. Of any other, None."""
+    as_strings = []
+    for message in messages:
+        parts = message["content"]
+        if len(message) != 2 or len(parts) != 1 or parts[0]["type"] != "text":
+            return None
+        as_strings.append({**message, "content": str(parts[0]["text"])})
+    return as_strings
 
 
 def _filled(part: dict[str, Any], media_queues: dict[str, Any]) -> dict[str, Any]:

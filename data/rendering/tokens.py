@@ -1,25 +1,20 @@
 """Tokenising text. The tokens of a chat's structure are text where a user wrote them; other special tokens are live."""
 
 import contextlib
-import functools
 import re
 import threading
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-import transformers
+from forktune.data.rendering.backend import Encoder
 
 # Inline reasoning stands between these. In an assistant's text they are markup, even where they are special tokens.
 OPEN_REASONING = "<think>"
 CLOSE_REASONING = "</think>"
 
 _ANCHOR = "\0"  # a character that merges with nothing
-_BOUNDARY_CHARACTERS = 64  # of the prompt, which is enough to tokenise what follows as if the whole were there
 # Stands for a structural token that the user wrote. It is letters and digits, so no template escapes or splits it.
 _LITERAL = re.compile(r"FORKTUNELITERAL(\d+)X")
-
-# A tokenizer whose class has none of its own adds nothing to its backend's work.
-_ENCODING_METHODS = ("__call__", "encode", "_encode_plus", "apply_chat_template")
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -30,13 +25,17 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 def all_text(value: Any) -> str:
     """Return every string in a JSON-like value, keys included, so joined that no token spans two."""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, dict):
-        value = [*value, *value.values()]
-    if isinstance(value, list | tuple):
-        return "\0".join([item if isinstance(item, str) else all_text(item) for item in value])
-    return ""
+    texts = []
+    pending = [value]
+    for item in pending:  # which grows meanwhile
+        if isinstance(item, str):
+            texts.append(item)
+        elif isinstance(item, dict):
+            pending += item
+            pending += item.values()
+        elif isinstance(item, (list, tuple)):
+            pending += item
+    return "\0".join(texts)
 
 
 class Tokens:
@@ -52,19 +51,8 @@ class Tokens:
         self._special_pattern = any_of(self.special)
         self.set_structural(structural)
         self._special_by_id = {token_id: text for text, token_id in self.special.items()}
-        # Whatever precedes one of these, the tokenizer starts afresh there.
-        all_added = "\0".join(self.added)
-        fixed = [
-            token.content for token in added.values() if token.special and not (token.normalized or token.single_word)
-        ]
-        self._last_fixed_pattern = re.compile(
-            f"(?s:.*){any_of(text for text in fixed if all_added.count(text) == 1).pattern}"
-        )
-        self.is_standard = all(
-            getattr(type(tokenizer), name, None) is getattr(transformers.PreTrainedTokenizerFast, name)
-            for name in _ENCODING_METHODS
-        )
-        self._boundary_ids = functools.lru_cache(maxsize=64)(self._encode)  # most prompts end alike
+        self._encoder = Encoder(tokenizer, set(structural))
+        self.boundary = self._encoder.boundary
         self._anchor_ids = self._encode(_ANCHOR)
         self._adds_space = self._encode(_ANCHOR + "a") != self._anchor_ids + self._encode("a")
 
@@ -140,19 +128,15 @@ class Tokens:
     def encode_appended(self, prompt: str, text: str) -> list[int] | None:
         """Return the ids that `text` adds to those of `prompt`, or None if it changes them."""
         boundary = self.boundary(prompt)
-        before = self._boundary_ids(boundary)
-        together = self._encode(boundary + text)
+        with self.lock:
+            before = self._encoder.encode_in_pieces(boundary)
+            together = self._encoder.encode(boundary + text)
         return together[len(before) :] if together[: len(before)] == before else None
 
-    def boundary(self, prompt: str) -> str:
-        """Return the end of a prompt: as much as has a bearing on the tokens that follow."""
-        end = prompt[-_BOUNDARY_CHARACTERS:]
-        fixed = self._last_fixed_pattern.match(end)
-        return end[fixed.start(1) :] if fixed else end
-
     def encode_rendered(self, prompt: str) -> list[int]:
-        """Tokenise a template's output as a standard tokenizer's `apply_chat_template` does."""
-        return self._encode(prompt, self.tokenizer.split_special_tokens)
+        """Tokenise a template's output, in which every special token is live."""
+        with self.lock:
+            return self._encoder.encode_in_pieces(prompt)
 
     def _encode_with_literals(self, text: str) -> list[int]:
         ids = []
@@ -172,13 +156,4 @@ class Tokens:
 
     def _encode(self, text: str, as_plain_text: bool = False) -> list[int]:
         with self.lock:
-            if not self.is_standard:
-                return self.tokenizer.encode(
-                    text, add_special_tokens=False, split_special_tokens=as_plain_text, verbose=False
-                )
-            # transformers would also have each token's offsets worked out, which takes half as long again.
-            backend = self.tokenizer.backend_tokenizer
-            backend.no_truncation()
-            backend.no_padding()
-            backend.encode_special_tokens = as_plain_text
-            return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+            return self._encoder.encode(text, as_plain_text)
