@@ -40,7 +40,8 @@ class Fork:
     @functools.cached_property
     def tokens(self) -> int:
         """The fork's size, with its prompt and its answers' shared starts counted once."""
-        shared = sum(start.length for start in self.shared_starts)
+        has_context = any(answer.scored is not None for answer in self.answers)
+        shared = sum(start.length for start in self.shared_starts) if has_context else 0
         return len(self.prompt) + sum(len(answer) for answer in self.answers) - shared
 
     @functools.cached_property

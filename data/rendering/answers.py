@@ -186,7 +186,10 @@ class TemplateWriter:
 
 def _check_nothing_was_cut(answer: Message, written: str) -> None:
     """A template may also cut an answer by what it says, or write a part of it after the stop token."""
-    text = text_of(answer).replace(OPEN_REASONING, CLOSE_REASONING)
+    text = text_of(answer)
+    if answer.keys() == {"role", "content"} and text in written:
+        return
+    text = text.replace(OPEN_REASONING, CLOSE_REASONING)
     parts = [("a part of the answer's text", piece) for piece in text.split(CLOSE_REASONING)]
     parts.append(("a part of the answer's reasoning", reasoning_of(answer)))
     for number, call in enumerate(answer.get("tool_calls", []), 1):

@@ -24,9 +24,16 @@ class CompiledTemplate:
     """A standard tokenizer's template, for chats in which transformers has nothing to convert."""
 
     def __init__(self, tokenizer: Any, source: str, kwargs: dict[str, Any]) -> None:
-        self._template = _compile_jinja_template(source)
-        self._variables = {**self._template.globals, **tokenizer.special_tokens_map, **kwargs}
-        self._variables |= {"tools": None, "documents": None}
+        environment = _compile_jinja_template(source).environment
+        self._template = environment.from_string(source)  # a copy of our own, since transformers shares its one
+        # As a plain dict, since Jinja copies them for each rendering.
+        self._template.globals = {
+            **environment.globals,
+            **tokenizer.special_tokens_map,
+            **kwargs,
+            "tools": None,
+            "documents": None,
+        }
 
     @staticmethod
     def can_serve(processor: Any, kwargs: dict[str, Any]) -> bool:
@@ -38,8 +45,7 @@ class CompiledTemplate:
 
     def render(self, messages: list[dict[str, str]], generation_prompt: bool) -> str:
         """Each message is only a role and a string."""
-        variables = {**self._variables, "messages": messages, "add_generation_prompt": generation_prompt}
-        return "".join(self._template.root_render_func(self._template.new_context(variables, shared=True)))
+        return self._template.render(messages=messages, add_generation_prompt=generation_prompt)
 
 
 class Encoder:

@@ -42,7 +42,8 @@ class Continuation:
         self._context = context
         self.prompt = render(context, True)
         # The search is over a bounded end of the prompt, since its cost is quadratic.
-        tags = _TRAILING_REASONING_TAGS.search(self.prompt[-200:])
+        end = self.prompt[-200:]
+        tags = _TRAILING_REASONING_TAGS.search(end) if OPEN_REASONING in end or CLOSE_REASONING in end else None
         self._reasoning_tags = tags[0] if tags else ""
         self._prompt_opens_reasoning = self._reasoning_tags.rstrip().endswith(OPEN_REASONING)
 
@@ -116,8 +117,9 @@ class Continuation:
 
     def _has_inline_reasoning(self, answer: Message) -> bool:
         text = text_of(answer)
-        is_opened = self._prompt_opens_reasoning or text.lstrip().startswith(OPEN_REASONING)
-        return is_opened and CLOSE_REASONING in text and not reasoning_of(answer)
+        if CLOSE_REASONING not in text or reasoning_of(answer):
+            return False
+        return self._prompt_opens_reasoning or text.lstrip().startswith(OPEN_REASONING)
 
     def _with_inline_reasoning(self, answer: Message) -> str:
         """Templates read inline reasoning, or want it in a field, or cut it off. Take the way that keeps it, once."""

@@ -108,10 +108,13 @@ class Renderer:
         return example, self._to_forks(kept)
 
     def _check_embedded(self, forks: list[Fork]) -> None:
-        tokens: set[int] = set()
+        tokens: list[int] = []
         for fork in forks:
-            tokens.update(fork.prompt, *(answer.ids for answer in fork.answers))
-        largest = max(tokens - self._media_ids, default=0)  # some models give their placeholders no row on purpose
+            tokens += fork.prompt
+            for answer in fork.answers:
+                tokens += answer.ids
+        # Some models give their placeholders no row on purpose.
+        largest = max(set(tokens) - self._media_ids if self._media_ids else tokens, default=0)
         if largest >= self.options.embedding_rows:
             raise BadRow(
                 f"the tokenizer gives the token {self.text([largest], special=True)}, for which the model has no "

@@ -4,8 +4,8 @@ Where a turn's context begins with all of the turn before it, the two are one an
 rewritten that history, the turn starts another answer, which the shared layout joins to the others where they part.
 """
 
-import dataclasses
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -13,8 +13,7 @@ from forktune.data.answer import Answer
 from forktune.data.fork import Fork, common_length
 
 
-@dataclass(frozen=True)
-class Turn:
+class Turn(NamedTuple):
     side: int
     context: list[int]  # through the generation prompt, from `start` on
     ids: list[int]  # the scored ones
@@ -30,11 +29,11 @@ class Turn:
         """Take all the ids of the turn before out of the context, if it begins with them."""
         if self.context[: len(earlier)] != earlier:
             return self
-        return dataclasses.replace(self, context=self.context[len(earlier) :], start=len(earlier))
+        return self._replace(context=self.context[len(earlier) :], start=len(earlier))
 
     def cut_to(self, scored: int) -> "Turn":
         """It loses its stop token with the rest, so the model never learns to stop where we cut."""
-        return self if scored >= len(self.ids) else dataclasses.replace(self, ids=self.ids[:scored])
+        return self if scored >= len(self.ids) else self._replace(ids=self.ids[:scored])
 
 
 def within_length(turns: list[Turn], max_length: int) -> list[Turn]:
