@@ -9,6 +9,7 @@ import collections
 import json
 import re
 import sys
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,15 @@ _TOOL = {"type": "function", "function": {"name": "tide_1", "description": "The 
 _CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "tide_1", "arguments": {"port": "brest_1"}}}
 _RESULT = {"role": "tool", "name": "tide_1", "tool_call_id": "abcdefghi", "content": "metres_5"}
 
+
+def _exchanges(numbers: Iterable[int], with_calls: Container[int] = ()) -> list[Message]:
+    messages = []
+    for number in numbers:
+        call = [_assistant("", tool_calls=[_CALL]), _RESULT] if number in with_calls else []
+        messages += [_user(f"Ask ask_{number}?"), *call, _assistant(f"Say reply_{number}.")]
+    return messages
+
+
 CHATS: dict[str, dict[str, Any]] = {
     "plain": {"messages": [_user("Ask ask_1?"), _assistant("Say reply_1.")]},
     "reasoning": {"messages": [_user("Ask ask_1?"), _assistant("Say reply_1.", reasoning_content="Muse why_1.")]},
@@ -51,9 +61,10 @@ CHATS: dict[str, dict[str, Any]] = {
         "messages": [_user("Ask ask_1?"), _assistant("", tool_calls=[_CALL]), _RESULT, _assistant("Say reply_1.")],
         "tools": [_TOOL],
     },
-    "many turns": {
-        "messages": [turn for n in (1, 2, 3) for turn in (_user(f"Ask ask_{n}?"), _assistant(f"Say reply_{n}."))]
-    },
+    "many turns": {"messages": _exchanges(range(1, 4))},
+    # These two are long enough to be rendered through windows.
+    "long": {"messages": _exchanges(range(1, 13))},
+    "long with tools": {"messages": _exchanges(range(1, 7), with_calls=(2, 3, 5)), "tools": [_TOOL]},
 }
 
 
