@@ -1,10 +1,11 @@
 """The tokenised turns of each side of an example: each from its own context, or through windows where that is exact."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from forktune.data.errors import BadRow
-from forktune.data.example import Example, Message, ScoredTurn
+from forktune.data.example import Branch, Example, Message, ScoredTurn, text_message
 from forktune.data.media.decoding import Decoded
 from forktune.data.rendering import windows
 from forktune.data.rendering.answers import AnswerWriter, RawWriter, TemplateWriter
@@ -12,6 +13,8 @@ from forktune.data.rendering.prompts import Prompt, PromptEncoder
 from forktune.data.rendering.template import TEMPLATE_ERRORS, ChatTemplate, Dialect
 from forktune.data.rendering.tokens import Tokens
 from forktune.data.rendering.turns import Turn
+
+_PROBE_TURNS = 32
 
 
 @dataclass
@@ -27,6 +30,9 @@ class Chat:
 
 class _DoesNotAppend(Exception):
     """A turn's context is not the turn before it and then more."""
+
+
+_NO_WINDOWS = (_DoesNotAppend, BadRow, *TEMPLATE_ERRORS)  # a template may refuse a window, and take the real chat
 
 
 class SideEncoder:
@@ -86,13 +92,27 @@ class SideEncoder:
         # Only the processor gives the ids of media, and of a structural token that is to stay text.
         if example.media or self._prompts.has_structural(example.messages, example.tools):
             return None
+        if not self._appends_to_a_probe:
+            return None
         try:
             turns = _through_first_too_long(self._windowed_turns(self._template, chat, side), limit)
             real = self._real_turn(chat, side, len(turns) - 1)
-        except (_DoesNotAppend, BadRow, *TEMPLATE_ERRORS):  # a template may refuse a window, and take the real chat
+        except _NO_WINDOWS:
             return None
         joined = [token for turn in turns for ids in (turn.context, turn.ids) for token in ids]
         return turns if joined == real.context + real.ids and turns[-1].ids == real.ids else None
+
+    @functools.cached_property
+    def _appends_to_a_probe(self) -> bool:
+        """Compare every turn of one chat. A row's last turn would not show what a template adds to, say, each fifth."""
+        assert self._template is not None
+        messages = [text_message(role, "Yes.") for role in ("user", "assistant") * _PROBE_TURNS]
+        example = Example(messages[:1], [Branch(messages[1:], [*range(0, len(messages), 2)])])
+        try:
+            chat = Chat(example, self._answers.coverage(example).dialect, {})
+            return list(self._windowed_turns(self._template, chat, 0)) == list(self._real_turns(chat, 0))
+        except _NO_WINDOWS:
+            return False
 
     def _windowed_turns(self, template: ChatTemplate, chat: Chat, side: int) -> Iterator[Turn]:
         example = chat.example
