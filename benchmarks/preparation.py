@@ -22,6 +22,7 @@ from benchmarks import reporting
 from benchmarks.throughput.workloads import WORDS, Workload, write_rows
 from forktune.data.example import Need
 from forktune.data.formats.options import ReadOptions
+from forktune.data.formats.templated import facts_of
 from forktune.data.prepared import prepare
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.renderer import Renderer
@@ -78,10 +79,11 @@ def _text_renderer() -> Renderer:
 def _our_seconds(path: Path, need: Need, turns: int) -> float:
     """Return the CPU time to read, check, tokenise and store the rows, with a new renderer and an empty cache."""
     renderer = _text_renderer()
+    options = ReadOptions(need, train_on="all", template=facts_of(renderer))
     with tempfile.TemporaryDirectory() as cache:
         os.environ["FORKTUNE_CACHE"] = cache
         started = time.process_time()
-        rows = prepare(open_source(str(path)), ReadOptions(need, train_on="all"), renderer)
+        rows = prepare(open_source(str(path)), options, renderer)
         seconds = time.process_time() - started
     assert (rows.index["scored_turns"] == turns).all(), "some turns were cut"
     return seconds

@@ -16,11 +16,6 @@ class Answer:
     # What SFT multiplies each scored token's loss by, or None where that is 1 for all of them.
     weights: list[float] | None = None
 
-    def __post_init__(self) -> None:
-        # `vars` of an answer goes into the digest of a run's data, which must not change for rows without weights.
-        if self.weights is None:
-            del vars(self)["weights"]  # the class's default takes its place
-
     def __len__(self) -> int:
         return len(self.ids)
 

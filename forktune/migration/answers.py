@@ -19,17 +19,14 @@ _PROBE = "Forktune probe"
 
 @dataclass(frozen=True)
 class OldWriter:
-    """A value for `RenderOptions.writer`."""
+    """A value for `RenderOptions.writer`. Both releases spelled out every special token in a user's text."""
 
     ignores_template: bool  # the first release's tokens
     hides_special_tokens: bool  # from rewards, in any run that the first release began
-    spells_special_tokens: bool = False  # all of them, and not only the structural ones. The two above imply it.
 
     def __call__(
         self, template: ChatTemplate | None, tokens: Tokens, stop_ids: Collection[int], placeholders: Collection[str]
     ) -> AnswerWriter:
-        if not (self.ignores_template or self.hides_special_tokens or self.spells_special_tokens):
-            return answer_writer(template, tokens, stop_ids, placeholders)
         tokens.set_structural(tokens.special)  # for prompts too
         writer: AnswerWriter
         if self.ignores_template and template is not None:

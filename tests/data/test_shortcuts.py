@@ -114,9 +114,9 @@ def test_the_work_for_a_turn_does_not_grow_with_the_chat(rendered_messages):
 
 def test_a_pair_renders_its_prompt_once(rendered_messages):
     renderer = Renderer(tokenizer(chat_template=chat_template()), 2048)
-    prepared(renderer, [{"prompt": "Of the same shape?", "chosen": "a", "rejected": "b"}])
+    example = prepared(renderer, [{"prompt": "Of the same shape?", "chosen": "a", "rejected": "b"}])[0].example
     rendered_messages.clear()
-    prepared(renderer, [{"prompt": "?", "chosen": "a", "rejected": "b"}])
+    renderer.row("here", example)
     assert rendered_messages == [1, 2, 2]
 
 

@@ -106,7 +106,7 @@ def test_a_token_that_the_model_has_no_embedding_for_stays_text():
     assert ids_of(Renderer(tokens, 200, options), BOX)[1] == [*spelled(tokens, BOX), 2]
 
 
-@pytest.mark.parametrize("writer", [OldWriter(True, True), OldWriter(False, True), OldWriter(False, False, True)])
+@pytest.mark.parametrize("writer", [OldWriter(True, True), OldWriter(False, True), OldWriter(False, False)])
 def test_a_stored_run_that_spelled_every_special_token_still_does(writer):
     tokens = tokenizer(*MORE, chat_template=TEMPLATE)
     prompt, answer, _ = ids_of(Renderer(tokens, 200, RenderOptions(writer=writer)), BOX)

@@ -45,9 +45,9 @@ def test_each_scored_token_has_its_turns_weight_through_cutting_and_storing(tiny
     assert answer.weights == [0.5] * 3 + [1.0] * 3 + [2.0] * 2  # a, b and the end, which the last turn has lost
 
 
-def test_a_row_without_weights_is_stored_without_them(tiny):
+def test_a_row_without_weights_has_no_list_of_them(tiny):
     row = weighted_row(renderer_for(tiny("llama")), {}, {})
-    assert list(row.answers_content()[0]["answers"][0]) == ["ids", "scored", "side"]
+    assert row.answers[0].weights is None
 
 
 @pytest.mark.parametrize("passes", ["train.layout=padded", "train.layout=shared", "train.micro_batch_tokens=8"])
