@@ -3,6 +3,8 @@
 Each gives a loss for every token, and 0 off the mask, so the caller chooses how to average them.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,8 @@ from forktune.losses.checks import same_shape
 from forktune.losses.outputs import PolicyLoss
 from forktune.losses.ppo import clipped_surrogate
 from forktune.losses.registry import register
+
+_LARGEST_LOG_RATIO = 20.0  # far beyond any clip
 
 
 @register("clipped", kind="policy")
@@ -26,7 +30,7 @@ def clipped(
     `clip_high` is `clip` unless it is given. DAPO (Yu et al., 2025) raises it, so that rare tokens can grow.
     """
     log_ratio, advantages = _masked(logprobs, old_logprobs, advantages, mask)
-    return _pessimistic(log_ratio.exp(), advantages, clip, clip_high)
+    return _pessimistic(bounded_ratio(log_ratio), advantages, clip, clip_high)
 
 
 @register("gspo", kind="policy")
@@ -41,7 +45,7 @@ def gspo(
     """GSPO (Zheng et al., 2025): `clipped`, with the geometric mean of a response's ratios on each of its tokens."""
     log_ratio, advantages = _masked(logprobs, old_logprobs, advantages, mask)
     lengths = mask.bool().sum(-1, keepdim=True).clamp(min=1)
-    ratio = (log_ratio.sum(-1, keepdim=True) / lengths).exp()  # [B, 1]
+    ratio = bounded_ratio(log_ratio.sum(-1, keepdim=True) / lengths)  # [B, 1]
     return _pessimistic(ratio, advantages, clip, clip_high)
 
 
@@ -55,9 +59,15 @@ def cispo(
     """
     _check_clips(clip_high=clip_high)
     log_ratio, advantages = _masked(logprobs, old_logprobs, advantages, mask)
-    ratio = log_ratio.detach().exp()
+    ratio = bounded_ratio(log_ratio.detach())
     losses = -advantages * ratio.clamp(max=1 + clip_high) * torch.where(mask.bool(), logprobs, 0)
     return PolicyLoss(losses, ratio > 1 + clip_high)
+
+
+def bounded_ratio(log_ratio: Tensor) -> Tensor:
+    """Return exp(log_ratio), kept finite. A clipped token's gradient is 0 × its ratio, and 0 × infinity is NaN."""
+    largest = min(_LARGEST_LOG_RATIO, math.log(torch.finfo(log_ratio.dtype).max) / 2)  # float16 has less room
+    return log_ratio.clamp(max=largest).exp()
 
 
 def _pessimistic(ratio: Tensor, advantages: Tensor, clip: float, clip_high: float | None) -> PolicyLoss:

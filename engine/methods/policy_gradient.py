@@ -36,6 +36,7 @@ from forktune.engine.training.micro_batches import retry_on_oom
 from forktune.engine.training.model_set import ModelSet
 from forktune.engine.training.updater import Updater
 from forktune.engine.training.user_code import UserCode
+from forktune.losses.policy import bounded_ratio
 from forktune.models.device import to_device
 from forktune.models.scoring.scorer import Scores
 
@@ -171,7 +172,7 @@ class PolicyGradient(Method):
         metrics.add({"ppo/policy_loss": policy_loss[mask], "ppo/value_loss": value_loss[mask]})
         if is_clipped is not None:
             metrics.add({"ppo/clip_fraction": is_clipped[mask]})
-        metrics.add({"ppo/approx_kl": log_ratio.square() / 2, "ppo/ratio": log_ratio.exp()})
+        metrics.add({"ppo/approx_kl": log_ratio.square() / 2, "ppo/ratio": bounded_ratio(log_ratio)})
         return policy_loss + settings.value_coef * value_loss
 
     def load(self, rows: list[Row], epoch: int, among: Rows) -> Prompts:

@@ -81,3 +81,16 @@ def test_a_name_belongs_to_one_loss_whatever_its_kind():
     assert losses.names(kind="policy")[:3] == ["cispo", "clipped", "gspo"]
     with pytest.raises(ValueError, match="rename yours"):
         losses.register("clipped")(lambda policy_chosen: None)
+
+
+@NAMES
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_ratio_too_large_for_its_type_leaves_the_loss_and_the_gradient_finite(name, dtype):
+    logprobs = torch.full((3, 1), -1.0, dtype=dtype, requires_grad=True)
+    old_logprobs, advantages = torch.full((3, 1), -101.0, dtype=dtype), torch.tensor([1.0, 0, -1], dtype=dtype)
+    found = losses.get(name)(logprobs, old_logprobs, advantages, torch.ones(3, 1), clip_high=1).losses
+    found.sum().backward()
+    # The ratio is capped at 2. Only CISPO keeps a gradient there, of −A × the cap.
+    loss, gradient = (2, -2) if name == "cispo" else (-2, 0)
+    assert found[:2, 0].tolist() == [loss, 0] and logprobs.grad[:2, 0].tolist() == [gradient, 0]
+    assert found.isfinite().all() and logprobs.grad.isfinite().all()
