@@ -70,6 +70,7 @@ class PolicyGradient(Method):
 
     def step(self, batch: Prompts, updater: Updater, step_number: int) -> Result:
         responses = self.collector.roll_out(batch, step_number)  # with their rewards
+        self.trouble.require_scores(step_number, batch.rows, responses)
         responses = self.collector.with_logps(batch, responses, trains=True)
         responses = self.with_advantages(responses)
         updates: list[UpdateResult] = []
@@ -90,9 +91,11 @@ class PolicyGradient(Method):
         return Result(metrics, reporting.sample_records(batch.rows, responses, self.models.rewards, "train"))
 
     def with_advantages(self, responses: list[Response]) -> list[Response]:
+        is_scored = torch.tensor([response.is_scored for response in responses])
         padded = pad_responses(responses)
+        padded = padded._replace(mask=padded.mask & is_scored[:, None])  # the others must not move PPO's whitening
         total_rewards = torch.tensor([response.total_reward for response in responses])
-        total_rewards = adjusted_scores(total_rewards, self.score_moments, self.config.ppo)
+        total_rewards = adjusted_scores(total_rewards, is_scored, self.score_moments, self.config.ppo)
         penalties = torch.zeros_like(padded.old_logps)
         if self.config.applies_or_measures_kl:
             penalties = losses.kl_penalty(padded.old_logps, padded.ref_logps, estimator=self.config.kl.estimator)
@@ -210,7 +213,7 @@ class PolicyGradient(Method):
 
 def _update_metrics(updates: list[UpdateResult]) -> Metrics:
     """Average over the minibatches. Those that the ratio guard skipped are left out, unless it skipped them all."""
-    if not updates:  # every group was tied, or every response masked
+    if not updates:  # every group was tied, or every response masked or unscored
         return {"loss": 0.0, "grad_norm": 0.0, "ppo/updates": 0}
     not_skipped = [update for update in updates if update.grad_norm is not None or update.ends_step]
     counted = not_skipped or updates[-1:]

@@ -77,8 +77,6 @@ class RewardContext:
 class Reward(ABC):
     # Set where they determine the scores. Those are then cached on disk, and resuming compares the content.
     dependencies: Dependencies | None = None
-    # A score of None usually means "does not apply", and adds nothing. A failure must not count against the response.
-    none_is_failure = False
 
     @abstractmethod
     def __call__(self, groups: Sequence[ResponseGroup]) -> Sequence[Any] | Future[Any]:

@@ -81,6 +81,19 @@ def build_rewards(
     return Rewards(each, labels, torch.tensor(scales), context.state)
 
 
+def scaled_scores(scores: Tensor, scales: Tensor) -> Tensor:
+    """Return what each score adds to its response's total. Both are [prompts, responses, rewards].
+
+    A missing score (NaN) must neither raise nor lower a response against those that it is compared with. So it counts
+    as that reward's mean over the prompt's other responses, or failing that over all the prompts. Scores of
+    None, -2, -3 and -4 count as -3, -2, -3 and -4.
+    """
+    # In float32, the mean of equal scores may not equal them, and would break their tie.
+    of_prompt = scores.double().nanmean(1, keepdim=True)
+    neutral = torch.where(of_prompt.isnan(), scores.double().nanmean((0, 1)), of_prompt).float()
+    return torch.where(scores.isnan(), neutral, scores).nan_to_num() * scales
+
+
 class Rewards:
     def __init__(self, each: list[Reward], labels: list[str], scales: Tensor, state: TrainerState) -> None:
         self.each = each
@@ -102,14 +115,6 @@ class Rewards:
 
     def score_one(self, index: int, groups: Sequence[ResponseGroup]) -> list[float]:
         return self._scores([index], groups)[0]
-
-    def scaled(self, scores: Tensor) -> Tensor:
-        """Return what each score adds to its response's total. Both are [prompts, responses, rewards]."""
-        # In float32, the mean of equal scores may not equal them, and would break their tie.
-        of_prompt = scores.double().nanmean(1, keepdim=True).float()
-        neutral = torch.where(of_prompt.isnan(), scores.nanmean((0, 1)), of_prompt)
-        has_failed = scores.isnan() & torch.tensor([reward.none_is_failure for reward in self.each], dtype=torch.bool)
-        return torch.where(has_failed, neutral, scores).nan_to_num() * self.scales
 
     def _scores(self, indices: Sequence[int], groups: Sequence[ResponseGroup]) -> list[list[float]]:
         """Start all the rewards before waiting for any, so that the async ones overlap."""
@@ -156,7 +161,7 @@ class Rewards:
             cache.add_on_all_ranks({key: [next(scores) for _ in groups[key].texts] for key in missing}, cluster)
             for key, of_row in zip(keys, margins, strict=True):
                 of_row[:, index] = torch.tensor(cache.values[key])
-        return [self.scaled(of_row[None])[0] for of_row in margins]
+        return [scaled_scores(of_row[None], self.scales)[0] for of_row in margins]
 
     @functools.cached_property
     def _caches(self) -> list[ScoreCache]:

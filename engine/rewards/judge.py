@@ -35,8 +35,6 @@ class _Verdict(NamedTuple):
 
 
 class Judge(Reward):
-    none_is_failure = True
-
     def __init__(self, settings: reward_schema.JudgeReward, context: RewardContext) -> None:
         self.settings = settings
         self.context = context

@@ -29,8 +29,9 @@ class Minibatch:
         masks_truncated = config.rollout.mask_truncated
         self.trained = [response for response in responses if not (masks_truncated and response.is_truncated)]
         self.tokens = sum(len(response) for response in self.trained)
-        # The others count in the average, but their loss is known to be 0.
-        self.computed = [one for one in self.trained if not skips_zero_advantages or _has_advantage(one)]
+        self.scored = [response for response in self.trained if response.is_scored]
+        # The other trained responses count in the average, with a loss of 0.
+        self.computed = [one for one in self.scored if not skips_zero_advantages or _has_advantage(one)]
 
     def average(self, token_losses: Tensor, mask: Tensor) -> Tensor:
         """Return some of the responses' part of the minibatch's loss. Both tensors are [responses, T]."""
@@ -71,7 +72,7 @@ def minibatches(
         shuffled = [response for index in order if index not in left_out for response in groups[index]]
         for start in range(0, len(shuffled), size):
             minibatch = Minibatch(shuffled[start : start + size], config, skips_zero_advantages)
-            if minibatch.trained:
+            if minibatch.scored:
                 yield minibatch
 
 

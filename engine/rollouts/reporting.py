@@ -19,26 +19,27 @@ def rollout_metrics(rollouts: Sequence[list[Response]], rewards: Rewards, config
     """Return the means over all the responses of one or more rollouts."""
     measured = [_measure(responses, rewards, config) for responses in rollouts]
     joined = {name: torch.cat([part[name] for part in measured]).float() for name in measured[0]}
-    metrics = {name: float(values.mean()) for name, values in joined.items()}
+    metrics = {name: float(values.mean()) for name, values in joined.items() if len(values)}
     for label in rewards.labels:
-        name = f"reward/{label}"
-        is_unscored = joined[name].isnan()
-        if is_unscored.any():
-            metrics[f"unscored/{label}"] = float(is_unscored.float().mean())
-            metrics[name] = float(joined[name].nanmean())
-        if is_unscored.all():
-            del metrics[name]
+        if joined[f"unscored/{label}"].sum() == 0:
+            del metrics[f"unscored/{label}"]
     return metrics
 
 
 def _measure(responses: list[Response], rewards: Rewards, config: Config) -> dict[str, Tensor]:
-    """Each tensor is [responses], but the ties are [prompts], and the entropy and the gap [tokens]."""
-    scores = torch.stack([response.rewards for response in responses])
-    measured = {"reward/mean": torch.tensor([response.total_reward for response in responses])}
-    measured |= {f"reward/{label}": scores[:, number] for number, label in enumerate(rewards.labels)}
+    """Each tensor is [responses], but the ties are [prompts], and the entropy and the gap [tokens].
+
+    Those under reward/ leave out what has no score, and so may be empty.
+    """
+    measured = {"reward/mean": torch.tensor([response.total_reward for response in responses if response.is_scored])}
+    scores = torch.stack([response.rewards for response in responses])  # [responses, rewards]
+    for label, of_reward in zip(rewards.labels, scores.T, strict=True):
+        measured[f"reward/{label}"] = of_reward[~of_reward.isnan()]
+        measured[f"unscored/{label}"] = of_reward.isnan()
     groups = by_prompt(responses).values()
     if len(groups) < len(responses):
-        measured["reward/tied_groups"] = torch.tensor([is_tied(group) for group in groups])
+        scored_groups = [group for group in groups if any(response.is_scored for response in group)]
+        measured["reward/tied_groups"] = torch.tensor([is_tied(group) for group in scored_groups])
     if responses[0].ref_logps is not None:
         padded = pad_responses(responses)
         penalties = losses.kl_penalty(padded.old_logps, padded.ref_logps, estimator=config.kl.estimator)

@@ -13,7 +13,7 @@ from forktune.data.answer import Answer
 from forktune.data.fork import Fork
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.row import Row
-from forktune.engine.rewards import Rewards
+from forktune.engine.rewards import Rewards, scaled_scores
 from forktune.engine.training.distributed import Cluster
 from forktune.models.sampling.interface import Completion
 from forktune.models.scoring.scorer import Scores
@@ -42,6 +42,11 @@ class Response:
     @property
     def is_truncated(self) -> bool:
         return self.completion.finish_reason == "length"
+
+    @property
+    def is_scored(self) -> bool:
+        """False if every reward gave None. Its `total_reward` then only stands in, and it is not learned from."""
+        return not self.rewards.isnan().all()
 
     @property
     def sampler_log_ratio(self) -> Tensor:
@@ -92,7 +97,7 @@ def with_total_rewards(responses: list[Response], rewards: Rewards) -> list[Resp
     """`responses` are a whole rollout's, in the order of their prompts."""
     scores = torch.stack([response.rewards for response in responses])
     by_group = scores.unflatten(0, (len(by_prompt(responses)), -1))  # [prompts, samples, rewards]
-    totals = rewards.scaled(by_group).sum(-1).flatten().tolist()
+    totals = scaled_scores(by_group, rewards.scales).sum(-1).flatten().tolist()
     return [dataclasses.replace(one, total_reward=total) for one, total in zip(responses, totals, strict=True)]
 
 

@@ -1,7 +1,9 @@
-"""Warnings that a run cannot learn, or is learning the wrong thing, at the first step that shows it."""
+"""Signs that a run cannot learn, or is learning the wrong thing, at the first step that shows them."""
 
 from forktune.data.log import WarnOnce, log
+from forktune.data.row import Row
 from forktune.engine.config import Config
+from forktune.engine.errors import RunFailure
 from forktune.engine.rollouts.responses import Response, is_tied
 from forktune.engine.training.metrics import Metrics
 
@@ -15,9 +17,22 @@ class TroubleWatch:
         self._config = config
         self._warn_once = WarnOnce()
         self._tied_steps = 0  # in a row
+        self._unscored_prompts = 0  # of the steps since the last that had a score
+
+    def require_scores(self, step: int, rows: list[Row], responses: list[Response]) -> None:
+        """Stop before a step that has no score is spent, so that it can be taken once the reward works again."""
+        has_scores = any(response.is_scored for response in responses)
+        self._unscored_prompts = 0 if has_scores else self._unscored_prompts + len(rows)
+        # A row that cannot be scored may be alone in its step, and would stop the run there on every resumption.
+        if self._unscored_prompts > 1:
+            raise RunFailure(
+                f"No reward scored any response of step {step}, which starts at {rows[0].place}. Mend the reward, "
+                "or what it depends on. A function should return None only where it has no score to give."
+            )
 
     def check(self, step: int, responses: list[Response], metrics: Metrics) -> None:
-        self._check_ties(step, responses, metrics)
+        if "reward/mean" in metrics:
+            self._check_ties(step, responses, metrics)
         self._check_lengths(step, metrics)
         self._check_entropy(step, metrics)
         self._check_kl(step, metrics)

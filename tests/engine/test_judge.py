@@ -9,16 +9,13 @@ import statistics
 import threading
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-import torch
 from PIL import Image
 
 from forktune import InputError
 from forktune.engine.cli import main as forktune
 from forktune.engine.errors import RunFailure
-from forktune.engine.rewards.combined import Rewards
 from forktune.engine.rewards.judge_text import question, score_in
 from tests import support
 from tests.rewards import checksum
@@ -195,10 +192,3 @@ def test_a_response_stays_data():
 )
 def test_the_score_in_a_reply(text, score):
     assert score_in(text) == score
-
-
-def test_an_unscored_response_ties_with_others_that_tie():
-    rewards = Rewards([SimpleNamespace(none_is_failure=True)], ["judge"], torch.ones(1), None)
-    scores = (torch.arange(1, 101) / 10).view(100, 1, 1).repeat(1, 8, 1)  # [prompts, responses, rewards]
-    with_failures = scores.index_fill(1, torch.tensor([3]), torch.nan)
-    assert torch.equal(rewards.scaled(with_failures), scores)

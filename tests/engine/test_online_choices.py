@@ -151,6 +151,8 @@ def test_the_router_loss_is_each_responses_own_whatever_the_micro_batch(train, t
 @pytest.mark.parametrize("ranks", [2, 4, 8])
 def test_every_rank_has_a_part_of_a_minibatch_of_one_prompt(ranks):
     class Sample(SimpleNamespace):
+        is_scored = True
+
         def __len__(self):
             return len(self.completion.ids)
 

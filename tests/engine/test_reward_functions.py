@@ -4,13 +4,16 @@ import asyncio
 import json
 
 import pytest
+import torch
 
 from forktune import InputError
 from forktune.data.formats.columns import lookup
 from forktune.engine.cli import main as forktune
 from forktune.engine.errors import RunFailure
+from forktune.engine.rewards import scaled_scores
 from tests import support
-from tests.support import bot, user
+from tests.rewards import checksum
+from tests.support import PPO, SGD, bot, close, user
 
 ONLINE = ("method=rloo", "rollout={max_new_tokens: 3, samples_per_prompt: 2}", "data.shuffle=false")
 
@@ -97,15 +100,88 @@ def test_an_async_reward_that_raises_is_named(train, error, raised):
         train("llama", *ONLINE, rewards=[broken])
 
 
-def test_none_adds_nothing_and_is_left_out_of_the_rewards_own_mean(train):
+def test_a_reward_that_does_not_apply_to_a_prompt_counts_as_its_mean_over_the_step(train):
     def sometimes(prompts):
         return [4 if "Say 0" in prompt else None for prompt in prompts]
 
     run = train("llama", *ONLINE, rewards=[sometimes, lambda prompts: [1] * len(prompts)])
     first, second = run.metrics
-    assert (first["reward/mean"], first["reward/sometimes"], first["unscored/sometimes"]) == (2, 4, 0.75)
+    assert (first["reward/mean"], first["reward/sometimes"], first["unscored/sometimes"]) == (5, 4, 0.75)
     assert (second["reward/mean"], second["unscored/sometimes"]) == (1, 1) and "reward/sometimes" not in second
-    assert run.samples[2]["rewards"] == {"sometimes": None, "lambda": 1}
+    assert run.samples[2]["rewards"] == {"sometimes": None, "lambda": 1} and "unscored/lambda" not in first
+
+
+def cycling(*scores):
+    return lambda responses: list(scores) * (len(responses) // len(scores))
+
+
+@pytest.mark.parametrize("method", ["dapo", "rloo", "dr_grpo"])
+def test_an_unscored_response_trains_as_one_with_its_groups_mean_would(train, method):
+    settings = [*ONLINE, *SGD, f"method={method}", "rollout.samples_per_prompt=4", "rollout.mask_truncated=false"]
+    run = train("llama", *settings, rewards=[cycling(None, -2, -3, -4)])
+    close(run.weights, train("llama", *settings, rewards=[cycling(-3, -2, -3, -4)]).weights, 1e-6)
+    assert (run.metrics[0]["reward/mean"], run.metrics[0]["unscored/lambda"]) == (-3, 0.25)
+    assert run.metrics[0]["grad_norm"] > 0
+
+
+def test_an_unscored_response_ties_with_others_that_tie():
+    scores = (torch.arange(1, 101) / 10).view(100, 1, 1).repeat(1, 8, 1)  # [prompts, responses, rewards]
+    with_failures = scores.index_fill(1, torch.tensor([3]), torch.nan)
+    assert torch.equal(scaled_scores(with_failures, torch.ones(1)), scores)
+
+
+def test_a_prompt_without_scores_is_in_neither_the_mean_nor_the_ties(train):
+    run = train("llama", *ONLINE, "train.steps=1", rewards=[cycling(None, None, None, 8, 1, 3, 0, 2)])
+    assert [run.metrics[0][f"reward/{name}"] for name in ("mean", "tied_groups")] == pytest.approx([14 / 5, 1 / 3])
+
+
+def test_ppo_learns_from_the_scored_responses_as_if_the_others_had_not_been_sampled(train):
+    def by_row(rows):
+        return [row["worth"] for row in rows]
+
+    rows = [{"prompt": f"Say {number}", "worth": worth} for number, worth in enumerate([-1, -7, None, None])]
+    settings = [*PPO, *SGD, "rewards=[]", "data.shuffle=false", "train.steps=3", "rollout.max_new_tokens=2"]
+    settings += ["ppo={minibatch_size: null, average: responses, scale_scores: true}", "kl.target=null"]
+    # The unscored half still counts in the average, which halves the gradient.
+    found = train("llama", *settings, rows=rows, rewards=[by_row])
+    expected = train(
+        "llama", *settings, "train.batch_size=2", "train.learning_rate=5e-3", rows=rows[:2], rewards=[by_row]
+    )
+    close(found.weights, expected.weights, 1e-6)
+    assert found.metrics[0]["reward/mean"] == -4 and found.metrics[0]["grad_norm"] > 0
+
+
+def test_a_margin_that_is_missing_for_one_answer_favours_neither(train):
+    row = {"prompt": "?", "chosen": "a", "rejected": "b"}
+    first = train("llama", "method=modpo", "loss.weights=[1, 1]", rows=[row], rewards=[cycling(None, 5)]).metrics[0]
+    assert first["rewards/chosen"] == first["rewards/rejected"] == -5
+
+
+@pytest.mark.parametrize("method", [ONLINE, (*PPO, "rewards=[]", "data.shuffle=false")], ids=["rloo", "ppo"])
+def test_a_step_without_a_score_stops_the_run_and_is_taken_on_resuming(train, method):
+    def flaky(prompts, responses):
+        return [None] * len(prompts) if is_down and "Say 5" in prompts else checksum(responses)
+
+    is_down = True
+    with pytest.raises(RunFailure, match=r"any response of step 2, which starts at .*line 5.*\n.*saved at step 1"):
+        train("llama", *method, "output_dir=out", rewards=[flaky])
+    is_down = False
+    resumed = train("llama", *method, "output_dir=out", rewards=[flaky])
+    support.assert_same_run(resumed, train("llama", *method, rewards=[flaky]))
+
+
+def test_with_one_prompt_a_step_it_is_the_second_without_a_score_that_stops_the_run(train):
+    def of_known_rows(rows, responses):
+        return checksum(responses) if rows[0]["is_known"] else [None] * len(rows)
+
+    rows = [{"prompt": f"Say {number}", "is_known": known} for number, known in enumerate([0, 1, 0, 0, 1])]
+    settings = [*ONLINE, "train.batch_size=1", "output_dir=out"]
+    with pytest.raises(RunFailure, match="saved at step 3"):
+        train("llama", *settings, rows=rows, eval_data=rows, rewards=[of_known_rows])
+    run = train("llama", *settings, rows=rows, eval_data=rows, rewards=[of_known_rows])
+    assert ["reward/mean" in metrics for metrics in run.metrics] == [False, True, False, False, True]
+    assert run.metrics[0]["ppo/updates"] == 0
+    assert run.summary["eval_after"]["eval/unscored/of_known_rows"] == pytest.approx(0.6)
 
 
 @pytest.mark.parametrize(
