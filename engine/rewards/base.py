@@ -1,5 +1,7 @@
 """What a reward is given and must return."""
 
+import contextlib
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -89,6 +91,12 @@ class Reward(ABC):
 def accepted_answers(row: Row, column: str) -> list[Any]:
     value = lookup(row.example.columns, column)
     value = value.tolist() if hasattr(value, "tolist") else value
+    # A CSV cell holds a list as JSON. Only one of strings is taken for that, since [1, 2] may be an interval.
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with contextlib.suppress(ValueError, RecursionError):
+            listed = json.loads(value)
+            if listed and all(isinstance(one, str) for one in listed):
+                return listed
     return value if isinstance(value, list) else [value]
 
 

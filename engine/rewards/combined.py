@@ -41,7 +41,7 @@ _BUILDERS: dict[str, Callable[[Any, RewardContext], Reward]] = {
     "clip": clip.Clip,
     "implicit": implicit.Implicit,
     "length": lambda settings, context: length.Length(),
-    "match": lambda settings, context: match.Match(settings),
+    "match": match.Match,
     "math": math.Math,
     "hallucination": mentions.Hallucination,
     "coverage": mentions.Coverage,

@@ -7,7 +7,8 @@ from decimal import Decimal
 import regex
 
 from forktune.engine.config import reward_schema
-from forktune.engine.rewards.base import ResponseGroup, Reward, accepted_answers
+from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, accepted_answers
+from forktune.engine.rewards.reasoning import final_answers
 
 _NUMBER = r"(?:(?<!\w)-)?(?:\d+(?:[.,/]\d+)*|(?<![\w.])\.\d+)"  # whole, with its sign
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # in Chinese and Japanese, each character counts as a word
@@ -63,12 +64,14 @@ def gives(response: str, answer: str) -> bool:
 
 
 class Match(Reward):
-    def __init__(self, settings: reward_schema.MatchReward) -> None:
+    def __init__(self, settings: reward_schema.MatchReward, context: RewardContext) -> None:
         self.column = settings.column
+        self.renderer = context.renderer
 
     def __call__(self, groups: Sequence[ResponseGroup]) -> list[bool]:
         scores = []
         for group in groups:
             accepted = accepted_answers(group.row, self.column)
-            scores += [any(gives(text, str(answer)) for answer in accepted) for text in group.texts]
+            texts = final_answers(group, self.renderer)
+            scores += [any(gives(text, str(answer)) for answer in accepted) for text in texts]
         return scores

@@ -1,33 +1,33 @@
 """1 when a response's final answer equals a column's, as mathematics, and otherwise 0. math-verify decides."""
 
-import re
+import contextlib
+import logging
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
-from forktune.data.rendering.tokens import CLOSE_REASONING, OPEN_REASONING
 from forktune.engine.config import reward_schema
 from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, accepted_answers
+from forktune.engine.rewards.math_text import answers_in
+from forktune.engine.rewards.reasoning import final_answers
 
-_SECONDS = 5  # for one expression, which a model may write as 9^9^9^9
-_ANSWER_TAG = re.compile(r"<answer>(.*?)</answer>", re.S)
-_AFTER_HASHES = re.compile(r"####(.*)\s*\Z")  # GSM8K's form, and on the last line, or else it is a heading
-_SPECIAL_TOKEN = re.compile(r"<\|\w+\|>")
-_BOXED = re.compile(r"\\(boxed|fbox)")
-_LINE = re.compile(r"(?:\$\$.*?\$\$|\\\[.*?\\\]|[^\n])+", re.S)  # a displayed formula counts as a part of one
-_TWO_WORDS = re.compile(r"(?<![\\\w])[^\W\d]{2,}\W* +[^\W\d]{2,}")
-_DRESSING = re.compile(r"^\W*answer\W*:[\s*]*|^\s*\*\*|\*\*(?=\W*$)", re.I)  # a label, or Markdown's bold
-# What a number counts, as in "18 eggs". In a formula, it would be a product of variables.
-_NOUN = re.compile(r"(?<=\d) +(?!hundred|thousand|[a-z]+illion|squared|cubed)[^\W\d]{3,}\W*$", re.I)
-# A dollar sign before a number is a price, unless the next one closes it, as in $2x$.
-_PRICE = re.compile(r"(?<![\\$])\$(?=\d)(?![^$\n]*[^\s$=*+/(-]\$(?!\d))")
+Result = TypeVar("Result")
+
+_SECONDS = 5  # for one response, in which a model may write 9^9^9^9
+# math-verify compares to six decimal places, at which all tiny numbers are equal. Below this, digits are compared.
+_SMALL = 1e-3
+_RELATIVE_TOLERANCE = 1e-5
+
+# It would warn that its own time limits are off. They hold for each of its calls, where ours holds for all together.
+logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 
 class Math(Reward):
     def __init__(self, settings: reward_schema.MathReward, context: RewardContext) -> None:
         self.column = settings.column
+        self.renderer = context.renderer
         self.warn_once = context.warn_once
 
     def __call__(self, groups: Sequence[ResponseGroup]) -> list[bool | None]:
@@ -35,7 +35,7 @@ class Math(Reward):
         for group in groups:
             answers = [form for value in accepted_answers(group.row, self.column) for form in parse_answer(value)]
             if answers:
-                scores += [is_right(text, answers) for text in group.texts]
+                scores += [is_right(text, answers) for text in final_answers(group, self.renderer)]
             else:
                 problem = (
                     f'{group.row.place}: the math reward finds no answer in "{self.column}", so it gives no score.'
@@ -46,46 +46,89 @@ class Math(Reward):
 
 
 def parse_answer(value: Any) -> list[Any]:
-    """Read a column's value, which is a number, an expression in LaTeX, or a worked solution."""
+    """Read a column's value, which is a number, an expression in LaTeX, or a worked solution that ends with it."""
     text = np.format_float_positional(value, trim="-") if isinstance(value, float) else str(value)
-    return _parse(text, is_marked=True)
+
+    def read() -> list[Any]:
+        answer, *more = answers_in(text, may_be_bare=True)
+        return _parse(text if more else answer)  # of several boxes, math-verify takes the last that stand together
+
+    return _in_time(read) or []
 
 
 def is_right(response: str, answers: list[Any]) -> bool:
+    """`response` is without its reasoning, and `answers` are from `parse_answer`."""
+
+    def compare() -> bool:
+        given = answers_in(response)
+        # Several boxes must all be the answer, or be its parts, as the roots of an equation are.
+        if all(_is_among(answers, _parse(one)) for one in given):
+            return True
+        return len(given) > 1 and _is_among(answers, _as_one_set([_parse(one) for one in given]))
+
+    return bool(_in_time(compare))
+
+
+def _parse(text: str) -> list[Any]:
+    """Return the answer's forms: an expression, where it can be read as one, and then its text."""
     import math_verify  # an extra
 
-    after_reasoning = response.rpartition(CLOSE_REASONING)[2]
-    if OPEN_REASONING in after_reasoning:  # it never came to an answer
-        return False
-    given = _parse(_SPECIAL_TOKEN.sub("\n", after_reasoning), is_marked=False)
-    return math_verify.verify(answers, given, timeout_seconds=_time_limit())
+    with contextlib.suppress(Exception):  # sympy raises anything on what is no formula
+        return math_verify.parse(text, parsing_timeout=0, raise_on_error=True)
+    return []
 
 
-def _parse(text: str, is_marked: bool) -> list[Any]:
-    """Return the forms of a text's final answer. `is_marked` says that the text may be nothing but that answer."""
+def _as_one_set(parts: list[list[Any]]) -> list[Any]:
+    from latex2sympy2_extended.sets import FiniteSet  # math-verify's own, which keeps the order
+
+    if any(not forms or isinstance(forms[0], str) for forms in parts):
+        return []
+    with contextlib.suppress(Exception):
+        return [FiniteSet(*(forms[0] for forms in parts))]
+    return []
+
+
+def _is_among(answers: list[Any], forms: list[Any]) -> bool:
+    return any(_are_equal(answer, form) for answer in answers for form in forms)
+
+
+def _are_equal(answer: Any, given: Any) -> bool:
     import math_verify
 
-    for marker in (_ANSWER_TAG, _AFTER_HASHES):
-        marked = marker.findall(text)
-        if marked:
-            text = marked[-1]
-            is_marked = True
-    if is_marked and not _BOXED.search(text) and not _TWO_WORDS.search(text):
-        # math-verify finds LaTeX only between delimiters: of a bare 2\sqrt{3} it would take the 2.
-        text = _NOUN.sub("", _DRESSING.sub("", text))
-        text = f"\\boxed{{{text.strip().removesuffix('.').replace('$', '')}}}"
-    elif not _BOXED.search(text):
-        text = _conclusion(_PRICE.sub("", text))  # two prices would otherwise enclose a formula
-    return math_verify.parse(text, parsing_timeout=_time_limit())
+    with contextlib.suppress(Exception):
+        is_equal = math_verify.verify(answer, given, timeout_seconds=0, raise_on_error=True)
+        return is_equal and _has_small_numbers_of(answer, given) and _has_small_numbers_of(given, answer)
+    return False
 
 
-def _conclusion(text: str) -> str:
-    """Leave out the working, since math-verify prefers a number after the word "answer", however early it comes."""
-    starts = [line.start() for line in _LINE.finditer(text) if "final answer" in line[0].lower()]
-    starts = starts or [line.start() for line in _LINE.finditer(text) if re.search(r"[\d$\\]", line[0])]
-    return text[max(starts, default=0) :]
+def _has_small_numbers_of(one: Any, other: Any) -> bool:
+    return all(
+        any(abs(small - number) <= _RELATIVE_TOLERANCE * abs(small) for number in _numbers(other))
+        for small in _numbers(one)
+        if 0 < abs(small) < _SMALL
+    )
 
 
-def _time_limit() -> Any:
-    """math-verify keeps time by a signal, which only the main thread can receive."""
-    return _SECONDS if threading.current_thread() is threading.main_thread() else None
+def _numbers(form: Any) -> Iterator[Any]:
+    """Yield the value of a number, or those in an equation, a tuple, a set or a matrix."""
+    import sympy
+
+    if isinstance(form, sympy.MatrixBase):
+        form = sympy.Tuple(*form)
+    if isinstance(form, sympy.Expr):
+        with contextlib.suppress(TypeError):  # it has a variable
+            yield complex(form.doit())
+    elif isinstance(form, sympy.Basic):
+        for part in form.args:
+            yield from _numbers(part)
+
+
+def _in_time(work: Callable[[], Result]) -> Result | None:
+    """Return None if it takes too long. Time is kept by a signal, which only the main thread can receive."""
+    from math_verify.errors import TimeoutException
+    from math_verify.utils import timeout
+
+    limit = _SECONDS if threading.current_thread() is threading.main_thread() else None
+    with contextlib.suppress(TimeoutException):
+        return timeout(limit)(work)()
+    return None

@@ -10,6 +10,7 @@ from forktune.data.errors import InputError
 from forktune.data.row import Row
 from forktune.engine.config import reward_schema
 from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, accepted_answers
+from forktune.engine.rewards.reasoning import final_answers
 
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese have no spaces between words
 _LETTER = rf"[^\W{_UNSPACED}]"
@@ -50,7 +51,10 @@ class _Mentions(Reward):
     ) -> None:
         self.column = settings.column
         self.vocabulary = Vocabulary(settings.vocabulary)
-        self.warn_once = context.warn_once
+        self.context = context
+
+    def named_in(self, group: ResponseGroup) -> list[set[str]]:
+        return [self.vocabulary.named_in(text) for text in final_answers(group, self.context.renderer)]
 
     def present_in(self, row: Row) -> set[str]:
         present = set()
@@ -58,7 +62,7 @@ class _Mentions(Reward):
             found = self.vocabulary.object_called(name)
             if found is None:
                 message = f'{row.place}: "{name}" is not in the vocabulary, so neither it nor any such object counts.'
-                self.warn_once("vocabulary", message)
+                self.context.warn_once("vocabulary", message)
             else:
                 present.add(found)
         return present
@@ -85,7 +89,7 @@ class Hallucination(_Mentions):
         scores = []
         for group in groups:
             present = self.present_in(group.row)
-            scores += [bool(self.vocabulary.named_in(text) - present) for text in group.texts]
+            scores += [bool(named - present) for named in self.named_in(group)]
         return scores
 
 
@@ -94,6 +98,5 @@ class Coverage(_Mentions):
         scores: list[float | None] = []
         for group in groups:
             present = self.present_in(group.row)
-            for text in group.texts:
-                scores.append(len(self.vocabulary.named_in(text) & present) / len(present) if present else None)
+            scores += [len(named & present) / len(present) if present else None for named in self.named_in(group)]
         return scores

@@ -27,9 +27,10 @@ def test_whole_words_name_an_object(text, named):
 
 
 def scores(kind, present, texts):
-    reward = kind(SimpleNamespace(column="seen", vocabulary=WORDS), SimpleNamespace(warn_once=WarnOnce()))
+    context = SimpleNamespace(warn_once=WarnOnce(), renderer=None)
+    reward = kind(SimpleNamespace(column="seen", vocabulary=WORDS), context)
     row = SimpleNamespace(place="row 1", example=SimpleNamespace(columns={"seen": present}))
-    return reward([ResponseGroup(row, texts, [])])
+    return reward([ResponseGroup(row, texts, [], is_sampled=False)])
 
 
 @pytest.mark.parametrize("present", [["puppy", "Bus"], "dog, bus", '["dog", "bus"]'], ids=str)
