@@ -3,26 +3,30 @@
 import contextlib
 import json
 import threading
+from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @contextlib.contextmanager
 def serving(answer):
-    """Yield the address. `answer(path, body, headers)` returns a status, and JSON values or a text."""
+    """Yield the address. `answer(path, body, headers)` returns a status, and JSON values, a text or an iterator
+    of bytes, which are sent as they come."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             status, content = answer(self.path, json.loads(body or "null"), self.headers)
             is_text = isinstance(content, str)
-            encoded = (content if is_text else json.dumps(content)).encode()
             with contextlib.suppress(ConnectionError):  # the client may have given up
                 self.send_response(status)
                 self.send_header("Content-Type", "text/plain" if is_text else "application/json")
-                self.send_header("Content-Length", str(len(encoded)))
                 self.send_header("retry-after-ms", "1")
+                if not isinstance(content, Iterator):
+                    encoded = (content if is_text else json.dumps(content)).encode()
+                    self.send_header("Content-Length", str(len(encoded)))
+                    content = [encoded]
                 self.end_headers()
-                self.wfile.write(encoded)
+                self.wfile.writelines(content)
 
         do_GET = do_POST
 

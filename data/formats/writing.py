@@ -53,7 +53,12 @@ def as_cell(text: str, role: str) -> str | list[Message]:
 
 
 def to_line(row: dict[str, Any]) -> str:
-    return json.dumps(row, ensure_ascii=False, default=_plain_value) + "\n"
+    return to_json(row) + "\n"
+
+
+def to_json(value: Any) -> str:
+    """Characters stay readable. Only half of one, such as a cut emoji, is escaped, since UTF-8 cannot hold it."""
+    return json.dumps(value, ensure_ascii=False, default=_plain_value).encode(errors="backslashreplace").decode()
 
 
 def _prompt_columns(example: Example) -> dict[str, Any]:

@@ -1,12 +1,14 @@
 """The keys of each type of reward."""
 
+import os
 import re
 import typing
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
+from forktune.data.errors import InputError
 from forktune.engine.config.plugins import FunctionName
 from forktune.engine.config.section import Count, Positive, Section, Text
 
@@ -14,6 +16,7 @@ from forktune.engine.config.section import Count, Positive, Section, Text
 RESERVED_LABELS = ("mean", "tied_groups", "preference")
 
 JUDGE_KEY_VARIABLE = "OPENAI_API_KEY"
+_OPENAI_URL = re.compile(r"https://([a-z]+\.)?api\.openai\.com(:443)?(/.*)?")  # perhaps with a region, as eu.
 # In a judge's prompt, {name} is filled in, and {{name}} is written as {name}. Other braces, as in JSON, are only text.
 PLACEHOLDER = re.compile(r"\{(?P<literal>\{[^\W\d][\w.]*\})\}|\{(?P<name>[^\W\d][\w.]*)\}")
 
@@ -162,24 +165,63 @@ class OverlongReward(RewardBase):
 
 class JudgeReward(RewardBase):
     extra = ("openai", "server")
-    movable_keys = ("url", "concurrency", "timeout", "retries")
+    movable_keys = ("url", "api_key_env", "concurrency", "timeout", "retries")
 
     type: Literal["judge"]
     """The score is the number that a model behind an OpenAI-style endpoint gives."""
     url: Text
-    """The endpoint, such as `http://localhost:8000/v1`. Its key, if it needs one, is `$OPENAI_API_KEY`."""
+    """The endpoint, such as `http://localhost:8000/v1`."""
+    api_key_env: Text | None = None
+    """The environment variable that holds its key. When null, OpenAI's own address gets `$OPENAI_API_KEY`, and any
+    other gets no key."""
     name: Text
     """The model's name there."""
     prompt: Text
     """What to judge, and on which scale. It may have `{prompt}`, `{response}` and any `{column}`."""
+    range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    """The lowest and the highest score, such as `[0, 10]`. The judge is told them, and any other number is no score."""
+    media: list[Literal["image", "audio"]] = ["image", "audio"]
+    """Which of a row's media the judge is sent. Give `[]` for one that takes only text."""
     request: dict[str, Any] = {"temperature": 0}
     """Further fields of each request."""
     concurrency: Count = 8
     """The most calls that each process has open at once."""
     timeout: Positive = 120.0
-    """The seconds to wait for one reply."""
+    """The seconds to wait for the whole of one reply."""
     retries: Annotated[int, Field(ge=0)] = 4
     """How often a call is repeated after a time-out, a rate limit or a server's error."""
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _is_a_name(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"[A-Za-z_]\w*", name):
+            raise ValueError("the variable's name, such as JUDGE_KEY, and not the key itself")
+        return name
+
+    @field_validator("range")
+    @classmethod
+    def _rises(cls, bounds: list[float] | None) -> list[float] | None:
+        if bounds is not None and bounds[0] >= bounds[1]:
+            raise ValueError("the lowest score and then the highest, such as [0, 10]")
+        return bounds
+
+    @property
+    def is_openai(self) -> bool:
+        return bool(_OPENAI_URL.fullmatch(self.url))
+
+    @property
+    def key_variable(self) -> str | None:
+        """The environment variable whose value is sent to `url`."""
+        return self.api_key_env or (JUDGE_KEY_VARIABLE if self.is_openai else None)
+
+    def api_key(self) -> str:
+        """Return the key, which is empty for a judge that is to get none."""
+        if self.key_variable is None:
+            return ""
+        key = os.environ.get(self.key_variable, "").strip()
+        if not key:
+            raise InputError(f"The judge {self.name} at {self.url} needs its key. Set ${self.key_variable}.")
+        return key
 
     def columns(self) -> dict[str, bool]:
         names = [match["name"] for match in PLACEHOLDER.finditer(self.prompt)]

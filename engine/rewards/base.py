@@ -27,6 +27,8 @@ from forktune.models.options import Runtime
 
 Input = TypeVar("Input")
 
+LARGEST_SCORE = 1e15  # advantages and value losses sum its squares, in float32
+
 
 class ResponseGroup(NamedTuple):
     """The responses to one prompt."""

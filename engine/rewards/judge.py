@@ -1,152 +1,122 @@
 """The number that a model behind an OpenAI-style endpoint gives a response."""
 
-import asyncio
 import base64
 import io
-import json
-import os
+import math
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+import numpy as np
+import soundfile
 from PIL import Image
 
-from forktune.data.errors import InputError, first_line
+from forktune.data.errors import InputError
 from forktune.data.row import Row
 from forktune.engine.config import reward_schema
-from forktune.engine.config.reward_schema import JUDGE_KEY_VARIABLE
 from forktune.engine.errors import RunFailure
 from forktune.engine.rewards import event_loop, judge_text
-from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext
+from forktune.engine.rewards.base import LARGEST_SCORE, ResponseGroup, Reward, RewardContext
+from forktune.engine.rewards.judge_endpoint import Content, Endpoint, Reply
 
-_REFUSED_ROWS_THAT_STOP = 3  # if it has taken none; a single row may just be too long, or filtered
+_UNSCORED_ROWS_THAT_STOP = 3  # with no score between them; one or two may just be too long, or filtered
+_MOST_PIXELS = 1024 * 1024  # each response's request carries the row's pictures again
+_MOST_LOSSLESS_PIXELS = 256 * 256  # JPEG would blur a small picture, and save little
 
 
 class _Question(NamedTuple):
     place: str
     text: str
-    pictures: tuple[str, ...]  # as data URLs
-
-
-class _Verdict(NamedTuple):
-    score: float | None
-    said: str  # its reply, or why it refused the request
-    was_refused: bool = False
 
 
 class Judge(Reward):
     def __init__(self, settings: reward_schema.JudgeReward, context: RewardContext) -> None:
         self.settings = settings
         self.context = context
-        self.title = f"judge {settings.name} at {settings.url}"
+        self.endpoint = Endpoint(settings)
         self._has_taken_a_request = False
-        self._refused_places: set[str] = set()
+        self._unscored_places: set[str] = set()  # since the last call that gave any score
 
     def __call__(self, groups: Sequence[ResponseGroup]) -> Future[list[float | None]]:
         questions = []
+        contents: dict[_Question, Content] = {}  # equal samples are paid for once, and tie
         for group in groups:
             example = group.row.example
-            pictures = self._pictures(group.row)
+            media = self._media_parts(group.row)
             for response in group.texts:
-                text = judge_text.question(self.settings.prompt, example.prompt_text, response, example.columns)
-                questions.append(_Question(group.row.place, text, pictures))
-        return event_loop.start(self._scores(questions))
+                text = judge_text.question(
+                    self.settings.prompt, example.prompt_text, response, example.columns, self.settings.range
+                )
+                questions.append(_Question(group.row.place, text))
+                contents[questions[-1]] = [*media, {"type": "text", "text": text}] if media else text
+        return event_loop.start(self._scores(questions, contents))
 
-    def _pictures(self, row: Row) -> tuple[str, ...]:
-        if "audio" in row.example.media:
-            self.context.warn_once("judge audio", f"The {self.title} is not sent this data's clips.")
-        if "image" not in row.example.media:
-            return ()
-        return tuple(_data_url(picture) for picture in self.context.renderer.media_of(row)["image"])
+    def _media_parts(self, row: Row) -> list[dict[str, Any]]:
+        renderer = self.context.renderer
+        kinds = [kind for kind in row.example.media if kind in self.settings.media]
+        decoded = renderer.media_of(row) if kinds else {}
+        return [
+            _image_part(item) if kind == "image" else _audio_part(item, renderer.sampling_rate)
+            for kind in kinds
+            for item in decoded[kind]
+        ]
 
-    async def _scores(self, questions: list[_Question]) -> list[float | None]:
-        verdicts = await self._ask_all(list(dict.fromkeys(questions)))  # equal samples are paid for once, and tie
-        failed = [(question, verdict) for question, verdict in verdicts.items() if verdict.score is None]
-        self._has_taken_a_request |= any(not verdict.was_refused for verdict in verdicts.values())
-        if failed:
-            question, verdict = failed[0]
-            if not self._has_taken_a_request:
-                self._refused_places.update(asked.place for asked in verdicts)
-            if len(self._refused_places) >= _REFUSED_ROWS_THAT_STOP:
-                raise InputError(f"{question.place}: the {self.title} refused every request: {verdict.said}")
+    async def _scores(self, questions: list[_Question], contents: dict[_Question, Content]) -> list[float | None]:
+        replies = dict(zip(contents, await self.endpoint.ask_all(list(contents.values())), strict=True))
+        scores = {question: self._score(reply) for question, reply in replies.items()}
+        self._has_taken_a_request |= any(not reply.was_refused for reply in replies.values())
+        unscored = [question for question, score in scores.items() if score is None]
+        if len(unscored) < len(scores):
+            self._unscored_places.clear()
+        else:
+            self._unscored_places.update(question.place for question in unscored)
+        if unscored:
+            self._report(unscored[0].place, replies[unscored[0]], f"{len(unscored)} of {len(scores)}")
+        return [scores[question] for question in questions]
+
+    def _score(self, reply: Reply) -> float | None:
+        score = judge_text.score_in(reply.text) if reply.is_answer else None
+        lowest, highest = self.settings.range or (-LARGEST_SCORE, LARGEST_SCORE)
+        return score if score is not None and lowest <= score <= highest else None
+
+    def _report(self, place: str, reply: Reply, count: str) -> None:
+        """Stop if the judge no longer works. Otherwise a run would go on with its other rewards alone."""
+        title = self.endpoint.title
+        said = repr(reply.text[-200:])
+        if len(self._unscored_places) < _UNSCORED_ROWS_THAT_STOP:
             self.context.warn_once(
-                f"judge {self.title}",
-                f"The {self.title} gave no score in {len(failed)} of {len(verdicts)} replies, as for "
-                f"{question.place}: {verdict.said[-200:]!r}. Such a response gets the mean of its prompt's others, "
-                "and the metrics under unscored/ count them.",
+                f"judge {title}",
+                f"The {title} gave no score in {count} replies, as for {place}: {said}. Such a response is neither "
+                "rewarded nor punished, and the metrics under unscored/ count them.",
             )
-        return [verdicts[question].score for question in questions]
-
-    async def _ask_all(self, questions: list[_Question]) -> dict[_Question, _Verdict]:
-        import openai  # an extra
-
-        settings = self.settings
-        slots = asyncio.Semaphore(settings.concurrency)
-        key = os.environ.get(JUDGE_KEY_VARIABLE) or "none"  # the client insists on one, and a local server needs none
-        client = openai.AsyncOpenAI(
-            base_url=settings.url, api_key=key, timeout=settings.timeout, max_retries=settings.retries
-        )
-
-        async def ask_in_turn(question: _Question) -> _Verdict:
-            async with slots:
-                return await self._ask(client, question)
-
-        try:
-            async with client, asyncio.TaskGroup() as group:  # one failure cancels the calls that are still to come
-                tasks = {question: group.create_task(ask_in_turn(question)) for question in questions}
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
-        return {question: task.result() for question, task in tasks.items()}
-
-    async def _ask(self, client: Any, question: _Question) -> _Verdict:
-        import openai
-
-        pictures = [{"type": "image_url", "image_url": {"url": url}} for url in question.pictures]
-        content = [*pictures, {"type": "text", "text": question.text}] if pictures else question.text
-        try:
-            response = await client.chat.completions.with_raw_response.create(
-                model=self.settings.name,
-                messages=[{"role": "user", "content": content}],
-                extra_body=self.settings.request,
-            )
-        except openai.BadRequestError as error:  # perhaps of this one response, by a content filter
-            return _Verdict(None, _without_key(first_line(error)), was_refused=True)
-        except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
-            raise InputError(
-                f"The {self.title} did not accept the key (status {error.status_code}). Set ${JUDGE_KEY_VARIABLE}."
-            ) from None
-        except openai.NotFoundError:
-            raise InputError(
-                f"The {self.title} was not found (status 404). Check its name, and its url, which usually ends in /v1."
-            ) from None
-        except openai.APIError as error:
-            cause = _without_key(first_line(error))
+        elif self._has_taken_a_request:
             raise RunFailure(
-                f"The {self.title} failed, with retries={self.settings.retries} ({cause:.200}). "
-                "Check the server, or give this reward a higher timeout or retries, or a lower concurrency."
-            ) from None
-        return _verdict(_without_key(response.text))
+                f"The {title} gave no score for any of the last {len(self._unscored_places)} rows, as for {place}: "
+                f"{said}. Check the server, and this reward's prompt and range."
+            )
+        else:
+            raise InputError(
+                f"{place}: the {title} refused every request: {reply.text:.400}\n"
+                "Check this reward's request. If the judge takes only text, give the reward media: []."
+            )
 
 
-def _verdict(body: str) -> _Verdict:
-    try:
-        choice = json.loads(body)["choices"][0]
-        reply = choice["message"]["content"]
-    except (ValueError, LookupError, TypeError):  # no chat completion at all, such as a proxy's own page
-        return _Verdict(None, body)
-    if not isinstance(reply, str) or choice.get("finish_reason") == "length":  # a cut reply's numbers are not its score
-        return _Verdict(None, f"{reply} (finish_reason {choice.get('finish_reason')})")
-    return _Verdict(judge_text.score_in(reply), reply)
-
-
-def _without_key(text: str) -> str:
-    """A server may repeat the key in a message, which would then reach a log."""
-    key = os.environ.get(JUDGE_KEY_VARIABLE, "")
-    is_secret = len(key) >= 8  # and not a stand-in such as "x", which any text may contain
-    return text.replace(key, "***") if is_secret else text
-
-
-def _data_url(picture: Image.Image) -> str:
+def _image_part(picture: Image.Image) -> dict[str, Any]:
+    pixels = picture.width * picture.height
+    if pixels > _MOST_PIXELS:
+        shrink = math.sqrt(_MOST_PIXELS / pixels)
+        picture = picture.resize((max(1, int(picture.width * shrink)), max(1, int(picture.height * shrink))))
+    kind = "png" if pixels <= _MOST_LOSSLESS_PIXELS else "jpeg"
     buffer = io.BytesIO()
-    picture.save(buffer, "PNG", compress_level=1)
-    return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    picture.save(buffer, kind, quality=90)
+    return {"type": "image_url", "image_url": {"url": f"data:image/{kind};base64,{_base64(buffer)}"}}
+
+
+def _audio_part(samples: np.ndarray, sampling_rate: int) -> dict[str, Any]:
+    buffer = io.BytesIO()
+    soundfile.write(buffer, samples, sampling_rate, format="WAV")
+    return {"type": "input_audio", "input_audio": {"data": _base64(buffer), "format": "wav"}}
+
+
+def _base64(buffer: io.BytesIO) -> str:
+    return base64.b64encode(buffer.getvalue()).decode()

@@ -28,6 +28,12 @@ def after_reasoning(text: str) -> str:
     return "" if _OPENING.search(answer) else answer
 
 
+def after_leading_reasoning(text: str) -> str:
+    """As `after_reasoning`, for a text that may talk about reasoning, so that only a marker at its start opens any."""
+    answer = _CLOSING.split(text)[-1]
+    return "" if _OPENING.match(answer.lstrip()) else answer
+
+
 def final_answers(group: ResponseGroup, renderer: Renderer) -> list[str]:
     """Return each response without its reasoning. A template may have opened that at the end of the prompt."""
     opening = None

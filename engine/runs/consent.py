@@ -21,7 +21,6 @@ from forktune.data.storage import digest
 from forktune.data.terminal import printable
 from forktune.engine.config import Config
 from forktune.engine.config.loading import is_under
-from forktune.engine.config.reward_schema import JUDGE_KEY_VARIABLE
 from forktune.engine.config.rules import plugin_files
 from forktune.engine.runs.saved_step import SavedStep
 
@@ -80,12 +79,16 @@ def _own_files(config: Config, except_under: Sequence[str] = ()) -> list[_Code]:
 
 
 def _judges(config: Config, except_under: Sequence[str] = ()) -> list[_Code]:
-    """A judge is no code, but it is sent the user's key and rows."""
-    return [
-        _Code(f"calls to {reward.url}, with the rows and ${JUDGE_KEY_VARIABLE}", digest("judge", reward.url))
-        for key, reward in config.all_rewards.items()
-        if reward.type == "judge" and not is_under(f"{key}.url", except_under)
-    ]
+    """A judge is no code, but it is sent the user's rows, and whichever of their variables the run names."""
+    judges = []
+    for key, reward in config.all_rewards.items():
+        if reward.type != "judge":
+            continue
+        named = {"url": reward.url} | ({"api_key_env": reward.api_key_env} if reward.api_key_env else {})
+        if not all(is_under(f"{key}.{name}", except_under) for name in named):
+            sent = f"the rows and ${reward.key_variable}" if reward.key_variable else "the rows"
+            judges.append(_Code(f"calls to {reward.url}, with {sent}", digest("judge", *named.values())))
+    return judges
 
 
 def _remote_code(saved: SavedStep | None, config: Config) -> list[_Code]:
