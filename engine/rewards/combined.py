@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -16,6 +16,7 @@ from forktune.data.formats.columns import as_number
 from forktune.data.row import Row
 from forktune.data.storage import digest
 from forktune.engine.config import Config, reward_schema
+from forktune.engine.errors import RunFailure
 from forktune.engine.rewards import (
     classifier,
     clip,
@@ -29,7 +30,7 @@ from forktune.engine.rewards import (
     overlong,
     python,
 )
-from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, TrainerState
+from forktune.engine.rewards.base import LARGEST_SCORE, ResponseGroup, Reward, RewardContext, TrainerState
 from forktune.engine.rewards.signatures import RewardFunction
 from forktune.engine.training.distributed import Cluster
 from forktune.engine.training.frozen_model import FrozenRequest
@@ -134,19 +135,28 @@ class Rewards:
 
     def _checked(self, index: int, values: Any, groups: Sequence[ResponseGroup]) -> list[float]:
         label = self.labels[index]
-        if isinstance(values, Future):
-            with self._waiting_for(index):
-                values = values.result()
         places = [group.row.place for group in groups for _ in group.texts]
+        if isinstance(values, Future):
+            try:
+                with self._waiting_for(index):
+                    values = values.result()
+            except CancelledError:
+                raise RunFailure(
+                    f"The reward {label} raised CancelledError, in the batch that starts at {places[0]}. "
+                    "Catch that where it awaits a task that may be cancelled."
+                ) from None
         if len(values) != len(places):
             raise InputError(
                 f"The reward {label} returned {len(values)} value(s) for {len(places)} responses, in the batch that "
                 f"starts at {places[0]}. Return one number for each response."
             )
+        largest = LARGEST_SCORE / max(1, abs(float(self.scales[index])))
         for place, value in zip(places, values, strict=True):
-            if value is not None and (isinstance(value, str) or as_number(value) is None):
+            number = None if isinstance(value, str) else as_number(value)
+            if value is not None and (number is None or abs(number) > largest):
                 raise InputError(
-                    f"{place}: the reward {label} returned {value!r:.40}. Return a finite number, or None."
+                    f"{place}: the reward {label} returned {value!r:.40}. Return a finite number, or None. "
+                    f"Times its scale, it must lie within ±{LARGEST_SCORE:g}."
                 )
         return [torch.nan if value is None else float(value) for value in values]
 

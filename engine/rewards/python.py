@@ -1,5 +1,6 @@
 """The user's own function, which may be async. `signatures.py` has what it is called with."""
 
+import asyncio
 import contextlib
 import inspect
 from collections.abc import Awaitable, Iterator, Mapping, Sequence
@@ -36,7 +37,7 @@ class Function(Reward):
         if not groups:
             return []
         arguments = self.function.arguments(groups, self.context)
-        with self._naming_failures(groups):
+        with self._naming_failures(groups, asyncio.CancelledError):  # from an event loop of its own
             values = self.function.function(**arguments)
             if inspect.isawaitable(values):
                 return event_loop.start(self._awaited(values, groups))
@@ -47,10 +48,10 @@ class Function(Reward):
             return _as_list(await values)
 
     @contextlib.contextmanager
-    def _naming_failures(self, groups: Sequence[ResponseGroup]) -> Iterator[None]:
+    def _naming_failures(self, groups: Sequence[ResponseGroup], *more: type[BaseException]) -> Iterator[None]:
         try:
             yield
-        except (Exception, SystemExit) as error:  # the user's code may raise anything
+        except (Exception, SystemExit, *more) as error:  # the user's code may raise anything
             # It is not called again to find the row at fault, because each call may cost money.
             raise plugins.failure(f"{_batch_name(groups)}: the reward {self.function.name} raised", error) from error
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -98,6 +100,52 @@ def test_an_async_reward_that_raises_is_named(train, error, raised):
 
     with pytest.raises(raised, match=f"line 4: the reward broken raised {type(error).__name__}"):
         train("llama", *ONLINE, rewards=[broken])
+
+
+def test_a_cancelled_reward_is_named(train):
+    async def waiting(responses):
+        task = asyncio.ensure_future(asyncio.sleep(60))
+        task.cancel()
+        await task
+
+    def in_its_own_loop(responses):
+        return asyncio.run(waiting(responses))
+
+    with pytest.raises(RunFailure, match=r"waiting raised CancelledError, .*line 1"):
+        train("llama", *ONLINE, rewards=[waiting])
+    with pytest.raises(InputError, match="in_its_own_loop raised CancelledError"):
+        train("llama", *ONLINE, rewards=[in_its_own_loop])
+
+
+def test_a_score_too_large_to_compute_with_is_refused_and_the_largest_is_not(train):
+    with pytest.raises(InputError, match=r"line 1: the reward lambda returned 1e\+39"):
+        train("llama", *ONLINE, rewards=[cycling(1e39, 0)])
+    with pytest.raises(InputError, match="Times its scale"):
+        train("llama", *ONLINE, "rewards=[{type: length, scale: 1.0e+30}]")
+    run = train("llama", *ONLINE, "ppo.advantage=standardized", rewards=[cycling(1e15, -1e15)])
+    close(run.weights, train("llama", *ONLINE, "ppo.advantage=standardized", rewards=[cycling(1e3, -1e3)]).weights)
+
+
+LEAVES = """
+import atexit, concurrent.futures, sys, time
+from forktune.engine.commands import leaving
+leaving._SECONDS_FOR_THREADS = 0.1
+{}
+leaving.limit_wait_for_threads(130)
+sys.exit(130)
+"""
+
+
+@pytest.mark.parametrize(
+    ("work", "printed"),
+    [
+        ("concurrent.futures.ThreadPoolExecutor().submit(time.sleep, 600)", ""),
+        ("atexit.register(lambda: time.sleep(0.5) or print('saved'))", "saved\n"),
+    ],
+)
+def test_a_stopped_command_waits_for_exit_handlers_but_not_for_a_hung_thread_pool(work, printed):
+    done = subprocess.run([sys.executable, "-c", LEAVES.format(work)], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout) == (130, printed)
 
 
 def test_a_reward_that_does_not_apply_to_a_prompt_counts_as_its_mean_over_the_step(train):
