@@ -31,7 +31,7 @@ class Minibatch:
         self.tokens = sum(len(response) for response in self.trained)
         self.scored = [response for response in self.trained if response.is_scored]
         # The other trained responses count in the average, with a loss of 0.
-        self.computed = [one for one in self.scored if not skips_zero_advantages or _has_advantage(one)]
+        self.computed = [one for one in self.scored if not skips_zero_advantages or one.has_advantage]
 
     def average(self, token_losses: Tensor, mask: Tensor) -> Tensor:
         """Return some of the responses' part of the minibatch's loss. Both tensors are [responses, T]."""
@@ -74,10 +74,6 @@ def minibatches(
             minibatch = Minibatch(shuffled[start : start + size], config, skips_zero_advantages)
             if minibatch.scored:
                 yield minibatch
-
-
-def _has_advantage(response: Response) -> bool:
-    return response.advantages is not None and bool(response.advantages.any())
 
 
 def _share_of_rank(responses: list[Response], prompts: Prompts, cluster: Cluster) -> list[Response]:

@@ -49,6 +49,10 @@ class Response:
         return not self.rewards.isnan().all()
 
     @property
+    def has_advantage(self) -> bool:
+        return self.advantages is not None and bool(self.advantages.any())
+
+    @property
     def sampler_log_ratio(self) -> Tensor:
         """Each token's log-prob as the trainer has it, minus that with which it was sampled."""
         assert self.old_logps is not None

@@ -218,6 +218,34 @@ def test_a_step_without_a_score_stops_the_run_and_is_taken_on_resuming(train, me
     support.assert_same_run(resumed, train("llama", *method, rewards=[flaky]))
 
 
+@pytest.mark.parametrize("method", ["dapo", "rloo"])
+def test_ten_steps_from_the_start_without_a_gradient_stop_the_run_even_across_a_resume(train, method):
+    def pays(responses):
+        return checksum(responses) if is_mended else [0] * len(responses)
+
+    is_mended = False
+    settings = [
+        *ONLINE,
+        f"method={method}",
+        "rollout.mask_truncated=false",
+        "train.schedule=constant",
+        "output_dir=out",
+    ]
+    train("llama", *settings, "train.steps=6", rewards=[pays])
+    with pytest.raises(RunFailure, match=r"None of the first 10 steps had a gradient.*\n.*saved at step 9"):
+        train("llama", *settings, "train.steps=25", rewards=[pays])
+    is_mended = True
+    train("llama", *settings, "train.steps=10", rewards=[pays])
+    is_mended = False  # once it has learned, ties may only mean that it has solved the task
+    run = train("llama", *settings, "train.steps=21", rewards=[pays])
+    assert [metrics["step"] for metrics in run.metrics if metrics["grad_norm"]] == [10] and len(run.metrics) == 21
+
+
+def test_ten_steps_whose_responses_are_all_masked_stop_the_run_too(train):
+    with pytest.raises(RunFailure, match=r"first 10 steps.*raise rollout\.max_new_tokens.*\n.*saved at step 9"):
+        train("llama", *ONLINE, "method=dapo", "rollout.max_new_tokens=1", "train.steps=10", rewards=[cycling(0, 1)])
+
+
 def test_with_one_prompt_a_step_it_is_the_second_without_a_score_that_stops_the_run(train):
     def of_known_rows(rows, responses):
         return checksum(responses) if rows[0]["is_known"] else [None] * len(rows)
