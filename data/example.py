@@ -1,6 +1,7 @@
 """A row in our own form, before it is tokenised. This module is light enough to import before torch."""
 
 import dataclasses
+import json
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
@@ -148,8 +149,17 @@ def parts_of(messages: list[Message], kind: str) -> list[dict[str, Any]]:
     return [part for message in messages for part in message["content"] if part["type"] == kind]
 
 
+def text_with_calls(message: Message) -> str:
+    """Return the text, and then a line for each tool call, as in `tool call: add({"a": 1})`."""
+    lines = [text] if (text := text_of(message)) else []
+    for call in message.get("tool_calls", []):
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+        lines.append(f"tool call: {call['function']['name']}({arguments})")
+    return "\n".join(lines)
+
+
 def transcript(messages: list[Message]) -> str:
-    """Return the text of a single turn, or of several with their roles."""
+    """Return the text and tool calls of a single turn, or of several with their roles."""
     if len(messages) == 1:
-        return text_of(messages[0])
-    return "\n\n".join(f"{message['role']}: {text_of(message)}" for message in messages)
+        return text_with_calls(messages[0])
+    return "\n\n".join(f"{message['role']}: {text_with_calls(message)}" for message in messages)

@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor
 
 from forktune.data.errors import InputError, nearest
-from forktune.data.example import Branch, Example, text_of
+from forktune.data.example import Branch, Example, text_with_calls
 from forktune.data.rendering.renderer import processor_dependencies
 from forktune.engine.config import reward_schema
 from forktune.engine.rewards.base import (
@@ -130,7 +130,7 @@ class SequenceClassifier(Reward):
     def _text(self, example: Example, branch: Branch) -> str:
         if self._is_chat:
             messages = example.prompt + branch.messages
-            chat = [{"role": message["role"], "content": text_of(message)} for message in messages]
+            chat = [{"role": message["role"], "content": text_with_calls(message)} for message in messages]
             return self.tokenizer.apply_chat_template(chat, tokenize=False, **self.template_kwargs)
         response = branch.text
         if self.settings.template:

@@ -102,6 +102,20 @@ def test_an_async_reward_that_raises_is_named(train, error, raised):
         train("llama", *ONLINE, rewards=[broken])
 
 
+def test_a_transcript_has_its_tool_calls(train):
+    calls = [support.call("weather", {"city": "Zürich"}), support.call("time", {})]
+    chat = [user("Go"), bot("Wait.", tool_calls=calls), {"role": "tool", "content": "Sun"}]
+    seen = []
+
+    def noting(prompts):
+        seen.extend(prompts)
+        return range(len(prompts))
+
+    run = train("reasoning", *ONLINE, rows=[{"prompt": chat}], rewards=[noting])
+    expected = 'user: Go\n\nassistant: Wait.\ntool call: weather({"city": "Zürich"})\ntool call: time({})\n\ntool: Sun'
+    assert {*seen, run.samples[0]["prompt"]} == {expected}
+
+
 def test_a_cancelled_reward_is_named(train):
     async def waiting(responses):
         task = asyncio.ensure_future(asyncio.sleep(60))
