@@ -34,7 +34,8 @@ class TroubleWatch:
 
     def require_advantages(self, step: int, responses: list[Response]) -> None:
         """Stop before the last step that may bring a first gradient is spent, so that a mended reward can take it."""
-        if not any(response.has_advantage for response in responses):
+        masks_cut = self._config.rollout.mask_truncated
+        if not any(one.has_advantage and not (masks_cut and one.is_truncated) for one in responses):
             self._stop_if_nothing_was_learned(step, responses)
 
     def _stop_if_nothing_was_learned(self, step: int, responses: list[Response]) -> None:

@@ -256,8 +256,9 @@ def test_ten_steps_from_the_start_without_a_gradient_stop_the_run_even_across_a_
 
 
 def test_ten_steps_whose_responses_are_all_masked_stop_the_run_too(train):
+    settings = ["method=dapo", "rollout.max_new_tokens=1", "train.steps=10", "train.batch_size=1"]
     with pytest.raises(RunFailure, match=r"first 10 steps.*raise rollout\.max_new_tokens.*\n.*saved at step 9"):
-        train("llama", *ONLINE, "method=dapo", "rollout.max_new_tokens=1", "train.steps=10", rewards=[cycling(0, 1)])
+        train("llama", *ONLINE, *settings, rewards=[cycling(0, 1)])
 
 
 def test_with_one_prompt_a_step_it_is_the_second_without_a_score_that_stops_the_run(train):
