@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
+from pydantic_core import PydanticCustomError
 
 from forktune.data.errors import InputError
 from forktune.engine.config.plugins import FunctionName
@@ -195,14 +196,14 @@ class JudgeReward(RewardBase):
     @classmethod
     def _is_a_name(cls, name: str | None) -> str | None:
         if name is not None and not re.fullmatch(r"[A-Za-z_]\w*", name):
-            raise ValueError("the variable's name, such as JUDGE_KEY, and not the key itself")
+            raise PydanticCustomError("name", "the variable's name, such as JUDGE_KEY, and not the key itself")
         return name
 
     @field_validator("range")
     @classmethod
     def _rises(cls, bounds: list[float] | None) -> list[float] | None:
         if bounds is not None and bounds[0] >= bounds[1]:
-            raise ValueError("the lowest score and then the highest, such as [0, 10]")
+            raise PydanticCustomError("range", "the lowest score and then the highest, such as [0, 10]")
         return bounds
 
     @property
