@@ -19,6 +19,7 @@ from forktune.data.sources.opening import class_folders
 from forktune.data.storage import digest
 from forktune.engine.config import reward_schema
 from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, in_batches
+from forktune.engine.rewards.reasoning import final_answers
 from forktune.engine.training.score_cache import ScoreCache
 from forktune.models.io import locate
 from forktune.models.io.loading import load_whole
@@ -32,6 +33,7 @@ class Clip(Reward):
     def __init__(self, settings: reward_schema.ClipReward, context: RewardContext) -> None:
         self.settings = settings
         self.warn_once = context.warn_once
+        self.renderer = context.renderer
         self.classes = {} if settings.images is None else _pictures_by_class(settings.images, settings.images_per_class)
         location = locate.find(settings.name, trust_remote_code=context.trust_remote_code)
         device = context.runtime.device
@@ -56,7 +58,7 @@ class Clip(Reward):
         targets = []
         for group in groups:
             targets += [self._target(group.row)] * len(group.texts)
-        texts = [text for group in groups for text in group.texts]
+        texts = [text for group in groups for text in final_answers(group, self.renderer)]
         embedded = in_batches(self.settings.name, self._embed_texts, texts, len(texts))  # [responses, D]
         mean_cosines = (embedded * torch.stack(targets).to(embedded.device)).sum(-1)
         return (self._scale * mean_cosines).tolist()

@@ -13,6 +13,7 @@ _MARKERS = {
     r"<\|channel\|>": r"<\|channel\|>final\b.{0,40}?<\|message\|>",  # gpt-oss, where every other channel is work
     r"<\|content_thinking\|>": r"<\|content_text\|>",  # Inkling
     r"<\|START_THINKING\|>": r"<\|END_THINKING\|>",  # Cohere
+    r"to=self<\|message\|>": r"to=user<\|message\|>",  # Muse
     r"<seed:think>": r"</seed:think>",
     r"◁think▷": r"◁/think▷",  # Kimi
 }

@@ -112,6 +112,8 @@ RESPONSES = {  # and the answer that each gives
     "[THINK]It may be 12": None,
     "[THINK]It is 12[/THINK]": None,
     "<|channel>thought\nThe final answer is 12<channel|>It is 15": 15,
+    " to=self<|message|>It is 12": None,
+    " to=self<|message|>The final answer is 12<|eom|><|start|>assistant to=user<|message|>It is 15": 15,
     HARMONY: None,
     f"{HARMONY}<|end|><|start|>assistant<|channel|>final<|message|>It is 15.": 15,
     "<|channel|>final<|message|>12": 12,
