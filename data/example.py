@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
@@ -92,11 +92,12 @@ class Example:
             for index in branch.scored:
                 yield ScoredTurn(side, self.prompt + branch.messages[:index], branch.messages[index])
 
-    def with_responses(self, texts: list[str]) -> Self:
+    def with_responses(self, responses: Sequence[str | Message]) -> Self:
         """Return the example with other answers, each of them one turn, in place of the first scored one."""
         first_turn = next(self.scored_turns(), None)
         prompt = self.prompt if first_turn is None else first_turn.context
-        branches = [Branch([text_message("assistant", text)], [0]) for text in texts]
+        turns = [text_message("assistant", one) if isinstance(one, str) else one for one in responses]
+        branches = [Branch([turn], [0]) for turn in turns]
         return dataclasses.replace(self, prompt=prompt, branches=branches, ranked_pairs=None, labels=None)
 
     def with_media_of(self, kinds: Collection[str]) -> Self:

@@ -52,6 +52,13 @@ def as_cell(text: str, role: str) -> str | list[Message]:
     return [{"role": role, "content": text}]
 
 
+def as_answer_cell(message: Message) -> str | list[Message]:
+    """An answer stays a message only where it has more than text, such as reasoning or a tool call."""
+    if message.keys() == {"role", "content"}:
+        return as_cell(text_of(message), message["role"])
+    return [_with_plain_text(message)]
+
+
 def to_line(row: dict[str, Any]) -> str:
     return to_json(row) + "\n"
 

@@ -2,12 +2,20 @@
 
 import statistics
 from collections import Counter
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
-from forktune.data.formats.writing import as_cell
+from forktune.data.example import Message, text_message, text_with_calls
+from forktune.data.formats.writing import as_answer_cell
+from forktune.data.rendering.renderer import Renderer
+from forktune.data.response_parser import ResponseParser
 from forktune.engine.config import Config
+from forktune.engine.config.reward_schema import labels_of
+from forktune.engine.rewards.reasoning import after_leading_reasoning
 
 Keep = Literal["all", "best", "pairs"]
+
+_CHECKERS = ("math", "match")  # they give a right answer 1
+_GRADERS = ("python", "judge", "coverage")  # their scale is not known, but 0 is what a wrong answer gets
 
 
 class SampledAnswer(TypedDict):
@@ -17,64 +25,94 @@ class SampledAnswer(TypedDict):
     finished: bool
 
 
+class _Usable(NamedTuple):
+    sampled: SampledAnswer
+    cell: str | list[Message]  # its text, as the file has it
+
+    @property
+    def score(self) -> float:
+        return self.sampled["score"]
+
+
 class Keeper:
     """It counts all that it leaves out."""
 
-    def __init__(self, keep: Keep, config: Config) -> None:
+    def __init__(self, keep: Keep, config: Config, renderer: Renderer | None = None) -> None:
         self._keep = keep
+        self._parser = renderer and ResponseParser(renderer)
         self._has_scores = bool(config.rewards)
-        self._leaves_out_cut = config.rollout.mask_truncated
+        labelled = zip(labels_of(config.rewards), config.rewards, strict=True)
+        paying = {label: reward.type for label, reward in labelled if reward.scale > 0}
+        self._checkers = [label for label, kind in paying.items() if kind in _CHECKERS]
+        self._graders = [label for label, kind in paying.items() if kind in _GRADERS]
         self._scores: list[float] = []
         self._notes: Counter[str] = Counter()
         self.rows_written = 0
 
     def columns_for(self, sampled: list[SampledAnswer]) -> list[dict[str, Any]]:
         """Return the answers' columns of each row that is to be written for this prompt."""
-        self._scores += [one["score"] for one in sampled]
-        # From the best. Of equal scores, a finished answer comes before a cut one.
-        ranked = sorted(filter(self._is_usable, sampled), key=lambda one: (-one["score"], not one["finished"]))
+        self._scores += [one["score"] for one in sampled if _is_scored(one)]
+        ranked = sorted(filter(None, map(self._usable, sampled)), key=lambda one: -one.score)
         if not ranked:
             self._notes["prompt(s) have no answer left, and are left out"] += 1
             return []
-        if self._has_scores and ranked[0]["score"] == ranked[-1]["score"] and len(sampled) > 1:
-            fate = ", and are left out" if self._keep == "pairs" else ", so their best is no better than the others"
-            self._notes[f"prompt(s) have answers that all score alike{fate}"] += 1
-            if self._keep == "pairs":
+        right = self._right_ones(ranked)
+        if self._keep == "best":
+            if not right:
+                self._notes["prompt(s) have no right answer, and are left out"] += 1
                 return []
+            ranked = right
+        elif self._keep == "pairs" and ranked[0].score == ranked[-1].score:
+            self._notes["prompt(s) have answers that all score alike, and are left out"] += 1
+            return []
+        elif self._keep == "all" and not right:
+            self._notes["prompt(s) have no right answer; for SFT, use --keep best, which leaves them out"] += 1
 
-        learned = ranked if self._keep == "all" else ranked[:1]
-        cut = sum(not one["finished"] for one in learned)
-        self._notes["kept answer(s) are cut, which teaches stopping there; see rollout.mask_truncated"] += cut
         rows = self._rows(ranked)
         self.rows_written += len(rows)
         return rows
 
     def summary(self) -> list[str]:
-        lines = [f"  {count} {note}" for note, count in self._notes.items() if count]
-        if self._has_scores:
+        lines = [f"  {count} {note}" for note, count in self._notes.items()]
+        if self._scores:
             lines.insert(0, f"  The {len(self._scores)} answers' mean score is {statistics.fmean(self._scores):.3g}.")
         return lines
 
-    def _is_usable(self, answer: SampledAnswer) -> bool:
-        if not answer["answer"].strip():
-            self._notes["answer(s) are empty, and are left out"] += 1
-            return False
-        if self._leaves_out_cut and not answer["finished"]:
-            self._notes["answer(s) are cut, and are left out by rollout.mask_truncated"] += 1
-            return False
-        return True
+    def _usable(self, answer: SampledAnswer) -> _Usable | None:
+        text = answer["answer"]
+        message = self._parser.parse(text) if self._parser else text_message("assistant", text)
+        if not answer["finished"]:  # training would put an end-of-turn after it
+            fault = "are cut at rollout.max_new_tokens"
+        elif message is None:  # training would spell them out
+            fault = "have special tokens where the chat template writes none"
+        elif not after_leading_reasoning(text_with_calls(message)).strip():
+            fault = "are empty"
+        elif self._has_scores and not _is_scored(answer):
+            fault = "have no score"
+        else:
+            return _Usable(answer, as_answer_cell(message))
+        self._notes[f"answer(s) {fault}, and are left out"] += 1
+        return None
 
-    def _rows(self, ranked: list[SampledAnswer]) -> list[dict[str, Any]]:
-        def text(one: SampledAnswer) -> Any:
-            return as_cell(one["answer"], "assistant")
+    def _right_ones(self, answers: list[_Usable]) -> list[_Usable]:
+        """Those that a checker accepts. Without one, all of them, unless the graders paid nothing for any."""
+        if self._checkers:
+            return [one for one in answers if any(one.sampled["rewards"][label] for label in self._checkers)]
+        grades = {one.sampled["rewards"][label] for one in answers for label in self._graders}
+        return [] if grades - {None} == {0} else answers
 
+    def _rows(self, ranked: list[_Usable]) -> list[dict[str, Any]]:
         best, worst = ranked[0], ranked[-1]
         if not self._has_scores:
-            return [{"completion": text(one)} for one in ranked]
+            return [{"completion": one.cell} for one in ranked]
         if self._keep == "best":
-            return [{"completion": text(best), "score": best["score"]}]
+            return [{"completion": best.cell, "score": best.score}]
         if self._keep == "pairs":
-            scores = {"chosen_score": best["score"], "rejected_score": worst["score"]}
-            return [{"chosen": text(best), "rejected": text(worst), **scores}]
+            scores = {"chosen_score": best.score, "rejected_score": worst.score}
+            return [{"chosen": best.cell, "rejected": worst.cell, **scores}]
         # The pair methods and KTO read the list, and SFT the completion.
-        return [{"completion": text(best), "answers": [{**one, "answer": text(one)} for one in ranked]}]
+        return [{"completion": best.cell, "answers": [{**one.sampled, "answer": one.cell} for one in ranked]}]
+
+
+def _is_scored(answer: SampledAnswer) -> bool:
+    return any(score is not None for score in answer["rewards"].values())

@@ -1,6 +1,7 @@
 """What a reward is given and must return."""
 
 import contextlib
+import functools
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from forktune.data.fork import Fork
 from forktune.data.formats.columns import lookup
 from forktune.data.log import WarnOnce
 from forktune.data.rendering.renderer import Renderer
+from forktune.data.response_parser import ResponseParser
 from forktune.data.row import Row
 from forktune.engine.errors import RunFailure
 from forktune.engine.training.frozen_model import FrozenModel, FrozenRequest
@@ -52,6 +54,13 @@ class ResponseGroup(NamedTuple):
         """The row's example, with these responses as its answers."""
         return self.row.example.with_responses(self.texts) if self.is_sampled else self.row.example
 
+    def parsed(self, policy: ResponseParser, scorer: ResponseParser | None = None) -> Example:
+        """As `example`, with the responses' reasoning and tool calls as fields, which `scorer`'s template can write."""
+        if not self.is_sampled:
+            return self.row.example
+        messages = [policy.parse_or_quote(text) for text in self.texts]
+        return self.row.example.with_responses([scorer.adopt(one) for one in messages] if scorer else messages)
+
 
 @dataclass
 class TrainerState:
@@ -76,6 +85,11 @@ class RewardContext:
     max_new_tokens: int
     state: TrainerState = field(default_factory=TrainerState)
     warn_once: WarnOnce = field(default_factory=WarnOnce)
+
+    @functools.cached_property
+    def parser(self) -> ResponseParser:
+        """The policy's."""
+        return ResponseParser(self.renderer)
 
 
 class Reward(ABC):

@@ -12,6 +12,7 @@ from torch import Tensor
 from forktune.data.errors import InputError, nearest
 from forktune.data.example import Branch, Example, text_with_calls
 from forktune.data.rendering.renderer import processor_dependencies
+from forktune.data.response_parser import ResponseParser
 from forktune.engine.config import reward_schema
 from forktune.engine.rewards.base import (
     ResponseGroup,
@@ -52,12 +53,13 @@ class RewardRun(Reward):
         self.warn_once = context.warn_once
         self.model = context.frozen_models[FrozenRequest(settings.name, head="reward")]
         self.dependencies = self.model.dependencies | self.model.renderer.dependencies
+        self.parsers = context.parser, ResponseParser(self.model.renderer)
 
     def __call__(self, groups: Sequence[ResponseGroup]) -> list[float]:
         by_group = []
         for group in groups:
-            at_chat_end = [branch.last_turn_only() for branch in group.example.branches]
-            example = dataclasses.replace(group.example, branches=at_chat_end)
+            example = group.parsed(*self.parsers)
+            example = dataclasses.replace(example, branches=[branch.last_turn_only() for branch in example.branches])
             by_group.append(render_for(self.name, self.model.renderer, group, example, self.warn_once))
         per_fork = self.model.score([fork for forks in by_group for fork in forks], are_sampled(groups))
         return sum_by_response(by_group, [scores.rewards for scores in per_fork])
@@ -95,7 +97,8 @@ class SequenceClassifier(Reward):
         if len(groups) > 1 and not are_sampled(groups):
             # A margin is cached for its row, so how it rounds must not depend on the other rows.
             return [score for group in groups for score in self([group])]
-        texts = [self._text(group.example, branch) for group in groups for branch in group.example.branches]
+        examples = [group.parsed(self.context.parser) for group in groups]
+        texts = [self._text(example, branch) for example in examples for branch in example.branches]
         if not texts:
             return []
         return in_batches(self.settings.name, self._scores, texts, _TEXTS_A_PASS if self._can_pad else 1).tolist()

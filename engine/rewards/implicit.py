@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from forktune.data.errors import InputError
+from forktune.data.response_parser import ResponseParser
 from forktune.engine.config import reward_schema
 from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, are_sampled, render_for, sum_by_response
 from forktune.engine.runs import provenance
@@ -28,13 +29,17 @@ class Implicit(Reward):
         tuned, reference = frozen_requests(settings, context.trust_remote_code)
         self.tuned = context.frozen_models[tuned]
         self.reference = context.frozen_models[reference]
+        self.parsers = context.parser, ResponseParser(self.tuned.renderer)
         of_tuned = self.tuned.dependencies | self.tuned.renderer.dependencies
         of_reference = self.reference.dependencies.owned_by("reference")
         self.dependencies = (of_tuned | of_reference).computed_with(beta=settings.beta)
 
     def __call__(self, groups: Sequence[ResponseGroup]) -> list[float]:
         renderer = self.tuned.renderer
-        by_group = [render_for(self.settings.name, renderer, group, group.example, self.warn_once) for group in groups]
+        by_group = [
+            render_for(self.settings.name, renderer, group, group.parsed(*self.parsers), self.warn_once)
+            for group in groups
+        ]
         forks = [fork for group_forks in by_group for fork in group_forks]
         of_tuned = self.tuned.score(forks, are_sampled(groups))
         of_reference = self.reference.score(forks, are_sampled(groups))

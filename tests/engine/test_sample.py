@@ -2,19 +2,24 @@
 
 import functools
 import re
+import string
 from pathlib import Path
 
 import pytest
 import transformers
 
+from forktune import load_config
 from forktune.engine.cli import main as forktune
+from forktune.engine.commands.keeping import Keeper
+from forktune.engine.config.reward_schema import labels_of
 from forktune.engine.rollouts import generator
 from tests import support
 from tests.engine.ranks import on_two_ranks
 from tests.rewards import checksum
 from tests.support import LORA, VARIED_REWARD, bot, call, pairs, read_jsonl, user
 
-ROLLOUT = "rollout={samples_per_prompt: 3, max_new_tokens: 4}"
+# A random model hardly ever ends its turn, and a cut answer is left out.
+ROLLOUT = f"rollout={{samples_per_prompt: 3, max_new_tokens: 60, stop: {list(string.ascii_lowercase)}}}"
 
 
 def sample(config, out, *arguments):
@@ -40,6 +45,59 @@ def test_all_best_and_pairs_are_of_the_same_answers_and_train(configure, capsys)
         out = f"output_dir={method}-{file}"
         assert forktune(["train", config, f"method={method}", f"data.train={file}.jsonl", out, "train.steps=1"]) == 0
         assert support.Run(f"{method}-{file}").summary["rows_used"] == rows
+
+
+def kept(keep, rewards, *answers):
+    """Each answer is its text, the score of each reward, and whether it finished. Return the rows and the notes."""
+    config = load_config({"method": "rloo", "model": {"name": "m"}, "rewards": rewards})
+    keeper = Keeper(keep, config)
+    labels = labels_of(config.rewards)
+    sampled = [
+        {"answer": text, "score": sum(filter(None, scores)), "rewards": dict(zip(labels, scores, strict=True))}
+        | {"finished": finished}
+        for text, *scores, finished in answers
+    ]
+    return keeper.columns_for(sampled), "\n".join(keeper.summary())
+
+
+OWN, MATCH, LENGTH = {"type": "python", "function": "r.py:own"}, {"type": "match", "column": "a"}, {"type": "length"}
+
+
+def test_cut_unscored_and_empty_answers_are_neither_the_best_nor_the_worst():
+    answers = [("cut", -1, False), ("unscored", None, True), ("<think>only</think>", -1, True), ("cut too", -9, False)]
+    answers += [("bad", -4, True), ("good", -2, True)]
+    assert kept("best", [OWN], *answers)[0] == [{"completion": "good", "score": -2}]
+    assert kept("pairs", [OWN], *answers)[0] == [
+        {"chosen": "good", "rejected": "bad", "chosen_score": -2, "rejected_score": -4}
+    ]
+    (row,), notes = kept("all", [OWN], *answers)
+    assert [one["answer"] for one in row["answers"]] == ["good", "bad"]
+    assert re.search(r"5 answers' mean score is -3.4.*2 answer.s. are cut.*1 answer.s. have no score", notes, re.S)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "short", "long", "best"),
+    [
+        ([MATCH, LENGTH], (0, -2), (1, -9), "long"),
+        ([MATCH, LENGTH], (1, -2), (1, -9), "short"),
+        ([MATCH, LENGTH], (0, -2), (0, -9), None),
+        ([MATCH, LENGTH], (None, -2), (None, -9), None),
+        ([OWN, LENGTH], (0, -2), (0, -9), None),
+        ([OWN], (1,), (1,), "short"),
+        ([OWN], (0,), (-1,), "short"),
+        ([OWN | {"scale": -1}], (0,), (0,), "short"),
+        ([LENGTH], (-2,), (-9,), "short"),
+    ],
+)
+def test_best_is_a_right_answer_or_none(rewards, short, long, best):
+    rows, notes = kept("best", rewards, ("short", *short, True), ("long", *long, True))
+    assert [row["completion"] for row in rows] == ([best] if best else [])
+    assert ("no right answer" in notes) == (best is None)
+
+
+def test_half_a_character_in_another_column_comes_along(configure):
+    (row,) = sample(configure(rows=[{"prompt": "Hi", "note": "é \ud83d"}]), "out.jsonl", VARIED_REWARD)
+    assert row["note"] == "é \ud83d"
 
 
 def test_the_written_rows_have_the_prompts_that_were_sampled_from(configure, tiny):
@@ -123,7 +181,9 @@ def test_two_ranks_write_the_file_of_one_and_held_out_prompts_are_set_aside(conf
         (["out.jsonl", "--keep", "best"], "needs rewards"),
         (["out.jsonl", "train.steps=3"], "sample would ignore it"),
         (["out.jsonl", "rewards=[{type: length}]", "rollout.samples_per_prompt=1", "--keep", "pairs"], "two answers"),
-        (["out.jsonl", "rewards=[{type: length}]", "rollout.max_new_tokens=1", "--keep", "pairs"], "all score alike"),
+        (["out.jsonl", "rewards=[{type: length}]", "rollout.max_new_tokens=1"], "cut at rollout.max_new_tokens"),
+        (["out.jsonl", ROLLOUT, "rewards=[{type: match, column: chosen}]", "--keep", "pairs"], "all score alike"),
+        (["out.jsonl", ROLLOUT, "rewards=[{type: match, column: chosen}]", "--keep", "best"], "8 prompt.* no right"),
     ],
 )
 def test_mistakes(configure, capsys, arguments, message):
