@@ -118,9 +118,9 @@ def test_responses_end_where_the_context_does_and_overlong_ones_are_penalised(tr
 def test_a_run_that_cannot_learn_says_why_at_its_first_step_and_again_at_its_end(train, capsys):
     rows = [{"prompt": "What is 1 + 1?", "answer": "It is two.\n#### 2"}]
     settings = [*RLOO, "method=dapo", "rollout.max_new_tokens=1", "rewards=[{type: match, column: answer}]"]
-    run = train("llama", *settings, "rollout.temperature=1e-3", "train.steps=10", rows=rows)
+    run = train("llama", *settings, "rollout.temperature=1e-3", "train.steps=9", rows=rows)
     said = " ".join(capsys.readouterr().err.split())
-    for warning in ("same reward at step 1", "each of the last 10 steps", "Every response at step 1 was cut"):
+    for warning in ("same reward at step 1", "Every response at step 1 was cut"):
         assert warning in said
     assert "entropy has collapsed" in said and "No step had a gradient" in said
     assert {(metrics["ppo/updates"], metrics["reward/tied_groups"]) for metrics in run.metrics} == {(0, 1)}

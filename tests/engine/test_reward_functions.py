@@ -233,7 +233,7 @@ def test_a_step_without_a_score_stops_the_run_and_is_taken_on_resuming(train, me
 
 
 @pytest.mark.parametrize("method", ["dapo", "rloo"])
-def test_ten_steps_from_the_start_without_a_gradient_stop_the_run_even_across_a_resume(train, method):
+def test_ten_steps_from_the_start_without_a_gradient_stop_the_run_even_across_a_resume(train, method, capsys):
     def pays(responses):
         return checksum(responses) if is_mended else [0] * len(responses)
 
@@ -253,6 +253,7 @@ def test_ten_steps_from_the_start_without_a_gradient_stop_the_run_even_across_a_
     is_mended = False  # once it has learned, ties may only mean that it has solved the task
     run = train("llama", *settings, "train.steps=21", rewards=[pays])
     assert [metrics["step"] for metrics in run.metrics if metrics["grad_norm"]] == [10] and len(run.metrics) == 21
+    assert "each of the last 10 steps" in " ".join(capsys.readouterr().err.split())
 
 
 def test_ten_steps_whose_responses_are_all_masked_stop_the_run_too(train):

@@ -94,7 +94,8 @@ def test_running_score_moments(params, inputs, expected):
         clip_scores=params["score_clip"],
     )
     for step, batch in enumerate(inputs["score_batches"]):
-        close(adjusted_scores(torch.tensor(batch, dtype=torch.float64), moments, settings), expected["scores"][step])
+        scores = torch.tensor(batch, dtype=torch.float64)
+        close(adjusted_scores(scores, scores.isfinite(), moments, settings), expected["scores"][step])
         close([moments.mean, moments.std], [expected["running_mean"][step], expected["running_std"][step]])
 
 
