@@ -49,9 +49,10 @@ class Function(Reward):
 
     @contextlib.contextmanager
     def _naming_failures(self, groups: Sequence[ResponseGroup], *more: type[BaseException]) -> Iterator[None]:
+        failures: tuple[type[BaseException], ...] = (Exception, SystemExit, *more)  # the user's code may raise anything
         try:
             yield
-        except (Exception, SystemExit, *more) as error:  # the user's code may raise anything
+        except failures as error:
             # It is not called again to find the row at fault, because each call may cost money.
             raise plugins.failure(f"{_batch_name(groups)}: the reward {self.function.name} raised", error) from error
 
