@@ -1,10 +1,12 @@
 """Score held-out data with a run's starting and tuned models. data.eval=FILE scores other data than the run's own."""
 
 import sys
+from pathlib import Path
 
 from forktune.data.errors import InputError
 from forktune.engine.commands import parsing
 from forktune.engine.config import check_complete
+from forktune.engine.runs import evaluation_files
 from forktune.engine.runs.damage import explaining_damage
 from forktune.engine.runs.folder import PYTHON_REWARDS
 from forktune.engine.runs.opening import make_ready, open_run
@@ -20,7 +22,10 @@ def main(arguments: parsing.Arguments = None) -> None:
     parser = parsing.parser("evaluate", __doc__, takes="run")
     parsing.add_trust_code(parser)
     parser.add_argument("--include-trained", action="store_true", help="also score trained rows, and give no verdict")
+    parser.add_argument("--out", metavar="FILE", type=Path, help="a new .json file; default: RUN/evaluation.json")
     given = parser.parse_intermixed_args(arguments)
+    if given.out:
+        _check_is_new(given.out)
     saved, config = open_run(given.run, given.overrides, _READS)
     functions = saved.folder.content().get(PYTHON_REWARDS)
     if functions and not any(override.startswith("rewards=") for override in given.overrides):
@@ -33,7 +38,15 @@ def main(arguments: parsing.Arguments = None) -> None:
     from forktune.engine.commands.evaluation import evaluate_run
 
     with explaining_damage(saved.model):
-        evaluate_run(saved, config, given.include_trained)
+        evaluate_run(saved, config, given.include_trained, given.out)
+
+
+def _check_is_new(out: Path) -> None:
+    if out.suffix != ".json":
+        raise InputError(f"--out {out}: name a file that ends in .json. Its rows go to a .jsonl file beside it.")
+    taken = evaluation_files.taken(out)
+    if taken:
+        raise InputError(f"{taken} exists already. Name a new file, such as --out {evaluation_files.unused(out)}.")
 
 
 if __name__ == "__main__":

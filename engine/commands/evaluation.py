@@ -1,6 +1,7 @@
 """What `evaluate` does: the run's own held-out figures, for its starting and its tuned model."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from forktune.data.log import log
 from forktune.engine import console
@@ -9,8 +10,10 @@ from forktune.engine.config import Config
 from forktune.engine.held_out import changes
 from forktune.engine.held_out.changes import RowRecord
 from forktune.engine.held_out.evaluator import evaluate
-from forktune.engine.held_out.findings import findings
+from forktune.engine.held_out.findings import Finding, findings
 from forktune.engine.methods.base import Result, build_method
+from forktune.engine.runs import choosing_rows, evaluation_files
+from forktune.engine.runs.folder import RunFolder
 from forktune.engine.runs.saved_step import SavedStep
 from forktune.engine.training.inputs import left_out_lines, rows_to_evaluate
 from forktune.engine.training.user_code import load_user_code
@@ -18,8 +21,9 @@ from forktune.engine.training.user_code import load_user_code
 _OF_ONE_MODEL = ("response", "figures")
 
 
-def evaluate_run(saved: SavedStep, config: Config, include_trained: bool = False) -> None:
+def evaluate_run(saved: SavedStep, config: Config, include_trained: bool = False, out: Path | None = None) -> None:
     folder = saved.folder
+    out = out or folder.path / evaluation_files.FIRST
     config = config.updated("train", eval_samples=0)
     run = FinishedRun(saved, config)
     user_code = load_user_code(config)
@@ -28,8 +32,16 @@ def evaluate_run(saved: SavedStep, config: Config, include_trained: bool = False
     lines = [line for report in rows.reports for line in report.lines()]
     if not isinstance(config.data.eval, float):
         lines += left_out_lines(rows)
+    if include_trained:
+        chose = int(choosing_rows.among(folder, run.renderer, rows).sum())
+    else:
+        count = len(rows)
+        rows, chose = choosing_rows.left_out(folder, run.renderer, rows)
+        if len(rows) < count:
+            lines.append(f"{count - len(rows)} row(s) are left out of the figures, as they chose the best step.")
     scored = f"{len(rows)} rows, of which {trained} were trained on" if trained else f"{len(rows)} held-out rows"
     log.info("\n".join([*lines, f"Scoring {scored}."]))
+    out.parent.mkdir(parents=True, exist_ok=True)  # now, so that a bad place costs no work
 
     def measure(stage: Stage, at_start: Callable[[], list[RowRecord]] | None = None) -> Result:
         models = run.load(stage, rows, user_code)
@@ -38,17 +50,24 @@ def evaluate_run(saved: SavedStep, config: Config, include_trained: bool = False
 
     start = measure("start")
     tuned = measure("tuned", lambda: start.row_records)
-    # A change on rows that were trained on says nothing of other rows, so it gets no verdict.
-    changed = {} if trained else changes.paired_changes(config, start.row_records, tuned.row_records)
+    if trained or chose:  # a change on such rows says nothing of other rows
+        seen = f"{trained} of the rows were trained on" if trained else f"{chose} of the rows chose the best step"
+        changed = {}
+        found = [Finding("note", f"There is no verdict, as {seen}. For one, give other rows with data.eval=FILE.")]
+    else:
+        changed = changes.paired_changes(config, start.row_records, tuned.row_records)
+        found = findings(config, changed)
     console.print_comparison(start.metrics, tuned.metrics)
-    found = findings(config, changed)
     console.print_findings(found)
     if run.cluster.is_main:
         described = {"step": saved.step, "data": rows.name, "rows": len(rows), "trained_rows": trained}
         results = {"start": start.metrics, "tuned": tuned.metrics, "changes": changes.to_json(changed)}
-        folder.write_records("evaluation.jsonl", map(_side_by_side, start.row_records, tuned.row_records))
-        folder.write("evaluation.json", described | results | {"findings": [one._asdict() for one in found]})
-        log.info(f"Wrote {folder.path / 'evaluation.json'}, and each row to evaluation.jsonl beside it.")
+        out = evaluation_files.unused(out)  # only now, since another evaluation may have ended meanwhile
+        rows_file = evaluation_files.rows_file(out)
+        place = RunFolder(out.parent)
+        place.write_records(rows_file.name, map(_side_by_side, start.row_records, tuned.row_records))
+        place.write(out.name, described | results | {"findings": [one._asdict() for one in found]})
+        log.info(f"Wrote {out}, and each row to {rows_file.name} beside it.")
 
 
 def _side_by_side(start: RowRecord, tuned: RowRecord) -> RowRecord:

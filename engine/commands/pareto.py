@@ -16,9 +16,11 @@ from forktune.data.row import Row
 from forktune.engine.commands.finished_run import FinishedRun
 from forktune.engine.config import Config
 from forktune.engine.config.reward_schema import labels_of
+from forktune.engine.held_out.figures import scale_of
 from forktune.engine.methods.items import Item, sum_by_side
 from forktune.engine.methods.pairs import Pairs
 from forktune.engine.rewards import ResponseGroup
+from forktune.engine.runs import choosing_rows
 from forktune.engine.runs.folder import RunFolder
 from forktune.engine.runs.saved_step import SavedStep
 from forktune.engine.training.inputs import rows_to_evaluate
@@ -31,7 +33,7 @@ def objectives_of(folder: RunFolder, config: Config, max_new_tokens: int) -> dic
     """Return the run's place on the front's axes, or nothing if there are not two."""
     figures = folder.read("summary.json")["eval_after"]
     generated = {
-        f"generated/{label}": reward.scale * figures[f"eval/generated/{label}"]
+        f"generated/{label}": scale_of(reward, config) * figures[f"eval/generated/{label}"]
         for reward, label in zip(config.eval_rewards, labels_of(config.eval_rewards), strict=True)
         if f"eval/generated/{label}" in figures
     }
@@ -49,6 +51,7 @@ def judge_modpo(folder: RunFolder, config: Config, max_new_tokens: int) -> dict[
 
     run = FinishedRun(SavedStep(folder, folder.final_step or 0, is_final=True), config)
     rows, _ = rows_to_evaluate(folder, config, run.renderer)
+    rows, _ = choosing_rows.left_out(folder, run.renderer, rows)
     if not rows.have_answers:
         return {}
     # Without the loss, since judging needs the reference even where the loss does not.

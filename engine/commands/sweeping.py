@@ -17,8 +17,10 @@ from forktune.engine.config import Config, check_complete, yaml_text
 from forktune.engine.config.loading import Given
 from forktune.engine.config.rules import check_trainable
 from forktune.engine.errors import AlreadyFinished
+from forktune.engine.runs import code_versions
 from forktune.engine.runs.folder import RunFolder
 from forktune.engine.runs.own_settings import for_folder
+from forktune.engine.training.rate_checks import refuse_absurd_rate
 
 _FORMAT = 1
 _NAME_CHARACTERS = 60
@@ -51,6 +53,7 @@ def plan_sweep(source: str, overrides: Sequence[str], key: str, texts: list[str]
             name = f"{name}-{digest(value)[:6]}"
         folder = RunFolder(root.path / name)
         points.append(Point(value, for_folder(given, folder).model_copy(update={"output_dir": str(folder.path)})))
+        refuse_absurd_rate(points[-1].config)
 
     if root.read("sweep.json").get("key", key) != key or root.is_run:
         raise InputError(f"{root.path} holds a run, or a sweep over another key. Choose another output_dir.")
@@ -61,6 +64,38 @@ def plan_sweep(source: str, overrides: Sequence[str], key: str, texts: list[str]
                 f"{root.path} is not a sweep, and its {name} would be overwritten. Choose another output_dir."
             )
     return root, points
+
+
+def _check_same_code(points: list[Point]) -> None:
+    """Refuse runs whose rewards or loss have been edited since, as their figures would not compare with new ones."""
+    folders = [(RunFolder(str(config.output_dir)), config) for _, config in points]
+    changed = {
+        str(folder.path): files
+        for folder, config in folders
+        if folder.has_progress and (files := code_versions.changed_files(folder, config))
+    }
+    if changed:
+        names = ", ".join(dict.fromkeys(file for files in changed.values() for file in files))
+        raise _two_versions(f"{names} has changed since it trained {', '.join(changed)}")
+
+
+def _check_same_reward_models(finished: list[Point]) -> None:
+    """Compare the last run with the others. A model's digest is known only once a run has loaded it."""
+    *earlier, (_, last) = finished
+    of_last = RunFolder(str(last.output_dir)).content()
+    for _, config in earlier:
+        if config.all_rewards != last.all_rewards:  # the sweep is over a reward
+            continue
+        for name, content in RunFolder(str(config.output_dir)).content().items():
+            if name.startswith(("reward ", "evaluation's ")) and of_last.get(name, content) != content:
+                raise _two_versions(f"The {name} changed between {config.output_dir} and {last.output_dir}")
+
+
+def _two_versions(difference: str) -> InputError:
+    return InputError(
+        f"{difference}, so the sweep would compare two versions of it. Choose another output_dir, or move the runs of "
+        "the version that you do not want out of this one, to have them trained again."
+    )
 
 
 def _folder_name(key: str, value: Any) -> str:
@@ -77,9 +112,11 @@ def run_sweep(root: RunFolder, key: str, points: list[Point], max_new_tokens: in
     sweep = {"format": _FORMAT, "key": key, "values": [point.value for point in points], "runs": runs}
     with root.locked() if is_main_process() else contextlib.nullcontext():
         for number, (value, config) in enumerate(points, 1):
+            _check_same_code(points)  # before each, since a sweep is long enough for a file to be edited
             log.info(f"Run {number} of {len(points)}: {key}={json.dumps(value)}")
             with contextlib.suppress(AlreadyFinished):
                 run(config)
+            _check_same_reward_models(points[:number])
             gc.collect()  # the model refers to itself through its patches, and the next needs its memory
             folder = RunFolder(str(config.output_dir))
             runs.append({"value": value, "folder": folder.path.name, **_results(folder, config)})

@@ -1,15 +1,18 @@
 """One evaluation: the method's own figures and those of `eval_rewards`, over all the held-out rows and for each."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
 from forktune.data.formats.columns import lookup
+from forktune.data.rendering.renderer import Renderer
 from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.data.storage import digest
 from forktune.engine.config import Config
 from forktune.engine.held_out import generated
-from forktune.engine.held_out.changes import RowRecord
+from forktune.engine.held_out.changes import CHOOSES, RowRecord
+from forktune.engine.held_out.figures import as_choice
 from forktune.engine.methods.base import Method, Result, RowResult
 from forktune.engine.training.metrics import as_held_out
 
@@ -23,13 +26,27 @@ def evaluate(method: Method, rows: Rows, at_start: Callable[[], list[RowRecord]]
     records = []
     for row, prompt_hash in zip(rows, rows.index["prompt_hash"], strict=True):
         results = [result.by_row.get(row.index, RowResult({})) for result in (own, written)]
-        asked = method.models.renderer.last_question(row) if config.eval_rewards else row
-        prompt_id = f"{prompt_hash:x}" if asked is row else digest(asked.prompt_ids, asked.example.media_digests)
+        asked, prompt_id = question_of(config, method.models.renderer, row, prompt_hash)
         record = {"prompt_id": prompt_id, **(_description(config, asked) if at_start is None else _places(row))}
         for result in results:
             record |= result.details
         records.append(record | {"figures": as_held_out(results[0].figures | results[1].figures)})
     return Result(as_held_out(own.metrics | written.metrics), own.samples, row_records=records)
+
+
+def evaluate_for_choice(method: Method, rows: Rows, at_start: Callable[[], list[RowRecord]] | None = None) -> Result:
+    """As `evaluate`, on the rows that choose the best step. Their metrics and records are marked as such."""
+    without_samples = copy.copy(method)
+    without_samples.config = method.config.updated("train", eval_samples=0)
+    result = evaluate(without_samples, rows, at_start)
+    metrics = {as_choice(key): value for key, value in result.metrics.items()}
+    return Result(metrics, row_records=[record | {CHOOSES: True} for record in result.row_records])
+
+
+def question_of(config: Config, renderer: Renderer, row: Row, prompt_hash: int) -> tuple[Row, str]:
+    """Return the row as it is asked, and the "prompt_id" of its records."""
+    asked = renderer.last_question(row) if config.eval_rewards else row
+    return asked, f"{prompt_hash:x}" if asked is row else digest(asked.prompt_ids, asked.example.media_digests)
 
 
 def _description(config: Config, row: Row) -> RowRecord:

@@ -1,13 +1,20 @@
 """What each held-out figure means, and whether more of it is better."""
 
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 from forktune.engine.config import Config
-from forktune.engine.config.reward_schema import labels_of, reward_types
+from forktune.engine.config.plugins import FunctionName
+from forktune.engine.config.reward_schema import RewardSettings, labels_of, reward_types
 
 HIGHER = 1
 LOWER = -1
 NEITHER = 0
+
+GENERATED = "eval/generated/"
+CHOICE = "choice/"  # in place of eval/, for a metric of the held-out rows that choose the best step
+# Of the methods' own figures, those that say whether it has learned what it was shown.
+_TRAINED_FOR = ("eval/reward/mean", "eval/rewards/accuracies", "eval/loss")
 
 
 class Figure(NamedTuple):
@@ -15,6 +22,7 @@ class Figure(NamedTuple):
     meaning: str
     better: int = NEITHER
     is_share: bool = False
+    is_users_score: bool = False  # so only its scale says which way is better
 
 
 _FIGURES = {
@@ -59,6 +67,7 @@ _FIGURES = {
     "ppo/value_loss": Figure("value loss", "How far the value head is from the returns.", LOWER),
 }
 _SHARES = ("match", "math", "hallucination", "coverage")
+_USERS_SCORES = ("python", "classifier", "judge")
 
 
 def describe(key: str, config: Config) -> Figure:
@@ -77,14 +86,46 @@ def describe(key: str, config: Config) -> Figure:
     for reward, own_label in zip(rewards, labels_of(rewards), strict=True):
         if own_label == label:
             meaning = " ".join(str(reward_types()[reward.type].model_fields["type"].description).split())
-            better = HIGHER if reward.scale >= 0 else LOWER
-            return Figure(title, meaning, better, reward.type in _SHARES)
+            scale = scale_of(reward, config) if kind == "generated" else reward.scale
+            better = HIGHER if scale >= 0 else LOWER
+            return Figure(title, meaning, better, reward.type in _SHARES, reward.type in _USERS_SCORES)
     if kind == "reward":
         return Figure(title, "The score of a function that was passed to run.", HIGHER)
     return Figure(name, "")
 
 
-def written(value: float, figure: Figure, sign: str = "") -> str:
+def scale_of(eval_reward: RewardSettings, config: Config) -> float:
+    """An entry of `eval_rewards` that leaves its scale at the default takes the sign that it is trained with."""
+    if eval_reward.scale == type(eval_reward).model_fields["scale"].default:
+        for trained in config.rewards:
+            if _what_is_scored(trained) == _what_is_scored(eval_reward) and trained.scale * eval_reward.scale < 0:
+                return -eval_reward.scale
+    return eval_reward.scale
+
+
+def _what_is_scored(reward: RewardSettings) -> Any:
+    if reward.type == "python":
+        function = FunctionName.parse(reward.function)
+        return function.path.resolve(), function.name
+    if reward.type == "judge":  # another model may be asked the same question
+        return reward.prompt
+    return reward.model_dump(exclude={"scale", "label"})
+
+
+def as_choice(key: str) -> str:
+    return CHOICE + key.removeprefix("eval/")
+
+
+def trained_for(keys: Collection[str]) -> list[str]:
+    return [key for key in _TRAINED_FOR if key in keys]
+
+
+def deciding(keys: Collection[str]) -> list[str]:
+    """Return those that the verdict goes by. What the model writes comes before what it was trained for."""
+    return [key for key in keys if key.startswith(GENERATED)] or trained_for(keys)
+
+
+def written(value: float, figure: Figure, sign: str = "", digits: int = 3) -> str:
     """`sign` is "+" to show it always."""
-    text = f"{value:{sign}.1%}".replace(".0%", "%") if figure.is_share else f"{float(f'{value:.3g}'):{sign}g}"
+    text = f"{value:{sign}.1%}".replace(".0%", "%") if figure.is_share else f"{float(f'{value:.{digits}g}'):{sign}g}"
     return text.replace("-", "−")

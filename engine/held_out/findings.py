@@ -5,11 +5,8 @@ from typing import Literal, NamedTuple
 
 from forktune.engine.config import Config
 from forktune.engine.held_out.changes import Change, is_from_chance
-from forktune.engine.held_out.figures import describe, written
+from forktune.engine.held_out.figures import GENERATED, HIGHER, deciding, describe, trained_for, written
 
-_GENERATED = "eval/generated/"
-# Of the methods' own figures, those that say whether it has learned what it was shown.
-_TRAINED_FOR = ("eval/reward/mean", "eval/rewards/accuracies", "eval/loss")
 _NOTABLE_GROWTH = 1.2
 _NOTABLE_RELIANCE = 0.1  # nats
 _FEW_PROMPTS = 30
@@ -21,18 +18,18 @@ class Finding(NamedTuple):
 
 
 def findings(config: Config, changes: dict[str, Change]) -> list[Finding]:
-    """The first is the verdict. What the model writes comes before what it was trained for."""
-    if not changes:
+    """The first is the verdict."""
+    of_verdict = {key: changes[key] for key in deciding(changes)}
+    if not of_verdict:
         return []
-    generated = [key for key in changes if key.startswith(_GENERATED)]
-    trained_for = [key for key in _TRAINED_FOR if key in changes]
-    if not generated and not trained_for:
-        return []
-    found = [_verdict(config, {changes[key].verdict for key in generated or trained_for}, bool(generated))]
-    found += [_on_figure(config, key, changes[key]) for key in generated + trained_for]
+    generated = [key for key in changes if key.startswith(GENERATED)]
+    found = [_verdict_on_answers(config, of_verdict) if generated else _verdict_on_figures(config, of_verdict)]
+    found += [_on_figure(config, key, changes[key]) for key in generated + trained_for(changes)]
     found += [Finding("warning", text) for text in _warnings(config, changes)]
 
-    if not generated and config.spec.samples_responses:
+    if not generated and config.eval_rewards:
+        found.append(Finding("note", "No prompt got a score from eval_rewards for both models' answers."))
+    elif not generated and config.spec.samples_responses:
         found.append(Finding("note", "A model can game the reward that it trains on. Check it with eval_rewards."))
     elif not generated and config.spec.head != "reward":
         found.append(Finding("note", "Nothing has scored what the model writes, which may be worse. Set eval_rewards."))
@@ -42,17 +39,30 @@ def findings(config: Config, changes: dict[str, Change]) -> list[Finding]:
     return found
 
 
-def _verdict(config: Config, verdicts: set[str], is_of_answers: bool) -> Finding:
+def _verdict_on_answers(config: Config, changes: dict[str, Change]) -> Finding:
     subject = "The answers that it picks" if config.spec.head == "reward" else "The model's answers"
-    if not is_of_answers:
-        subject = "By the measure that it trained on, the model"
+    verdicts = {change.verdict for change in changes.values()}
     if {"better", "worse"} <= verdicts:
         return Finding("warning", f"{subject} got better in one way and worse in another.")
     if "worse" in verdicts:
         return Finding("worse", f"{subject} got worse.")
     if "better" in verdicts:
         return Finding("better", f"{subject} got better.")
-    return Finding("flat", f"{subject} did not change beyond noise.")
+    return Finding("flat", f"{subject} showed no clear change in their scores.")
+
+
+def _verdict_on_figures(config: Config, changes: dict[str, Change]) -> Finding:
+    """A model can gain in all that it trains on while its answers get worse, so this names only the figures."""
+    movements = []
+    for key, change in changes.items():
+        direction = "rose" if change.change > 0 else "fell"
+        movement = "showed no clear change" if change.verdict == "noise" else direction
+        movements.append(f"the {describe(key, config).title} {movement}")
+    text = f"On the held-out rows, {' and '.join(movements)}."
+    if config.spec.head != "reward":
+        text += " That is what it trained for, and no measure of how good its answers are."
+    verdicts = {change.verdict for change in changes.values()}
+    return Finding("worse" if "worse" in verdicts else "better" if "better" in verdicts else "flat", text)
 
 
 def _on_figure(config: Config, key: str, change: Change) -> Finding:
@@ -61,19 +71,34 @@ def _on_figure(config: Config, key: str, change: Change) -> Finding:
     movement = f"The {figure.title} {_from_to(config, key, change)}"
     interval = f"(95% interval of the change: {low} to {high})"
     if change.verdict == "better" or change.verdict == "worse":
-        return Finding(change.verdict, f"{movement}, which is {change.verdict} beyond noise {interval}.")
+        text = f"{movement}, which is {change.verdict} beyond noise {interval}."
+        return Finding(change.verdict, text + _assumed_direction(config, key))
     if change.low == change.high == 0:
         return Finding("flat", f"{movement}.")
-    if change.low > 0 or change.high < 0:
-        return Finding("flat", f"{movement}, but too few prompts changed to tell that from noise.")
-    return Finding("flat", f"{movement}, which could be noise {interval}.")
+    if change.low <= 0 <= change.high:
+        return Finding("flat", f"{movement}, which could be noise {interval}.")
+    if change.negligible:
+        small = "the rewards behind it moved" if key == "eval/rewards/accuracies" else "it moved"
+        return Finding("flat", f"{movement}, but {small} too little to matter.")
+    return Finding("flat", f"{movement}, but too few prompts changed that way to tell it from noise.")
+
+
+def _assumed_direction(config: Config, key: str) -> str:
+    if not key.startswith(GENERATED):
+        return ""
+    figure = describe(key, config)
+    if figure.better != HIGHER:
+        return " Lower counts as better, by its negative scale."
+    return " Higher counts as better" + ("; if lower is, give it scale: -1." if figure.is_users_score else ".")
 
 
 def _from_to(config: Config, key: str, change: Change) -> str:
     figure = describe(key, config)
-    start = "the 50% of chance" if is_from_chance(key, change) else written(change.start, figure)
-    tuned = written(change.tuned, figure)
-    return f"stayed at {tuned}" if start == tuned else f"went from {start} to {tuned}"
+    for digits in range(3, 7):  # as many as tell the two apart
+        start, tuned = (written(value, figure, digits=digits) for value in (change.start, change.tuned))
+        if start != tuned:
+            return f"went from {'the 50% of chance' if is_from_chance(key, change) else start} to {tuned}"
+    return f"stayed at {written(change.tuned, figure)}"
 
 
 def _warnings(config: Config, changes: dict[str, Change]) -> Iterator[str]:

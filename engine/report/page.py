@@ -9,11 +9,13 @@ import jinja2
 from forktune.data.storage import atomic
 from forktune.engine.config import Config
 from forktune.engine.config.reward_schema import RESERVED_LABELS
-from forktune.engine.held_out.changes import Change, is_from_chance, paired_changes
-from forktune.engine.held_out.figures import describe, written
-from forktune.engine.held_out.findings import Finding, findings
+from forktune.engine.held_out.changes import Change, is_from_chance
+from forktune.engine.held_out.figures import GENERATED, as_choice, describe, written
+from forktune.engine.held_out.findings import Finding
 from forktune.engine.report import charts, rows
 from forktune.engine.report.samples import embedded, side_by_side
+from forktune.engine.runs import evaluation_files, outcome
+from forktune.engine.runs.best_step import BestStep, reported
 from forktune.engine.runs.folder import RunFolder
 
 Metrics = dict[str, float]
@@ -31,8 +33,7 @@ def held_out_figures(folder: RunFolder, summary: dict[str, Any], step: int) -> t
     if summary and summary.get("best_step", summary["steps"]) == step:
         return summary["eval_before"], summary["eval_after"]
     record = next((record for record in folder.records("metrics.jsonl") if record["step"] == step), {})
-    after = {key: value for key, value in record.items() if key.startswith("eval/")}
-    return folder.read("run.json").get("eval_before", {}), after
+    return folder.read("run.json").get("eval_before", {}), reported(record)
 
 
 def write_run_report(folder: RunFolder, summary: dict[str, Any]) -> Path:
@@ -45,10 +46,8 @@ def write_run_report(folder: RunFolder, summary: dict[str, Any]) -> Path:
     step = summary.get("best_step", last_step) if is_finished else max(evaluated, default=last_step)
 
     before, after = held_out_figures(folder, summary, step)
-    start = folder.held_out_rows(0)
-    tuned = folder.held_out_rows(step) if step else []
+    start, tuned, changes, found = outcome.of_step(folder, config, step)
     are_paired = len(start) == len(tuned) > 0
-    changes = paired_changes(config, start, tuned)
     if are_paired and config.eval_rewards:
         answers = rows.evenly_spaced(start, tuned, _SHOWN_ANSWERS)
     else:
@@ -58,7 +57,7 @@ def write_run_report(folder: RunFolder, summary: dict[str, Any]) -> Path:
     return render(
         folder.path,
         subtitle=f"{config.method} on {config.model.name}; {_state(summary if is_finished else {}, last_step, step)}",
-        findings=_opening(folder, findings(config, changes), records, step, has_held_out=bool(before)),
+        findings=_opening(folder, found, records, step, has_held_out=bool(before)),
         figures=[row for row in figures if not row["key"].startswith("eval/sources/")],
         figures_by_source=[row for row in figures if row["key"].startswith("eval/sources/")],
         charts=_curves(config, [{"step": 0, **before}, *records]),
@@ -84,10 +83,11 @@ def _state(summary: dict[str, Any], last_step: int, shown_step: int) -> str:
 def _opening(
     folder: RunFolder, found: list[Finding], records: list[dict[str, Any]], step: int, has_held_out: bool
 ) -> list[Finding]:
-    later = folder.read("evaluation.json")
-    if later.get("step") == step and any(key.startswith("eval/generated/") for key in later.get("changes", ())):
-        source = f"That is what evaluate found on {later['data']}. The figures below are the run's own."
-        found = [*(Finding(**one) for one in later["findings"]), Finding("note", source)]
+    for later in evaluation_files.newest_first(folder):
+        if later.get("step") == step and any(key.startswith(GENERATED) for key in later.get("changes", ())):
+            source = f"That is what evaluate found on {later['data']}. The figures below are the run's own."
+            found = [*(Finding(**one) for one in later["findings"]), Finding("note", source)]
+            break
     if not has_held_out:
         found = found or [Finding("note", "There are no held-out figures to say whether it worked. Set data.eval.")]
     elif not found:
@@ -123,6 +123,10 @@ def _curves(config: Config, records: list[dict[str, Any]]) -> list[charts.Chart]
         never_clips = key == "ppo/clip_fraction" and not any(value for _, value in training)
         if is_a_curve and not never_clips:
             drawn.append(charts.chart(key, {"training": training, "held out": held_out}, describe(key, config).meaning))
+    if config.train.keep_best:
+        key = as_choice(BestStep(config).key)
+        meaning = "What train.keep_best goes by, on the half of the held-out rows that chooses the step."
+        drawn.append(charts.chart(key, {"choosing rows": points[key]}, meaning))
     return [one for one in drawn if one]
 
 

@@ -3,21 +3,29 @@
 import platform
 from typing import Any
 
-from forktune.data.cache import Dependencies, file_digest
+from forktune.data.cache import Dependencies
 from forktune.data.cache.dependencies import library_version
 from forktune.data.log import log
 from forktune.data.report import total_counts
 from forktune.data.rows import Rows
 from forktune.engine import console
 from forktune.engine.config import Config
-from forktune.engine.config.rules import plugin_files
 from forktune.engine.held_out import changes
-from forktune.engine.held_out.findings import findings
 from forktune.engine.methods.base import Result, Sample
 from forktune.engine.report.page import write_run_report
 from forktune.engine.report.samples import side_by_side
-from forktune.engine.runs import checkpoints, consent, divergence, provenance, trackers, trained_rows
-from forktune.engine.runs.best_step import BestStep
+from forktune.engine.runs import (
+    checkpoints,
+    choosing_rows,
+    code_versions,
+    consent,
+    divergence,
+    outcome,
+    provenance,
+    trackers,
+    trained_rows,
+)
+from forktune.engine.runs.best_step import BestStep, reported
 from forktune.engine.runs.folder import HELD_OUT_ROWS, RunFolder
 from forktune.engine.runs.resume import Progress
 from forktune.engine.runs.saved_step import SavedStep, lasting_name
@@ -35,10 +43,13 @@ _SHOWN_PROMPT_CHARACTERS = 200
 class Recorder:
     """Every rank makes the same calls, since saving gathers weights from all of them."""
 
-    def __init__(self, config: Config, folder: RunFolder, inputs: Inputs, updater: Updater) -> None:
+    def __init__(
+        self, config: Config, folder: RunFolder, inputs: Inputs, updater: Updater, choosing: Rows | None
+    ) -> None:
         self.config = config
         self.folder = folder
         self.inputs = inputs
+        self.choosing = choosing  # the held-out rows that `train.keep_best` goes by
         self.updater = updater
         self.policy = updater.policy
         self.cluster = updater.cluster
@@ -47,8 +58,7 @@ class Recorder:
         """Return whether the step that the run goes on from has yet to be evaluated and logged."""
         folder = self.folder
         steps_done = progress.step
-        code = {str(path): file_digest(path) for path in plugin_files(self.config).values()}
-        self._warn_of_doubts(code, steps_done, steps)
+        mended = self._mended_code() if steps_done else []
         # A run that is now to end where it stopped needs that step's held-out figures too.
         is_unlogged = bool(progress.metrics) and (folder.last_logged_step < steps_done or steps_done == steps)
         self.cluster.barrier()  # every rank has read the folder before one changes it
@@ -57,13 +67,16 @@ class Recorder:
             description = {
                 "content": dependencies.content,
                 "data": self.inputs.description(self.config),
-                "code": code,
+                "code": code_versions.digests(self.config),
+                outcome.MENDED_CODE: mended,
                 "rendering": self.inputs.rendering,
                 "steps": steps,
                 "origin": self._origin(),
             }
             folder.begin(self.config, description, (skip for rows in self.inputs.sources for skip in rows.skipped()))
             trained_rows.write(folder.path, self.inputs.trained)
+            if self.choosing is not None:
+                choosing_rows.write(folder, self.choosing)
             consent.remember(None, self.config)  # for the checkpoints, should it never finish
             divergence.unmark(folder)
             logged_steps = steps_done - 1 if is_unlogged else steps_done
@@ -78,6 +91,8 @@ class Recorder:
             f"weights, learning rate {self.config.train.learning_rate:g}, {self.policy.plan.layout} layout, "
             f"{self.cluster.size} × {self.cluster.device.type}"
         )
+        if self.choosing is not None:
+            log.info(f"{len(self.choosing)} of the held-out rows choose the best step, and the others report on it.")
         return is_unlogged
 
     def _origin(self) -> dict[str, Any]:
@@ -88,11 +103,12 @@ class Recorder:
             "chat_template": model.chat_template and self.inputs.renderer.template_source,  # its file may change
         }
 
-    def _warn_of_doubts(self, code: dict[str, str], steps_done: int, steps: int) -> None:
-        if steps_done and self.folder.read("run.json").get("code", code) != code:
-            log.warning(f"The code in {', '.join(code)} has changed, so later figures may not compare with earlier.")
-        if self.config.train.warmup_steps > steps:
-            log.warning(f"train.warmup_steps is more than the run's {steps} steps, so the rate never peaks.")
+    def _mended_code(self) -> list[str]:
+        """Return the files that have changed since the run's first step."""
+        changed = code_versions.changed_files(self.folder, self.config)
+        if changed:
+            log.warning(f"The code in {', '.join(changed)} has changed, so later figures may not compare with earlier.")
+        return sorted({*changed, *self.folder.read("run.json").get(outcome.MENDED_CODE, [])})
 
     def log_samples(self, step: int, samples: list[Sample]) -> None:
         if self.cluster.is_main:
@@ -105,7 +121,7 @@ class Recorder:
         self.log_samples(step, result.samples)
         self.folder.append(HELD_OUT_ROWS, ({"step": step, **record} for record in result.row_records))
         if step == 0:
-            self.folder.describe(eval_before=result.metrics)
+            self.folder.describe(eval_before=reported(result.metrics))
         else:
             self.folder.append("metrics.jsonl", [{"step": step, **result.metrics}])
         self.cluster.accelerator.log(result.metrics, step=step)
@@ -115,10 +131,12 @@ class Recorder:
         folder = self.folder
         self.cluster.barrier()  # the last evaluation is in the logs, and the last checkpoint on disk
         step = self._go_back_to(best, progress)
-        changed = changes.paired_changes(self.config, folder.held_out_rows(0), folder.held_out_rows(step))
-        summary = self._summary(progress) | {"eval_changes": changes.to_json(changed)}
+        result = outcome.of_step(folder, self.config, step)
+        summary = self._summary(progress) | {"eval_changes": changes.to_json(result.changes)}
         if self.config.train.keep_best:
             summary["best_step"] = step
+        if self.choosing is not None:
+            summary[changes.ROWS_CHOOSING] = len(self.choosing)
         if early_end is not None:
             summary["ended_early"] = early_end
         weights = saving.gather_weights(self.policy, keep=self.cluster.is_main)
@@ -132,10 +150,13 @@ class Recorder:
             write_run_report(folder, summary)
             folder.write("summary.json", summary)  # last, since it marks the run as finished
             self._print_results(progress, step)
-            console.print_findings(findings(self.config, changed))
+            console.print_findings(result.findings)
         if not any(record["grad_norm"] for record in folder.records("metrics.jsonl")):
             log.warning("No step had a gradient, so the model has learned nothing. The warnings above may say why.")
-        log.info(f"Done. The model is in {folder.final}; open {folder.path / 'report.html'} to see what changed.")
+        done = "Done"
+        if early_end is not None:
+            done = f"Ended early by {early_end['by']}, at step {progress.step} of {early_end['planned_steps']}"
+        log.info(f"{done}. The model is in {folder.final}; open {folder.path / 'report.html'} to see what changed.")
         self.cluster.barrier()
         return summary
 
@@ -152,7 +173,7 @@ class Recorder:
         progress.eval_after = best.metrics
         log.info(f"final/ is step {best.step} of {progress.step}, which had the best {best.key}.")
         if not best.improves_on(progress.eval_before):
-            log.warning(f"No step had a better {best.key} than the starting model.")
+            log.warning(f"The best step has no better {best.key} than the starting model.")
         return best.step
 
     def _print_results(self, progress: Progress, step: int) -> None:

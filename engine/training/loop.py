@@ -15,18 +15,20 @@ from forktune.data.cache import Dependencies
 from forktune.data.log import log
 from forktune.data.progress import report, task
 from forktune.data.randomness import random_stream
+from forktune.data.rows import Rows
 from forktune.engine.config import Config
 from forktune.engine.errors import NotFinite, Stopped
-from forktune.engine.held_out.evaluator import evaluate
+from forktune.engine.held_out.changes import RowRecord
+from forktune.engine.held_out.evaluator import evaluate, evaluate_for_choice
 from forktune.engine.methods.base import Method, Result, build_method
-from forktune.engine.runs import checkpoints, divergence, resume
-from forktune.engine.runs.best_step import BestStep
+from forktune.engine.runs import checkpoints, choosing_rows, divergence, outcome, resume
+from forktune.engine.runs.best_step import BestStep, reported
 from forktune.engine.runs.folder import RunFolder
 from forktune.engine.runs.interruptions import StopRequest, explaining_a_full_disk, explaining_a_lack_of_memory
 from forktune.engine.runs.recorder import Recorder
 from forktune.engine.runs.resume import Progress
 from forktune.engine.runs.saver import Saver
-from forktune.engine.training import memory, schedule
+from forktune.engine.training import memory, rate_checks, schedule
 from forktune.engine.training.distributed import Cluster
 from forktune.engine.training.inputs import Inputs
 from forktune.engine.training.metrics import Metrics
@@ -45,6 +47,7 @@ class TrainingLoop:
     config: Config
     cluster: Cluster
     inputs: Inputs
+    reporting: Rows | None  # the held-out rows, but for those that choose the best step
     method: Method
     updater: Updater
     recorder: Recorder
@@ -62,7 +65,7 @@ class TrainingLoop:
         if progress.step == 0:
             held_out = self._evaluate()
             self.best.check_is_measured(held_out.metrics)
-            progress.eval_before = held_out.metrics
+            progress.eval_before = reported(held_out.metrics)
             self.recorder.log(0, held_out)
 
         saver = Saver(self.recorder.folder, self.config.train, self.method, self.updater, progress, self.best)
@@ -121,10 +124,14 @@ class TrainingLoop:
         held_out = self._evaluate() if is_due else Result({})
         if self._caller_ends_run(progress.metrics | held_out.metrics) and step < self.steps:
             self.early_end = {"by": "on_step", "planned_steps": self.steps}
+            log.warning(
+                f"Ending at step {step} of {self.steps}, as on_step returned a true value. If that was not meant, as "
+                "with tqdm's update(), have it return None. To go on, raise train.steps."
+            )
             if not is_due:
                 saver.save()
                 held_out = self._evaluate()
-        progress.eval_after = held_out.metrics or progress.eval_after
+        progress.eval_after = reported(held_out.metrics) or progress.eval_after
 
         # The log says which step is the best, so a new best is saved before it is logged and noted.
         if self.best.is_beaten_by(held_out.metrics):
@@ -162,10 +169,18 @@ class TrainingLoop:
         return Result(loss_first | {"learning_rate": rate}, result.samples)
 
     def _evaluate(self) -> Result:
-        if self.inputs.held_out is None:
+        if self.reporting is None:
             return Result({})
-        at_start = functools.partial(self.recorder.folder.held_out_rows, 0) if self.progress.step else None
-        return evaluate(self.method, self.inputs.held_out, at_start)
+        result = evaluate(self.method, self.reporting, self._at_start(choosing=False))
+        if self.recorder.choosing is None:
+            return result
+        choice = evaluate_for_choice(self.method, self.recorder.choosing, self._at_start(choosing=True))
+        return Result(
+            result.metrics | choice.metrics, result.samples, row_records=result.row_records + choice.row_records
+        )
+
+    def _at_start(self, choosing: bool) -> Callable[[], list[RowRecord]] | None:
+        return functools.partial(outcome.records, self.recorder.folder, 0, choosing) if self.progress.step else None
 
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:
@@ -195,6 +210,7 @@ def train(
     cluster = Cluster(config.train.shard, config.train.log_with, str(folder.path))
     with folder.locked() if cluster.is_main else contextlib.nullcontext():
         resume.check_same_config(folder, config)
+        rate_checks.refuse_absurd_rate(config)
         user_code = load_user_code(config, more_rewards)
         inputs, of_data = resume.inputs_for(folder, config, cluster, train_data, eval_data, more_rewards)
         user_code.check_columns(config, inputs.train, inputs.held_out)
@@ -224,6 +240,8 @@ def _set_up(
     steps = schedule.total_steps(config.train, len(inputs.train))
     saved = resume.checkpoint_to_resume(folder, config, cluster, steps)
     early_end = resume.early_end(folder, config, steps)  # then only final/ is left to write
+    choosing, reporting = choosing_rows.split(folder, config, inputs.held_out)
+    rate_checks.warn_of_doubts(config, steps)
 
     probe_row = inputs.train.representative()
     longest = memory.longest_fork(config, inputs.train, inputs.renderer.max_length)
@@ -242,7 +260,7 @@ def _set_up(
         log.info(f"Resuming from step {progress.step}.")
     progress.train_seconds += inputs.seconds + models.self_check_seconds
 
-    recorder = Recorder(config, folder, inputs, updater)
+    recorder = Recorder(config, folder, inputs, updater, choosing)
     is_unlogged = recorder.begin(of_data | of_models, progress, progress.step if early_end else steps)
 
     best = BestStep(config)
@@ -250,5 +268,17 @@ def _set_up(
         best.catch_up(folder.records("metrics.jsonl"), checkpoints.saved_steps(folder.checkpoints))
     best = cluster.all_gather([best])[0]
     return TrainingLoop(
-        config, cluster, inputs, method, updater, recorder, progress, steps, best, is_unlogged, on_step, early_end
+        config,
+        cluster,
+        inputs,
+        reporting,
+        method,
+        updater,
+        recorder,
+        progress,
+        steps,
+        best,
+        is_unlogged,
+        on_step,
+        early_end,
     )

@@ -1,5 +1,6 @@
 """train.keep_best, early ends, and checkpoints as models."""
 
+import json
 import os
 import shutil
 import signal
@@ -13,7 +14,7 @@ from forktune.engine.runs import checkpoints
 from forktune.engine.runs.recorder import Recorder
 from tests import support
 from tests.engine.ranks import on_two_ranks
-from tests.support import LORA, PPO, ROOT, Run, close, forks_of, pairs, read_json, summed_logps
+from tests.support import LORA, PPO, ROOT, Run, close, forks_of, pairs, read_json, read_jsonl, summed_logps
 
 CONSTANT = ("train.schedule=constant", "train.eval_samples=0")  # so a shorter run has the same first steps
 BY_STEP = """
@@ -84,18 +85,111 @@ def test_the_direction_of_a_metric(train, keeping_best, capsys):
     assert (
         train("llama", *keeping_best, "train.steps=3", "train.keep_best=-generated/planned").summary["best_step"] == 1
     )
-    assert "No step had a better" in capsys.readouterr().err
+    assert "The best step has no better" in capsys.readouterr().err
     by_loss = train("llama", *keeping_best, "train.steps=3", "train.keep_best=eval/loss")
-    assert by_loss.summary["eval_after"]["eval/loss"] == min(one["eval/loss"] for one in by_loss.metrics)
+    assert by_loss.summary["best_step"] == min(by_loss.metrics, key=lambda one: one["choice/loss"])["step"]
     for key, message in (("los", "Did you mean eval/loss"), ("generation/length", "say which")):
         with pytest.raises(InputError, match=message):
             train("llama", *keeping_best, f"train.keep_best={key}")
 
 
-def test_on_step_sees_each_step_and_ends_the_run_finished(train):
+# Rows that choose have the luck of step 1, and each row's own number shows which rows a mean is of.
+LUCKY = """
+import json, pathlib
+
+def lucky(completions, number, trainer_state):
+    file = pathlib.Path("lucky.json")
+    chosen = json.loads(file.read_text()) if file.exists() else []
+    step = trainer_state.global_step
+    return [n + (100 * (step == 1) if n in chosen else step == 2) for n in number]
+"""
+
+
+@pytest.fixture
+def with_luck():
+    support.write_text("mine.py", LUCKY)
+    held_out = [{"prompt": f"Held {n // 2}", "chosen": f"a{n}", "rejected": "b", "number": n} for n in range(12)]
+    scored = ["eval_rewards=[{type: python, function: 'mine.py:lucky'}]", "train.eval_max_new_tokens=1"]
+    best = ["train.keep_best=eval/generated/lucky", "train.eval_every=1"]
+    return ["llama", *CONSTANT, *scored, *best, f"data.eval={support.write_jsonl('held.jsonl', held_out)}"]
+
+
+def halves(folder):
+    """Return the numbers of the rows that choose, and of the others, which are their scores at step 0."""
+    at_start = [record for record in read_jsonl(f"{folder}/held-out-scores.jsonl") if record["step"] == 0]
+    return [
+        [one["figures"]["eval/generated/lucky"] for one in at_start if ("chooses_best_step" in one) == chooses]
+        for chooses in (True, False)
+    ]
+
+
+def test_the_best_step_is_reported_on_prompts_that_did_not_choose_it(train, with_luck, capsys):
+    choosing, others = halves(train(*with_luck, "train.steps=1").path)
+    assert len(choosing) == len(others) == 6 and not {n // 2 for n in choosing} & {n // 2 for n in others}
+    support.write_text("lucky.json", json.dumps(choosing))
+    train(*with_luck, "train.steps=2", "output_dir=out")
+    summary = train(*with_luck, "train.steps=3", "output_dir=out").summary
+    key, unlucky = "eval/generated/lucky", sum(others) / 6
+    assert (summary["best_step"], summary["rows_choosing"], summary["eval_changes"][key]["change"]) == (1, 6, 0)
+    assert summary["eval_after"][key] == summary["eval_before"][key] == unlucky
+    assert "6 other(s) chose the step" in Path("out/report.html").read_text()
+    assert forktune(["export", "out", "model"]) == 0
+    assert f"{key:<40}{unlucky:>12.4g}{unlucky:>12.4g}" in Path("model/README.md").read_text()
+
+    shutil.copy("held.jsonl", "moved.jsonl")
+    assert forktune(["evaluate", "out", "data.eval=moved.jsonl"]) == 0
+    assert read_json("out/evaluation.json")["tuned"] == pytest.approx(summary["eval_after"], abs=1e-4)
+    assert "6 row(s) are left out of the figures, as they chose" in capsys.readouterr().err
+    assert forktune(["evaluate", "out", "--include-trained"]) == 0
+    assert (read_json("out/evaluation-2.json")["rows"], read_json("out/evaluation-2.json")["changes"]) == (12, {})
+
+
+def test_a_stored_run_that_chose_on_all_rows_goes_on_so_and_gets_its_verdict_from_other_rows(train, with_luck, capsys):
+    support.write_text("lucky.json", "[0]")
+    train(*with_luck, "train.steps=2", "train.save_every=1", "train.keep_best=null", "output_dir=out")
+    stored = Path("out/config.yaml")  # with that key, it is what the second release wrote
+    stored.write_text(stored.read_text().replace("keep_best: null", "keep_best: eval/generated/lucky"))
+    capsys.readouterr()
+    resumed = train(*with_luck, "train.steps=3", "output_dir=out")
+    assert (resumed.summary["best_step"], resumed.summary["eval_changes"]) == (1, {})
+    assert [one["eval/generated/lucky"] for one in resumed.metrics] == pytest.approx([166 / 12, 77 / 12, 66 / 12])
+    assert "no verdict, as the held-out rows chose" in capsys.readouterr().out
+
+    assert forktune(["evaluate", "out"]) == 0 and read_json("out/evaluation.json")["changes"] == {}
+    new = [{"prompt": "New", "chosen": "a", "rejected": "b", "number": 50}]
+    assert (
+        forktune(["evaluate", "out", f"data.eval={support.write_jsonl('more.jsonl', read_jsonl('held.jsonl') + new)}"])
+        == 0
+    )
+    assert read_json("out/evaluation-2.json")["changes"]["eval/generated/lucky"]["start"] == 50
+
+
+def test_one_held_out_prompt_cannot_both_choose_and_report(train):
+    with pytest.raises(InputError, match="Hold out more"):
+        train("llama", "train.keep_best=eval/loss", eval_data=[{"prompt": "?", "chosen": "a", "rejected": "b"}] * 2)
+
+
+def test_a_reward_model_chooses_its_step_by_the_answers_that_it_picks(train):
+    scored = [f"eval_rewards=[{support.CHECKSUM}]", "train.eval_max_new_tokens=3", "data.eval=0.5"]
+    whole = train("llama", "method=reward", LORA, *scored)
+    halved = train("llama", "method=reward", LORA, *scored, "train.keep_best=generated/checksum")
+    picks = [
+        sorted(
+            (one["step"], one["place"].split()[-1], one["response"])
+            for one in read_jsonl(run.path / "held-out-scores.jsonl")
+        )
+        for run in (whole, halved)
+    ]
+    assert picks[0] == picks[1]
+
+
+def test_on_step_sees_each_step_and_ends_the_run_finished(train, capsys):
     seen = []
     settings = ["llama", *CONSTANT, "data.eval=0.25", "train.steps=5"]
     ended = train(*settings, "output_dir=out", on_step=lambda step, metrics: seen.append(metrics["loss"]) or step == 3)
+    said = capsys.readouterr().err
+    assert "step 3 of 5, as on_step returned a true value" in said and "Done" not in said
+    assert said.splitlines()[-1].startswith("Ended early by on_step, at step 3 of 5.")
     expected = train(*settings, "train.steps=3")
     assert ended.metrics == expected.metrics and seen == [one["loss"] for one in ended.metrics]
     close(logps(ended.final), logps(expected.final), 0)
@@ -120,9 +214,10 @@ def test_a_stopped_run_and_a_checkpoint_are_the_model_of_that_step(train, case, 
     expected = [train(*settings, f"train.steps={steps}") for steps in (1, 2)]
     with pytest.raises(RunFailure):
         train(*settings, "train.steps=9", "output_dir=out", on_step=stop_at_2)
-    for path, of_step in zip(("out/checkpoints/step-1", "out"), expected, strict=True):
+    files = ("out/evaluation.json", "out/evaluation-2.json")
+    for path, file, of_step in zip(("out/checkpoints/step-1", "out"), files, expected, strict=True):
         assert forktune(["evaluate", path]) == 0
-        assert read_json("out/evaluation.json")["tuned"] == pytest.approx(of_step.summary["eval_after"], abs=1e-4)
+        assert read_json(file)["tuned"] == pytest.approx(of_step.summary["eval_after"], abs=1e-4)
     assert forktune(["export", "out", "model"]) == 0
     close(logps("model", case[0]), logps(expected[1].final, case[0]))
 

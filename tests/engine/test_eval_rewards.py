@@ -31,7 +31,10 @@ def test_a_run_whose_reward_accuracy_rises_while_its_answers_get_worse_is_report
     trained = train("llama", made_up, SCORED[1], "data.eval=0.25", "loss.sft_weight=5", "train.epochs=3", rows=rows)
     changes = trained.summary["eval_changes"]
     assert (changes["eval/rewards/accuracies"]["tuned"], changes["eval/rewards/accuracies"]["verdict"]) == (1, "better")
-    assert changes["eval/generated/hallucination"] == Change(0, 1, 1, 1, 1, 8, "worse")._asdict()
+    assert (
+        changes["eval/generated/hallucination"]
+        == Change(0, 1, 1, 1, 1, trained.summary["rows_held_out"], "worse")._asdict()
+    )
     verdict, of_answers, of_accuracy, *_ = opening_of(trained)
     assert verdict == "The model's answers got worse." and verdict in capsys.readouterr().out
     assert "from 0% to 100%, which is worse" in of_answers and "from the 50% of chance to 100%" in of_accuracy
@@ -47,12 +50,13 @@ def test_a_run_whose_reward_accuracy_rises_while_its_answers_get_worse_is_report
 )
 def test_each_rows_answer_is_the_likeliest_and_its_figures_average_to_the_runs(train, tiny, case):
     family = case[0]
-    held_out = support.write_jsonl("held.jsonl", pairs(family, 4))
+    unseen = pairs(family, 12)[8:]
+    held_out = support.write_jsonl("held.jsonl", unseen)
     trained = train(*case, LORA, *SCORED, f"data.eval={held_out}", "train.steps=1")
     assert forktune(["evaluate", str(trained.path)]) == 0
     rows = read_jsonl(trained.path / "evaluation.jsonl")
     for stage, folder, metrics in (("start", tiny(family), "eval_before"), ("tuned", trained.final, "eval_after")):
-        texts = [support.likeliest_text(folder, fork, 4) for fork in forks_of(folder, pairs(family, 4))]
+        texts = [support.likeliest_text(folder, fork, 4) for fork in forks_of(folder, unseen)]
         assert [row[stage].pop("response") for row in rows] == texts
         assert [row[stage]["eval/generated/checksum"] for row in rows] == checksum(texts)
         keys = {key for row in rows for key in row[stage]}
@@ -64,11 +68,11 @@ def test_each_rows_answer_is_the_likeliest_and_its_figures_average_to_the_runs(t
 
 @pytest.mark.parametrize("family", ["llama", "llava"])
 def test_a_chat_that_is_scored_on_every_turn_is_answered_at_its_last(train, family):
-    media = {"images": [support.picture(0)]} if family == "llava" else {}
+    media = {"images": [support.picture(99)]} if family == "llava" else {}
     chats = [{"messages": [user("Hi"), bot("Hello"), user(f"And {n}?"), bot("Yes")], **media} for n in range(3)]
     at_start = {}
     for turns in ("all", "last"):
-        trained = train(family, "method=sft", f"data.train_on={turns}", *SCORED, rows=chats, eval_data=chats)
+        trained = train(family, "method=sft", f"data.train_on={turns}", *SCORED, eval_data=chats)
         records = read_jsonl(trained.path / "held-out-scores.jsonl")[:3]
         at_start[turns] = [(record["prompt"], record["expected"], record["response"]) for record in records]
         assert len({record["prompt_id"] for record in records}) == 3
@@ -123,7 +127,7 @@ def test_a_reward_model_is_scored_by_the_answers_that_it_picks_and_scores_each_r
     file = support.write_jsonl("answers.jsonl", rows)
     assert forktune(["evaluate", "out", f"data.eval={file}", "eval_rewards=[{type: match, column: absent}]"]) == 2
     assert forktune(["evaluate", "out", f"data.eval={file}"]) == 0
-    rewards = np.array([row["tuned"]["eval/reward"] for row in read_jsonl("out/evaluation.jsonl")]).reshape(4, 4)
+    rewards = np.array([row["tuned"]["eval/reward"] for row in read_jsonl("out/evaluation.jsonl")]).reshape(-1, 4)
     picked = [own[pick] for own, pick in zip(texts, rewards.argmax(1), strict=True)]
     assert [record["response"] for record in tuned] == picked and rewards.argmax(1).any()
     assert trained.summary["eval_after"]["eval/generated/checksum"] == statistics.fmean(checksum(picked))

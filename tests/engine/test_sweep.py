@@ -68,6 +68,30 @@ def test_a_mistake_in_any_value_stops_the_sweep_before_it_starts(configure, over
     assert forktune(["sweep", configure(), "--over", *over]) == 2 and not Path("runs").exists()
 
 
+def test_a_sweep_refuses_to_mix_two_versions_of_a_reward(configure, capsys):
+    code = "def mine(responses):\n    return [{}] * len(responses)\n"
+    support.write_text("mine.py", code.format(3))
+    scored = ["eval_rewards=[{type: python, function: 'mine.py:mine'}]", "train.eval_max_new_tokens=1", "data.eval=0.5"]
+    sweep = ["sweep", configure(), *scored, "output_dir=out", "--over", "seed", "1"]
+    assert forktune(sweep) == 0
+    support.write_text("mine.py", code.format(103))
+    assert forktune([*sweep[:-1], "2", "1"]) == 2 and not Path("out/seed=2").exists()
+    assert "mine.py has changed since it trained out/seed=1" in capsys.readouterr().err
+    Path("out/seed=1").rename("old")
+    assert forktune([*sweep, "2"]) == 0
+    assert [run["eval"]["eval/generated/mine"] for run in support.read_json("out/sweep.json")["runs"]] == [103, 103]
+
+
+def test_a_sweep_refuses_to_mix_two_versions_of_a_reward_model(train, configure, capsys):
+    judge = ["llama", "method=reward", LORA, "output_dir=judge"]
+    train(*judge, "train.steps=1")
+    scored = ["eval_rewards=[{type: classifier, name: judge}]", "train.eval_max_new_tokens=1", "data.eval=0.5"]
+    sweep = ["sweep", configure(), *scored, "output_dir=out", "--over", "seed", "1"]
+    assert forktune(sweep) == 0
+    train(*judge, "train.steps=2")
+    assert forktune([*sweep, "2"]) == 2 and "two versions" in capsys.readouterr().err
+
+
 def test_non_dominated_runs():
     runs = [{"objectives": {"a": a, "b": b}} for a, b in ((1, 3), (2, 2), (2, 1), (0, 0), (2, 2))]
     mark_non_dominated(runs)
