@@ -9,60 +9,59 @@ from rich.text import Text
 
 from forktune.data.answer import Answer
 from forktune.data.example import Example
+from forktune.data.log import log
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.data.terminal import printable, terminal
+from forktune.engine.commands import start_up
 from forktune.engine.config import Config
 from forktune.engine.console import print_table
 from forktune.engine.runs import resume
 from forktune.engine.runs.folder import RunFolder
-from forktune.engine.runs.saved_step import find_model
-from forktune.engine.training import fitting, memory
-from forktune.engine.training.inputs import Inputs, load_inputs
+from forktune.engine.training import fitting, memory, rate_checks
+from forktune.engine.training.distributed import Cluster
+from forktune.engine.training.inputs import Inputs, listed, without_eval_rewards
+from forktune.engine.training.micro_batches import WEIGHTS_ADVICE
 from forktune.engine.training.model_plan import ModelPlan, plan_model
+from forktune.engine.training.reading import Reading
 from forktune.engine.training.user_code import UserCode, load_user_code
-from forktune.models.build import dry_build
+from forktune.models import families
 from forktune.models.device import default_device, favours_bfloat16
-from forktune.models.io import quantization
-from forktune.models.options import Trainable
+from forktune.models.io.processors import build_renderer
 
 _PERCENTILES = (50, 90, 99, 100)
 _SHOWN_SKIPS = 5
 _LONGEST_SHOWN_RUN = 3
+_NO_LIMIT = 2**40  # tokens
+_LARGEST_GPU_BYTES = 288 * 2**30
 
 
 def inspect_run(config: Config, devices: int | None) -> None:
-    user_code = load_user_code(config)
-    _check_models(config)
     folder = RunFolder(str(config.output_dir))
-    resume.check_same_config(folder, config)
-    inputs = load_inputs(config, resumed=folder if folder.has_progress else None)
+    cluster = Cluster(config.train.shard, config.train.log_with, str(folder.path))
+    start_up.check_folder(folder, config)
+    rate_checks.refuse_absurd_rate(config)
+    user_code = load_user_code(config)
+    start_up.check_models_exist(config)
+    inputs, _ = resume.inputs_for(folder, config, cluster, None, None, ())
     user_code.check_columns(config, inputs.train, inputs.held_out)
     for rows in inputs.sources:
         _show_source(rows)
     for line in inputs.epoch_description(config):
         _say(line)
-    _show_lengths(config, inputs.train, inputs.renderer.max_length)
+    _show_lengths(config, _uncut(config, inputs), families.context_length(inputs.location.config()))
     if inputs.held_out is not None:
         _say(f"{len(inputs.held_out)} rows are held out.")
     _show_example(config, _row_to_show(inputs.train), inputs.renderer)
     plan = plan_model(config, inputs.location, inputs.renderer)
     _say("", *plan.description)
-    _show_memory(config, plan, inputs, user_code, devices)
+    _show_memory(config, plan, inputs, user_code, devices, cluster)
+    start_up.check_can_start(config, folder, cluster, inputs, user_code)
 
 
 def _say(*lines: str) -> None:
     print(printable("\n".join(lines)))
-
-
-def _check_models(config: Config) -> None:
-    names = [config.model.reference, *(name for reward in config.all_rewards.values() for name in reward.models())]
-    for name in filter(None, names):
-        location = find_model(name, trust_remote_code=config.model.trust_remote_code)
-        quantization.check(location.config(), name)
-        if location.adapter is not None:
-            dry_build(location, Trainable())
 
 
 def _show_source(rows: Rows) -> None:
@@ -73,9 +72,20 @@ def _show_source(rows: Rows) -> None:
         _say(f"  skipped {skip['place']}: {skip['detail']}")
 
 
-def _show_lengths(config: Config, rows: Rows, max_length: int) -> None:
+def _uncut(config: Config, inputs: Inputs) -> Rows:
+    """Return the training rows at their own lengths. Training never needs those, so they are read again only here."""
+    reports = inputs.train.reports
+    if not any(report.needed_length or any("cut at" in note for note in report.notes) for report in reports):
+        return inputs.train
+    renderer = build_renderer(inputs.location, inputs.renderer.processor, inputs.renderer.options, _NO_LIMIT)
+    # A row may be malformed only in a part that was cut.
+    lenient = without_eval_rewards(config).updated("data", on_bad_row="skip")
+    return Reading(renderer).rows(lenient, listed(config.data, "train"), "train")
+
+
+def _show_lengths(config: Config, rows: Rows, context: int) -> None:
     index = rows.index
-    longest = index["longest_tokens"] + memory.most_sampled_tokens(config, rows, max_length)
+    longest = index["longest_tokens"] + memory.most_sampled_tokens(config, rows, _NO_LIMIT)
     parts = {"prompt": index["prompt_tokens"]}
     if config.spec.rows in ("completion", "labelled"):
         parts["completion"] = index["chosen_tokens"]
@@ -83,11 +93,13 @@ def _show_lengths(config: Config, rows: Rows, max_length: int) -> None:
         parts |= {"chosen": index["chosen_tokens"], "rejected": index["rejected_tokens"]}
     parts["prompt + longest answer"] = longest
     table = [[name, *np.percentile(part, _PERCENTILES, method="higher")] for name, part in parts.items()]
-    print_table(("tokens", "median", "90%", "99%", "longest"), table)
+    print_table(("tokens, uncut", "median", "90%", "99%", "longest"), table)
 
     rounded_up = 64 * math.ceil(np.percentile(longest, 99, method="higher") / 64)
-    suggestion = min(rounded_up, int(longest.max()))
-    _say(f"Suggested data.max_length: {suggestion}, which holds {np.mean(longest <= suggestion):.1%} of the used rows.")
+    suggestion = min(rounded_up, int(longest.max()), context)
+    _say(
+        f"Suggested data.max_length: {suggestion}, which holds {np.mean(longest <= suggestion):.1%} of the rows whole."
+    )
     if config.spec.rows == "pair":
         longer = np.mean(parts["chosen"] > parts["rejected"])
         shorter = np.mean(parts["chosen"] < parts["rejected"])
@@ -147,7 +159,9 @@ def _written(ids: list[int], renderer: Renderer) -> str:
     return printable("".join(pieces) + renderer.text(pending, special=True))
 
 
-def _show_memory(config: Config, plan: ModelPlan, inputs: Inputs, user_code: UserCode, devices: int | None) -> None:
+def _show_memory(
+    config: Config, plan: ModelPlan, inputs: Inputs, user_code: UserCode, devices: int | None, cluster: Cluster
+) -> None:
     on_gpu = devices is not None or torch.cuda.is_available()
     # GPUs that are not here are taken to be recent ones.
     half = config.model.computes_in_bfloat16(
@@ -157,7 +171,11 @@ def _show_memory(config: Config, plan: ModelPlan, inputs: Inputs, user_code: Use
     row = inputs.train.representative()
     rows = memory.RowSizes(longest, row.tokens, inputs.renderer.prompt_fork(row).media)
     needs = memory.estimate(config, plan, devices or 1, 2 if half else 4, rows, user_code.loss)
-    tokens = max(longest, fitting.token_budget(config, needs, free_bytes=0, on_gpu=on_gpu))
+    # No pass is larger than a step, in which a row has its samples, or each side of a pair a copy of the prompt.
+    in_a_step = (
+        config.train.batch_size * longest * (config.rollout.samples_per_prompt if config.spec.samples_responses else 2)
+    )
+    tokens = max(longest, min(in_a_step, fitting.token_budget(config, needs, free_bytes=0, on_gpu=on_gpu)))
     parts = {
         "weights": needs.weights,
         "gradients and optimizer": needs.training + needs.casts,
@@ -171,3 +189,17 @@ def _show_memory(config: Config, plan: ModelPlan, inputs: Inputs, user_code: Use
     print_table(
         (f"estimated memory on {where}", "GiB"), [(name, f"{size / 2**30:.1f}") for name, size in parts.items()]
     )
+    if devices is not None:  # they may be on another machine
+        room, room_is = _LARGEST_GPU_BYTES, "that the largest GPUs have"
+    else:
+        room, room_is = fitting.least_free_bytes(cluster), "that is free"
+        fitting.compare(needs, longest, room, cluster)  # as `train` does
+        if needs.held > room:
+            return
+    if parts["total"] > room:
+        advice = WEIGHTS_ADVICE
+        if needs.fixed < room:
+            advice = "Set train.gradient_checkpointing=true, or a lower data.max_length."
+        if needs.fixed + longest * needs.per_token < room:
+            advice = "Lower train.micro_batch_tokens, which does not change the result."
+        log.warning(f"The estimate is more than the {room / 2**30:.1f} GiB {room_is}. {advice}")

@@ -1,0 +1,106 @@
+"""What `train` refuses between reading its data and its first step, found without loading any weights."""
+
+import os
+
+import torch
+
+from forktune.data.errors import InputError, nearest
+from forktune.data.formats.columns import lookup, normalise
+from forktune.engine.config import Config
+from forktune.engine.config.reward_schema import ClassifierReward, ClipReward
+from forktune.engine.held_out.expected import metric_names
+from forktune.engine.held_out.figures import as_choice
+from forktune.engine.rewards import build_rewards, classifier, clip
+from forktune.engine.rewards.base import RewardContext
+from forktune.engine.runs import choosing_rows, resume
+from forktune.engine.runs.best_step import BestStep
+from forktune.engine.runs.folder import STARTING_MODEL, RunFolder
+from forktune.engine.runs.saved_step import find_model
+from forktune.engine.training import model_set, rate_checks, schedule
+from forktune.engine.training.distributed import Cluster
+from forktune.engine.training.inputs import Inputs
+from forktune.engine.training.user_code import UserCode, needs_reference
+from forktune.models.build import dry_build
+from forktune.models.io import quantization
+from forktune.models.options import Runtime, Trainable
+
+
+def check_folder(folder: RunFolder, config: Config) -> None:
+    existing = next(path for path in (folder.path, *folder.path.absolute().parents) if path.exists())
+    if not existing.is_dir():
+        raise InputError(f"output_dir: {existing} is a file. Name a folder.")
+    if not os.access(existing, os.W_OK):
+        raise InputError(f"output_dir: you may not write to {existing}. Name another folder.")
+    resume.check_same_config(folder, config)
+
+
+def check_models_exist(config: Config) -> None:
+    names = [config.model.reference, *(name for reward in config.all_rewards.values() for name in reward.models())]
+    for name in filter(None, names):
+        location = find_model(name, trust_remote_code=config.model.trust_remote_code)
+        quantization.check(location.config(), name)
+        if location.adapter is not None:
+            dry_build(location, Trainable())
+
+
+def check_can_start(config: Config, folder: RunFolder, cluster: Cluster, inputs: Inputs, user_code: UserCode) -> None:
+    steps = schedule.total_steps(config.train, len(inputs.train))
+    rate_checks.warn_of_doubts(config, steps)
+    if needs_reference(config, user_code.loss):
+        model_set._find_reference(config, inputs.location, inputs.renderer)
+    _check_rewards(config, cluster, inputs, user_code)
+    if not folder.has_progress:
+        _check_keep_best(config, folder, inputs, user_code)
+        return
+    resume.checkpoint_to_resume(folder, config, cluster, steps)
+    if not inputs.location.has_fingerprint(folder.content()[STARTING_MODEL]):
+        raise InputError(
+            f"{config.model.name} is not the model that {folder.path} started from: its files differ. Give the "
+            "original with model.name=PATH, or choose a new output_dir."
+        )
+
+
+def _check_keep_best(config: Config, folder: RunFolder, inputs: Inputs, user_code: UserCode) -> None:
+    choosing, reporting = choosing_rows.split(folder, config, inputs.held_out)
+    if choosing is not None and reporting is not None:
+        of_choice = map(as_choice, metric_names(config, user_code, choosing))
+        BestStep(config).check_is_measured([*metric_names(config, user_code, reporting), *of_choice])
+
+
+def _check_rewards(config: Config, cluster: Cluster, inputs: Inputs, user_code: UserCode) -> None:
+    """Build those that have no model. None is called, since a call may cost money."""
+    runtime = Runtime(cluster.device, torch.float32)
+    context = RewardContext(inputs.renderer, runtime, config.model.trust_remote_code, {}, config.rollout.max_new_tokens)
+    for key, reward in config.all_rewards.items():
+        if reward.type == "classifier":
+            _check_classifier(reward, config.model.trust_remote_code)
+        elif reward.type == "clip":
+            _check_clip(reward, inputs, is_trained_on=key.startswith("rewards"))
+        elif not reward.models():
+            build_rewards([reward], context, user_code.reward_functions)
+
+
+def _check_classifier(reward: ClassifierReward, trust_remote_code: bool) -> None:
+    location = find_model(reward.name, trust_remote_code=trust_remote_code)
+    if location.reward_head is not None:
+        if reward.target is not None or not reward.with_prompt or reward.template:
+            raise InputError(
+                f"{reward.name} gives one score for a prompt and answer. Remove target, with_prompt and template."
+            )
+    elif location.adapter is not None:
+        raise InputError(f"{reward.name} is an adapter without a reward head. For a DPO adapter, use type: implicit.")
+    else:
+        classifier._label_index(reward, location.config().id2label)
+
+
+def _check_clip(reward: ClipReward, inputs: Inputs, is_trained_on: bool) -> None:
+    classes = None if reward.images is None else clip._pictures_by_class(reward.images, count=1)
+    for rows in filter(None, (inputs.train if is_trained_on else None, inputs.held_out)):
+        for row in rows:
+            if classes is None and not row.example.media.get("image"):
+                raise InputError(f"{row.place}: the clip reward needs the row's image, or images: a folder of classes.")
+            if (
+                classes is not None
+                and (name := normalise(lookup(row.example.columns, reward.class_column))) not in classes
+            ):
+                raise InputError(f"{row.place}: {reward.images} has no folder {name}. {nearest(name, classes)}")
