@@ -14,7 +14,7 @@ from forktune.models.io import quantization
 from forktune.models.io.locate import ModelLocation
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.options import LoraOptions, Trainable
-from forktune.models.untrained_rows import lookalikes
+from forktune.models.untrained import lookalikes
 
 
 @dataclass(frozen=True)
