@@ -10,7 +10,7 @@ from torch import nn
 from forktune.data.cache import Dependencies
 from forktune.data.log import log
 from forktune.data.storage import digest
-from forktune.models import families, placement
+from forktune.models import families, placement, untrained
 from forktune.models.adapters import stored
 from forktune.models.adapters.adapter_set import Adapters
 from forktune.models.adapters.names import START, TRAINED
@@ -32,7 +32,7 @@ def dry_build(location: ModelLocation, trainable: Trainable) -> Adapters:
     """Return the adapters on a model without weights. It refuses whatever `build_model` or saving would."""
     model = skeleton(location)
     with torch.device("meta"):
-        return _adapt(model, location, trainable)
+        return _with_trained_adapter(_with_own_adapter(model, location), trainable)
 
 
 def build_model(
@@ -41,18 +41,24 @@ def build_model(
     runtime: Runtime,
     head: Head | None = None,
     frozen_models: Sequence[ModelLocation] = (),
+    end_of_turn: int | None = None,
 ) -> LoadedModel:
     """Its plan is the padded layout, until `with_checked_plan` has tried the shared one.
 
     Those of `frozen_models` that can use the same weights are hosted on them. `location` itself, which stands for
-    this model at step 0, always can.
+    this model at step 0, always can. `end_of_turn` joins LoRA's tokens if the model never learned it.
     """
     # Where all the weights train, a starting adapter is simply added into them.
     if trainable.language_model and location.adapter is not None:
         adapters = Adapters(load_merged(location))
     else:
-        adapters = _adapt(_load_unmerged(location, trainable, runtime), location, trainable)
+        adapters = _with_own_adapter(_load_unmerged(location, trainable, runtime), location)
+        if end_of_turn is not None and head != "reward":
+            trainable = _able_to_learn(end_of_turn, adapters.model, trainable)
+        adapters = _with_trained_adapter(adapters, trainable)
     model = adapters.model
+    if trainable.projectors:
+        untrained.unmark_projector(model.config)
 
     scorer = Scorer(model, runtime.device, runtime.dtype, head)
     if scorer.head is not None and head == "reward" and location.reward_head is not None:
@@ -109,13 +115,22 @@ def _load_unmerged(location: ModelLocation, trainable: Trainable, runtime: Runti
     return load_frozen(location, dtype, runtime.quantize, runtime.device)
 
 
-def _adapt(model: Any, location: ModelLocation, trainable: Trainable) -> Adapters:
-    """Put the model's own adapter on it, and the one that trains."""
+def _with_own_adapter(model: Any, location: ModelLocation) -> Adapters:
     adapters = Adapters(model)
-    names = []
     if location.adapter is not None:
         adapters.load(stored.read(location.adapter), START)
-        names.append(START)
+    return adapters
+
+
+def _able_to_learn(token: int, model: Any, trainable: Trainable) -> Trainable:
+    if trainable.lora is None or not trainable.lora.language_model or token in trainable.token_ids:
+        return trainable
+    is_untrained = untrained.never_learned(model.get_output_embeddings().weight, token)
+    return trainable.with_token(token) if is_untrained else trainable
+
+
+def _with_trained_adapter(adapters: Adapters, trainable: Trainable) -> Adapters:
+    names = [START] if adapters.start else []
     if trainable.lora is not None:
         adapters.create(trainable.lora)
         names.append(TRAINED)

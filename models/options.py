@@ -1,6 +1,6 @@
 """How a model is to be loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -25,10 +25,15 @@ class Trainable:
     language_model: bool = False  # all of its weights
     towers: bool = False
     projectors: bool = False
+    projector_rate: float = 1.0  # as a multiple of the other weights' learning rate
 
     @property
     def token_ids(self) -> tuple[int, ...]:
         return () if self.lora is None else self.lora.token_ids
+
+    def with_token(self, token: int) -> "Trainable":
+        assert self.lora is not None
+        return replace(self, lora=replace(self.lora, token_ids=(*self.token_ids, token)))
 
 
 @dataclass(frozen=True)

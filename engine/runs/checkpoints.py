@@ -167,13 +167,18 @@ def _verified_state(folder: Path, which_files: slice = slice(None)) -> dict[str,
     return state if files_match and not has_others and checksum == digest(state) else None
 
 
+def trained_shapes(checkpoint: Checkpoint) -> dict[str, torch.Size]:
+    """Return the shape of each parameter that the run trains, by name."""
+    return {key: shape for key, shape in shards.Reader(checkpoint.folder).shapes.items() if "/" not in key}
+
+
 def restore(checkpoint: Checkpoint, updater: Updater) -> None:
     """Each rank reads only its own part of each tensor."""
     parameters = updater.parameters
     restore_weights(checkpoint, parameters)
     reader = shards.Reader(checkpoint.folder)
     slots = {}
-    for key in sorted(reader.keys - parameters.keys()):
+    for key in sorted(reader.shapes.keys() - parameters.keys()):
         name, _, slot = key.rpartition("/")
         parameter = parameters[name]
         is_scalar = slot == "step"  # which is not sharded
@@ -185,7 +190,7 @@ def restore(checkpoint: Checkpoint, updater: Updater) -> None:
 
 def restore_weights(checkpoint: Checkpoint, parameters: Mapping[str, Tensor]) -> None:
     reader = shards.Reader(checkpoint.folder)
-    different = {key for key in reader.keys if "/" not in key} ^ parameters.keys()
+    different = {key for key in reader.shapes if "/" not in key} ^ parameters.keys()
     if different:
         raise InputError(f"{checkpoint.folder} does not fit this model, at {min(different)}. Choose a new output_dir.")
     with progress.task(f"Loading {checkpoint.folder}"):

@@ -8,6 +8,7 @@ import contextlib
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 from torch.distributed import checkpoint
@@ -32,7 +33,8 @@ class Reader:
 
     def __init__(self, folder: Path) -> None:
         self._storage = checkpoint.HuggingFaceStorageReader(str(folder))
-        self.keys = set(self._storage.read_metadata().state_dict_metadata)
+        stored: dict[str, Any] = self._storage.read_metadata().state_dict_metadata
+        self.shapes = {key: tensor.size for key, tensor in stored.items()}  # of the whole tensors
 
     def read_into(self, tensors: dict[str, Tensor]) -> None:
         """A sharded tensor gets this rank's part, for which no other rank is needed."""

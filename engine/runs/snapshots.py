@@ -54,7 +54,8 @@ def _write(saved: SavedStep, trust_remote_code: bool, start: str | None) -> None
 
     in_bfloat16 = config.model.computes_in_bfloat16(favours_bfloat16(default_device()))
     runtime = Runtime(torch.device("cpu"), torch.bfloat16 if in_bfloat16 else torch.float32)
-    model = build_model(location, trainable_of(config.model, renderer), runtime, config.spec.head)
+    trainable = trainable_of(config, location, renderer, saved=checkpoints.trained_shapes(checkpoint))
+    model = build_model(location, trainable, runtime, config.spec.head)
     if not location.has_fingerprint(folder.content()[STARTING_MODEL]):
         raise InputError(
             f"{origin['start']} is not the model that {folder.path} started from: its files differ. "

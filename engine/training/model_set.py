@@ -28,7 +28,7 @@ from forktune.engine.training import fitting, memory
 from forktune.engine.training.distributed import Cluster
 from forktune.engine.training.frozen_model import FrozenModel, FrozenRequest
 from forktune.engine.training.micro_batches import MEMORY_ADVICE, WEIGHTS_ADVICE, MicroBatcher
-from forktune.engine.training.model_plan import plan_model, warn_of_untrained_stop
+from forktune.engine.training.model_plan import Shapes, check_can_stop, plan_model
 from forktune.engine.training.user_code import UserCode, needs_reference
 from forktune.models.build import build_model
 from forktune.models.device import favours_bfloat16
@@ -89,10 +89,12 @@ def load_models(
     purpose: Purpose,
     optimizations: Optimizations,
     longest_tokens: int = 0,
+    saved: Shapes | None = None,
 ) -> ModelSet:
     """Load the policy from `location`, with its reference and rewards, and check each model's plan on `probe_row`.
 
-    `longest_tokens` is the size of the largest fork, for the estimate of memory.
+    `longest_tokens` is the size of the largest fork, for the estimate of memory. `saved` is of the checkpoint that
+    the run goes on from.
     """
     if purpose == "generate":
         config = config.model_copy(update={"rewards": [], "eval_rewards": []})
@@ -106,11 +108,11 @@ def load_models(
     if reference_location is not None:
         may_share_weights.append(reference_location)
 
-    plan = plan_model(config, location, renderer, trains=purpose == "train")
+    probe = renderer.prompt_fork(probe_row)
+    plan = plan_model(config, location, renderer, purpose == "train", bool(probe.media), saved)
     for line in plan.description:
         log.info(line)
     runtime = _runtime(config, cluster, optimizations)
-    probe = renderer.prompt_fork(probe_row)
     rows = memory.RowSizes(max(longest_tokens, probe_row.tokens), probe_row.tokens, probe.media)
     needs = memory.estimate(config, plan, cluster.size, runtime.dtype.itemsize, rows, user_code.loss)
     free_bytes = fitting.least_free_bytes(cluster)
@@ -120,9 +122,11 @@ def load_models(
     loader = _Loader(config, runtime, batcher)
 
     torch.manual_seed(config.seed)  # LoRA's starting values, the same on every rank
-    policy = build_model(location, plan.trainable, runtime, config.spec.head, may_share_weights)
-    if purpose == "train":
-        warn_of_untrained_stop(policy, renderer, cluster.is_main)
+    end_of_turn = renderer.end_of_turn if saved is None and config.rollout.server is None else None
+    policy = build_model(location, plan.trainable, runtime, config.spec.head, may_share_weights, end_of_turn)
+    if policy.trainable.token_ids != plan.trainable.token_ids:
+        token = renderer.tokenizer.convert_ids_to_tokens(renderer.end_of_turn)
+        log.info(f"  and the rows of {token}, which ends each turn, and which the model has never learned")
     layout = "padded" if purpose == "generate" else config.train.layout  # answering has no forks to share
     policy = loader.checked(policy, probe, layout, config.spec.samples_responses)
 
@@ -147,6 +151,7 @@ def load_models(
     if config.rollout.server is not None:
         from forktune.engine.rollouts.server_sampler import ServerSampler  # it needs an extra
 
+        check_can_stop(policy, stops.ids)
         sampler = ServerSampler(config.rollout.server, policy, cluster, stops, Path(str(config.output_dir)))
     generator = Generator(sampler, policy, renderer, cluster, config.seed)
     return ModelSet(

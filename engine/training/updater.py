@@ -1,12 +1,13 @@
 """One optimizer update: accumulate the gradient over micro-batches and ranks, clip it, and step."""
 
+import collections
 import contextlib
 import math
 import warnings
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from forktune.data.fork import Fork
@@ -14,6 +15,7 @@ from forktune.engine.config import schema
 from forktune.engine.errors import NotFinite
 from forktune.engine.training.metrics import MetricAccumulator
 from forktune.engine.training.micro_batches import ItemT, MicroBatch, MicroBatcher
+from forktune.models import families
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.scoring.plan import MODELS_OWN, Balance, Distribution
 from forktune.models.scoring.scorer import Scores
@@ -26,7 +28,7 @@ class Updater:
         self.cluster = batcher.cluster
         self.max_grad_norm = settings.max_grad_norm or math.inf
         self.parameters = {name: weight for name, weight in policy.scorer.named_parameters() if weight.requires_grad}
-        self.optimizer = _optimizer(list(self.parameters.values()), settings)
+        self.optimizer = _optimizer(policy, list(self.parameters.values()), settings)
         self.updates_begun = 0
 
         self._uses_ddp = self.cluster.size > 1 and not self.cluster.sharded
@@ -37,7 +39,7 @@ class Updater:
 
     def set_learning_rate(self, rate: float) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * group["rate_factor"]
 
     def micro_batches(self, items: Sequence[ItemT], are_samples: bool = False) -> Iterator[MicroBatch[ItemT]]:
         """Clear the gradient, and yield this rank's items in passes. Call `forward` and `backward` once for each."""
@@ -92,12 +94,15 @@ class Updater:
         zero.backward()
 
 
-def _optimizer(parameters: list[torch.nn.Parameter], settings: schema.Train) -> torch.optim.Optimizer:
-    matrices = [parameter for parameter in parameters if parameter.ndim > 1]
-    biases_and_norms = [parameter for parameter in parameters if parameter.ndim <= 1]
+def _optimizer(policy: LoadedModel, parameters: list[nn.Parameter], settings: schema.Train) -> torch.optim.Optimizer:
+    of_projector = set(nn.ModuleList(families.projectors(policy.scorer.model)).parameters())
+    alike = collections.defaultdict(list)
+    for parameter in parameters:
+        decay = settings.weight_decay if parameter.ndim > 1 else 0.0  # biases and norms have none
+        factor = policy.trainable.projector_rate if parameter in of_projector else 1.0
+        alike[decay, factor].append(parameter)
     groups = [
-        {"params": matrices, "weight_decay": settings.weight_decay},
-        {"params": biases_and_norms, "weight_decay": 0.0},
+        {"params": group, "weight_decay": decay, "rate_factor": factor} for (decay, factor), group in alike.items()
     ]
     if settings.optimizer == "adamw":
         return torch.optim.AdamW(groups, betas=(settings.adam_betas[0], settings.adam_betas[1]), fused=True)

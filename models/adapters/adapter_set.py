@@ -11,6 +11,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from forktune.data.errors import InputError, first_line
+from forktune.models import untrained
 from forktune.models.adapters import stored, targets
 from forktune.models.adapters.names import START, TRAINED, is_within, unwrapped
 from forktune.models.adapters.stored import LoadedAdapter, StoredAdapter
@@ -49,6 +50,8 @@ class Adapters:
         loaded = stored.load_weights(self._wrapper, adapter, name)
         if name == START:
             self.start = loaded
+            if untrained.holds_projector(self.model, loaded.whole_modules):
+                untrained.unmark_projector(self.model.config)
         self._find_layers()
 
     def create(self, lora: LoraOptions) -> None:
@@ -87,8 +90,8 @@ class Adapters:
         )
         if has_more_than_rows or _is_tied(self.model) != self._was_tied:
             raise InputError(
-                f"model.lora.tokens cannot be saved together with the embeddings or the head of {start.stored.folder}. "
-                f"{_MERGE_FIRST}"
+                "The rows of model.lora.tokens, or of an end-of-turn token that the model never learned, cannot be "
+                f"saved together with the embeddings or the head of {start.stored.folder}. {_MERGE_FIRST}"
             )
 
     def check_can_save_whole(self, module_paths: list[str]) -> None:

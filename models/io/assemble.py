@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from forktune.data.errors import InputError
+from forktune.models import untrained
 
 _AUDIO_TOKENS = ["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"]
 # Flattens each message's parts into the text that the language model's own template, which follows it, expects.
@@ -24,7 +25,7 @@ _FLATTEN_PARTS = (
 
 
 def assemble(whisper_name: str, language_name: str, seconds: int, folder: Path) -> None:
-    """Write the model and its processor. The projector between the two halves is new, so train that first."""
+    """Write the model and its processor. The projector between the two halves is new, and is marked as that."""
     torch.manual_seed(0)
     whisper = transformers.WhisperModel.from_pretrained(whisper_name, dtype=torch.float32)
     language = transformers.AutoModelForCausalLM.from_pretrained(language_name, dtype=torch.float32)
@@ -52,6 +53,7 @@ def assemble(whisper_name: str, language_name: str, seconds: int, folder: Path) 
         text_config=text_config,
         audio_token_index=processor.audio_token_id,
     )
+    untrained.mark_projector(config)
     model = transformers.Qwen2AudioForConditionalGeneration(config)
     encoder = whisper.encoder.state_dict()
     encoder["embed_positions.weight"] = encoder["embed_positions.weight"][:frames]

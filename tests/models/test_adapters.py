@@ -1,6 +1,5 @@
 """Adapters that peft made, and ours, against peft: as the starting model, in final/ and in the export."""
 
-import functools
 import json
 from pathlib import Path
 
@@ -296,22 +295,3 @@ def test_check_and_train_say_what_is_adapted(configure, train, tiny, capsys):
 def test_a_lora_key_that_could_do_nothing_is_refused(configure, settings, message):
     with pytest.raises(InputError, match=message):
         check.main([configure("llama"), *settings])
-
-
-def test_an_untrained_end_of_turn_is_warned_of_and_its_key_teaches_it(train, tiny, capsys):
-    model = plain_model(tiny("llama"))
-    model.lm_head.weight.data[[2, *range(240, 261)]] = model.lm_head.weight.data[2].clone()
-    model.save_pretrained("base")
-    transformers.AutoTokenizer.from_pretrained(tiny("llama")).save_pretrained("base")
-    rows = [{"prompt": "?", "completion": "!"}]
-    tuned = functools.partial(train, "llama", "method=sft", "train.steps=40", "train.learning_rate=0.03", rows=rows)
-
-    def chance_of_stopping(run):
-        fork = forks_of(run.final, [rows[0] | {"chosen": "!", "rejected": "."}])[0]
-        return float(logps_of(run.final, [fork])[-1].exp())
-
-    assert chance_of_stopping(tuned("model.name=./base", LORA)) <= 1 / 22 + 1e-6
-    assert "cannot tell it from 21 other token(s)" in capsys.readouterr().err
-    assert chance_of_stopping(tuned("model.name=./base", "model.lora={r: 4, tokens: ['</s>']}")) > 0.9
-    tuned(LORA, "train.steps=1")
-    assert "cannot tell it from" not in capsys.readouterr().err
