@@ -54,7 +54,7 @@ def inspect_run(config: Config, devices: int | None) -> None:
     if inputs.held_out is not None:
         _say(f"{len(inputs.held_out)} rows are held out.")
     _show_example(config, _row_to_show(inputs.train), inputs.renderer)
-    plan = plan_model(config, inputs.location, inputs.renderer)
+    plan = plan_model(config, inputs.location, inputs.renderer, has_media=bool(inputs.train.index["has_media"].any()))
     _say("", *plan.description)
     _show_memory(config, plan, inputs, user_code, devices, cluster)
     start_up.check_can_start(config, folder, cluster, inputs, user_code)

@@ -245,8 +245,9 @@ def _set_up(
 
     probe_row = inputs.train.representative()
     longest = memory.longest_fork(config, inputs.train, inputs.renderer.max_length)
+    held = None if saved is None else checkpoints.trained_shapes(saved)
     models = load_models(
-        config, cluster, inputs.location, inputs.renderer, probe_row, user_code, "train", optimizations, longest
+        config, cluster, inputs.location, inputs.renderer, probe_row, user_code, "train", optimizations, longest, held
     )
     of_models = resume.checked_models(folder, models)  # only now are their files sure to be here
     method = build_method(config, models, user_code)
