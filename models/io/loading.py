@@ -11,7 +11,7 @@ from forktune.models.adapters.adapter_set import Adapters
 from forktune.models.adapters.names import START
 from forktune.models.io import quantization
 from forktune.models.io.locate import ModelLocation, model_class
-from forktune.models.patches.flags import make_quantized_layers_exact
+from forktune.models.patches.flags import make_quantized_layers_exact, silence_8bit_casts
 
 
 def missing_package(location: ModelLocation, error: ImportError) -> InputError:
@@ -53,6 +53,7 @@ def load_frozen(location: ModelLocation, dtype: torch.dtype | str, quantize: str
     else:
         return load_base(location, dtype)
     make_quantized_layers_exact(model)
+    silence_8bit_casts()
     return model
 
 
@@ -65,7 +66,8 @@ def load_whole(kind: Any, location: ModelLocation, what: str, **options: Any) ->
     config = location.config()
     quantization.check(config, location.base)
     quantization.ask_for_dequantizing(config)
-    options |= location.options
+    # On a GPU, transformers would download kernels for inference from the Hub, which may have no backward pass.
+    options |= location.options | {"use_kernels": False}
     try:
         model, info = kind.from_pretrained(location.base, config=config, output_loading_info=True, **options)
     except ImportError as error:

@@ -1,5 +1,6 @@
 """Attributes and switches of other libraries that we set directly."""
 
+import logging
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,6 +24,15 @@ def make_quantized_layers_exact(model: Any) -> None:
         # depend on the other rows, and the policy would differ from its own reference.
         if type(layer).__name__ == "Linear8bitLt":
             layer.state.threshold = 0.0
+
+
+def silence_8bit_casts() -> None:
+    """bitsandbytes logs its cast to float16 at every call of every 8-bit layer."""
+    logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_not_of_a_cast)
+
+
+def _is_not_of_a_cast(record: logging.LogRecord) -> bool:
+    return "inputs will be cast" not in str(record.msg)
 
 
 def disable_cudnn_attention() -> None:

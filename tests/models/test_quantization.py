@@ -1,6 +1,7 @@
 """Quantised weights: those of `model.quantize`, and checkpoints that are stored so."""
 
 import json
+import logging
 import math
 import shutil
 from pathlib import Path
@@ -172,3 +173,15 @@ def test_check_refuses_other_formats(configure, tiny, method, settings, message)
     stored = rewritten(tiny("llama"), {}, {"quant_method": method})
     with pytest.raises(InputError, match=message):
         check.main([configure("llama"), f"model.name={stored}", *settings])
+
+
+@pytest.mark.parametrize("bits", ["8bit", "4bit"])
+def test_a_quantised_run_asks_for_no_kernels_and_logs_no_casts(train, monkeypatch, caplog, bits):
+    asked = []
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda model, **_: asked.append(model))
+    caplog.set_level(logging.WARNING, "bitsandbytes")
+    train("wider", LORA, f"model.quantize={bits}", "train.steps=1")
+    assert not asked and "MatMul8bitLt" not in caplog.text
+
+    quantised(train("wider", "train.steps=1").final, NF4)  # transformers does ask, unless it is told not to
+    assert len(asked) == 1
