@@ -62,7 +62,7 @@ _FIGURES = {
     "response/finished": Figure("share of finished samples", "The others were cut at the limit.", HIGHER, True),
     "generation/length": Figure("answer length", "The mean tokens of the answers that eval_rewards score."),
     "generation/finished": Figure("share of finished answers", "The others were cut at the limit.", HIGHER, True),
-    "rollout/sampler_gap": Figure("sampler gap", "How far the server's log-probs are from the trainer's.", LOWER),
+    "rollout/sampler_gap": Figure("sampler gap", "How far the sampler's log-probs are from the trainer's.", LOWER),
     "ppo/clip_fraction": Figure("share of clipped tokens", "A clipped token gives no gradient.", NEITHER, True),
     "ppo/value_loss": Figure("value loss", "How far the value head is from the returns.", LOWER),
 }

@@ -151,6 +151,9 @@ class PolicyGradient(Method):
         rollout = PaddedResponses(*(to_device(tensor, mask.device) for tensor in pad_responses(responses)))
         # In a step's only update, the policy is still the one that sampled.
         old_logps = scores.logps.detach() if responses[0].old_logps is None else rollout.old_logps
+        if responses[0].old_logps is None:  # so the rollout has no gap of its own to report
+            sampled = torch.tensor([logp for response in responses for logp in response.completion.logps])
+            metrics.add({"rollout/sampler_gap": (old_logps[mask] - to_device(sampled, mask.device)).abs()})
         policy_loss, is_clipped = self.policy_loss.for_tokens(
             {
                 "logprobs": scores.logps,
@@ -198,6 +201,7 @@ class PolicyGradient(Method):
                 for index, group in by_prompt(responses).items():
                     figures = measured([group])
                     del figures["entropy"]  # the metric weighs tokens, so it is not the mean of the rows'
+                    figures.pop("rollout/sampler_gap", None)  # and this says nothing of the model
                     by_row[prompts.rows[index].index] = RowResult(figures, {"response": group[0].text})
 
         overall = measured([responses for batches in rollouts.values() for responses in batches])

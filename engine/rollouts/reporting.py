@@ -44,8 +44,8 @@ def _measure(responses: list[Response], rewards: Rewards, config: Config) -> dic
         padded = pad_responses(responses)
         penalties = losses.kl_penalty(padded.old_logps, padded.ref_logps, estimator=config.kl.estimator)
         measured["kl/mean"] = penalties.sum(-1)
-    if config.rollout.server is not None:
-        measured["rollout/sampler_gap"] = torch.cat([response.sampler_log_ratio for response in responses]).abs()
+    if log_ratios := [response.sampler_log_ratio for response in responses if response.old_logps is not None]:
+        measured["rollout/sampler_gap"] = torch.cat(log_ratios).abs()
     return measured | {
         "entropy": torch.cat([response.entropy for response in responses if response.entropy is not None]),
         "response/length": torch.tensor([len(response) for response in responses]),
