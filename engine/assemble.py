@@ -22,9 +22,7 @@ def main(arguments: parsing.Arguments = None) -> None:
     given.out.parent.mkdir(parents=True, exist_ok=True)
     with atomic(given.out) as draft:
         assemble(given.encoder, given.language_model, given.seconds, draft)
-    print(
-        f"Wrote {given.out}. The first run on audio trains its new projector. Start with method sft."
-    )
+    print(f"Wrote {given.out}. The first run on audio trains its new projector. Start with method sft.")
 
 
 if __name__ == "__main__":

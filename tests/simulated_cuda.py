@@ -178,8 +178,7 @@ class _Operations(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, arguments=(), named=None):
         kind = operation.overloadpacket
         with torch._C.DisableTorchFunction():
-            given = (arguments[0].float(), *arguments[1:]) if kind is aten.histc else arguments  # CUDA's takes integers
-            result = operation(*given, **named or {})
+            result = _as_cuda_computes(operation, arguments, named or {})
             if self.device.is_copying or kind in (aten.set_, aten._has_compatible_shallow_copy_type):
                 return result
             inputs = _tensors((arguments, named))
@@ -201,6 +200,16 @@ class _Operations(TorchDispatchMode):
             raise RuntimeError(f"Expected all tensors to be on the same device, in {kind} in {_calling_file()}")
         selects_by_mask = kind is aten.index and any(index.dtype == torch.bool for index in indices)
         return bool(on_host) or selects_by_mask or kind in _READING
+
+
+def _as_cuda_computes(operation, arguments, named):
+    """CUDA has two kernels that a CPU lacks."""
+    if operation.overloadpacket is aten.histc:  # of integers
+        return operation(arguments[0].float(), *arguments[1:], **named)
+    if operation is aten.bmm.dtype and _is_on_gpu(arguments[0]):  # with a wider result than its inputs
+        left, right, dtype = arguments
+        return torch.bmm(left.to(dtype), right.to(dtype))
+    return operation(*arguments, **named)
 
 
 def _tensors(tree):

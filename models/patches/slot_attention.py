@@ -8,7 +8,7 @@ L tokens, and W tokens of the longest sample so far.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -73,7 +73,11 @@ def attending_to(model: Any, caches: dict[nn.Module, LayerCache], step: Step) ->
 
 def _attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, *mask: Any, **options: Any) -> tuple[Tensor, None]:
     """query is [B, H × G, 1, D], and key and value [B, H, 1, D]. Returns [B, 1, H × G, D], and no weights."""
-    cache: LayerCache = layer.slot_cache
+    return attend(layer.slot_cache, query, key, value, **options), None
+
+
+def attend(cache: LayerCache, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    """Put each row's new key and value in the cache, and attend to all that the row may see there."""
     step = cache.step
     bias = step.biases[cache.window]
     rows, heads = key.shape[:2]
@@ -85,27 +89,38 @@ def _attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, *mask: Any, *
     cache.values[step.rows, :, step.columns] = value[:, :, 0].to(dtype)
 
     query = query.to(dtype).reshape(rows, heads, -1, query.shape[-1])  # [B, H, G, D]
-    of_prompt = _by_slot(query, cache.prompt_keys.mT, step)  # [B, H, G, L]
-    of_own = query @ cache.keys[:rows, :, :width].mT  # [B, H, G, W]
+    of_prompt = _by_slot(_float32_product, query, cache.prompt_keys.mT, step)  # [B, H, G, L]
+    of_own = _float32_product(query, cache.keys[:rows, :, :width].mT)  # [B, H, G, W]
     scores = torch.cat([of_prompt, of_own], dim=-1)
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     if cap := options.get("softcap"):  # Gemma 2
         scores = torch.tanh(scores * (scale / cap))
         scale = cap
-    scores = torch.add(bias, scores, alpha=scale)  # float32 from here
+    scores = torch.add(bias, scores, alpha=scale)
     if (sinks := options.get("s_aux")) is not None:  # gpt-oss gives each head one more score, which has no value
         scores = torch.cat([scores, sinks.float().view(1, heads, -1, 1).expand(rows, -1, -1, -1)], dim=-1)
     weights = scores.softmax(-1).to(dtype)
 
-    output = _by_slot(weights[..., :prompt_width], cache.prompt_values, step)
+    output = _by_slot(torch.matmul, weights[..., :prompt_width], cache.prompt_values, step)
     output = output + weights[..., prompt_width : prompt_width + width] @ cache.values[:rows, :, :width]
-    return output.reshape(rows, 1, -1, output.shape[-1]), None
+    return output.reshape(rows, 1, -1, output.shape[-1])
 
 
-def _by_slot(left: Tensor, right: Tensor, step: Step) -> Tensor:
+def _float32_product(left: Tensor, right: Tensor) -> Tensor:
+    """From [a, b, l, m] and [a, b, m, n] to [a, b, l, n], never rounded to the inputs' dtype, as in SDPA's kernels.
+
+    Qwen2.5's keys reach 175, so its scores are in the thousands, where bfloat16's steps are 16 wide.
+    """
+    with torch.autocast(left.device.type, enabled=False):
+        if left.is_cpu or left.dtype == torch.float32:  # a CPU has no kernel that widens only the result
+            return left.float() @ right.float()
+        return torch.bmm(left.flatten(0, 1), right.flatten(0, 1), out_dtype=torch.float32).unflatten(0, left.shape[:2])
+
+
+def _by_slot(multiply: Callable[[Tensor, Tensor], Tensor], left: Tensor, right: Tensor, step: Step) -> Tensor:
     """Multiply each row's [H, G, m] by its slot's matrices in [H, P, m, n]. Returns [B, H, G, n]."""
     seated = left.transpose(0, 1)[:, step.rows_by_seat]  # [H, P, S, G, m]
-    product = (seated.flatten(2, 3) @ right).unflatten(2, seated.shape[2:4])  # [H, P, S, G, n]
+    product = multiply(seated.flatten(2, 3), right).unflatten(2, seated.shape[2:4])  # [H, P, S, G, n]
     return product[:, step.slots, step.seats].transpose(0, 1)
 
 

@@ -83,6 +83,7 @@ def _with_rollout_shortcuts(
     if threshold is not None and plain.forks[-1].tokens > threshold:  # neither shortcut is for rows that long
         return model
     objection = objection_to(lambda: rollouts.slots_differ(plain, model))
+    objection = objection or objection_to(lambda: rollouts.slot_attention_differs(model.scorer))
     if objection is not None:
         log.warning(f"Sampling will keep a copy of a prompt's keys for each sample, because {objection.reason}.")
     plan = dataclasses.replace(model.plan, decodes_in_slots=objection is None)
