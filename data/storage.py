@@ -1,6 +1,7 @@
 """Content digests, and writes that are whole or absent."""
 
 import contextlib
+import filecmp
 import hashlib
 import json
 import os
@@ -10,9 +11,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from forktune.data.errors import InputError
 
-_INNER_DRAFT = ".forktune.partial"
+# `atomic_new` works in a folder that has this name, or ends in it, and that holds the next three.
+_WORK = ".forktune.partial"
+_DRAFT = "draft"
+_MOVES = "moves.json"
+_LOCK = "lock"
 
 
 def digest(*values: Any) -> str:
@@ -46,50 +53,105 @@ def file_stamp(path: Path) -> list[int]:
 def atomic(target: Path, durable: bool = False) -> Iterator[Path]:
     """Yield a path at which to write a file or folder, which takes `target`'s name only once it is complete.
 
-    `durable` also waits for the disk, so that a power cut cannot leave the name without the content.
+    It replaces what is there, so it is for Forktune's own files. `durable` also waits for the disk, so that a power
+    cut cannot leave the name without the content.
     """
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    old = target.with_name(f".{target.name}.old")  # not "partial", which a run's next start removes
+
+    def settle() -> None:
+        """Put back a folder that was moved aside, unless its successor has arrived."""
+        if old.is_dir() and target.exists():
+            remove(old.rename(draft))  # renamed first, so it is never put back half removed
+        elif old.is_dir():
+            old.rename(target)
+
+    settle()  # after a kill between the two renames below
     try:
         yield draft
         if durable:
             _flush_to_disk(draft)
         if target.is_dir():  # a folder cannot be renamed over another
-            old = target.rename(draft.with_suffix(".old.partial"))
-            draft.rename(target)
-            remove(old)
-        else:
-            draft.replace(target)
+            target.rename(old)
+        draft.replace(target)
     finally:
         remove(draft)
-
-
-def is_absent_or_empty(folder: Path) -> bool:
-    """A fresh disk's lost+found does not count, nor what a killed `atomic_folder` left."""
-    if not folder.is_dir():
-        return not folder.exists()
-    return all(path.name in ("lost+found", _INNER_DRAFT) for path in folder.iterdir())
+        settle()
 
 
 @contextlib.contextmanager
-def atomic_folder(target: Path, last: str) -> Iterator[Path]:
-    """As `atomic`, for a folder that is absent or empty.
+def atomic_new(target: Path, last: str = "") -> Iterator[Path]:
+    """As a durable `atomic`, for a place that the user names. It replaces nothing, and clears what a kill left.
 
-    One that is there may be a mount point, which cannot be replaced. It is filled instead, and with the file `last` at
+    An empty folder may be a mount point, which cannot be replaced. It is filled instead, and with the file `last` at
     the end, so that nothing takes it for complete before.
     """
-    if not target.exists():
-        with atomic(target, durable=True) as draft:
-            yield draft
-        return
-    draft = target / _INNER_DRAFT
-    remove(draft)
-    try:
+    beside = target.with_name(f".{target.name}{_WORK}")
+    fills = target.is_dir()
+    if fills and beside.exists():  # from before the folder was made
+        with _working_in(beside, target):
+            pass
+    work = target / _WORK if fills else beside
+    with _working_in(work, target):
+        draft = work / _DRAFT
         yield draft
         _flush_to_disk(draft)
-        for path in sorted(draft.iterdir(), key=lambda path: path.name == last):
+        if draft.is_file() and target.is_file() and filecmp.cmp(draft, target, shallow=False):
+            return  # an earlier try got this far
+        if not is_absent_or_empty(target) or (target.exists() and draft.is_file()):
+            raise InputError(f"Something else has been written to {target}. Move it away, and run this again.")
+        if not fills:
+            draft.rename(target)
+            return
+        paths = sorted(draft.iterdir(), key=lambda path: path.name == last)
+        with atomic(work / _MOVES, durable=True) as moves:
+            moves.write_text(json.dumps({path.name: _identity(path) for path in paths}), encoding="utf-8")
+        for path in paths:
             path.rename(target / path.name)
+
+
+def is_absent_or_empty(folder: Path) -> bool:
+    """A fresh disk's lost+found does not count, nor what a killed `atomic_new` left."""
+    if not folder.is_dir():
+        return not os.path.lexists(folder)
+    return set(folder.iterdir()) <= {folder / "lost+found", folder / _WORK, *_half_moved(folder / _WORK)}
+
+
+@contextlib.contextmanager
+def _working_in(work: Path, target: Path) -> Iterator[None]:
+    """Hold the folder against other processes, empty. The system lets go of the lock if this one is killed."""
+
+    def clear() -> None:
+        for path in [*_half_moved(work), *work.iterdir()]:
+            if path != work / _LOCK:
+                remove(path)
+
+    work.mkdir(exist_ok=True)
+    lock = filelock.FileLock(work / _LOCK, blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(f"Another command is writing {target}. Wait for it, or name another place.") from None
+    try:
+        clear()
+        yield
     finally:
-        remove(draft)
+        clear()
+        lock.release()
+        shutil.rmtree(work, ignore_errors=True)
+
+
+def _half_moved(work: Path) -> list[Path]:
+    """Return the files that have left the draft, if others have not. One that has changed since is the user's."""
+    if not (work / _MOVES).exists() or not any((work / _DRAFT).glob("*")):
+        return []
+    moves = {work.parent / name: identity for name, identity in read_json(work / _MOVES).items()}
+    return [path for path in work.parent.iterdir() if path in moves and _identity(path) == moves[path]]
+
+
+def _identity(path: Path) -> list[int]:
+    """Unlike the whole `file_stamp`, this stays the same when the file is renamed."""
+    return file_stamp(path)[:2]
 
 
 def _flush_to_disk(file_or_folder: Path) -> None:

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from forktune.data.errors import InputError
-from forktune.data.storage import atomic
+from forktune.data.storage import atomic_new
 from forktune.engine.commands import parsing
 
 
@@ -20,7 +20,7 @@ def main(arguments: parsing.Arguments = None) -> None:
     from forktune.models.io.assemble import assemble
 
     given.out.parent.mkdir(parents=True, exist_ok=True)
-    with atomic(given.out) as draft:
+    with atomic_new(given.out) as draft:
         assemble(given.encoder, given.language_model, given.seconds, draft)
     print(f"Wrote {given.out}. The first run on audio trains its new projector. Start with method sft.")
 

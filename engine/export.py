@@ -1,15 +1,21 @@
 """Write a run's tuned model, merged, with its processor and a model card. transformers alone loads it."""
 
+import contextlib
+import signal
 import sys
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 from forktune.data.errors import InputError
 from forktune.data.log import log
-from forktune.data.storage import atomic_folder, is_absent_or_empty
+from forktune.data.storage import atomic_new, is_absent_or_empty
 from forktune.engine.commands import parsing
-from forktune.engine.report.card import model_card
+from forktune.engine.config import Config
+from forktune.engine.errors import Stopped
 from forktune.engine.runs.damage import explaining_damage
 from forktune.engine.runs.opening import make_ready, open_run
+from forktune.engine.runs.saved_step import SavedStep
 
 
 def main(arguments: parsing.Arguments = None) -> None:
@@ -25,21 +31,52 @@ def main(arguments: parsing.Arguments = None) -> None:
     if not is_absent_or_empty(given.out):
         raise InputError(f"{given.out} exists already and is not an empty folder. Name a new one.")
     make_ready(saved, config, given.trust_code)
-    from forktune.engine.runs.ancestry import original_model
     from forktune.engine.runs.interruptions import explaining_a_full_disk
-    from forktune.models import families
-    from forktune.models.io import locate
-    from forktune.models.io.export import export
 
     out = given.out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
-    with explaining_damage(saved.model), explaining_a_full_disk(), atomic_folder(out, last="config.json") as draft:
-        location = locate.find(str(saved.model), trust_remote_code=config.model.trust_remote_code)
-        original = original_model(location, config.model.revision)
-        exported = export(location, original, draft, given.dtype, saved.folder.render_options(config))
-        card = model_card(saved, out.name, families.takes_media(location.config()), *exported)
-        (draft / "README.md").write_text(card, encoding="utf-8")
+    with (
+        _unwinding_on_sigterm(),
+        explaining_damage(saved.model),
+        explaining_a_full_disk(),
+        atomic_new(out, last="config.json") as draft,
+    ):
+        _write(saved, config, draft, out.name, given.dtype)
     log.info(f"Wrote the model of step {saved.step} to {given.out}.")
+
+
+def _write(saved: SavedStep, config: Config, folder: Path, name: str, dtype: str) -> None:
+    import torch
+
+    from forktune.engine.report.card import model_card
+    from forktune.engine.runs.ancestry import original_model
+    from forktune.models import families
+    from forktune.models.device import default_device, favours_bfloat16
+    from forktune.models.io import locate
+    from forktune.models.io.export import export
+
+    location = locate.find(str(saved.model), trust_remote_code=config.model.trust_remote_code)
+    original = original_model(location, config.model.revision)
+    device = saved.folder.read("summary.json").get("device")  # a run that has not finished does not say
+    had_bfloat16 = device == "cuda" if device else favours_bfloat16(default_device())
+    trained_in = torch.bfloat16 if config.model.computes_in_bfloat16(had_bfloat16) else torch.float32
+    options = saved.folder.render_options(config)
+    exported = export(location, original, folder, dtype, options, config.model.quantize, trained_in)
+    card = model_card(saved, name, families.takes_media(location.config()), *exported)
+    (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+@contextlib.contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """Python would end at once, and leave a draft as large as the model."""
+
+    def stop(number: int, frame: object) -> None:
+        raise Stopped(number, "Stopped.")
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
+        yield
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from forktune.data.log import log
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.row import Row
 from forktune.data.rows import Rows
-from forktune.data.storage import atomic, digest, remove
+from forktune.data.storage import atomic_new, digest, remove
 from forktune.engine.commands.keeping import Keep, Keeper, SampledAnswer
 from forktune.engine.config import Config
 from forktune.engine.config.rules import plugin_files
@@ -147,7 +147,7 @@ def _roles(rows: Rows) -> list[dict[str, str]]:
 
 
 def _write_held_out(rows: Rows, path: Path) -> None:
-    with atomic(path, durable=True) as draft, draft.open("w", encoding="utf-8") as file:
+    with atomic_new(path) as draft, draft.open("w", encoding="utf-8") as file:
         examples = (row.example for row in rows)
         file.writelines(map(writing.to_line, map(writing.as_row, examples, _roles(rows))))
     log.info(f"The {len(rows)} held-out rows were not sampled. They are in {path}, for data.eval.")
@@ -155,7 +155,7 @@ def _write_held_out(rows: Rows, path: Path) -> None:
 
 def _write_answers(rows: Rows, work: RunFolder, out: Path, keeper: Keeper) -> None:
     renamed: set[str] = set()
-    with atomic(out, durable=True) as draft, draft.open("w", encoding="utf-8") as file:
+    with atomic_new(out) as draft, draft.open("w", encoding="utf-8") as file:
         for row, roles, record in zip(rows, _roles(rows), work.records(_ANSWERS), strict=True):
             for answers in keeper.columns_for(record["answers"]):
                 written = writing.as_row(row.example, roles, answers)

@@ -1,11 +1,19 @@
-"""The model card of an exported run. Users' text appears only in code blocks and in the YAML header."""
+"""The model card of an exported run.
+
+Cards get uploaded, so it leaves out the config's free text, which is where addresses, rubrics and paths are.
+"""
 
 import re
-from pathlib import Path
+from collections.abc import Iterator
+from typing import Any
 
-from forktune.engine.config import dump_config, yaml_text
+from forktune.data.terminal import printable
+from forktune.engine.config import Config, dump_config, yaml_text
 from forktune.engine.report.page import held_out_figures
+from forktune.engine.runs.ancestry import published_name
 from forktune.engine.runs.saved_step import SavedStep
+
+_PRIVATE = object()
 
 _REWARD_USE = """
 from safetensors.torch import load_file
@@ -30,9 +38,8 @@ def model_card(saved: SavedStep, name: str, multimodal: bool, rewritten: list[st
     step = saved.step
     config = folder.config()
     header = {"library_name": "transformers", "tags": ["forktune", config.method]}
-    base = config.model.name
-    is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base) and not Path(base).exists()
-    if is_hub_id:
+    base = published_name(saved.model)
+    if base is not None:
         header["base_model"] = base
     model, processor = ("MultimodalLM", "Processor") if multimodal else ("CausalLM", "Tokenizer")
     use = (
@@ -50,33 +57,70 @@ def model_card(saved: SavedStep, name: str, multimodal: bool, rewritten: list[st
             f"It needs transformers 5 or later, which wrote the files of its {' and '.join(rewritten)}. "
             "Version 4 may refuse those, or misread them without a word."
         )
-    before, after = held_out_figures(folder, folder.read("summary.json"), step)
-    config_text = (folder.path / "config.yaml").read_text(encoding="utf-8")
+    summary = folder.read("summary.json")
+    before, after = held_out_figures(folder, summary, step)
     if saved.is_final and folder.was_extended:  # the run's config is that of its extension
-        config_text = yaml_text.dump(
-            dump_config(config.updated("train", steps=folder.read("summary.json").get("steps", step)))
-        )
+        config = config.updated("train", steps=summary.get("steps", step))
     figures = "".join(
-        f"{key:<40}{before.get(key, float('nan')):>12.4g}{value:>12.4g}\n" for key, value in after.items()
+        f"{key:<40}{before.get(key, float('nan')):>12.4g}{value:>12.4g}\n"
+        for key, value in after.items()
+        if not key.startswith("eval/sources/")  # these have their files' names
     )
     no_figures = "This step was not evaluated." if before else "The run had no held-out data."
     sections = [
         f"---\n{yaml_text.dump(header)}---",
         f"# A model tuned by {config.method} with Forktune",
-        f"These are its weights after step {step}. The starting model's licence and limits apply to this one too.",
+        f"These are its weights after step {step}. {_descent(base, config)}",
         "## Use",
         needs,
         _fenced(use, "python"),
         "## Held-out figures",
         _fenced(f"{'':<40}{'start':>12}{'tuned':>12}\n{figures}") if figures else no_figures,
-        "## Data",
-        _fenced("\n".join(folder.read("run.json")["data"])),
-        "## Config",
-        _fenced(config_text, "yaml"),
+        "## Settings",
+        _fenced(yaml_text.dump(_hyperparameters(config)), "yaml"),
     ]
     return "\n\n".join(sections) + "\n"
 
 
+def _descent(base: str | None, config: Config) -> str:
+    name = "a model from a local folder" if base is None else f"`{base}`"
+    text = f"It goes back to {name}, whose licence and limits apply to this one too."
+    if base not in (None, config.model.name):
+        text += " This run began from an earlier stage of tuning, which is the `start` of any figures below."
+    if config.model.quantize:
+        text += f" It trained on weights quantised to {config.model.quantize}, and holds those, expanded."
+    return text
+
+
+def _hyperparameters(config: Config) -> dict[str, Any]:
+    """Return the config's numbers and switches, and those of its words that are not the user's own."""
+    words = set(_choices(Config.model_json_schema()))
+    if config.loss.name is not None and config.loss.name.isidentifier():  # the user's own has its file's path
+        words.add(config.loss.name)
+    if config.model.lora is not None and isinstance(config.model.lora.target_modules, list):
+        words.update(config.model.lora.target_modules)
+
+    def public(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: kept for key, one in value.items() if (kept := public(one)) is not _PRIVATE}
+        if isinstance(value, list):
+            items = [public(one) for one in value]
+            return _PRIVATE if _PRIVATE in items else items
+        is_public = value in words if isinstance(value, str) else isinstance(value, int | float | None)
+        return value if is_public else _PRIVATE
+
+    return public(dump_config(config))
+
+
+def _choices(schema: Any) -> Iterator[Any]:
+    """Yield every value that a JSON schema offers by name."""
+    if isinstance(schema, dict):
+        yield from schema.get("enum", [schema["const"]] if "const" in schema else [])
+        schema = list(schema.values())
+    for part in schema if isinstance(schema, list) else ():
+        yield from _choices(part)
+
+
 def _fenced(text: str, language: str = "text") -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+    return f"{fence}{language}\n{printable(text.rstrip())}\n{fence}"

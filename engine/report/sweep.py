@@ -9,6 +9,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from forktune.data.storage import atomic
+from forktune.data.terminal import printable
 from forktune.engine.held_out.figures import describe
 from forktune.engine.report import charts
 from forktune.engine.report.page import curve, render
@@ -77,8 +78,9 @@ def _front(runs: list[dict[str, Any]]) -> bytes | None:
         for run in runs:
             x, y = (run["objectives"][name] for name in pair)
             axes.annotate(json.dumps(run["value"]), (x, y), (6, 6), textcoords="offset points", parse_math=False)
-        axes.set_xlabel(f"{pair[0]} (higher is better)", parse_math=False)
-        axes.set_ylabel(f"{pair[1]} (higher is better)", parse_math=False)
+        # matplotlib's warning of a missing glyph would print that character as it is.
+        axes.set_xlabel(f"{printable(pair[0])} (higher is better)", parse_math=False)
+        axes.set_ylabel(f"{printable(pair[1])} (higher is better)", parse_math=False)
         axes.margins(0.2)
         axes.legend()
     buffer = io.BytesIO()

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -33,6 +34,7 @@ _RUN_FILES = (
     "checkpoints",
     "final",
 )
+_WEIGHT_FILE = re.compile(r"(model(-\d+-of-\d+)?|adapter_model)\.safetensors(\.index\.json)?|adapter_config\.json")
 HELD_OUT_ROWS = "held-out-scores.jsonl"
 _LOGS = ("metrics.jsonl", "samples.jsonl", HELD_OUT_ROWS)
 
@@ -146,9 +148,12 @@ class RunFolder:
         """Yield a folder that then replaces final/, keeping any files that the user put there."""
         with atomic(self.final, durable=True) as draft:
             if self.final.exists():
-                shutil.copytree(self.final, draft, ignore=shutil.ignore_patterns("model*.safetensors*", "adapter_*"))
+                shutil.copytree(self.final, draft, ignore=self._weight_files)
             draft.mkdir(exist_ok=True)
             yield draft
+
+    def _weight_files(self, folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if Path(folder) == self.final and _WEIGHT_FILE.fullmatch(name)]
 
     def describe(self, **facts: Any) -> None:
         """Add to run.json, which marks the folder as a run and has what a report needs before there is a summary."""

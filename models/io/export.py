@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from forktune.data.rendering.options import RenderOptions
-from forktune.models.io import classifier_form, original_files
+from forktune.models.io import classifier_form, original_files, quantization
 from forktune.models.io.loading import load_merged
 from forktune.models.io.locate import ModelLocation
 from forktune.models.io.processors import build_renderer, load_processor
@@ -21,10 +21,17 @@ class Exported(NamedTuple):
 
 
 def export(
-    location: ModelLocation, original: ModelLocation | None, folder: Path, dtype: str, options: RenderOptions
+    location: ModelLocation,
+    original: ModelLocation | None,
+    folder: Path,
+    dtype: str,
+    options: RenderOptions,
+    quantize: str | None,
+    trained_in: torch.dtype,
 ) -> Exported:
     """`original` is the published model that the run goes back to, if it can still be found."""
-    model = load_merged(location).to(getattr(torch, dtype))
+    quantization.check(location.config(), location.base, quantize)
+    model = load_merged(location, quantize, trained_in).to(getattr(torch, dtype))
     processor = load_processor(location, {})
     renderer = build_renderer(location, processor, options)
     add_stop_token(model, renderer.end_of_turn)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from transformers.pytorch_utils import Conv1D
 
 from forktune.data.errors import InputError, first_line
 from forktune.models.adapters import stored
@@ -81,9 +82,17 @@ def load_whole(kind: Any, location: ModelLocation, what: str, **options: Any) ->
     return model.eval().requires_grad_(False)
 
 
-def load_merged(location: ModelLocation) -> Any:
-    """Load in float32, with the model's adapter, if it has one, added into the weights."""
+def load_merged(location: ModelLocation, quantize: str | None = None, dtype: torch.dtype = torch.float32) -> Any:
+    """Load in float32, with the model's adapter, if it has one, added into the weights.
+
+    An adapter that trained on a base that was quantised from `dtype` has learned to fit those weights, and gets them.
+    """
     model = load_base(location, torch.float32)
+    if quantize and quantization.stored_method(location.config()) is None:
+        quantized = load_frozen(location, dtype, quantize, torch.device("cpu"))
+        for path, weight in quantization.expanded_weights(quantized):
+            layer = model.get_submodule(path)
+            layer.weight.data = (weight.T if isinstance(layer, Conv1D) else weight).float().contiguous()
     if location.adapter is None:
         return model
     adapters = Adapters(model)

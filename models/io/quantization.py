@@ -1,6 +1,7 @@
 """Weights that are stored in few bits, and those that `model.quantize` puts in few."""
 
 import importlib.util
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -70,3 +71,13 @@ def bitsandbytes_config(adapters: Adapters, quantize: str, dtype: torch.dtype | 
         bnb_4bit_compute_dtype=dtype,
         llm_int8_skip_modules=skipped,
     )
+
+
+def expanded_weights(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the path of each of bitsandbytes' layers, and the matrix that its bits stand for, [out, in]."""
+    from bitsandbytes.nn import Linear4bit, Linear8bitLt  # it is an extra
+    from transformers.integrations.bitsandbytes import dequantize_bnb_weight
+
+    for path, layer in model.named_modules():
+        if isinstance(layer, Linear4bit | Linear8bitLt):
+            yield path, dequantize_bnb_weight(layer.weight, getattr(layer, "state", None))

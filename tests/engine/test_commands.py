@@ -6,7 +6,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import transformers
 import yaml
 
 from forktune.engine import load_config
@@ -118,13 +117,6 @@ def test_an_export_of_stacked_adapters_gives_the_tuned_models_log_probs_with_tra
     close(*(support.plain_pass(plain_model(folder), forks[0], [40]).logits for folder in ("out", run.final)))
     assert yaml.safe_load(Path("out/README.md").read_text().split("---")[1])["tags"] == ["forktune", "dpo"]
     assert forktune(["export", str(run.path), "out"]) == 2
-
-
-def test_a_quantised_run_exports_onto_its_full_precision_base(train):
-    run = train("wider", LORA, "model.quantize=4bit")
-    assert forktune(["export", str(run.path), "out"]) == 0
-    assert not hasattr(transformers.AutoConfig.from_pretrained("out"), "quantization_config")
-    close(*(summed_logps(folder, forks_of("out", pairs())) for folder in ("out", run.final)))
 
 
 @pytest.mark.parametrize(

@@ -20,9 +20,11 @@ NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 INT8 = {"load_in_8bit": True, "llm_int8_threshold": 0.0}
 
 
-def quantised(folder, settings):
+def quantised(folder, settings, **options):
     config = transformers.BitsAndBytesConfig(**settings)
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu")
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=config, device_map="cpu", **options
+    )
 
 
 @pytest.mark.parametrize("bits", ["8bit", "4bit"])
@@ -185,3 +187,31 @@ def test_a_quantised_run_asks_for_no_kernels_and_logs_no_casts(train, monkeypatc
 
     quantised(train("wider", "train.steps=1").final, NF4)  # transformers does ask, unless it is told not to
     assert len(asked) == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "stages", "saved"),
+    [("wider", 1, ""), ("wider", 2, ""), ("wider", 1, "checkpoints/step-2"), ("gpt2", 1, ""), ("llava", 1, "")],
+)
+def test_a_4_bit_runs_export_scores_as_the_run_did(train, tiny, family, stages, saved):
+    rows, start = pairs(family, 4), tiny(family)
+    for _ in range(stages):
+        run = train(family, f"model.name={start}", LORA, "model.quantize=4bit", eval_data=rows)
+        start = run.path
+    export.main([str(run.path / saved), "out"])
+    assert "quantization_config" not in json.loads(Path("out/config.json").read_text())
+    found = summed_logps("out", forks_of("out", rows))[:, 0].mean().item()
+    close(found, run.summary["eval_after"]["eval/logps/chosen"])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("bits", "settings"), [("4bit", NF4), ("8bit", INT8)])
+def test_a_quantised_runs_export_is_pefts_merge_onto_the_expanded_weights(train, tiny, bits, settings, dtype):
+    run = train("wider", LORA, f"model.quantize={bits}", f"model.dtype={dtype}")
+    export.main([str(run.path), "out"])
+    base = quantised(tiny("wider"), settings, dtype=dtype).dequantize(torch.float32).float()
+    merged = peft.PeftModel.from_pretrained(base, run.final).merge_and_unload()
+    found = plain_model("out").state_dict()
+    for name, weight in merged.state_dict().items():
+        if "proj" in name:
+            close(found[name], weight, 1e-6)
