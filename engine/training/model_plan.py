@@ -18,7 +18,7 @@ from forktune.models.patches import token_rows
 
 Shapes = Mapping[str, Sequence[int]]  # of the parameters that a checkpoint holds, by name
 
-_NEW_PROJECTOR_RATE = 1e-3  # at a rate for fine-tuning, random weights stay random
+_NEW_PROJECTOR_RATE = 1e-2  # at a rate for fine-tuning, random weights stay random
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,10 @@ def _projector_rate(config: Config) -> float:
     rates = config.spec.learning_rates
     model = config.model
     usual = rates.full if model.lora is None and (model.train_language_model or model.train_encoder) else rates.lora
-    return max(1.0, _NEW_PROJECTOR_RATE / max(usual, float(config.train.learning_rate)))
+    rate = float(config.train.learning_rate)
+    if model.train_projector and rate != usual:  # the config names both the projector and a rate for it
+        return 1.0
+    return max(1.0, _NEW_PROJECTOR_RATE / max(usual, rate))
 
 
 def _named_in(model: schema.Model, renderer: Renderer) -> Trainable:

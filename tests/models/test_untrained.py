@@ -98,12 +98,13 @@ def largest_move(run, start):
 @pytest.mark.parametrize(
     ("settings", "rate", "projector_rate"),
     [
-        ([LORA, "train.learning_rate=auto"], 2e-4, 1e-3),
-        ([LORA, "train.learning_rate=auto", "model.train_projector=true"], 2e-4, 1e-3),
-        (["train.learning_rate=auto"], 2e-5, 1e-3),
-        ([LORA, "train.learning_rate=5e-4"], 5e-4, 1e-3),
-        ([LORA, "train.learning_rate=2e-5"], 2e-5, 1e-4),
-        ([LORA, "train.learning_rate=5e-3"], 5e-3, 5e-3),
+        ([LORA, "train.learning_rate=auto"], 2e-4, 1e-2),
+        ([LORA, "train.learning_rate=auto", "model.train_projector=true"], 2e-4, 1e-2),
+        (["train.learning_rate=auto"], 2e-5, 1e-2),
+        ([LORA, "train.learning_rate=5e-4"], 5e-4, 1e-2),
+        ([LORA, "train.learning_rate=2e-5"], 2e-5, 1e-3),
+        ([LORA, "train.learning_rate=5e-2"], 5e-2, 5e-2),
+        ([LORA, "train.learning_rate=5e-4", "model.train_projector=true"], 5e-4, 5e-4),
     ],
 )
 def test_an_untrained_projector_trains_at_a_rate_of_its_own(train, assembled, settings, rate, projector_rate):
@@ -131,7 +132,7 @@ def test_a_projector_counts_as_untrained_until_a_run_on_audio(train, assembled, 
 def test_a_run_with_an_untrained_projector_is_announced_and_resumes(train, configure, assembled, capsys):
     settings = (assembled, LORA, *SFT, "train.learning_rate=auto")
     check.main([configure("qwen2_audio"), *settings])
-    assert "The projector is untrained, so it trains, at a learning rate of 0.001." in capsys.readouterr().out
+    assert "The projector is untrained, so it trains, at a learning rate of 0.01." in capsys.readouterr().out
     train("qwen2_audio", *settings, "train.steps=1", "output_dir=out")
     resumed = train("qwen2_audio", *settings, "train.steps=2", "output_dir=out")
     support.assert_same_run(resumed, train("qwen2_audio", *settings, "train.steps=2"))
