@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -50,21 +50,25 @@ def file_stamp(path: Path) -> list[int]:
 
 
 @contextlib.contextmanager
-def atomic(target: Path, durable: bool = False) -> Iterator[Path]:
+def atomic(target: Path, durable: bool = False, keep_old: Callable[[Path], None] | None = None) -> Iterator[Path]:
     """Yield a path at which to write a file or folder, which takes `target`'s name only once it is complete.
 
     It replaces what is there, so it is for Forktune's own files. `durable` also waits for the disk, so that a power
-    cut cannot leave the name without the content.
+    cut cannot leave the name without the content. `keep_old` moves a replaced folder to a place of its own.
     """
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     old = target.with_name(f".{target.name}.old")  # not "partial", which a run's next start removes
 
     def settle() -> None:
         """Put back a folder that was moved aside, unless its successor has arrived."""
-        if old.is_dir() and target.exists():
-            remove(old.rename(draft))  # renamed first, so it is never put back half removed
-        elif old.is_dir():
+        if not old.is_dir():
+            return
+        if not target.exists():
             old.rename(target)
+        elif keep_old is not None:
+            keep_old(old)
+        else:
+            remove(old.rename(draft))  # renamed first, so it is never put back half removed
 
     settle()  # after a kill between the two renames below
     try:

@@ -15,7 +15,8 @@ from forktune.engine.config import Config
 from forktune.engine.errors import Stopped
 from forktune.engine.runs.damage import explaining_damage
 from forktune.engine.runs.opening import make_ready, open_run
-from forktune.engine.runs.saved_step import SavedStep
+from forktune.engine.runs.pins import Pins
+from forktune.engine.runs.saved_step import SavedStep, find_model
 
 
 def main(arguments: parsing.Arguments = None) -> None:
@@ -52,11 +53,10 @@ def _write(saved: SavedStep, config: Config, folder: Path, name: str, dtype: str
     from forktune.engine.runs.ancestry import original_model
     from forktune.models import families
     from forktune.models.device import default_device, favours_bfloat16
-    from forktune.models.io import locate
     from forktune.models.io.export import export
 
-    location = locate.find(str(saved.model), trust_remote_code=config.model.trust_remote_code)
-    original = original_model(location, config.model.revision)
+    location = find_model(str(saved.model), trust_remote_code=config.model.trust_remote_code)
+    original = original_model(location, config.model.revision, Pins.of(saved.folder).commits)
     device = saved.folder.read("summary.json").get("device")  # a run that has not finished does not say
     had_bfloat16 = device == "cuda" if device else favours_bfloat16(default_device())
     trained_in = torch.bfloat16 if config.model.computes_in_bfloat16(had_bfloat16) else torch.float32

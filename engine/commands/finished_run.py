@@ -8,6 +8,7 @@ from forktune.data.log import log
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
 from forktune.engine.runs.folder import STARTING_MODEL
+from forktune.engine.runs.pins import Pins
 from forktune.engine.runs.saved_step import SavedStep, find_model
 from forktune.engine.training.distributed import Cluster
 from forktune.engine.training.inputs import open_model
@@ -36,11 +37,13 @@ class FinishedRun:
         gc.collect()  # a model that was loaded before holds on to itself through its patches
         config = self.config
         model = config.model
+        pins = Pins.of(self.folder)
         if stage == "tuned":
             location = self.tuned_location
             config = config.updated("model", reference=model.reference or model.name)
         else:
-            location = find_model(model.name, model.revision, model.trust_remote_code)
+            with pins.applied():
+                location = find_model(model.name, model.revision, model.trust_remote_code)
         models = load_models(
             config,
             self.cluster,
@@ -50,6 +53,7 @@ class FinishedRun:
             user_code or UserCode(),
             "generate" if user_code is None else "evaluate",
             Optimizations(),
+            pins=pins,
         )
         if stage == "start" and not location.has_fingerprint(self.folder.content()[STARTING_MODEL]):
             raise InputError(

@@ -25,6 +25,7 @@ from forktune.engine.rollouts.responses import Prompts, Response, by_prompt
 from forktune.engine.runs import provenance
 from forktune.engine.runs.folder import RunFolder
 from forktune.engine.runs.interruptions import explaining_a_full_disk
+from forktune.engine.runs.pins import Pins
 from forktune.engine.runs.saved_step import find_model
 from forktune.engine.training.distributed import Cluster
 from forktune.engine.training.inputs import open_model, prompts_to_sample
@@ -34,6 +35,7 @@ from forktune.models.options import Optimizations
 
 _ANSWERS = "answers.jsonl"
 _IDENTITY = "identity.json"
+_MODELS = "models.json"
 _CODE = "code"  # it may change, since a reward that failed has to be mended
 _STEP = 0  # of the random numbers; training's steps begin at 1
 
@@ -49,14 +51,20 @@ def sample_to_file(config: Config, out: Path, keep: Keep) -> None:
 
     with work.locked() if cluster.is_main else contextlib.nullcontext():
         user_code = load_user_code(config)
-        location, renderer = open_model(config.model, _render_options(config, work), config.data.max_length)
+        pins = Pins(work.read(_MODELS) if any(work.records(_ANSWERS)) else None)
+        with pins.applied():
+            location, renderer = open_model(config.model, _render_options(config, work), config.data.max_length)
         rows, held_out = prompts_to_sample(config, renderer)
         user_code.check_columns(config, rows, None)
         log.info("\n".join(line for report in rows.reports for line in report.lines()))
         probe = rows.representative()
-        models = load_models(config, cluster, location, renderer, probe, user_code, "sample", Optimizations())
+        models = load_models(
+            config, cluster, location, renderer, probe, user_code, "sample", Optimizations(), pins=pins
+        )
 
         done = _resume(work, _identity(config, rows, models), cluster)
+        if cluster.is_main:
+            work.write(_MODELS, models.dependencies.content | models.commits)
         try:
             _sample_the_rest(config, models, rows, work, done)
         except BaseException as error:

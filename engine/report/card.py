@@ -10,7 +10,7 @@ from typing import Any
 from forktune.data.terminal import printable
 from forktune.engine.config import Config, dump_config, yaml_text
 from forktune.engine.report.page import held_out_figures
-from forktune.engine.runs.ancestry import published_name
+from forktune.engine.runs.provenance import published_name
 from forktune.engine.runs.saved_step import SavedStep
 
 _PRIVATE = object()
@@ -38,7 +38,7 @@ def model_card(saved: SavedStep, name: str, multimodal: bool, rewritten: list[st
     step = saved.step
     config = folder.config()
     header = {"library_name": "transformers", "tags": ["forktune", config.method]}
-    base = published_name(saved.model)
+    base = published_name(str(saved.model))
     if base is not None:
         header["base_model"] = base
     model, processor = ("MultimodalLM", "Processor") if multimodal else ("CausalLM", "Tokenizer")

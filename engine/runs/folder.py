@@ -1,6 +1,7 @@
 """A run's folder: who may write to it, its files and its logs."""
 
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -19,7 +20,7 @@ from forktune.engine.config import Config, dump_config, yaml_text
 from forktune.engine.config.loading import Given
 from forktune.engine.runs import provenance
 from forktune.migration import records as migrated
-from forktune.models.io.names import is_model
+from forktune.models.io.names import SNAPSHOTS, is_model
 
 FORMAT = 3
 _RUN_FILES = (
@@ -51,7 +52,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.checkpoints = self.path / "checkpoints"
         self.final = self.path / "final"
-        self.snapshots = self.path / "snapshots"
+        self.snapshots = self.path / SNAPSHOTS
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -146,11 +147,18 @@ class RunFolder:
     @contextlib.contextmanager
     def new_final(self) -> Iterator[Path]:
         """Yield a folder that then replaces final/, keeping any files that the user put there."""
-        with atomic(self.final, durable=True) as draft:
+        with atomic(self.final, durable=True, keep_old=self._keep_as_snapshot) as draft:
             if self.final.exists():
                 shutil.copytree(self.final, draft, ignore=self._weight_files)
             draft.mkdir(exist_ok=True)
             yield draft
+
+    def _keep_as_snapshot(self, old_final: Path) -> None:
+        """Other runs may be built on it. They know it by its bytes, so another model of that step is no substitute."""
+        step = provenance.read(old_final).get("step") or self.read("summary.json").get("steps", 0)
+        names = itertools.chain([f"step-{step}"], (f"step-{step}.{number}" for number in itertools.count(2)))
+        self.snapshots.mkdir(exist_ok=True)
+        old_final.rename(next(path for name in names if not (path := self.snapshots / name).exists()))
 
     def _weight_files(self, folder: str, names: list[str]) -> list[str]:
         return [name for name in names if Path(folder) == self.final and _WEIGHT_FILE.fullmatch(name)]

@@ -98,8 +98,8 @@ class Recorder:
     def _origin(self) -> dict[str, Any]:
         model = self.config.model
         return {
-            "start": lasting_name(model.name),
-            "reference": lasting_name(model.reference or model.name),
+            "start": lasting_name(model.name, self.folder),
+            "reference": lasting_name(model.reference or model.name, self.folder),
             "chat_template": model.chat_template and self.inputs.renderer.template_source,  # its file may change
         }
 

@@ -22,7 +22,7 @@ from forktune.engine.training.model_set import ModelSet
 _SHOWN_CHANGES = 10
 # Keys that may differ on resuming. The model and the data may move, because they are compared by content.
 _FREE_KEYS = (
-    "output_dir", "model.name", "data.train", "data.eval", "data.media_root", "data.on_bad_row",
+    "output_dir", "model.name", "model.revision", "data.train", "data.eval", "data.media_root", "data.on_bad_row",
     "data.map", "data.ignore",
     "train.steps", "train.epochs", "train.micro_batch_tokens", "train.gradient_checkpointing", "train.layout",
     "train.shard", "train.save_every", "train.keep_checkpoints", "train.eval_every", "train.eval_samples",
@@ -116,7 +116,7 @@ def checked_models(folder: RunFolder, models: ModelSet) -> Dependencies:
     start = models.policy.location
     if folder.has_progress and not start.has_fingerprint(folder.content()[STARTING_MODEL]):
         raise _refusal(folder, f"whose {_STARTING_WEIGHTS} had other content. ")
-    return models.dependencies | Dependencies({STARTING_MODEL: start.fingerprint()})
+    return models.dependencies | Dependencies({STARTING_MODEL: start.fingerprint()} | models.commits)
 
 
 def _check_same_content(folder: RunFolder, dependencies: Dependencies, advice: str = "") -> None:

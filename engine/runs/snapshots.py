@@ -12,6 +12,7 @@ from forktune.data.log import log
 from forktune.data.storage import atomic, digest, read_json
 from forktune.engine.runs import checkpoints, provenance
 from forktune.engine.runs.folder import STARTING_MODEL
+from forktune.engine.runs.pins import Pins
 from forktune.engine.runs.saved_step import SavedStep
 from forktune.engine.training.inputs import open_model
 from forktune.engine.training.model_plan import trainable_of
@@ -35,10 +36,15 @@ def write_if_missing(saved: SavedStep, trust_remote_code: bool, start: str | Non
 
 
 def _is_current(saved: SavedStep) -> bool:
-    """A run that went back to an earlier checkpoint has other weights at this step than it once had."""
+    """A run that went back to an earlier checkpoint has other weights at this step than it once had.
+
+    An earlier final/ names no checkpoint. A run never goes back past one.
+    """
     record = provenance.read(saved.model)
     state = saved.checkpoint / "state.json"
-    return bool(record) and (not state.exists() or record.get("checkpoint") == digest(read_json(state).get("digests")))
+    if "checkpoint" not in record or not state.exists():
+        return bool(record)
+    return record["checkpoint"] == digest(read_json(state).get("digests"))
 
 
 def _write(saved: SavedStep, trust_remote_code: bool, start: str | None) -> None:
@@ -50,7 +56,8 @@ def _write(saved: SavedStep, trust_remote_code: bool, start: str | None) -> None
     origin = folder.origin() | ({"start": start} if start else {})
     settings = {"name": origin["start"], "chat_template": origin["chat_template"]}
     config = config.updated("model", **settings, trust_remote_code=trust_remote_code)
-    location, renderer = open_model(config.model, folder.render_options(config))
+    with Pins.of(folder).applied():
+        location, renderer = open_model(config.model, folder.render_options(config))
 
     in_bfloat16 = config.model.computes_in_bfloat16(favours_bfloat16(default_device()))
     runtime = Runtime(torch.device("cpu"), torch.bfloat16 if in_bfloat16 else torch.float32)

@@ -18,6 +18,7 @@ from forktune.data.sources import opening
 from forktune.engine.config import Config, schema
 from forktune.engine.runs import provenance, trained_rows
 from forktune.engine.runs.folder import HELD_OUT_DATA, RunFolder
+from forktune.engine.runs.pins import Pins
 from forktune.engine.runs.saved_step import find_model
 from forktune.engine.training import label_balance
 from forktune.engine.training.reading import AnySource, Reading, columns_of
@@ -115,7 +116,8 @@ def load_inputs(
     rendering = records.rendering_to_resume(resumed.description()["rendering"]) if resumed else None
     rendering = rendering or provenance.new_rendering()
     options = provenance.render_options(rendering, config.model.chat_template_kwargs)
-    location, renderer = open_model(config.model, options, config.data.max_length)
+    with Pins.of(resumed).applied():
+        location, renderer = open_model(config.model, options, config.data.max_length)
     reading = (
         migrated.reading_to_resume(resumed, renderer, more_rewards) if resumed else Reading(renderer, more_rewards)
     )

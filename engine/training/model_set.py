@@ -21,9 +21,10 @@ from forktune.engine.rewards.base import RewardContext
 from forktune.engine.rollouts.generator import Generator
 from forktune.engine.rollouts.local_sampler import LocalSampler
 from forktune.engine.runs import provenance
-from forktune.engine.runs.folder import REFERENCE, STARTING_MODEL
+from forktune.engine.runs.folder import REFERENCE, STARTING_MODEL, RunFolder
 from forktune.engine.runs.interruptions import explaining_a_lack_of_memory
-from forktune.engine.runs.saved_step import find_model
+from forktune.engine.runs.pins import Pins
+from forktune.engine.runs.saved_step import find_model, step_at
 from forktune.engine.training import fitting, memory
 from forktune.engine.training.distributed import Cluster
 from forktune.engine.training.frozen_model import FrozenModel, FrozenRequest
@@ -63,6 +64,7 @@ class ModelSet:
     cluster: Cluster
     loaded: list[LoadedModel]  # the policy, and each frozen model that has weights of its own
     self_check_seconds: float
+    commits: dict[str, str | None]  # of the models from the Hub, as `Pins` takes them
 
     @property
     def dependencies(self) -> Dependencies:
@@ -90,20 +92,24 @@ def load_models(
     optimizations: Optimizations,
     longest_tokens: int = 0,
     saved: Shapes | None = None,
+    pins: Pins | None = None,
 ) -> ModelSet:
     """Load the policy from `location`, with its reference and rewards, and check each model's plan on `probe_row`.
 
     `longest_tokens` is the size of the largest fork, for the estimate of memory. `saved` is of the checkpoint that
-    the run goes on from.
+    the run goes on from. `pins` are by default those of the run in `output_dir`.
     """
+    pins = pins or Pins.of(RunFolder(str(config.output_dir)))
+    pins.commits |= location.commits
     if purpose == "generate":
         config = config.model_copy(update={"rewards": [], "eval_rewards": []})
     reference_location = None
     if purpose not in ("train", "evaluate"):  # nor does the estimate then look for a reference, which may have gone
         config = config.model_copy(update={"model": config.model.model_copy(update={"reference": None})})
-    elif needs_reference(config, user_code.loss):
-        reference_location = _find_reference(config, location, renderer)
-    reward_locations = {request: _find(config, location, request.name) for request in frozen_requests(config)}
+    with pins.applied():
+        if purpose in ("train", "evaluate") and needs_reference(config, user_code.loss):
+            reference_location = _find_reference(config, location, renderer)
+        reward_locations = _find_rewards(config, location)
     may_share_weights = [found for request, found in reward_locations.items() if request.head is None]
     if reference_location is not None:
         may_share_weights.append(reference_location)
@@ -114,7 +120,8 @@ def load_models(
         log.info(line)
     runtime = _runtime(config, cluster, optimizations)
     rows = memory.RowSizes(max(longest_tokens, probe_row.tokens), probe_row.tokens, probe.media)
-    needs = memory.estimate(config, plan, cluster.size, runtime.dtype.itemsize, rows, user_code.loss)
+    with pins.applied():
+        needs = memory.estimate(config, plan, cluster.size, runtime.dtype.itemsize, rows, user_code.loss)
     free_bytes = fitting.least_free_bytes(cluster)
     if purpose == "train":
         fitting.compare(needs, rows.longest_tokens, free_bytes, cluster)
@@ -140,9 +147,10 @@ def load_models(
     context = RewardContext(
         renderer, runtime, config.model.trust_remote_code, frozen_models, config.rollout.max_new_tokens
     )
-    rewards = build_rewards(config.rewards, context, user_code.reward_functions, user_code.more_rewards)
     eval_context = dataclasses.replace(context, max_new_tokens=config.eval_answer_tokens)
-    eval_rewards = build_rewards(config.eval_rewards, eval_context, user_code.reward_functions)
+    with pins.applied():
+        rewards = build_rewards(config.rewards, context, user_code.reward_functions, user_code.more_rewards)
+        eval_rewards = build_rewards(config.eval_rewards, eval_context, user_code.reward_functions)
 
     stops = Stops(
         stop_ids(policy.scorer.model, renderer.end_of_turn, renderer.tokenizer.eos_token_id), renderer.response_text
@@ -165,6 +173,7 @@ def load_models(
         cluster,
         loader.loaded,
         loader.self_check_seconds,
+        pins.content,
     )
 
 
@@ -237,6 +246,24 @@ def _find_reference(config: Config, policy: ModelLocation, renderer: Renderer) -
     if getattr(processor, "tokenizer", processor).get_vocab() != renderer.tokenizer.get_vocab():
         raise InputError("model.reference has another vocabulary than model.name. Choose one with the same.")
     return reference
+
+
+def _find_rewards(config: Config, policy: ModelLocation) -> dict[FrozenRequest, ModelLocation]:
+    """An implicit reward asks for a run's model and then for that run's reference, which is to be as the run had it."""
+    found = {}
+    trained_against: dict[str | None, RunFolder] = {}
+    for request in frozen_requests(config):
+        run = trained_against.get(request.name) if request.head is None else None
+        if run is None:
+            found[request] = _find(config, policy, request.name)
+        else:
+            revision = run.config().model.revision if request.name == run.origin()["start"] else None
+            with Pins.of(run).applied():
+                found[request] = find_model(request.name, revision, config.model.trust_remote_code)
+        saved = step_at(str(found[request].folder))
+        if request.head is None and saved is not None:
+            trained_against[provenance.read(saved.model).get("reference")] = saved.folder
+    return found
 
 
 def _find(config: Config, policy: ModelLocation, name: str) -> ModelLocation:

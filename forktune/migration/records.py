@@ -2,19 +2,22 @@
 
 import contextlib
 import copy
+import dataclasses
 import datetime
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pydantic
 
+from forktune.data.errors import InputError
 from forktune.engine.config import Config, rules
 from forktune.engine.config.idle_keys import idle_keys
 from forktune.engine.config.method_specs import unread_keys
 
 if TYPE_CHECKING:
     from forktune.engine.runs.folder import RunFolder
+    from forktune.models.io.locate import ModelLocation
 
 _OLD_FORMAT = 1
 _FIRST_RELEASE_RENDERING = {"version": 1, "hides_special_tokens": True}
@@ -83,6 +86,44 @@ def answer_writer(rendering: dict[str, Any]) -> Callable[..., Any] | None:
 def rendering_to_resume(rendering: dict[str, Any]) -> dict[str, Any]:
     """A run trains on only with today's tokens. If the first release's were others, its digest of the data differs."""
     return rendering | {"version": 2} if rendering.get("version") == 1 else rendering
+
+
+def at_commit_of_run(location: "ModelLocation", digests: Sequence[str | None]) -> "ModelLocation":
+    """Neither release recorded a hub model's commit. Look in the Hub's cache for one with a digest of the run's."""
+    if location.revision is None:
+        return location
+    location.config()  # which says so if the model is not there
+    commits = sorted(path.parent.name for path in location.base_folder().parent.glob("*/config.json"))
+    if len(commits) == 1:
+        return location
+    for commit in sorted(commits, key=lambda commit: commit != location.revision):
+        names = {name: commit if found == location.revision else found for name, found in location.commits.items()}
+        candidate = dataclasses.replace(location, revision=commit, commits=names)
+        with contextlib.suppress(FileNotFoundError):  # only some of its shards are here
+            if candidate.has_fingerprint(*digests):
+                return candidate
+    return location
+
+
+def on_its_base(adapter: "ModelLocation", folder: "RunFolder") -> "ModelLocation":
+    """A run's adapter had neither its hub base's commit nor its fingerprint. The run has that of its starting model."""
+    from forktune.engine.runs.folder import STARTING_MODEL  # these three build on this module
+    from forktune.engine.runs.pins import Pins
+    from forktune.engine.runs.saved_step import find_model
+
+    name = folder.origin()["start"]
+    if Path(name).is_absolute() and not Path(name).exists():  # an adapter that has gone, and the evidence with it
+        return adapter
+    with Pins.of(folder).applied():
+        start = find_model(name, folder.stored_config().tree["model"]["revision"], adapter.trust_remote_code)
+    if start.adapter is None:
+        start.download_weights()
+        if not start.has_fingerprint(folder.content()[STARTING_MODEL]):
+            raise InputError(
+                f"{start.base} is not the model that {folder.path} started from: its files differ. Find the commit of "
+                f"that time in its history on the Hub, and fetch it: hf download {start.base} --revision COMMIT"
+            )
+    return dataclasses.replace(adapter, revision=start.revision)
 
 
 def checkpoint_state(folder: "RunFolder", state: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,10 @@ import torch
 import transformers
 
 from forktune.data.errors import InputError
-from forktune.models import untrained
+from forktune.models import families, untrained
+from forktune.models.io import locate
+from forktune.models.io.loading import load_merged, load_whole
+from forktune.models.io.processors import load_processor
 
 _AUDIO_TOKENS = ["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"]
 # Flattens each message's parts into the text that the language model's own template, which follows it, expects.
@@ -27,9 +30,14 @@ _FLATTEN_PARTS = (
 def assemble(whisper_name: str, language_name: str, seconds: int, folder: Path) -> None:
     """Write the model and its processor. The projector between the two halves is new, and is marked as that."""
     torch.manual_seed(0)
-    whisper = transformers.WhisperModel.from_pretrained(whisper_name, dtype=torch.float32)
-    language = transformers.AutoModelForCausalLM.from_pretrained(language_name, dtype=torch.float32)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(language_name)
+    of_whisper, of_language = locate.find(whisper_name), locate.find(language_name)
+    if of_whisper.config().model_type != "whisper":
+        raise InputError(f"--encoder: {whisper_name} is not a Whisper model. Name one, such as openai/whisper-tiny.")
+    if families.takes_media(of_language.config()):
+        raise InputError(f"--language-model: {language_name} takes media already. Name a text model.")
+    whisper = load_whole(transformers.WhisperModel, of_whisper, "a Whisper model", dtype=torch.float32)
+    language = load_merged(of_language)
+    tokenizer = load_processor(of_language, {})
     frames = 50 * seconds
     if not 0 < frames <= whisper.config.max_source_positions:
         raise InputError(f"--seconds must be from 1 to {whisper.config.max_source_positions // 50}.")

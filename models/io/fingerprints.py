@@ -12,7 +12,7 @@ from forktune.data.storage import digest
 from forktune.models.io.names import REWARD_HEAD_FILE
 
 # Of each of these lists, transformers or peft loads the first that is there.
-_MODEL_WEIGHTS = (
+MODEL_WEIGHTS = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
@@ -28,8 +28,8 @@ def of_files(paths: Iterable[Path]) -> str:
 def of_model(folder: Path) -> str:
     config_file = folder / "config.json"
     named_weights = _read(config_file).get("transformers_weights")
-    weights = _weight_files(folder, [named_weights] if named_weights else _MODEL_WEIGHTS)
-    weights += _weight_files(folder, _ADAPTER_WEIGHTS)
+    weights = weight_files(folder, [named_weights] if named_weights else MODEL_WEIGHTS)
+    weights += weight_files(folder, _ADAPTER_WEIGHTS)
     code = [folder / module for module in named_modules(config_file) if (folder / module).exists()]
     imported = [Path(file) for module in code for file in get_relative_import_files(module)]
     files = {config_file, folder / "adapter_config.json", folder / REWARD_HEAD_FILE, *weights, *code, *imported}
@@ -42,7 +42,7 @@ def named_modules(config_file: Path) -> list[str]:
     return sorted({f"{name.rpartition('.')[0]}.py" for name in classes if "--" not in name})
 
 
-def _weight_files(folder: Path, choices: Iterable[str]) -> list[Path]:
+def weight_files(folder: Path, choices: Iterable[str]) -> list[Path]:
     for name in choices:
         if (folder / name).exists():
             names = _read(folder / name).get("weight_map", {}).values() if name.endswith(".index.json") else [name]

@@ -75,6 +75,7 @@ def load_whole(kind: Any, location: ModelLocation, what: str, **options: Any) ->
         raise missing_package(location, error) from None
     except (OSError, ValueError, SafetensorError) as error:
         raise InputError(f"{location.base} does not load as {what}: {first_line(error)}") from None
+    location.check_base()
     missing = sorted(info["missing_keys"])
     if missing:
         raise InputError(f"{location.base} is not {what}: it lacks {len(missing)} weight(s), such as {missing[0]}.")

@@ -3,8 +3,8 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from forktune.data.storage import digest, read_json
 from forktune.migration import fingerprints as migrated_fingerprints
 from forktune.models import families
 from forktune.models.io import fingerprints
-from forktune.models.io.names import REWARD_HEAD_FILE, is_model
+from forktune.models.io.names import REWARD_HEAD_FILE, SNAPSHOTS, is_model
 
 _BASE_NOTE = "base_fingerprint.txt"
 _STORED_FINGERPRINTS = (fingerprints.of_model, migrated_fingerprints.of_model)
@@ -30,8 +30,10 @@ _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 class ModelLocation:
     base: str  # a hub id or an absolute folder, with full weights
     adapter: Path | None
-    revision: str | None
+    revision: str | None  # the commit of a base on the Hub
     trust_remote_code: bool
+    # Each name that stood for a branch or tag on the way here, such as "lab/tiny" or "lab/tiny@v2", with its commit.
+    commits: dict[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def folder(self) -> Path:
@@ -58,7 +60,8 @@ class ModelLocation:
             config = transformers.AutoConfig.from_pretrained(self.base, **self.options)
         except (OSError, ValueError) as error:
             _check_access(self.base, error)
-            raise InputError(f"{self.base} does not load as a model: {first_line(error)}") from None
+            at = f" at revision {self.revision}" if self.revision else ""
+            raise InputError(f"{self.base} does not load as a model{at}: {first_line(error)}") from None
         return families.text_answering_part(config)
 
     def stop_ids(self) -> tuple[int, ...]:
@@ -84,15 +87,39 @@ class ModelLocation:
 
     def fingerprint(self, of_folder: Callable[[Path], str] = fingerprints.of_model) -> str:
         """Hash the weights, the config and any code that is loaded with them."""
+        return digest(of_folder(self.base_folder()), self.adapter and of_folder(self.adapter))
+
+    def has_fingerprint(self, *stored: str | None) -> bool:
+        """Say whether it has any of these."""
+        return any(self.fingerprint(of_folder) in stored for of_folder in _STORED_FINGERPRINTS)
+
+    def base_folder(self) -> Path:
+        """Return where the base's files are on this machine."""
         config_file = self._base_file("config.json")
         assert config_file is not None
         if self.trust_remote_code:  # a snapshot gets each module when it is first used, and must not change by that
             for module in fingerprints.named_modules(config_file):
                 self._base_file(module)
-        return digest(of_folder(config_file.parent), self.adapter and of_folder(self.adapter))
+        return config_file.parent
 
-    def has_fingerprint(self, stored: str | None) -> bool:
-        return any(stored == self.fingerprint(of_folder) for of_folder in _STORED_FINGERPRINTS)
+    def download_weights(self) -> None:
+        """For a fingerprint that is needed before the model is loaded."""
+        first = next(filter(None, map(self._base_file, fingerprints.MODEL_WEIGHTS)), None)
+        for shard in fingerprints.weight_files(first.parent, [first.name]) if first else ():
+            self._base_file(shard.name)
+
+    def note_base(self, adapter: Path) -> None:
+        """A base can be trained further or replaced, after which an adapter would still load onto it, and be wrong."""
+        (adapter / _BASE_NOTE).write_text(fingerprints.of_model(self.base_folder()), encoding="utf-8")
+
+    def check_base(self) -> None:
+        """Call this once the weights are downloaded. `find` has checked a base that is a folder."""
+        if self.adapter and self.revision and not _was_trained_on(self.adapter, self.base_folder()):
+            raise InputError(
+                f"The adapter {self.adapter} was trained on other weights than those of {self.base} at commit "
+                f"{self.revision}. Give the right commit as revision in its adapter_config.json. If this is the right "
+                f"one, fetch it again: hf download {self.base} --revision {self.revision} --force-download"
+            )
 
     def _base_file(self, name: str) -> Path | None:
         found = cached_file(
@@ -105,36 +132,55 @@ class ModelLocation:
         return found and Path(found)
 
 
-def find(name: str, revision: str | None = None, trust_remote_code: bool = False) -> ModelLocation:
-    """Resolve a hub id, a model or adapter folder, or a finished run."""
+def find(
+    name: str, revision: str | None = None, trust_remote_code: bool = False, commits: Mapping[str, str] | None = None
+) -> ModelLocation:
+    """Resolve a hub id, a model or adapter folder, or a finished run.
+
+    A branch or tag becomes its commit: the one in `commits`, which is as a location has them, or else its present one.
+    """
     folder = Path(name).expanduser()
     if folder.is_dir():
         if revision is not None:
             raise InputError(f"{name} is a folder, which has no revisions. Remove model.revision.")
         is_run = (folder / "final").is_dir() and not is_model(folder)
         name = str((folder / "final" if is_run else folder).resolve())
-    elif name.startswith((".", "/", "~")) or name.count("/") > 1:
+    elif _is_path(name):
         raise InputError(f"The model folder {name} was not found. Paths are relative to {Path.cwd()}.")
-    try:
-        adapter = cached_file(
-            name, "adapter_config.json", revision=revision, _raise_exceptions_for_missing_entries=False
-        )
-    except (OSError, ValueError) as error:
-        _check_access(name, error)
-        raise InputError(f"{name} is not a folder here, and was not found on the Hub: {first_line(error)}") from None
-    if adapter is None:
-        return ModelLocation(name, None, revision, trust_remote_code)
 
-    settings = read_json(Path(adapter))
+    asked_for = name if revision is None else f"{name}@{revision}"
+    commit = (commits or {}).get(asked_for, revision)
+    adapter = _file(name, "adapter_config.json", commit)
+    looked_up = {}
+    if not folder.is_dir() and (file := adapter or _file(name, "config.json", commit)):
+        commit = file.parent.name  # the Hub's cache has a folder for each commit
+        looked_up = {} if commit == revision else {asked_for: commit}
+    if adapter is None:
+        return ModelLocation(name, None, commit, trust_remote_code, looked_up)
+
+    settings = read_json(adapter)
     if settings.get("peft_type") != "LORA" or not settings.get("base_model_name_or_path"):
         raise InputError(f"{name} is not a LoRA adapter that names its base model. Merge it with peft first.")
     if not folder.is_dir():
-        snapshot_download(name, revision=revision, ignore_patterns=["*/*"])
-    _check_local_base(Path(adapter).parent, Path(settings["base_model_name_or_path"]))
-    base = find(settings["base_model_name_or_path"], settings.get("revision"), trust_remote_code)
+        snapshot_download(name, revision=commit, ignore_patterns=["*/*"])
+    base_name = _unchanged_base(adapter.parent, settings["base_model_name_or_path"])
+    base = find(base_name, settings.get("revision"), trust_remote_code, commits)
     if base.adapter is not None:
         raise InputError(f"The base of the adapter {name} is itself an adapter. Merge that one with peft first.")
-    return ModelLocation(base.base, Path(adapter).parent, base.revision, trust_remote_code)
+    return ModelLocation(base.base, adapter.parent, base.revision, trust_remote_code, looked_up | base.commits)
+
+
+def _is_path(name: str) -> bool:
+    return name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).is_dir()
+
+
+def _file(name: str, file: str, revision: str | None) -> Path | None:
+    try:
+        found = cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+    except (OSError, ValueError) as error:
+        _check_access(name, error)
+        raise InputError(f"{name} is not a folder here, and was not found on the Hub: {first_line(error)}") from None
+    return Path(found) if found else None
 
 
 def _check_access(name: str, error: Exception) -> None:
@@ -145,22 +191,26 @@ def _check_access(name: str, error: Exception) -> None:
         ) from None
 
 
-def note_local_base(adapter: Path, base: Path) -> None:
-    """A folder can be trained further or replaced, after which an adapter would still load onto it, and be wrong."""
-    if base.is_dir():
-        (adapter / _BASE_NOTE).write_text(fingerprints.of_model(base), encoding="utf-8")
+def _unchanged_base(adapter: Path, name: str) -> str:
+    """Return where a local base is now. A run that was extended has moved its earlier final/ to its snapshots."""
+    if not _is_path(name):
+        return name
+    base = Path(name).expanduser()
+    if _was_trained_on(adapter, base):
+        return name
+    for folder in sorted((base.parent / SNAPSHOTS).glob("step-*")) if base.name == "final" else ():
+        if _was_trained_on(adapter, folder):
+            return str(folder)
+    raise InputError(
+        f"The adapter {adapter} was trained on {base}, which has since moved or changed. Put the original back, "
+        "or give its place as base_model_name_or_path in the adapter's adapter_config.json."
+    )
 
 
-def _check_local_base(adapter: Path, base: Path) -> None:
+def _was_trained_on(adapter: Path, base: Path) -> bool:
+    """An adapter that was made elsewhere does not say, and is taken at its word."""
     note = adapter / _BASE_NOTE
-    if not note.exists():
-        return
-    noted = note.read_text(encoding="utf-8")
-    if not any(noted == of_folder(base) for of_folder in _STORED_FINGERPRINTS):
-        raise InputError(
-            f"The adapter {adapter} was trained on {base}, which has since moved or changed. Put the original back, "
-            "or give its place as base_model_name_or_path in the adapter's adapter_config.json."
-        )
+    return not note.exists() or any(note.read_text(encoding="utf-8") == of(base) for of in _STORED_FINGERPRINTS)
 
 
 def model_class(config: Any) -> Any:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 REWARD_HEAD_FILE = "reward_head.safetensors"
+SNAPSHOTS = "snapshots"  # beside a run's final/
 
 
 def is_model(folder: Path) -> bool:

@@ -10,7 +10,6 @@ from forktune.data.log import log
 from forktune.models import placement
 from forktune.models.adapters import saving as adapter_saving
 from forktune.models.adapters.names import unwrapped
-from forktune.models.io.locate import note_local_base
 from forktune.models.io.names import REWARD_HEAD_FILE
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.sampling.interface import stop_ids
@@ -35,7 +34,7 @@ def save_model(model: LoadedModel, weights: dict[str, Tensor], folder: Path, end
     state = {key: value for key, value in weights.items() if key != _REWARD_HEAD}
     if model.adapters.active:
         adapter_saving.save(model.adapters, model.trainable, state, model.location, folder)
-        note_local_base(folder, Path(model.location.base))
+        model.location.note_base(folder)
         if lacked_stop:
             network.generation_config.save_pretrained(folder)
             log.warning(

@@ -46,6 +46,13 @@ def test_the_card_names_the_base_through_every_stage(train, on_the_hub, stages):
     assert ("an earlier stage" in card) == (" " in stages) and str(Path.cwd()) not in card
 
 
+def test_the_card_names_the_base_after_an_earlier_stage_is_deleted(train, on_the_hub):
+    first = train("llama", f"model.name={on_the_hub}", "train.steps=1")
+    second = train("llama", f"model.name={first.path}", "train.steps=1")
+    shutil.rmtree(first.path)
+    assert header_of(card_of(second))["base_model"] == "lab/tiny"
+
+
 def test_a_local_models_own_card_is_not_taken_for_its_name(train, tiny):
     shutil.copytree(tiny("llama"), "local")
     write_text("local/README.md", "---\ntags:\n- chat\nbase_model: lab/before\n---\n")
@@ -55,7 +62,7 @@ def test_a_local_models_own_card_is_not_taken_for_its_name(train, tiny):
 
 def test_the_card_has_hyperparameters_but_no_address_rubric_or_path(train, tiny):
     answer = 200, {"choices": [{"message": {"role": "assistant", "content": "3"}, "finish_reason": "stop"}]}
-    sources = [str(Path(write_jsonl(f"secret-{name}.jsonl", pairs(count=2))).absolute()) for name in "ab"]
+    sources = [str(Path(write_jsonl(f"secret-{name}.jsonl", pairs(count=10)[8:])).absolute()) for name in "ab"]
     with serving(lambda *_: answer) as server:
         url = getattr(server, "url", server)
         judge = {"type": "judge", "url": f"{url}/v1", "name": "secret-judge", "prompt": "A secret rubric.", "scale": 2}

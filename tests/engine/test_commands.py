@@ -157,6 +157,7 @@ def test_an_adapter_is_not_merged_onto_a_base_that_has_changed(train, capsys):
     adapter = train("llama", LORA, "model.name=base")
     notes = Path(support.write_text(f"{base.final}/notes.txt", "mine"))
     train("llama", "output_dir=base", "train.steps=3")
+    shutil.rmtree("base/snapshots")
     assert forktune(["export", str(adapter.path), "out"]) == 2 and "moved or changed" in capsys.readouterr().err
     assert notes.read_text() == "mine"
 

@@ -194,7 +194,7 @@ def test_a_quantised_run_asks_for_no_kernels_and_logs_no_casts(train, monkeypatc
     [("wider", 1, ""), ("wider", 2, ""), ("wider", 1, "checkpoints/step-2"), ("gpt2", 1, ""), ("llava", 1, "")],
 )
 def test_a_4_bit_runs_export_scores_as_the_run_did(train, tiny, family, stages, saved):
-    rows, start = pairs(family, 4), tiny(family)
+    rows, start = pairs(family, 12)[8:], tiny(family)
     for _ in range(stages):
         run = train(family, f"model.name={start}", LORA, "model.quantize=4bit", eval_data=rows)
         start = run.path

@@ -89,6 +89,19 @@ def assembled(tiny):
     return "model.name=./assembled"
 
 
+@pytest.mark.parametrize(
+    ("encoder", "language", "message"),
+    [
+        ("./absent", "llama", "was not found"),
+        ("assembled", "llama", "not a Whisper"),
+        ("whisper", "llava", "a text model"),
+    ],
+)
+def test_assemble_refuses_unfit_halves(assembled, tiny, encoder, language, message):
+    with pytest.raises(InputError, match=message):
+        assemble.main(["other", "--encoder", encoder, "--language-model", tiny(language)])
+
+
 def largest_move(run, start):
     """In its first step, Adam moves a weight by the learning rate."""
     before = plain_model(start).get_parameter(PROJECTOR).detach()
