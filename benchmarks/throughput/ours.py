@@ -28,7 +28,6 @@ VARIANTS = {
     "no-onednn": Variant(optimizations=Optimizations(onednn=False)),
     "no-tower-cache": Variant(optimizations=Optimizations(tower_cache=False)),
     "small-passes": Variant(micro_batch_tokens=256),
-    "plain-allocator": Variant(),  # the engine leaves the allocator alone; the name stays for scripts that use it
 }
 
 
@@ -52,6 +51,8 @@ def config_tree(workload: Workload, model: str, rows: Path) -> dict[str, Any]:
             "mask_truncated": False,
         }
         tree["ppo"] = {"epochs": epochs, "minibatch_size": workload.minibatch_size}
+    if workload.method == "grpo":
+        tree["kl"] = {"coef": workloads.GRPO_KL}
     return tree
 
 

@@ -92,7 +92,7 @@ def _trainer(
             model, args=trl.DPOConfig(max_length=None, **settings), train_dataset=dataset, processing_class=processor
         )
     rollout: dict[str, Any] = {"num_generations": workload.samples, "max_completion_length": workload.new_tokens}
-    rollout |= {"epsilon_high": 0.28} if workload.method == "dapo" else {"beta": 0.2}
+    rollout |= {"epsilon_high": 0.28} if workload.method == "dapo" else {"beta": workloads.GRPO_KL}
     return trl.GRPOTrainer(
         model,
         reward_funcs=reward,

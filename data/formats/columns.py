@@ -7,13 +7,11 @@ from forktune.data.errors import BadRow, SkipRow
 from forktune.data.example import Message
 from forktune.data.formats.json_text import check_nesting
 from forktune.data.formats.messages import MessageReader
-from forktune.data.formats.names import ROLES, as_number, is_empty, known_names, lookup, normalise
+from forktune.data.formats.names import ROLES, is_empty, normalise
 from forktune.data.formats.options import ReadOptions
 
 if TYPE_CHECKING:
     from forktune.data.sources.opening import RawRow
-
-__all__ = ["ROLES", "Columns", "as_number", "known_names", "lookup", "normalise"]
 
 
 class Columns:

@@ -29,6 +29,10 @@ _REASONING_FIX = (
     "If it has a switch for thinking, set that in model.chat_template_kwargs. Otherwise write the reasoning in the "
     "text, as <think>...</think>, remove it, or set model.chat_template."
 )
+_TOOLS_FIX = (
+    "Give a model.chat_template that writes them. To train without tools, set data.columns.tools=null, and "
+    "data.on_bad_row=skip to leave out the chats that call one."
+)
 _FIX = "Remove that part, or give a model.chat_template that writes it."
 
 
@@ -201,8 +205,7 @@ def _marked(message: Message, number: int, parts: list[_Part]) -> Message:
 
 def _marked_tool(tool: dict[str, Any], parts: list[_Part]) -> dict[str, Any]:
     """Only its name is marked. The rest stays, since templates depend on a schema's details."""
-    fix = "Give a model.chat_template that writes them, or set data.columns.tools=null to train without."
-    marker = _new_marker(_Part("the tools", fix), parts)
+    marker = _new_marker(_Part("the tools", _TOOLS_FIX), parts)
     if isinstance(tool.get("function"), dict):
         return {**tool, "function": {**tool["function"], "name": marker}}
     return {**tool, "name": marker}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from forktune.data.errors import BadRow, SkipRow, first_line
 from forktune.data.example import Message, parts_of
-from forktune.data.media.decoding import Decoded
+from forktune.data.media.decoding import Decoded, longer_than_window
 from forktune.data.rendering.backend import is_standard
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.template import TEMPLATE_ERRORS, ChatTemplate, Dialect
@@ -139,7 +139,6 @@ class PromptEncoder:
         seconds = samples / self.sampling_rate
         window = self._longest_clip or samples
         if samples > window:  # the extractor would cut it without a word
-            detail = f"the clip lasts {seconds:.1f} s, and the encoder hears {window / self.sampling_rate:g} s"
-            raise SkipRow("a clip is longer than the encoder's window", detail)
+            raise longer_than_window(seconds, window / self.sampling_rate)
         if samples <= 2 * getattr(self._extractor, "hop_length", 0):  # fewer than three frames pool to nothing
             raise SkipRow("a clip is too short to give a token", f"the clip lasts {seconds:.3f} s")

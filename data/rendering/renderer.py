@@ -64,8 +64,8 @@ class Renderer:
         chat = self._template.render(example.messages, None, self._answers.coverage(example).dialect)
         return not chat.endswith(self.text([self.end_of_turn], special=True))
 
-    def row(self, place: str, example: Example, reserve: int = 1) -> Row:
-        """Check and tokenise an example. One without answers must leave `reserve` tokens for them."""
+    def row(self, place: str, example: Example) -> Row:
+        """Check and tokenise an example. One without answers must leave room for a token."""
         media = self.decode(example)
         with self._prompts.for_ids_only():
             if example.corrupted:
@@ -75,8 +75,8 @@ class Renderer:
                 example, forks = self._checked_forks(Chat(example, coverage.dialect, media))
             else:
                 prompt = self.first_prompt(example, media).prompt
-                if len(prompt) + reserve > self.max_length:
-                    raise _no_room(len(prompt), needed=len(prompt) + reserve)
+                if len(prompt) >= self.max_length:
+                    raise _no_room(len(prompt), needed=len(prompt) + 1)
                 forks = [Fork(prompt, [])]
 
         self._check_embedded(forks)

@@ -5,7 +5,7 @@ import os
 import torch
 
 from forktune.data.errors import InputError, nearest
-from forktune.data.formats.columns import lookup, normalise
+from forktune.data.formats.names import lookup, normalise
 from forktune.engine.config import Config
 from forktune.engine.config.reward_schema import ClassifierReward, ClipReward
 from forktune.engine.held_out.expected import metric_names
@@ -47,7 +47,7 @@ def check_can_start(config: Config, folder: RunFolder, cluster: Cluster, inputs:
     steps = schedule.total_steps(config.train, len(inputs.train))
     rate_checks.warn_of_doubts(config, steps)
     if needs_reference(config, user_code.loss):
-        model_set._find_reference(config, inputs.location, inputs.renderer)
+        model_set.find_reference(config, inputs.location, inputs.renderer)
     _check_rewards(config, cluster, inputs, user_code)
     if not folder.has_progress:
         _check_keep_best(config, folder, inputs, user_code)
@@ -90,11 +90,11 @@ def _check_classifier(reward: ClassifierReward, trust_remote_code: bool) -> None
     elif location.adapter is not None:
         raise InputError(f"{reward.name} is an adapter without a reward head. For a DPO adapter, use type: implicit.")
     else:
-        classifier._label_index(reward, location.config().id2label)
+        classifier.label_index(reward, location.config().id2label)
 
 
 def _check_clip(reward: ClipReward, inputs: Inputs, is_trained_on: bool) -> None:
-    classes = None if reward.images is None else clip._pictures_by_class(reward.images, count=1)
+    classes = None if reward.images is None else clip.pictures_by_class(reward.images, count=1)
     for rows in filter(None, (inputs.train if is_trained_on else None, inputs.held_out)):
         for row in rows:
             if classes is None and not row.example.media.get("image"):

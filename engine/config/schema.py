@@ -377,7 +377,7 @@ class Config(Section):
         return METHODS[self.method]
 
     @property
-    def applies_or_measures_kl(self) -> bool:
+    def has_kl_term(self) -> bool:
         return self.spec.samples_responses and self.kl.coef > 0
 
     @property

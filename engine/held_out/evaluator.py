@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from forktune.data.formats.columns import lookup
+from forktune.data.formats.names import lookup
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.row import Row
 from forktune.data.rows import Rows

@@ -84,7 +84,7 @@ class PolicyGradient(Method):
             self.models.generator.sampler.note_new_weights()
 
         metrics = reporting.rollout_metrics([responses], self.models.rewards, self.config)
-        if self.config.applies_or_measures_kl:
+        if self.config.has_kl_term:
             metrics["kl/coef"] = self.kl.coef
             self.kl.update(metrics["kl/mean"], len(responses))
         metrics |= _update_metrics(updates)
@@ -98,7 +98,7 @@ class PolicyGradient(Method):
         total_rewards = torch.tensor([response.total_reward for response in responses])
         total_rewards = adjusted_scores(total_rewards, is_scored, self.score_moments, self.config.ppo)
         penalties = torch.zeros_like(padded.old_logps)
-        if self.config.applies_or_measures_kl:
+        if self.config.has_kl_term:
             penalties = losses.kl_penalty(padded.old_logps, padded.ref_logps, estimator=self.config.kl.estimator)
         advantages, returns = self.estimate_advantages(padded, total_rewards, penalties)
         return [
@@ -218,7 +218,7 @@ class PolicyGradient(Method):
     def restore(self, state: dict[str, Any]) -> None:
         self.kl.coef = state["kl_coef"]
         self.score_moments = RunningMoments(**state["score_moments"])
-        self.trouble.awaits_gradient = state.get("awaits_gradient", False)
+        self.trouble.awaits_gradient = state["awaits_gradient"]
 
 
 def _update_metrics(updates: list[UpdateResult]) -> Metrics:

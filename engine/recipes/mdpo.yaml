@@ -3,7 +3,7 @@ method: mdpo
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
   lora: {}
-  processor: # a quarter of the usual pixels, to suit a CPU
+  processor: # enough for the demo's shapes, and quick on a CPU; it blinds the model to photographs, so remove it for those
     do_image_splitting: false
     max_image_size: {longest_edge: 256}
     image_seq_len: 16

@@ -16,7 +16,7 @@ from forktune.data.cache import Dependencies
 from forktune.data.errors import BadRow, InputError, SkipRow
 from forktune.data.example import Example
 from forktune.data.fork import Fork
-from forktune.data.formats.columns import lookup
+from forktune.data.formats.names import lookup
 from forktune.data.log import WarnOnce
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.response_parser import ResponseParser

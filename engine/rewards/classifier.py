@@ -82,7 +82,7 @@ class SequenceClassifier(Reward):
         runtime = context.runtime
         kind = transformers.AutoModelForSequenceClassification
         self.model = load_whole(kind, location, "a sequence classifier", dtype=runtime.dtype).to(runtime.device)
-        self.target = _label_index(settings, self.model.config.id2label)
+        self.target = label_index(settings, self.model.config.id2label)
         self.limit = min(self.tokenizer.model_max_length, getattr(self.model.config, "max_position_embeddings", 2**20))
         # Without a chat template, the policy's response continues its prompt directly.
         self.separator = "\n\n" if context.renderer.template_source else ""
@@ -144,7 +144,7 @@ class SequenceClassifier(Reward):
         return example.prompt_text + self.separator + response
 
 
-def _label_index(settings: reward_schema.ClassifierReward, labels: dict[int, Any]) -> int:
+def label_index(settings: reward_schema.ClassifierReward, labels: dict[int, Any]) -> int:
     by_name = {str(label).lower(): index for index, label in labels.items()}
     if settings.target is None and len(labels) == 1:
         return 0

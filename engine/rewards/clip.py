@@ -11,7 +11,7 @@ from forktune.data import limits
 from forktune.data.cache import Dependencies, file_digest
 from forktune.data.errors import BadRow, InputError, nearest
 from forktune.data.example import MediaFile
-from forktune.data.formats.columns import lookup, normalise
+from forktune.data.formats.names import lookup, normalise
 from forktune.data.media import decoding
 from forktune.data.rendering.renderer import processor_dependencies
 from forktune.data.row import Row
@@ -34,7 +34,7 @@ class Clip(Reward):
         self.settings = settings
         self.warn_once = context.warn_once
         self.renderer = context.renderer
-        self.classes = {} if settings.images is None else _pictures_by_class(settings.images, settings.images_per_class)
+        self.classes = {} if settings.images is None else pictures_by_class(settings.images, settings.images_per_class)
         location = locate.find(settings.name, trust_remote_code=context.trust_remote_code)
         device = context.runtime.device
         dtype = torch.float16 if device.type == "cuda" else torch.float32
@@ -111,7 +111,7 @@ class Clip(Reward):
         return normalize(features.float(), dim=-1)
 
 
-def _pictures_by_class(root: str, count: int) -> dict[str, list[MediaFile]]:
+def pictures_by_class(root: str, count: int) -> dict[str, list[MediaFile]]:
     classes = {}
     for name, folder in class_folders(root).items():
         files = [path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() in decoding.ENDINGS["image"]]

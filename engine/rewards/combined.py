@@ -12,7 +12,7 @@ from torch import Tensor
 from forktune.data import column_values, progress
 from forktune.data.cache import Dependencies
 from forktune.data.errors import InputError
-from forktune.data.formats.columns import as_number
+from forktune.data.formats.names import as_number
 from forktune.data.row import Row
 from forktune.data.storage import digest
 from forktune.engine.config import Config, reward_schema
@@ -182,4 +182,5 @@ def _content_digest(row: Row) -> str:
     example = row.example
     answers = row.answers_content()
     columns = column_values.to_json(example.columns)
-    return digest(example.prompt, example.branches, example.tools, example.media_digests, columns, answers)
+    media = {kind: [file.decoded_key for file in files] for kind, files in example.media.items()}
+    return digest(example.prompt, example.branches, example.tools, media, columns, answers)

@@ -125,5 +125,5 @@ class Collector:
 def _learns_only_from_advantages(config: Config, models: ModelSet) -> bool:
     """Say whether a response whose advantage is 0 is sure to give no gradient."""
     has_router_loss = bool(families.router_loss_weight(models.policy.scorer.model.config))
-    has_other_terms = config.applies_or_measures_kl or config.spec.head == "value" or has_router_loss
+    has_other_terms = config.has_kl_term or config.spec.head == "value" or has_router_loss
     return config.loss.name in POLICY_LOSSES and not has_other_terms

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from forktune.data.errors import InputError, NoRanking, NoUsableRow, nearest
-from forktune.data.formats.columns import lookup
+from forktune.data.formats.names import lookup
 from forktune.data.log import log
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.renderer import Renderer

@@ -256,8 +256,9 @@ def _set_up(
     progress = Progress()
     if saved is not None:
         checkpoints.restore(saved, updater)
-        method.restore(saved.state["method"])
-        progress = Progress.from_state(migrated.checkpoint_state(folder, saved.state))
+        state = migrated.checkpoint_state(folder, saved.state)
+        method.restore(state["method"])
+        progress = Progress.from_state(state)
         log.info(f"Resuming from step {progress.step}.")
     progress.train_seconds += inputs.seconds + models.self_check_seconds
 

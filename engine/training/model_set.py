@@ -108,7 +108,7 @@ def load_models(
         config = config.model_copy(update={"model": config.model.model_copy(update={"reference": None})})
     with pins.applied():
         if purpose in ("train", "evaluate") and needs_reference(config, user_code.loss):
-            reference_location = _find_reference(config, location, renderer)
+            reference_location = find_reference(config, location, renderer)
         reward_locations = _find_rewards(config, location)
     may_share_weights = [found for request, found in reward_locations.items() if request.head is None]
     if reference_location is not None:
@@ -238,7 +238,7 @@ def _runtime(config: Config, cluster: Cluster, optimizations: Optimizations) -> 
     )
 
 
-def _find_reference(config: Config, policy: ModelLocation, renderer: Renderer) -> ModelLocation:
+def find_reference(config: Config, policy: ModelLocation, renderer: Renderer) -> ModelLocation:
     if config.model.reference is None:
         return policy  # as it is at step 0
     reference = _find(config, policy, config.model.reference)

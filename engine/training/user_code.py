@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from forktune.data.errors import InputError, nearest
-from forktune.data.formats.columns import normalise
+from forktune.data.formats.names import normalise
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
 from forktune.engine.config.plugins import FunctionName, Plugins
@@ -53,4 +53,4 @@ def load_user_code(config: Config, more_rewards: Sequence[Callable[..., Any]] = 
 
 
 def needs_reference(config: Config, loss: BoundLoss | None) -> bool:
-    return config.applies_or_measures_kl or (config.spec.needs_reference and (loss is None or loss.needs_reference))
+    return config.has_kl_term or (config.spec.needs_reference and (loss is None or loss.needs_reference))

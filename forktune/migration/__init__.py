@@ -5,6 +5,7 @@ format when it is resumed, since its digests and its held-out rows stay as they 
 
 records       run.json, config.yaml, forktune.json and a checkpoint's state
 rows          which rows a run read and held out, and its digests of them
-answers       the first release's tokens
+answers       the tokens that they gave an answer
+best_step     the rows that chose `train.keep_best`'s step
 fingerprints  the first release's digest of a model
 """

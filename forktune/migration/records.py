@@ -127,7 +127,8 @@ def on_its_base(adapter: "ModelLocation", folder: "RunFolder") -> "ModelLocation
 
 
 def checkpoint_state(folder: "RunFolder", state: dict[str, Any]) -> dict[str, Any]:
-    """The first release kept a step's metrics only in the log."""
+    """Neither release stopped a run for want of a gradient. The first kept a step's metrics only in the log."""
+    state = state | {"method": {"awaits_gradient": False} | state["method"]}
     if "metrics" in state:
         return state
     logged = next((record for record in folder.records("metrics.jsonl") if record["step"] == state["step"]), {})
