@@ -7,6 +7,7 @@ from forktune.data.errors import InputError
 from forktune.engine.commands import parsing
 from forktune.engine.config.for_sampling import load_for_sampling
 from forktune.engine.config.rules import check_rewards_can_load
+from forktune.engine.runs.inherited import as_its_models_were_trained
 
 
 def main(arguments: parsing.Arguments = None) -> None:
@@ -23,7 +24,7 @@ def main(arguments: parsing.Arguments = None) -> None:
     given = parser.parse_intermixed_args(arguments)
     if given.out.suffix != ".jsonl":
         raise InputError(f"{given.out}: the rows are written as JSON lines. Give a name that ends in .jsonl.")
-    config = load_for_sampling(given.config, given.overrides)
+    config = as_its_models_were_trained(load_for_sampling(given.config, given.overrides))
     if config.data.train is None:
         raise InputError("data.train is missing. Set it to the prompts: a file, a folder, a hub id or demo:<name>.")
     if given.keep != "all" and not config.rewards:

@@ -43,6 +43,8 @@ def inspect_run(config: Config, devices: int | None) -> None:
     start_up.check_folder(folder, config)
     rate_checks.refuse_absurd_rate(config)
     user_code = load_user_code(config)
+    if not folder.has_progress:
+        user_code.check_reference_is_used(config)
     start_up.check_models_exist(config)
     inputs, _ = resume.inputs_for(folder, config, cluster, None, None, ())
     user_code.check_columns(config, inputs.train, inputs.held_out)

@@ -73,7 +73,8 @@ class PolicyGradient(Method):
         self.trouble.require_scores(step_number, batch.rows, responses)
         responses = self.collector.with_logps(batch, responses, trains=True)
         responses = self.with_advantages(responses)
-        self.trouble.require_advantages(step_number, responses)
+        if not updater.has_had_gradient:
+            self.trouble.require_advantages(step_number, responses)
         updates: list[UpdateResult] = []
         for minibatch in minibatches(responses, self.config, step_number, self.collector.skips_zero_advantages):
             has_updated = any(update.grad_norm is not None for update in updates)
@@ -209,16 +210,11 @@ class PolicyGradient(Method):
         return Result(with_sources(overall, by_source, rows), samples, by_row)
 
     def state(self) -> dict[str, Any]:
-        return {
-            "kl_coef": self.kl.coef,
-            "score_moments": vars(self.score_moments),
-            "awaits_gradient": self.trouble.awaits_gradient,
-        }
+        return {"kl_coef": self.kl.coef, "score_moments": vars(self.score_moments)}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.kl.coef = state["kl_coef"]
         self.score_moments = RunningMoments(**state["score_moments"])
-        self.trouble.awaits_gradient = state["awaits_gradient"]
 
 
 def _update_metrics(updates: list[UpdateResult]) -> Metrics:

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from forktune.data.log import log
 from forktune.data.media.corruption import corrupt
 from forktune.data.media.decoding import Decoded
 from forktune.data.randomness import random_stream
@@ -35,8 +34,6 @@ class Preference(OfflineMethod):
         super().__init__(config, models, user_code)
         assert user_code.loss is not None, "a preference method's spec names a default loss"
         self.pair_loss = user_code.loss  # its function is losses.dpo, unless `loss.name` names another
-        if models.reference is None and config.model.reference:
-            log.warning(f"The loss {self.pair_loss.name} has no use for model.reference.")
 
     def loss(self, items: list[Item], scores: Scores, totals: Totals, metrics: MetricAccumulator) -> Tensor:
         pairs = Pairs(items, scores.logps.device)

@@ -5,19 +5,18 @@ from forktune.data.row import Row
 from forktune.engine.config import Config
 from forktune.engine.errors import RunFailure
 from forktune.engine.rollouts.responses import Response, is_tied
+from forktune.engine.training import first_gradient
 from forktune.engine.training.metrics import Metrics
 
 _USUAL_KL = 10  # what counts as the target where there is none
 _COLLAPSED_ENTROPY = 0.05  # nats a token. At this, about 99 tokens in 100 are the likeliest one.
 _STEPS_BETWEEN_REMINDERS = 10
-_STEPS_FOR_A_FIRST_GRADIENT = 10
 
 
 class TroubleWatch:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._warn_once = WarnOnce()
-        self.awaits_gradient = True  # no step has had one; this is saved with the run
         self._tied_steps = 0  # in a row
         self._unscored_prompts = 0  # of the steps since the last that had a score
 
@@ -35,24 +34,15 @@ class TroubleWatch:
     def require_advantages(self, step: int, responses: list[Response]) -> None:
         """Stop before the last step that may bring a first gradient is spent, so that a mended reward can take it."""
         masks_cut = self._config.rollout.mask_truncated
-        if not any(one.has_advantage and not (masks_cut and one.is_truncated) for one in responses):
-            self._stop_if_nothing_was_learned(step, responses)
-
-    def _stop_if_nothing_was_learned(self, step: int, responses: list[Response]) -> None:
-        if not self.awaits_gradient or step < _STEPS_FOR_A_FIRST_GRADIENT:
+        if any(one.has_advantage and not (masks_cut and one.is_truncated) for one in responses):
             return
         if all(response.is_truncated for response in responses):
             advice = "Every response was cut, so raise rollout.max_new_tokens, or end responses with rollout.stop."
         else:
             advice = "If the rewards are right, the prompts are too hard or too easy for this model."
-        raise RunFailure(
-            f"None of the first {step} steps had a gradient, so the model has learned nothing. "
-            f"Read the responses and their scores in samples.jsonl. {advice}"
-        )
+        first_gradient.stop_if_overdue(step, f"Read the responses and their scores in samples.jsonl. {advice}")
 
     def check(self, step: int, responses: list[Response], metrics: Metrics) -> None:
-        self.awaits_gradient &= not metrics["grad_norm"]
-        self._stop_if_nothing_was_learned(step, responses)
         if "reward/mean" in metrics:
             self._check_ties(step, responses, metrics)
         self._check_lengths(step, metrics)

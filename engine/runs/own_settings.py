@@ -9,9 +9,8 @@ from typing import Any
 from forktune.data.errors import InputError
 from forktune.engine.config import Config
 from forktune.engine.config.loading import ConfigSource, Given
-from forktune.engine.runs import provenance
 from forktune.engine.runs.folder import RunFolder
-from forktune.models.io.names import is_model
+from forktune.engine.runs.inherited import as_its_models_were_trained
 
 # The folder may be somebody else's, so it cannot by itself have code run or a server called.
 _NEVER_INHERITED = ("output_dir", "model.trust_remote_code", "rollout.server", "rollout.max_sampler_gap")
@@ -49,21 +48,7 @@ def for_folder(given: Given, folder: RunFolder) -> Config:
             # Where the two do not fit together, the run is another one, and is refused with the keys that differ.
             with contextlib.suppress(InputError):
                 return given.with_tree(_merged(stored, given.tree, "")).checked()
-    return _with_template_settings_of_start(given.checked())
-
-
-def _with_template_settings_of_start(config: Config) -> Config:
-    """A model that was tuned with `enable_thinking: false` goes on being prompted that way."""
-    model = config.model
-    if model.chat_template is not None:  # another template reads other variables
-        return config
-    path = Path(model.name).expanduser()
-    # A run, its final/, or one of its checkpoints; or else an export.
-    runs = (RunFolder(folder) for folder in (path, path.parent, path.parent.parent) if path.is_dir())
-    run = next((one for one in runs if (one.path / "config.yaml").is_file() and one.is_run), None)
-    record = provenance.read(path) or (run.stored_config().tree["model"] if run and not is_model(path) else {})
-    inherited = record.get("chat_template_kwargs", {})
-    return config.updated("model", chat_template_kwargs=inherited | model.chat_template_kwargs) if inherited else config
+    return as_its_models_were_trained(given.checked())
 
 
 def _read(source: ConfigSource) -> Given:

@@ -26,6 +26,7 @@ def write(
         "reference": origin["reference"],
         "base_model": published_name(_base_of_adapter(folder) or origin["start"]),  # earlier stages may be deleted
         "chat_template_kwargs": config.model.chat_template_kwargs,
+        "quantize": config.model.quantize,
         "rendering": rendering,
         **more,
     }

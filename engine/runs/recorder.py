@@ -151,11 +151,11 @@ class Recorder:
             folder.write("summary.json", summary)  # last, since it marks the run as finished
             self._print_results(progress, step)
             console.print_findings(result.findings)
-        if not any(record["grad_norm"] for record in folder.records("metrics.jsonl")):
-            log.warning("No step had a gradient, so the model has learned nothing. The warnings above may say why.")
         done = "Done"
         if early_end is not None:
             done = f"Ended early by {early_end['by']}, at step {progress.step} of {early_end['planned_steps']}"
+        if not self.updater.has_had_gradient:  # in a run that is too short for that to stop it
+            done = "No step had a gradient, so the model has learned nothing"
         log.info(f"{done}. The model is in {folder.final}; open {folder.path / 'report.html'} to see what changed.")
         self.cluster.barrier()
         return summary

@@ -28,7 +28,7 @@ from forktune.engine.runs.interruptions import StopRequest, explaining_a_full_di
 from forktune.engine.runs.recorder import Recorder
 from forktune.engine.runs.resume import Progress
 from forktune.engine.runs.saver import Saver
-from forktune.engine.training import memory, rate_checks, schedule
+from forktune.engine.training import first_gradient, memory, rate_checks, schedule
 from forktune.engine.training.distributed import Cluster
 from forktune.engine.training.inputs import Inputs
 from forktune.engine.training.metrics import Metrics
@@ -164,6 +164,9 @@ class TrainingLoop:
 
         result = self.method.step(batch, self.updater, step)
 
+        self.updater.has_had_gradient |= bool(result.metrics["grad_norm"])
+        if not self.updater.has_had_gradient:
+            first_gradient.stop_if_overdue(step, "Check that the loss depends on the policy's log-probs.")
         self.method.models.end_batch()
         loss_first = {"loss": result.metrics["loss"]} | result.metrics
         return Result(loss_first | {"learning_rate": rate}, result.samples)
@@ -212,6 +215,8 @@ def train(
         resume.check_same_config(folder, config)
         rate_checks.refuse_absurd_rate(config)
         user_code = load_user_code(config, more_rewards)
+        if not folder.has_progress:
+            user_code.check_reference_is_used(config)
         inputs, of_data = resume.inputs_for(folder, config, cluster, train_data, eval_data, more_rewards)
         user_code.check_columns(config, inputs.train, inputs.held_out)
         log.info("\n".join(inputs.description(config)))
@@ -256,9 +261,9 @@ def _set_up(
     progress = Progress()
     if saved is not None:
         checkpoints.restore(saved, updater)
-        state = migrated.checkpoint_state(folder, saved.state)
-        method.restore(state["method"])
-        progress = Progress.from_state(state)
+        method.restore(saved.state["method"])
+        progress = Progress.from_state(migrated.checkpoint_state(folder, saved.state))
+        updater.has_had_gradient = first_gradient.has_come(folder, progress)
         log.info(f"Resuming from step {progress.step}.")
     progress.train_seconds += inputs.seconds + models.self_check_seconds
 

@@ -30,6 +30,7 @@ class Updater:
         self.parameters = {name: weight for name, weight in policy.scorer.named_parameters() if weight.requires_grad}
         self.optimizer = _optimizer(policy, list(self.parameters.values()), settings)
         self.updates_begun = 0
+        self.has_had_gradient = False  # in any step of the run
 
         self._uses_ddp = self.cluster.size > 1 and not self.cluster.sharded
         self._scorer = policy.scorer  # FSDP wraps in place, and has done so already

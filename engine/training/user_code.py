@@ -21,6 +21,10 @@ class UserCode:
     reward_functions: dict[str, RewardFunction] = field(default_factory=dict)  # by their `file.py:name`
     more_rewards: Sequence[RewardFunction] = ()  # those that were passed to `run`
 
+    def check_reference_is_used(self, config: Config) -> None:
+        if config.model.reference is not None and self.loss is not None and not needs_reference(config, self.loss):
+            raise InputError(f"model.reference: the loss {self.loss.name} takes no reference's log-probs. Remove it.")
+
     def check_columns(self, config: Config, train: Rows | None, held_out: Rows | None) -> None:
         """A reward for TRL names the columns that it needs. Among several sources, one that has them is enough."""
         for rows, rewards in ((train, config.rewards), (held_out, config.rewards + config.eval_rewards)):

@@ -57,6 +57,9 @@ def config_tree(folder: "RunFolder", stored: dict[str, Any]) -> dict[str, Any]:
                 tree.setdefault("data", {}).setdefault(name, value)
         if config.eval_rewards and not config.spec.samples_responses and not config.train.eval_max_new_tokens:
             tree.setdefault("train", {})["eval_max_new_tokens"] = _EVAL_ANSWER_TOKENS
+        for reward in (*tree.get("rewards", ()), *tree.get("eval_rewards", ())):
+            if reward["type"] == "judge":
+                reward.setdefault("media", ["image"])
         for key in idle_keys(rules.with_defaults(config, "")):
             section, name = key.split(".")
             del tree[section][name]
@@ -127,8 +130,7 @@ def on_its_base(adapter: "ModelLocation", folder: "RunFolder") -> "ModelLocation
 
 
 def checkpoint_state(folder: "RunFolder", state: dict[str, Any]) -> dict[str, Any]:
-    """Neither release stopped a run for want of a gradient. The first kept a step's metrics only in the log."""
-    state = state | {"method": {"awaits_gradient": False} | state["method"]}
+    """The first release kept a step's metrics only in the log."""
     if "metrics" in state:
         return state
     logged = next((record for record in folder.records("metrics.jsonl") if record["step"] == state["step"]), {})

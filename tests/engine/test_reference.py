@@ -6,6 +6,7 @@ import pytest
 import transformers
 from transformers.models.qwen2_audio.modeling_qwen2_audio import Qwen2AudioEncoder
 
+from forktune import InputError, RunFailure
 from forktune.engine.training.frozen_model import FrozenModel
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.scoring.scorer import Scorer
@@ -61,6 +62,18 @@ def test_a_loss_without_a_reference_makes_no_reference_pass(train):
     with counted(FrozenModel, "sequence_logps") as passes:
         train("llama", "loss.name=simpo")
     assert not passes.called
+
+
+def test_a_reference_that_the_users_loss_would_not_read_is_refused(train, tiny):
+    Path("mine.py").write_text("def mine(policy_chosen): return -policy_chosen")
+    with pytest.raises(InputError, match="takes no reference"):
+        train("llama", "loss.name=mine.py:mine", f"model.reference={tiny('llama')}")
+
+
+def test_a_loss_that_gives_no_gradient_stops_the_run_at_its_tenth_step(train):
+    Path("mine.py").write_text("def mine(policy_chosen): return 0 * policy_chosen")
+    with pytest.raises(RunFailure, match="None of the first 10 steps had a gradient"):
+        train("llama", "loss.name=mine.py:mine", "train.steps=12")
 
 
 TOWERS = [

@@ -204,6 +204,23 @@ def test_a_4_bit_runs_export_scores_as_the_run_did(train, tiny, family, stages, 
     close(found, run.summary["eval_after"]["eval/logps/chosen"])
 
 
+def test_a_later_stage_starts_from_the_quantised_model_that_was_trained_or_is_refused(train):
+    rows = pairs("llama", 12)[8:]
+    first = train("llama", LORA, "model.quantize=4bit", eval_data=rows)
+    tuned = first.summary["eval_after"]["eval/logps/chosen"]
+    shutil.copytree(first.final, "copy")
+    for name in (first.path, "./copy"):
+        second = train("llama", f"model.name={name}", LORA, eval_data=rows)
+        close(second.summary["eval_before"]["eval/logps/chosen"], tuned)
+
+    implicit = f"rewards=[{{type: implicit, name: {first.path}, beta: 0.1}}]"
+    for settings in ([f"model.name={first.path}"], [f"model.reference={first.path}"], [*MODPO, implicit]):
+        with pytest.raises(InputError, match=r"quantised to 4bit.*forktune export"):
+            train("llama", *settings)
+    export.main([str(first.path), "out"])
+    close(train("llama", "model.name=./out", eval_data=rows).summary["eval_before"]["eval/logps/chosen"], tuned)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("bits", "settings"), [("4bit", NF4), ("8bit", INT8)])
 def test_a_quantised_runs_export_is_pefts_merge_onto_the_expanded_weights(train, tiny, bits, settings, dtype):
