@@ -105,6 +105,11 @@ def pairs(family="llama", count=8):
     return rows
 
 
+def held_out(family="llama", count=4):
+    """As `pairs`, with none of the prompts or media of its first eight."""
+    return pairs(family, 8 + count)[8:]
+
+
 def labelled(family="llama", count=8):
     """Three good answers to each bad one."""
     return [

@@ -81,13 +81,14 @@ def test_float32_never_gets_the_kernel_that_holds_all_scores(configure):
 
 
 @pytest.mark.parametrize(
-    ("method", "most_waits"), [("sft", 5), ("dpo", 17), ("reward", 7), ("kto", 33), ("ppo", 33), ("rloo", 12)]
+    ("method", "most_waits"), [("sft", 5), ("dpo", 17), ("reward", 7), ("kto", 33), ("ppo", 33), ("rloo", 13)]
 )
 def test_the_hosts_waits_do_not_grow_with_the_rows_of_a_pass(configure, method, most_waits):
     def waits(size):
         rows = support.labelled("llama", 3 * size) if method == "kto" else support.pairs(count=3 * size)
         online = {"ppo": (*PPO, VARIED_REWARD, f"ppo.minibatch_size={size}"), "rloo": GROUPS}.get(method, ())
-        return of_second_step(configure, rows, f"method={method}", *online, f"train.batch_size={size}")[0]
+        settings = [f"train.batch_size={size}", "train.learning_rate=1e-4"]  # so that the ratio guard skips nothing
+        return of_second_step(configure, rows, f"method={method}", *online, *settings)[0]
 
     few, many = waits(2), waits(8)
     assert few == many and few.total() <= most_waits

@@ -17,8 +17,7 @@ WORDS = (
     "from at which but have an they you were"
 )
 LORA = {"r": 16, "alpha": 32}
-LEARNING_RATE, GRPO_KL = 0.2  # so that this workload has a reference's pass, which `dapo`'s lack
-PPO_EPOCHS = 1e-5, 4
+LEARNING_RATE, PPO_EPOCHS = 1e-5, 4
 
 
 @dataclass(frozen=True)

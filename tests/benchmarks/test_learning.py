@@ -97,14 +97,13 @@ def test_classes_are_told_by_their_mean_description_and_phrases_by_their_gain_wi
     ]
 
 
-def test_a_judge_gives_the_share_of_descriptions_that_it_accepts(train, monkeypatch):
+def test_a_judge_gives_the_share_of_descriptions_that_it_accepts(train):
     def likes_coats(path, body, headers):
         verdict = int('"coat"' in body["messages"][0]["content"])
         return 200, {"choices": [{"message": {"content": f"Score: {verdict}"}, "finish_reason": "stop"}]}
 
-    monkeypatch.setenv("OPENAI_API_KEY", "made-up")
     prompts = "{templates: ['Describe a {class}.'], classes: [coat, bag, hat, shoe]}"
-    run = train("llama", *PPO, f"data.train={prompts}", f"data.eval={prompts}")
+    run = train("llama", *PPO, f"data.train={prompts}")
     with serving(likes_coats) as url:
         shares = clip_descriptions._judged(RunFolder(str(run.path)), f"{url}/v1", "wise")
     assert shares == {"start": 0.25, "tuned": 0.25}

@@ -24,6 +24,7 @@ from tests.support import (
     write_jsonl,
     write_text,
 )
+from tests.tiny import tokenizer
 
 PLAIN = {"prompt": "Why?", "completion": "So."}
 
@@ -319,3 +320,14 @@ def test_tools_and_arguments_as_text_count_toward_the_limits(read):
     deep = call("a", '{"a":' * 600 + "1" + "}" * 600)
     with pytest.raises(InputError, match="levels deep"):
         read({"messages": [user("?"), bot("", tool_calls=[deep])]})
+
+
+def test_a_templated_prompt_may_lack_the_first_token_before_its_system_prompt(tiny):
+    template = (
+        "{{ bos_token }}{% for m in messages %}{{ {'user': 'USER: ', 'assistant': 'ASSISTANT: '}.get(m.role, '') }}"
+        "{{ m.content }}{{ eos_token if m.role == 'assistant' else ' ' }}{% endfor %}"
+        "{{ 'ASSISTANT:' if add_generation_prompt }}"
+    )
+    renderer = Renderer(tokenizer(chat_template=template), 256)
+    (row,) = prepared(renderer, [{"prompt": "A chat. USER: Hi. ASSISTANT:", "completion": "Yes."}], "completion")
+    assert said(row) == [("system", "A chat."), ("user", "Hi."), ("assistant", "Yes.")]

@@ -11,7 +11,7 @@ import yaml
 from forktune.engine import load_config
 from forktune.engine.cli import main as forktune
 from tests import support
-from tests.support import GRPO, LORA, MODPO, PPO, close, forks_of, pairs, plain_model, summed_logps
+from tests.support import GRPO, LORA, MODPO, PPO, close, forks_of, held_out, pairs, plain_model, summed_logps
 
 HOSTILE = "<script>alert(1)</script>\x1b[2J[bold]``` {{ 7 * 7 }}"
 
@@ -22,10 +22,9 @@ def test_check_shows_the_data_without_loading_weights(tiny, configure, capsys):
         {"question": "Why?", "chosen": "x" * n, "rejected": "xx", "image": support.picture(0), "id": n}
         for n in (5, 1, 2, 3, 4)
     ]
-    assert (
-        forktune(["check", configure("llava", rows), "model.name=./model", "data.eval=run0.jsonl", "--devices", "8"])
-        == 0
-    )
+    support.write_jsonl("held.jsonl", [rows[0], rows[0] | {"question": "How?", "image": support.picture(1)}])
+    settings = ["model.name=./model", "data.eval=held.jsonl", "--devices", "8"]
+    assert forktune(["check", configure("llava", rows), *settings]) == 0
     shown = capsys.readouterr().out
     for expected in (
         *(
@@ -34,7 +33,12 @@ def test_check_shows_the_data_without_loading_weights(tiny, configure, capsys):
             "unused columns: id",
             "question (as prompt)",
         ),
-        *("layout: chosen and rejected", "longer in 75% of pairs", "4 of the 4 held-out rows", "<image>×16Why?"),
+        *(
+            "layout: chosen and rejected",
+            "longer in 75% of pairs",
+            "1 row(s) of held.jsonl are left out",
+            "<image>×16Why?",
+        ),
         *("chosen, 6 tokens: ⟦x×5</s>⟧", "Suggested data.max_length: 30,", "each of 8 GPU(s)"),
     ):
         assert expected in shown
@@ -69,9 +73,9 @@ def test_evaluate_takes_other_data_and_refuses_what_it_would_ignore(train, capsy
     run = train("llama", LORA)
     assert forktune(["evaluate", str(run.path)]) == forktune(["evaluate", str(run.path), "train.epochs=2"]) == 2
     assert "data.eval=FILE" in (said := capsys.readouterr().err) and "would ignore it" in said
-    assert forktune(["evaluate", str(run.path), f"data.eval={support.write_jsonl('new.jsonl', pairs(count=3))}"]) == 0
+    assert forktune(["evaluate", str(run.path), f"data.eval={support.write_jsonl('new.jsonl', held_out())}"]) == 0
     found = json.loads((run.path / "evaluation.json").read_text())["tuned"]["eval/logps/chosen"]
-    close(found, summed_logps(run.final, forks_of(run.final, pairs(count=3)))[:, 0].mean().item())
+    close(found, summed_logps(run.final, forks_of(run.final, held_out()))[:, 0].mean().item())
 
 
 @pytest.mark.parametrize(("family", "flag"), [("llava", "--image"), ("qwen2_audio", "--audio")])
@@ -106,7 +110,7 @@ def test_generate_gives_each_models_likeliest_tokens(train, tiny, family, flag):
 
 @pytest.mark.parametrize("family", ["gpt2", "llava", "paligemma", "qwen2_audio"])
 def test_an_export_of_stacked_adapters_gives_the_tuned_models_log_probs_with_transformers_alone(train, family):
-    projector, rows = ["model.train_projector=true"] * (family != "gpt2"), pairs(family, 4)
+    projector, rows = ["model.train_projector=true"] * (family != "gpt2"), held_out(family)
     start = train(family, "method=sft", "model.lora={r: 2, alpha: 7}", *projector).final
     run = train(family, f"model.name={start}", LORA, *projector, eval_data=rows)
     assert forktune(["export", str(run.path), "out"]) == 0 and not list(Path("out").glob("adapter*"))
@@ -123,7 +127,7 @@ def test_an_export_of_stacked_adapters_gives_the_tuned_models_log_probs_with_tra
     ("family", "embedded"), [("llava", '<img src="data:image'), ("qwen2_audio", '<audio controls src="data:audio')]
 )
 def test_users_text_stays_text_in_the_report_and_the_terminal(train, family, embedded, capsys):
-    run = train(family, "train.eval_samples=1", eval_data=[pairs(family, 1)[0] | {"prompt": HOSTILE}])
+    run = train(family, "train.eval_samples=1", eval_data=[held_out(family)[0] | {"prompt": HOSTILE}])
     page, shown = (run.path / "report.html").read_text(), capsys.readouterr().out
     assert (
         html.escape(HOSTILE) in page

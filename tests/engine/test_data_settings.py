@@ -191,7 +191,8 @@ def test_a_second_stage_inherits_the_template_settings(tiny, train):
     first = train(
         "llama", "method=sft", "model.chat_template=own.jinja", "model.chat_template_kwargs={opening: A, closing: B}"
     )
-    for start in (first.path, first.final, first.path / "checkpoints/step-2"):
+    assert forktune(["export", str(first.path), "exported"]) == 0
+    for start in (first.path, first.final, first.path / "checkpoints/step-2", "./exported"):
         config = load_config(
             "run0.yaml", [f"model.name={start}", "output_dir=new", "model.chat_template_kwargs.closing=C"]
         )

@@ -203,7 +203,7 @@ def test_what_looks_wrong_is_named(key, start, tuned, verdict, warning):
 
 
 def test_a_report_has_no_empty_column_and_explains_every_figure(train):
-    without_held_out = (train("llama", "method=rloo", *GRPO[1:]).path / "report.html").read_text()
+    without_held_out = (train("llama", "method=rloo", *GRPO[1:3]).path / "report.html").read_text()
     assert (
         "<h4>tuned" in without_held_out and "<h4>start" not in without_held_out and "Set data.eval" in without_held_out
     )

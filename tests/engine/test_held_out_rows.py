@@ -91,7 +91,8 @@ def test_trained_rows_of_a_held_out_file_give_no_figure_unless_asked_for_and_the
     assert forktune(evaluate) == 2 and "--include-trained" in capsys.readouterr().err
     assert forktune([*evaluate, "--include-trained"]) == 0 and "8 were trained on" in capsys.readouterr().err
     written = read_json(done.path / "evaluation.json")
-    assert (written["trained_rows"], written["findings"]) == (8, [])
+    assert (written["trained_rows"], written["changes"]) == (8, {})
+    assert [finding["kind"] for finding in written["findings"]] == ["note"]
     with pytest.raises(InputError, match="none is held out"):
         train("llama", "data.eval=run0.jsonl")
 

@@ -76,7 +76,8 @@ def test_it_starts_at_a_half_under_lora_and_every_command_takes_its_run(train, c
     assert support.read_json(run.path / "evaluation.json")["tuned"] == pytest.approx(
         run.summary["eval_after"], abs=1e-4
     )
-    assert forktune(["check", str(run.path / "config.yaml")]) == 0 and "good, 6 tokens: " in capsys.readouterr().out
+    assert forktune(["check", str(run.path / "config.yaml"), "output_dir=new"]) == 0
+    assert "good, 6 tokens: " in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

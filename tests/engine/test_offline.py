@@ -16,7 +16,7 @@ from forktune import InputError, load_config
 from forktune.loss_keywords import KEYWORDS_OF
 from forktune.models import families
 from tests import support
-from tests.support import LORA, MODPO, SGD, close, forks_of, pairs, plain_logps, plain_model, summed_logps
+from tests.support import LORA, MODPO, SGD, close, forks_of, held_out, pairs, plain_logps, plain_model, summed_logps
 from tests.tiny import MEDIA_FAMILIES
 
 LN2 = math.log(2)
@@ -150,7 +150,7 @@ def test_other_media_give_another_gradient(train, family, method):
 
 
 def test_media_reliance_is_the_gap_to_the_other_rows_media(train, tiny):
-    rows = pairs("llava", 4)[::3]
+    rows = held_out("llava")[::3]
     own = forks_of(tiny("llava"), rows)
     swapped = [dataclasses.replace(fork, media=other.media) for fork, other in zip(own, own[::-1], strict=True)]
     run = train("llava", eval_data=rows)
@@ -163,13 +163,13 @@ def test_media_reliance_is_the_gap_to_the_other_rows_media(train, tiny):
 @pytest.mark.parametrize("part", ["projector", "encoder"])
 @pytest.mark.parametrize("family", ["llava", "idefics2", "qwen2_audio"])
 def test_final_holds_a_trained_projector_or_encoder(train, tiny, family, part, lora):
-    rows = pairs(family, 4)
+    rows = held_out(family)
     run = train(
         family,
         f"model.train_{part}=true",
         LORA if lora else "model.train_language_model=false",
         "train.steps=2",
-        rows=rows,
+        rows=pairs(family, 4),
         eval_data=rows,
     )
     start, tuned = (plain_model(folder) for folder in (tiny(family), run.final))
@@ -218,7 +218,7 @@ def test_three_objectives_by_hand(train, loss_type, expected):
 
 @pytest.mark.parametrize("family", ["llama", "llava", "qwen2_audio"])
 def test_a_reward_model_learns_and_scores_as_a_plain_pass_does(train, family):
-    rows = pairs(family)
+    rows = held_out(family)
     run = train(family, "method=reward", LORA, "train.epochs=4", eval_data=rows)
     assert run.metrics[0]["loss"] == pytest.approx(LN2) and run.summary["eval_after"]["eval/rewards/accuracies"] == 1
     model, head = plain_model(run.final), load_file(Path(run.final, "reward_head.safetensors"))["weight"][0]

@@ -55,10 +55,9 @@ def test_it_learns_an_answer_that_depends_on_the_prompt_or_its_media(train, fami
         "train.steps=40",
         "train.learning_rate=3e-3",
         rows=rows,
-        eval_data=rows,
         rewards=[right],
     )
-    assert run.summary["eval_before"]["eval/reward/mean"] < 0.4 and run.summary["eval_after"]["eval/reward/mean"] > 0.85
+    assert run.metrics[0]["reward/mean"] < 0.4 and run.metrics[-1]["reward/mean"] > 0.85
 
 
 @METHODS

@@ -19,20 +19,20 @@ from tests.support import GRPO, PPO, SGD, VARIED_REWARD, close
 RLOO = ("method=rloo", VARIED_REWARD, "rollout={max_new_tokens: 6, samples_per_prompt: 3}")
 
 
-def test_the_successors_defaults_and_the_released_ones():
+def test_each_methods_defaults():
     def defaults(method):
         config = load_config({"method": method, "model": {"name": "m"}})
         sampling = config.rollout.samples_per_prompt, config.rollout.max_new_tokens, config.rollout.mask_truncated
         return *sampling, config.kl.coef, config.ppo.epochs, config.ppo.minibatch_size
 
-    assert defaults("ppo") == (1, 32, False, 0.2, 4, 8) and defaults("grpo") == (8, 32, False, 0.2, 4, 8)
+    assert defaults("ppo") == (1, 512, False, 0.2, 4, 8)
     assert defaults("dapo") == (8, 512, True, 0, 1, None)
-    assert {defaults(name) for name in ("dr_grpo", "gspo", "cispo", "rloo")} == {(8, 512, False, 0, 1, None)}
+    assert {defaults(name) for name in ("grpo", "dr_grpo", "gspo", "cispo", "rloo")} == {(8, 512, False, 0, 1, None)}
 
 
 def test_a_method_is_only_its_settings(train):
-    as_gspo = ["loss.name=gspo", "kl.coef=0", "ppo={epochs: 2, minibatch_size: 6, clip: 3e-4, clip_high: 4e-4}"]
-    by_hand = train("llama", *GRPO, *as_gspo, "ppo.average=responses")
+    as_gspo = ["loss.name=gspo", "ppo={epochs: 2, minibatch_size: 6, clip: 3e-4, clip_high: 4e-4}"]
+    by_hand = train("llama", *GRPO[:3], *as_gspo, "ppo.average=responses")
     by_name = train("llama", *RLOO, "method=gspo", "ppo={epochs: 2, minibatch_size: 6}")
     close(by_hand.weights, by_name.weights, 0)
 

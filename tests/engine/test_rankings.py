@@ -46,21 +46,21 @@ def test_two_steps_equal_those_on_separate_pairs_that_are_weighted_alike(train, 
     assert found.metrics[0]["grad_norm"] > 0.01
 
 
-def test_each_answer_is_scored_once_and_the_extremes_stay_the_default(train, capsys):
+def test_each_answer_is_scored_once_and_the_extremes_are_one_pair(train, capsys):
     rows = ranked(count=1)
     with support.counted(Scorer, "forward") as passes:
-        train("llama", ALL, rows=rows)
+        train("llama", rows=rows)
     (fork,) = passes.call_args_list[-1].args[1]
     assert len(fork.answers) == 4
     best, *_, worst = sorted(rows[0]["answers"], key=lambda answer: answer["rank"])
     pair = {"prompt": rows[0]["prompt"], "chosen": best["answer"], "rejected": worst["answer"]}
-    close(train("llama", rows=rows).weights, train("llama", rows=[pair]).weights, 0)
+    close(train("llama", "data.pairs=extremes", rows=rows).weights, train("llama", rows=[pair]).weights, 0)
     assert "1 have answers between their best and their worst" in capsys.readouterr().err
 
 
 def test_held_out_figures_are_means_over_a_rows_pairs_and_then_over_rows(train, tiny, configure, capsys):
-    rows = ranked(count=3)
-    run = train("llama", ALL, "train.steps=1", rows=rows, eval_data=rows)
+    rows = ranked(count=6)[3:]
+    run = train("llama", ALL, "train.steps=1", rows=ranked(count=3), eval_data=rows)
     by_row = []
     for row in rows:
         forks = support.forks_of(run.final, separate_pairs(row))

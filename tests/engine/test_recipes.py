@@ -51,7 +51,7 @@ def twin(name, tiny):
             if r["images"]
         ]
         support.write_text(config.data.train, json.dumps(rows))
-        support.write_jsonl(config.data.eval, [prompt | {"images": [support.picture(0)], "objects": ["dog"]}])
+        support.write_jsonl(config.data.eval, [prompt | {"images": [support.picture(99)], "objects": ["dog"]}])
     elif name.endswith(("b-dpo", "b-ppo")):
         overrides.append(
             f"data.train={support.write_jsonl('rows.jsonl', [row | {'answer': 'a'} for row in pairs(family)])}"
@@ -121,7 +121,7 @@ def test_a_recipe_keeps_to_its_checkpoints_prompt_format(name, prompt, answer, t
 def test_the_mdpo_recipe_gives_a_plain_question_llavas_format(tiny):
     config = twin("llava-7b-mdpo", tiny)
     support.write_jsonl(
-        config.data.eval, [{"prompt": "<image>\nWhy?", "images": [support.picture(0)], "objects": ["dog"]}]
+        config.data.eval, [{"prompt": "<image>\nWhy?", "images": [support.picture(99)], "objects": ["dog"]}]
     )
     inputs = load_inputs(config)
     prompt = inputs.renderer.text(inputs.renderer.prompt_fork(inputs.held_out[0]).prompt, special=True)
@@ -133,17 +133,17 @@ def test_the_clip_recipe_takes_another_folder_and_ends_in_descriptions_of_each_c
     mine = [f"data.train.classes={folder}", f"rewards.0.images={folder}", f"rewards.0.name={tiny('clip')}"]
     mine += ["rollout.max_new_tokens=2", "model.quantize=null"]
     assert forktune(["train", name, *mine, f"model.name={tiny('llama')}", *SMALL[:2]]) == 0
-    assert forktune(["sample", name, "descriptions.jsonl", *mine, f"model.name=runs/{name}"]) == 0
+    assert forktune(["sample", name, "descriptions.jsonl", "--include-cut", *mine, f"model.name=runs/{name}"]) == 0
     described = {row["class"] for row in support.read_jsonl("descriptions.jsonl")}
     assert described == {own.name for own in Path(folder).iterdir() if own.is_dir()}
 
 
-def test_a_run_of_an_earlier_version_of_a_recipe_resumes_from_its_own_config(tiny, capsys):
+def test_a_run_whose_recipe_has_changed_resumes_from_its_own_config(tiny, capsys):
     small = [f"model.name={tiny('llama')}", *SMALL[1:], "data.eval=null", "train.schedule=constant"]
     earlier = [*small, "model.lora.r=2"]
     assert forktune(["train", "sft", *earlier, "train.steps=2", "output_dir=whole"]) == 0
     assert forktune(["train", "sft", *earlier, "train.steps=1"]) == 0
-    assert forktune(["train", "sft", *small, "train.steps=2"]) == 2
+    assert forktune(["train", "sft", *small, "model.lora.r=4", "train.steps=2"]) == 2
     assert "forktune train runs/sft/config.yaml" in capsys.readouterr().err
     assert forktune(["train", "runs/sft/config.yaml", "train.steps=2"]) == 0
     support.close(Run("runs/sft").weights, Run("whole").weights, 0)

@@ -64,14 +64,19 @@ def test_a_loss_without_a_reference_makes_no_reference_pass(train):
     assert not passes.called
 
 
+def own_loss(value):
+    result = f"losses.PreferenceLoss({value}, policy_chosen.detach(), policy_chosen.detach())"
+    return f"from forktune import losses\ndef mine(policy_chosen): return {result}"
+
+
 def test_a_reference_that_the_users_loss_would_not_read_is_refused(train, tiny):
-    Path("mine.py").write_text("def mine(policy_chosen): return -policy_chosen")
+    Path("mine.py").write_text(own_loss("-policy_chosen"))
     with pytest.raises(InputError, match="takes no reference"):
         train("llama", "loss.name=mine.py:mine", f"model.reference={tiny('llama')}")
 
 
 def test_a_loss_that_gives_no_gradient_stops_the_run_at_its_tenth_step(train):
-    Path("mine.py").write_text("def mine(policy_chosen): return 0 * policy_chosen")
+    Path("mine.py").write_text(own_loss("0 * policy_chosen"))
     with pytest.raises(RunFailure, match="None of the first 10 steps had a gradient"):
         train("llama", "loss.name=mine.py:mine", "train.steps=12")
 

@@ -88,12 +88,24 @@ def with_channels(tiny):
     return "model.name=./channels"
 
 
-def scores_of(train, monkeypatch, model, reward, texts):
-    """Return what a reward gives a policy that writes these texts."""
+def make_the_policy_write(monkeypatch, texts):
     tokens = transformers.AutoTokenizer.from_pretrained("channels")
     sampled = [tokens.encode(text + tokens.eos_token, add_special_tokens=False) for text in texts]
     completions = [Completion(ids, [0.0] * len(ids), "stop", [1.0] * len(ids)) for ids in sampled]
     monkeypatch.setattr(LocalSampler, "sample", lambda self, requests, params: [completions for _ in requests])
+
+
+def test_the_sample_command_writes_reasoning_as_a_field(configure, with_channels, monkeypatch):
+    make_the_policy_write(monkeypatch, [REASONED])
+    config = configure("reasoning", [{"prompt": "?"}])
+    assert forktune(["sample", config, "out.jsonl", with_channels, "rollout.samples_per_prompt=1"]) == 0
+    (row,) = support.read_jsonl("out.jsonl")
+    assert row["completion"] == [support.bot("It is 15.", reasoning_content=" It may be 12.\n")]
+
+
+def scores_of(train, monkeypatch, model, reward, texts):
+    """Return what a reward gives a policy that writes these texts."""
+    make_the_policy_write(monkeypatch, texts)
     settings = ["method=rloo", f"rollout.samples_per_prompt={len(texts)}", f"rewards=[{reward}]"]
     return [sample["reward"] for sample in train("reasoning", model, *settings, rows=[{"prompt": "?"}]).samples]
 

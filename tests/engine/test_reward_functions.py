@@ -1,7 +1,6 @@
 """Users' reward functions: TRL's signature, async ones, None, and dotted columns."""
 
 import asyncio
-import json
 import subprocess
 import sys
 
@@ -34,7 +33,7 @@ def test_a_function_that_declares_completions_is_called_as_trl_calls_it(train, c
     rows = [
         {"prompt": chat, "Solution": "a", "task": "x"},
         {"question": "How?", "system": "Be kind.", "level": 2},
-        {"prompt": json.dumps([user("Who?")]), "solution": "c"},
+        {"prompt": [user("Who?")], "solution": "c"},
     ]
     run = train("llama", *ONLINE, "train.batch_size=2", rows=rows, rewards=[graded])
     texts = [sample["response"] for sample in run.samples]
@@ -142,11 +141,12 @@ def test_a_score_too_large_to_compute_with_is_refused_and_the_largest_is_not(tra
 
 LEAVES = """
 import atexit, concurrent.futures, sys, time
+from forktune.engine import cli
 from forktune.engine.commands import leaving
 leaving._SECONDS_FOR_THREADS = 0.1
 {}
-leaving.limit_wait_for_threads(130)
-sys.exit(130)
+sys.argv[1:] = ["recipes", "unknown"]
+sys.exit(cli.main())
 """
 
 
@@ -157,9 +157,9 @@ sys.exit(130)
         ("atexit.register(lambda: time.sleep(0.5) or print('saved'))", "saved\n"),
     ],
 )
-def test_a_stopped_command_waits_for_exit_handlers_but_not_for_a_hung_thread_pool(work, printed):
+def test_a_failed_command_waits_for_exit_handlers_but_not_for_a_hung_thread_pool(work, printed):
     done = subprocess.run([sys.executable, "-c", LEAVES.format(work)], capture_output=True, text=True, timeout=60)
-    assert (done.returncode, done.stdout) == (130, printed)
+    assert (done.returncode, done.stdout) == (2, printed)
 
 
 def test_a_reward_that_does_not_apply_to_a_prompt_counts_as_its_mean_over_the_step(train):
@@ -268,9 +268,10 @@ def test_with_one_prompt_a_step_it_is_the_second_without_a_score_that_stops_the_
 
     rows = [{"prompt": f"Say {number}", "is_known": known} for number, known in enumerate([0, 1, 0, 0, 1])]
     settings = [*ONLINE, "train.batch_size=1", "output_dir=out"]
+    others = [row | {"prompt": row["prompt"] + "!"} for row in rows]
     with pytest.raises(RunFailure, match="saved at step 3"):
-        train("llama", *settings, rows=rows, eval_data=rows, rewards=[of_known_rows])
-    run = train("llama", *settings, rows=rows, eval_data=rows, rewards=[of_known_rows])
+        train("llama", *settings, rows=rows, eval_data=others, rewards=[of_known_rows])
+    run = train("llama", *settings, rows=rows, eval_data=others, rewards=[of_known_rows])
     assert ["reward/mean" in metrics for metrics in run.metrics] == [False, True, False, False, True]
     assert run.metrics[0]["ppo/updates"] == 0
     assert run.summary["eval_after"]["eval/unscored/of_known_rows"] == pytest.approx(0.6)

@@ -13,7 +13,7 @@ from torch.nn.functional import cosine_similarity
 from forktune.data.errors import InputError
 from forktune.engine.rewards.match import gives
 from tests import support
-from tests.support import LORA, PPO, close, forks_of, pairs, summed_logps
+from tests.support import LORA, PPO, close, forks_of, held_out, pairs, summed_logps
 
 
 def margin(train, family, reward, row):
@@ -128,7 +128,7 @@ def test_sft_then_reward_then_ppo_each_from_the_one_before(train):
 
 
 def test_a_reward_run_sees_the_media(train):
-    row = pairs("qwen2_audio", 1)[0]
+    row = held_out("qwen2_audio")[0]
     judge = train("qwen2_audio", "method=reward", eval_data=[row])
     expected = [judge.summary["eval_after"][f"eval/rewards/{name}"] for name in ("chosen", "rejected")]
     close(margin(train, "qwen2_audio", f"{{type: classifier, name: {judge.final}}}", row), expected)

@@ -9,6 +9,7 @@ import pytest
 import transformers
 
 from forktune import load_config
+from forktune.data.rendering.renderer import Renderer
 from forktune.engine.cli import main as forktune
 from forktune.engine.commands.keeping import Keeper
 from forktune.engine.config.reward_schema import labels_of
@@ -17,6 +18,7 @@ from tests import support
 from tests.engine.ranks import on_two_ranks
 from tests.rewards import checksum
 from tests.support import LORA, VARIED_REWARD, bot, call, pairs, read_jsonl, user
+from tests.tiny import tokenizer
 
 # A random model hardly ever ends its turn, and a cut answer is left out.
 ROLLOUT = f"rollout={{samples_per_prompt: 3, max_new_tokens: 60, stop: {list(string.ascii_lowercase)}}}"
@@ -50,7 +52,7 @@ def test_all_best_and_pairs_are_of_the_same_answers_and_train(configure, capsys)
 def kept(keep, rewards, *answers):
     """Each answer is its text, the score of each reward, and whether it finished. Return the rows and the notes."""
     config = load_config({"method": "rloo", "model": {"name": "m"}, "rewards": rewards})
-    keeper = Keeper(keep, config)
+    keeper = Keeper(keep, config, Renderer(tokenizer(), 64))
     labels = labels_of(config.rewards)
     sampled = [
         {"answer": text, "score": sum(filter(None, scores)), "rewards": dict(zip(labels, scores, strict=True))}
@@ -95,9 +97,11 @@ def test_best_is_a_right_answer_or_none(rewards, short, long, best):
     assert ("no right answer" in notes) == (best is None)
 
 
-def test_half_a_character_in_another_column_comes_along(configure):
-    (row,) = sample(configure(rows=[{"prompt": "Hi", "note": "é \ud83d"}]), "out.jsonl", VARIED_REWARD)
-    assert row["note"] == "é \ud83d"
+def test_half_a_character_in_another_column_is_refused_before_any_sampling(configure, capsys):
+    config = configure(rows=[{"prompt": "Hi", "note": "é \ud83d"}])
+    with support.counted(generator.Generator, "__init__") as built:
+        assert forktune(["sample", config, "out.jsonl"]) == 2
+    assert "line 1" in capsys.readouterr().err and not built.called
 
 
 def test_the_written_rows_have_the_prompts_that_were_sampled_from(configure, tiny):

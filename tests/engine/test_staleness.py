@@ -269,9 +269,9 @@ def test_a_run_that_was_extended_and_stopped_exports_the_step_that_it_names(trai
 
 
 def test_after_the_data_moved_the_report_still_has_the_tuned_answers(train):
-    rows = [pair | {"image": "0.png"} for pair in pairs()]
-    write_jsonl("here/rows.jsonl", rows)
-    shutil.move(support.picture(0), "here")
+    write_jsonl("here/rows.jsonl", [pair | {"image": f"{n}.png"} for n, pair in enumerate(pairs())])
+    for n in range(8):
+        shutil.move(support.picture(n), "here")
     settings = ("llava", LORA, "data.eval=0.25", "output_dir=out")
     train(*settings, "data.train=here/rows.jsonl", "train.steps=1")
     Path("here").rename("there")

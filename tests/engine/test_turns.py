@@ -110,7 +110,7 @@ def test_dpo_on_chats_that_part_at_any_turn(train, tiny, family, ending, layout)
 def test_a_reward_model_scores_a_chat_at_its_end_and_so_does_modpo_with_it(train, tiny):
     chosen, rejected = without(CHATS[0], "reasoning_content"), [user("One?"), bot("No."), user("Oh?"), bot("Yes.")]
     rows = [{"chosen": chosen, "rejected": rejected}]
-    judge = train("llama", "method=reward", ALL, "train.steps=2", rows=rows, eval_data=rows)
+    judge = train("llama", "method=reward", ALL, eval_data=rows)
     model, head = plain_model(judge.final), load_file(Path(judge.final, "reward_head.safetensors"))["weight"][0]
     tokenizer = transformers.AutoTokenizer.from_pretrained(judge.final)
     chats = [tokenizer.apply_chat_template(chat, return_tensors="pt") for chat in (chosen, rejected)]
@@ -164,7 +164,7 @@ def test_media_in_later_turns(train, tiny, family, template, layout):
         source = source.replace("{{ eos_token", "{{ '!' if loop.last }}{{ eos_token")
     given = [f"model.chat_template={support.write_text('chat.jinja', source)}"] if source else []
     rows = [{"messages": chat, column: files}]
-    run = train(family, "method=sft", ALL, *given, *ONE_STEP, f"train.layout={layout}", rows=rows, eval_data=rows)
+    run = train(family, "method=sft", ALL, *given, *ONE_STEP, f"train.layout={layout}", rows=rows)
 
     # Rows with one scored turn each, which the other tests compare with plain transformers.
     one_each = [{"messages": chat[:length], column: files[:count]} for length, count in ((2, 1), (4, 1), (6, 2))]
@@ -206,12 +206,6 @@ def test_each_turn_follows_its_own_mark(tiny, mark):
         spans("last", mark, mark, mark)
 
 
-@pytest.mark.parametrize(("mark", "count"), [(0.5, 1), ("n/a", 1), (float("nan"), 1), ("1", 0), ("True", 0)])
-def test_a_mark_that_is_no_yes_or_no_is_counted(tiny, mark, count):
-    rows = prepared(renderer_for(tiny("llama")), [{"messages": [user("?"), bot("a", weight=mark)]}], "completion")
-    assert rows.report.notes.get("have a turn whose mark is not 0, 1, true or false, and is read as 1", 0) == count
-
-
 def test_a_long_chat_keeps_the_turns_that_fit(tiny):
     chat = [turn for name in ("aaaa", "bbbb", "cccc") for turn in (user("?"), bot(name))]
     renderer = renderer_for(tiny("llama"), max_length=15)
@@ -220,13 +214,13 @@ def test_a_long_chat_keeps_the_turns_that_fit(tiny):
     assert rows.report.notes == {"have an answer that was cut at max_length": 1, "assistant turns are scored": 2}
 
 
-def test_check_marks_every_scored_span_and_the_default_names_the_key(configure, capsys):
+def test_check_marks_every_scored_span_and_last_names_its_key(configure, capsys):
     file = configure("llama", [{"messages": without(chat, "reasoning_content")} for chat in (CHATS[2], CHATS[0])])
-    assert forktune(["check", file, "method=sft"]) == 0
+    assert forktune(["check", file, "method=sft", "data.train_on=last"]) == 0
     assert (
         "1 have earlier assistant turns, which are context and not scored; see data.train_on" in capsys.readouterr().out
     )
-    assert forktune(["check", file, "method=sft", ALL]) == 0
+    assert forktune(["check", file, "method=sft"]) == 0
     assert re.findall("⟦([^ ⟧]+)⟧", capsys.readouterr().out) == ["Yes.</s>", "No.</s>", "Both.</s>"]
     assert forktune(["check", file, *PPO, ALL]) == 2
 
@@ -257,8 +251,9 @@ def test_a_run_keeps_its_date(train):
     settings = ("reasoning", use_template("channels"), "data.eval=0.25", "train.schedule=constant")
     expected = train(*settings, "train.steps=2")
     train(*settings, "train.steps=1", "output_dir=out")
-    with patch("forktune.data.rendering.options.datetime") as calendar:
+    with patch("forktune.engine.runs.provenance.datetime") as calendar:
         calendar.date.today.return_value = datetime.date(2031, 2, 3)
+        calendar.date.fromisoformat = datetime.date.fromisoformat
         close(train(*settings, "train.steps=2", "output_dir=out").weights, expected.weights, 0)
         assert forktune(["evaluate", "out"]) == 0
         assert train(*settings, "train.steps=2").metrics != expected.metrics

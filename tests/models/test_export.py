@@ -48,7 +48,7 @@ def test_final_stops_where_a_new_template_ends_its_turns(train, settings, capsys
     ],
 )
 def test_a_reward_export_scores_as_we_do_in_a_sequence_classifier(train, family, settings):
-    rows = pairs(count=4)
+    rows = support.held_out()
     run = train(family, "method=reward", *settings, f"data.eval={support.write_jsonl('held.jsonl', rows)}")
     folder = exported(run)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -65,7 +65,7 @@ def test_a_reward_export_scores_as_we_do_in_a_sequence_classifier(train, family,
         assert scores.std() > 1e-3
         close(float(scores.mean()), run.summary["eval_after"][f"eval/rewards/{side}"])
 
-    # As earlier exports were used: the language model, and the head's own file.
+    # The other way to use it: the language model, and the head's own file.
     head = load_file(folder / "reward_head.safetensors")["weight"][0]
     ids = inputs["input_ids"][:1, inputs["attention_mask"][0].bool()]
     close(plain_model(folder)(ids, output_hidden_states=True).hidden_states[-1][0, -1] @ head, scores[0])
@@ -77,10 +77,10 @@ def test_a_reward_export_scores_as_we_do_in_a_sequence_classifier(train, family,
 
 
 def test_a_reward_export_without_a_template_or_a_spare_token_takes_one_text_at_a_time(train):
-    row = pairs(count=1)
+    row = support.held_out(count=1)
     run = train("gpt2", "method=reward", f"data.eval={support.write_jsonl('held.jsonl', row)}")
     folder = exported(run)
-    inputs = transformers.AutoTokenizer.from_pretrained(folder)("Say 0yes 0</s>", return_tensors="pt")
+    inputs = transformers.AutoTokenizer.from_pretrained(folder)("Say 8!!!yes 8yy</s>", return_tensors="pt")
     score = transformers.AutoModelForSequenceClassification.from_pretrained(folder)(**inputs).logits.item()
     close(score, run.summary["eval_after"]["eval/rewards/chosen"])
 
