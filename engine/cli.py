@@ -52,4 +52,4 @@ def main(arguments: parsing.Arguments = None) -> int:
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the command's own")
     given = parser.parse_args(arguments)
     command, _ = commands[given.command]
-    return parsing.exit_status(command, given.arguments)
+    return parsing.exit_status(lambda _: command(given.arguments), arguments)

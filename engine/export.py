@@ -14,6 +14,8 @@ from forktune.engine.commands import parsing
 from forktune.engine.config import Config
 from forktune.engine.errors import Stopped
 from forktune.engine.runs.damage import explaining_damage
+from forktune.engine.runs.folder import RunFolder
+from forktune.engine.runs.inherited import EXPORTED_SETTINGS
 from forktune.engine.runs.opening import make_ready, open_run
 from forktune.engine.runs.pins import Pins
 from forktune.engine.runs.saved_step import SavedStep, find_model
@@ -62,6 +64,8 @@ def _write(saved: SavedStep, config: Config, folder: Path, name: str, dtype: str
     trained_in = torch.bfloat16 if config.model.computes_in_bfloat16(had_bfloat16) else torch.float32
     options = saved.folder.render_options(config)
     exported = export(location, original, folder, dtype, options, config.model.quantize, trained_in)
+    if options.template_kwargs:
+        RunFolder(folder).write(EXPORTED_SETTINGS, {"chat_template_kwargs": options.template_kwargs})
     card = model_card(saved, name, families.takes_media(location.config()), *exported)
     (folder / "README.md").write_text(card, encoding="utf-8")
 

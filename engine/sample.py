@@ -21,6 +21,7 @@ def main(arguments: parsing.Arguments = None) -> None:
         default="all",
         help="of each prompt's answers: all (the default), the best, or the best and the worst",
     )
+    parser.add_argument("--include-cut", action="store_true", help="keep answers that were cut, to measure them")
     given = parser.parse_intermixed_args(arguments)
     if given.out.suffix != ".jsonl":
         raise InputError(f"{given.out}: the rows are written as JSON lines. Give a name that ends in .jsonl.")
@@ -34,7 +35,7 @@ def main(arguments: parsing.Arguments = None) -> None:
     check_rewards_can_load(config)
     from forktune.engine.commands.sampling import sample_to_file
 
-    sample_to_file(config, given.out, given.keep)
+    sample_to_file(config, given.out, given.keep, given.include_cut)
 
 
 if __name__ == "__main__":

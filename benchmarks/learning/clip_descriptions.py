@@ -50,8 +50,8 @@ def run(data: Path, seed: int = 0, judge: Sequence[str] | None = None) -> dict[s
     texts = {
         "class names": [[[name] for name in names]],
         "a photo of a CLASS": [[[f"a photo of a {name}."] for name in names]],
-        "start": [_descriptions(one, 0, names) for one in runs],
-        "tuned": [_descriptions(one, _STEPS, names) for one in runs],
+        "start": [_descriptions(one, "start", names) for one in runs],
+        "tuned": [_descriptions(one, "tuned", names) for one in runs],
     }
     # For each kind of text and each seed, [classes, texts, D].
     embedded = {kind: [torch.stack([scorer.texts(own) for own in one]) for one in texts[kind]] for kind in texts}
@@ -62,7 +62,7 @@ def run(data: Path, seed: int = 0, judge: Sequence[str] | None = None) -> dict[s
     cosines = torch.einsum("ctd,cd->ct", torch.cat(embedded["start"] + embedded["tuned"], 1), pictures.mean(1))
     result: dict[str, Any] = {
         "mean reward in each fifth of the run": [_by_fifths(one) for one in runs],
-        "KL": [round(one.read("summary.json")["eval_after"]["eval/kl/mean"], 2) for one in runs],
+        "KL at the last step": [round(curve(one, "kl/mean")[-1][1], 2) for one in runs],
         "accuracy": {kind: spread.over_seeds(own) for kind, own in right.items()},
         "differences": {
             f"tuned − {kind}": spread.paired_difference(right["tuned"], right[kind]) for kind in list(texts)[:-1]
@@ -102,15 +102,26 @@ def _train(root: Path, seed: int) -> RunFolder:
         "train": {"batch_size": 16, "steps": _STEPS, "learning_rate": 5e-4, "schedule": "constant"},
     }
     config = load_config("mistral-7b-clip-ppo", commands.overrides(changes))
-    return commands.train(root / f"ppo-{seed}", dump_config(config.updated("data", eval=config.data.train)))
+    return commands.train(root / f"ppo-{seed}", dump_config(config))
 
 
-def _descriptions(run: RunFolder, step: int, names: list[str]) -> Descriptions:
-    """The run's own evaluation has sampled one for each class and template."""
-    config: Any = run.config().data.eval
-    samples = [one for one in run.records("samples.jsonl") if (one["split"], one["step"]) == ("eval", step)]
-    by_prompt = {one["prompt"]: one["response"] for one in samples}
-    return [[by_prompt[template.replace("{class}", name)] for template in config.templates] for name in names]
+def _samples(run: RunFolder, stage: str, rewards: Sequence[dict[str, Any]] = ()) -> list[commands.Row]:
+    """Sample the starting or the tuned model once for each class and template."""
+    tree = dump_config(run.config())
+    config = {
+        "seed": tree["seed"],
+        "model": {"name": str(run.path) if stage == "tuned" else tree["model"]["name"]},
+        "data": {"train": tree["data"]["train"]},
+        "rewards": list(rewards),
+        "rollout": {"samples_per_prompt": 1, "max_new_tokens": tree["rollout"]["max_new_tokens"]},
+    }
+    return commands.sample(run.path.with_name(f"{run.path.name}-{stage}{'-judged' * bool(rewards)}.jsonl"), config)
+
+
+def _descriptions(run: RunFolder, stage: str, names: list[str]) -> Descriptions:
+    source: Any = run.config().data.train
+    by_prompt = {row["prompt"]: row["completion"] for row in _samples(run, stage)}  # an empty one is not written
+    return [[by_prompt.get(template.replace("{class}", name), "") for template in source.templates] for name in names]
 
 
 class _Scorer:
@@ -170,9 +181,8 @@ def _by_fifths(run: RunFolder) -> list[float]:
 
 def _judged(run: RunFolder, url: str, model: str) -> dict[str, float]:
     judge = {"type": "judge", "url": url, "name": model, "prompt": _QUESTION}
-    commands.forktune("evaluate", run.path, *commands.overrides({"eval_rewards": [judge], "train.eval_temperature": 1}))
-    figures = run.read("evaluation.json")
-    return {stage: figures[stage].get("eval/generated/judge") for stage in ("start", "tuned")}
+    judged = {stage: _samples(run, stage, [judge]) for stage in ("start", "tuned")}
+    return {stage: float(np.mean([row["answers"][0]["score"] for row in rows])) for stage, rows in judged.items()}
 
 
 def _draw(runs: list[RunFolder], accuracy: dict[str, Any], file: str) -> None:

@@ -46,9 +46,10 @@ def train(path: Path, config: dict[str, Any], is_timed: bool = False) -> RunFold
 
 
 def sample(path: Path, config: dict[str, Any]) -> list[Row]:
+    """These samples are measured, so the cut ones count too."""
     file = _written_beside(path, config)
     if not path.exists():
-        forktune("sample", file, path)
+        forktune("sample", file, path, "--include-cut")
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 

@@ -18,6 +18,7 @@ WORDS = (
 )
 LORA = {"r": 16, "alpha": 32}
 LEARNING_RATE, PPO_EPOCHS = 1e-5, 4
+GRPO_KL = 0.2  # so that this workload has a reference's pass, which `dapo`'s lack
 
 
 @dataclass(frozen=True)

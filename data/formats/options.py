@@ -19,6 +19,7 @@ class Markers(NamedTuple):
     assistant: tuple[str, ...]  # <|im_end|>\n<|im_start|>assistant\n, in history and as the generation prompt
     next_user: str | None  # <|im_end|>\n<|im_start|>user\n
     end: str  # <|im_end|>
+    writes_them_once: bool  # it leaves a prompt that has them already as it is
 
 
 class TemplateFacts(NamedTuple):

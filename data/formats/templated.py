@@ -42,9 +42,9 @@ def _markers(renderer: "Renderer") -> Markers | None:
 
     template = ChatTemplate(renderer.processor, renderer.template_source, renderer.options)
 
-    def around(*roles: str) -> list[str] | None:
+    def around(*roles: str, text: str = _SLOT) -> list[str] | None:
         """Return what the template writes before, between and after turns of these roles."""
-        chat = [text_message(role, _SLOT) for role in roles]
+        chat = [text_message(role, text) for role in roles]
         for dialect in (Dialect(), Dialect(other_content=True)):
             try:
                 pieces = template.render(chat, None, dialect, generation_prompt=True).split(_SLOT)
@@ -59,18 +59,20 @@ def _markers(renderer: "Renderer") -> Markers | None:
         return None
     system = around("system", "user")
     longer = around("user", "assistant", "user")
+    already_ended = around("user", text=_SLOT + single[1])
     return Markers(
         first_user=single[0],
         system=(system[0], system[1]) if system else None,
         assistant=(single[1], longer[1]) if longer else (single[1],),
         next_user=longer[2] if longer else None,
         end=renderer.text([renderer.end_of_turn], special=True),
+        writes_them_once=already_ended is not None and already_ended[1] == single[1],
     )
 
 
 def chat_in(prompt: str, markers: Markers | None) -> list[Message] | None:
     """Return the turns of a prompt that has the model's own markers, or None if it is plain text."""
-    if markers is None:
+    if markers is None or (markers.writes_them_once and prompt.rstrip().endswith(markers.assistant[0].strip())):
         return None
     chat = _parsed(prompt, markers)
     for text in map(text_of, chat) if chat else [prompt]:
@@ -122,7 +124,8 @@ def _patterns(markers: Markers) -> tuple[re.Pattern[str], re.Pattern[str], re.Pa
     openings = [endings(markers.first_user)]
     if markers.system:
         before, after = markers.system
-        openings.append(f"(?:{endings(before)})(?P<system>.*?){loose(after)}")
+        may_lack = "?" if _BEGINNING_TOKEN.fullmatch(before) else ""
+        openings.append(f"(?:{endings(before)}){may_lack}(?P<system>.*?){loose(after)}")
     assistant = "|".join(map(loose, sorted(filter(str.strip, markers.assistant), key=len, reverse=True)))
     next_user = loose(markers.next_user) if markers.next_user and markers.next_user.strip() else "(?!)"
     return re.compile("|".join(openings), re.DOTALL), re.compile(assistant), re.compile(next_user)

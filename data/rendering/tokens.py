@@ -98,7 +98,7 @@ class Tokens:
         """Tokenise a user's text that follows other text."""
         if not self.has_structural(text):
             return self._encode_anchored(text, as_plain_text=not self._live_pattern.search(text))
-        ids = []
+        ids: list[int] = []
         for piece in self._live_pattern.split(text):
             ids += [self.special[piece]] if piece in self._live else self._encode_anchored(piece, as_plain_text=True)
         return ids

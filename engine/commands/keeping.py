@@ -4,7 +4,7 @@ import statistics
 from collections import Counter
 from typing import Any, Literal, NamedTuple, TypedDict
 
-from forktune.data.example import Message, text_message, text_with_calls
+from forktune.data.example import Message, text_with_calls
 from forktune.data.formats.writing import as_answer_cell
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.response_parser import ResponseParser
@@ -37,9 +37,10 @@ class _Usable(NamedTuple):
 class Keeper:
     """It counts all that it leaves out."""
 
-    def __init__(self, keep: Keep, config: Config, renderer: Renderer | None = None) -> None:
+    def __init__(self, keep: Keep, config: Config, renderer: Renderer, include_cut: bool = False) -> None:
         self._keep = keep
-        self._parser = renderer and ResponseParser(renderer)
+        self._include_cut = include_cut
+        self._parser = ResponseParser(renderer)
         self._has_scores = bool(config.rewards)
         labelled = zip(labels_of(config.rewards), config.rewards, strict=True)
         paying = {label: reward.type for label, reward in labelled if reward.scale > 0}
@@ -80,8 +81,8 @@ class Keeper:
 
     def _usable(self, answer: SampledAnswer) -> _Usable | None:
         text = answer["answer"]
-        message = self._parser.parse(text) if self._parser else text_message("assistant", text)
-        if not answer["finished"]:  # training would put an end-of-turn after it
+        message = self._parser.parse(text)
+        if not (answer["finished"] or self._include_cut):  # training would put an end-of-turn after it
             fault = "are cut at rollout.max_new_tokens"
         elif message is None:  # training would spell them out
             fault = "have special tokens where the chat template writes none"

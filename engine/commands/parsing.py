@@ -14,6 +14,7 @@ from forktune.data import progress
 from forktune.data.errors import InputError
 from forktune.data.terminal import is_main_process, printable
 from forktune.engine import console  # noqa: F401 (it sends the log to stderr)
+from forktune.engine.commands.leaving import limit_wait_for_threads
 from forktune.engine.errors import RunFailure, Stopped
 
 Arguments = Sequence[str] | None
@@ -81,6 +82,8 @@ def exit_status(main: Callable[[Arguments], None], arguments: Arguments = None) 
     else:
         return 0
     print(printable(message), file=sys.stderr)
+    if arguments is None:  # they were the process's own, so it ends here
+        limit_wait_for_threads(status)
     return status
 
 

@@ -22,11 +22,9 @@ from forktune.engine.config import Config
 from forktune.engine.config.rules import plugin_files
 from forktune.engine.rollouts.collector import Collector
 from forktune.engine.rollouts.responses import Prompts, Response, by_prompt
-from forktune.engine.runs import provenance
 from forktune.engine.runs.folder import RunFolder
 from forktune.engine.runs.interruptions import explaining_a_full_disk
 from forktune.engine.runs.pins import Pins
-from forktune.engine.runs.saved_step import find_model
 from forktune.engine.training.distributed import Cluster
 from forktune.engine.training.inputs import open_model, prompts_to_sample
 from forktune.engine.training.model_set import ModelSet, load_models
@@ -41,7 +39,7 @@ _STEP = 0  # of the random numbers; training's steps begin at 1
 
 
 @explaining_a_full_disk()
-def sample_to_file(config: Config, out: Path, keep: Keep) -> None:
+def sample_to_file(config: Config, out: Path, keep: Keep, include_cut: bool = False) -> None:
     cluster = Cluster(config.train.shard)
     work = RunFolder(out.with_name(f".{out.name}.partial"))
     held_out_file = out.with_name(f"{out.stem}-held-out.jsonl")
@@ -73,24 +71,20 @@ def sample_to_file(config: Config, out: Path, keep: Keep) -> None:
         if cluster.is_main:
             if held_out is not None:
                 _write_held_out(held_out, held_out_file)
-            _write_answers(rows, work, out, Keeper(keep, config))
+            _write_answers(rows, work, out, Keeper(keep, config, renderer, include_cut))
         cluster.barrier()
     if cluster.is_main:
         remove(work.path)
 
 
 def _render_options(config: Config, work: RunFolder) -> RenderOptions:
-    """A model that Forktune tuned is prompted as it was trained, unless the config says otherwise."""
-    model = config.model
-    record = provenance.read(find_model(model.name, model.revision, model.trust_remote_code).folder)
     began = work.read(_IDENTITY).get("date", datetime.date.today().isoformat())  # a template may print it
-    template_kwargs = record.get("chat_template_kwargs", {}) | model.chat_template_kwargs
-    return RenderOptions(template_kwargs, datetime.date.fromisoformat(began))
+    return RenderOptions(config.model.chat_template_kwargs, datetime.date.fromisoformat(began))
 
 
 def _identity(config: Config, rows: Rows, models: ModelSet) -> dict[str, Any]:
     rewards = [reward.model_dump(exclude=set(reward.movable_keys)) for reward in config.rewards]
-    rollout = config.rollout.model_dump(exclude={"compile", "mask_truncated"})  # that acts only on what is written
+    rollout = config.rollout.model_dump(exclude={"compile", "mask_truncated"})  # neither changes a sample
     settings = {"seed": config.seed, "rollout": rollout, "rewards": rewards}
     limits = {"data.max_length": config.data.max_length}
     content = {"prompts": rows.content, **models.dependencies.content}

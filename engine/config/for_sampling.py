@@ -17,7 +17,7 @@ _READS = {
         "train", "eval", "columns", "prompt", "system", "map", "ignore", "group_by", "max_pixels", "media_root",
         "max_length", "on_bad_row",
     ),
-    "rollout": ("max_new_tokens", "temperature", "samples_per_prompt", "stop", "mask_truncated", "compile"),
+    "rollout": ("max_new_tokens", "temperature", "samples_per_prompt", "stop", "compile"),
     "train": ("micro_batch_tokens", "layout", "shard", "encoder_cache_gb"),
 }  # fmt: skip
 

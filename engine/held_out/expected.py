@@ -37,8 +37,6 @@ def _of_rollouts(config: Config, user_code: UserCode) -> list[str]:
         names.append("reward/tied_groups")
     if needs_reference(config, user_code.loss):
         names.append("kl/mean")
-    if config.rollout.server is not None:
-        names.append("rollout/sampler_gap")
     return names
 
 

@@ -188,7 +188,9 @@ class PolicyGradient(Method):
 
     def evaluate(self, rows: Rows) -> Result:
         def measured(batches: list[list[Response]]) -> Metrics:
-            return reporting.rollout_metrics(batches, self.models.rewards, self.config)
+            metrics = reporting.rollout_metrics(batches, self.models.rewards, self.config)
+            metrics.pop("rollout/sampler_gap", None)  # it says nothing of the model
+            return metrics
 
         rollouts: dict[str, list[list[Response]]] = {}  # each source's batches
         samples = []
@@ -202,7 +204,6 @@ class PolicyGradient(Method):
                 for index, group in by_prompt(responses).items():
                     figures = measured([group])
                     del figures["entropy"]  # the metric weighs tokens, so it is not the mean of the rows'
-                    figures.pop("rollout/sampler_gap", None)  # and this says nothing of the model
                     by_row[prompts.rows[index].index] = RowResult(figures, {"response": group[0].text})
 
         overall = measured([responses for batches in rollouts.values() for responses in batches])

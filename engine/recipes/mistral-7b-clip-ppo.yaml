@@ -2,7 +2,7 @@
 # `classes` is your folder, with a subfolder of pictures for each class.
 #
 # As in the paper, end by sampling a description for each class and template, and asking a chat model about each:
-#   forktune sample mistral-7b-clip-ppo descriptions.jsonl model.name=runs/mistral-7b-clip-ppo
+#   forktune sample mistral-7b-clip-ppo descriptions.jsonl --include-cut model.name=runs/mistral-7b-clip-ppo
 #     "rewards=[{type: judge, url: URL, name: MODEL,
 #     prompt: 'Does {response} tell anything about what a {class} is like? Score 1 if it does, and 0 if not.'}]"
 #

@@ -4,10 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from forktune.data.errors import InputError
+from forktune.data.storage import read_json
 from forktune.engine.config import Config
 from forktune.engine.runs import provenance
 from forktune.engine.runs.folder import RunFolder
 from forktune.models.io.names import is_model
+
+EXPORTED_SETTINGS = "forktune_settings.json"  # an export has no provenance, which would publish paths
 
 
 def as_its_models_were_trained(config: Config) -> Config:
@@ -40,10 +43,12 @@ def _check_quantization(config: Config) -> None:
 
 
 def _settings_of(name: str) -> dict[str, Any]:
-    """Return what is known of the `model` section that trained a run, its final/, a checkpoint, or a copy of one."""
+    """Return what is known of the `model` section that trained a run, its final/, a checkpoint or an export."""
     path = Path(name).expanduser()
     if not path.is_dir():
         return {}
+    if (path / EXPORTED_SETTINGS).exists():
+        return read_json(path / EXPORTED_SETTINGS)
     runs = map(RunFolder, (path, path.parent, path.parent.parent))
     run = next((one for one in runs if (one.path / "config.yaml").is_file() and one.is_run), None)
     record = provenance.read(path)
