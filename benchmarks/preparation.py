@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from PIL import Image
@@ -39,7 +40,7 @@ _VISION_MODEL = {
 _PHOTO_SIZE = (640, 480)
 _PAIRS_ON_ONE_CORE = 3_000
 _TURNS_ON_ONE_CORE = 2_000  # in chats of either length
-_ROUNDS = 7  # short ones that take turns, so that a change in the load falls on all alike
+_ROUNDS = 15  # short ones that take turns, so that a change in the load falls on all alike
 
 
 def write_photo_rows(pairs: int, photos: Path, folder: Path) -> Path:
@@ -114,10 +115,17 @@ def _compare_on_one_core() -> None:
             )
             for _ in range(_ROUNDS)
         ]
-    pair, plain, of_long, of_short = (1e6 * statistics.median(times) for times in zip(*rounds, strict=True))
-    print(f"A pair takes {pair:.0f} µs of CPU time, and plain apply_chat_template {plain:.0f}: {pair / plain:.2f}×.")
-    print(
-        f"A turn takes {of_long:.0f} µs in a chat of 100, and {of_short:.0f} in one of 10: {of_long / of_short:.2f}×."
+    pair, plain, of_long, of_short = zip(*rounds, strict=True)
+    print(_comparison("A pair", pair, "plain apply_chat_template on both its answers", plain))
+    print(_comparison("A turn in a chat of 100", of_long, "one in a chat of 10", of_short))
+
+
+def _comparison(name: str, seconds: Sequence[float], other_name: str, others: Sequence[float]) -> str:
+    ratios = [one / other for one, other in zip(seconds, others, strict=True)]
+    return (
+        f"{name} takes {1e6 * statistics.median(seconds):.0f} µs of CPU time, and {other_name} "
+        f"{1e6 * statistics.median(others):.0f}. The rounds' median ratio is {statistics.median(ratios):.2f} "
+        f"({min(ratios):.2f} to {max(ratios):.2f})."
     )
 
 

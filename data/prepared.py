@@ -1,5 +1,6 @@
 """Every row of a source, checked and tokenised before the first step, and cached by content."""
 
+import array
 import dataclasses
 import errno
 import functools
@@ -27,8 +28,8 @@ from forktune.data.row import Row
 from forktune.data.row_file import IndexEntry, RowFile, RowFileWriter, with_inline_media
 from forktune.data.rows import Rows
 from forktune.data.sources.opening import Source
-from forktune.data.storage import digest
-from forktune.data.workers import map_on_all_cores
+from forktune.data.storage import bytes_digest, digest
+from forktune.data.workers import in_stretches, map_on_all_cores, tokenizing_in_this_thread
 
 _SHOWN_ERRORS = 10
 _SHOWN_REPEATS = 3  # of one and the same problem
@@ -124,13 +125,13 @@ class _Preparation:
         reader = Reader(self.options, writer)
         report = Report(self.source.name)
         notes: Counter[str] = Counter()
-        outcomes, to_check = itertools.tee(reader.read(self.source))
-        results = map_rows(functools.partial(self._check, file), map(_without_columns, to_check))
-        with progress.task(f"Preparing {self.source.name}") as task:
+        outcomes, to_check = itertools.tee(in_stretches(reader.read(self.source)))
+        results = in_stretches(map_rows(functools.partial(self._check, file), map(_without_columns, to_check)))
+        with progress.task(f"Preparing {self.source.name}") as task, tokenizing_in_this_thread():
             for result, (places, example, keys) in zip(results, outcomes, strict=True):
                 if isinstance(result, _Checked):
                     assert isinstance(example, Example)
-                    row = result.row.with_example(columns=example.columns)
+                    row = result.row.with_example(columns=example.columns) if example.columns else result.row
                     writer.add_row(row, result.entry, keys)
                     notes += result.notes
                     report.rows_used += len(places)
@@ -162,7 +163,8 @@ class _Preparation:
             row = renderer.row(places[0], with_inline_media(example, file))
         except (BadRow, SkipRow) as problem:
             return problem
-        row = row.with_example(media=example.media, corrupted=example.corrupted)  # without the bytes again
+        if example.media:
+            row = row.with_example(media=example.media, corrupted=example.corrupted)  # without the bytes again
         notes = notes_on(row.example, self.options.train_on)
         return _Checked(row, _index_entry(row), renderer.notes + notes, _content_digest(row))
 
@@ -197,7 +199,15 @@ def _content_digest(row: Row) -> str:
     """Hash all of a row that decides what is learned, but for its columns."""
     example = row.example
     corruptions = [file.digest for files in example.corrupted.values() for file in files]
-    return digest(row.answers_content(), example.media_digests, corruptions, example.ranked_pairs, example.labels)
+    ids = array.array("i")  # as JSON, they would take longer than all the rest
+    layout = []
+    for fork in row.forks:
+        ids.extend(fork.prompt)
+        for answer in fork.answers:
+            ids.extend(answer.ids)
+        layout.append([len(fork.prompt), *((len(one), one.scored, one.side, one.weights) for one in fork.answers)])
+    feedback = example.ranked_pairs, example.labels
+    return digest(bytes_digest(memoryview(ids)), layout, example.media_digests, corruptions, feedback)
 
 
 def _index_entry(row: Row) -> IndexEntry:

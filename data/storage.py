@@ -20,11 +20,12 @@ _WORK = ".forktune.partial"
 _DRAFT = "draft"
 _MOVES = "moves.json"
 _LOCK = "lock"
+_CANONICAL = json.JSONEncoder(sort_keys=True, default=str)
 
 
 def digest(*values: Any) -> str:
     """Return a short hash of JSON-like values."""
-    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:32]
+    return hashlib.sha256(_CANONICAL.encode(values).encode()).hexdigest()[:32]
 
 
 def bytes_digest(content: bytes | memoryview) -> str:

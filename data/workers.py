@@ -1,6 +1,7 @@
 """Spreading work on rows over this machine's cores."""
 
 import collections
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -19,6 +20,8 @@ Result = TypeVar("Result")
 
 _SECONDS_ALONE = 1.0  # less work than this is not worth starting processes for
 _SECONDS_A_CHUNK = 0.1
+_SECONDS_A_STRETCH = 0.01
+_TOKENIZER_THREADS = "TOKENIZERS_PARALLELISM"
 _MOST_WORKERS = 32  # one process reads the rows, and cannot feed more
 
 _function: Callable[[Any], Any]  # in a worker
@@ -38,6 +41,37 @@ def map_on_all_cores(function: Callable[[Item], Result], items: Iterable[Item]) 
             chunk_size = max(1, int(done * _SECONDS_A_CHUNK / (time.monotonic() - started)))
             yield from _in_workers(function, items, workers, chunk_size)
             return
+
+
+@contextlib.contextmanager
+def tokenizing_in_this_thread() -> Iterator[None]:
+    """A tokenizer would hand each short text to its pool of threads, which takes a third as long as the work."""
+    before = os.environ.get(_TOKENIZER_THREADS)
+    os.environ[_TOKENIZER_THREADS] = "false"
+    try:
+        yield
+    finally:
+        os.environ.pop(_TOKENIZER_THREADS, None)
+        if before is not None:
+            os.environ[_TOKENIZER_THREADS] = before
+
+
+def in_stretches(items: Iterable[Item]) -> Iterator[Item]:
+    """Yield the items, computing a few milliseconds' worth at a time.
+
+    Stages that take turns for each item push one another out of the processor's caches.
+    """
+    items = iter(items)
+    while True:
+        stretch = []
+        until = time.monotonic() + _SECONDS_A_STRETCH
+        for item in items:
+            stretch.append(item)
+            if time.monotonic() > until:
+                break
+        if not stretch:
+            return
+        yield from stretch
 
 
 def _worker_count() -> int:
@@ -73,7 +107,7 @@ def _start_worker(function: Callable[[Any], Any]) -> None:
     _function = function
     # Thread pools do not survive a fork, and the cores are taken anyway.
     torch.set_num_threads(1)
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    os.environ[_TOKENIZER_THREADS] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to answer
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from forktune.data import limits
 from forktune.data.cache import file_digest
 from forktune.data.errors import InputError
 from forktune.data.log import log
@@ -143,6 +144,9 @@ def _file_rows(file: Path, known_columns: Collection[str], sheet: str | None) ->
 def _row_count(file: Path, known_columns: Collection[str], sheet: str | None) -> int:
     if format_of(file) == ".parquet":
         return _tables().parquet_row_count(file)
+    if file.suffix == ".jsonl":  # without parsing it
+        with file.open("rb") as lines:
+            return sum(1 for line in iter(lambda: lines.readline(limits.LINE_CHARACTERS), b"") if not line.isspace())
     return sum(1 for _ in _file_rows(file, known_columns, sheet))
 
 
