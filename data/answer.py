@@ -26,12 +26,16 @@ class Answer:
         return [position for position, is_scored in enumerate(self.scored) if is_scored]
 
     @property
+    def scored_count(self) -> int:
+        return len(self.ids) if self.scored is None else sum(self.scored)
+
+    @property
     def scored_ids(self) -> list[int]:
         return [self.ids[position] for position in self.scored_positions]
 
     @property
     def scored_weights(self) -> list[float]:
-        return self.weights or [1.0] * len(self.scored_positions)
+        return self.weights or [1.0] * self.scored_count
 
     @property
     def leading_context(self) -> list[int]:

@@ -34,7 +34,7 @@ class Row:
         return sum(fork.tokens for fork in self.forks)
 
     def scored_tokens(self, side: int) -> int:
-        return sum(len(answer.scored_positions) for answer in self.answers if answer.side == side)
+        return sum(answer.scored_count for answer in self.answers if answer.side == side)
 
     @property
     def chosen_tokens(self) -> float:

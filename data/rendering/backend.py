@@ -3,6 +3,7 @@
 import functools
 import inspect
 import re
+from collections.abc import Callable
 from typing import Any
 
 import transformers
@@ -20,12 +21,26 @@ def is_standard(processor: Any) -> bool:
     return all(getattr(type(processor), name, None) is getattr(standard, name) for name in _METHODS)
 
 
+def _remembered_by_type(is_safe: Callable[[Any, str, Any], bool]) -> Callable[[Any, str, Any], bool]:
+    """Jinja's sandbox judges an attribute by its name and its owner's type alone, but does so anew for each message."""
+    verdicts: dict[tuple[type, str], bool] = {}
+
+    def remembered(owner: Any, name: str, value: Any) -> bool:
+        key = type(owner), name
+        if key not in verdicts:
+            verdicts[key] = is_safe(owner, name, value)
+        return verdicts[key]
+
+    return remembered
+
+
 class CompiledTemplate:
     """A standard tokenizer's template, for chats in which transformers has nothing to convert."""
 
     def __init__(self, tokenizer: Any, source: str, kwargs: dict[str, Any]) -> None:
-        environment = _compile_jinja_template(source).environment
-        self._template = environment.from_string(source)  # a copy of our own, since transformers shares its one
+        environment = _compile_jinja_template(source).environment.overlay()  # transformers shares its own
+        environment.is_safe_attribute = _remembered_by_type(environment.is_safe_attribute)
+        self._template = environment.from_string(source)
         # As a plain dict, since Jinja copies them for each rendering.
         self._template.globals = {
             **environment.globals,

@@ -120,7 +120,7 @@ def _show_example(config: Config, row: Row, renderer: Renderer) -> None:
     for fork in row.forks:
         _say(_written(fork.prompt, renderer))
         for answer, shared in zip(fork.answers, fork.shared_starts, strict=True):
-            label = f"{names[answer.side]}, {len(answer.scored_positions)} tokens: "
+            label = f"{names[answer.side]}, {answer.scored_count} tokens: "
             if shared.length:
                 label += f"(after {shared.length} tokens as above) "
             terminal().print(Text.assemble(label, *_spans(answer, shared.length, renderer)), soft_wrap=True)
