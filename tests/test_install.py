@@ -4,7 +4,9 @@ import os
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,34 @@ THEIR_MODULES = {
 }
 
 
+def build(hook, project, folder):
+    script = f"from hatchling import build; print(build.{hook}({str(folder)!r}))"
+    done = subprocess.run([sys.executable, "-c", script], cwd=project, check=True, capture_output=True, text=True)
+    return folder / done.stdout.split()[-1]
+
+
+def contents(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def test_a_zip_and_an_sdist_give_the_clones_wheel(tmp_path):
+    of_clone = contents(build("build_wheel", ROOT, tmp_path / "of-clone"))
+    assert of_clone["forktune/engine/train.py"] == (ROOT / "engine/train.py").read_bytes()
+
+    with tarfile.open(build("build_sdist", ROOT, tmp_path)) as sdist:
+        assert all(member.isfile() for member in sdist)
+        sdist.extractall(tmp_path / "sdist", filter="data")
+    (project,) = (tmp_path / "sdist").iterdir()
+    assert contents(build("build_wheel", project, tmp_path / "of-sdist")) == of_clone
+
+    # pip unpacks a zip's link as a text file that holds its target.
+    for link in [*(ROOT / "forktune").iterdir(), *(ROOT / "installed").iterdir()]:
+        if link.is_symlink():
+            (project / link.relative_to(ROOT)).write_text(str(link.readlink()))
+    assert contents(build("build_wheel", project, tmp_path / "of-zip")) == of_clone
+
+
 @pytest.fixture(
     scope="module",
     params=[pytest.param(hook, marks=pytest.mark.xdist_group(hook)) for hook in ("build_wheel", "build_editable")],
@@ -25,11 +55,10 @@ THEIR_MODULES = {
 def python(request, tmp_path_factory):
     """Install into a new environment that borrows this one's libraries, and return a function that runs it."""
     folder = tmp_path_factory.mktemp("install")
-    build = f"from hatchling import build; build.{request.param}({str(folder)!r})"
-    subprocess.run([sys.executable, "-c", build], cwd=ROOT, check=True)
+    wheel = build(request.param, ROOT, folder)
     venv.create(folder / "env")
     executable = str(folder / "env/bin/python")
-    install = ["install", "--quiet", "--no-deps", "--no-index", str(next(folder.glob("*.whl")))]
+    install = ["install", "--quiet", "--no-deps", "--no-index", str(wheel)]
     subprocess.run([sys.executable, "-m", "pip", "--python", executable, *install], check=True)
     # A folder that a .pth file names is not searched for more of them, so our own editable install stays out of sight.
     write_text(next(folder.glob("env/lib/*/site-packages")) / "libraries.pth", sysconfig.get_path("purelib"))
@@ -88,7 +117,7 @@ print(importlib.util.find_spec("data"), importlib.util.find_spec("models"), len(
 
 
 def test_the_released_commands_start(python):
-    for name in ("train", "check", "evaluate", "generate", "export", "sweep", "report", "assemble"):
+    for name in ("train", "check", "evaluate", "generate", "sample", "export", "sweep", "report", "assemble"):
         assert f"python -m engine.{name}" in python("-m", f"engine.{name}", "--help")
     Path("benchmarks").mkdir()
     assert "--workloads" in python("-m", "benchmarks.throughput", "--help")

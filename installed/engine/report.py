@@ -1,1 +1,0 @@
-../../engine/report/__main__.py
