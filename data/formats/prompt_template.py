@@ -39,12 +39,11 @@ def fill(template: str, fields: Mapping[str, Any]) -> tuple[str, str]:
     return text, "\n".join(formatter.values)
 
 
-def is_filled_in(template: str, own_turn: str) -> bool:
-    """Say whether a turn already has the template's words around it, as in a file that `sample` wrote."""
-    if columns_in(template) != (OWN_TURN,):
-        return False
-    before, _, after = fill(template, {OWN_TURN: "\0"})[0].partition("\0")
-    return own_turn.startswith(before) and own_turn.endswith(after)
+def unfilled(template: str, fields: Mapping[str, Any], own_turn: str) -> str:
+    """Return a turn without what the template has already put around it, as in a file that `sample` wrote."""
+    before, slot, after = fill(template, {**fields, OWN_TURN: "\0"})[0].partition("\0")
+    inner = own_turn.removeprefix(before).removesuffix(after)
+    return inner if slot and before + inner + after == own_turn else own_turn
 
 
 class _Formatter(string.Formatter):

@@ -86,12 +86,10 @@ def asked_by_template(template: str, row: Columns, prompt: list[Message]) -> tup
         raise BadRow("data.prompt writes one user turn, and this chat has several. Use data.system or data.map.")
     own = prompt[asked[0]] if asked else text_message("user", "")
     own_text = text_of(own)
-    if asked and prompt_template.is_filled_in(template, own_text):
-        return prompt, own_text
-
     fields = dict(row.fields)
     if asked:
-        fields = {name: value for name, value in fields.items() if normalise(name) != OWN_TURN} | {OWN_TURN: own_text}
+        fields = {name: value for name, value in fields.items() if normalise(name) != OWN_TURN}
+        fields[OWN_TURN] = prompt_template.unfilled(template, fields, own_text)
     text, question = prompt_template.fill(template, fields)
     for column in prompt_template.columns_in(template):
         if column in row.unused:

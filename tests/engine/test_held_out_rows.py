@@ -39,6 +39,8 @@ def test_every_method_model_and_instruction_holds_out_the_same_rows(split):
     assert prompts(for_dpo) == prompts(for_sft) & prompts(train + for_dpo)
     _, asked = split(rows, "method=grpo", "data.eval=0.2", "data.prompt='{prompt} Think.'")
     assert {text.removesuffix(" Think.") for text in prompts(asked)} == prompts(for_sft)
+    as_sampled = [row | {"prompt": row["prompt"] + " Think."} for row in rows]
+    assert prompts(split(as_sampled, "data.eval=0.2", "data.prompt='{prompt} Think.'")[1]) == prompts(asked)
 
 
 def test_no_image_is_on_both_sides_even_through_a_row_with_two(split):
