@@ -53,7 +53,7 @@ class Accountant:
                 if not is_empty(row.by_name.get(column)):
                     problems[column] = (
                         f'the column "{column}" holds other media for the rejected side, but this method shows both '
-                        "answers the same. method=mdpo takes them as the corrupted media."
+                        "answers the same. With a rejected answer too, method=mdpo takes them as the corrupted media."
                     )
         self._refuse(problems)
 
@@ -106,7 +106,9 @@ class _Read:
         return _squeezed(" ".join(f"{reasoning_of(turn)} {text_of(turn)}" for turn in self.example.messages))
 
     def holds(self, value: Any) -> bool:
-        """Say whether each text in the value reached the chat anyway."""
+        """Say whether each text in the value, and each number in a list, reached the chat anyway."""
+        if isinstance(value, list):
+            value = [str(item) if isinstance(item, int | float) else item for item in value]
         return all(_squeezed(text) in self.text for text in _texts_in(value))
 
 
@@ -197,12 +199,15 @@ def _is_setting(column: str, value: Any, read: _Read) -> str | None:
     if column in _TEMPLATE_SETTINGS:
         return (
             f'the column "{column}" holds settings for the chat template, which are the same for all of a run\'s rows. '
-            "Put them in model.chat_template_kwargs."
+            "Put them in model.chat_template_kwargs, and then ignore the column."
         )
     if column in _ROW_WEIGHTS and read.has_answers and as_number(value) not in (None, 1):
-        return f'the column "{column}" seems to weigh the row. For SFT, make it the "weight" of the row\'s answer.'
+        return f'the column "{column}" seems to weigh the row. For SFT, move it to the "weight" of the answer\'s turn.'
     if column in _STARTS_OF_CLIP and "audio" in read.example.media:
-        return f'the column "{column}" names a stretch of the clip, but the whole clip would be heard. Cut the clips.'
+        return (
+            f'the column "{column}" names a stretch of the clip, but the whole clip would be heard. Cut the clips, '
+            "and then ignore the column."
+        )
     if column == "objects" and ("<bbox>" in read.text or "<ref-object>" in read.text):
         return (
             'the text has <bbox> or <ref-object> in place of the column "objects". Write the boxes and names into the '

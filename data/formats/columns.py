@@ -93,7 +93,7 @@ class Columns:
 
     def _other_fix(self, role: str) -> str:
         if role == "prompt":
-            return ', or write the prompt in the config, as in data.prompt="Transcribe this." or "{title}: {body}"'
+            return ', or write it in the config, as in prompt: "Transcribe this." or "{title}: {body}" under data'
         if role == "chosen" and (self.has("messages") or self.has("completion")):
             return ", or set method=sft to learn from one answer a row"
         return ""

@@ -26,6 +26,8 @@ def attach_media(
     role = f"{kind}s"
     if not row.is_left_out(role):
         messages = [_with_tagged_files(message, kind) for message in messages]
+    elif placeholder is None:
+        messages = [_without_parts(message, kind) for message in messages]
     if placeholder is not None:
         messages = [_with_slots(message, kind, placeholder) for message in messages]
     slots = parts_of(messages, kind)
@@ -35,7 +37,7 @@ def attach_media(
     if placeholder is None and (values or any("source" in slot for slot in slots)):
         raise Unaccounted(
             f"the row has an {kind}, but the model takes none. Choose a model that does, or set "
-            f"data.columns.{role}=null to train without the column."
+            f"data.columns.{role}=null to train without."
         )
 
     empty_slots = sum("source" not in slot for slot in slots)
@@ -77,6 +79,11 @@ def _listed(value: Any, kind: str) -> list[Any]:
         return list(value)
     is_empty = value is None or (isinstance(value, str) and not value.strip())
     return [] if is_empty else [value]
+
+
+def _without_parts(message: Message, kind: str) -> Message:
+    parts = [part for part in message["content"] if part["type"] != kind]
+    return {**message, "content": parts or [{"type": "text", "text": ""}]}
 
 
 def _with_tagged_files(message: Message, kind: str) -> Message:

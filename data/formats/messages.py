@@ -21,7 +21,7 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "observation", "function"), "tool"),
 }
-_MEDIA_PARTS = {"image": "image", "image_url": "image", "audio": "audio", "audio_url": "audio"}
+_MEDIA_PARTS = {"image": "image", "image_url": "image", "audio": "audio", "audio_url": "audio", "input_audio": "audio"}
 _PART_TYPES = "text, image, audio, reasoning or tool_call"
 _KEYS_FOR_TEMPLATES = ("name", "tool_call_id", *REASONING_KEYS)
 # What logs and published data sets record of a message, and no model is shown.
@@ -64,7 +64,7 @@ class MessageReader:
         for item in value:
             message = self._message(item, column)
             # NeMo gives each clip a turn of its own, beside that of the speaker's text.
-            is_media_turn = item.get("type") in _MEDIA_PARTS
+            is_media_turn = str(item.get("type")) in _MEDIA_PARTS
             if (is_media_turn or joins_previous) and messages and messages[-1]["role"] == message["role"]:
                 messages[-1]["content"] += message["content"]
             else:
@@ -117,7 +117,7 @@ class MessageReader:
             part = self._filled(part) if isinstance(part, Mapping) else part
             kind = part.get("type") if isinstance(part, dict) else None
             if kind in ("reasoning", "thinking"):  # templates take these two kinds beside the content
-                given["reasoning_content"] = given.get("reasoning_content", "") + self._text_in(part, column)
+                given["reasoning_content"] = f"{given.get('reasoning_content') or ''}{self._text_in(part, column)}"
             elif kind == "tool_call":
                 call = part.get("value") or part.get("tool_call")
                 calls.append(parse_json(call, column) if isinstance(call, str) else call)
@@ -174,10 +174,10 @@ class MessageReader:
         if kind not in _MEDIA_PARTS:
             raise BadRow(f'content in "{column}" must be text, or parts of type {_PART_TYPES}; found {part!r:.60}.')
         kind = _MEDIA_PARTS[kind]
-        keys = (kind, f"{kind}_url", "value", "path", "url")
+        keys = (kind, f"{kind}_url", f"input_{kind}", "value", "path", "url")
         self._account_for(part, ("type", *keys))
         inline = next((part[key] for key in keys if key in part), None)
-        inline = inline.get("url", inline) if isinstance(inline, Mapping) else inline
+        inline = inline.get("url") or inline.get("data") or inline if isinstance(inline, Mapping) else inline
         return {"type": kind} | ({} if inline is None else {"source": inline})
 
     def _text_in(self, part: Mapping[str, Any], column: str) -> str:

@@ -88,7 +88,7 @@ def _wav_bytes(clip: Mapping[str, Any]) -> bytes:
         if samples.ndim == 2 and samples.shape[0] < samples.shape[1]:  # channels first
             samples = samples.T
         soundfile.write(buffer, samples, int(clip["sampling_rate"]), format="WAV", subtype="PCM_32")
-    except (KeyError, TypeError, ValueError, soundfile.SoundFileError):
+    except (LookupError, TypeError, ValueError, soundfile.SoundFileError):
         raise BadRow('a clip given as samples needs a numeric "array" and its "sampling_rate".') from None
     return buffer.getvalue()
 

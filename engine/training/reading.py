@@ -55,7 +55,12 @@ class Reading:
             function = getattr(source, "map", None) or data.map
             if function is not None:
                 opened = self._map(opened, function, options)
-            file = self.prepare(config, opened, options, shared)
+            try:
+                file = self.prepare(config, opened, options, shared)
+            except InputError as error:
+                if hidden := " and ".join(key for key in own if f"data.{key}" in str(error)):
+                    error.args = (f"{error}\nThis source has its own {hidden}, so set that on it, and not under data.",)
+                raise
             files.append(file)
             for setting in shared:
                 unmet[setting].append(file.report.unmet.get(setting, ""))

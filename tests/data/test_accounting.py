@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -71,6 +72,7 @@ def test_metadata_passes_without_a_setting(read):
     [
         ({"context": "In 1931."}, r'prompt: "\{prompt\}\\n\\n\{context\}"'),
         ({"choices": ["red", "blue"]}, "a part of the question"),
+        ({"options": [12, 14.5]}, "a part of the question"),
         ({"A": "red", "B": "blue", "C": "green"}, "a part of the question"),
         ({"system_message": "Be brief."}, "data.columns.system=system_message"),
         ({"reasoning": "Because."}, "a part of the answer"),
@@ -198,6 +200,20 @@ def test_an_image_is_found_in_a_message_or_between_tags(read, form):
     assert (found.answers_content(), found.example.media) == (expected.answers_content(), expected.example.media)
 
 
+def test_a_text_model_learns_without_a_messages_image_once_it_is_left_out(read):
+    as_part = {"messages": [user([{"type": "image"}, {"type": "text", "text": "Why?"}]), bot("So.")]}
+    for row in (as_part | {"images": [picture(0)]}, {"messages": [user("Why?", images=[picture(0)]), bot("So.")]}):
+        with pytest.raises(InputError, match=r"data\.columns\.images=null"):
+            read(row)
+        assert read(row, columns={"images": None})[0].answers_content() == read(PLAIN)[0].answers_content()
+
+
+def test_a_value_of_the_wrong_type_is_passed_on_or_refused_by_its_row(read):
+    assert said(read({"messages": [user("Why?", type=["a"]), bot("So.")]})[0]) == said(read(PLAIN)[0])
+    with pytest.raises(InputError, match=r'row 1: .*needs a numeric "array"'):
+        read(PLAIN | {"audio": {"array": 3, "sampling_rate": 8000}}, family="qwen2_audio")
+
+
 def test_html_stays_text_and_a_messages_image_joins_those_of_a_column(read):
     html = '<img src="a.png"> and <img>alt text</img>'
     assert said(read(PLAIN | {"prompt": html}, family="llava")[0])[0] == ("user", html)
@@ -212,7 +228,9 @@ def test_a_clip_is_found_as_a_turn_or_under_audio_url_and_a_stretch_of_one_is_re
     plain = PLAIN | {"audio": clip(0)}
     as_turn = [{"from": "User", "type": "audio", "value": clip(0)}, {"from": "User", "type": "text", "value": "Why?"}]
     as_part = [user([{"type": "audio", "audio_url": clip(0)}, {"type": "text", "text": "Why?"}])]
-    for asked in (as_turn, as_part):
+    encoded = {"data": base64.b64encode(Path(clip(0)).read_bytes()).decode(), "format": "wav"}
+    as_openai = [user([{"type": "input_audio", "input_audio": encoded}, {"type": "text", "text": "Why?"}])]
+    for asked in (as_turn, as_part, as_openai):
         assert (
             read({"messages": [*asked, bot("So.")]}, family="qwen2_audio")[0].answers_content()
             == read(plain, family="qwen2_audio")[0].answers_content()

@@ -80,6 +80,18 @@ def test_prompt_stands_for_the_rows_own_turn_which_a_template_may_not_drop(rows_
     assert said(rows_of(forms[:1], "data.prompt=Think.", "data.ignore=[instruction]")[0]) == ["Think.", "So."]
 
 
+def test_a_column_that_the_template_already_added_is_not_added_again(rows_of):
+    rows = [{"prompt": prompt, "context": "In 1931.", "completion": "So."} for prompt in ("When?", "When? (In 1931.)")]
+    assert [said(row)[0] for row in rows_of(rows, "data.prompt='{prompt} ({context})'")] == ["When? (In 1931.)"] * 2
+
+
+def test_advice_for_a_key_says_that_the_source_has_its_own(rows_of):
+    rows = [{"prompt": "When?", "context": "In 1931.", "completion": "So."}]
+    with pytest.raises(InputError, match=r"(?s)data\.ignore=\[hint, context\].*has its own ignore"):
+        rows_of(rows, "data.train={path: run0.jsonl, ignore: [hint]}")
+    assert said(rows_of(rows, "data.train={path: run0.jsonl, ignore: [hint, context]}")[0]) == ["When?", "So."]
+
+
 def test_a_speech_set_needs_only_a_constant_prompt(rows_of):
     settings = ("data.prompt=Transcribe.", "data.columns.completion=sentence")
     (found,) = rows_of([{"audio": clip(0), "sentence": "Seven."}], *settings, family="qwen2_audio")
