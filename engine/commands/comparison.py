@@ -5,6 +5,7 @@ from typing import Any
 from forktune.data import progress
 from forktune.data.formats import prompt_template
 from forktune.data.log import log
+from forktune.data.response_parser import ResponseParser
 from forktune.data.rows import Rows
 from forktune.data.sources import opening
 from forktune.engine.commands.finished_run import FinishedRun, Stage
@@ -66,10 +67,12 @@ def _answers(run: FinishedRun, stage: Stage, rows: Rows, max_new_tokens: int, te
 
 def _rewards(run: FinishedRun, rows: Rows, answers: list[str]) -> list[float]:
     models = run.load("tuned", rows)
+    parser = ResponseParser(run.renderer)
     rewards = []
     with progress.task("scoring the answers", len(rows)) as task:
         for row, answer in zip(rows, answers, strict=True):
-            forks, _ = run.renderer.render(row.example.with_responses([answer]), is_sampled=True)
+            example = row.example.with_responses([parser.parse_or_quote(answer)])
+            forks, _ = run.renderer.render(example, is_sampled=True)
             (scores,) = score_forks(models.batcher, models.policy, forks)
             rewards.append(float(scores.rewards))
             models.end_batch()

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypedDict
 
 from forktune.data import progress
+from forktune.data.response_parser import ResponseParser
 from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
@@ -86,11 +87,15 @@ def _picks(
     config: Config, models: ModelSet, rows: Rows, candidates: list[list[ScoredAnswer]]
 ) -> Iterator[ScoredAnswer]:
     """Yield each row's candidate with the highest reward, or the first of several such."""
+    parser = ResponseParser(models.renderer)
     remaining = iter(candidates)
     for batch in rows.batches(config.train.batch_size):
         groups = [next(remaining) for _ in batch]
         local = _local_indices(models, batch)
-        examples = [batch[index].example.with_responses([one["response"] for one in groups[index]]) for index in local]
+        examples = [
+            batch[index].example.with_responses([parser.parse_or_quote(one["response"]) for one in groups[index]])
+            for index in local
+        ]
         forks = [models.renderer.render(example, is_sampled=True)[0] for example in examples]
         scores = score_forks(models.batcher, models.policy, [fork for own in forks for fork in own], are_samples=True)
         rewards = sum_by_response(forks, [one.rewards for one in scores])

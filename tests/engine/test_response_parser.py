@@ -130,6 +130,19 @@ def test_a_reward_run_scores_the_sampled_tokens(train, with_channels, monkeypatc
     assert found == pytest.approx(plain_rewards(run, *prompt_and_answers(texts)), abs=1e-4) and found[0] != found[1]
 
 
+def test_a_reward_run_picks_and_shows_answers_by_their_sampled_tokens(train, with_channels, monkeypatch):
+    run = train("reasoning", with_channels, "method=reward")
+    texts = [REASONED, ANSWER, REASONED.replace("15.", "it"), ANSWER.replace("15.", "so!")]
+    expected = plain_rewards(run, *prompt_and_answers(texts))
+    make_the_policy_write(monkeypatch, texts)
+    prompts = support.write_jsonl("prompts.jsonl", [{"prompt": "?"}])
+    assert forktune(["evaluate", str(run.path), f"data.eval={prompts}", "eval_rewards=[{type: length}]"]) == 0
+    (row,) = support.read_jsonl(run.path / "evaluation.jsonl")
+    assert row["tuned"]["response"] == texts[expected.index(max(expected))]
+    assert forktune(["generate", str(run.path), "--prompt", "?", "--out", "shown.jsonl"]) == 0
+    assert support.read_jsonl("shown.jsonl")[0]["reward"] == pytest.approx(expected[0], abs=1e-4)
+
+
 def test_an_implicit_reward_scores_the_sampled_tokens(train, with_channels, monkeypatch):
     run = train("reasoning", with_channels, support.LORA)
     texts = [REASONED, ANSWER]
