@@ -36,13 +36,14 @@ class Endpoint:
     async def ask_all(self, contents: Sequence[Content]) -> list[Reply]:
         import openai  # an extra
 
+        from forktune.engine.openai_client import headers_without_account
+
         slots = asyncio.Semaphore(self.settings.concurrency)
-        # The client would send any server what it finds in $OPENAI_API_KEY, $OPENAI_ORG_ID and $OPENAI_PROJECT_ID.
-        account = () if self.settings.is_openai else ("OpenAI-Organization", "OpenAI-Project")
+        key = self._key or "none"  # without one, the client would send $OPENAI_API_KEY
         client = openai.AsyncOpenAI(
             base_url=self.settings.url,
-            api_key=self._key or "none",
-            default_headers=dict.fromkeys(account, openai.omit),
+            api_key=key,
+            default_headers=None if self.settings.is_openai else headers_without_account(key),
             # Its own limit is on each read, so a reply that trickles in would never reach it.
             timeout=None,
             max_retries=0,

@@ -10,6 +10,7 @@ from forktune.data.errors import InputError, first_line
 from forktune.data.log import log
 from forktune.engine.config.schema import SERVER_KEY_VARIABLE
 from forktune.engine.errors import RunFailure
+from forktune.engine.openai_client import headers_without_account
 
 _RETRIES = 40  # the client's waits grow to 8 s, so this is over four minutes: enough for a server to start again
 _SECONDS_FOR_A_REPLY = 3600.0  # a request may wait behind the whole step's
@@ -23,9 +24,11 @@ class UnknownAdapter(RunFailure):
 class VllmServer:
     def __init__(self, address: str) -> None:
         self.title = f"The server at {address}"
+        key = os.environ.get(SERVER_KEY_VARIABLE) or "none"  # never the client's default, which is OpenAI's key
         self._client = openai.OpenAI(
             base_url=f"{address.rstrip('/').removesuffix('/v1')}/v1",
-            api_key=os.environ.get(SERVER_KEY_VARIABLE) or "none",  # never the client's default, which is OpenAI's key
+            api_key=key,
+            default_headers=headers_without_account(key),
             max_retries=_RETRIES,
             timeout=_SECONDS_FOR_A_REPLY,
         )

@@ -206,6 +206,7 @@ def test_which_addresses_are_openais_own(url, sent):
 def test_another_judge_gets_only_the_key_that_it_names(train, monkeypatch):
     for name in ("OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_ADMIN_KEY"):
         monkeypatch.setenv(name, KEY)
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"authorization: Bearer {KEY}\nApi-Key: {KEY}")
     seen = []
     with serving(lambda path, body, headers: seen.append(headers) or fair(path, body, headers)) as url:
         train("llama", *settings(url), "train.steps=1")

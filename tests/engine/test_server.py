@@ -101,6 +101,17 @@ def test_a_tokens_loss_is_weighted_by_the_ratio_to_the_servers_probability_up_to
     assert norms == pytest.approx([norms[0], norms[0] * np.exp(-0.1), norms[0] * 2], rel=1e-4)
 
 
+def test_a_server_gets_its_own_key_and_nothing_of_an_openai_account(monkeypatch):
+    for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(name, "made-up")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: Bearer made-up\nApi-Key: made-up")
+    monkeypatch.setenv("VLLM_API_KEY", "its-own")
+    seen = []
+    with serving(lambda path, body, headers: seen.append(headers) or (200, "")) as url:
+        vllm_server.VllmServer(url).unload_adapter("any")
+    assert seen[0].get_all("Authorization") == ["Bearer its-own"] and "made-up" not in str(seen[0])
+
+
 def test_a_server_on_another_model_is_caught_before_the_first_update(train, tiny):
     with vllm(base=tiny("wider")) as (fake, server), pytest.raises(InputError, match="another model") as raised:
         train("llama", *SETTINGS, server)
