@@ -9,6 +9,8 @@ from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, a
 from forktune.engine.runs import provenance
 from forktune.engine.runs.saved_step import find_model
 from forktune.engine.training.frozen_model import FrozenRequest
+from forktune.models.io.locate import ModelLocation
+from forktune.models.io.processors import load_processor
 
 
 def frozen_requests(settings: reward_schema.ImplicitReward, trust_remote_code: bool) -> list[FrozenRequest]:
@@ -19,7 +21,19 @@ def frozen_requests(settings: reward_schema.ImplicitReward, trust_remote_code: b
     reference = settings.reference or provenance.read(location.folder).get("reference")
     if reference is None and location.adapter is None:
         raise InputError(f"The implicit reward {settings.name} does not say what it was tuned from. Set its reference.")
+    if settings.reference:
+        given = find_model(settings.reference, trust_remote_code=trust_remote_code)
+        if _vocabulary(given) != _vocabulary(location):  # both score the tuned model's token ids
+            raise InputError(
+                f"The reference {settings.reference} has another vocabulary than the implicit reward {settings.name}. "
+                "Name the model that it was tuned from."
+            )
     return [FrozenRequest(settings.name), FrozenRequest(reference or location.base)]
+
+
+def _vocabulary(location: ModelLocation) -> dict[str, int]:
+    processor = load_processor(location, {})
+    return getattr(processor, "tokenizer", processor).get_vocab()
 
 
 class Implicit(Reward):

@@ -27,13 +27,14 @@ from tests.support import GRPO, LORA, MODPO, PPO, bot, pairs, user
         (["train.learning_rate=2e4"], "Did you mean 2e-4?"),
         (["output_dir=run0.jsonl"], "is a file"),
         ([*PPO, "rewards=[{type: classifier, name: ./classifier, target: glad}]"], "needs target"),
+        ([*PPO, "rewards=[{type: implicit, name: ./llama, reference: ./other}]"], "another vocabulary"),
         ([*PPO, "rewards=[{type: clip, name: ./clip}]"], "needs the row's image"),
     ],
     ids=str,
 )
 def test_check_refuses_what_train_refuses(configure, tiny, capsys, monkeypatch, overrides, message):
     monkeypatch.setattr("forktune.engine.training.distributed.get_available_trackers", list)
-    for name in ("classifier", "clip"):
+    for name in ("classifier", "clip", "llama"):
         Path(name).symlink_to(tiny(name))
     shutil.copytree(tiny("llama"), "other")
     tokenizer = transformers.AutoTokenizer.from_pretrained("other")
