@@ -69,9 +69,12 @@ def sample_to_file(config: Config, out: Path, keep: Keep, include_cut: bool = Fa
             error.add_note("The finished batches are kept, and the same command goes on from them.")
             raise
         if cluster.is_main:
-            if held_out is not None:
-                _write_held_out(held_out, held_out_file)
-            _write_answers(rows, work, out, Keeper(keep, config, renderer, include_cut))
+            keeper = Keeper(keep, config, renderer, include_cut)
+            with atomic_new(out) as draft:
+                notes = _write_answers(rows, work, draft, keeper)
+                if held_out is not None:  # only now, so that a refusal leaves no file in the next try's way
+                    _write_held_out(held_out, held_out_file)
+            log.info("\n".join([f"Wrote {keeper.rows_written} row(s) for {len(rows)} prompts to {out}.", *notes]))
         cluster.barrier()
     if cluster.is_main:
         remove(work.path)
@@ -155,17 +158,23 @@ def _write_held_out(rows: Rows, path: Path) -> None:
     log.info(f"The {len(rows)} held-out rows were not sampled. They are in {path}, for data.eval.")
 
 
-def _write_answers(rows: Rows, work: RunFolder, out: Path, keeper: Keeper) -> None:
+def _write_answers(rows: Rows, work: RunFolder, draft: Path, keeper: Keeper) -> list[str]:
+    """Return the lines that say what was left out or renamed."""
     renamed: set[str] = set()
-    with atomic_new(out) as draft, draft.open("w", encoding="utf-8") as file:
+    with draft.open("w", encoding="utf-8") as file:
         for row, roles, record in zip(rows, _roles(rows), work.records(_ANSWERS), strict=True):
             for answers in keeper.columns_for(record["answers"]):
                 written = writing.as_row(row.example, roles, answers)
                 new_names = itertools.filterfalse(row.example.columns.__contains__, written)
                 renamed.update(name for name in new_names if name.startswith(writing.RENAMED_PREFIX))
                 file.write(writing.to_line(written))
-        if not keeper.rows_written:
-            raise InputError("\n".join([*keeper.summary(), f"No row is left for {out}. The answers are kept."]))
-    log.info("\n".join([f"Wrote {keeper.rows_written} row(s) for {len(rows)} prompts to {out}.", *keeper.summary()]))
+    notes = keeper.summary()
+    if not keeper.rows_written:
+        way_on = (
+            f"No row is left. The answers are kept in {work.path}, for another --keep. To sample with other settings, "
+            "such as a higher rollout.max_new_tokens, remove that folder."
+        )
+        raise InputError("\n".join([*notes, way_on]))
     if renamed:
-        log.info(f"  These columns have a new name, so as not to be misread: {', '.join(sorted(renamed))}")
+        notes.append(f"  These columns have a new name, so as not to be misread: {', '.join(sorted(renamed))}")
+    return notes

@@ -40,7 +40,8 @@ class TroubleWatch:
             advice = "Every response was cut, so raise rollout.max_new_tokens, or end responses with rollout.stop."
         else:
             advice = "If the rewards are right, the prompts are too hard or too easy for this model."
-        first_gradient.stop_if_overdue(step, f"Read the responses and their scores in samples.jsonl. {advice}")
+        way_on = "Only a mended reward can resume this run. Other settings or prompts need a new output_dir."
+        first_gradient.stop_if_overdue(step, f"Read the responses and their scores in samples.jsonl. {advice} {way_on}")
 
     def check(self, step: int, responses: list[Response], metrics: Metrics) -> None:
         if "reward/mean" in metrics:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shutil
 import string
 from pathlib import Path
 
@@ -27,6 +28,14 @@ ROLLOUT = f"rollout={{samples_per_prompt: 3, max_new_tokens: 60, stop: {list(str
 def sample(config, out, *arguments):
     assert forktune(["sample", config, out, ROLLOUT, *arguments]) == 0
     return read_jsonl(out)
+
+
+def test_the_advice_works_where_every_answer_is_cut(configure, capsys):
+    config = configure()
+    settings = ["data.eval=0.25", "rollout={samples_per_prompt: 1, max_new_tokens: 1}"]
+    assert forktune(["sample", config, "out.jsonl", *settings]) == 2
+    shutil.rmtree(re.search(r"kept in (\S+), .*higher rollout.max_new_tokens, remove", capsys.readouterr().err)[1])
+    assert sample(config, "out.jsonl", "data.eval=0.25") and read_jsonl("out-held-out.jsonl")
 
 
 def test_all_best_and_pairs_are_of_the_same_answers_and_train(configure, capsys):
