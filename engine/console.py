@@ -36,8 +36,8 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], lines: 
     terminal().print(table)
 
 
-def print_comparison(before: Mapping[str, float], after: Mapping[str, float]) -> None:
-    print_table(("held out", "start", "tuned"), [(key, before.get(key, ""), value) for key, value in after.items()])
+def print_comparison(before: Mapping[str, float], after: Mapping[str, float], title: str = "held out") -> None:
+    print_table((title, "start", "tuned"), [(key, before.get(key, ""), value) for key, value in after.items()])
 
 
 def print_findings(findings: Sequence[tuple[str, str]]) -> None:

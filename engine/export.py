@@ -53,7 +53,6 @@ def _write(saved: SavedStep, config: Config, folder: Path, name: str, dtype: str
 
     from forktune.engine.report.card import model_card
     from forktune.engine.runs.ancestry import original_model
-    from forktune.models import families
     from forktune.models.device import default_device, favours_bfloat16
     from forktune.models.io.export import export
 
@@ -66,7 +65,7 @@ def _write(saved: SavedStep, config: Config, folder: Path, name: str, dtype: str
     exported = export(location, original, folder, dtype, options, config.model.quantize, trained_in)
     if options.template_kwargs:
         RunFolder(folder).write(EXPORTED_SETTINGS, {"chat_template_kwargs": options.template_kwargs})
-    card = model_card(saved, name, families.takes_media(location.config()), *exported)
+    card = model_card(saved, name, location.config(), *exported)
     (folder / "README.md").write_text(card, encoding="utf-8")
 
 

@@ -7,8 +7,8 @@ import torch
 
 from forktune import InputError, load_config, run
 from forktune.engine.config.method_specs import METHODS
-from forktune.engine.training.model_set import build_model
 from forktune.engine.training.updater import Updater
+from forktune.models.build import build_model
 from tests import support
 from tests.simulated_cuda import simulated_cuda
 from tests.support import GRPO, LORA, MODPO, PPO, SGD, VARIED_REWARD, close

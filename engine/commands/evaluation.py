@@ -57,7 +57,7 @@ def evaluate_run(saved: SavedStep, config: Config, include_trained: bool = False
     else:
         changed = changes.paired_changes(config, start.row_records, tuned.row_records)
         found = findings(config, changed)
-    console.print_comparison(start.metrics, tuned.metrics)
+    console.print_comparison(start.metrics, tuned.metrics, "with trained rows" if trained else "held out")
     console.print_findings(found)
     if run.cluster.is_main:
         described = {"step": saved.step, "data": rows.name, "rows": len(rows), "trained_rows": trained}

@@ -159,7 +159,10 @@ def _apply_override(tree: dict[str, Any], override: str) -> str:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise InputError(f'The override "{override}" must be written key=value, such as train.steps=5.')
-    value, _ = yaml_text.parse(text, f"override {key}")
+    try:
+        value, _ = yaml_text.parse(text, f"override {key}")
+    except InputError as error:
+        raise InputError(f"""{error} To give text with braces or colons, write '{key}="TEXT"'.""") from None
     node: Any = tree
     parts = key.split(".")
     for depth, part in enumerate(parts):

@@ -12,6 +12,7 @@ from forktune.engine.config import Config, dump_config, yaml_text
 from forktune.engine.report.page import held_out_figures
 from forktune.engine.runs.provenance import published_name
 from forktune.engine.runs.saved_step import SavedStep
+from forktune.models import families
 
 _PRIVATE = object()
 
@@ -32,16 +33,19 @@ reward = AutoModelForSequenceClassification.from_pretrained(path)(**inputs).logi
 """
 
 
-def model_card(saved: SavedStep, name: str, multimodal: bool, rewritten: list[str], is_classifier: bool) -> str:
+def model_card(saved: SavedStep, name: str, model_config: Any, rewritten: list[str], is_classifier: bool) -> str:
     """`rewritten` names the parts whose files are not the base model's own."""
     folder = saved.folder
     step = saved.step
     config = folder.config()
     header = {"library_name": "transformers", "tags": ["forktune", config.method]}
     base = published_name(str(saved.model))
-    if base is not None:
-        header["base_model"] = base
-    model, processor = ("MultimodalLM", "Processor") if multimodal else ("CausalLM", "Tokenizer")
+    parts = getattr(model_config, "assembled_from", [])
+    if base or parts:
+        header["base_model"] = base or parts
+    model, processor = (
+        ("MultimodalLM", "Processor") if families.takes_media(model_config) else ("CausalLM", "Tokenizer")
+    )
     use = (
         f"from transformers import AutoModelFor{model}, Auto{processor}\n\npath = {name!r}\n"
         f"model = AutoModelFor{model}.from_pretrained(path)\n"
@@ -70,7 +74,7 @@ def model_card(saved: SavedStep, name: str, multimodal: bool, rewritten: list[st
     sections = [
         f"---\n{yaml_text.dump(header)}---",
         f"# A model tuned by {config.method} with Forktune",
-        f"These are its weights after step {step}. {_descent(base, config)}",
+        f"These are its weights after step {step}. {_descent(base, parts, config)}",
         "## Use",
         needs,
         _fenced(use, "python"),
@@ -82,8 +86,8 @@ def model_card(saved: SavedStep, name: str, multimodal: bool, rewritten: list[st
     return "\n\n".join(sections) + "\n"
 
 
-def _descent(base: str | None, config: Config) -> str:
-    name = "a model from a local folder" if base is None else f"`{base}`"
+def _descent(base: str | None, parts: list[str], config: Config) -> str:
+    name = " and ".join(f"`{one}`" for one in ([base] if base else parts)) or "a model from a local folder"
     text = f"It goes back to {name}, whose licence and limits apply to this one too."
     if base not in (None, config.model.name):
         text += " This run began from an earlier stage of tuning, which is the `start` of any figures below."

@@ -15,6 +15,10 @@ from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext
 from forktune.engine.rewards.signatures import RewardFunction
 
 _SHOWN_PLACES = 8
+_NEEDS_A_CHAT = (
+    "A completion is a string where the row's prompt is one. To get messages, give the prompt as a list of messages, "
+    "as with data.map."
+)
 
 
 def build(settings: reward_schema.PythonReward, loaded: RewardFunction, context: RewardContext) -> Reward:
@@ -54,7 +58,10 @@ class Function(Reward):
             yield
         except failures as error:
             # It is not called again to find the row at fault, because each call may cost money.
-            raise plugins.failure(f"{_batch_name(groups)}: the reward {self.function.name} raised", error) from error
+            failure = plugins.failure(f"{_batch_name(groups)}: the reward {self.function.name} raised", error)
+            if "string indices" in str(error) and not groups[0].row.example.was_chat:
+                failure.add_note(_NEEDS_A_CHAT)
+            raise failure from error
 
 
 def _batch_name(groups: Sequence[ResponseGroup]) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from forktune.data.errors import InputError
+from forktune.data.log import log
 from forktune.engine.config import Config
 from forktune.engine.config.loading import ConfigSource, Given
 from forktune.engine.runs.folder import RunFolder
@@ -47,7 +48,9 @@ def for_folder(given: Given, folder: RunFolder) -> Config:
         if str(given.tree.get("method", stored["method"])).lower() == stored["method"]:
             # Where the two do not fit together, the run is another one, and is refused with the keys that differ.
             with contextlib.suppress(InputError):
-                return given.with_tree(_merged(stored, given.tree, "")).checked()
+                config = given.with_tree(_merged(stored, given.tree, "")).checked()
+                log.info(f"{folder.path} holds a run, so each key that the config leaves out has that run's value.")
+                return config
     return as_its_models_were_trained(given.checked())
 
 

@@ -16,8 +16,7 @@ from forktune.data.errors import BadRow, InputError, SkipRow, Unaccounted
 from forktune.data.formats.columns import Columns
 from forktune.data.formats.conversations import read_conversation
 from forktune.data.formats.names import ROLES
-from forktune.data.formats.options import ReadOptions
-from forktune.data.formats.templated import TemplateFacts
+from forktune.data.formats.options import ReadOptions, TemplateFacts
 from forktune.data.log import log
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.row import Row

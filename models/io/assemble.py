@@ -62,6 +62,8 @@ def assemble(whisper_name: str, language_name: str, seconds: int, folder: Path) 
         audio_token_index=processor.audio_token_id,
     )
     untrained.mark_projector(config)
+    # For the model card, which must hold no local path.
+    config.assembled_from = [name for name in (whisper_name, language_name) if not Path(name).expanduser().exists()]
     model = transformers.Qwen2AudioForConditionalGeneration(config)
     encoder = whisper.encoder.state_dict()
     encoder["embed_positions.weight"] = encoder["embed_positions.weight"][:frames]

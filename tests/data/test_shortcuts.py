@@ -2,6 +2,7 @@
 
 import random
 
+import jinja2
 import pytest
 import tokenizers
 import transformers
@@ -9,7 +10,7 @@ from tokenizers import AddedToken
 
 from benchmarks.random_models import chat_template, tokenizer
 from forktune.data.errors import InputError
-from forktune.data.rendering.backend import Encoder
+from forktune.data.rendering.backend import CompiledTemplate, Encoder
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.rendering.template import ChatTemplate
@@ -186,3 +187,11 @@ def test_text_in_pieces_has_the_ids_of_the_whole(scheme):
     for _ in range(500):
         text = "".join(rng.choices([*habits, *"ab \n"], k=rng.randint(0, 12)))
         assert encoder.encode_in_pieces(text) == tokens.encode(text, add_special_tokens=False), text
+
+
+def test_the_compiled_template_keeps_the_sandbox():
+    source = "{{ 'a'.upper() }}{{ messages.copy() | length }}{{ messages.pop() }}"
+    template = CompiledTemplate(tokenizer(chat_template=source), source, {})
+    for _ in range(2):
+        with pytest.raises(jinja2.exceptions.SecurityError, match="pop"):
+            template.render([user("Hi")], generation_prompt=True)

@@ -5,9 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+import transformers
 import yaml
 
-from forktune.engine import export
+from forktune.engine import assemble, export
 from forktune.engine.cli import main as forktune
 from tests import support
 from tests.servers import serving
@@ -88,3 +89,12 @@ def test_a_control_character_in_a_sweeps_label_reaches_no_warning(configure, rec
     settings = [rewards, "data.eval=0.5", "train.eval_max_new_tokens=2", "output_dir=front"]
     assert forktune(["sweep", configure(), *settings, "--over", "loss.beta", "0.1", "0.5"]) == 0
     assert Path("front/front.png").exists() and not any("\x1b" in str(warning.message) for warning in recwarn)
+
+
+def test_the_card_of_an_assembled_model_names_its_published_half_and_no_folder(train, on_the_hub):
+    shape = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1}
+    heads = {"encoder_attention_heads": 4, "decoder_attention_heads": 4}
+    transformers.WhisperModel(transformers.WhisperConfig(**shape, **heads)).save_pretrained("private-whisper")
+    assemble.main(["both", "--encoder", "private-whisper", "--language-model", on_the_hub, "--seconds", "1"])
+    card = card_of(train("qwen2_audio", "model.name=./both", LORA, "train.steps=1"))
+    assert header_of(card)["base_model"] == ["lab/tiny"] and "private-whisper" not in card

@@ -91,7 +91,9 @@ def test_trained_rows_of_a_held_out_file_give_no_figure_unless_asked_for_and_the
     assert done.summary["rows_held_out"] == 3 and "3 row(s) of mixed.jsonl are left out" in capsys.readouterr().err
     evaluate = ["evaluate", str(done.path), "data.eval=run0.jsonl"]
     assert forktune(evaluate) == 2 and "--include-trained" in capsys.readouterr().err
-    assert forktune([*evaluate, "--include-trained"]) == 0 and "8 were trained on" in capsys.readouterr().err
+    assert forktune([*evaluate, "--include-trained"]) == 0
+    printed = capsys.readouterr()
+    assert "8 were trained on" in printed.err and "with trained rows" in printed.out
     written = read_json(done.path / "evaluation.json")
     assert (written["trained_rows"], written["changes"]) == (8, {})
     assert [finding["kind"] for finding in written["findings"]] == ["note"]

@@ -283,3 +283,15 @@ def test_with_one_prompt_a_step_it_is_the_second_without_a_score_that_stops_the_
 def test_a_dotted_column(row):
     assert lookup(row, "a.b.0") == 7
     assert lookup(row, "a.c") is None and lookup({"a": "text"}, "a.b") is None
+
+
+def test_a_reward_that_expects_messages_is_told_how_to_get_them(train):
+    def of_chats(completions, **_):
+        return [len(completion[0]["content"]) for completion in completions]
+
+    with pytest.raises(InputError, match="give the prompt as a list of messages"):
+        train("llama", *support.GRPO, "train.steps=1", rewards=[of_chats])
+    chats = [{"prompt": [support.user(row["prompt"])]} for row in support.pairs()]
+    assert (
+        "reward/of_chats" in train("llama", *support.GRPO, "train.steps=1", rows=chats, rewards=[of_chats]).metrics[0]
+    )

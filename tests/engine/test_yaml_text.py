@@ -2,6 +2,7 @@
 
 import pytest
 
+from forktune import load_config
 from forktune.data.errors import InputError
 from forktune.engine.config import yaml_text
 
@@ -25,3 +26,10 @@ def test_a_long_text_may_be_used_several_times():
 def test_what_would_grow_past_the_limits_is_refused(text, message):
     with pytest.raises(InputError, match=rf"^my\.yaml[:,] {message}"):
         yaml_text.parse(text, "my.yaml")
+
+
+def test_an_override_with_braces_is_shown_the_quotes_that_it_needs():
+    config = {"model": {"name": "any"}}
+    with pytest.raises(InputError, match=r"""write 'data\.prompt="TEXT"'"""):
+        load_config(config, ["data.prompt={context} {question}"])
+    assert load_config(config, ['data.prompt="{context} {question}"']).data.prompt == "{context} {question}"
