@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 
 from benchmarks import reporting
-from forktune.models.io import locate
+from forktune.models.files import locate
 from forktune.models.io.loading import load_base, load_frozen
 
 _ROWS, _ROW_TOKENS = 16, 256

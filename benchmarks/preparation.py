@@ -30,7 +30,8 @@ from forktune.data.rendering.renderer import Renderer
 from forktune.data.sources.opening import open_source
 from forktune.engine import load_config
 from forktune.engine.config import schema
-from forktune.engine.training.inputs import load_inputs, open_model
+from forktune.engine.inputs.splits import load_inputs
+from forktune.engine.store.opened_model import open_model
 
 _TEXT_MODEL = {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 _VISION_MODEL = {

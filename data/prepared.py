@@ -15,9 +15,9 @@ from typing import IO, Any, NamedTuple
 from forktune.data import progress
 from forktune.data.answer import CHOSEN, REJECTED
 from forktune.data.cache import Cache, Dependencies
+from forktune.data.column_names import normalise
 from forktune.data.errors import BadRow, InputError, NoUsableRow, SkipRow
 from forktune.data.example import Example
-from forktune.data.formats.names import normalise
 from forktune.data.formats.notes import notes_on
 from forktune.data.formats.options import ReadOptions
 from forktune.data.formats.reader import Outcome, Reader

@@ -3,6 +3,6 @@
 from forktune.data.errors import InputError
 from forktune.engine.api import run
 from forktune.engine.errors import AlreadyFinished, RunFailure, Stopped
-from forktune.engine.runs.own_settings import load_config
+from forktune.engine.store.own_settings import load_config
 
 __all__ = ["AlreadyFinished", "InputError", "RunFailure", "Stopped", "load_config", "run"]

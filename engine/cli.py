@@ -10,9 +10,7 @@ from forktune.data.errors import InputError, nearest
 from forktune.engine.commands import parsing
 from forktune.engine.config import Config, recipes
 
-_NAMES = ("train", "check", "evaluate", "generate", "sample", "export", "sweep", "assemble")
-_MODULES = {name: f"forktune.engine.{name}" for name in _NAMES}
-_MODULES["report"] = "forktune.engine.report.__main__"
+_NAMES = ("train", "check", "evaluate", "generate", "sample", "export", "sweep", "assemble", "report")
 
 
 def _recipes(arguments: parsing.Arguments) -> None:
@@ -41,7 +39,7 @@ def _schema(arguments: parsing.Arguments) -> None:
 
 
 def main(arguments: parsing.Arguments = None) -> int:
-    modules = {name: importlib.import_module(module) for name, module in _MODULES.items()}
+    modules = {name: importlib.import_module(f"forktune.engine.{name}") for name in _NAMES}
     commands = {name: (module.main, module.__doc__) for name, module in modules.items()}
     commands |= {"recipes": (_recipes, _recipes.__doc__), "schema": (_schema, _schema.__doc__)}
     listing = "\n".join(f"  {name:<10}{summary}" for name, (_, summary) in commands.items())

@@ -13,12 +13,12 @@ from forktune.data.storage import atomic_new, is_absent_or_empty
 from forktune.engine.commands import parsing
 from forktune.engine.config import Config
 from forktune.engine.errors import Stopped
-from forktune.engine.runs.damage import explaining_damage
-from forktune.engine.runs.folder import RunFolder
-from forktune.engine.runs.inherited import EXPORTED_SETTINGS
-from forktune.engine.runs.opening import make_ready, open_run
-from forktune.engine.runs.pins import Pins
-from forktune.engine.runs.saved_step import SavedStep, find_model
+from forktune.engine.store.damage import explaining_damage
+from forktune.engine.store.folder import RunFolder
+from forktune.engine.store.inherited import EXPORTED_SETTINGS
+from forktune.engine.store.opening import make_ready, open_run
+from forktune.engine.store.pins import Pins
+from forktune.engine.store.saved_step import SavedStep, find_model
 
 
 def main(arguments: parsing.Arguments = None) -> None:
@@ -34,7 +34,7 @@ def main(arguments: parsing.Arguments = None) -> None:
     if not is_absent_or_empty(given.out):
         raise InputError(f"{given.out} exists already and is not an empty folder. Name a new one.")
     make_ready(saved, config, given.trust_code)
-    from forktune.engine.runs.interruptions import explaining_a_full_disk
+    from forktune.engine.interruptions import explaining_a_full_disk
 
     out = given.out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -51,8 +51,8 @@ def main(arguments: parsing.Arguments = None) -> None:
 def _write(saved: SavedStep, config: Config, folder: Path, name: str, dtype: str) -> None:
     import torch
 
-    from forktune.engine.report.card import model_card
-    from forktune.engine.runs.ancestry import original_model
+    from forktune.engine.reports.card import model_card
+    from forktune.engine.store.ancestry import original_model
     from forktune.models.device import default_device, favours_bfloat16
     from forktune.models.io.export import export
 

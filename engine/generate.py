@@ -9,8 +9,8 @@ from forktune.data.log import log
 from forktune.data.storage import atomic
 from forktune.engine import console
 from forktune.engine.commands import parsing
-from forktune.engine.runs.damage import explaining_damage
-from forktune.engine.runs.opening import make_ready, open_run
+from forktune.engine.store.damage import explaining_damage
+from forktune.engine.store.opening import make_ready, open_run
 
 _READS = (
     "seed", "data.columns", "data.prompt", "data.system", "data.map", "data.ignore", "data.max_pixels",

@@ -7,7 +7,7 @@ from forktune.data.errors import InputError
 from forktune.engine.commands import parsing
 from forktune.engine.config.for_sampling import load_for_sampling
 from forktune.engine.config.rules import check_rewards_can_load
-from forktune.engine.runs.inherited import as_its_models_were_trained
+from forktune.engine.store.inherited import as_its_models_were_trained
 
 
 def main(arguments: parsing.Arguments = None) -> None:

@@ -15,17 +15,17 @@ from forktune.models.adapters import stored
 from forktune.models.adapters.adapter_set import Adapters
 from forktune.models.adapters.names import START, TRAINED
 from forktune.models.adapters.saving import whole_modules
+from forktune.models.attempt import attempt
+from forktune.models.files.locate import ModelLocation
 from forktune.models.io.loading import load_base, load_frozen, load_merged, skeleton
-from forktune.models.io.locate import ModelLocation
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.options import Runtime, Trainable
 from forktune.models.patches import checkpointing, compiled_blocks, flags, fused_linear, token_rows
-from forktune.models.patches.tower_cache import TowerCache
 from forktune.models.scoring.plan import Head, ScoringPlan
 from forktune.models.scoring.scorer import Scorer
-from forktune.models.self_check.attempt import attempt
 from forktune.models.self_check.layers import fusing_differs
 from forktune.models.start_weights import StartWeights
+from forktune.models.towers.cache import TowerCache
 
 
 def dry_build(location: ModelLocation, trainable: Trainable) -> Adapters:

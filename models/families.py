@@ -224,3 +224,14 @@ def long_rope_threshold(config: Any) -> int | None:
     """Return the length above which a sequence gets other rotary frequencies at all its positions, as in Phi-4-mini."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+
+
+def is_within(key: str, module_paths: list[str]) -> bool:
+    return f"{key}.".startswith(tuple(f"{path}." for path in module_paths))
+
+
+def stop_ids(model: Any, *more: int | None) -> set[int]:
+    """Return the ids at which the model's generation config stops, together with `more`."""
+    configured = getattr(model.generation_config, "eos_token_id", None)
+    listed = configured if isinstance(configured, list) else [configured]
+    return {token for token in (*more, *listed) if token is not None}

@@ -8,12 +8,12 @@ from torch import nn
 
 from forktune.data.fork import Fork
 from forktune.models.adapters.adapter_set import Adapters
-from forktune.models.io.locate import ModelLocation
+from forktune.models.files.locate import ModelLocation
 from forktune.models.options import Runtime, Trainable
-from forktune.models.patches.tower_cache import TowerCache
 from forktune.models.scoring.plan import MODELS_OWN, Distribution, ScoringPlan
 from forktune.models.scoring.scorer import Scorer, Scores
 from forktune.models.start_weights import StartWeights
+from forktune.models.towers.cache import TowerCache
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,8 +20,8 @@ from forktune.data.formats.options import ReadOptions, TrainOn
 from forktune.data.formats.reader import Reader
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.sources.opening import RawRow, Source
+from forktune.models.attention import packed_attention
 from forktune.models.io.processors import renderer_for_loaded
-from forktune.models.patches import packed_attention
 from forktune.models.scoring import scorer as scoring
 from forktune.models.scoring.plan import ScoringPlan
 from forktune.models.self_check.plan import checked_plan

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from forktune.models import families
-from forktune.models.adapters.names import is_within
+from forktune.models.families import is_within
 
 _CHUNK_ROWS = 8192
 _ALIKE = 0.1  # of the median distance from the token's row to the others

@@ -19,7 +19,7 @@ from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from forktune.engine.training.distributed import Cluster
+from forktune.engine.distributed.process_group import Cluster
 
 aten = torch.ops.aten
 CUDA = torch.device("cuda", 0)
@@ -249,7 +249,7 @@ def simulated_cuda(free_bytes=80 * 2**30, has_bfloat16=True):
 
     replacements = {
         "torch.autograd._engine_run_backward": backward,
-        "forktune.engine.training.distributed.Cluster.__init__": cluster_on_cuda,
+        "forktune.engine.distributed.process_group.Cluster.__init__": cluster_on_cuda,
         "forktune.models.patches.fused_linear.prefers_onednn": lambda: False,
         "torch.autocast.__init__": autocast_on_cpu,
         "torch.is_autocast_enabled": lambda device_type="cuda": is_autocast_enabled("cpu"),

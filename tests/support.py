@@ -25,14 +25,14 @@ from forktune.data.formats.options import ReadOptions
 from forktune.data.prepared import prepare
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.sources import opening
-from forktune.engine.training.updater import Updater
-from forktune.models.io import locate
+from forktune.engine.distributed.updater import Updater
+from forktune.models.files import locate
 from forktune.models.io.processors import build_renderer, load_processor
 from forktune.models.options import Trainable
+from forktune.models.sampling.continuous_batching import Capacity, decode_in_slots
 from forktune.models.sampling.interface import Stops
 from forktune.models.sampling.samples import new_samples
-from forktune.models.sampling.slots import Capacity, decode_in_slots
-from forktune.models.sampling.waves import decode_wave
+from forktune.models.sampling.static_batching import decode_wave
 from tests.tiny import MEDIA_FAMILIES
 
 ROOT = Path(__file__).parents[1]

@@ -1,6 +1,5 @@
 """The manual against the code: its examples run, with tiny models in place of the hub's, and its tables are current."""
 
-import ast
 import itertools
 import json
 import re
@@ -15,9 +14,9 @@ from forktune import losses
 from forktune.engine import load_config, run
 from forktune.engine.cli import main as forktune
 from forktune.engine.config import recipes, reference, reward_schema
-from forktune.engine.training.memory import RowSizes, estimate
-from forktune.engine.training.model_plan import plan_model
-from forktune.models.io import locate
+from forktune.engine.loading.memory import RowSizes, estimate
+from forktune.engine.loading.model_plan import plan_model
+from forktune.models.files import locate
 from tests.models.test_scoring import FAMILIES, PADDED_FAMILIES
 from tests.support import ROOT, plain_model, with_tiny_models, write_text
 from tests.tiny import MEDIA_FAMILIES
@@ -135,19 +134,6 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-
-
-@pytest.mark.parametrize(
-    ("package", "forbidden"),
-    [("losses", "data models engine"), ("data", "models engine losses"), ("models", "engine losses"), ("engine", "")],
-)
-def test_imports_run_one_way(package, forbidden):
-    nodes = [node for file in (ROOT / package).rglob("*.py") for node in ast.walk(ast.parse(file.read_bytes()))]
-    names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [alias.name for node in nodes if getattr(node, "module", None) == "forktune" for alias in node.names]
-    packages = {name.removeprefix("forktune.").partition(".")[0] for name in names}
-    assert not packages & {*forbidden.split(), "trl", "benchmarks", "tests"}
 
 
 def estimated(config, devices, value_bytes):

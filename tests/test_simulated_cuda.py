@@ -7,7 +7,7 @@ import torch
 
 from forktune import InputError, load_config, run
 from forktune.engine.config.method_specs import METHODS
-from forktune.engine.training.updater import Updater
+from forktune.engine.distributed.updater import Updater
 from forktune.models.build import build_model
 from tests import support
 from tests.simulated_cuda import simulated_cuda
@@ -120,7 +120,7 @@ def test_the_dtype_follows_the_gpu(train, capsys, has_bfloat16, asked, dtype, wa
 def test_a_run_that_cannot_fit_stops_before_it_loads_weights(train):
     with (
         simulated_cuda(free_bytes=100_000),
-        patch("forktune.engine.training.model_set.build_model", wraps=build_model) as builds,
+        patch("forktune.engine.loading.models.build_model", wraps=build_model) as builds,
         pytest.raises(InputError, match=r"of the GPU's memory is free.*train\.shard"),
     ):
         train("llama")

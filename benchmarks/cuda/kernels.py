@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from forktune.models.attention.causal_attention import causal_attention
 from forktune.models.device import default_device
 from forktune.models.patches import flags
-from forktune.models.scoring.causal_attention import causal_attention
 
 _TOLERANCES = {"float32": 1e-4, "bfloat16": 0.03}  # of a tensor's norm
 _HEAD_SIZES = (64, 128, 256)

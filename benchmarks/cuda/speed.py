@@ -17,8 +17,8 @@ from benchmarks.throughput.presets import model_for
 from benchmarks.throughput.work import counting, matmul_flops
 from benchmarks.throughput.workloads import MAIN, MORE, Reward, Workload, write_rows
 from forktune import load_config, run
-from forktune.engine.training import fitting
-from forktune.engine.training.updater import Updater
+from forktune.engine.distributed.updater import Updater
+from forktune.engine.loading import fitting
 from forktune.models.device import default_device, peak_memory_bytes
 
 # By the kind of model. A step has 16 prompts on a GPU.

@@ -23,8 +23,8 @@ from torch.nn.functional import normalize
 
 from benchmarks.learning import commands, spread
 from forktune.engine.config import dump_config, load_config
-from forktune.engine.report.page import curve
-from forktune.engine.runs.folder import RunFolder
+from forktune.engine.reports.page import curve
+from forktune.engine.store.folder import RunFolder
 
 _SCORER = "google/siglip-base-patch16-224"
 _SEEDS = 2

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from forktune.engine.config import yaml_text
-from forktune.engine.runs.folder import RunFolder
+from forktune.engine.store.folder import RunFolder
 
 Row = dict[str, Any]
 Job = TypeVar("Job")

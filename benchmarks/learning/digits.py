@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.learning.runs import before_and_after, draw_reward_and_kl, train
 from forktune.engine import assemble, generate
-from forktune.engine.runs.folder import RunFolder
+from forktune.engine.store.folder import RunFolder
 
 _NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 _PROJECTOR_ONLY = {"train_language_model": False, "train_projector": True}

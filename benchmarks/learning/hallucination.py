@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.learning import commands, spread
 from benchmarks.learning.scenes import Scenes, Shapes, SpokenDigits
-from forktune.engine.runs.folder import RunFolder
+from forktune.engine.store.folder import RunFolder
 
 _SEEDS = 3
 _RATES = (5e-5, 2e-4)

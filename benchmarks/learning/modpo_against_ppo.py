@@ -14,7 +14,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.learning import commands, menus, spread
-from forktune.engine.runs.folder import RunFolder
+from forktune.engine.store.folder import RunFolder
 
 _METHODS = ("modpo", "ppo")
 _WEIGHTS = (0.1, 0.5, 0.9)  # of taste, as in the paper's safety experiment

@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from benchmarks.learning.runs import before_and_after, train
-from forktune.engine.report.page import curve
+from forktune.engine.reports.page import curve
 
 _METHODS = ("dapo", "dr_grpo", "gspo", "cispo", "rloo")
 _SEEDS = (0, 1)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.learning.runs import before_and_after
-from forktune.engine.runs.folder import RunFolder
+from forktune.engine.store.folder import RunFolder
 
 # In an order that puts each after the one that it starts from, with the held-out figures that matter for it.
 _RECIPES = {

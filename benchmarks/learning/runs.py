@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 
 from forktune.engine import load_config, run
 from forktune.engine.errors import AlreadyFinished
-from forktune.engine.report.page import curve
-from forktune.engine.runs.folder import RunFolder
+from forktune.engine.reports.page import curve
+from forktune.engine.store.folder import RunFolder
 
 
 def train(name: str, config: Any, overrides: Sequence[str] = (), rows: Any = None, held_out: Any = None) -> RunFolder:

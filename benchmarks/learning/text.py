@@ -12,7 +12,7 @@ import transformers
 
 from benchmarks.learning.runs import before_and_after, draw_reward_and_kl, held_out_samples, train
 from forktune.engine import sweep
-from forktune.engine.runs.folder import RunFolder
+from forktune.engine.store.folder import RunFolder
 
 _HELD_OUT_QUESTIONS = 100
 

@@ -13,8 +13,8 @@ from torch import nn
 from forktune.data.fork import Fork
 from forktune.models import families
 from forktune.models.patches import fused_linear
-from forktune.models.scoring.held_prompt import ForkPart
 from forktune.models.scoring.plan import ScoringPlan
+from forktune.models.scoring.prefix_kv import ForkPart
 from forktune.models.scoring.scorer import Scorer
 from forktune.models.self_check.scoring import leaks
 

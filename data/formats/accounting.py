@@ -10,13 +10,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
+from forktune.data.column_names import ROLES, as_number, is_empty
 from forktune.data.errors import BadRow, Unaccounted
 from forktune.data.example import Example, reasoning_of, text_of
 from forktune.data.formats import thumbs
 from forktune.data.formats.columns import Columns
 from forktune.data.formats.media_values import kind_of
 from forktune.data.formats.messages import is_chat, to_messages
-from forktune.data.formats.names import ROLES, as_number, is_empty
 from forktune.data.formats.options import ReadOptions
 from forktune.data.storage import digest
 

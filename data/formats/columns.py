@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from forktune.data.column_names import ROLES, is_empty, normalise
 from forktune.data.errors import BadRow, SkipRow
 from forktune.data.example import Message
 from forktune.data.formats.json_text import check_nesting
 from forktune.data.formats.messages import MessageReader
-from forktune.data.formats.names import ROLES, is_empty, normalise
 from forktune.data.formats.options import ReadOptions
 
 if TYPE_CHECKING:

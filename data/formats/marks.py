@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from forktune.data.column_names import as_number
 from forktune.data.errors import BadRow, SkipRow
 from forktune.data.example import Branch, Message
-from forktune.data.formats.names import as_number
 from forktune.data.formats.options import TrainOn
 
 # The names of OpenAI, LLaMA-Factory, ms-swift, axolotl, verl, slime and torchtune.

@@ -9,11 +9,11 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from forktune.data.column_names import is_empty, normalise
 from forktune.data.errors import BadRow
 from forktune.data.example import REASONING_KEYS, Message, text_message
 from forktune.data.formats import marks
 from forktune.data.formats.json_text import parse_json
-from forktune.data.formats.names import is_empty, normalise
 
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),

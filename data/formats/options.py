@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from forktune.data.column_names import known_names, normalise
 from forktune.data.example import Need
 from forktune.data.formats import prompt_template
-from forktune.data.formats.names import known_names, normalise
 
 TrainOn = Literal["last", "all"]
 

@@ -6,8 +6,8 @@ import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from forktune.data.column_names import lookup, normalise
 from forktune.data.errors import BadRow
-from forktune.data.formats.names import lookup, normalise
 
 OWN_TURN = "prompt"  # the field that stands for the row's own user turn, whichever column or chat holds it
 

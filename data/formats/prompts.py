@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from forktune.data.column_names import normalise
 from forktune.data.errors import BadRow, Unaccounted
 from forktune.data.example import Message, text_message, text_of
 from forktune.data.formats import prompt_template, templated
 from forktune.data.formats.columns import Columns
 from forktune.data.formats.json_text import parse_json
-from forktune.data.formats.names import normalise
 from forktune.data.formats.options import ReadOptions
 from forktune.data.formats.prompt_template import OWN_TURN
 

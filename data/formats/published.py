@@ -6,11 +6,11 @@ To add one, write a function that gives its `Ranked`, and list it in `_FORMATS`.
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from forktune.data.column_names import lookup, normalise
 from forktune.data.errors import BadRow
 from forktune.data.example import Message
 from forktune.data.formats.columns import Columns
 from forktune.data.formats.json_text import parse_json
-from forktune.data.formats.names import lookup, normalise
 from forktune.data.formats.rankings import number_in, ranking_column
 
 _ARENA_SCORES = {"model_a": [1, 0], "model_b": [0, 1], "tie": [0, 0], "tie (bothbad)": [0, 0], "both_bad": [0, 0]}

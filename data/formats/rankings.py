@@ -3,10 +3,10 @@
 import itertools
 from typing import Any, NamedTuple
 
+from forktune.data.column_names import as_number, is_empty, normalise
 from forktune.data.errors import BadRow, NoRanking
 from forktune.data.formats import thumbs
 from forktune.data.formats.columns import Columns
-from forktune.data.formats.names import as_number, is_empty, normalise
 
 _RANK_WORDS = {"rank", "ranks", "ranking", "position", "place"}
 

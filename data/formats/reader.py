@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from forktune.data import groups, limits
+from forktune.data.column_names import as_number, is_empty, lookup, normalise
 from forktune.data.errors import BadRow, InputError, SkipRow
 from forktune.data.example import (
     Branch,
@@ -23,7 +24,6 @@ from forktune.data.formats import conversations, marks, rankings, thumbs
 from forktune.data.formats.accounting import Accountant
 from forktune.data.formats.columns import Columns
 from forktune.data.formats.media_columns import attach_media, corrupted_media, has_media_slot
-from forktune.data.formats.names import as_number, is_empty, lookup, normalise
 from forktune.data.formats.options import ReadOptions
 from forktune.data.formats.published import published_format
 from forktune.data.formats.tool_calls import with_clean_tools

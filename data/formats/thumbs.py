@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from forktune.data.column_names import as_number, is_empty
 from forktune.data.errors import BadRow
 from forktune.data.formats.columns import Columns
-from forktune.data.formats.names import as_number, is_empty
 
 _GOOD_WORDS = ("true", "yes", "good", "up", "thumbs_up", "thumb_up", "like", "👍")
 _BAD_WORDS = ("false", "no", "bad", "down", "thumbs_down", "thumb_down", "dislike", "👎")

@@ -6,10 +6,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from forktune.data.column_names import ROLES, known_names, normalise
 from forktune.data.errors import BadRow
 from forktune.data.example import Example, MediaFile, Message, parts_of, text_message, text_of
 from forktune.data.formats.messages import to_messages
-from forktune.data.formats.names import ROLES, known_names, normalise
 
 _PROMPT_ROLES = ("prompt", "messages", "system", "tools")
 _MEDIA_ROLES = ("images", "audios", "videos", "corrupted_images", "corrupted_audios")

@@ -11,8 +11,8 @@ from typing import Any
 import python_calamine
 
 from forktune.data import limits
+from forktune.data.column_names import normalise
 from forktune.data.errors import BadRow, InputError, first_line, nearest
-from forktune.data.formats.names import normalise
 from forktune.data.log import log
 from forktune.data.sources import workbook_survey
 

@@ -10,8 +10,8 @@ from forktune.data.rows import Rows
 from forktune.data.sources import opening
 from forktune.engine.commands.finished_run import FinishedRun, Stage
 from forktune.engine.config.schema import Data, Location
-from forktune.engine.training.micro_batches import score_forks
-from forktune.engine.training.reading import Reading
+from forktune.engine.distributed.micro_batches import score_forks
+from forktune.engine.inputs.reading import Reading
 
 
 def read_prompts(run: FinishedRun, source: str | dict[str, Any]) -> Rows:

@@ -7,16 +7,17 @@ from forktune.data.log import log
 from forktune.engine import console
 from forktune.engine.commands.finished_run import FinishedRun, Stage
 from forktune.engine.config import Config
-from forktune.engine.held_out import changes
-from forktune.engine.held_out.changes import RowRecord
-from forktune.engine.held_out.evaluator import evaluate
-from forktune.engine.held_out.findings import Finding, findings
+from forktune.engine.evaluation.evaluator import evaluate
+from forktune.engine.inputs import choosing_rows
+from forktune.engine.inputs.splits import left_out_lines, rows_to_evaluate
+from forktune.engine.loading.user_code import load_user_code
 from forktune.engine.methods.base import Result, build_method
-from forktune.engine.runs import choosing_rows, evaluation_files
-from forktune.engine.runs.folder import RunFolder
-from forktune.engine.runs.saved_step import SavedStep
-from forktune.engine.training.inputs import left_out_lines, rows_to_evaluate
-from forktune.engine.training.user_code import load_user_code
+from forktune.engine.metrics import changes
+from forktune.engine.metrics.changes import RowRecord
+from forktune.engine.metrics.findings import Finding, findings
+from forktune.engine.store import evaluation_files
+from forktune.engine.store.folder import RunFolder
+from forktune.engine.store.saved_step import SavedStep
 
 _OF_ONE_MODEL = ("response", "figures")
 

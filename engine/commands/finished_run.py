@@ -7,13 +7,13 @@ from forktune.data.errors import InputError
 from forktune.data.log import log
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
-from forktune.engine.runs.folder import STARTING_MODEL
-from forktune.engine.runs.pins import Pins
-from forktune.engine.runs.saved_step import SavedStep, find_model
-from forktune.engine.training.distributed import Cluster
-from forktune.engine.training.inputs import open_model
-from forktune.engine.training.model_set import ModelSet, load_models
-from forktune.engine.training.user_code import UserCode
+from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.loading.models import ModelSet, load_models
+from forktune.engine.loading.user_code import UserCode
+from forktune.engine.store.folder import STARTING_MODEL
+from forktune.engine.store.opened_model import open_model
+from forktune.engine.store.pins import Pins
+from forktune.engine.store.saved_step import SavedStep, find_model
 from forktune.models.options import Optimizations
 
 Stage = Literal["start", "tuned"]

@@ -17,15 +17,15 @@ from forktune.data.terminal import printable, terminal
 from forktune.engine.commands import start_up
 from forktune.engine.config import Config
 from forktune.engine.console import print_table
-from forktune.engine.runs import resume
-from forktune.engine.runs.folder import RunFolder
-from forktune.engine.training import fitting, memory, rate_checks
-from forktune.engine.training.distributed import Cluster
-from forktune.engine.training.inputs import Inputs, listed, without_eval_rewards
-from forktune.engine.training.micro_batches import WEIGHTS_ADVICE
-from forktune.engine.training.model_plan import ModelPlan, plan_model
-from forktune.engine.training.reading import Reading
-from forktune.engine.training.user_code import UserCode, load_user_code
+from forktune.engine.distributed.micro_batches import WEIGHTS_ADVICE
+from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.inputs.reading import Reading
+from forktune.engine.inputs.splits import Inputs, listed, without_eval_rewards
+from forktune.engine.loading import fitting, memory
+from forktune.engine.loading.model_plan import ModelPlan, plan_model
+from forktune.engine.loading.user_code import UserCode, load_user_code
+from forktune.engine.store.folder import RunFolder
+from forktune.engine.trainer import rate_checks, resume
 from forktune.models import families
 from forktune.models.device import default_device, favours_bfloat16
 from forktune.models.io.processors import build_renderer

@@ -16,17 +16,17 @@ from forktune.data.row import Row
 from forktune.engine.commands.finished_run import FinishedRun
 from forktune.engine.config import Config
 from forktune.engine.config.reward_schema import labels_of
-from forktune.engine.held_out.figures import scale_of
+from forktune.engine.distributed.micro_batches import score_forks
+from forktune.engine.inputs import choosing_rows
+from forktune.engine.inputs.splits import rows_to_evaluate
+from forktune.engine.loading.models import ModelSet
+from forktune.engine.loading.user_code import load_user_code
 from forktune.engine.methods.items import Item, sum_by_side
 from forktune.engine.methods.pairs import Pairs
+from forktune.engine.metrics.definitions import scale_of
 from forktune.engine.rewards import ResponseGroup
-from forktune.engine.runs import choosing_rows
-from forktune.engine.runs.folder import RunFolder
-from forktune.engine.runs.saved_step import SavedStep
-from forktune.engine.training.inputs import rows_to_evaluate
-from forktune.engine.training.micro_batches import score_forks
-from forktune.engine.training.model_set import ModelSet
-from forktune.engine.training.user_code import load_user_code
+from forktune.engine.store.folder import RunFolder
+from forktune.engine.store.saved_step import SavedStep
 
 
 def objectives_of(folder: RunFolder, config: Config, max_new_tokens: int) -> dict[str, float]:

@@ -20,15 +20,16 @@ from forktune.data.storage import atomic_new, digest, remove
 from forktune.engine.commands.keeping import Keep, Keeper, SampledAnswer
 from forktune.engine.config import Config
 from forktune.engine.config.rules import plugin_files
-from forktune.engine.rollouts.collector import Collector
-from forktune.engine.rollouts.responses import Prompts, Response, by_prompt
-from forktune.engine.runs.folder import RunFolder
-from forktune.engine.runs.interruptions import explaining_a_full_disk
-from forktune.engine.runs.pins import Pins
-from forktune.engine.training.distributed import Cluster
-from forktune.engine.training.inputs import open_model, prompts_to_sample
-from forktune.engine.training.model_set import ModelSet, load_models
-from forktune.engine.training.user_code import load_user_code
+from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.inputs.splits import prompts_to_sample
+from forktune.engine.interruptions import explaining_a_full_disk
+from forktune.engine.loading.models import ModelSet, load_models
+from forktune.engine.loading.user_code import load_user_code
+from forktune.engine.rollouts.source import Collector
+from forktune.engine.rollouts.trajectory import Prompts, Response, by_prompt
+from forktune.engine.store.folder import RunFolder
+from forktune.engine.store.opened_model import open_model
+from forktune.engine.store.pins import Pins
 from forktune.models.options import Optimizations
 
 _ANSWERS = "answers.jsonl"

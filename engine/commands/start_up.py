@@ -4,22 +4,23 @@ import os
 
 import torch
 
+from forktune.data.column_names import lookup, normalise
 from forktune.data.errors import InputError, nearest
-from forktune.data.formats.names import lookup, normalise
 from forktune.engine.config import Config
 from forktune.engine.config.reward_schema import ClassifierReward, ClipReward
-from forktune.engine.held_out.expected import metric_names
-from forktune.engine.held_out.figures import as_choice
+from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.evaluation.expected import metric_names
+from forktune.engine.inputs import choosing_rows
+from forktune.engine.inputs.splits import Inputs
+from forktune.engine.loading import models
+from forktune.engine.loading.user_code import UserCode, needs_reference
+from forktune.engine.metrics.definitions import as_choice
 from forktune.engine.rewards import build_rewards, classifier, clip
 from forktune.engine.rewards.base import RewardContext
-from forktune.engine.runs import choosing_rows, resume
-from forktune.engine.runs.best_step import BestStep
-from forktune.engine.runs.folder import STARTING_MODEL, RunFolder
-from forktune.engine.runs.saved_step import find_model
-from forktune.engine.training import model_set, rate_checks, schedule
-from forktune.engine.training.distributed import Cluster
-from forktune.engine.training.inputs import Inputs
-from forktune.engine.training.user_code import UserCode, needs_reference
+from forktune.engine.store.best_step import BestStep
+from forktune.engine.store.folder import STARTING_MODEL, RunFolder
+from forktune.engine.store.saved_step import find_model
+from forktune.engine.trainer import rate_checks, resume, schedule
 from forktune.models.build import dry_build
 from forktune.models.io import quantization
 from forktune.models.options import Runtime, Trainable
@@ -47,7 +48,7 @@ def check_can_start(config: Config, folder: RunFolder, cluster: Cluster, inputs:
     steps = schedule.total_steps(config.train, len(inputs.train))
     rate_checks.warn_of_doubts(config, steps)
     if needs_reference(config, user_code.loss):
-        model_set.find_reference(config, inputs.location, inputs.renderer)
+        models.find_reference(config, inputs.location, inputs.renderer)
     _check_rewards(config, cluster, inputs, user_code)
     if not folder.has_progress:
         _check_keep_best(config, folder, inputs, user_code)

@@ -17,10 +17,10 @@ from forktune.engine.config import Config, check_complete, yaml_text
 from forktune.engine.config.loading import Given
 from forktune.engine.config.rules import check_trainable
 from forktune.engine.errors import AlreadyFinished
-from forktune.engine.runs import code_versions
-from forktune.engine.runs.folder import RunFolder
-from forktune.engine.runs.own_settings import for_folder
-from forktune.engine.training.rate_checks import refuse_absurd_rate
+from forktune.engine.store import code_versions
+from forktune.engine.store.folder import RunFolder
+from forktune.engine.store.own_settings import for_folder
+from forktune.engine.trainer.rate_checks import refuse_absurd_rate
 
 _FORMAT = 1
 _NAME_CHARACTERS = 60
@@ -106,7 +106,7 @@ def _folder_name(key: str, value: Any) -> str:
 def run_sweep(root: RunFolder, key: str, points: list[Point], max_new_tokens: int) -> None:
     # These import torch and matplotlib, which a mistake that `plan_sweep` finds should not wait for.
     from forktune.engine.commands.pareto import mark_non_dominated, objectives_of
-    from forktune.engine.report.sweep import comparison_table, write_sweep_report
+    from forktune.engine.reports.sweep import comparison_table, write_sweep_report
 
     runs: list[dict[str, Any]] = []
     sweep = {"format": _FORMAT, "key": key, "values": [point.value for point in points], "runs": runs}

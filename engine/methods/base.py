@@ -11,10 +11,10 @@ from forktune.data.batching import prefetch
 from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
-from forktune.engine.training.metrics import Metrics
-from forktune.engine.training.model_set import ModelSet
-from forktune.engine.training.updater import Updater
-from forktune.engine.training.user_code import UserCode
+from forktune.engine.distributed.accumulator import Metrics
+from forktune.engine.distributed.updater import Updater
+from forktune.engine.loading.models import ModelSet
+from forktune.engine.loading.user_code import UserCode
 
 Sample = dict[str, Any]  # a line of samples.jsonl, without its step
 

@@ -6,9 +6,9 @@ from torch import Tensor
 from forktune.data.randomness import random_stream
 from forktune.data.row import Row
 from forktune.data.rows import Rows
+from forktune.engine.distributed.micro_batches import score_forks
+from forktune.engine.loading.models import ModelSet
 from forktune.engine.methods import other_media
-from forktune.engine.training.micro_batches import score_forks
-from forktune.engine.training.model_set import ModelSet
 
 
 def media_reliance(

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from forktune.data.row import Row
 from forktune.data.rows import Rows
+from forktune.engine.distributed.accumulator import MetricAccumulator
+from forktune.engine.distributed.micro_batches import retry_on_oom
+from forktune.engine.distributed.updater import Updater
 from forktune.engine.methods.base import Method, Result, RowResult, Sample, sources_of, with_sources
 from forktune.engine.methods.items import Batch, Item, Totals, first_sides, sum_by_side
 from forktune.engine.methods.media_reliance import media_reliance
-from forktune.engine.training.metrics import MetricAccumulator
-from forktune.engine.training.micro_batches import retry_on_oom
-from forktune.engine.training.updater import Updater
 from forktune.models.scoring.scorer import Scores
 
 _SAMPLE_TOKENS = 48

@@ -18,24 +18,24 @@ from forktune.data.log import WarnOnce
 from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
+from forktune.engine.distributed.accumulator import MetricAccumulator, Metrics
+from forktune.engine.distributed.micro_batches import retry_on_oom
+from forktune.engine.distributed.updater import Updater
+from forktune.engine.loading.models import ModelSet
+from forktune.engine.loading.user_code import UserCode
 from forktune.engine.methods.base import Method, Result, RowResult, sources_of, with_sources
+from forktune.engine.methods.controllers import KlController, RunningMoments, adjusted_scores
+from forktune.engine.methods.minibatches import Minibatch, minibatches
+from forktune.engine.methods.trouble import TroubleWatch
 from forktune.engine.rollouts import reporting
-from forktune.engine.rollouts.collector import Collector
-from forktune.engine.rollouts.controllers import KlController, RunningMoments, adjusted_scores
-from forktune.engine.rollouts.minibatches import Minibatch, minibatches
-from forktune.engine.rollouts.responses import (
+from forktune.engine.rollouts.source import Collector
+from forktune.engine.rollouts.trajectory import (
     PaddedResponses,
     Prompts,
     Response,
     by_prompt,
     pad_responses,
 )
-from forktune.engine.rollouts.trouble import TroubleWatch
-from forktune.engine.training.metrics import MetricAccumulator, Metrics
-from forktune.engine.training.micro_batches import retry_on_oom
-from forktune.engine.training.model_set import ModelSet
-from forktune.engine.training.updater import Updater
-from forktune.engine.training.user_code import UserCode
 from forktune.losses.policy import bounded_ratio
 from forktune.models.device import to_device
 from forktune.models.scoring.scorer import Scores

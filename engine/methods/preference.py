@@ -18,13 +18,13 @@ from forktune.data.randomness import random_stream
 from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
+from forktune.engine.distributed.accumulator import MetricAccumulator
+from forktune.engine.loading.models import ModelSet
+from forktune.engine.loading.user_code import UserCode
 from forktune.engine.methods.items import Item, Totals, reference_logps, row_indices, sum_by_side
 from forktune.engine.methods.offline import OfflineMethod
 from forktune.engine.methods.other_media import other_files
 from forktune.engine.methods.pairs import Pairs, reward_metrics
-from forktune.engine.training.metrics import MetricAccumulator
-from forktune.engine.training.model_set import ModelSet
-from forktune.engine.training.user_code import UserCode
 from forktune.losses import MediaPreferenceLoss, PreferenceLoss
 from forktune.models.scoring.scorer import Scores
 

@@ -9,12 +9,12 @@ from torch.nn.functional import logsigmoid
 
 from forktune.data.row import Row
 from forktune.data.rows import Rows
+from forktune.engine.distributed.accumulator import MetricAccumulator
+from forktune.engine.distributed.micro_batches import score_forks
 from forktune.engine.methods.base import Result, RowResult, Sample
 from forktune.engine.methods.items import Item, Totals, row_indices, sum_by_side
 from forktune.engine.methods.offline import OfflineMethod
 from forktune.engine.methods.pairs import Pairs, reward_metrics
-from forktune.engine.training.metrics import MetricAccumulator
-from forktune.engine.training.micro_batches import score_forks
 from forktune.models.scoring.scorer import Scores
 
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from forktune.engine.distributed.accumulator import MetricAccumulator
 from forktune.engine.methods.items import Item, Totals, row_indices, sum_by_side
 from forktune.engine.methods.offline import OfflineMethod
-from forktune.engine.training.metrics import MetricAccumulator
 from forktune.models.device import to_device
 from forktune.models.scoring.scorer import Scores
 

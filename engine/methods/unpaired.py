@@ -18,12 +18,12 @@ from forktune.data.fork import Fork
 from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
+from forktune.engine.distributed.accumulator import MetricAccumulator
+from forktune.engine.distributed.micro_batches import score_forks
+from forktune.engine.loading.models import ModelSet
+from forktune.engine.loading.user_code import UserCode
 from forktune.engine.methods.items import Batch, Item, Totals, reference_logps, sum_by_side
 from forktune.engine.methods.offline import OfflineMethod
-from forktune.engine.training.metrics import MetricAccumulator
-from forktune.engine.training.micro_batches import score_forks
-from forktune.engine.training.model_set import ModelSet
-from forktune.engine.training.user_code import UserCode
 from forktune.losses import UnpairedLoss
 from forktune.models.scoring.scorer import Scores
 

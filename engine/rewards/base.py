@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 
 from forktune.data.cache import Dependencies
+from forktune.data.column_names import lookup
 from forktune.data.errors import BadRow, InputError, SkipRow
 from forktune.data.example import Example
 from forktune.data.fork import Fork
-from forktune.data.formats.names import lookup
 from forktune.data.log import WarnOnce
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.response_parser import ResponseParser
 from forktune.data.row import Row
+from forktune.engine.distributed.frozen_model import FrozenModel, FrozenRequest
+from forktune.engine.distributed.micro_batches import WEIGHTS_ADVICE
 from forktune.engine.errors import RunFailure
-from forktune.engine.training.frozen_model import FrozenModel, FrozenRequest
-from forktune.engine.training.micro_batches import WEIGHTS_ADVICE
 from forktune.models.device import is_out_of_memory
 from forktune.models.options import Runtime
 

@@ -14,6 +14,7 @@ from forktune.data.example import Branch, Example, text_with_calls
 from forktune.data.rendering.renderer import processor_dependencies
 from forktune.data.response_parser import ResponseParser
 from forktune.engine.config import reward_schema
+from forktune.engine.distributed.frozen_model import FrozenRequest
 from forktune.engine.rewards.base import (
     ResponseGroup,
     Reward,
@@ -23,8 +24,7 @@ from forktune.engine.rewards.base import (
     render_for,
     sum_by_response,
 )
-from forktune.engine.runs.saved_step import find_model
-from forktune.engine.training.frozen_model import FrozenRequest
+from forktune.engine.store.saved_step import find_model
 from forktune.models.io.loading import load_whole
 
 _TEXTS_A_PASS = 16

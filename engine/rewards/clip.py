@@ -9,19 +9,19 @@ from torch.nn.functional import normalize
 
 from forktune.data import limits
 from forktune.data.cache import Dependencies, file_digest
+from forktune.data.column_names import lookup, normalise
 from forktune.data.errors import BadRow, InputError, nearest
 from forktune.data.example import MediaFile
-from forktune.data.formats.names import lookup, normalise
 from forktune.data.media import decoding
 from forktune.data.rendering.renderer import processor_dependencies
 from forktune.data.row import Row
 from forktune.data.sources.opening import class_folders
 from forktune.data.storage import digest
 from forktune.engine.config import reward_schema
+from forktune.engine.distributed.score_cache import ScoreCache
 from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, in_batches
 from forktune.engine.rewards.reasoning import final_answers
-from forktune.engine.training.score_cache import ScoreCache
-from forktune.models.io import locate
+from forktune.models.files import locate
 from forktune.models.io.loading import load_whole
 
 _IMAGES_A_PASS = 16

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from forktune.data.formats.names import lookup
+from forktune.data.column_names import lookup
 from forktune.engine.config import reward_schema
 from forktune.engine.rewards.base import ResponseGroup, Reward
 

@@ -11,11 +11,14 @@ from torch import Tensor
 
 from forktune.data import column_values, progress
 from forktune.data.cache import Dependencies
+from forktune.data.column_names import as_number
 from forktune.data.errors import InputError
-from forktune.data.formats.names import as_number
 from forktune.data.row import Row
 from forktune.data.storage import digest
 from forktune.engine.config import Config, reward_schema
+from forktune.engine.distributed.frozen_model import FrozenRequest
+from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.score_cache import ScoreCache
 from forktune.engine.errors import RunFailure
 from forktune.engine.rewards import (
     classifier,
@@ -32,9 +35,6 @@ from forktune.engine.rewards import (
 )
 from forktune.engine.rewards.base import LARGEST_SCORE, ResponseGroup, Reward, RewardContext, TrainerState
 from forktune.engine.rewards.signatures import RewardFunction
-from forktune.engine.training.distributed import Cluster
-from forktune.engine.training.frozen_model import FrozenRequest
-from forktune.engine.training.score_cache import ScoreCache
 
 # Each type's builder takes its section of the config and the context. A Python reward's takes its function too.
 _BUILDERS: dict[str, Callable[[Any, RewardContext], Reward]] = {

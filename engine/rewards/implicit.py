@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from forktune.data.errors import InputError
 from forktune.data.response_parser import ResponseParser
 from forktune.engine.config import reward_schema
+from forktune.engine.distributed.frozen_model import FrozenRequest
 from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, are_sampled, render_for, sum_by_response
-from forktune.engine.runs import provenance
-from forktune.engine.runs.saved_step import find_model
-from forktune.engine.training.frozen_model import FrozenRequest
-from forktune.models.io.locate import ModelLocation
+from forktune.engine.store import provenance
+from forktune.engine.store.saved_step import find_model
+from forktune.models.files.locate import ModelLocation
 from forktune.models.io.processors import load_processor
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from forktune.data.formats.names import lookup
+from forktune.data.column_names import lookup
 from forktune.data.formats.writing import to_json
 from forktune.engine.config.reward_schema import PLACEHOLDER
 from forktune.engine.rewards.reasoning import after_leading_reasoning

@@ -5,9 +5,9 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from forktune.data.column_names import lookup, normalise
 from forktune.data.errors import InputError
 from forktune.data.example import Message, text_of
-from forktune.data.formats.names import lookup, normalise
 from forktune.data.media.decoding import Decoded
 from forktune.engine.config import plugins
 from forktune.engine.rewards.base import ResponseGroup, RewardContext

@@ -6,7 +6,7 @@ from forktune.data.randomness import derive_seed
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.row import Row
 from forktune.data.rows import Rows
-from forktune.engine.training.distributed import Cluster
+from forktune.engine.distributed.process_group import Cluster
 from forktune.models import families
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.sampling.interface import Completion, Request, Sampler, SamplingParams

@@ -10,16 +10,16 @@ import torch
 from forktune.data import progress
 from forktune.data.fork import Fork
 from forktune.data.log import log
+from forktune.engine.distributed.micro_batches import MEMORY_ADVICE, MicroBatcher
 from forktune.engine.errors import RunFailure
-from forktune.engine.training.micro_batches import MEMORY_ADVICE, MicroBatcher
 from forktune.models import families, placement
 from forktune.models.device import free_memory_bytes, is_out_of_memory
 from forktune.models.loaded_model import LoadedModel
-from forktune.models.patches import sampling_weights
+from forktune.models.sampling import sampling_weights
+from forktune.models.sampling.continuous_batching import Capacity, decode_in_slots
 from forktune.models.sampling.interface import Completion, Request, Sampler, SamplingParams, Stops
 from forktune.models.sampling.samples import Sample, new_samples
-from forktune.models.sampling.slots import Capacity, decode_in_slots
-from forktune.models.sampling.waves import decode_wave
+from forktune.models.sampling.static_batching import decode_wave
 
 # Past these, a step's matrix products gain nothing more from a larger batch.
 _MOST_ROWS = {"cpu": 64, "cuda": 1024}

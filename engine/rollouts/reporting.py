@@ -10,9 +10,9 @@ from torch import Tensor
 from forktune import losses
 from forktune.data.row import Row
 from forktune.engine.config import Config
+from forktune.engine.distributed.accumulator import Metrics
 from forktune.engine.rewards import Rewards
-from forktune.engine.rollouts.responses import Response, by_prompt, is_tied, pad_responses
-from forktune.engine.training.metrics import Metrics
+from forktune.engine.rollouts.trajectory import Response, by_prompt, is_tied, pad_responses
 
 
 def rollout_metrics(rollouts: Sequence[list[Response]], rewards: Rewards, config: Config) -> Metrics:

@@ -12,9 +12,9 @@ import numpy as np
 from forktune.data import progress
 from forktune.data.errors import InputError
 from forktune.data.storage import remove
+from forktune.engine.distributed.process_group import Cluster
 from forktune.engine.errors import RunFailure
 from forktune.engine.rollouts.vllm_server import UnknownAdapter, VllmServer
-from forktune.engine.training.distributed import Cluster
 from forktune.models.adapters import saving as adapter_saving
 from forktune.models.io import saving
 from forktune.models.loaded_model import LoadedModel

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from forktune.models.io import fingerprints
+from forktune.models.files import fingerprints
 
 _FILES = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "config.json", "adapter_config.json", "*.py")
 

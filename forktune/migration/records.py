@@ -16,8 +16,8 @@ from forktune.engine.config.idle_keys import idle_keys
 from forktune.engine.config.method_specs import unread_keys
 
 if TYPE_CHECKING:
-    from forktune.engine.runs.folder import RunFolder
-    from forktune.models.io.locate import ModelLocation
+    from forktune.engine.store.folder import RunFolder
+    from forktune.models.files.locate import ModelLocation
 
 _OLD_FORMAT = 1
 _FIRST_RELEASE_RENDERING = {"version": 1, "hides_special_tokens": True}
@@ -110,9 +110,9 @@ def at_commit_of_run(location: "ModelLocation", digests: Sequence[str | None]) -
 
 def on_its_base(adapter: "ModelLocation", folder: "RunFolder") -> "ModelLocation":
     """A run's adapter had neither its hub base's commit nor its fingerprint. The run has that of its starting model."""
-    from forktune.engine.runs.folder import STARTING_MODEL  # these three build on this module
-    from forktune.engine.runs.pins import Pins
-    from forktune.engine.runs.saved_step import find_model
+    from forktune.engine.store.folder import STARTING_MODEL  # these three build on this module
+    from forktune.engine.store.pins import Pins
+    from forktune.engine.store.saved_step import find_model
 
     name = folder.origin()["start"]
     if Path(name).is_absolute() and not Path(name).exists():  # an adapter that has gone, and the evidence with it

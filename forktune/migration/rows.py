@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from forktune.data.column_names import ROLES
 from forktune.data.errors import BadRow, InputError, SkipRow, Unaccounted
 from forktune.data.formats.columns import Columns
 from forktune.data.formats.conversations import read_conversation
-from forktune.data.formats.names import ROLES
 from forktune.data.formats.options import ReadOptions, TemplateFacts
 from forktune.data.log import log
 from forktune.data.rendering.renderer import Renderer
@@ -27,9 +27,9 @@ from forktune.data.sources.opening import RawRow, Source
 from forktune.data.storage import bytes_digest, digest
 from forktune.engine.config import Config
 from forktune.engine.config.rules import plugin_files
-from forktune.engine.runs import trained_rows
-from forktune.engine.runs.folder import HELD_OUT_DATA, RunFolder
-from forktune.engine.training.reading import AnySource, Reading
+from forktune.engine.inputs import trained_rows
+from forktune.engine.inputs.reading import AnySource, Reading
+from forktune.engine.store.folder import HELD_OUT_DATA, RunFolder
 from forktune.migration import records
 
 _OBEYED_A_LABEL = "by a weight of 0 or a false label"  # in a line of run.json's "data"
@@ -47,7 +47,7 @@ def reading_to_evaluate(folder: RunFolder, renderer: Renderer) -> Reading:
 
 def trained_keys(folder: RunFolder) -> np.ndarray:
     """Make the trained-rows.npy of a run that has none from its data. Rows of doubt count as trained on."""
-    from forktune.engine.training import inputs  # it builds on this module
+    from forktune.engine.inputs import splits  # it builds on this module
 
     config = folder.config()
     origin = folder.origin()
@@ -58,11 +58,11 @@ def trained_keys(folder: RunFolder) -> np.ndarray:
         if config.data.train is None or any(key.startswith("data.") for key in plugin_files(config)):
             raise InputError("Python code gave its rows.")
         inherited = trained_rows.of_model(model.name)
-        _, renderer = inputs.open_model(model, folder.render_options(config), config.data.max_length)
+        _, renderer = splits.open_model(model, folder.render_options(config), config.data.max_length)
         reading = reading_to_evaluate(folder, renderer)
         fraction = config.data.eval if isinstance(config.data.eval, float) else None
-        read_as = config if fraction else inputs.without_eval_rewards(config)
-        rows = reading.rows(read_as, inputs.listed(config.data, "train"), "train")
+        read_as = config if fraction else splits.without_eval_rewards(config)
+        rows = reading.rows(read_as, splits.listed(config.data, "train"), "train")
         stored = folder.content()[HELD_OUT_DATA]
         held_out = reading.held_out_by_the_run(rows, fraction, config.seed, inherited, stored) if fraction else None
     except InputError as error:
@@ -204,3 +204,13 @@ def _answers(row: Row) -> Any:
     forks = [{"prompt": fork.prompt, "answers": [fields(answer) for answer in fork.answers]} for fork in row.forks]
     is_plain = all(answer.scored is None and len(fields(answer)) == 3 for answer in row.answers)
     return [answer.ids for answer in row.answers] if len(forks) == 1 and is_plain else forks
+
+
+def were_held_out(folder: "RunFolder", renderer: "Renderer", rows: "Rows") -> np.ndarray:
+    """Return [rows], true for those whose prompt is in the run's own evaluations."""
+    from forktune.engine.inputs.splits import question_of  # it builds on this module
+
+    config = folder.config()
+    evaluated = {record["prompt_id"] for record in folder.held_out_rows(0)}
+    with_hashes = zip(rows, rows.index["prompt_hash"], strict=True)
+    return np.array([question_of(config, renderer, *row)[1] in evaluated for row in with_hashes])

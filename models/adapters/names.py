@@ -8,7 +8,3 @@ PEFT_PREFIX = "base_model.model."  # of the names in peft's files
 def unwrapped(path: str) -> str:
     """Return the path that a module or a weight had before peft wrapped it."""
     return path.replace(".base_layer", "")
-
-
-def is_within(key: str, module_paths: list[str]) -> bool:
-    return f"{key}.".startswith(tuple(f"{path}." for path in module_paths))

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from forktune.models import families
 from forktune.models.adapters.adapter_set import Adapters
-from forktune.models.adapters.names import PEFT_PREFIX, START, TRAINED, is_within, unwrapped
-from forktune.models.io.locate import ModelLocation
+from forktune.models.adapters.names import PEFT_PREFIX, START, TRAINED, unwrapped
+from forktune.models.families import is_within
+from forktune.models.files.locate import ModelLocation
 from forktune.models.options import Trainable
 from forktune.models.patches import token_rows
 

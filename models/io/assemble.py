@@ -8,7 +8,7 @@ import transformers
 
 from forktune.data.errors import InputError
 from forktune.models import families, untrained
-from forktune.models.io import locate
+from forktune.models.files import locate
 from forktune.models.io.loading import load_merged, load_whole
 from forktune.models.io.processors import load_processor
 

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from forktune.data.rendering.options import RenderOptions
+from forktune.models.files.locate import ModelLocation
 from forktune.models.io import classifier_form, original_files, quantization
 from forktune.models.io.loading import load_merged
-from forktune.models.io.locate import ModelLocation
 from forktune.models.io.processors import build_renderer, load_processor
 from forktune.models.io.saving import add_stop_token
 

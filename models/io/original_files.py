@@ -11,7 +11,7 @@ from typing import Any
 
 from transformers.utils import cached_file
 
-from forktune.models.io.locate import ModelLocation
+from forktune.models.files.locate import ModelLocation
 from forktune.models.io.processors import load_processor
 
 _TOKENIZER_FILES = (

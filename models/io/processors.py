@@ -11,10 +11,10 @@ from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.renderer import Renderer
 from forktune.models import families
 from forktune.models.adapters import stored
+from forktune.models.families import stop_ids
+from forktune.models.files.locate import ModelLocation
 from forktune.models.io import tekken
 from forktune.models.io.loading import missing_package, skeleton
-from forktune.models.io.locate import ModelLocation
-from forktune.models.sampling.interface import stop_ids
 
 _PIXEL_BOUNDS = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
 

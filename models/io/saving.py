@@ -10,9 +10,9 @@ from forktune.data.log import log
 from forktune.models import placement
 from forktune.models.adapters import saving as adapter_saving
 from forktune.models.adapters.names import unwrapped
-from forktune.models.io.names import REWARD_HEAD_FILE
+from forktune.models.families import stop_ids
+from forktune.models.files.names import REWARD_HEAD_FILE
 from forktune.models.loaded_model import LoadedModel
-from forktune.models.sampling.interface import stop_ids
 
 _REWARD_HEAD = "reward head"  # its key among the gathered weights
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from forktune.data.fork import Fork
 from forktune.data.randomness import Seed
@@ -75,10 +75,3 @@ class Sampler(ABC):
     def close(self) -> None:
         """The run has ended, in whatever way."""
         return
-
-
-def stop_ids(model: Any, *more: int | None) -> set[int]:
-    """Return the ids at which the model's generation config stops, together with `more`."""
-    configured = getattr(model.generation_config, "eos_token_id", None)
-    listed = configured if isinstance(configured, list) else [configured]
-    return {token for token in (*more, *listed) if token is not None}

@@ -11,34 +11,14 @@ import dataclasses
 import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from forktune.data.fork import Fork
+from forktune.models.attention.packing import Packing, Segment
 
 SHORTEST_COMMON_PREFIX = 8  # tokens; a shorter one saves less than its masks cost
-
-
-class Segment(NamedTuple):
-    """Positions of a packed row that attend among themselves and to `prefix`, and to nothing else."""
-
-    tokens: range
-    prefix: list[int]  # the positions of the tokens that come before these in their own sequence, in order
-
-
-@dataclass(frozen=True)
-class Packing:
-    """What attention and position ids need to know of a packed row. The tensors are [T]."""
-
-    # Where each token would be if its answer came directly after its prompt, with the fork left at its place.
-    # The model's own mask function and position ids are read there, which keeps sliding windows and M-RoPE right.
-    unpacked_positions: Tensor
-    fork_starts: Tensor  # where each token's fork begins
-    prefix_offsets: Tensor  # the length of the common prefix, in the forks that leave it out, and otherwise 0
-    segments: list[Segment]
-    held_length: int = 0  # the tokens of a held prompt. They come before the row, at the positions below 0.
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,17 @@ from torch import Tensor, nn
 
 from forktune.data.fork import Fork
 from forktune.models import families
+from forktune.models.attention import packed_attention
+from forktune.models.attention.packed_attention import KeyExchange, LayerKeys
+from forktune.models.attention.packing import Packing
 from forktune.models.device import to_device
-from forktune.models.patches import long_rope, packed_attention
+from forktune.models.patches import long_rope
 from forktune.models.patches.hooks import forward_hooks
-from forktune.models.patches.packed_attention import KeyExchange, LayerKeys
 from forktune.models.scoring import layouts
 from forktune.models.scoring.head import token_logps
-from forktune.models.scoring.held_prompt import ForkPart, PromptStates
-from forktune.models.scoring.layouts import ModelInputs, Packing
+from forktune.models.scoring.layouts import ModelInputs
 from forktune.models.scoring.plan import MODELS_OWN, Balance, Distribution, Head, ScoringPlan
+from forktune.models.scoring.prefix_kv import ForkPart, PromptStates
 
 
 class Scores(NamedTuple):

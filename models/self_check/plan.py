@@ -8,12 +8,12 @@ from forktune.data.errors import InputError
 from forktune.data.fork import Fork
 from forktune.data.log import log
 from forktune.models import families
+from forktune.models.attempt import Objection, attempt
+from forktune.models.attention import packed_attention
 from forktune.models.loaded_model import LoadedModel
-from forktune.models.patches import packed_attention
 from forktune.models.scoring.plan import ScoringPlan
 from forktune.models.scoring.scorer import Scorer
 from forktune.models.self_check import rollouts, scoring
-from forktune.models.self_check.attempt import Objection, attempt
 
 
 def with_checked_plan(

@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from forktune.models import families
+from forktune.models.attention import slot_attention
+from forktune.models.attention.packed_attention import LayerKeys
 from forktune.models.device import to_device
 from forktune.models.loaded_model import LoadedModel
-from forktune.models.patches import slot_attention
-from forktune.models.patches.packed_attention import LayerKeys
-from forktune.models.sampling.slots import Capacity, Row, SlotBatch
-from forktune.models.scoring.held_prompt import holding_their_prompt
+from forktune.models.sampling.continuous_batching import Capacity, Row, SlotBatch
+from forktune.models.scoring.prefix_kv import holding_their_prompt
 from forktune.models.scoring.scorer import Scorer
 from forktune.models.self_check.scoring import FLOAT32_TOLERANCE, Pass, rounds_finely
 

@@ -11,7 +11,7 @@ import torch
 from benchmarks.learning import clip_descriptions, commands, menus, spread
 from benchmarks.learning.scenes import OPENINGS, Shapes
 from forktune import losses
-from forktune.engine.runs.folder import RunFolder
+from forktune.engine.store.folder import RunFolder
 from tests.servers import serving
 from tests.support import PPO
 

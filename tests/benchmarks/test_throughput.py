@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.throughput.ours import VARIANTS, Variant, time_forktune
 from benchmarks.throughput.workloads import Workload, write_rows
-from forktune.engine.training.updater import Updater
+from forktune.engine.distributed.updater import Updater
 from forktune.models.options import Optimizations
 from forktune.models.patches import fused_linear
 from tests import support

@@ -14,7 +14,7 @@ import pytest
 
 from forktune.data.cache import Cache, Dependencies, Table, file_digest
 from forktune.data.errors import InputError
-from forktune.engine.training.score_cache import ScoreCache
+from forktune.engine.distributed.score_cache import ScoreCache
 from tests.support import cached_bytes, counted, write_text
 
 BLOCK = 4096

@@ -10,8 +10,8 @@ import pytest
 
 from forktune import AlreadyFinished, InputError, RunFailure, load_config, run
 from forktune.engine.cli import main as forktune
-from forktune.engine.runs import checkpoints
-from forktune.engine.runs.recorder import Recorder
+from forktune.engine.store import checkpoints
+from forktune.engine.trainer.recorder import Recorder
 from tests import support
 from tests.engine.ranks import on_two_ranks
 from tests.support import LORA, PPO, ROOT, Run, close, forks_of, pairs, read_json, read_jsonl, summed_logps

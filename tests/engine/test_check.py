@@ -9,9 +9,9 @@ import transformers
 
 from forktune import InputError, load_config
 from forktune.engine.cli import main as forktune
-from forktune.engine.held_out.expected import metric_names
-from forktune.engine.training.inputs import load_inputs
-from forktune.engine.training.user_code import load_user_code
+from forktune.engine.evaluation.expected import metric_names
+from forktune.engine.inputs.splits import load_inputs
+from forktune.engine.loading.user_code import load_user_code
 from tests import support
 from tests.support import GRPO, LORA, MODPO, PPO, bot, pairs, user
 
@@ -33,7 +33,7 @@ from tests.support import GRPO, LORA, MODPO, PPO, bot, pairs, user
     ids=str,
 )
 def test_check_refuses_what_train_refuses(configure, tiny, capsys, monkeypatch, overrides, message):
-    monkeypatch.setattr("forktune.engine.training.distributed.get_available_trackers", list)
+    monkeypatch.setattr("forktune.engine.distributed.process_group.get_available_trackers", list)
     for name in ("classifier", "clip", "llama"):
         Path(name).symlink_to(tiny(name))
     shutil.copytree(tiny("llama"), "other")

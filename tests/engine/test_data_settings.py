@@ -10,7 +10,7 @@ import pytest
 from forktune import InputError, load_config, run
 from forktune.data.example import text_of
 from forktune.engine.cli import main as forktune
-from forktune.engine.training.inputs import load_inputs
+from forktune.engine.inputs.splits import load_inputs
 from tests.support import (
     LORA,
     ROOT,

@@ -15,12 +15,12 @@ import pytest
 import torch
 
 from forktune.data.fork import Fork
-from forktune.engine import load_config, run
+from forktune.engine import interruptions, load_config, run
 from forktune.engine.cli import main as forktune
+from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.updater import Updater
 from forktune.engine.errors import PeerFailure, Stopped
-from forktune.engine.runs import checkpoints, interruptions
-from forktune.engine.training.distributed import Cluster
-from forktune.engine.training.updater import Updater
+from forktune.engine.store import checkpoints
 from forktune.models.placement import local
 from tests import support
 from tests.engine.ranks import free_port, on_two_ranks
@@ -132,7 +132,7 @@ ADAM = [
 
 
 def test_a_sharded_run_that_is_killed_in_a_save_resumes_on_one_rank_and_on_two(configure, monkeypatch):
-    monkeypatch.setattr("forktune.engine.runs.shards._BYTES_A_FILE", 100_000)
+    monkeypatch.setattr("forktune.engine.store.shards._BYTES_A_FILE", 100_000)
     file = configure()
 
     def killed_in_the_third_save(rank):

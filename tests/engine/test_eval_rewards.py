@@ -10,8 +10,8 @@ import pytest
 
 from forktune import InputError, load_config, run
 from forktune.engine.cli import main as forktune
-from forktune.engine.held_out.changes import Change, paired_changes
-from forktune.engine.held_out.findings import findings
+from forktune.engine.metrics.changes import Change, paired_changes
+from forktune.engine.metrics.findings import findings
 from tests import support
 from tests.engine.ranks import on_two_ranks
 from tests.rewards import checksum

@@ -7,7 +7,7 @@ import pytest
 from forktune import InputError, load_config
 from forktune.data import groups
 from forktune.engine.cli import main as forktune
-from forktune.engine.training.inputs import load_inputs
+from forktune.engine.inputs.splits import load_inputs
 from tests.support import LORA, bot, pairs, picture, read_json, read_jsonl, user, write_jsonl
 
 

@@ -19,8 +19,8 @@ from forktune import InputError, load_config, run
 from forktune.engine.cli import main as forktune
 from forktune.engine.errors import RunFailure, Stopped
 from forktune.engine.methods.offline import OfflineMethod
-from forktune.engine.runs import checkpoints
-from forktune.engine.runs.folder import RunFolder
+from forktune.engine.store import checkpoints
+from forktune.engine.store.folder import RunFolder
 from forktune.models.scoring.scorer import Scorer
 from forktune.models.start_weights import StartWeights
 from tests import support

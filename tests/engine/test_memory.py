@@ -7,11 +7,11 @@ import torch
 import transformers
 
 from forktune.engine import load_config
-from forktune.engine.training.memory import RowSizes, estimate
-from forktune.engine.training.model_plan import plan_model
-from forktune.engine.training.user_code import load_user_code
+from forktune.engine.loading.memory import RowSizes, estimate
+from forktune.engine.loading.model_plan import plan_model
+from forktune.engine.loading.user_code import load_user_code
 from forktune.models import families
-from forktune.models.io import locate
+from forktune.models.files import locate
 from tests import support
 from tests.support import LORA, PPO, plain_model
 
@@ -106,6 +106,6 @@ def test_a_checkpoint_in_four_bits_is_counted_in_four(tiny):
 
 
 def test_a_cpu_that_seems_too_small_gets_a_warning(train, monkeypatch, capsys):
-    monkeypatch.setattr("forktune.engine.training.fitting.free_memory_bytes", lambda device: 1000)
+    monkeypatch.setattr("forktune.engine.loading.fitting.free_memory_bytes", lambda device: 1000)
     assert train("llama").summary["steps"] == 2
     assert "of the machine's memory is free" in capsys.readouterr().err

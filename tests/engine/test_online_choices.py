@@ -11,8 +11,8 @@ import transformers
 from forktune import InputError, load_config
 from forktune.data.fork import Fork
 from forktune.engine.cli import main as forktune
-from forktune.engine.rollouts.minibatches import Minibatch
-from forktune.engine.training.frozen_model import FrozenModel
+from forktune.engine.distributed.frozen_model import FrozenModel
+from forktune.engine.methods.minibatches import Minibatch
 from tests import support
 from tests.support import GRPO, PPO, SGD, VARIED_REWARD, close
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from forktune.data.errors import InputError
 from forktune.engine.cli import main as forktune
-from forktune.engine.rollouts.collector import Collector
+from forktune.engine.rollouts.source import Collector
 from tests import support
 from tests.support import LORA, assert_same_run, close, plain_model, read_json, read_jsonl, write_text
 

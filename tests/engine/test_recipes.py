@@ -13,7 +13,7 @@ from forktune.data.sources.demos import shape_classes
 from forktune.engine import assemble, load_config, run
 from forktune.engine.cli import main as forktune
 from forktune.engine.config import recipes
-from forktune.engine.training.inputs import load_inputs
+from forktune.engine.inputs.splits import load_inputs
 from tests import support
 from tests.support import Run, pairs
 from tests.tiny import SIZE

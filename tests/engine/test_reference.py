@@ -7,7 +7,7 @@ import transformers
 from transformers.models.qwen2_audio.modeling_qwen2_audio import Qwen2AudioEncoder
 
 from forktune import InputError, RunFailure
-from forktune.engine.training.frozen_model import FrozenModel
+from forktune.engine.distributed.frozen_model import FrozenModel
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.scoring.scorer import Scorer
 from tests.support import LORA, PPO, close, counted, forks_of, pairs, summed_logps
@@ -91,7 +91,7 @@ TOWERS = [
 @pytest.fixture
 def unchecked_tower(monkeypatch):
     """The cache's check at start-up calls the tower too, though only as far as its first block."""
-    monkeypatch.setattr("forktune.models.patches.tower_cache.splitting_differs", lambda *args: None)
+    monkeypatch.setattr("forktune.models.towers.cache.splitting_differs", lambda *args: None)
 
 
 @pytest.mark.usefixtures("unchecked_tower")

@@ -18,8 +18,8 @@ from forktune.engine import InputError, load_config, run
 from forktune.engine import train as train_command
 from forktune.engine.commands import parsing
 from forktune.engine.errors import RunFailure, Stopped
-from forktune.engine.runs import checkpoints
-from forktune.engine.runs.folder import RunFolder
+from forktune.engine.store import checkpoints
+from forktune.engine.store.folder import RunFolder
 from forktune.models.scoring.scorer import Scorer
 from tests import support
 from tests.support import GRPO, LORA, MODPO, PPO, SGD, Run, assert_same_run, at_update, close, pairs

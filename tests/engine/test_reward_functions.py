@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from forktune import InputError
-from forktune.data.formats.names import lookup
+from forktune.data.column_names import lookup
 from forktune.engine.cli import main as forktune
 from forktune.engine.errors import RunFailure
 from forktune.engine.rewards import scaled_scores

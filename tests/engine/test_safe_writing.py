@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from forktune.engine.cli import main as forktune
-from forktune.engine.rollouts.collector import Collector
+from forktune.engine.rollouts.source import Collector
 from tests import support
 from tests.support import LORA, before_each_call, close, plain_model, read_jsonl, write_text
 

@@ -7,7 +7,7 @@ import pytest
 
 from forktune import InputError, load_config
 from forktune.engine.cli import main as forktune
-from forktune.engine.training.inputs import load_inputs
+from forktune.engine.inputs.splits import load_inputs
 from tests.support import LORA, PPO, SGD, VARIED_REWARD, close, pairs, ranked, read_json, write_jsonl
 
 SAFE_RLHF = [{"prompt": f"p{n}", "response_0": "a", "response_1": "bb", "safer_id": n % 2} for n in range(4)]

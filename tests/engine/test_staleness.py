@@ -16,10 +16,10 @@ from forktune import InputError, load_config, run
 from forktune.data.rendering.renderer import Renderer
 from forktune.engine.cli import main as forktune
 from forktune.engine.errors import RunFailure
-from forktune.engine.report.samples import side_by_side
-from forktune.engine.runs.folder import RunFolder
+from forktune.engine.reports.samples import side_by_side
+from forktune.engine.store.folder import RunFolder
 from forktune.migration import fingerprints as migrated_fingerprints
-from forktune.models.io import fingerprints, locate
+from forktune.models.files import fingerprints, locate
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.scoring.scorer import Scorer
 from tests import support

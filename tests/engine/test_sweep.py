@@ -5,8 +5,8 @@ import pytest
 
 from forktune.engine.cli import main as forktune
 from forktune.engine.commands.pareto import mark_non_dominated
-from forktune.engine.training.frozen_model import FrozenModel
-from forktune.engine.training.updater import Updater
+from forktune.engine.distributed.frozen_model import FrozenModel
+from forktune.engine.distributed.updater import Updater
 from forktune.models.loaded_model import LoadedModel
 from tests import support
 from tests.support import LORA, close, counted, forks_of, summed_logps

@@ -31,7 +31,7 @@ def test_tensorboard(train):
 
 def test_trackers_are_asked_for_the_same_run_unless_its_steps_will_now_differ(train, monkeypatch):
     asked = []
-    monkeypatch.setattr("forktune.engine.training.distributed.get_available_trackers", lambda: ["wandb"])
+    monkeypatch.setattr("forktune.engine.distributed.process_group.get_available_trackers", lambda: ["wandb"])
     monkeypatch.setattr("accelerate.accelerator.filter_trackers", lambda *args: [])
     monkeypatch.setattr("accelerate.Accelerator.init_trackers", lambda _, name, init_kwargs: asked.append(init_kwargs))
     settings = ("llama", "train.log_with=[wandb]", "train.save_every=1", "output_dir=out")

@@ -251,7 +251,7 @@ def test_a_run_keeps_its_date(train):
     settings = ("reasoning", use_template("channels"), "data.eval=0.25", "train.schedule=constant")
     expected = train(*settings, "train.steps=2")
     train(*settings, "train.steps=1", "output_dir=out")
-    with patch("forktune.engine.runs.provenance.datetime") as calendar:
+    with patch("forktune.engine.store.provenance.datetime") as calendar:
         calendar.date.today.return_value = datetime.date(2031, 2, 3)
         calendar.date.fromisoformat = datetime.date.fromisoformat
         close(train(*settings, "train.steps=2", "output_dir=out").weights, expected.weights, 0)

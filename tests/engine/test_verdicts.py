@@ -7,10 +7,10 @@ import pytest
 
 from forktune import load_config
 from forktune.engine.cli import main as forktune
-from forktune.engine.held_out.changes import paired_changes
-from forktune.engine.held_out.findings import findings
-from forktune.engine.report.rows import most_changed
-from forktune.engine.runs.best_step import BestStep
+from forktune.engine.metrics.changes import paired_changes
+from forktune.engine.metrics.findings import findings
+from forktune.engine.reports.rows import most_changed
+from forktune.engine.store.best_step import BestStep
 from tests import support
 from tests.support import LORA, pairs, read_json, read_jsonl
 

@@ -6,7 +6,7 @@ import torch
 
 from forktune import losses
 from forktune.engine.config.schema import Ppo
-from forktune.engine.rollouts.controllers import KlController, RunningMoments, adjusted_scores
+from forktune.engine.methods.controllers import KlController, RunningMoments, adjusted_scores
 from forktune.losses.ppo import clipped_surrogate
 
 CASES = json.loads((Path(__file__).parent / "reference" / "ppo.json").read_text())["cases"]

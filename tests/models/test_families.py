@@ -12,7 +12,7 @@ from PIL import Image
 
 from forktune.data.errors import InputError
 from forktune.engine import check, export, generate
-from forktune.engine.training.micro_batches import MicroBatcher
+from forktune.engine.distributed.micro_batches import MicroBatcher
 from forktune.models.sampling.interface import Request, SamplingParams
 from forktune.models.scoring.plan import Distribution
 from tests import support

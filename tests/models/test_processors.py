@@ -10,7 +10,7 @@ from PIL import Image
 
 from forktune.data.errors import InputError
 from forktune.engine.cli import main as forktune
-from forktune.models.io import locate
+from forktune.models.files import locate
 from forktune.models.io.processors import load_processor
 from tests.support import LORA, picture, read_json, write_text
 

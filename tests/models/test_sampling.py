@@ -6,11 +6,12 @@ import pytest
 import torch
 import transformers
 
-from forktune.models.patches import slot_attention
-from forktune.models.patches.packed_attention import LayerKeys
-from forktune.models.sampling.interface import Request, SamplingParams, stop_ids
+from forktune.models.attention import slot_attention
+from forktune.models.attention.packed_attention import LayerKeys
+from forktune.models.families import stop_ids
+from forktune.models.sampling.continuous_batching import SlotBatch
+from forktune.models.sampling.interface import Request, SamplingParams
 from forktune.models.sampling.samples import Sample
-from forktune.models.sampling.slots import SlotBatch
 from forktune.models.scoring.plan import Distribution
 from tests import support
 from tests.models.test_scoring import forks_for, policy_for

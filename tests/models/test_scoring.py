@@ -12,10 +12,11 @@ from PIL import Image
 from forktune.data.answer import Answer
 from forktune.data.errors import InputError
 from forktune.data.fork import Fork
+from forktune.models.attention.causal_attention import _in_one_kernel, causal_attention
 from forktune.models.build import build_model
-from forktune.models.io import locate, saving
+from forktune.models.files import locate
+from forktune.models.io import saving
 from forktune.models.options import LoraOptions, Optimizations, Runtime, Trainable
-from forktune.models.scoring.causal_attention import _in_one_kernel, causal_attention
 from forktune.models.self_check.plan import with_checked_plan
 from tests import support
 from tests.support import answers, close, plain_logps, plain_model
@@ -209,7 +210,7 @@ def test_attention_after_a_prefix_matches_the_formula(attend, queries, keys):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_forks_of_any_sizes_can_be_attended_in_one_call_as_on_a_gpu(tiny, family, monkeypatch):
-    monkeypatch.setattr("forktune.models.scoring.attention_schedule._CPU_PADDING_SLACK", 1024**2)
+    monkeypatch.setattr("forktune.models.attention.schedule._CPU_PADDING_SLACK", 1024**2)
     forks = [dataclasses.replace(fork, prompt=[*range(30, 42), *fork.prompt]) for fork in forks_for(tiny, family)]
     assert_matches(policy_for(tiny(family), forks[0], "shared"), plain_model(tiny(family)), forks)
 

@@ -10,13 +10,14 @@ import torch
 
 from forktune import InputError
 from forktune.engine.errors import RunFailure
-from forktune.models import tower_items
+from forktune.models.attention import packed_attention
+from forktune.models.attention.packing import Segment
 from forktune.models.options import LoraOptions, Trainable
-from forktune.models.patches import fused_linear, packed_attention
+from forktune.models.patches import fused_linear
 from forktune.models.scoring import layouts
-from forktune.models.scoring.layouts import Segment
 from forktune.models.scoring.scorer import Scorer
-from forktune.models.self_check.towers import splitting_differs
+from forktune.models.towers import items
+from forktune.models.towers.check import splitting_differs
 from tests import support
 from tests.models.test_families import rows_of
 from tests.models.test_scoring import assert_matches, forks_for, policy_for
@@ -131,10 +132,10 @@ def test_a_tower_that_cannot_be_split_is_not_cached(train, monkeypatch, capsys, 
     sound = train(*settings).metrics[0]["loss"]
     assert "will not be cached" not in capsys.readouterr().err
 
-    def in_reverse(tower, arguments, calls=tower_items._calls):
+    def in_reverse(tower, arguments, calls=items._calls):
         return reversed(list(calls(tower, arguments)))
 
-    monkeypatch.setattr(tower_items, "_calls", in_reverse if fault == "order" else raising(KeyError("planted")))
+    monkeypatch.setattr(items, "_calls", in_reverse if fault == "order" else raising(KeyError("planted")))
     close(train(*settings).metrics[0]["loss"], sound, 1e-5 if dtype == "float32" else 1e-2)
     assert "The outputs of CLIPVisionModel will not be cached" in capsys.readouterr().err
 
@@ -168,7 +169,7 @@ def test_checking_a_tower_runs_only_its_first_block(train, monkeypatch, family):
                     hooks.enter_context(layer.register_forward_hook(lambda *_, name=name: called.add(name)))
             return splitting_differs(tower, forward, arguments)
 
-    monkeypatch.setattr("forktune.models.patches.tower_cache.splitting_differs", watched)
+    monkeypatch.setattr("forktune.models.towers.cache.splitting_differs", watched)
     rows = rows_of(family) if family in TWINS else support.pairs(family, 4)
     train(family, support.LORA, "train.steps=1", rows=rows)
     block_numbers = set(re.findall(r"(?:layers?|blocks|conformer)\.(\d+)\.", " ".join(called)))

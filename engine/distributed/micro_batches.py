@@ -1,0 +1,186 @@
+"""Splitting work into forward passes that fit in memory and keep the ranks in step."""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
+
+import torch
+
+from forktune.data import batching
+from forktune.data.answer import Answer
+from forktune.data.errors import first_line
+from forktune.data.fork import Fork
+from forktune.data.log import log
+from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.errors import RunFailure
+from forktune.models.device import is_out_of_memory
+from forktune.models.loaded_model import LoadedModel
+from forktune.models.scoring.plan import MODELS_OWN, Distribution
+from forktune.models.scoring.prefix_kv import ForkPart, holding_their_prompt
+from forktune.models.scoring.scorer import Scores
+
+WEIGHTS_ADVICE = (
+    "Spread the run over more devices with train.shard=true. Or start a new one with model.lora, model.quantize or a "
+    "smaller reward model."
+)
+MEMORY_ADVICE = (
+    "Set train.gradient_checkpointing=true or train.shard=true, with which the run resumes. Or start a new one with a "
+    "lower data.max_length, model.lora or model.quantize."
+)
+
+
+class HasForks(Protocol):
+    """An item: forks that must be in the same pass, because one term of the loss needs them all."""
+
+    @property
+    def forks(self) -> list[Fork]: ...
+
+
+ItemT = TypeVar("ItemT", bound=HasForks)
+MethodT = TypeVar("MethodT", bound=Callable[..., Any])
+
+
+class NumberedItem(NamedTuple):
+    """An item that knows its place in a list, so that results can be put back in order."""
+
+    number: int
+    forks: list[Fork]
+
+
+@dataclass(frozen=True)
+class MicroBatch(Generic[ItemT]):
+    items: list[ItemT]  # empty in an idle pass, which only keeps this rank in step with the others
+    forks: list[Fork]
+    tokens: int
+    is_last: bool = False
+
+
+class MicroBatcher:
+    def __init__(self, cluster: Cluster, budget: int) -> None:
+        self.cluster = cluster
+        self.budget = budget  # tokens in a pass
+        self._running: MicroBatch[Any] | None = None  # the pass to blame if memory runs out
+        self._can_split_forks = False  # whether a smaller budget would take that pass's forks apart
+
+    @property
+    def is_in_passes(self) -> bool:
+        """Say whether a series of passes has begun and not ended. One that raises never ends."""
+        return self._running is not None
+
+    @contextlib.contextmanager
+    def in_passes(self) -> Iterator[None]:
+        """Mark passes that do not come from `iterate`."""
+        self._running = MicroBatch(items=[], forks=[], tokens=0)
+        yield
+        self._running = None
+
+    def divide(self, fork: Fork, model: LoadedModel) -> list[Fork]:
+        """Divide a prompt's samples among forks that fit the budget. Where they can, those compute it only once."""
+        if not (model.plan.holds_prompts and model.scorer.can_hold_prompt(fork)):
+            return batching.within_budget(fork, self.budget)
+        # A long prompt must not leave the passes after it too small to keep the device busy.
+        parts = batching.within_budget(fork, max(self.budget, len(fork.prompt) + self.budget // 2))
+        return holding_their_prompt(parts) if len(parts) > 1 else parts
+
+    def split(self, items: Sequence[ItemT], shared: bool) -> list[MicroBatch[ItemT]]:
+        free = [item for item in items if not isinstance(item.forks[0], ForkPart)]
+        packs = batching.pack([item.forks for item in free], self.budget, shared)
+        passes = [[free[index] for index in indices] for indices in packs]
+        passes += [[item] for item in items if isinstance(item.forks[0], ForkPart)]  # alone, and in their order
+        micro_batches = []
+        for members in passes:
+            forks = [fork for item in members for fork in item.forks]
+            micro_batches.append(MicroBatch(members, forks, batching.computed_tokens(forks, shared)))
+        return micro_batches
+
+    def iterate(
+        self, micro_batches: list[MicroBatch[ItemT]], model: LoadedModel, at_least: int = 0, are_samples: bool = False
+    ) -> Iterator[MicroBatch[ItemT]]:
+        """Yield the micro-batches, and then idle ones until this rank has run as many passes as it must.
+
+        `are_samples` says that the caller divides each prompt's samples among forks by the budget.
+        """
+        self._can_split_forks = are_samples
+        count = max(at_least, self.cluster.max_if_sharded(len(micro_batches)))
+        idle_fork = Fork([model.scorer.pad_id], [Answer([model.scorer.pad_id])])
+        idle = MicroBatch[ItemT](items=[], forks=[idle_fork], tokens=idle_fork.tokens)
+        for number in range(count):
+            micro_batch = micro_batches[number] if number < len(micro_batches) else idle
+            self._running = micro_batch
+            yield dataclasses.replace(micro_batch, is_last=number == count - 1)
+        self._running = None
+
+    def halve_budget(self, cause: str) -> None:
+        """Call this after memory ran out. It raises where repeating the work cannot help."""
+        failed = self._running
+        if failed is None:
+            raise RunFailure(
+                f"Out of memory outside the forward and backward passes, as in the optimizer ({cause}). "
+                f"{WEIGHTS_ADVICE}"
+            )
+        smaller = min(self.budget, failed.tokens) // 2
+        has_several_samples = self._can_split_forks and len(failed.forks[0].answers) > 1
+        if not (len(failed.items) > 1 or has_several_samples) or smaller == 0:
+            raise RunFailure(f"Out of memory on a single row. {MEMORY_ADVICE}")
+        if self.cluster.size > 1:  # the other ranks are in the middle of a collective, and cannot go back
+            raise RunFailure(f"Out of memory. Run again with train.micro_batch_tokens={smaller}, which resumes.")
+        log.warning(f"Out of memory; repeating the work with train.micro_batch_tokens={smaller}.")
+        self.budget = smaller
+        self._running = None
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def retry_on_oom(method: MethodT) -> MethodT:
+    """Call the method again, with half the token budget, each time that one of its passes runs out of memory.
+
+    Its first argument must be a `MicroBatcher`, or have one as `batcher`.
+    """
+
+    @functools.wraps(method)
+    def retried(owner: Any, *args: Any, **kwargs: Any) -> Any:
+        while True:
+            try:
+                return method(owner, *args, **kwargs)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                cause = first_line(error)
+            # Outside the `except`, whose traceback holds on to the failed pass's tensors.
+            batcher = owner if isinstance(owner, MicroBatcher) else owner.batcher
+            batcher.halve_budget(cause)
+
+    return cast(MethodT, retried)
+
+
+@retry_on_oom
+@torch.no_grad()
+def score_forks(
+    batcher: MicroBatcher,
+    model: LoadedModel,
+    forks: Sequence[Fork],
+    distribution: Distribution = MODELS_OWN,
+    entropy: bool = False,
+    are_samples: bool = False,
+) -> list[Scores]:
+    """Score any number of forks without gradients, and return each fork's scores on the CPU.
+
+    Where the answers `are_samples`, a fork that is over the budget is scored a few of them at a time.
+    """
+    items = [
+        NumberedItem(number, [part])
+        for number, fork in enumerate(forks)
+        for part in (batcher.divide(fork, model) if are_samples else [fork])
+    ]
+    scored: dict[Fork, Scores] = {}
+    for micro_batch in batcher.iterate(batcher.split(items, model.plan.shared), model, are_samples=are_samples):
+        per_fork = model.score(micro_batch.forks, distribution, entropy).by_fork(micro_batch.forks)
+        scored.update(zip(micro_batch.forks, per_fork, strict=True))
+    parts: list[list[Scores]] = [[] for _ in forks]
+    for item in items:
+        parts[item.number].append(scored[item.forks[0]])
+    return [Scores.joined(of_fork) for of_fork in parts]

@@ -1,0 +1,110 @@
+"""One optimizer update: accumulate the gradient over micro-batches and ranks, clip it, and step."""
+
+import collections
+import contextlib
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from forktune.data.fork import Fork
+from forktune.engine.config import schema
+from forktune.engine.distributed.accumulator import MetricAccumulator
+from forktune.engine.distributed.micro_batches import ItemT, MicroBatch, MicroBatcher
+from forktune.engine.errors import NotFinite
+from forktune.models import families
+from forktune.models.loaded_model import LoadedModel
+from forktune.models.scoring.plan import MODELS_OWN, Balance, Distribution
+from forktune.models.scoring.scorer import Scores
+
+
+class Updater:
+    def __init__(self, policy: LoadedModel, batcher: MicroBatcher, settings: schema.Train) -> None:
+        self.policy = policy
+        self.batcher = batcher
+        self.cluster = batcher.cluster
+        self.max_grad_norm = settings.max_grad_norm or math.inf
+        self.parameters = {name: weight for name, weight in policy.scorer.named_parameters() if weight.requires_grad}
+        self.optimizer = _optimizer(policy, list(self.parameters.values()), settings)
+        self.updates_begun = 0
+        self.has_had_gradient = False  # in any step of the run
+
+        self._uses_ddp = self.cluster.size > 1 and not self.cluster.sharded
+        self._scorer = policy.scorer  # FSDP wraps in place, and has done so already
+        if self._uses_ddp:
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of accelerate's own arguments
+                self._scorer = self.cluster.accelerator.prepare_model(policy.scorer, device_placement=False)
+
+    def set_learning_rate(self, rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate * group["rate_factor"]
+
+    def micro_batches(self, items: Sequence[ItemT], are_samples: bool = False) -> Iterator[MicroBatch[ItemT]]:
+        """Clear the gradient, and yield this rank's items in passes. Call `forward` and `backward` once for each."""
+        self.optimizer.zero_grad()
+        micro_batches = self.batcher.split(items, self.policy.plan.shared)
+        with self.policy.with_dropout():
+            # Even a rank without items runs one pass, to take part in the reduction of the gradient.
+            for micro_batch in self.batcher.iterate(micro_batches, self.policy, at_least=1, are_samples=are_samples):
+                # DDP needs to reduce only after the last pass.
+                defers_reduction = self._uses_ddp and not micro_batch.is_last
+                with self.cluster.accelerator.no_sync(self._scorer) if defers_reduction else contextlib.nullcontext():
+                    if micro_batch.items:
+                        yield micro_batch
+                    else:
+                        self._run_idle_pass(micro_batch.forks)
+
+    def forward(
+        self, forks: Sequence[Fork], distribution: Distribution = MODELS_OWN, balance: Balance = "fork"
+    ) -> Scores:
+        """Score with the policy, with gradients."""
+        return self._scorer(forks, self.policy.plan, distribution, balance=balance)
+
+    def backward(self, loss: Tensor, router_loss: Tensor, metrics: MetricAccumulator) -> None:
+        """Add a micro-batch's gradient. Both losses are sums that are already divided by counts over all ranks."""
+        if router_loss.requires_grad:  # only a mixture of experts has one
+            metrics.add_normalized({"router_loss": router_loss})
+            loss = loss + router_loss
+        metrics.add_normalized({"loss": loss})
+        # DDP and FSDP average the ranks' gradients, where these losses need their sum.
+        (loss * self.cluster.size).backward()
+
+    def step(self, loss: float) -> float:
+        """Clip the gradient and update the weights. Return the gradient's norm before clipping.
+
+        `loss` is the whole batch's. It is only checked to be finite.
+        """
+        gradients = [weight.grad for weight in self.parameters.values() if weight.grad is not None]
+        total_norm = torch.nn.utils.get_total_norm(gradients)
+        norm = float(total_norm.full_tensor() if isinstance(total_norm, DTensor) else total_norm)
+        if not math.isfinite(loss) or not math.isfinite(norm):
+            raise NotFinite(f"The loss is {loss:.4g} and the gradient norm {norm:.4g}, so this update was not made.")
+        if norm > self.max_grad_norm:
+            torch.nn.utils.clip_grads_with_norm_(self.parameters.values(), self.max_grad_norm, total_norm)
+        self.updates_begun += 1
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm
+
+    def _run_idle_pass(self, forks: Sequence[Fork]) -> None:
+        scores = self.forward(forks)
+        zero = 0 * (scores.logps.sum() + scores.values.sum() + scores.rewards.sum())
+        zero.backward()
+
+
+def _optimizer(policy: LoadedModel, parameters: list[nn.Parameter], settings: schema.Train) -> torch.optim.Optimizer:
+    of_projector = set(nn.ModuleList(families.projectors(policy.scorer.model)).parameters())
+    alike = collections.defaultdict(list)
+    for parameter in parameters:
+        decay = settings.weight_decay if parameter.ndim > 1 else 0.0  # biases and norms have none
+        factor = policy.trainable.projector_rate if parameter in of_projector else 1.0
+        alike[decay, factor].append(parameter)
+    groups = [
+        {"params": group, "weight_decay": decay, "rate_factor": factor} for (decay, factor), group in alike.items()
+    ]
+    if settings.optimizer == "adamw":
+        return torch.optim.AdamW(groups, betas=(settings.adam_betas[0], settings.adam_betas[1]), fused=True)
+    return torch.optim.SGD(groups)

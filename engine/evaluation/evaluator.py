@@ -1,0 +1,68 @@
+"""One evaluation: the method's own figures and those of `eval_rewards`, over all the held-out rows and for each."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from forktune.data.column_names import lookup
+from forktune.data.row import Row
+from forktune.data.rows import Rows
+from forktune.engine.config import Config
+from forktune.engine.distributed.accumulator import as_held_out
+from forktune.engine.evaluation import generated
+from forktune.engine.inputs.splits import question_of
+from forktune.engine.methods.base import Method, Result, RowResult
+from forktune.engine.metrics.changes import CHOOSES, RowRecord
+from forktune.engine.metrics.definitions import as_choice
+
+
+def evaluate(method: Method, rows: Rows, at_start: Callable[[], list[RowRecord]] | None = None) -> Result:
+    """`at_start` gives the records of the starting model's evaluation, unless this is that one."""
+    config = method.config
+    own = method.evaluate(rows) if rows.have_answers or config.spec.samples_responses else Result({})
+    written = generated.evaluate(config, method.models, rows, at_start) if config.eval_rewards else Result({})
+
+    records = []
+    for row, prompt_hash in zip(rows, rows.index["prompt_hash"], strict=True):
+        results = [result.by_row.get(row.index, RowResult({})) for result in (own, written)]
+        asked, prompt_id = question_of(config, method.models.renderer, row, prompt_hash)
+        record = {"prompt_id": prompt_id, **(_description(config, asked) if at_start is None else _places(row))}
+        for result in results:
+            record |= result.details
+        records.append(record | {"figures": as_held_out(results[0].figures | results[1].figures)})
+    return Result(as_held_out(own.metrics | written.metrics), own.samples, row_records=records)
+
+
+def evaluate_for_choice(method: Method, rows: Rows, at_start: Callable[[], list[RowRecord]] | None = None) -> Result:
+    """As `evaluate`, on the rows that choose the best step. Their metrics and records are marked as such."""
+    without_samples = copy.copy(method)
+    without_samples.config = method.config.updated("train", eval_samples=0)
+    result = evaluate(without_samples, rows, at_start)
+    metrics = {as_choice(key): value for key, value in result.metrics.items()}
+    return Result(metrics, row_records=[record | {CHOOSES: True} for record in result.row_records])
+
+
+def _description(config: Config, row: Row) -> RowRecord:
+    example = row.example
+    record = row.description() | {"answers": [branch.text for branch in example.branches]}
+    if example.labels is not None:
+        record["labels"] = example.labels
+    expected = _expected(config, row)
+    return record if expected is None else record | {"expected": expected}
+
+
+def _places(row: Row) -> RowRecord:
+    """The row's text is in the first evaluation's record. Its files may have moved since."""
+    on_disk = {kind: files for kind, files in row.example.media.items() if all(file.path for file in files)}
+    return {"place": row.place} | {f"{kind}s": [file.path for file in files] for kind, files in on_disk.items()}
+
+
+def _expected(config: Config, row: Row) -> str | None:
+    """Return what a reward compares answers with, or else the row's own best answer."""
+    example = row.example
+    for reward in config.eval_rewards + config.rewards:
+        value: Any = lookup(example.columns, reward.column) if hasattr(reward, "column") else None
+        if value is not None:
+            return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    is_good = example.labels is None or example.labels[0]
+    return example.branches[0].text if example.branches and is_good else None

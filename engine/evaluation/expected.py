@@ -1,0 +1,61 @@
+"""The metrics that an evaluation will give, known without a model, so that `check` can look for `train.keep_best`."""
+
+from forktune.data.rows import Rows
+from forktune.engine.config import Config
+from forktune.engine.config.reward_schema import labels_of
+from forktune.engine.loading.user_code import UserCode, needs_reference
+from forktune.engine.methods.base import sources_of
+
+_OF_PAIRS = ("loss", "rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies")
+_OF_CORRUPTED = ("logps/corrupted", "rewards/corrupted", "rewards/corrupted_margins", "rewards/corrupted_accuracies")
+
+
+def metric_names(config: Config, user_code: UserCode, rows: Rows) -> list[str]:
+    """A reward is taken to score some answer, and a row with media to have another row to swap them with."""
+    names = _names(config, user_code, rows)
+    for label, of_source in sources_of(rows).items() if len(rows.files) > 1 else ():
+        names += [f"sources/{label}/{name}" for name in _names(config, user_code, of_source)]
+    return [f"eval/{name}" for name in names]
+
+
+def _names(config: Config, user_code: UserCode, rows: Rows) -> list[str]:
+    names = []
+    if config.spec.samples_responses:
+        names += _of_rollouts(config, user_code)
+    elif rows.have_answers:
+        names += _of_given_answers(config, rows)
+    if config.eval_rewards:
+        names += [f"generated/{label}" for label in labels_of(config.eval_rewards)]
+        names += ["generation/length", "generation/finished"]
+    return names
+
+
+def _of_rollouts(config: Config, user_code: UserCode) -> list[str]:
+    names = ["reward/mean", "entropy", "response/length", "response/finished"]
+    names += [f"reward/{label}" for label in labels_of(config.rewards)]
+    if config.rollout.samples_per_prompt > 1:
+        names.append("reward/tied_groups")
+    if needs_reference(config, user_code.loss):
+        names.append("kl/mean")
+    return names
+
+
+def _of_given_answers(config: Config, rows: Rows) -> list[str]:
+    spec = config.spec
+    if spec.head == "reward":
+        return list(_OF_PAIRS)
+    has_media = rows.index["has_media"].any()
+    names = ["loss"]
+    if spec.rows == "pair":
+        names = [*_OF_PAIRS, "logps/chosen", "logps/rejected", "logps/accuracies"]
+    elif spec.rows == "labelled":
+        names += ["rewards/accuracies", "kto/baseline"]
+        for side, count in (("chosen", "good_answers"), ("rejected", "bad_answers")):
+            names += [f"rewards/{side}", f"logps/{side}"] if rows.index[count].any() else []
+    if spec.corrupts_media:
+        names += ["loss/preference", "loss/media", "loss/anchor", *(_OF_CORRUPTED if has_media else ())]
+    if config.loss.sft_weight:
+        names.append("loss/sft")
+    if has_media:
+        names.append("media_reliance")
+    return names

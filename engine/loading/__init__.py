@@ -1,0 +1,1 @@
+"""Planning and loading a run's models, and building its rewards and its sampler."""

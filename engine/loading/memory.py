@@ -1,0 +1,203 @@
+"""An estimate of a run's memory, from shapes alone."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from forktune.data.rows import Rows
+from forktune.engine.config import Config
+from forktune.engine.loading.model_plan import ModelPlan
+from forktune.engine.loading.user_code import needs_reference
+from forktune.engine.methods.loss_binding import BoundLoss
+from forktune.engine.rewards import frozen_requests
+from forktune.engine.store.saved_step import find_model
+from forktune.models import families
+from forktune.models.adapters.names import TRAINED
+from forktune.models.files.locate import ModelLocation
+from forktune.models.io import quantization
+from forktune.models.io.loading import skeleton
+from forktune.models.scoring.plan import Head
+
+WORKING_BYTES = 2 * 2**30  # the head's chunks, one gathered block and the library's workspaces
+
+# Bytes for each weight.
+_FLOAT32 = 4
+_QUANTIZED = {"8bit": 1, "4bit": 0.5625}  # 4 bits, and a float32 scale for each block of 64
+_GRADIENT_AND_STATE = {"adamw": 12, "sgd": 4}
+
+
+@dataclass(frozen=True)
+class RowSizes:
+    longest_tokens: int
+    # These two are of one row, with media if any row has them.
+    tokens: int = 1
+    media: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Bytes on one device."""
+
+    weights: float
+    training: float  # gradients and optimizer state
+    casts: float  # autocast's copies of the trained weights, which go as their gradients come
+    reference: float
+    rewards: float
+    per_token: float  # activations kept for the backward pass, with a token's share of its row's media
+    per_sampled_token: float  # keys and values, and one block's passing activations
+
+    @property
+    def held(self) -> float:
+        """What the run needs whatever the size of a pass."""
+        return self.weights + self.training + self.reference + self.rewards
+
+    @property
+    def fixed(self) -> float:
+        return self.held + self.casts + WORKING_BYTES
+
+
+def most_sampled_tokens(config: Config, rows: Rows, max_length: int) -> np.ndarray:
+    """Return how long a response to each row can be. An offline method samples none."""
+    limit = config.rollout.max_new_tokens if config.spec.samples_responses else 0
+    return np.minimum(limit, max_length - rows.index["prompt_tokens"])
+
+
+def longest_fork(config: Config, rows: Rows, max_length: int) -> int:
+    return int((rows.index["fork_tokens"] + most_sampled_tokens(config, rows, max_length)).max())
+
+
+def estimate(
+    config: Config, plan: ModelPlan, devices: int, value_bytes: int, rows: RowSizes, loss: BoundLoss | None = None
+) -> Estimate:
+    """`value_bytes` is the size of a number in the compute dtype."""
+    model = config.model
+    trainable = plan.trainable
+    policy = plan.adapters.model
+    blocks = families.blocks(families.decoder(policy), policy)
+    quantize = quantization.stored_bits(policy.config) or model.quantize
+    if trainable.language_model:  # stored bits are then widened again
+        quantize = None
+    shards = devices if config.train.shard else 1
+
+    # Numbers of weights.
+    everything = _count([policy])
+    trained_whole = _count(families.trained_whole(policy, trainable))
+    if trainable.language_model and config.spec.head == "reward":  # it computes no logits
+        input_embeddings = policy.get_input_embeddings()
+        trained_whole -= _count([input_embeddings, policy.get_output_embeddings()]) - _count([input_embeddings])
+    lora = sum(weight.numel() for name, weight in policy.named_parameters() if f".{TRAINED}." in name)
+    linear_layers = [layer for block in blocks for layer in block.modules() if isinstance(layer, nn.Linear | Conv1D)]
+    factors = {layer for name, layer in policy.named_modules() if "lora_" in name}
+    quantized = _count(set(linear_layers) - factors) if quantize else 0
+    frozen = everything - trained_whole - quantized
+
+    weight_bytes: float = _FLOAT32 * (trained_whole + lora) + value_bytes * frozen
+    if quantize:
+        weight_bytes += _QUANTIZED[quantize] * quantized
+    training_bytes = _GRADIENT_AND_STATE[config.train.optimizer] * (trained_whole + lora)
+    if devices > shards:  # DDP sends the gradients from buffers of its own
+        training_bytes += _FLOAT32 * (trained_whole + lora)
+    # One model may go by several names.
+    frozen_models = {(_located(config, plan, request.name), request.head) for request in frozen_requests(config)}
+    reference_bytes = 0.0
+    if needs_reference(config, loss):
+        reference = _located(config, plan, model.reference or model.name)
+        reference_bytes = _frozen_bytes(config, plan, reference, None, value_bytes, trained_whole)
+        frozen_models.discard((reference, None))
+    # Autocast's bfloat16 copies are kept for the backward pass. Sharded weights are gathered in bfloat16 instead.
+    keeps_casts = value_bytes == 2 and shards == 1 and not config.train.gradient_checkpointing
+    cast_bytes = value_bytes * trained_whole if keeps_casts else 0
+    # The rewards' language models are sharded with the policy, and their classifiers are not.
+    scorer_bytes = sum(_frozen_bytes(config, plan, *scorer, value_bytes, trained_whole) for scorer in frozen_models)
+
+    per_token, per_sampled_token = _token_bytes(config, policy, len(blocks), value_bytes, rows.longest_tokens)
+    media_bytes = value_bytes * _media_values(config, plan) * families.tower_positions(policy.config, rows.media)
+    return Estimate(
+        weights=weight_bytes / shards,
+        training=training_bytes / shards,
+        casts=cast_bytes,
+        reference=reference_bytes / shards,
+        rewards=scorer_bytes / shards + value_bytes * _classifier_weights(config),
+        per_token=per_token + media_bytes / rows.tokens,
+        per_sampled_token=per_sampled_token,
+    )
+
+
+def _count(modules: Iterable[nn.Module]) -> int:
+    """A tied weight counts once, and LoRA's factors not at all."""
+    return sum(weight.numel() for name, weight in nn.ModuleList(modules).named_parameters() if "lora_" not in name)
+
+
+def _located(config: Config, plan: ModelPlan, name: str) -> ModelLocation:
+    if name == config.model.name:
+        return plan.location
+    if name == plan.location.base:
+        return plan.location.without_adapter()
+    return find_model(name, trust_remote_code=config.model.trust_remote_code)
+
+
+def _frozen_bytes(
+    config: Config, plan: ModelPlan, location: ModelLocation, head: Head | None, value_bytes: int, trained_whole: int
+) -> float:
+    """The start needs a copy of what trains whole. Another adapter on the policy's frozen weights needs nothing."""
+    if head is None and location == plan.location:
+        return _FLOAT32 * trained_whole
+    if head is None and location.base == plan.location.base and not plan.trainable.language_model:
+        return 0
+    quantize = quantization.stored_bits(location.config()) or (None if head else config.model.quantize)
+    return _count([skeleton(location)]) * (_QUANTIZED[quantize] if quantize else value_bytes)
+
+
+def _classifier_weights(config: Config) -> int:
+    """Count the weights of the rewards' sequence classifiers and contrastive models."""
+    weights = 0
+    for reward in config.all_rewards.values():
+        if reward.type == "classifier" or reward.type == "clip":
+            location = find_model(reward.name, trust_remote_code=config.model.trust_remote_code)
+            shapes = location.config()
+            if location.reward_head is None and type(shapes) in transformers.MODEL_MAPPING:
+                with torch.device("meta"):
+                    weights += _count([transformers.AutoModel.from_config(shapes)])
+    return weights
+
+
+def _token_bytes(config: Config, model: Any, blocks: int, value_bytes: int, longest: int) -> tuple[float, float]:
+    """Return the bytes of a token that is trained on, and of one that is sampled."""
+    width, feed_forward_width, key_width, heads = families.widths(model)
+    # For each token, a block keeps about 12 vectors of the model's width and 4 of the feed-forward layer's.
+    one_block = value_bytes * (12 * width + 4 * feed_forward_width)
+    sampled = 2 * value_bytes * blocks * key_width + one_block / 2
+    if model.config.get_text_config()._attn_implementation == "eager":
+        # It keeps each head's scores of all the keys, and their softmax in float32.
+        one_block += heads * longest * (value_bytes + _FLOAT32)
+
+    trained = one_block * max(blocks, 1)
+    if config.train.gradient_checkpointing:
+        # bitsandbytes' 8-bit layers hold on to their inputs in a way that checkpointing cannot undo.
+        kept_by_each = 4 * width + feed_forward_width if config.model.quantize == "8bit" else width
+        trained = one_block + value_bytes * kept_by_each * blocks
+    return trained, sampled
+
+
+def _media_values(config: Config, plan: ModelPlan) -> float:
+    """Return the numbers that a pass holds for each patch or frame. A frozen tower takes one item at a time."""
+    model = plan.adapters.model
+
+    def linear_layers(modules: list[nn.Module]) -> list[nn.Linear]:
+        return [layer for layer in nn.ModuleList(modules).modules() if isinstance(layer, nn.Linear)]
+
+    # Idefics2's connector puts every patch through a feed-forward layer as wide as the language model's.
+    values: float = 4 * max((layer.out_features for layer in linear_layers(families.projectors(model))), default=0)
+    if plan.trainable.towers or (plan.trainable.lora is not None and plan.trainable.lora.encoder):
+        for tower in families.towers(model):
+            kept = sum(layer.in_features + layer.out_features for layer in linear_layers([tower]))
+            blocks = max(1, len(families.blocks(tower, model)))
+            # With checkpointing, one block whole and the input of each, which is about a sixteenth of what it keeps.
+            values += kept / blocks + kept / 16 if config.train.gradient_checkpointing else kept
+    return values

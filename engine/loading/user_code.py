@@ -1,0 +1,60 @@
+"""The loss and the reward functions of a run. They load before the data and the weights, so a mistake shows early."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from forktune.data.column_names import normalise
+from forktune.data.errors import InputError, nearest
+from forktune.data.rows import Rows
+from forktune.engine.config import Config
+from forktune.engine.config.plugins import FunctionName, Plugins
+from forktune.engine.methods.loss_binding import BoundLoss, bind_loss
+from forktune.engine.rewards.signatures import RewardFunction
+
+
+@dataclass(frozen=True)
+class UserCode:
+    loss: BoundLoss | None = None  # built in or the user's, for the methods that read `loss`
+    reward_functions: dict[str, RewardFunction] = field(default_factory=dict)  # by their `file.py:name`
+    more_rewards: Sequence[RewardFunction] = ()  # those that were passed to `run`
+
+    def check_reference_is_used(self, config: Config) -> None:
+        if config.model.reference is not None and self.loss is not None and not needs_reference(config, self.loss):
+            raise InputError(f"model.reference: the loss {self.loss.name} takes no reference's log-probs. Remove it.")
+
+    def check_columns(self, config: Config, train: Rows | None, held_out: Rows | None) -> None:
+        """A reward for TRL names the columns that it needs. Among several sources, one that has them is enough."""
+        for rows, rewards in ((train, config.rewards), (held_out, config.rewards + config.eval_rewards)):
+            if rows is None:
+                continue
+            present = {name for report in rows.reports for name in (*report.columns, *report.unused_columns)}
+            named = [self.reward_functions[reward.function] for reward in rewards if reward.type == "python"]
+            for function in (*named, *self.more_rewards):
+                function.expect_columns(present)
+                for column in function.required_columns:
+                    if normalise(column) not in present:
+                        raise InputError(
+                            f"The reward {function.name} takes {column}, but {rows.name} has no such column. "
+                            f"{nearest(column, sorted(present))}"
+                        )
+
+
+def load_user_code(config: Config, more_rewards: Sequence[Callable[..., Any]] = ()) -> UserCode:
+    """Call this once the process has its device, since a file may build a model of its own as it is imported."""
+    torch.manual_seed(config.seed)  # so that such a model is the same on every rank, and after resuming
+    plugins = Plugins()
+    loss = None if config.loss.name is None else bind_loss(config.loss.name, config, plugins)
+    if config.model.reference is not None and config.spec.samples_responses and not needs_reference(config, loss):
+        raise InputError(
+            f"model.reference: {config.method} has no KL term unless you set kl.coef. Set it, or remove this."
+        )
+    names = [reward.function for reward in config.all_rewards.values() if reward.type == "python"]
+    functions = {name: RewardFunction(plugins.function(FunctionName.parse(name))) for name in names}
+    return UserCode(loss, functions, [RewardFunction(function) for function in more_rewards])
+
+
+def needs_reference(config: Config, loss: BoundLoss | None) -> bool:
+    return config.has_kl_term or (config.spec.needs_reference and (loss is None or loss.needs_reference))

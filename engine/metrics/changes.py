@@ -1,0 +1,146 @@
+"""The paired change of each figure from the starting model to the tuned one, and whether it is more than noise."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from forktune.engine.config import Config
+from forktune.engine.metrics.definitions import GENERATED, HIGHER, LOWER, NEITHER, deciding, describe
+
+RowRecord = dict[str, Any]  # a held-out row in one evaluation: its "figures", its "prompt_id", and what to show of it
+CHOOSES = "chooses_best_step"  # true in the record of a row that `train.keep_best` goes by
+ROWS_CHOOSING = "rows_choosing"  # how many such rows there are, in run.json and the summary
+Verdict = Literal["better", "worse", "higher", "lower", "noise"]
+
+_RESAMPLES = 2000
+_PERCENTILES = (2.5, 97.5)
+_SIGN_FLIPS = 10_000
+_DRAWS_AT_ONCE = 2**20
+_FALSE_ALARMS = 0.025  # how often noise alone may pass for a change, in each direction
+_LEAST_CHANGE = 0.005  # of a figure's size; see `_size`
+# Each accuracy counts the signs of some rewards: a pair's margin, or else KTO's own.
+_ACCURACIES = {
+    "eval/rewards/accuracies": ("eval/rewards/margins", "eval/rewards/chosen", "eval/rewards/rejected"),
+    "eval/rewards/corrupted_accuracies": ("eval/rewards/corrupted_margins",),
+}
+_CHANCE = 0.5
+_ROUNDING = 0.01  # of a reward that should be 0
+
+# For a figure that fell and for one that rose, by which way is better.
+_VERDICTS: dict[int, tuple[Verdict, Verdict]] = {
+    HIGHER: ("worse", "better"),
+    LOWER: ("better", "worse"),
+    NEITHER: ("lower", "higher"),
+}
+
+
+class Change(NamedTuple):
+    start: float
+    tuned: float
+    change: float
+    low: float  # of its 95% interval
+    high: float
+    prompts: int
+    verdict: Verdict
+    negligible: bool = False  # it is too small to matter, so its verdict is "noise" however regular it is
+
+
+class _Paired(NamedTuple):
+    """One figure of the rows that have it in both evaluations. Each array is [rows]."""
+
+    prompt_ids: np.ndarray
+    old: np.ndarray
+    new: np.ndarray
+
+
+def paired_changes(config: Config, start: Sequence[RowRecord], tuned: Sequence[RowRecord]) -> dict[str, Change]:
+    """Return the change of each figure, over the rows that have it in both evaluations."""
+    if len(start) != len(tuned):  # the start's rows are not in the log
+        return {}
+    before = [record["figures"] for record in start]
+    if _all_rewards_tie(before):
+        before = [figures | dict.fromkeys(_ACCURACIES, _CHANCE) for figures in before]
+    paired = {}
+    for key in dict.fromkeys(key for record in tuned for key in record["figures"]):
+        rows = [
+            (record["prompt_id"], figures[key], record["figures"][key])
+            for figures, record in zip(before, tuned, strict=True)
+            if key in figures and key in record["figures"]
+        ]
+        if rows:
+            paired[key] = _Paired(*map(np.array, zip(*rows, strict=True)))
+
+    # Any one of these can make the verdict "better", so they share its false alarms (Bonferroni).
+    of_verdict = deciding(paired)
+    changes = {}
+    for key, figure in paired.items():
+        false_alarms = _FALSE_ALARMS / len(of_verdict) if key in of_verdict else _FALSE_ALARMS
+        changes[key] = _change(figure, describe(key, config).better, false_alarms, _is_negligible(key, paired))
+    return changes
+
+
+def is_from_chance(key: str, change: Change) -> bool:
+    return key in _ACCURACIES and change.start == _CHANCE
+
+
+def _all_rewards_tie(by_row: list[dict[str, float]]) -> bool:
+    """A model that is its own reference has an accuracy of 0, and any training at all would seem to raise that."""
+    rewards = [figures.get(f"eval/rewards/{side}", 0) for figures in by_row for side in ("chosen", "rejected")]
+    return all(abs(reward) < _ROUNDING for reward in rewards)
+
+
+def _is_negligible(key: str, paired: dict[str, _Paired]) -> bool:
+    _, old, new = paired[key]
+    # A margin of 0.00002 wins its pair, so an accuracy can leap while the model stays as it was.
+    counted = [paired[name] for name in _ACCURACIES.get(key, ()) if name in paired]
+    if counted and all(np.abs(reward.new - reward.old).mean() < _LEAST_CHANGE for reward in counted):
+        return True
+    return bool(abs((new - old).mean()) < _LEAST_CHANGE * _size(key, old, new))
+
+
+def _size(key: str, old: np.ndarray, new: np.ndarray) -> float:
+    """That is its starting value, or 1 near 0. A reward may have any unit and offset, so its range bounds that."""
+    size = max(abs(float(old.mean())), 1.0)
+    is_reward = key.startswith((GENERATED, "eval/reward/"))
+    return min(size, float(np.ptp(np.concatenate([old, new])))) if is_reward else size
+
+
+def _change(figure: _Paired, better: int, false_alarms: float, is_negligible: bool) -> Change:
+    """Rows with the same prompt are not independent, so it is the prompts that are resampled."""
+    prompt_ids, old, new = figure
+    _, prompt_of_row = np.unique(prompt_ids, return_inverse=True)
+    sums = np.bincount(prompt_of_row, weights=new - old)  # [prompts]
+    counts = np.bincount(prompt_of_row)
+    resampled = [sums[drawn].sum(1) / counts[drawn].sum(1) for drawn in _draws(_RESAMPLES, len(sums), len(sums))]
+    low, high = np.percentile(np.concatenate(resampled), _PERCENTILES)
+
+    verdict: Verdict = "noise"
+    if (low > 0 or high < 0) and not is_negligible and _chance_by_noise(sums) <= false_alarms:
+        verdict = _VERDICTS[better][bool(low > 0)]
+    means = float(old.mean()), float(new.mean()), float((new - old).mean())
+    return Change(*means, float(low), float(high), len(sums), verdict, is_negligible)
+
+
+def _chance_by_noise(sums: np.ndarray) -> float:
+    """Return how often the prompts' changes add up to as much when each takes a random sign.
+
+    This permutation test is exact for few prompts too, where a bootstrap is too sure.
+    """
+    changed = sums[sums != 0] * np.sign(sums.sum())
+    # The total is no less where the changes that were flipped add up to 0 or less.
+    flipped = np.concatenate([is_flipped @ changed for is_flipped in _draws(_SIGN_FLIPS, len(changed), 2)])
+    rounding = 1e-9 * np.abs(changed).max()
+    return float((flipped <= rounding).mean())
+
+
+def _draws(count: int, length: int, below: int) -> Iterator[np.ndarray]:
+    """Yield random integers, [count, length] in all, in parts that fit in memory. They are the same each time."""
+    random = np.random.default_rng(0)
+    at_once = max(1, _DRAWS_AT_ONCE // length)
+    for done in range(0, count, at_once):
+        yield random.integers(below, size=(min(at_once, count - done), length))
+
+
+def to_json(changes: dict[str, Change]) -> dict[str, Any]:
+    return {key: change._asdict() for key, change in changes.items()}

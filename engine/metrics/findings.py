@@ -1,0 +1,128 @@
+"""A few plain sentences on a run: what improved beyond noise, what did not, and what looks wrong."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from forktune.engine.config import Config
+from forktune.engine.metrics.changes import Change, is_from_chance
+from forktune.engine.metrics.definitions import GENERATED, HIGHER, deciding, describe, trained_for, written
+
+_NOTABLE_GROWTH = 1.2
+_NOTABLE_RELIANCE = 0.1  # nats
+_FEW_PROMPTS = 30
+
+
+class Finding(NamedTuple):
+    kind: Literal["better", "worse", "flat", "warning", "note"]
+    text: str
+
+
+def findings(config: Config, changes: dict[str, Change]) -> list[Finding]:
+    """The first is the verdict."""
+    of_verdict = {key: changes[key] for key in deciding(changes)}
+    if not of_verdict:
+        return []
+    generated = [key for key in changes if key.startswith(GENERATED)]
+    found = [_verdict_on_answers(config, of_verdict) if generated else _verdict_on_figures(config, of_verdict)]
+    found += [_on_figure(config, key, changes[key]) for key in generated + trained_for(changes)]
+    found += [Finding("warning", text) for text in _warnings(config, changes)]
+
+    if not generated and config.eval_rewards:
+        found.append(Finding("note", "No prompt got a score from eval_rewards for both models' answers."))
+    elif not generated and config.spec.samples_responses:
+        found.append(Finding("note", "A model can game the reward that it trains on. Check it with eval_rewards."))
+    elif not generated and config.spec.head != "reward":
+        found.append(Finding("note", "Nothing has scored what the model writes, which may be worse. Set eval_rewards."))
+    prompts = max(change.prompts for change in changes.values())
+    if prompts < _FEW_PROMPTS:
+        found.append(Finding("note", f"With {prompts} held-out prompt(s), only a large change stands out from noise."))
+    return found
+
+
+def _verdict_on_answers(config: Config, changes: dict[str, Change]) -> Finding:
+    subject = "The answers that it picks" if config.spec.head == "reward" else "The model's answers"
+    verdicts = {change.verdict for change in changes.values()}
+    if {"better", "worse"} <= verdicts:
+        return Finding("warning", f"{subject} got better in one way and worse in another.")
+    if "worse" in verdicts:
+        return Finding("worse", f"{subject} got worse.")
+    if "better" in verdicts:
+        return Finding("better", f"{subject} got better.")
+    return Finding("flat", f"{subject} showed no clear change in their scores.")
+
+
+def _verdict_on_figures(config: Config, changes: dict[str, Change]) -> Finding:
+    """A model can gain in all that it trains on while its answers get worse, so this names only the figures."""
+    movements = []
+    for key, change in changes.items():
+        direction = "rose" if change.change > 0 else "fell"
+        movement = "showed no clear change" if change.verdict == "noise" else direction
+        movements.append(f"the {describe(key, config).title} {movement}")
+    text = f"On the held-out rows, {' and '.join(movements)}."
+    if config.spec.head != "reward":
+        text += " That is what it trained for, and no measure of how good its answers are."
+    verdicts = {change.verdict for change in changes.values()}
+    return Finding("worse" if "worse" in verdicts else "better" if "better" in verdicts else "flat", text)
+
+
+def _on_figure(config: Config, key: str, change: Change) -> Finding:
+    figure = describe(key, config)
+    low, high = (written(bound, figure, "+") for bound in (change.low, change.high))
+    movement = f"The {figure.title} {_from_to(config, key, change)}"
+    interval = f"(95% interval of the change: {low} to {high})"
+    if change.verdict == "better" or change.verdict == "worse":
+        text = f"{movement}, which is {change.verdict} beyond noise {interval}."
+        return Finding(change.verdict, text + _assumed_direction(config, key))
+    if change.low == change.high == 0:
+        return Finding("flat", f"{movement}.")
+    if change.low <= 0 <= change.high:
+        return Finding("flat", f"{movement}, which could be noise {interval}.")
+    if change.negligible:
+        small = "the rewards behind it moved" if key == "eval/rewards/accuracies" else "it moved"
+        return Finding("flat", f"{movement}, but {small} too little to matter.")
+    return Finding("flat", f"{movement}, but too few prompts changed that way to tell it from noise.")
+
+
+def _assumed_direction(config: Config, key: str) -> str:
+    if not key.startswith(GENERATED):
+        return ""
+    figure = describe(key, config)
+    if figure.better != HIGHER:
+        return " Lower counts as better, by its negative scale."
+    return " Higher counts as better" + ("; if lower is, give it scale: -1." if figure.is_users_score else ".")
+
+
+def _from_to(config: Config, key: str, change: Change) -> str:
+    figure = describe(key, config)
+    for digits in range(3, 7):  # as many as tell the two apart
+        start, tuned = (written(value, figure, digits=digits) for value in (change.start, change.tuned))
+        if start != tuned:
+            return f"went from {'the 50% of chance' if is_from_chance(key, change) else start} to {tuned}"
+    return f"stayed at {written(change.tuned, figure)}"
+
+
+def _warnings(config: Config, changes: dict[str, Change]) -> Iterator[str]:
+    def moved(key: str) -> str:
+        return f"The {describe(key, config).title} {_from_to(config, key, changes[key])}"
+
+    chosen = changes.get("eval/logps/chosen")
+    if chosen is not None and chosen.verdict == "worse":
+        yield (
+            f"{moved('eval/logps/chosen')}, so the model is less likely to write the good answers too. "
+            "loss.sft_weight counters that."
+        )
+
+    written_by = "generation" if config.eval_rewards else "response"
+    length = changes.get(f"eval/{written_by}/length")
+    if length is not None and length.verdict == "higher" and length.tuned > _NOTABLE_GROWTH * length.start:
+        yield f"{moved(f'eval/{written_by}/length')} tokens. A model often wins by length alone, so read its answers."
+    finished = changes.get(f"eval/{written_by}/finished")
+    if finished is not None and (finished.verdict == "worse" or finished.tuned < 0.5):
+        limit = "train.eval_max_new_tokens" if written_by == "generation" else "rollout.max_new_tokens"
+        yield f"{moved(f'eval/{written_by}/finished')}. The others were cut at {limit}, and scored so."
+
+    reliance = changes.get("eval/media_reliance")
+    if reliance is not None and reliance.tuned < _NOTABLE_RELIANCE:
+        yield f"{moved('eval/media_reliance')} nats, so the model makes next to no use of the pictures or clips."
+    elif reliance is not None and reliance.verdict == "worse":
+        yield f"{moved('eval/media_reliance')} nats, so the model uses the pictures or clips less than it did."

@@ -1,0 +1,87 @@
+"""The held-out rows that a report shows: some from all over, and those that changed the most."""
+
+from typing import NamedTuple
+
+from forktune.engine.config import Config
+from forktune.engine.metrics.changes import RowRecord
+from forktune.engine.metrics.definitions import NEITHER, describe, written
+from forktune.engine.reports.samples import Pair
+
+_MOST_CHANGED = 4
+# Without eval_rewards, rows are ranked by the first of these that the method has.
+_RANKED_BY = ("eval/reward/mean", "eval/rewards/margins", "eval/loss", "eval/rewards/chosen")
+
+
+class Cell(NamedTuple):
+    label: str
+    text: str
+
+
+class ShownRow(NamedTuple):
+    prompt: str
+    images: list[str]
+    audios: list[str]
+    cells: list[Cell]  # only those that it has
+    note: str = ""
+
+
+class MostChanged(NamedTuple):
+    figure: str
+    better: list[ShownRow]
+    worse: list[ShownRow]
+
+
+def from_samples(pairs: list[Pair], start: list[RowRecord]) -> list[ShownRow]:
+    expected = {record["place"]: record.get("expected") for record in start}
+    return [
+        ShownRow(
+            pair.prompt,
+            pair.images,
+            pair.audios,
+            _cells(expected=expected.get(pair.place), start=pair.before, tuned=pair.after),
+        )
+        for pair in pairs
+    ]
+
+
+def evenly_spaced(start: list[RowRecord], tuned: list[RowRecord], count: int) -> list[ShownRow]:
+    stride = max(1, len(start) // count)
+    return [_shown(before, after) for before, after in list(zip(start, tuned, strict=True))[::stride][:count]]
+
+
+def most_changed(config: Config, start: list[RowRecord], tuned: list[RowRecord]) -> MostChanged | None:
+    keys = dict.fromkeys(key for record in tuned for key in record["figures"])
+    candidates = [key for key in keys if key.startswith("eval/generated/")] + [key for key in _RANKED_BY if key in keys]
+    key = next((key for key in candidates if describe(key, config).better != NEITHER), None)
+    if key is None:
+        return None
+    figure = describe(key, config)
+    gains = []
+    for before, after in zip(start, tuned, strict=True):
+        old, new = before["figures"].get(key), after["figures"].get(key)
+        if old is not None and new is not None:
+            note = f"{written(old, figure)} → {written(new, figure)}"
+            gains.append((figure.better * (new - old), _shown(before, after, note)))
+    gains.sort(key=lambda entry: entry[0])
+    better = [row for gain, row in reversed(gains) if gain > 0]
+    worse = [row for gain, row in gains if gain < 0]
+    return MostChanged(figure.title, better[:_MOST_CHANGED], worse[:_MOST_CHANGED])
+
+
+def _shown(before: RowRecord, after: RowRecord, note: str = "") -> ShownRow:
+    row = before | after  # the later record has the media's present places
+    if "response" in row:
+        cells = _cells(expected=row.get("expected"), start=before["response"], tuned=after["response"])
+    elif "labels" in row:
+        cells = [
+            Cell("good" if good else "bad", text) for good, text in zip(row["labels"], row["answers"], strict=True)
+        ]
+    elif len(row["answers"]) > 1:
+        cells = _cells(chosen=row["answers"][0], rejected=row["answers"][-1])
+    else:
+        cells = _cells(expected=row.get("expected"))
+    return ShownRow(row["prompt"], row.get("images", []), row.get("audios", []), cells, note)
+
+
+def _cells(**texts: str | None) -> list[Cell]:
+    return [Cell(label, text) for label, text in texts.items() if text is not None]

@@ -1,0 +1,30 @@
+"""The files that `evaluate` writes: evaluation.json, evaluation-2.json and so on, each with its rows beside it."""
+
+import itertools
+import re
+from pathlib import Path
+from typing import Any
+
+from forktune.engine.store.folder import RunFolder
+
+FIRST = "evaluation.json"
+
+
+def rows_file(path: Path) -> Path:
+    return path.with_suffix(".jsonl")
+
+
+def taken(path: Path) -> Path | None:
+    """Return whichever of the two files exists."""
+    return next((one for one in (path, rows_file(path)) if one.exists()), None)
+
+
+def unused(path: Path) -> Path:
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(one for one in itertools.chain([path], numbered) if not taken(one))
+
+
+def newest_first(folder: RunFolder) -> list[dict[str, Any]]:
+    names = [re.fullmatch(r"evaluation(?:-(\d+))?\.json", path.name) for path in folder.path.iterdir()]
+    in_order = sorted(filter(None, names), key=lambda name: int(name[1] or 1), reverse=True)
+    return [folder.read(name[0]) for name in in_order]

@@ -1,0 +1,56 @@
+"""The settings without which a tuned model is not the one that was trained. A new run takes them over."""
+
+from pathlib import Path
+from typing import Any
+
+from forktune.data.errors import InputError
+from forktune.data.storage import read_json
+from forktune.engine.config import Config
+from forktune.engine.store import provenance
+from forktune.engine.store.folder import RunFolder
+from forktune.models.files.names import is_model
+
+EXPORTED_SETTINGS = "forktune_settings.json"  # an export has no provenance, which would publish paths
+
+
+def as_its_models_were_trained(config: Config) -> Config:
+    """A model that was tuned with `enable_thinking: false`, or on 4-bit weights, goes on that way."""
+    model = config.model
+    of_start = _settings_of(model.name)
+    kwargs = of_start.get("chat_template_kwargs")
+    if kwargs and model.chat_template is None:  # another template reads other variables
+        config = config.updated("model", chat_template_kwargs=kwargs | model.chat_template_kwargs)
+    if of_start.get("quantize") and not model.quantize and model.lora is not None and not config.train.shard:
+        config = config.updated("model", quantize=of_start["quantize"])
+    _check_quantization(config)
+    return config
+
+
+def _check_quantization(config: Config) -> None:
+    """An adapter learns to fit its base's rounded weights, and computes something else on any others."""
+    model = config.model
+    loaded_in = {"model.name": (model.name, model.quantize), "model.reference": (model.reference, model.quantize)}
+    for key, reward in config.all_rewards.items():
+        if reward.type in ("implicit", "classifier"):
+            loaded_in[key] = reward.name, model.quantize if reward.type == "implicit" else None
+    for key, (name, quantize) in loaded_in.items():
+        trained_in = name and _settings_of(name).get("quantize")
+        if trained_in and trained_in != quantize:
+            raise InputError(
+                f"{key}: {name} was trained on weights quantised to {trained_in}, and would get others here. "
+                f"Run `forktune export {name} FOLDER`, and name that folder in its place."
+            )
+
+
+def _settings_of(name: str) -> dict[str, Any]:
+    """Return what is known of the `model` section that trained a run, its final/, a checkpoint or an export."""
+    path = Path(name).expanduser()
+    if not path.is_dir():
+        return {}
+    if (path / EXPORTED_SETTINGS).exists():
+        return read_json(path / EXPORTED_SETTINGS)
+    runs = map(RunFolder, (path, path.parent, path.parent.parent))
+    run = next((one for one in runs if (one.path / "config.yaml").is_file() and one.is_run), None)
+    record = provenance.read(path)
+    is_of_run = record or not is_model(path)  # and not an export that was written into its folder
+    return (run.stored_config().tree["model"] if run and is_of_run else {}) | record

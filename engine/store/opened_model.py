@@ -1,0 +1,37 @@
+"""The model that a `model` section names, with its renderer and without its weights."""
+
+import re
+
+from forktune.data.errors import InputError, nearest
+from forktune.data.rendering.options import RenderOptions
+from forktune.data.rendering.renderer import Renderer
+from forktune.engine.config import schema
+from forktune.engine.store.saved_step import find_model
+from forktune.models import families
+from forktune.models.files.locate import ModelLocation
+from forktune.models.io.processors import build_renderer, load_processor
+
+
+def open_model(
+    model: schema.Model, options: RenderOptions, max_length: int | None = None
+) -> tuple[ModelLocation, Renderer]:
+    location = find_model(model.name, model.revision, model.trust_remote_code)
+    context = families.context_length(location.config())
+    if max_length is not None and max_length > context:
+        raise InputError(f"data.max_length is {max_length}, but {model.name} has a context of {context}. Lower it.")
+    processor = load_processor(location, model.processor, model.chat_template)
+    renderer = build_renderer(location, processor, options, max_length)
+    _check_template_kwargs(model, renderer)
+    if (model.train_encoder or model.train_projector) and not renderer.placeholders:
+        raise InputError(f"{model.name} takes text only. Remove model.train_encoder and model.train_projector.")
+    return location, renderer
+
+
+def _check_template_kwargs(model: schema.Model, renderer: Renderer) -> None:
+    """Jinja ignores a variable that the template never names, and so would hide a typing mistake."""
+    words = set(re.findall(r"\w+", str(renderer.template_source or "")))
+    for key in model.chat_template_kwargs:
+        if key not in words:
+            close = nearest(key, words)
+            fix = close if close.startswith("Did you mean") else "Remove it."
+            raise InputError(f"model.chat_template_kwargs.{key}: the model's chat template does not read this. {fix}")

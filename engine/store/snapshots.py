@@ -1,0 +1,80 @@
+"""A checkpoint as a plain model or adapter, in RUN/snapshots/step-N.
+
+It is kept apart from the checkpoint, which the run may discard while another run still builds on these weights.
+"""
+
+import torch
+from filelock import FileLock
+
+from forktune.data import progress
+from forktune.data.errors import InputError
+from forktune.data.log import log
+from forktune.data.storage import atomic, digest, read_json
+from forktune.engine.store import checkpoints, provenance
+from forktune.engine.store.folder import STARTING_MODEL
+from forktune.engine.store.opened_model import open_model
+from forktune.engine.store.pins import Pins
+from forktune.engine.store.saved_step import SavedStep
+from forktune.engine.store.trainable import trainable_of
+from forktune.models.build import build_model
+from forktune.models.device import default_device, favours_bfloat16
+from forktune.models.io import saving
+from forktune.models.options import Runtime
+
+
+def write_if_missing(saved: SavedStep, trust_remote_code: bool, start: str | None) -> None:
+    """The run's config may be somebody else's, so it has no say in `trust_remote_code`."""
+    if _is_current(saved):
+        return
+    if not saved.checkpoint.exists():
+        steps = ", ".join(map(str, reversed(checkpoints.saved_steps(saved.folder.checkpoints)))) or "none"
+        raise InputError(f"{saved.folder.path} has no checkpoint of step {saved.step}. Its saved steps are: {steps}.")
+    saved.model.parent.mkdir(exist_ok=True)
+    with progress.task(f"Writing {saved.model}"), FileLock(saved.model.parent / ".lock"):  # one rank does it for all
+        if not _is_current(saved):
+            _write(saved, trust_remote_code, start)
+
+
+def _is_current(saved: SavedStep) -> bool:
+    """A run that went back to an earlier checkpoint has other weights at this step than it once had.
+
+    An earlier final/ names no checkpoint. A run never goes back past one.
+    """
+    record = provenance.read(saved.model)
+    state = saved.checkpoint / "state.json"
+    if "checkpoint" not in record or not state.exists():
+        return bool(record)
+    return record["checkpoint"] == digest(read_json(state).get("digests"))
+
+
+def _write(saved: SavedStep, trust_remote_code: bool, start: str | None) -> None:
+    folder = saved.folder
+    checkpoint = checkpoints.intact(saved.checkpoint)
+    if checkpoint is None:
+        raise InputError(f"{saved.checkpoint} is damaged. Copy it again, or name another of the run's checkpoints.")
+    config = folder.config()
+    origin = folder.origin() | ({"start": start} if start else {})
+    settings = {"name": origin["start"], "chat_template": origin["chat_template"]}
+    config = config.updated("model", **settings, trust_remote_code=trust_remote_code)
+    with Pins.of(folder).applied():
+        location, renderer = open_model(config.model, folder.render_options(config))
+
+    in_bfloat16 = config.model.computes_in_bfloat16(favours_bfloat16(default_device()))
+    runtime = Runtime(torch.device("cpu"), torch.bfloat16 if in_bfloat16 else torch.float32)
+    trainable = trainable_of(config, location, renderer, saved=checkpoints.trained_shapes(checkpoint))
+    model = build_model(location, trainable, runtime, config.spec.head)
+    if not location.has_fingerprint(folder.content()[STARTING_MODEL]):
+        raise InputError(
+            f"{origin['start']} is not the model that {folder.path} started from: its files differ. "
+            "Put the original back."
+        )
+    trained = {name: weight for name, weight in model.scorer.named_parameters() if weight.requires_grad}
+    checkpoints.restore_weights(checkpoint, trained)
+
+    with atomic(saved.model, durable=True) as draft:
+        draft.mkdir()
+        saving.save_model(model, saving.gather_weights(model, keep=True), draft, renderer.end_of_turn)
+        renderer.processor.save_pretrained(draft)
+        source = digest(checkpoint.state["digests"])
+        provenance.write(draft, config, origin, folder.description()["rendering"], saved.step, checkpoint=source)
+    log.info(f"Wrote the weights of step {saved.step} as a model, to {saved.model}.")

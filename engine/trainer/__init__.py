@@ -1,0 +1,1 @@
+"""Starting a run, its loop, and what it saves and records."""

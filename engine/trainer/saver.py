@@ -1,0 +1,113 @@
+"""When a run is saved: on its schedule, and first of all when anything ends it early."""
+
+import copy
+import dataclasses
+import time
+from typing import Any
+
+from safetensors import SafetensorError
+
+from forktune.data.errors import first_line
+from forktune.data.progress import task
+from forktune.engine.config import schema
+from forktune.engine.distributed.updater import Updater
+from forktune.engine.methods.base import Method
+from forktune.engine.store import checkpoints
+from forktune.engine.store.best_step import BestStep
+from forktune.engine.store.folder import RunFolder
+from forktune.engine.trainer.resume import Progress
+
+_SECONDS_BETWEEN_SAVES = 600
+
+
+class Saver:
+    def __init__(
+        self,
+        folder: RunFolder,
+        settings: schema.Train,
+        method: Method,
+        updater: Updater,
+        progress: Progress,
+        best: BestStep,
+    ) -> None:
+        self._folder = folder
+        self._settings = settings
+        self._method = method
+        self._updater = updater
+        self._best = best
+        self._cluster = updater.cluster
+        self._saved_step = progress.step
+        self._last_save = time.monotonic()
+        self._is_saving = False
+        self._is_ending = False
+        self.note_finished_step(progress)
+
+    def note_finished_step(self, progress: Progress) -> None:
+        """Keep what a checkpoint of this step holds. The next one changes the method's state before its weights."""
+        self._state: dict[str, Any] = dataclasses.asdict(progress) | {"method": copy.deepcopy(self._method.state())}
+        self._updates = self._updater.updates_begun
+
+    @property
+    def can_be_interrupted(self) -> bool:
+        """Say whether an exception that was raised right now would lose no finished step."""
+        return self._can_save and not self._is_ending and not self._cluster.is_exchanging
+
+    @property
+    def _can_save(self) -> bool:
+        """Say whether the weights are still those of the last finished step, and within reach."""
+        is_changed = self._updater.updates_begun != self._updates or self._updater.policy.start_weights.are_swapped
+        return not (is_changed or self._is_saving or self._ranks_are_tied_up)
+
+    @property
+    def _ranks_are_tied_up(self) -> bool:
+        """In a sharded pass the other ranks wait for this one's weights, and can be told nothing else."""
+        return self._cluster.sharded and self._updater.batcher.is_in_passes
+
+    @property
+    def is_due(self) -> bool:
+        every = self._settings.save_every
+        if every == "auto":  # the ranks' clocks differ, and they must save together
+            return self._cluster.on_any_rank(time.monotonic() - self._last_save > _SECONDS_BETWEEN_SAVES)
+        return self._state["step"] % every == 0
+
+    def save(self) -> None:
+        """Every rank calls this, perhaps more than once for a step."""
+        if (self._cluster.sharded or self._cluster.is_main) and self._saved_step != self._state["step"]:
+            self._write(self._settings.keep_checkpoints)
+        self._last_save = time.monotonic()
+
+    @task("Waiting for the other processes to stop")
+    def save_after(self, error: BaseException) -> str:
+        """Save the finished steps, if the error has left that possible. Return a sentence on where the run stands.
+
+        Unsharded, each rank has all the weights and saves alone. Sharded, it first has the others stop and join in.
+        """
+        step = self._state["step"]
+        obstacle = "its weights were in the middle of an update, a pass or a save"
+        self._is_ending = True
+        can_save = self._can_save
+        try:
+            if self._cluster.sharded and not self._ranks_are_tied_up:
+                self._cluster.stop_the_others(error)
+                can_save = not self._cluster.on_any_rank(not can_save)
+            if can_save and step > self._saved_step:
+                self._write(self._settings.keep_checkpoints + 1)  # this one must not push out a regular one
+        except (OSError, RuntimeError, MemoryError, SafetensorError) as second_error:  # the first is the one to report
+            obstacle = first_line(second_error)
+
+        newest = max((saved for saved in checkpoints.saved_steps(self._folder.checkpoints) if saved <= step), default=0)
+        if step == 0:
+            return "No step had finished."
+        if newest == step:
+            return f"The run is saved at step {step}, and the same command resumes it."
+        way_on = f"resumes from step {newest}" if newest else "starts again"
+        return f"Step {step} could not be saved ({obstacle}). The same command {way_on}."
+
+    def _write(self, keep: int) -> None:
+        self._is_saving = True
+        save = checkpoints.save_sharded if self._cluster.sharded else checkpoints.save_whole
+        with task(f"Saving step {self._state['step']}"):
+            self._folder.flush_logs()
+            save(self._folder.checkpoints, self._updater, self._state, checkpoints.Keep(keep, self._best.step))
+        self._saved_step = self._state["step"]
+        self._is_saving = False

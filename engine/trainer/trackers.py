@@ -1,0 +1,49 @@
+"""Starting the trackers of `train.log_with`: with the config, and in the run that they had before."""
+
+import json
+import uuid
+from typing import Any
+
+from accelerate import Accelerator
+
+from forktune.engine.config import Config, dump_config
+from forktune.engine.config.loading import flattened
+from forktune.engine.store.folder import RunFolder
+
+_RUNS = "tracker_runs"  # in run.json: each tracker's name for this run
+
+
+def start(accelerator: Accelerator, folder: RunFolder, config: Config, logged_steps: int | None) -> None:
+    """Only rank 0 calls this. `logged_steps` is None for a run that starts afresh, which gets new tracker runs."""
+    first_step = 0 if logged_steps is None else logged_steps + 1
+    earlier = folder.read("run.json").get(_RUNS, {}) if first_step else {}
+    runs = {name: earlier.get(name) or uuid.uuid4().hex[:12] for name in ("wandb", "trackio")}
+    settings = {key: _scalar(value) for key, value in flattened(dump_config(config)).items()}
+    options = {
+        "tensorboard": {"purge_step": first_step},  # it forgets what it has from there on
+        "wandb": {"id": runs["wandb"], "resume": "allow"},
+        "trackio": {"name": runs["trackio"], "resume": "allow", "config": settings},
+        "mlflow": {"run_id": earlier.get("mlflow")},
+    }
+    accelerator.init_trackers(folder.path.name, init_kwargs=options)
+
+    for tracker in accelerator.trackers:
+        if tracker.name == "tensorboard":  # its hyperparameters would be a run of their own, without the metrics
+            as_code = "".join(f"    {key}: {value!r}\n" for key, value in settings.items())
+            tracker.log({"config": as_code}, step=first_step)
+        elif tracker.name == "mlflow":
+            runs["mlflow"] = tracker.tracker.info.run_id
+            stored = tracker.tracker.data.params  # it refuses to change one, as a longer run would train.steps
+            tracker.store_init_configuration({key: value for key, value in settings.items() if key not in stored})
+        elif tracker.name == "wandb":
+            tracker.store_init_configuration(settings)
+    folder.describe(**{_RUNS: earlier | {name: runs[name] for name in config.train.log_with if name in runs}})
+
+
+def forget(folder: RunFolder) -> None:
+    """Have the next start make new tracker runs, since the old ones hold steps that will now come out differently."""
+    folder.describe(**{_RUNS: {}})
+
+
+def _scalar(value: Any) -> Any:
+    return value if isinstance(value, str | int | float) else json.dumps(value)

@@ -1,0 +1,1 @@
+"""Attention over a packed row, and over the sampler's KV cache."""

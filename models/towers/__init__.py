@@ -1,0 +1,1 @@
+"""Running a frozen vision or audio tower once for each image or audio clip."""
