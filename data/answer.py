@@ -1,6 +1,10 @@
 """An answer: the tokens that follow a fork's prompt, and which of them are scored."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # The sides of a pair. An SFT row has only the first, and a row of ranked answers has more, from the best to the worst.
 CHOSEN, REJECTED = range(2)
@@ -15,6 +19,8 @@ class Answer:
     side: int = CHOSEN
     # What SFT multiplies each scored token's loss by, or None where that is 1 for all of them.
     weights: list[float] | None = None
+    # The processor's tensors for media among its own ids, such as a tool's picture. They follow those of its fork.
+    media: "dict[str, Tensor]" = field(default_factory=dict, compare=False)
 
     def __len__(self) -> int:
         return len(self.ids)

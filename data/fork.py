@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -24,14 +25,14 @@ class SharedStart(NamedTuple):
 class Fork:
     prompt: list[int]
     answers: list[Answer]
-    media: dict[str, Tensor] = field(default_factory=dict)  # the processor's tensors for this fork alone
+    media: dict[str, Tensor] = field(default_factory=dict)  # the processor's tensors, which all its answers get
 
     @functools.cached_property
     def shared_starts(self) -> list[SharedStart]:
         """For each answer, the most leading context that it can take from an earlier one. That is computed once."""
         starts = []
         for number, answer in enumerate(self.answers):
-            context = answer.leading_context
+            context = [] if answer.media else answer.leading_context  # equal ids may stand for other media
             lengths = [common_length(context, earlier.ids) for earlier in self.answers[:number]] if context else []
             longest = max(lengths, default=0)
             starts.append(SharedStart(lengths.index(longest) if lengths else 0, longest))
@@ -48,8 +49,12 @@ class Fork:
     def digest(self) -> str:
         """A hash of everything that the model sees."""
         answers = [(answer.ids, answer.scored) for answer in self.answers]
-        media = {name: tensor_digest(tensor) for name, tensor in self.media.items()}
+        media = {name: tensor_digest(tensor) for name, tensor in stack_media(self.all_media).items()}
         return digest(self.prompt, answers, media)
+
+    @property
+    def all_media(self) -> list[dict[str, Tensor]]:
+        return [self.media, *(answer.media for answer in self.answers)]
 
     def with_answers(self, answers: Iterable[Answer]) -> Self:
         return dataclasses.replace(self, answers=list(answers))
@@ -66,3 +71,20 @@ def common_length(one: list[int], other: list[int]) -> int:
 def tensor_digest(tensor: Tensor) -> str:
     raw_bytes = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
     return f"{tensor.dtype}{list(tensor.shape)}{bytes_digest(raw_bytes.data)}"
+
+
+def stack_media(media: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """Join media tensors along their first axis, padding the others with zeros as processors do."""
+    stacked = {}
+    for name in dict.fromkeys(name for own in media for name in own):
+        tensors = [own[name] for own in media if name in own]
+        shapes = [tensor.shape[1:] for tensor in tensors]
+        largest = [max(sizes) for sizes in zip(*shapes, strict=True)]
+        stacked[name] = torch.cat([_pad_to(tensor, largest) for tensor in tensors])
+    return stacked
+
+
+def _pad_to(tensor: Tensor, sizes: list[int]) -> Tensor:
+    before_and_after = [(0, wanted - size) for wanted, size in zip(sizes, tensor.shape[1:], strict=True)]
+    last_axis_first = itertools.chain(*reversed(before_and_after))
+    return torch.nn.functional.pad(tensor, list(last_axis_first))

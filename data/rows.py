@@ -78,10 +78,6 @@ class Rows:
     def __iter__(self) -> Iterator[Row]:
         return (self[position] for position in range(len(self)))
 
-    def batches(self, size: int) -> Iterator[list[Row]]:
-        for start in range(0, len(self), size):
-            yield [self[position] for position in range(start, min(start + size, len(self)))]
-
     @property
     def content(self) -> str:
         """A hash of these rows, wherever they are stored."""

@@ -33,6 +33,6 @@ def run(
     if eval_data is not None:
         config = config.updated("data", eval=None)
 
-    from forktune.engine.trainer.loop import train  # imports torch, which a mistake above should not wait for
+    from forktune.engine.trainer.start import train  # imports torch, which a mistake above should not wait for
 
     return train(config, train_data, eval_data, rewards, on_step=on_step)

@@ -27,7 +27,7 @@ def main(arguments: parsing.Arguments = None) -> None:
     if given.out:
         _check_is_new(given.out)
     saved, config = open_run(given.run, given.overrides, _READS)
-    functions = saved.folder.content().get(PYTHON_REWARDS)
+    functions = saved.folder.record.content.get(PYTHON_REWARDS)
     if functions and not any(override.startswith("rewards=") for override in given.overrides):
         raise InputError(
             f"The run also had the reward functions {functions}, which are not in its config. Name all its rewards: "

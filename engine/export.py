@@ -58,7 +58,7 @@ def _write(saved: SavedStep, config: Config, folder: Path, name: str, dtype: str
 
     location = find_model(str(saved.model), trust_remote_code=config.model.trust_remote_code)
     original = original_model(location, config.model.revision, Pins.of(saved.folder).commits)
-    device = saved.folder.read("summary.json").get("device")  # a run that has not finished does not say
+    device = saved.folder.summary.get("device")  # a run that has not finished does not say
     had_bfloat16 = device == "cuda" if device else favours_bfloat16(default_device())
     trained_in = torch.bfloat16 if config.model.computes_in_bfloat16(had_bfloat16) else torch.float32
     options = saved.folder.render_options(config)

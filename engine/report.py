@@ -17,7 +17,7 @@ def main(arguments: parsing.Arguments = None) -> None:
     else:
         from forktune.engine.reports.page import write_run_report
 
-        print(write_run_report(folder, folder.read("summary.json")))
+        print(write_run_report(folder, folder.summary))
 
 
 if __name__ == "__main__":

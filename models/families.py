@@ -170,6 +170,13 @@ def token_types(model: Any, ids: Tensor, is_answer: Tensor) -> dict[str, Tensor]
     return {}
 
 
+def media_move_other_tokens(model: Any) -> bool:
+    """Say whether media change the positions or the mask, as under M-RoPE, or where a picture attends both ways."""
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    takes_types = {"token_type_ids", "mm_token_type_ids"} & inspect.signature(model.forward).parameters.keys()
+    return "mrope_section" in rope or bool(takes_types)
+
+
 def token_types_after_prompt(config: Any, length: int) -> dict[str, Tensor]:
     """The same for a row of text after a held prompt. Its mask is asked about all `length` positions of both."""
     if config.model_type == "gemma4_unified":  # without any, it makes up types for the row alone

@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import shlex
+from unittest.mock import Mock
 
 import pytest
 from safetensors.torch import load_file
@@ -15,7 +16,7 @@ from forktune.engine import load_config, run
 from forktune.engine.cli import main as forktune
 from forktune.engine.config import recipes, reference, reward_schema
 from forktune.engine.loading.memory import RowSizes, estimate
-from forktune.engine.loading.model_plan import plan_model
+from forktune.engine.loading.model_plan import plan_training
 from forktune.models.files import locate
 from tests.models.test_scoring import FAMILIES, PADDED_FAMILIES
 from tests.support import ROOT, plain_model, with_tiny_models, write_text
@@ -137,8 +138,8 @@ def test_links_lead_somewhere(page):
 
 
 def estimated(config, devices, value_bytes):
-    plan = plan_model(config, locate.find(config.model.name), renderer=None)
-    return [estimate(config, plan, count, value_bytes, RowSizes(4096)) for count in devices]
+    plan = plan_training(config, locate.find(config.model.name), Mock())
+    return [estimate(plan, config.train, count, value_bytes, RowSizes(4096)) for count in devices]
 
 
 def test_the_memory_table_is_what_the_estimate_gives():

@@ -7,7 +7,7 @@ from benchmarks.throughput import workloads
 from benchmarks.throughput.work import counting
 from benchmarks.throughput.workloads import Workload
 from forktune import load_config
-from forktune.engine.trainer.loop import train
+from forktune.engine.trainer.start import train
 from forktune.models.options import Optimizations
 
 

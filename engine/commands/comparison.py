@@ -2,35 +2,31 @@
 
 from typing import Any
 
-from forktune.data import progress
 from forktune.data.formats import prompt_template
+from forktune.data.loader import in_order
 from forktune.data.log import log
-from forktune.data.response_parser import ResponseParser
 from forktune.data.rows import Rows
 from forktune.data.sources import opening
 from forktune.engine.commands.finished_run import FinishedRun, Stage
 from forktune.engine.config.schema import Data, Location
-from forktune.engine.distributed.micro_batches import score_forks
-from forktune.engine.inputs.reading import Reading
+from forktune.engine.evaluation.generated import rewards_of_texts
+from forktune.engine.inputs.reading import Reading, read_options
+from forktune.engine.rollouts.source import RolloutSource, Sampling, prompts_per_batch
 
 
 def read_prompts(run: FinishedRun, source: str | dict[str, Any]) -> Rows:
     """Read a file with the run's own data settings. A single prompt fills the one column of `data.prompt`."""
     data = run.config.data
-    config = run.config.model_copy(update={"rewards": [], "eval_rewards": []})
-    as_prompts: dict[str, Any] = {"need": "prompt", "use_corrupted": False, "last_turn_only": False}
-    reading = Reading(run.renderer)
     if isinstance(source, dict):
         columns_read = prompt_template.columns_in(data.prompt or "")
         template = data.prompt if len(columns_read) == 1 else None
         source |= dict.fromkeys(columns_read if template else (), source["prompt"])
-        config = config.model_copy(
-            update={"data": Data(prompt=template, system=data.system, max_pixels=data.max_pixels)}
-        )
-        return reading.rows(config, [opening.from_rows([source], "--prompt")], None, **as_prompts)
+        data = Data(prompt=template, system=data.system, max_pixels=data.max_pixels)
+    reading = Reading(data, run.renderer, read_options(data, run.renderer, "prompt"))
+    if isinstance(source, dict):
+        return reading.rows([opening.from_rows([source], "--prompt")], None)
     columns = {role: name for role, name in data.columns.items() if not role.startswith("corrupted_")}
-    config = config.updated("data", columns=columns, prefer_by=None)
-    rows = reading.rows(config, [Location(path=source)], None, **as_prompts)
+    rows = reading.rows([Location(path=source)], None, columns=columns, prefer_by=None)
     log.info("\n".join(rows.report.lines()))
     return rows
 
@@ -43,7 +39,9 @@ def compare_answers(
     if not tuned_only:
         columns["start"] = _answers(run, "start", rows, max_new_tokens, temperature)
     if run.config.spec.head == "reward":
-        columns["reward"] = _rewards(run, rows, columns["start"])
+        texts = [[answer] for answer in columns["start"]]
+        scores = rewards_of_texts(run.load("tuned", rows), rows, texts, run.config.train.batch_size)
+        columns["reward"] = [score for (score,) in scores]
     else:
         columns["tuned"] = _answers(run, "tuned", rows, max_new_tokens, temperature)
     return [
@@ -53,28 +51,14 @@ def compare_answers(
 
 
 def _answers(run: FinishedRun, stage: Stage, rows: Rows, max_new_tokens: int, temperature: float | None) -> list[str]:
-    generator = run.load(stage, rows).generator
-    completions = []
-    with progress.task(f"answering with the {stage} model", len(rows)) as task:
-        for batch in rows.batches(generator.prompts_per_batch(rows)):
-            completions += generator.answer(batch, max_new_tokens, temperature)
-            task.done += len(batch)
-    cut = sum(completion.finish_reason == "length" for completion in completions)
+    models = run.load(stage, rows)
+    batches = in_order(rows, prompts_per_batch(rows, run.cluster))
+    source = RolloutSource(batches, models, run.sampler(models), Sampling(run.config.seed, max_new_tokens, temperature))
+    answers = []
+    cut = 0
+    for groups in models.each_batch(source, f"answering with the {stage} model", len(rows)):
+        answers += [trajectory.text for (trajectory,) in groups]
+        cut += sum(trajectory.is_truncated for (trajectory,) in groups)
     if cut:
         log.info(f"{cut} of the {stage} model's answers were cut at --max-new-tokens={max_new_tokens}.")
-    return [generator.text(completion) for completion in completions]
-
-
-def _rewards(run: FinishedRun, rows: Rows, answers: list[str]) -> list[float]:
-    models = run.load("tuned", rows)
-    parser = ResponseParser(run.renderer)
-    rewards = []
-    with progress.task("scoring the answers", len(rows)) as task:
-        for row, answer in zip(rows, answers, strict=True):
-            example = row.example.with_responses([parser.parse_or_quote(answer)])
-            forks, _ = run.renderer.render(example, is_sampled=True)
-            (scores,) = score_forks(models.batcher, models.policy, forks)
-            rewards.append(float(scores.rewards))
-            models.end_batch()
-            task.done += 1
-    return rewards
+    return answers

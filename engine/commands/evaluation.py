@@ -1,17 +1,18 @@
 """What `evaluate` does: the run's own held-out figures, for its starting and its tuned model."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from forktune.data.log import log
 from forktune.engine import console
 from forktune.engine.commands.finished_run import FinishedRun, Stage
 from forktune.engine.config import Config
-from forktune.engine.evaluation.evaluator import evaluate
+from forktune.engine.evaluation.evaluator import AtStart, Evaluator
 from forktune.engine.inputs import choosing_rows
 from forktune.engine.inputs.splits import left_out_lines, rows_to_evaluate
+from forktune.engine.loading.components import dependencies_of
 from forktune.engine.loading.user_code import load_user_code
 from forktune.engine.methods.base import Result, build_method
+from forktune.engine.methods.loss_binding import needs_reference
 from forktune.engine.metrics import changes
 from forktune.engine.metrics.changes import RowRecord
 from forktune.engine.metrics.findings import Finding, findings
@@ -25,11 +26,10 @@ _OF_ONE_MODEL = ("response", "figures")
 def evaluate_run(saved: SavedStep, config: Config, include_trained: bool = False, out: Path | None = None) -> None:
     folder = saved.folder
     out = out or folder.path / evaluation_files.FIRST
-    config = config.updated("train", eval_samples=0)
-    run = FinishedRun(saved, config)
+    run = FinishedRun(saved, config, config.data.max_length)
     user_code = load_user_code(config)
     rows, trained = rows_to_evaluate(folder, config, run.renderer, include_trained)
-    user_code.check_columns(config, None, rows)
+    user_code.check_columns(config.rewards + config.eval_rewards, rows)
     lines = [line for report in rows.reports for line in report.lines()]
     if not isinstance(config.data.eval, float):
         lines += left_out_lines(rows)
@@ -44,10 +44,15 @@ def evaluate_run(saved: SavedStep, config: Config, include_trained: bool = False
     log.info("\n".join([*lines, f"Scoring {scored}."]))
     out.parent.mkdir(parents=True, exist_ok=True)  # now, so that a bad place costs no work
 
-    def measure(stage: Stage, at_start: Callable[[], list[RowRecord]] | None = None) -> Result:
-        models = run.load(stage, rows, user_code)
-        models.rewards.state.move_to(0 if stage == "start" else saved.step, folder.description()["steps"])
-        return evaluate(build_method(config, models, user_code), rows, at_start)
+    def measure(stage: Stage, at_start: AtStart | None = None) -> Result:
+        models = run.load(stage, rows, needs_reference(config, user_code.loss), list(config.all_rewards.values()))
+        rewards, eval_rewards = run.rewards(models, user_code)
+        rewards.state.move_to(0 if stage == "start" else saved.step, folder.record.steps)
+        in_use = dependencies_of(models, rewards, eval_rewards)
+        if stage == "start" and (changed := in_use.changed_since(folder.record.content)):
+            log.warning(f"Not as they were in the run, so its own figures may differ: {', '.join(changed)}.")
+        method = build_method(config, models, run.sampler(models), rewards, user_code.loss)
+        return Evaluator(method, eval_rewards).run(rows, at_start)
 
     start = measure("start")
     tuned = measure("tuned", lambda: start.row_records)

@@ -19,13 +19,13 @@ from forktune.engine.config import Config
 from forktune.engine.console import print_table
 from forktune.engine.distributed.micro_batches import WEIGHTS_ADVICE
 from forktune.engine.distributed.process_group import Cluster
-from forktune.engine.inputs.reading import Reading
-from forktune.engine.inputs.splits import Inputs, listed, without_eval_rewards
-from forktune.engine.loading import fitting, memory
-from forktune.engine.loading.model_plan import ModelPlan, plan_model
-from forktune.engine.loading.user_code import UserCode, load_user_code
+from forktune.engine.inputs.reading import reading_for
+from forktune.engine.inputs.splits import Inputs, listed
+from forktune.engine.loading import fitting, memory, model_plan
+from forktune.engine.loading.model_plan import ModelPlan
 from forktune.engine.store.folder import RunFolder
-from forktune.engine.trainer import rate_checks, resume
+from forktune.engine.store.pins import Pins
+from forktune.engine.trainer import start
 from forktune.models import families
 from forktune.models.device import default_device, favours_bfloat16
 from forktune.models.io.processors import build_renderer
@@ -40,14 +40,11 @@ _LARGEST_GPU_BYTES = 288 * 2**30
 def inspect_run(config: Config, devices: int | None) -> None:
     folder = RunFolder(str(config.output_dir))
     cluster = Cluster(config.train.shard, config.train.log_with, str(folder.path))
-    start_up.check_folder(folder, config)
-    rate_checks.refuse_absurd_rate(config)
-    user_code = load_user_code(config)
-    if not folder.has_progress:
-        user_code.check_reference_is_used(config)
+    start_up.check_can_write(folder)
+    user_code = start.check_and_load_code(config, folder)
     start_up.check_models_exist(config)
-    inputs, _ = resume.inputs_for(folder, config, cluster, None, None, ())
-    user_code.check_columns(config, inputs.train, inputs.held_out)
+    inputs, _ = start.read_inputs(config, folder, cluster, user_code)
+
     for rows in inputs.sources:
         _show_source(rows)
     for line in inputs.epoch_description(config):
@@ -56,9 +53,11 @@ def inspect_run(config: Config, devices: int | None) -> None:
     if inputs.held_out is not None:
         _say(f"{len(inputs.held_out)} rows are held out.")
     _show_example(config, _row_to_show(inputs.train), inputs.renderer)
-    plan = plan_model(config, inputs.location, inputs.renderer, has_media=bool(inputs.train.index["has_media"].any()))
-    _say("", *plan.description)
-    _show_memory(config, plan, inputs, user_code, devices, cluster)
+    has_media = bool(inputs.train.index["has_media"].any())
+    with Pins.of(folder).applied():
+        plan = model_plan.plan_training(config, inputs.location, inputs.renderer, user_code.loss, has_media)
+    _say("", *model_plan.description(plan, float(config.train.learning_rate)))
+    _show_memory(config, plan, inputs, devices, cluster)
     start_up.check_can_start(config, folder, cluster, inputs, user_code)
 
 
@@ -80,9 +79,9 @@ def _uncut(config: Config, inputs: Inputs) -> Rows:
     if not any(report.needed_length or any("cut at" in note for note in report.notes) for report in reports):
         return inputs.train
     renderer = build_renderer(inputs.location, inputs.renderer.processor, inputs.renderer.options, _NO_LIMIT)
-    # A row may be malformed only in a part that was cut.
-    lenient = without_eval_rewards(config).updated("data", on_bad_row="skip")
-    return Reading(renderer).rows(lenient, listed(config.data, "train"), "train")
+    reading = reading_for(config, renderer)
+    reading.skips_bad_rows = True  # a row may be malformed only in a part that was cut
+    return reading.rows(listed(config.data, "train"), "train")
 
 
 def _show_lengths(config: Config, rows: Rows, context: int) -> None:
@@ -161,9 +160,7 @@ def _written(ids: list[int], renderer: Renderer) -> str:
     return printable("".join(pieces) + renderer.text(pending, special=True))
 
 
-def _show_memory(
-    config: Config, plan: ModelPlan, inputs: Inputs, user_code: UserCode, devices: int | None, cluster: Cluster
-) -> None:
+def _show_memory(config: Config, plan: ModelPlan, inputs: Inputs, devices: int | None, cluster: Cluster) -> None:
     on_gpu = devices is not None or torch.cuda.is_available()
     # GPUs that are not here are taken to be recent ones.
     half = config.model.computes_in_bfloat16(
@@ -172,12 +169,12 @@ def _show_memory(
     longest = memory.longest_fork(config, inputs.train, inputs.renderer.max_length)
     row = inputs.train.representative()
     rows = memory.RowSizes(longest, row.tokens, inputs.renderer.prompt_fork(row).media)
-    needs = memory.estimate(config, plan, devices or 1, 2 if half else 4, rows, user_code.loss)
+    needs = memory.estimate(plan, config.train, devices or 1, 2 if half else 4, rows)
     # No pass is larger than a step, in which a row has its samples, or each side of a pair a copy of the prompt.
     in_a_step = (
         config.train.batch_size * longest * (config.rollout.samples_per_prompt if config.spec.samples_responses else 2)
     )
-    tokens = max(longest, min(in_a_step, fitting.token_budget(config, needs, free_bytes=0, on_gpu=on_gpu)))
+    tokens = max(longest, min(in_a_step, fitting.token_budget(config.train, needs, free_bytes=0, on_gpu=on_gpu)))
     parts = {
         "weights": needs.weights,
         "gradients and optimizer": needs.training + needs.casts,

@@ -8,8 +8,7 @@ from forktune.data.example import Message, text_with_calls
 from forktune.data.formats.writing import as_answer_cell
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.response_parser import ResponseParser
-from forktune.engine.config import Config
-from forktune.engine.config.reward_schema import labels_of
+from forktune.engine.config.reward_schema import RewardSettings, labels_of
 from forktune.engine.rewards.reasoning import after_leading_reasoning
 
 Keep = Literal["all", "best", "pairs"]
@@ -37,12 +36,14 @@ class _Usable(NamedTuple):
 class Keeper:
     """It counts all that it leaves out."""
 
-    def __init__(self, keep: Keep, config: Config, renderer: Renderer, include_cut: bool = False) -> None:
+    def __init__(
+        self, keep: Keep, rewards: list[RewardSettings], renderer: Renderer, include_cut: bool = False
+    ) -> None:
         self._keep = keep
         self._include_cut = include_cut
         self._parser = ResponseParser(renderer)
-        self._has_scores = bool(config.rewards)
-        labelled = zip(labels_of(config.rewards), config.rewards, strict=True)
+        self._has_scores = bool(rewards)
+        labelled = zip(labels_of(rewards), rewards, strict=True)
         paying = {label: reward.type for label, reward in labelled if reward.scale > 0}
         self._checkers = [label for label, kind in paying.items() if kind in _CHECKERS]
         self._graders = [label for label, kind in paying.items() if kind in _GRADERS]

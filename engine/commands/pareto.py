@@ -5,33 +5,34 @@ preference and a `column` reward cannot score new samples, so they are judged on
 moved the log-odds toward the answer that they favour.
 """
 
-import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from forktune.data import progress
+from forktune.data.loader import in_order
 from forktune.data.row import Row
 from forktune.engine.commands.finished_run import FinishedRun
 from forktune.engine.config import Config
-from forktune.engine.config.reward_schema import labels_of
+from forktune.engine.config.reward_schema import RewardSettings, labels_of
 from forktune.engine.distributed.micro_batches import score_forks
+from forktune.engine.distributed.run_models import Models
 from forktune.engine.inputs import choosing_rows
 from forktune.engine.inputs.splits import rows_to_evaluate
-from forktune.engine.loading.models import ModelSet
 from forktune.engine.loading.user_code import load_user_code
 from forktune.engine.methods.items import Item, sum_by_side
 from forktune.engine.methods.pairs import Pairs
 from forktune.engine.metrics.definitions import scale_of
-from forktune.engine.rewards import ResponseGroup
+from forktune.engine.rewards import ResponseGroup, Rewards
+from forktune.engine.rollouts.source import RolloutSource, Sampling
+from forktune.engine.rollouts.trajectory import Trajectory, trajectories_of
 from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.saved_step import SavedStep
 
 
 def objectives_of(folder: RunFolder, config: Config, max_new_tokens: int) -> dict[str, float]:
     """Return the run's place on the front's axes, or nothing if there are not two."""
-    figures = folder.read("summary.json")["eval_after"]
+    figures = folder.summary["eval_after"]
     generated = {
         f"generated/{label}": scale_of(reward, config) * figures[f"eval/generated/{label}"]
         for reward, label in zip(config.eval_rewards, labels_of(config.eval_rewards), strict=True)
@@ -44,33 +45,31 @@ def objectives_of(folder: RunFolder, config: Config, max_new_tokens: int) -> dic
 
 def judge_modpo(folder: RunFolder, config: Config, max_new_tokens: int) -> dict[str, float]:
     """The result is kept in the run's folder, with the samples, so that a resumed sweep does not judge it again."""
-    asked = {"steps": folder.read("summary.json")["steps"], "max_new_tokens": max_new_tokens}
+    asked = {"steps": folder.summary["steps"], "max_new_tokens": max_new_tokens}
     saved = folder.read("objectives.json")
     if all(saved.get(key) == value for key, value in asked.items()):
         return saved["objectives"]
 
-    run = FinishedRun(SavedStep(folder, folder.final_step or 0, is_final=True), config)
+    run = FinishedRun(SavedStep(folder, folder.final_step or 0, is_final=True), config, config.data.max_length)
     rows, _ = rows_to_evaluate(folder, config, run.renderer)
     rows, _ = choosing_rows.left_out(folder, run.renderer, rows)
     if not rows.have_answers:
         return {}
-    # Without the loss, since judging needs the reference even where the loss does not.
-    models = run.load("tuned", rows, dataclasses.replace(load_user_code(config), loss=None))
+    models = run.load("tuned", rows, with_reference=True, rewards=list(config.all_rewards.values()))
+    rewards, _ = run.rewards(models, load_user_code(config))
+    of_samples = rewards.only([index for index, reward in enumerate(config.rewards) if reward.type != "column"])
+    sampling = Sampling(config.seed, max_new_tokens, temperature=1.0)
+    source = RolloutSource(in_order(rows, config.train.batch_size), models, run.sampler(models), sampling, of_samples)
+
     scores: list[list[float]] = []  # [rows, objectives]
     samples = []
-    with progress.task("judging the objectives", len(rows)) as task:
-        for batch in rows.batches(config.train.batch_size):
-            completions = models.generator.answer(batch, max_new_tokens, temperature=1.0)
-            groups = [
-                ResponseGroup(row, [models.generator.text(completion)], [completion.ids])
-                for row, completion in zip(batch, completions, strict=True)
-            ]
-            samples += [group.row.sample_record("eval", group.texts[0]) for group in groups]
-            scores += _objective_scores(config, models, groups)
-            models.end_batch()
-            task.done += len(batch)
+    for groups in models.each_batch(source, "judging the objectives", len(rows)):
+        sampled = trajectories_of(groups)
+        samples += [one.prompt.row.sample_record("eval", one.text) for one in sampled]
+        local = [one for one in sampled if one.prompt.is_local]
+        scores += models.cluster.all_gather(_objective_scores(config.rewards, rewards, models, local))
 
-    names = ["preference", *models.rewards.labels]
+    names = ["preference", *rewards.labels]
     means = torch.tensor(scores, dtype=torch.float64).nanmean(0).nan_to_num()  # a reward may give some rows no score
     objectives = dict(zip(names, means.tolist(), strict=True))
     if run.cluster.is_main:
@@ -78,24 +77,25 @@ def judge_modpo(folder: RunFolder, config: Config, max_new_tokens: int) -> dict[
     return objectives
 
 
-def _objective_scores(config: Config, models: ModelSet, sampled: list[ResponseGroup]) -> list[list[float]]:
-    """Return [rows, objectives], over all ranks."""
-    indices = models.cluster.indices_for_rank([len(group.row.prompt_ids) for group in sampled])
-    local = [sampled[index] for index in indices]
-    shift = _shift_toward_chosen(models, [group.row for group in local])
+def _objective_scores(
+    listed: list[RewardSettings], rewards: Rewards, models: Models, sampled: list[Trajectory]
+) -> list[list[float]]:
+    """Return [rows, objectives]. A trajectory has the scores of all but the `column` rewards."""
+    rows = [one.prompt.row for one in sampled]
+    shift = _shift_toward_chosen(models, rows)
+    of_samples = zip(*(one.rewards.tolist() for one in sampled), strict=True)
     columns = [shift]
-    for index, settings in enumerate(config.rewards):
+    for index, settings in enumerate(listed):
         if settings.type == "column":
-            pairs = [ResponseGroup.given_in(group.row) for group in local]
-            given = settings.scale * torch.tensor(models.rewards.score_one(index, pairs)).view(-1, 2)
-            chosen, rejected = given.unbind(1)
+            given = torch.tensor(rewards.score_one(index, [ResponseGroup.given_in(row) for row in rows]))
+            chosen, rejected = (settings.scale * given.view(-1, 2)).unbind(1)
             columns.append(shift * (chosen - rejected).sign())
         else:
-            columns.append(settings.scale * torch.tensor(models.rewards.score_one(index, local)))
-    return models.cluster.all_gather(torch.stack(columns, dim=1).tolist())
+            columns.append(settings.scale * torch.tensor(next(of_samples, ())))
+    return torch.stack(columns, dim=1).tolist()
 
 
-def _shift_toward_chosen(models: ModelSet, rows: list[Row]) -> Tensor:
+def _shift_toward_chosen(models: Models, rows: list[Row]) -> Tensor:
     """Return the chosen answer's log-ratio to the reference, minus the rejected one's, [rows]."""
     assert models.reference is not None
     items = [Item(row, models.renderer.forks(row)) for row in rows]

@@ -3,44 +3,43 @@
 import contextlib
 import datetime
 import itertools
-import math
 from pathlib import Path
 from typing import Any
 
-from forktune.data import progress
-from forktune.data.batching import prefetch
 from forktune.data.cache import file_digest
 from forktune.data.errors import InputError
 from forktune.data.formats import writing
+from forktune.data.loader import in_order
 from forktune.data.log import log
 from forktune.data.rendering.options import RenderOptions
-from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.data.storage import atomic_new, digest, remove
 from forktune.engine.commands.keeping import Keep, Keeper, SampledAnswer
-from forktune.engine.config import Config
 from forktune.engine.config.rules import plugin_files
+from forktune.engine.config.schema import SampleConfig
 from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.run_models import Models
 from forktune.engine.inputs.splits import prompts_to_sample
 from forktune.engine.interruptions import explaining_a_full_disk
-from forktune.engine.loading.models import ModelSet, load_models
+from forktune.engine.loading import components
+from forktune.engine.loading.model_plan import plan_model
+from forktune.engine.loading.models import load_models
 from forktune.engine.loading.user_code import load_user_code
-from forktune.engine.rollouts.source import Collector
-from forktune.engine.rollouts.trajectory import Prompts, Response, by_prompt
+from forktune.engine.rewards import Rewards, build_rewards
+from forktune.engine.rollouts.source import RolloutSource, Sampling, prompts_per_batch
+from forktune.engine.rollouts.trajectory import Trajectory
 from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.opened_model import open_model
 from forktune.engine.store.pins import Pins
-from forktune.models.options import Optimizations
 
 _ANSWERS = "answers.jsonl"
 _IDENTITY = "identity.json"
 _MODELS = "models.json"
 _CODE = "code"  # it may change, since a reward that failed has to be mended
-_STEP = 0  # of the random numbers; training's steps begin at 1
 
 
 @explaining_a_full_disk()
-def sample_to_file(config: Config, out: Path, keep: Keep, include_cut: bool = False) -> None:
+def sample_to_file(config: SampleConfig, out: Path, keep: Keep, include_cut: bool = False) -> None:
     cluster = Cluster(config.train.shard)
     work = RunFolder(out.with_name(f".{out.name}.partial"))
     held_out_file = out.with_name(f"{out.stem}-held-out.jsonl")
@@ -54,23 +53,26 @@ def sample_to_file(config: Config, out: Path, keep: Keep, include_cut: bool = Fa
         with pins.applied():
             location, renderer = open_model(config.model, _render_options(config, work), config.data.max_length)
         rows, held_out = prompts_to_sample(config, renderer)
-        user_code.check_columns(config, rows, None)
+        user_code.check_columns(config.rewards, rows)
         log.info("\n".join(line for report in rows.reports for line in report.lines()))
-        probe = rows.representative()
-        models = load_models(
-            config, cluster, location, renderer, probe, user_code, "sample", Optimizations(), pins=pins
-        )
+        pins.commits |= location.commits
+        with pins.applied():
+            plan = plan_model(config.model, location, config.train.shard, rewards=config.rewards)
+            models = load_models(plan, renderer, rows.representative(), config.train, cluster, rolls_out=True)
+            context = components.reward_context(models, config.model, config.rollout)
+            rewards = build_rewards(config.rewards, context, user_code.reward_functions)
+        of_models = components.dependencies_of(models, rewards).content
 
-        done = _resume(work, _identity(config, rows, models), cluster)
+        done = _resume(work, _identity(config, rows, of_models, renderer.options.date), cluster)
         if cluster.is_main:
-            work.write(_MODELS, models.dependencies.content | models.commits)
+            work.write(_MODELS, of_models | pins.content)
         try:
-            _sample_the_rest(config, models, rows, work, done)
+            _sample_the_rest(config, models, rewards, rows, work, done)
         except BaseException as error:
             error.add_note("The finished batches are kept, and the same command goes on from them.")
             raise
         if cluster.is_main:
-            keeper = Keeper(keep, config, renderer, include_cut)
+            keeper = Keeper(keep, config.rewards, renderer, include_cut)
             with atomic_new(out) as draft:
                 notes = _write_answers(rows, work, draft, keeper)
                 if held_out is not None:  # only now, so that a refusal leaves no file in the next try's way
@@ -81,20 +83,20 @@ def sample_to_file(config: Config, out: Path, keep: Keep, include_cut: bool = Fa
         remove(work.path)
 
 
-def _render_options(config: Config, work: RunFolder) -> RenderOptions:
+def _render_options(config: SampleConfig, work: RunFolder) -> RenderOptions:
     began = work.read(_IDENTITY).get("date", datetime.date.today().isoformat())  # a template may print it
     return RenderOptions(config.model.chat_template_kwargs, datetime.date.fromisoformat(began))
 
 
-def _identity(config: Config, rows: Rows, models: ModelSet) -> dict[str, Any]:
+def _identity(config: SampleConfig, rows: Rows, of_models: dict[str, Any], date: datetime.date) -> dict[str, Any]:
     rewards = [reward.model_dump(exclude=set(reward.movable_keys)) for reward in config.rewards]
     rollout = config.rollout.model_dump(exclude={"compile", "mask_truncated"})  # neither changes a sample
     settings = {"seed": config.seed, "rollout": rollout, "rewards": rewards}
     limits = {"data.max_length": config.data.max_length}
-    content = {"prompts": rows.content, **models.dependencies.content}
+    content = {"prompts": rows.content, **of_models}
     digests = {name: digest(value) for name, value in (settings | limits | content).items()}
     code = [file_digest(path) for path in plugin_files(config).values()]
-    return digests | {"date": models.renderer.options.date.isoformat(), _CODE: code}
+    return digests | {"date": date.isoformat(), _CODE: code}
 
 
 def _resume(work: RunFolder, identity: dict[str, Any], cluster: Cluster) -> int:
@@ -121,29 +123,21 @@ def _resume(work: RunFolder, identity: dict[str, Any], cluster: Cluster) -> int:
     return done
 
 
-def _sample_the_rest(config: Config, models: ModelSet, rows: Rows, work: RunFolder, done: int) -> None:
-    def load(batch: list[Row]) -> Prompts:
-        return Prompts(batch, models.renderer, models.cluster)
-
-    collector = Collector(config, models)
-    size = models.generator.prompts_per_batch(rows, config.rollout.samples_per_prompt)
-    with progress.task("sampling prompts", len(rows), done=done) as task:
-        for prompts in prefetch(load, Rows(rows.files, rows.index[done:]).batches(size)):
-            groups = by_prompt(collector.roll_out(prompts, _STEP)).values()
-            models.end_batch()
-            if models.cluster.is_main:
-                labels = models.rewards.labels
-                work.append(_ANSWERS, ({"answers": [_answer(one, labels) for one in group]} for group in groups))
-            task.done += len(prompts.rows)
+def _sample_the_rest(
+    config: SampleConfig, models: Models, rewards: Rewards, rows: Rows, work: RunFolder, done: int
+) -> None:
+    batches = in_order(rows, prompts_per_batch(rows, models.cluster, config.rollout.samples_per_prompt), start=done)
+    sampler = components.build_sampler(config.rollout, models, work.path)
+    source = RolloutSource(batches, models, sampler, Sampling.of(config.rollout, config.seed), rewards)
+    for groups in models.each_batch(source, "sampling prompts", len(rows), done):
+        if models.cluster.is_main:
+            work.append(_ANSWERS, ({"answers": [_answer(one, rewards.labels) for one in group]} for group in groups))
 
 
-def _answer(response: Response, labels: list[str]) -> SampledAnswer:
-    scores = [None if math.isnan(score) else score for score in response.rewards.tolist()]
+def _answer(sampled: Trajectory, labels: list[str]) -> SampledAnswer:
+    scores = sampled.rewards_by(labels)
     return SampledAnswer(
-        answer=response.text,
-        score=response.total_reward,
-        rewards=dict(zip(labels, scores, strict=True)),
-        finished=not response.is_truncated,
+        answer=sampled.text, score=sampled.total_reward, rewards=scores, finished=not sampled.is_truncated
     )
 
 

@@ -12,8 +12,7 @@ from forktune.engine.distributed.process_group import Cluster
 from forktune.engine.evaluation.expected import metric_names
 from forktune.engine.inputs import choosing_rows
 from forktune.engine.inputs.splits import Inputs
-from forktune.engine.loading import models
-from forktune.engine.loading.user_code import UserCode, needs_reference
+from forktune.engine.loading.user_code import UserCode
 from forktune.engine.metrics.definitions import as_choice
 from forktune.engine.rewards import build_rewards, classifier, clip
 from forktune.engine.rewards.base import RewardContext
@@ -26,13 +25,12 @@ from forktune.models.io import quantization
 from forktune.models.options import Runtime, Trainable
 
 
-def check_folder(folder: RunFolder, config: Config) -> None:
+def check_can_write(folder: RunFolder) -> None:
     existing = next(path for path in (folder.path, *folder.path.absolute().parents) if path.exists())
     if not existing.is_dir():
         raise InputError(f"output_dir: {existing} is a file. Name a folder.")
     if not os.access(existing, os.W_OK):
         raise InputError(f"output_dir: you may not write to {existing}. Name another folder.")
-    resume.check_same_config(folder, config)
 
 
 def check_models_exist(config: Config) -> None:
@@ -46,15 +44,13 @@ def check_models_exist(config: Config) -> None:
 
 def check_can_start(config: Config, folder: RunFolder, cluster: Cluster, inputs: Inputs, user_code: UserCode) -> None:
     steps = schedule.total_steps(config.train, len(inputs.train))
-    rate_checks.warn_of_doubts(config, steps)
-    if needs_reference(config, user_code.loss):
-        models.find_reference(config, inputs.location, inputs.renderer)
+    rate_checks.warn_of_doubts(config.train, steps)
     _check_rewards(config, cluster, inputs, user_code)
     if not folder.has_progress:
         _check_keep_best(config, folder, inputs, user_code)
         return
     resume.checkpoint_to_resume(folder, config, cluster, steps)
-    if not inputs.location.has_fingerprint(folder.content()[STARTING_MODEL]):
+    if not inputs.location.has_fingerprint(folder.record.content[STARTING_MODEL]):
         raise InputError(
             f"{config.model.name} is not the model that {folder.path} started from: its files differ. Give the "
             "original with model.name=PATH, or choose a new output_dir."
@@ -64,8 +60,8 @@ def check_can_start(config: Config, folder: RunFolder, cluster: Cluster, inputs:
 def _check_keep_best(config: Config, folder: RunFolder, inputs: Inputs, user_code: UserCode) -> None:
     choosing, reporting = choosing_rows.split(folder, config, inputs.held_out)
     if choosing is not None and reporting is not None:
-        of_choice = map(as_choice, metric_names(config, user_code, choosing))
-        BestStep(config).check_is_measured([*metric_names(config, user_code, reporting), *of_choice])
+        of_choice = map(as_choice, metric_names(config, user_code.loss, choosing))
+        BestStep(config).check_is_measured([*metric_names(config, user_code.loss, reporting), *of_choice])
 
 
 def _check_rewards(config: Config, cluster: Cluster, inputs: Inputs, user_code: UserCode) -> None:

@@ -53,7 +53,7 @@ def plan_sweep(source: str, overrides: Sequence[str], key: str, texts: list[str]
             name = f"{name}-{digest(value)[:6]}"
         folder = RunFolder(root.path / name)
         points.append(Point(value, for_folder(given, folder).model_copy(update={"output_dir": str(folder.path)})))
-        refuse_absurd_rate(points[-1].config)
+        refuse_absurd_rate(points[-1].config.train, folder)
 
     if root.read("sweep.json").get("key", key) != key or root.is_run:
         raise InputError(f"{root.path} holds a run, or a sweep over another key. Choose another output_dir.")
@@ -82,11 +82,11 @@ def _check_same_code(points: list[Point]) -> None:
 def _check_same_reward_models(finished: list[Point]) -> None:
     """Compare the last run with the others. A model's digest is known only once a run has loaded it."""
     *earlier, (_, last) = finished
-    of_last = RunFolder(str(last.output_dir)).content()
+    of_last = RunFolder(str(last.output_dir)).record.content
     for _, config in earlier:
         if config.all_rewards != last.all_rewards:  # the sweep is over a reward
             continue
-        for name, content in RunFolder(str(config.output_dir)).content().items():
+        for name, content in RunFolder(str(config.output_dir)).record.content.items():
             if name.startswith(("reward ", "evaluation's ")) and of_last.get(name, content) != content:
                 raise _two_versions(f"The {name} changed between {config.output_dir} and {last.output_dir}")
 
@@ -132,7 +132,7 @@ def run_sweep(root: RunFolder, key: str, points: list[Point], max_new_tokens: in
 
 
 def _results(folder: RunFolder, config: Config) -> dict[str, Any]:
-    summary = folder.read("summary.json")
+    summary = folder.summary
     changes = summary.get("eval_changes", {})
     verdicts = {key: change["verdict"] for key, change in changes.items() if key.startswith("eval/generated/")}
     return {"eval": summary["eval_after"]} | ({"verdicts": verdicts} if config.eval_rewards else {})

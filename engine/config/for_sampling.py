@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from forktune.data.errors import InputError
 from forktune.engine.config import rules
 from forktune.engine.config.loading import Given, is_under
-from forktune.engine.config.schema import Config
+from forktune.engine.config.schema import Config, SampleConfig
 
-_METHOD = "grpo"  # it reads prompts, and has no reference
 _READS = {
     "model": (
         "name", "dtype", "quantize", "chat_template", "chat_template_kwargs", "processor", "revision",
@@ -22,8 +21,8 @@ _READS = {
 }  # fmt: skip
 
 
-def load_for_sampling(source: str, overrides: Sequence[str]) -> Config:
-    config = Given.read(source).overridden(overrides).checked(_reduced)
+def load_for_sampling(source: str, overrides: Sequence[str]) -> SampleConfig:
+    config = Given.read(source).overridden(overrides).completed(_reduced)
     keys = ["seed", "rewards", *(f"{section}.{name}" for section, names in _READS.items() for name in names)]
     for override in overrides:
         key, _, _ = override.partition("=")
@@ -32,17 +31,12 @@ def load_for_sampling(source: str, overrides: Sequence[str]) -> Config:
     return config
 
 
-def _reduced(given: Config, name: str) -> Config:
-    """An online method keeps its own defaults for `rollout`."""
-    if not given.spec.samples_responses:
-        given = given.model_copy(update={"method": _METHOD})
-    whole = rules.with_defaults(given, name).model_dump()
+def _reduced(given: Config, name: str) -> SampleConfig:
+    whole = rules.with_defaults(given, name).model_dump()  # an online method keeps its own defaults for `rollout`
     tree = {section: {key: whole[section][key] for key in keys} for section, keys in _READS.items()}
-    tree["model"]["lora"] = {}  # nothing trains, but only with this may the weights be quantised
     tree["data"]["columns"].pop("label", None)
     if not isinstance(given.data.eval, float):  # a fraction says which prompts are not to be sampled
         tree["data"]["eval"] = None
-    config = Config.model_validate(tree | {"method": _METHOD, "seed": given.seed, "rewards": whole["rewards"]})
-    config = rules.with_defaults(config, name)
-    rules.check_reading_and_scoring(config)
+    config = SampleConfig.model_validate(tree | {"seed": given.seed, "rewards": whole["rewards"]})
+    rules.check_for_sampling(config)
     return config

@@ -7,7 +7,7 @@ import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import pydantic
 
@@ -20,6 +20,7 @@ from forktune.engine.config.rules import KeyMistake
 from forktune.engine.config.schema import Config
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+Completed = TypeVar("Completed")
 
 _RECIPES = Path(__file__).parents[1] / "recipes"
 _SHOWN_MISTAKES = 10
@@ -75,7 +76,10 @@ class Given:
         tree = {key: value for key, value in tree.items() if value is not None or key not in _SECTIONS}
         return dataclasses.replace(self, tree=tree, overridden_keys=keys)
 
-    def checked(self, complete: Callable[[Config, str], Config] = _for_training) -> Config:
+    def checked(self) -> Config:
+        return self.completed(_for_training)
+
+    def completed(self, complete: Callable[[Config, str], Completed]) -> Completed:
         """`complete` takes the config as it was given, and its name. It adds defaults, and raises `KeyMistake`."""
         try:
             return complete(Config.model_validate(self.tree), self.name)

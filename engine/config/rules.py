@@ -4,7 +4,7 @@ import importlib.util
 import re
 import sys
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import pydantic
 
@@ -19,8 +19,9 @@ from forktune.engine.config.reward_schema import (
     ClassifierReward,
     ClipReward,
     OverlongReward,
+    RewardSettings,
 )
-from forktune.engine.config.schema import SERVER_KEY_VARIABLE, Config, Lora, Model, Templates
+from forktune.engine.config.schema import SERVER_KEY_VARIABLE, Config, Data, Lora, Model, SampleConfig, Templates, Train
 from forktune.loss_keywords import KEYWORDS, KEYWORDS_OF, POLICY_LOSSES
 
 # Arguments of `apply_chat_template` itself, which would change more than a variable of the template.
@@ -60,12 +61,15 @@ def with_defaults(config: Config, name: str) -> Config:
 
 def check_rules(config: Config) -> None:
     _check_no_key_is_ignored(config)
-    check_reading_and_scoring(config)
+    _check_model(config.model, config.train)
+    _check_what_trains(config)
+    _check_data(config.data, config.method)
+    _check_rewards("rewards", config.rewards, config.spec.has_margins, _token_limit(config))
     _check_corruption(config)
-    _check_sampling(config)
     if config.rollout.server is not None:
         _check_server(config, config.rollout.server)
-    _check_rewards(config, "eval_rewards")
+    _check_rewards("eval_rewards", config.eval_rewards, False, config.eval_answer_tokens)
+    _check_comparisons(config)
     _check_evaluation(config)
     if config.loss.name is not None:
         _check_loss(config, config.loss.name)
@@ -73,11 +77,14 @@ def check_rules(config: Config) -> None:
         raise KeyMistake(key, problem)
 
 
-def check_reading_and_scoring(config: Config) -> None:
-    """These rules hold for `sample` too."""
-    _check_model(config)
-    _check_data(config)
-    _check_rewards(config, "rewards")
+def check_for_sampling(config: SampleConfig) -> None:
+    _check_model(config.model, config.train)
+    _check_data(config.data, "grpo")  # any online method reads its rows as `sample` does
+    _check_rewards("rewards", config.rewards, False, config.rollout.max_new_tokens)
+
+
+def _token_limit(config: Config) -> int | None:
+    return config.rollout.max_new_tokens if config.spec.samples_responses else None
 
 
 def check_complete(config: Config, has_data: bool = False, has_eval: bool = False, more_rewards: int = 0) -> None:
@@ -88,7 +95,7 @@ def check_complete(config: Config, has_data: bool = False, has_eval: bool = Fals
         "train.eval_every": config.train.eval_every,
         "train.keep_best": config.train.keep_best,
         "eval_rewards": config.eval_rewards,
-        **_data_settings(config, "group_by"),
+        **_data_settings(config.data, "group_by"),
     }
     for key, value in on_held_out_rows.items():
         if value and config.data.eval is None and not has_eval:
@@ -111,7 +118,7 @@ def check_complete(config: Config, has_data: bool = False, has_eval: bool = Fals
     check_rewards_can_load(config)
 
 
-def check_rewards_can_load(config: Config) -> None:
+def check_rewards_can_load(config: Config | SampleConfig) -> None:
     """This finds the file of a loss too."""
     for reward in config.all_rewards.values():
         if reward.extra is not None:
@@ -138,10 +145,10 @@ def check_trainable(config: Config) -> None:
         )
 
 
-def plugin_files(config: Config) -> dict[str, Path]:
+def plugin_files(config: Config | SampleConfig) -> dict[str, Path]:
     """Return the user's Python files that the config names, by the key that names each."""
-    texts = {"loss.name": config.loss.name or ""}
-    texts |= _data_settings(config, "map")
+    texts = {"loss.name": config.loss.name or ""} if isinstance(config, Config) else {}
+    texts |= _data_settings(config.data, "map")
     for key, reward in config.all_rewards.items():
         if reward.type == "python":
             texts[f"{key}.function"] = reward.function
@@ -149,9 +156,9 @@ def plugin_files(config: Config) -> dict[str, Path]:
     return {key: function.path for key, function in functions.items() if function.file}
 
 
-def _data_settings(config: Config, name: str) -> dict[str, Any]:
+def _data_settings(data: Data, name: str) -> dict[str, Any]:
     """Return the values that `data` and its sources have for a setting, by their dotted keys."""
-    sections = {"data": config.data} | config.data.sources("train") | config.data.sources("eval")
+    sections = {"data": data} | data.sources("train") | data.sources("eval")
     values = {f"{key}.{name}": getattr(section, name, None) for key, section in sections.items()}
     return {key: value for key, value in values.items() if value is not None}
 
@@ -167,15 +174,18 @@ def _check_no_key_is_ignored(config: Config) -> None:
             raise KeyMistake(key, f"method {config.method} would ignore this; it is for {readers}. Remove it.")
 
 
-def _check_model(config: Config) -> None:
-    model = config.model
+def _check_model(model: Model, train: Train) -> None:
     for key in model.chat_template_kwargs:
         if key in _OUR_TEMPLATE_ARGUMENTS:
             raise KeyMistake(f"model.chat_template_kwargs.{key}", "Forktune sets this itself. Remove it.")
+    if model.quantize and train.shard:
+        raise KeyMistake("train.shard", "quantised weights cannot be sharded. Remove this or model.quantize.")
+
+
+def _check_what_trains(config: Config) -> None:
+    model = config.model
     if model.quantize and model.lora is None:
         raise KeyMistake("model.quantize", "quantised weights cannot be trained. Add model.lora: {}.")
-    if model.quantize and config.train.shard:
-        raise KeyMistake("train.shard", "quantised weights cannot be sharded. Remove this or model.quantize.")
     trains_media_weights = model.train_encoder or model.train_projector
     if model.lora is not None:
         _check_lora(model, model.lora)
@@ -199,8 +209,13 @@ def _check_corruption(config: Config) -> None:
         raise KeyMistake("corruption.crop_range", "write the smaller fraction first.")
 
 
-def _check_sampling(config: Config) -> None:
+def _check_comparisons(config: Config) -> None:
     spec = config.spec
+    if spec.rows == "labelled" and config.train.batch_size < 2:
+        raise KeyMistake("train.batch_size", "kto takes its baseline from a batch's other rows, so it needs 2 or more.")
+    for key, reward in config.all_rewards.items():
+        if reward.type == "column" and config.data.pairs == "all":
+            raise KeyMistake(key, "a column reward has scores for only two answers, so it needs data.pairs=extremes.")
     if spec.compares_samples and config.rollout.samples_per_prompt < 2:
         problem = f"{config.method} compares a prompt's samples, so it needs 2 or more."
         raise KeyMistake("rollout.samples_per_prompt", problem)
@@ -224,35 +239,32 @@ def _check_server(config: Config, address: str) -> None:
             raise KeyMistake(key, "a server cannot sample with this. Remove it or rollout.server.")
 
 
-def _check_data(config: Config) -> None:
-    spec = config.spec
-    if spec.rows == "labelled" and config.train.batch_size < 2:
-        raise KeyMistake("train.batch_size", "kto takes its baseline from a batch's other rows, so it needs 2 or more.")
-    if config.data.columns.get("videos"):
+def _check_data(data: Data, method: str) -> None:
+    if data.columns.get("videos"):
         raise KeyMistake("data.columns.videos", "no method takes video. This can only be null, to train without it.")
-    for key, text in _data_settings(config, "map").items():
+    for key, text in _data_settings(data, "map").items():
         _check_function_name(key, text)
-    for key, text in _data_settings(config, "prompt").items():
+    for key, text in _data_settings(data, "prompt").items():
         try:
             prompt_template.columns_in(text)
         except ValueError as error:
             raise KeyMistake(key, f"{error}. Write a column as {{name}}, and a brace itself as {{{{ or }}}}.") from None
-    for key, source in (config.data.sources("train") | config.data.sources("eval")).items():
+    for key, source in (data.sources("train") | data.sources("eval")).items():
         if isinstance(source, Templates):
-            _check_templates(config, key, source)
+            _check_templates(method, key, source)
             continue
         if source.repeat > 1 and key.startswith("data.eval"):
             raise KeyMistake(f"{key}.repeat", "held-out rows are scored once. Remove it.")
         settings = [f"columns.{role}" for role, column in (source.columns or {}).items() if column]
         for setting in settings + (["prefer_by"] if source.prefer_by else []):
-            if f"data.{setting}" in unread_keys(config.method):
-                raise KeyMistake(f"{key}.{setting}", f"method {config.method} would ignore this. Remove it.")
+            if f"data.{setting}" in unread_keys(method):
+                raise KeyMistake(f"{key}.{setting}", f"method {method} would ignore this. Remove it.")
 
 
-def _check_templates(config: Config, key: str, source: Templates) -> None:
-    if not config.spec.samples_responses:
+def _check_templates(method: str, key: str, source: Templates) -> None:
+    if not METHODS[method].samples_responses:
         online = ", ".join(methods_that_read("rollout"))
-        raise KeyMistake(key, f"templates give prompts without answers, so they are for {online}, not {config.method}.")
+        raise KeyMistake(key, f"templates give prompts without answers, so they are for {online}, not {method}.")
     if any("{class}" not in template for template in source.templates):
         raise KeyMistake(f"{key}.templates", "each template must contain {class}.")
 
@@ -262,10 +274,10 @@ def _check_evaluation(config: Config) -> None:
         raise KeyMistake("train.patience", "this needs a metric to watch. Set train.keep_best, such as to eval/loss.")
 
 
-def _check_rewards(config: Config, section: Literal["rewards", "eval_rewards"]) -> None:
-    are_margins = section == "rewards" and config.spec.has_margins
+def _check_rewards(section: str, rewards: list[RewardSettings], are_margins: bool, token_limit: int | None) -> None:
+    """`token_limit` is that of the responses which they score, where those are sampled."""
     taken_labels = set(RESERVED_LABELS)
-    for index, reward in enumerate(getattr(config, section)):
+    for index, reward in enumerate(rewards):
         key = f"{section}.{index}"
         if reward.label in taken_labels:
             raise KeyMistake(f"{key}.label", f'"{reward.label}" is taken. Choose another label.')
@@ -273,10 +285,8 @@ def _check_rewards(config: Config, section: Literal["rewards", "eval_rewards"]) 
             taken_labels.add(reward.label)
         if reward.type == "column" and not are_margins:
             raise KeyMistake(key, "a column reward cannot score new samples, so it is for modpo's margins only.")
-        if reward.type == "column" and config.data.pairs == "all":
-            raise KeyMistake(key, "a column reward has scores for only two answers, so it needs data.pairs=extremes.")
         if reward.type == "overlong":
-            _check_overlong(config, key, reward)
+            _check_overlong(key, reward, token_limit)
         if reward.type == "judge":
             _check_url(f"{key}.url", reward.url, JUDGE_KEY_VARIABLE)
             for field in reward.request.keys() & {"model", "messages", "stream", "api_key"}:
@@ -301,13 +311,11 @@ def _check_classifier_template(key: str, reward: ClassifierReward) -> None:
         raise KeyMistake(f"{key}.with_prompt", "the template says whether the prompt is shown. Remove this.")
 
 
-def _check_overlong(config: Config, key: str, reward: OverlongReward) -> None:
-    is_held_out = key.startswith("eval_rewards")
-    if not (is_held_out or config.spec.samples_responses):
-        raise KeyMistake(key, f"{config.method} samples no responses, so it has no length limit. Use type: length.")
-    limit = config.eval_answer_tokens if is_held_out else config.rollout.max_new_tokens
+def _check_overlong(key: str, reward: OverlongReward, limit: int | None) -> None:
+    if limit is None:
+        raise KeyMistake(key, "this method samples no responses, so it has no length limit. Use type: length.")
     if reward.tokens is not None and reward.tokens > limit:
-        limit_key = "train.eval_max_new_tokens" if is_held_out else "rollout.max_new_tokens"
+        limit_key = "train.eval_max_new_tokens" if key.startswith("eval_rewards") else "rollout.max_new_tokens"
         raise KeyMistake(f"{key}.tokens", f"this is more than {limit_key}, {limit}. Lower it.")
 
 

@@ -404,3 +404,18 @@ class Config(Section):
     def updated(self, section: str, **values: Any) -> "Config":
         """Return a copy with other values for some keys of one section. They are not validated."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
+
+class SampleConfig(Section):
+    """What `sample` takes from a config. It has no method, since nothing trains."""
+
+    seed: int
+    model: Model
+    data: Data
+    rewards: list[RewardSettings]
+    rollout: Rollout
+    train: Train
+
+    @property
+    def all_rewards(self) -> dict[str, RewardSettings]:
+        return {f"rewards.{number}": reward for number, reward in enumerate(self.rewards)}

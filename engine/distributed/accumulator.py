@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from forktune.engine.distributed.process_group import Cluster
-
-Metrics = dict[str, float]
+from forktune.engine.metrics.definitions import Metrics
 
 
 class _Part(NamedTuple):

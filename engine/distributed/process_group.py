@@ -110,3 +110,8 @@ class Cluster:
     def wait_for_device(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+    def close(self) -> None:
+        self.accelerator.free_memory()
+        for tracker in self.accelerator.trackers:
+            tracker.finish()

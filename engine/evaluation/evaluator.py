@@ -1,7 +1,7 @@
 """One evaluation: the method's own figures and those of `eval_rewards`, over all the held-out rows and for each."""
 
-import copy
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from forktune.data.column_names import lookup
@@ -14,32 +14,37 @@ from forktune.engine.inputs.splits import question_of
 from forktune.engine.methods.base import Method, Result, RowResult
 from forktune.engine.metrics.changes import CHOOSES, RowRecord
 from forktune.engine.metrics.definitions import as_choice
+from forktune.engine.rewards import Rewards
+
+AtStart = Callable[[], list[RowRecord]]  # gives the records of the starting model's evaluation
 
 
-def evaluate(method: Method, rows: Rows, at_start: Callable[[], list[RowRecord]] | None = None) -> Result:
-    """`at_start` gives the records of the starting model's evaluation, unless this is that one."""
-    config = method.config
-    own = method.evaluate(rows) if rows.have_answers or config.spec.samples_responses else Result({})
-    written = generated.evaluate(config, method.models, rows, at_start) if config.eval_rewards else Result({})
+@dataclass(frozen=True)
+class Evaluator:
+    method: Method
+    eval_rewards: Rewards
 
-    records = []
-    for row, prompt_hash in zip(rows, rows.index["prompt_hash"], strict=True):
-        results = [result.by_row.get(row.index, RowResult({})) for result in (own, written)]
-        asked, prompt_id = question_of(config, method.models.renderer, row, prompt_hash)
-        record = {"prompt_id": prompt_id, **(_description(config, asked) if at_start is None else _places(row))}
-        for result in results:
-            record |= result.details
-        records.append(record | {"figures": as_held_out(results[0].figures | results[1].figures)})
-    return Result(as_held_out(own.metrics | written.metrics), own.samples, row_records=records)
+    def run(self, rows: Rows, at_start: AtStart | None = None, samples: int = 0) -> Result:
+        """Without `at_start`, this is the starting model's evaluation. `samples` rows are answered for the report."""
+        method, config = self.method, self.method.config
+        own = method.evaluate(rows, samples) if rows.have_answers or config.spec.samples_responses else Result({})
+        written = generated.evaluate(method, self.eval_rewards, rows, at_start) if config.eval_rewards else Result({})
 
+        records = []
+        for row, prompt_hash in zip(rows, rows.index["prompt_hash"], strict=True):
+            results = [result.by_row.get(row.index, RowResult({})) for result in (own, written)]
+            asked, prompt_id = question_of(config, method.models.renderer, row, prompt_hash)
+            record = {"prompt_id": prompt_id, **(_description(config, asked) if at_start is None else _places(row))}
+            for result in results:
+                record |= result.details
+            records.append(record | {"figures": as_held_out(results[0].figures | results[1].figures)})
+        return Result(as_held_out(own.metrics | written.metrics), own.samples, row_records=records)
 
-def evaluate_for_choice(method: Method, rows: Rows, at_start: Callable[[], list[RowRecord]] | None = None) -> Result:
-    """As `evaluate`, on the rows that choose the best step. Their metrics and records are marked as such."""
-    without_samples = copy.copy(method)
-    without_samples.config = method.config.updated("train", eval_samples=0)
-    result = evaluate(without_samples, rows, at_start)
-    metrics = {as_choice(key): value for key, value in result.metrics.items()}
-    return Result(metrics, row_records=[record | {CHOOSES: True} for record in result.row_records])
+    def run_for_choice(self, rows: Rows, at_start: AtStart | None) -> Result:
+        """As `run`, on the rows that choose the best step. Their metrics and records are marked as such."""
+        result = self.run(rows, at_start)
+        metrics = {as_choice(key): value for key, value in result.metrics.items()}
+        return Result(metrics, row_records=[record | {CHOOSES: True} for record in result.row_records])
 
 
 def _description(config: Config, row: Row) -> RowRecord:

@@ -3,25 +3,25 @@
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
 from forktune.engine.config.reward_schema import labels_of
-from forktune.engine.loading.user_code import UserCode, needs_reference
 from forktune.engine.methods.base import sources_of
+from forktune.engine.methods.loss_binding import BoundLoss, needs_reference
 
 _OF_PAIRS = ("loss", "rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies")
 _OF_CORRUPTED = ("logps/corrupted", "rewards/corrupted", "rewards/corrupted_margins", "rewards/corrupted_accuracies")
 
 
-def metric_names(config: Config, user_code: UserCode, rows: Rows) -> list[str]:
+def metric_names(config: Config, loss: BoundLoss | None, rows: Rows) -> list[str]:
     """A reward is taken to score some answer, and a row with media to have another row to swap them with."""
-    names = _names(config, user_code, rows)
+    names = _names(config, loss, rows)
     for label, of_source in sources_of(rows).items() if len(rows.files) > 1 else ():
-        names += [f"sources/{label}/{name}" for name in _names(config, user_code, of_source)]
+        names += [f"sources/{label}/{name}" for name in _names(config, loss, of_source)]
     return [f"eval/{name}" for name in names]
 
 
-def _names(config: Config, user_code: UserCode, rows: Rows) -> list[str]:
+def _names(config: Config, loss: BoundLoss | None, rows: Rows) -> list[str]:
     names = []
     if config.spec.samples_responses:
-        names += _of_rollouts(config, user_code)
+        names += _of_rollouts(config, loss)
     elif rows.have_answers:
         names += _of_given_answers(config, rows)
     if config.eval_rewards:
@@ -30,12 +30,12 @@ def _names(config: Config, user_code: UserCode, rows: Rows) -> list[str]:
     return names
 
 
-def _of_rollouts(config: Config, user_code: UserCode) -> list[str]:
+def _of_rollouts(config: Config, loss: BoundLoss | None) -> list[str]:
     names = ["reward/mean", "entropy", "response/length", "response/finished"]
     names += [f"reward/{label}" for label in labels_of(config.rewards)]
     if config.rollout.samples_per_prompt > 1:
         names.append("reward/tied_groups")
-    if needs_reference(config, user_code.loss):
+    if needs_reference(config, loss):
         names.append("kl/mean")
     return names
 

@@ -11,7 +11,6 @@ from forktune.data.rendering.renderer import Renderer
 from forktune.data.rows import Rows
 from forktune.data.storage import atomic
 from forktune.engine.config import Config
-from forktune.engine.metrics.changes import ROWS_CHOOSING
 from forktune.engine.store.folder import RunFolder
 from forktune.migration import best_step as migrated
 from forktune.migration.rows import were_held_out
@@ -41,7 +40,7 @@ def split(folder: RunFolder, config: Config, held_out: Rows | None) -> tuple[Row
 def write(folder: RunFolder, choosing: Rows) -> None:
     with atomic(folder.path / _FILE, durable=True) as draft, draft.open("wb") as file:
         np.save(file, np.unique(choosing.keys().hashes))
-    folder.describe(**{ROWS_CHOOSING: len(choosing)})
+    folder.update_record(rows_choosing=len(choosing))
 
 
 def among(folder: RunFolder, renderer: Renderer, rows: Rows) -> np.ndarray:

@@ -1,7 +1,7 @@
 """How many good and bad answers KTO trains on, and the weights that would suit that."""
 
 from forktune.data.rows import Rows
-from forktune.engine.config import Config
+from forktune.engine.config import schema
 
 # The paper's advice: the good answers' total weight should be between 1 and 4/3 of the bad ones'.
 _LEAST_RATIO = 1.0
@@ -13,16 +13,13 @@ def counts(rows: Rows) -> dict[str, int]:
     return {"good": int(rows.index["good_answers"].sum()), "bad": int(rows.index["bad_answers"].sum())}
 
 
-def lines(rows: Rows, config: Config) -> list[str]:
-    """Return nothing for a method that reads no labels."""
-    if config.spec.rows != "labelled":
-        return []
+def lines(rows: Rows, loss: schema.Loss) -> list[str]:
     good, bad = counts(rows).values()
     said = f"Labels: {good} good and {bad} bad answers are trained on."
     if not good or not bad:
         return [f"{said} WARNING: they are all of one kind, so check the label column."]
-    good_weight = good * config.loss.keywords.get("desirable_weight", 1.0)
-    bad_weight = bad * config.loss.keywords.get("undesirable_weight", 1.0)
+    good_weight = good * loss.keywords.get("desirable_weight", 1.0)
+    bad_weight = bad * loss.keywords.get("undesirable_weight", 1.0)
     if bad_weight * (_LEAST_RATIO - _ROUNDING) <= good_weight <= bad_weight * (_MOST_RATIO + _ROUNDING):
         return [f"{said} The loss's weights suit that."]
     if good < bad:

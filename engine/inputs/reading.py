@@ -1,14 +1,14 @@
 """From the sources that a config names to prepared rows, and from those to the training and the held-out rows."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from forktune.data.cache import file_digest
 from forktune.data.errors import BadRow, InputError
+from forktune.data.example import Need
 from forktune.data.formats import templated
 from forktune.data.formats.options import ReadOptions
 from forktune.data.prepared import prepare
@@ -26,22 +26,54 @@ _OWN_SETTINGS = ("columns", "prefer_by", "media_root", "prompt", "system", "igno
 _SETTINGS_THAT_MUST_MATCH = ("prefer_by", "media_root", "max_pixels", "group_by")  # as each of `columns` must
 
 
+def read_options(
+    data: schema.Data, renderer: Renderer, need: Need, rewards: Sequence[RewardSettings] = (), **more: Any
+) -> ReadOptions:
+    return ReadOptions(
+        need,
+        **{name: getattr(data, name) for name in (*_OWN_SETTINGS, "train_on", "pairs")},
+        placeholders=renderer.placeholders,
+        template=templated.facts_of(renderer),
+        reward_columns=columns_of(rewards),
+        **more,
+    )
+
+
+def reading_for(config: Config, renderer: Renderer, more_rewards: bool = False) -> "Reading":
+    """`more_rewards` says that a reward which is not in the config may read the rows' columns."""
+    spec = config.spec
+    options = read_options(
+        config.data,
+        renderer,
+        spec.rows,
+        config.rewards,
+        use_corrupted=spec.corrupts_media,
+        keep_columns=bool(config.rewards) or more_rewards,
+        last_turn_only=spec.head == "reward",
+    )
+    return Reading(config.data, renderer, options)
+
+
 class Reading:
     """One command's reading of its data. `forktune.migration` overrides some of its steps."""
 
-    def __init__(self, renderer: Renderer, keeps_columns: bool = False) -> None:
-        """`keeps_columns` says that a reward which is not in the config may read the rows' columns."""
+    def __init__(self, data: schema.Data, renderer: Renderer, options: ReadOptions) -> None:
+        self.data = data
         self.renderer = renderer
-        self._keeps_columns = keeps_columns
+        self.options = options
+        self.skips_bad_rows = data.on_bad_row == "skip"
         self._plugins = plugins.Plugins()
         self._mapped: dict[tuple[str, str], opening.Source] = {}
 
-    def rows(self, config: Config, sources: list[AnySource], use: Use | None, **changes: Any) -> Rows:
-        """Prepare each source for the config's method, with any `changes` to its `ReadOptions`, and join their rows."""
-        data = config.data
-        shared_options = dataclasses.replace(self._options(config), **changes)
-        settings = [f"columns.{role}" for role in data.columns]
-        settings += [name for name in _SETTINGS_THAT_MUST_MATCH if getattr(data, name)]
+    def rows(
+        self, sources: list[AnySource], use: Use | None, eval_rewards: Sequence[RewardSettings] = (), **changes: Any
+    ) -> Rows:
+        """Prepare each source, with any `changes` to the options, and join their rows."""
+        if eval_rewards:
+            changes |= {"keep_columns": True, "held_out_columns": tuple(columns_of(eval_rewards))}
+        shared_options = dataclasses.replace(self.options, **changes)
+        settings = [f"columns.{role}" for role in shared_options.columns]
+        settings += [name for name in _SETTINGS_THAT_MUST_MATCH if getattr(shared_options, name)]
         # For each of those, the complaint of each source that takes it. That is empty where the setting matched a row.
         unmet: dict[str, list[str]] = {setting: [] for setting in settings}
         files: list[RowFile] = []
@@ -52,11 +84,11 @@ class Reading:
             shared = [setting for setting in settings if setting.partition(".")[0] not in own]
             options = dataclasses.replace(shared_options, **own)
             opened = self.open(source, use)
-            function = getattr(source, "map", None) or data.map
+            function = getattr(source, "map", None) or self.data.map
             if function is not None:
                 opened = self._map(opened, function, options)
             try:
-                file = self.prepare(config, opened, options, shared)
+                file = self.prepare(opened, options, shared)
             except InputError as error:
                 if hidden := " and ".join(key for key in own if f"data.{key}" in str(error)):
                     error.args = (f"{error}\nThis source has its own {hidden}, so set that on it, and not under data.",)
@@ -82,10 +114,8 @@ class Reading:
             return whole if source.limit is None else whole.first(source.limit)
         return source
 
-    def prepare(
-        self, config: Config, source: opening.Source, options: ReadOptions, may_be_unmet: Collection[str]
-    ) -> RowFile:
-        (file,) = prepare(source, options, self.renderer, config.data.on_bad_row == "skip", may_be_unmet).files
+    def prepare(self, source: opening.Source, options: ReadOptions, may_be_unmet: Collection[str]) -> RowFile:
+        (file,) = prepare(source, options, self.renderer, self.skips_bad_rows, may_be_unmet).files
         return file
 
     def split(self, rows: Rows, fraction: float, seed: int, trained: np.ndarray) -> tuple[Rows, Rows]:
@@ -115,28 +145,6 @@ class Reading:
     def changed_data_advice(self) -> str:
         return ""
 
-    def _options(self, config: Config) -> ReadOptions:
-        data = config.data
-        renderer = self.renderer
-        return ReadOptions(
-            config.spec.rows,
-            columns={str(role): column for role, column in data.columns.items()},
-            **{name: getattr(data, name) for name in _OWN_SETTINGS if name != "columns"},
-            placeholders=renderer.placeholders,
-            template=self._template,
-            use_corrupted=config.spec.corrupts_media,
-            keep_columns=bool(config.all_rewards) or self._keeps_columns,
-            reward_columns=columns_of(config.rewards),
-            held_out_columns=tuple(columns_of(config.eval_rewards)),
-            train_on=data.train_on,
-            pairs=data.pairs,
-            last_turn_only=config.spec.head == "reward",
-        )
-
-    @functools.cached_property
-    def _template(self) -> templated.TemplateFacts:
-        return templated.facts_of(self.renderer)
-
     def _map(self, source: opening.Source, text: str, options: ReadOptions) -> opening.Source:
         if (source.digest, text) not in self._mapped:
             name = plugins.FunctionName.parse(text)
@@ -156,5 +164,5 @@ def _blamed_on_its_row(function: Callable[[Any], Any], name: str) -> Callable[[A
     return call
 
 
-def columns_of(rewards: list[RewardSettings]) -> dict[str, bool]:
+def columns_of(rewards: Sequence[RewardSettings]) -> dict[str, bool]:
     return {name: is_number for reward in rewards for name, is_number in reward.columns().items()}

@@ -16,8 +16,9 @@ from forktune.data.rows import Rows
 from forktune.data.sources import opening
 from forktune.data.storage import digest
 from forktune.engine.config import Config, schema
+from forktune.engine.config.schema import SampleConfig
 from forktune.engine.inputs import label_balance, trained_rows
-from forktune.engine.inputs.reading import AnySource, Reading, columns_of
+from forktune.engine.inputs.reading import AnySource, Reading, columns_of, read_options, reading_for
 from forktune.engine.store import provenance
 from forktune.engine.store.folder import HELD_OUT_DATA, RunFolder
 from forktune.engine.store.opened_model import open_model
@@ -69,7 +70,7 @@ class Inputs:
                     f"of {self.renderer.max_length} tokens, so their responses are cut sooner: after {cramped.min()} "
                     "at the least."
                 )
-        return lines + label_balance.lines(self.train, config)
+        return lines + (label_balance.lines(self.train, config.loss) if config.spec.rows == "labelled" else [])
 
 
 def left_out_lines(held_out: Rows) -> list[str]:
@@ -86,20 +87,20 @@ def load_inputs(
     resumed: RunFolder | None = None,
 ) -> Inputs:
     """`train_data`, `eval_data` and `more_rewards` stand for what a Python caller passed to `run`."""
-    rendering = records.rendering_to_resume(resumed.description()["rendering"]) if resumed else None
+    rendering = records.rendering_to_resume(resumed.record.rendering) if resumed else None
     rendering = rendering or provenance.new_rendering()
     options = provenance.render_options(rendering, config.model.chat_template_kwargs)
     with Pins.of(resumed).applied():
         location, renderer = open_model(config.model, options, config.data.max_length)
-    reading = (
-        migrated.reading_to_resume(resumed, renderer, more_rewards) if resumed else Reading(renderer, more_rewards)
-    )
+    reading = reading_for(config, renderer, more_rewards)
+    if resumed:
+        reading = migrated.reading_to_resume(resumed, reading)
 
     started = time.perf_counter()
     data = config.data
     sources = listed(data, "train", train_data)
     is_split = eval_data is None and isinstance(data.eval, float)
-    train = reading.rows(config if is_split else without_eval_rewards(config), sources, "train")
+    train = reading.rows(sources, "train", config.eval_rewards if is_split else ())
     held_out = None
     trained = _trained_before(config, resumed)
     if eval_data is None and isinstance(data.eval, float):
@@ -131,7 +132,7 @@ def rows_to_evaluate(
     data = config.data
     if data.eval is None or (isinstance(data.eval, float) and data.train is None):
         raise InputError("The run's config names no held-out data. Give some with data.eval=FILE.")
-    reading = migrated.reading_to_evaluate(folder, renderer)
+    reading = migrated.reading_to_evaluate(folder, reading_for(config, renderer))
     trained = trained_rows.of_run(folder)
     if isinstance(data.eval, float):
         if include_trained:
@@ -157,16 +158,18 @@ def _held_out_fraction(
     folder: RunFolder, config: Config, reading: Reading, fraction: float, trained: np.ndarray
 ) -> Rows:
     # The digest has the rows' other columns only if some reward was to read them.
-    as_trained = config.model_copy(update={"eval_rewards": folder.config().eval_rewards})
+    as_trained = folder.config().eval_rewards
     sources = listed(config.data, "train")
-    rows = reading.rows(as_trained, sources, "train")
-    held_out = reading.held_out_by_the_run(rows, fraction, config.seed, trained, folder.content()[HELD_OUT_DATA])
+    rows = reading.rows(sources, "train", as_trained)
+    held_out = reading.held_out_by_the_run(rows, fraction, config.seed, trained, folder.record.content[HELD_OUT_DATA])
     if held_out is None:
         raise InputError(
             "These data, seed and settings do not give the rows that the run held out, so it may have trained on them. "
             "Undo the change, or give other data with data.eval=FILE."
         )
-    return Rows(reading.rows(config, sources, "train").files, held_out.index) if as_trained != config else held_out
+    if as_trained == config.eval_rewards:
+        return held_out
+    return Rows(reading.rows(sources, "train", config.eval_rewards).files, held_out.index)
 
 
 def _single_answers(config: Config, reading: Reading, sources: list[AnySource]) -> Rows | None:
@@ -174,7 +177,7 @@ def _single_answers(config: Config, reading: Reading, sources: list[AnySource]) 
     if config.spec.head != "reward" or _can_read(config, reading, sources):
         return None
     try:
-        rows = reading.rows(config.updated("data", prefer_by=None), sources, "eval", need="answers")
+        rows = reading.rows(sources, "eval", config.eval_rewards, need="answers", prefer_by=None)
     except InputError:
         return None
     if not rows.have_answers or rows.have_pairs:
@@ -185,15 +188,16 @@ def _single_answers(config: Config, reading: Reading, sources: list[AnySource]) 
 
 def _can_read(config: Config, reading: Reading, sources: list[AnySource]) -> bool:
     with contextlib.suppress(InputError):
-        reading.rows(config, sources, "eval")
+        reading.rows(sources, "eval", config.eval_rewards)
         return True
     return False
 
 
-def prompts_to_sample(config: Config, renderer: Renderer) -> tuple[Rows, Rows | None]:
+def prompts_to_sample(config: SampleConfig, renderer: Renderer) -> tuple[Rows, Rows | None]:
     """Return those of `data.train` with all that their rows hold, and any fraction of them that is held out."""
     sources = listed(config.data, "train")
-    rows = Reading(renderer, keeps_columns=True).rows(config, sources, "train", use_corrupted=True)
+    options = read_options(config.data, renderer, "prompt", config.rewards, keep_columns=True, use_corrupted=True)
+    rows = Reading(config.data, renderer, options).rows(sources, "train")
     held_out = None
     if isinstance(config.data.eval, float):
         rows, held_out = rows.split(config.data.eval, config.seed, trained_rows.of_model(config.model.name))
@@ -204,14 +208,10 @@ def _repeated(rows: Rows, sources: list[AnySource]) -> Rows:
     return rows.repeated([source.repeat if isinstance(source, schema.Location) else 1 for source in sources])
 
 
-def without_eval_rewards(config: Config) -> Config:
-    return config.model_copy(update={"eval_rewards": []})
-
-
 def _read_held_out(config: Config, reading: Reading, sources: list[AnySource]) -> Rows:
     """`eval_rewards` need only prompts, so with them the rows may lack the answers that the method's figures need."""
     try:
-        rows = reading.rows(config, sources, "eval")
+        rows = reading.rows(sources, "eval", config.eval_rewards)
     except (NoUsableRow, NoRanking) as error:
         if not config.eval_rewards or config.spec.samples_responses:
             raise
@@ -220,8 +220,8 @@ def _read_held_out(config: Config, reading: Reading, sources: list[AnySource]) -
                 f"{error}\nAnother source of data.eval has answers, so all must. Leave this one out, and score it "
                 "afterwards with `forktune evaluate`."
             ) from None
-        for_prompts = config.model_copy(update={"rewards": []}).updated("data", prefer_by=None)
-        rows = reading.rows(for_prompts, sources, "eval", need="prompt")
+        as_prompts: dict[str, Any] = {"need": "prompt", "prefer_by": None, "reward_columns": {}}
+        rows = reading.rows(sources, "eval", config.eval_rewards, **as_prompts)
         log.info(f"{rows.name} has no answers that {config.method} can score, so only eval_rewards measure it.")
     _check_columns_of_eval_rewards(config, rows)
     return rows

@@ -4,7 +4,7 @@ import gc
 
 from forktune.data.errors import InputError
 from forktune.data.log import log
-from forktune.engine.config import Config
+from forktune.engine.config import schema
 from forktune.engine.distributed.micro_batches import WEIGHTS_ADVICE
 from forktune.engine.distributed.process_group import Cluster
 from forktune.engine.loading.memory import Estimate
@@ -43,10 +43,10 @@ def compare(needs: Estimate, longest_tokens: int, free_bytes: int, cluster: Clus
         )
 
 
-def token_budget(config: Config, needs: Estimate, free_bytes: int, on_gpu: bool) -> int:
+def token_budget(train: schema.Train, needs: Estimate, free_bytes: int, on_gpu: bool) -> int:
     """Return the tokens of a pass. With `auto`, half of the GPU memory that is left goes to activations."""
-    if config.train.micro_batch_tokens != "auto":
-        return config.train.micro_batch_tokens
+    if train.micro_batch_tokens != "auto":
+        return train.micro_batch_tokens
     if not on_gpu:
         return _CPU_TOKENS
     fitting = int((free_bytes - needs.fixed) / 2 / needs.per_token)

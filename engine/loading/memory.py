@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,11 +10,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from forktune.data.rows import Rows
-from forktune.engine.config import Config
+from forktune.engine.config import Config, schema
 from forktune.engine.loading.model_plan import ModelPlan
-from forktune.engine.loading.user_code import needs_reference
-from forktune.engine.methods.loss_binding import BoundLoss
-from forktune.engine.rewards import frozen_requests
 from forktune.engine.store.saved_step import find_model
 from forktune.models import families
 from forktune.models.adapters.names import TRAINED
@@ -72,23 +68,21 @@ def longest_fork(config: Config, rows: Rows, max_length: int) -> int:
     return int((rows.index["fork_tokens"] + most_sampled_tokens(config, rows, max_length)).max())
 
 
-def estimate(
-    config: Config, plan: ModelPlan, devices: int, value_bytes: int, rows: RowSizes, loss: BoundLoss | None = None
-) -> Estimate:
+def estimate(plan: ModelPlan, train: schema.Train, devices: int, value_bytes: int, rows: RowSizes) -> Estimate:
     """`value_bytes` is the size of a number in the compute dtype."""
-    model = config.model
+    model = plan.settings
     trainable = plan.trainable
     policy = plan.adapters.model
     blocks = families.blocks(families.decoder(policy), policy)
     quantize = quantization.stored_bits(policy.config) or model.quantize
     if trainable.language_model:  # stored bits are then widened again
         quantize = None
-    shards = devices if config.train.shard else 1
+    shards = devices if train.shard else 1
 
     # Numbers of weights.
     everything = _count([policy])
     trained_whole = _count(families.trained_whole(policy, trainable))
-    if trainable.language_model and config.spec.head == "reward":  # it computes no logits
+    if trainable.language_model and plan.head == "reward":  # it computes no logits
         input_embeddings = policy.get_input_embeddings()
         trained_whole -= _count([input_embeddings, policy.get_output_embeddings()]) - _count([input_embeddings])
     lora = sum(weight.numel() for name, weight in policy.named_parameters() if f".{TRAINED}." in name)
@@ -100,30 +94,30 @@ def estimate(
     weight_bytes: float = _FLOAT32 * (trained_whole + lora) + value_bytes * frozen
     if quantize:
         weight_bytes += _QUANTIZED[quantize] * quantized
-    training_bytes = _GRADIENT_AND_STATE[config.train.optimizer] * (trained_whole + lora)
+    training_bytes = _GRADIENT_AND_STATE[train.optimizer] * (trained_whole + lora)
     if devices > shards:  # DDP sends the gradients from buffers of its own
         training_bytes += _FLOAT32 * (trained_whole + lora)
     # One model may go by several names.
-    frozen_models = {(_located(config, plan, request.name), request.head) for request in frozen_requests(config)}
+    frozen_models = {(location, request.head) for request, location in plan.reward_models.items()}
     reference_bytes = 0.0
-    if needs_reference(config, loss):
-        reference = _located(config, plan, model.reference or model.name)
-        reference_bytes = _frozen_bytes(config, plan, reference, None, value_bytes, trained_whole)
-        frozen_models.discard((reference, None))
+    if plan.reference is not None:
+        reference_bytes = _frozen_bytes(plan, plan.reference, None, value_bytes, trained_whole)
+        frozen_models.discard((plan.reference, None))
+
     # Autocast's bfloat16 copies are kept for the backward pass. Sharded weights are gathered in bfloat16 instead.
-    keeps_casts = value_bytes == 2 and shards == 1 and not config.train.gradient_checkpointing
+    keeps_casts = value_bytes == 2 and shards == 1 and not train.gradient_checkpointing
     cast_bytes = value_bytes * trained_whole if keeps_casts else 0
     # The rewards' language models are sharded with the policy, and their classifiers are not.
-    scorer_bytes = sum(_frozen_bytes(config, plan, *scorer, value_bytes, trained_whole) for scorer in frozen_models)
+    scorer_bytes = sum(_frozen_bytes(plan, *scorer, value_bytes, trained_whole) for scorer in frozen_models)
 
-    per_token, per_sampled_token = _token_bytes(config, policy, len(blocks), value_bytes, rows.longest_tokens)
-    media_bytes = value_bytes * _media_values(config, plan) * families.tower_positions(policy.config, rows.media)
+    per_token, per_sampled_token = _token_bytes(plan, train, len(blocks), value_bytes, rows.longest_tokens)
+    media_bytes = value_bytes * _media_values(plan, train) * families.tower_positions(policy.config, rows.media)
     return Estimate(
         weights=weight_bytes / shards,
         training=training_bytes / shards,
         casts=cast_bytes,
         reference=reference_bytes / shards,
-        rewards=scorer_bytes / shards + value_bytes * _classifier_weights(config),
+        rewards=scorer_bytes / shards + value_bytes * _classifier_weights(plan),
         per_token=per_token + media_bytes / rows.tokens,
         per_sampled_token=per_sampled_token,
     )
@@ -134,32 +128,24 @@ def _count(modules: Iterable[nn.Module]) -> int:
     return sum(weight.numel() for name, weight in nn.ModuleList(modules).named_parameters() if "lora_" not in name)
 
 
-def _located(config: Config, plan: ModelPlan, name: str) -> ModelLocation:
-    if name == config.model.name:
-        return plan.location
-    if name == plan.location.base:
-        return plan.location.without_adapter()
-    return find_model(name, trust_remote_code=config.model.trust_remote_code)
-
-
 def _frozen_bytes(
-    config: Config, plan: ModelPlan, location: ModelLocation, head: Head | None, value_bytes: int, trained_whole: int
+    plan: ModelPlan, location: ModelLocation, head: Head | None, value_bytes: int, trained_whole: int
 ) -> float:
     """The start needs a copy of what trains whole. Another adapter on the policy's frozen weights needs nothing."""
     if head is None and location == plan.location:
         return _FLOAT32 * trained_whole
     if head is None and location.base == plan.location.base and not plan.trainable.language_model:
         return 0
-    quantize = quantization.stored_bits(location.config()) or (None if head else config.model.quantize)
+    quantize = quantization.stored_bits(location.config()) or (None if head else plan.settings.quantize)
     return _count([skeleton(location)]) * (_QUANTIZED[quantize] if quantize else value_bytes)
 
 
-def _classifier_weights(config: Config) -> int:
+def _classifier_weights(plan: ModelPlan) -> int:
     """Count the weights of the rewards' sequence classifiers and contrastive models."""
     weights = 0
-    for reward in config.all_rewards.values():
+    for reward in plan.rewards:
         if reward.type == "classifier" or reward.type == "clip":
-            location = find_model(reward.name, trust_remote_code=config.model.trust_remote_code)
+            location = find_model(reward.name, trust_remote_code=plan.settings.trust_remote_code)
             shapes = location.config()
             if location.reward_head is None and type(shapes) in transformers.MODEL_MAPPING:
                 with torch.device("meta"):
@@ -167,8 +153,11 @@ def _classifier_weights(config: Config) -> int:
     return weights
 
 
-def _token_bytes(config: Config, model: Any, blocks: int, value_bytes: int, longest: int) -> tuple[float, float]:
+def _token_bytes(
+    plan: ModelPlan, train: schema.Train, blocks: int, value_bytes: int, longest: int
+) -> tuple[float, float]:
     """Return the bytes of a token that is trained on, and of one that is sampled."""
+    model = plan.adapters.model
     width, feed_forward_width, key_width, heads = families.widths(model)
     # For each token, a block keeps about 12 vectors of the model's width and 4 of the feed-forward layer's.
     one_block = value_bytes * (12 * width + 4 * feed_forward_width)
@@ -178,14 +167,14 @@ def _token_bytes(config: Config, model: Any, blocks: int, value_bytes: int, long
         one_block += heads * longest * (value_bytes + _FLOAT32)
 
     trained = one_block * max(blocks, 1)
-    if config.train.gradient_checkpointing:
+    if train.gradient_checkpointing:
         # bitsandbytes' 8-bit layers hold on to their inputs in a way that checkpointing cannot undo.
-        kept_by_each = 4 * width + feed_forward_width if config.model.quantize == "8bit" else width
+        kept_by_each = 4 * width + feed_forward_width if plan.settings.quantize == "8bit" else width
         trained = one_block + value_bytes * kept_by_each * blocks
     return trained, sampled
 
 
-def _media_values(config: Config, plan: ModelPlan) -> float:
+def _media_values(plan: ModelPlan, train: schema.Train) -> float:
     """Return the numbers that a pass holds for each patch or frame. A frozen tower takes one item at a time."""
     model = plan.adapters.model
 
@@ -199,5 +188,5 @@ def _media_values(config: Config, plan: ModelPlan) -> float:
             kept = sum(layer.in_features + layer.out_features for layer in linear_layers([tower]))
             blocks = max(1, len(families.blocks(tower, model)))
             # With checkpointing, one block whole and the input of each, which is about a sixteenth of what it keeps.
-            values += kept / blocks + kept / 16 if config.train.gradient_checkpointing else kept
+            values += kept / blocks + kept / 16 if train.gradient_checkpointing else kept
     return values

@@ -1,60 +1,92 @@
-"""What of the policy will train, worked out without its weights. `check` and `train` both begin with this."""
+"""Which models a command loads and what of the policy trains, worked out without any weights."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from forktune.data.errors import InputError
 from forktune.data.rendering.renderer import Renderer
-from forktune.engine.config import Config
+from forktune.engine.config import Config, schema
+from forktune.engine.config.reward_schema import RewardSettings
+from forktune.engine.distributed.frozen_model import FrozenRequest
+from forktune.engine.loading.frozen_locations import find_reference, find_reward_models
+from forktune.engine.methods.loss_binding import BoundLoss, needs_reference
 from forktune.engine.store.trainable import Shapes, trainable_of
-from forktune.models import families, placement, untrained
+from forktune.models import families, untrained
 from forktune.models.adapters import summary
 from forktune.models.adapters.adapter_set import Adapters
 from forktune.models.build import dry_build
 from forktune.models.files.locate import ModelLocation
 from forktune.models.io import quantization
-from forktune.models.loaded_model import LoadedModel
 from forktune.models.options import Trainable
+from forktune.models.scoring.plan import Head
+
+_FROZEN = Trainable()
 
 
 @dataclass(frozen=True)
 class ModelPlan:
+    settings: schema.Model
     location: ModelLocation
     trainable: Trainable
     adapters: Adapters  # on a model without weights
-    description: list[str]
+    head: Head | None
+    reference: ModelLocation | None
+    rewards: Sequence[RewardSettings]
+    reward_models: dict[FrozenRequest, ModelLocation]  # those that score forks
+    end_of_turn: int | None = None  # which trains too, if the weights show that it never has
 
 
 def plan_model(
+    model: schema.Model,
+    location: ModelLocation,
+    shard: bool,
+    trainable: Trainable = _FROZEN,
+    head: Head | None = None,
+    reference: ModelLocation | None = None,
+    rewards: Sequence[RewardSettings] = (),
+) -> ModelPlan:
+    quantization.check(location.config(), location.base, model.quantize, shard and not trainable.language_model)
+    reward_models = find_reward_models(model, location, rewards)
+    adapters = dry_build(location, trainable)
+    return ModelPlan(model, location, trainable, adapters, head, reference, rewards, reward_models)
+
+
+def plan_training(
     config: Config,
     location: ModelLocation,
     renderer: Renderer,
-    trains: bool = True,
+    loss: BoundLoss | None = None,
     has_media: bool = True,
     saved: Shapes | None = None,
 ) -> ModelPlan:
     """`has_media` is of the training rows. A run that goes on from a checkpoint trains just what is `saved` there."""
     model = config.model
-    quantization.check(location.config(), location.base, model.quantize, config.train.shard and model.lora is not None)
-    trainable = trainable_of(config, location, renderer, has_media, saved) if trains else Trainable()
-    adapters = dry_build(location, trainable)
-    if trains:
-        adapters.check_can_merge()
-    if trainable.towers and not families.towers(adapters.model):
+    reference = find_reference(model, location, renderer, model.reference) if needs_reference(config, loss) else None
+    trainable = trainable_of(config, location, renderer, has_media, saved)
+    rewards = list(config.all_rewards.values())
+    plan = plan_model(model, location, config.train.shard, trainable, config.spec.head, reference, rewards)
+
+    plan.adapters.check_can_merge()
+    if trainable.towers and not families.towers(plan.adapters.model):
         raise InputError(f"model.train_encoder: {model.name} has no tower. Use model.train_projector.")
-
+    if config.train.layout == "shared" and (reason := families.why_not_shared(plan.adapters.model)):
+        raise InputError(f"This model cannot use the shared layout: {reason}. Set train.layout=auto.")
     if config.rollout.server is not None:
-        _check_server_can_sample(model.name, adapters, trainable)
+        _check_server_can_sample(model.name, plan.adapters, trainable)
+    elif saved is None:
+        plan = replace(plan, end_of_turn=renderer.end_of_turn)
+    return plan
 
-    description = []
-    if trainable.lora is not None:
-        description.append(summary.describe(adapters, trainable.lora))
-    if trainable.projectors and untrained.has_marked_projector(adapters.model.config):
-        rate = trainable.projector_rate * float(config.train.learning_rate)
-        description.append(f"The projector is untrained, so it trains, at a learning rate of {rate:g}.")
-    if model.quantize and families.expert_weights(adapters.model):
-        description.append("model.quantize leaves the experts as they are, since bitsandbytes has no layer for them.")
-    return ModelPlan(location, trainable, adapters, description)
+
+def description(plan: ModelPlan, learning_rate: float) -> list[str]:
+    trainable, model = plan.trainable, plan.adapters.model
+    lines = [] if trainable.lora is None else [summary.describe(plan.adapters, trainable.lora)]
+    if trainable.projectors and untrained.has_marked_projector(model.config):
+        rate = trainable.projector_rate * learning_rate
+        lines.append(f"The projector is untrained, so it trains, at a learning rate of {rate:g}.")
+    if plan.settings.quantize and families.expert_weights(model):
+        lines.append("model.quantize leaves the experts as they are, since bitsandbytes has no layer for them.")
+    return lines
 
 
 def _check_server_can_sample(name: str, adapters: Adapters, trainable: Trainable) -> None:
@@ -67,13 +99,3 @@ def _check_server_can_sample(name: str, adapters: Adapters, trainable: Trainable
         )
     if trainable.token_ids:
         raise InputError("rollout.server: this run trains a token's rows, which a server cannot take. Remove it.")
-
-
-def check_can_stop(policy: LoadedModel, stops: Collection[int]) -> None:
-    """For a run on a server, which cannot take a token's trained rows. Every rank calls this."""
-    head = placement.gathered([("head", policy.scorer.model.get_output_embeddings().weight)], keep=True)["head"]
-    if all(untrained.never_learned(head, token) for token in stops if token < len(head)):
-        raise InputError(
-            "rollout.server: the model has never learned a token that ends a turn, and a server cannot take the rows "
-            "that would teach it one. Remove rollout.server."
-        )

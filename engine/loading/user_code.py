@@ -11,7 +11,9 @@ from forktune.data.errors import InputError, nearest
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
 from forktune.engine.config.plugins import FunctionName, Plugins
-from forktune.engine.methods.loss_binding import BoundLoss, bind_loss
+from forktune.engine.config.reward_schema import RewardSettings
+from forktune.engine.config.schema import SampleConfig
+from forktune.engine.methods.loss_binding import BoundLoss, bind_loss, needs_reference
 from forktune.engine.rewards.signatures import RewardFunction
 
 
@@ -25,36 +27,34 @@ class UserCode:
         if config.model.reference is not None and self.loss is not None and not needs_reference(config, self.loss):
             raise InputError(f"model.reference: the loss {self.loss.name} takes no reference's log-probs. Remove it.")
 
-    def check_columns(self, config: Config, train: Rows | None, held_out: Rows | None) -> None:
+    def check_columns(self, rewards: Sequence[RewardSettings], rows: Rows) -> None:
         """A reward for TRL names the columns that it needs. Among several sources, one that has them is enough."""
-        for rows, rewards in ((train, config.rewards), (held_out, config.rewards + config.eval_rewards)):
-            if rows is None:
-                continue
-            present = {name for report in rows.reports for name in (*report.columns, *report.unused_columns)}
-            named = [self.reward_functions[reward.function] for reward in rewards if reward.type == "python"]
-            for function in (*named, *self.more_rewards):
-                function.expect_columns(present)
-                for column in function.required_columns:
-                    if normalise(column) not in present:
-                        raise InputError(
-                            f"The reward {function.name} takes {column}, but {rows.name} has no such column. "
-                            f"{nearest(column, sorted(present))}"
-                        )
+        present = {name for report in rows.reports for name in (*report.columns, *report.unused_columns)}
+        named = [self.reward_functions[reward.function] for reward in rewards if reward.type == "python"]
+        for function in (*named, *self.more_rewards):
+            function.expect_columns(present)
+            for column in function.required_columns:
+                if normalise(column) not in present:
+                    raise InputError(
+                        f"The reward {function.name} takes {column}, but {rows.name} has no such column. "
+                        f"{nearest(column, sorted(present))}"
+                    )
 
 
-def load_user_code(config: Config, more_rewards: Sequence[Callable[..., Any]] = ()) -> UserCode:
+def load_user_code(config: Config | SampleConfig, more_rewards: Sequence[Callable[..., Any]] = ()) -> UserCode:
     """Call this once the process has its device, since a file may build a model of its own as it is imported."""
     torch.manual_seed(config.seed)  # so that such a model is the same on every rank, and after resuming
     plugins = Plugins()
-    loss = None if config.loss.name is None else bind_loss(config.loss.name, config, plugins)
-    if config.model.reference is not None and config.spec.samples_responses and not needs_reference(config, loss):
-        raise InputError(
-            f"model.reference: {config.method} has no KL term unless you set kl.coef. Set it, or remove this."
-        )
+    loss = _load_loss(config, plugins) if isinstance(config, Config) else None
     names = [reward.function for reward in config.all_rewards.values() if reward.type == "python"]
     functions = {name: RewardFunction(plugins.function(FunctionName.parse(name))) for name in names}
     return UserCode(loss, functions, [RewardFunction(function) for function in more_rewards])
 
 
-def needs_reference(config: Config, loss: BoundLoss | None) -> bool:
-    return config.has_kl_term or (config.spec.needs_reference and (loss is None or loss.needs_reference))
+def _load_loss(config: Config, plugins: Plugins) -> BoundLoss | None:
+    loss = None if config.loss.name is None else bind_loss(config.loss.name, config, plugins)
+    if config.model.reference is not None and config.spec.samples_responses and not needs_reference(config, loss):
+        raise InputError(
+            f"model.reference: {config.method} has no KL term unless you set kl.coef. Set it, or remove this."
+        )
+    return loss

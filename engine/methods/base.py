@@ -2,19 +2,19 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from forktune.data import progress
-from forktune.data.batching import prefetch
-from forktune.data.row import Row
+from forktune.data.loader import DataLoader, RowBatch, in_order
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
-from forktune.engine.distributed.accumulator import Metrics
+from forktune.engine.distributed.run_models import Models
 from forktune.engine.distributed.updater import Updater
-from forktune.engine.loading.models import ModelSet
-from forktune.engine.loading.user_code import UserCode
+from forktune.engine.methods.loss_binding import BoundLoss
+from forktune.engine.metrics.definitions import Metrics
+from forktune.engine.rewards import Rewards
+from forktune.models.sampling.interface import Sampler
 
 Sample = dict[str, Any]  # a line of samples.jsonl, without its step
 
@@ -38,26 +38,34 @@ class Result:
 class Method(ABC):
     """Every rank makes the same calls with the same rows, and works on its own part of them."""
 
-    def __init__(self, config: Config, models: ModelSet, user_code: UserCode) -> None:
+    def __init__(
+        self, config: Config, models: Models, sampler: Sampler, rewards: Rewards, loss: BoundLoss | None
+    ) -> None:
         self.config = config
         self.models = models
+        self.sampler = sampler
+        self.rewards = rewards
         self.cluster = models.cluster
         self.batcher = models.batcher
+        self._loss = loss
+
+    @property
+    def loss_function(self) -> BoundLoss:
+        """The function that `loss.name` names, such as `losses.dpo`."""
+        assert self._loss is not None, "this method's spec names no loss"
+        return self._loss
 
     @abstractmethod
-    def load(self, rows: list[Row], epoch: int, among: Rows) -> Any:
-        """Decode this rank's media and return a batch. This runs on a thread, while the previous step trains.
-
-        `among` is all the rows that the batch was drawn from.
-        """
+    def source(self, batches: Iterable[RowBatch], among: Rows) -> DataLoader:
+        """Return what turns each batch of rows into the input of `step`. `among` is all the rows that they are from."""
 
     @abstractmethod
     def step(self, batch: Any, updater: Updater, step_number: int) -> Result:
         """Update the weights."""
 
     @abstractmethod
-    def evaluate(self, rows: Rows) -> Result:
-        """Measure the model on held-out rows."""
+    def evaluate(self, rows: Rows, samples: int = 0) -> Result:
+        """Measure the model on held-out rows, and answer at least `samples` of them for the report."""
 
     def state(self) -> dict[str, Any]:
         """Return, as JSON values, what a checkpoint must hold beside the weights and the optimizer."""
@@ -68,13 +76,9 @@ class Method(ABC):
         return
 
     def batches(self, rows: Rows, among: Rows | None = None) -> Iterator[Any]:
-        """Load all the rows in order, a batch at a time. They may be a part of `among`."""
-        batches_of_rows = rows.batches(self.config.train.batch_size)
-        with progress.task("evaluating", len(rows)) as task:
-            for batch in prefetch(lambda batch_rows: self.load(batch_rows, 0, among or rows), batches_of_rows):
-                yield batch
-                self.models.end_batch()
-                task.done = min(task.done + self.config.train.batch_size, len(rows))
+        """Go once through held-out rows, which may be a part of `among`."""
+        source = self.source(in_order(rows, self.config.train.batch_size), among or rows)
+        return self.models.each_batch(source, "evaluating", len(rows))
 
 
 def sources_of(rows: Rows) -> dict[str, Rows]:
@@ -91,7 +95,7 @@ def with_sources(overall: Metrics, by_source: dict[str, Metrics], rows: Rows) ->
     }
 
 
-def build_method(config: Config, models: ModelSet, user_code: UserCode) -> Method:
+def build_method(config: Config, models: Models, sampler: Sampler, rewards: Rewards, loss: BoundLoss | None) -> Method:
     module_name, class_name = config.spec.implementation.split(":")
     module = importlib.import_module(f"forktune.engine.methods.{module_name}")
-    return getattr(module, class_name)(config, models, user_code)
+    return getattr(module, class_name)(config, models, sampler, rewards, loss)

@@ -125,3 +125,7 @@ def _how_to_give(parameter: str) -> str:
         if parameter in spec.loss_inputs:
             return f"Use method {method}."
     return f"Set loss.{parameter}."
+
+
+def needs_reference(config: Config, loss: BoundLoss | None) -> bool:
+    return config.has_kl_term or (config.spec.needs_reference and (loss is None or loss.needs_reference))

@@ -7,12 +7,12 @@ from forktune.data.randomness import random_stream
 from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.engine.distributed.micro_batches import score_forks
-from forktune.engine.loading.models import ModelSet
+from forktune.engine.distributed.run_models import Models
 from forktune.engine.methods import other_media
 
 
 def media_reliance(
-    models: ModelSet, chosen_logps: list[tuple[Row, float]], held_out: Rows, seed: int
+    models: Models, chosen_logps: list[tuple[Row, float]], held_out: Rows, seed: int
 ) -> tuple[Tensor, list[int]]:
     """Return the gap for each of this rank's rows that has a partner among `held_out`, and those rows' indices."""
     indices = []

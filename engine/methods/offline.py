@@ -2,10 +2,12 @@
 
 import dataclasses
 from abc import abstractmethod
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
+from forktune.data.loader import DataLoader, RowBatch
 from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.engine.distributed.accumulator import MetricAccumulator
@@ -14,6 +16,8 @@ from forktune.engine.distributed.updater import Updater
 from forktune.engine.methods.base import Method, Result, RowResult, Sample, sources_of, with_sources
 from forktune.engine.methods.items import Batch, Item, Totals, first_sides, sum_by_side
 from forktune.engine.methods.media_reliance import media_reliance
+from forktune.engine.rollouts.source import RolloutSource, Sampling
+from forktune.engine.rollouts.trajectory import trajectories_of
 from forktune.models.scoring.scorer import Scores
 
 _SAMPLE_TOKENS = 48
@@ -47,7 +51,11 @@ class OfflineMethod(Method):
             for item, logps in zip(items, ref_logps, strict=True)
         ]
 
+    def source(self, batches: Iterable[RowBatch], among: Rows) -> DataLoader:
+        return DataLoader(batches, lambda batch: self.load(batch.rows, batch.end.epoch, among))
+
     def load(self, rows: list[Row], epoch: int, among: Rows) -> Batch:
+        """Decode this rank's media. This runs on a thread, while the step before trains."""
         local_indices = self.cluster.indices_for_rank([row.tokens for row in rows])
         totals = Totals.of(rows)._replace(forks=sum(self.fork_count(row) for row in rows))
         return Batch([self.item(rows[index], epoch, among) for index in local_indices], totals)
@@ -60,7 +68,7 @@ class OfflineMethod(Method):
         return len(row.forks)
 
     @torch.no_grad()
-    def evaluate(self, rows: Rows) -> Result:
+    def evaluate(self, rows: Rows, samples: int = 0) -> Result:
         metrics = MetricAccumulator(keeps_rows=True)
         totals = Totals.of(rows)
         by_source = {}
@@ -69,11 +77,11 @@ class OfflineMethod(Method):
             self._measure(source_rows, rows, [(totals, metrics), (Totals.of(source_rows), source_metrics)])
             by_source[label] = source_metrics.all_reduce(self.cluster)
 
-        count = min(self.config.train.eval_samples, len(rows))
+        count = min(samples, len(rows))
         evenly_spaced = [rows[number * len(rows) // count] for number in range(count)]
-        samples = self.held_out_samples(evenly_spaced)
+        records = self.held_out_samples(evenly_spaced) if count else []
         by_row = {index: RowResult(figures) for index, figures in metrics.by_row(self.cluster).items()}
-        return Result(with_sources(metrics.all_reduce(self.cluster), by_source, rows), samples, by_row)
+        return Result(with_sources(metrics.all_reduce(self.cluster), by_source, rows), records, by_row)
 
     def _measure(self, rows: Rows, held_out: Rows, tallies: list[tuple[Totals, MetricAccumulator]]) -> None:
         """Score the rows once, and add their figures to each tally. `held_out` has them among others."""
@@ -92,9 +100,10 @@ class OfflineMethod(Method):
 
     def held_out_samples(self, rows: list[Row]) -> list[Sample]:
         """Return what the model now says to a few held-out prompts."""
-        generator = self.models.generator
-        answers = zip(rows, generator.answer(rows, _SAMPLE_TOKENS), strict=True)
-        return [row.sample_record("eval", generator.text(completion)) for row, completion in answers]
+        greedy = Sampling(self.config.seed, _SAMPLE_TOKENS)
+        groups = next(RolloutSource([RowBatch(rows)], self.models, self.sampler, greedy))
+        self.models.end_batch()
+        return [one.prompt.row.sample_record("eval", one.text) for one in trajectories_of(groups)]
 
     @retry_on_oom
     def score(self, items: list[Item]) -> list[tuple[list[Item], Scores]]:

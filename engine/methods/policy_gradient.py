@@ -7,6 +7,7 @@ successors of GRPO are only settings for it, in `engine/config/method_specs.py`.
 import dataclasses
 import statistics
 from abc import abstractmethod
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,40 +15,40 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from forktune import losses
+from forktune.data.loader import RowBatch
 from forktune.data.log import WarnOnce
-from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
-from forktune.engine.distributed.accumulator import MetricAccumulator, Metrics
+from forktune.engine.distributed.accumulator import MetricAccumulator
 from forktune.engine.distributed.micro_batches import retry_on_oom
+from forktune.engine.distributed.run_models import Models
 from forktune.engine.distributed.updater import Updater
-from forktune.engine.loading.models import ModelSet
-from forktune.engine.loading.user_code import UserCode
+from forktune.engine.methods import annotations
+from forktune.engine.methods.annotations import Padded, pad
 from forktune.engine.methods.base import Method, Result, RowResult, sources_of, with_sources
 from forktune.engine.methods.controllers import KlController, RunningMoments, adjusted_scores
-from forktune.engine.methods.minibatches import Minibatch, minibatches
+from forktune.engine.methods.loss_binding import BoundLoss
+from forktune.engine.methods.minibatches import Minibatch, shuffled_batches
+from forktune.engine.methods.rollout_metrics import rollout_metrics, sample_records
 from forktune.engine.methods.trouble import TroubleWatch
-from forktune.engine.rollouts import reporting
-from forktune.engine.rollouts.source import Collector
-from forktune.engine.rollouts.trajectory import (
-    PaddedResponses,
-    Prompts,
-    Response,
-    by_prompt,
-    pad_responses,
-)
+from forktune.engine.metrics.definitions import Metrics
+from forktune.engine.rewards import Rewards
+from forktune.engine.rollouts.source import RolloutSource, Sampling
+from forktune.engine.rollouts.trajectory import Group, Trajectory, trajectories_of
+from forktune.loss_keywords import POLICY_LOSSES
 from forktune.losses.policy import bounded_ratio
+from forktune.models import families
 from forktune.models.device import to_device
+from forktune.models.sampling.interface import Sampler
 from forktune.models.scoring.scorer import Scores
 
 _RATIO_GUARD = 10.0  # a minibatch whose mean probability ratio passes this is skipped
 _STOP_KL_SLACK = 1.5  # as in OpenAI's and TRL's PPO
 _MOST_IMPORTANCE = 2.0  # a larger weight on a token from a server would add more variance than it removes bias
-_EVALUATION_STEP = 0  # training starts at step 1, so every evaluation draws the same numbers, and no step does
 
 
 class Targets(NamedTuple):
-    advantages: Tensor  # [responses, T]
+    advantages: Tensor  # [trajectories, T]
     returns: Tensor | None  # the same, for a value head
 
 
@@ -58,79 +59,109 @@ class UpdateResult(NamedTuple):
 
 
 class PolicyGradient(Method):
-    def __init__(self, config: Config, models: ModelSet, user_code: UserCode) -> None:
-        super().__init__(config, models, user_code)
-        assert user_code.loss is not None, "these methods' specs name a loss"
-        self.policy_loss = user_code.loss
-        self.collector = Collector(config, models)
+    def __init__(
+        self, config: Config, models: Models, sampler: Sampler, rewards: Rewards, loss: BoundLoss | None
+    ) -> None:
+        super().__init__(config, models, sampler, rewards, loss)
+        self.sampling = Sampling.of(config.rollout, config.seed)
+        self.distribution = self.sampling.distribution(models.policy)  # which every pass scores too
+        self.skips_zero_advantages = _learns_only_from_advantages(config, models)
         self.kl = KlController(config.kl.coef, config.kl.target, config.kl.horizon)
         self.score_moments = RunningMoments()
-        self.trouble = TroubleWatch(config)
+        self.trouble = TroubleWatch(config.rollout, config.kl, config.spec.compares_samples)
         self.warn_once = WarnOnce()
 
-    def step(self, batch: Prompts, updater: Updater, step_number: int) -> Result:
-        responses = self.collector.roll_out(batch, step_number)  # with their rewards
-        self.trouble.require_scores(step_number, batch.rows, responses)
-        responses = self.collector.with_logps(batch, responses, trains=True)
-        responses = self.with_advantages(responses)
-        if not updater.has_had_gradient:
-            self.trouble.require_advantages(step_number, responses)
-        updates: list[UpdateResult] = []
-        for minibatch in minibatches(responses, self.config, step_number, self.collector.skips_zero_advantages):
-            has_updated = any(update.grad_norm is not None for update in updates)
-            updates.append(self.update(batch, minibatch, updater, step_number, may_end_step=has_updated))
-            if updates[-1].ends_step:
-                break
-        if updates:
-            self.models.generator.sampler.note_new_weights()
+    def source(self, batches: Iterable[RowBatch], among: Rows) -> RolloutSource:
+        return RolloutSource(batches, self.models, self.sampler, self.sampling, self.rewards)
 
-        metrics = reporting.rollout_metrics([responses], self.models.rewards, self.config)
+    def step(self, batch: list[Group], updater: Updater, step_number: int) -> Result:
+        groups, trajectories = batch, trajectories_of(batch)  # sampled and rewarded already, by `source`
+        self.trouble.require_scores(step_number, groups)
+        self.add_logps(self._need_logps_before_updating(groups))
+        self.add_advantages(trajectories)
+        if not updater.has_had_gradient:
+            self.trouble.require_advantages(step_number, trajectories)
+
+        updates = self.update_on_minibatches(groups, updater, step_number)
+        if updates:
+            self.sampler.note_new_weights()
+
+        metrics = rollout_metrics(groups, self.rewards.labels, self.config.kl.estimator)
         if self.config.has_kl_term:
             metrics["kl/coef"] = self.kl.coef
-            self.kl.update(metrics["kl/mean"], len(responses))
+            self.kl.update(metrics["kl/mean"], len(trajectories))
         metrics |= _update_metrics(updates)
-        self.trouble.check(step_number, responses, metrics)
-        return Result(metrics, reporting.sample_records(batch.rows, responses, self.models.rewards, "train"))
+        self.trouble.check(step_number, trajectories, metrics)
+        return Result(metrics, sample_records(groups, self.rewards.labels, "train"))
 
-    def with_advantages(self, responses: list[Response]) -> list[Response]:
-        is_scored = torch.tensor([response.is_scored for response in responses])
-        padded = pad_responses(responses)
+    def add_logps(self, groups: list[Group]) -> None:
+        if groups:
+            annotations.add_logps(groups, self.models, self.distribution)
+        if self.config.rollout.server is not None:
+            self.trouble.require_same_model(trajectories_of(groups), self.models.policy.location.base)
+
+    def _need_logps_before_updating(self, groups: list[Group]) -> list[Group]:
+        """Usually none do: in a step's only update the policy is still the old one, so that pass gives both."""
+        if self._has_other_logps or self.config.spec.head == "value":
+            return groups
+        settings = self.config.ppo
+        step_size = sum(map(len, groups))
+        if settings.epochs == 1 and (settings.minibatch_size or step_size) >= step_size:
+            return []
+        leaves_out_ties = self.skips_zero_advantages or settings.drop_tied_groups
+        return [group for group in groups if not (leaves_out_ties and group.is_tied)]
+
+    @property
+    def _has_other_logps(self) -> bool:
+        """Say whether the policy's are compared with a reference's, or with a server's."""
+        return self.models.reference is not None or self.config.rollout.server is not None
+
+    def add_advantages(self, trajectories: list[Trajectory]) -> None:
+        is_scored = torch.tensor([one.is_scored for one in trajectories])
+        padded = pad(trajectories)
         padded = padded._replace(mask=padded.mask & is_scored[:, None])  # the others must not move PPO's whitening
-        total_rewards = torch.tensor([response.total_reward for response in responses])
+        total_rewards = torch.tensor([one.total_reward for one in trajectories])
         total_rewards = adjusted_scores(total_rewards, is_scored, self.score_moments, self.config.ppo)
         penalties = torch.zeros_like(padded.old_logps)
         if self.config.has_kl_term:
             penalties = losses.kl_penalty(padded.old_logps, padded.ref_logps, estimator=self.config.kl.estimator)
+
         advantages, returns = self.estimate_advantages(padded, total_rewards, penalties)
-        return [
-            dataclasses.replace(
-                response,
-                advantages=advantages[number, : len(response)],
-                returns=None if returns is None else returns[number, : len(response)],
-            )
-            for number, response in enumerate(responses)
-        ]
+        for row, trajectory in enumerate(trajectories):
+            trajectory.advantages = advantages[row, : len(trajectory)]
+            trajectory.returns = None if returns is None else returns[row, : len(trajectory)]
 
     @abstractmethod
-    def estimate_advantages(self, padded: PaddedResponses, total_rewards: Tensor, penalties: Tensor) -> Targets:
-        """`total_rewards` is [responses], with a prompt's samples together, and `penalties` each token's KL penalty.
+    def estimate_advantages(self, padded: Padded, total_rewards: Tensor, penalties: Tensor) -> Targets:
+        """`total_rewards` is [trajectories], with a prompt's samples together, and `penalties` each token's KL penalty.
 
         The penalties have no other way into the loss, so this must apply them, times `self.kl.coef`.
         """
 
+    def update_on_minibatches(self, groups: list[Group], updater: Updater, step_number: int) -> list[UpdateResult]:
+        updates: list[UpdateResult] = []
+        for trajectories in shuffled_batches(groups, self.config.ppo, self.config.seed, step_number):
+            minibatch = Minibatch(trajectories, self.config.rollout, self.skips_zero_advantages)
+            if minibatch.scored:
+                has_updated = any(update.grad_norm is not None for update in updates)
+                updates.append(self.update(minibatch, updater, step_number, may_end_step=has_updated))
+                if updates[-1].ends_step:
+                    break
+        return updates
+
     @retry_on_oom
-    def update(
-        self, prompts: Prompts, minibatch: Minibatch, updater: Updater, step_number: int, may_end_step: bool
-    ) -> UpdateResult:
+    def update(self, minibatch: Minibatch, updater: Updater, step_number: int, may_end_step: bool) -> UpdateResult:
         metrics = MetricAccumulator()
         drift = MetricAccumulator()  # decides on early stopping, and is not logged
-        items = minibatch.local_items(prompts, self.cluster, lambda fork: self.batcher.divide(fork, self.models.policy))
+        items = minibatch.local_items(self.cluster, lambda fork: self.batcher.divide(fork, self.models.policy))
         for micro_batch in updater.micro_batches(items, are_samples=True):
             # Which samples share a fork depends on the budget and the ranks, so experts are balanced over each alone.
-            scores = updater.forward(micro_batch.forks, self.collector.distribution, balance="answer")
-            responses = [response for item in micro_batch.items for response in item.responses]
-            loss = minibatch.average(self.token_losses(responses, scores, metrics, drift), scores.mask)
-            updater.backward(loss, scores.router_losses.sum() / len(minibatch.trained), metrics)
+            scores = updater.forward(micro_batch.forks, self.distribution, balance="answer")
+            trajectories = [trajectory for item in micro_batch.items for trajectory in item.trajectories]
+            token_losses = self.token_losses(trajectories, scores, metrics, drift)
+            loss = minibatch.aggregate(token_losses, scores.mask, self.config.ppo.average)
+            updater.backward(loss, scores.router_losses.sum() / len(minibatch.unmasked), metrics)
+
         means = {"loss": 0.0} | metrics.all_reduce(self.cluster)  # it has no others if no response had an advantage
 
         stop_kl = self.config.ppo.stop_kl
@@ -144,18 +175,19 @@ class PolicyGradient(Method):
         return UpdateResult(means, grad_norm=updater.step(means["loss"]))
 
     def token_losses(
-        self, responses: list[Response], scores: Scores, metrics: MetricAccumulator, drift: MetricAccumulator
+        self, trajectories: list[Trajectory], scores: Scores, metrics: MetricAccumulator, drift: MetricAccumulator
     ) -> Tensor:
-        """Return the loss of each token. Every tensor here is [responses, T]."""
+        """Return the loss of each token. Every tensor here is [trajectories, T]."""
         settings = self.config.ppo
         mask = scores.mask
-        rollout = PaddedResponses(*(to_device(tensor, mask.device) for tensor in pad_responses(responses)))
-        # In a step's only update, the policy is still the one that sampled.
-        old_logps = scores.logps.detach() if responses[0].old_logps is None else rollout.old_logps
-        if responses[0].old_logps is None:  # so the rollout has no gap of its own to report
-            sampled = torch.tensor([logp for response in responses for logp in response.completion.logps])
+        rollout = Padded(*(to_device(tensor, mask.device) for tensor in pad(trajectories)))
+        old_logps = rollout.old_logps
+        if trajectories[0].old_logps is None:  # the step's only update, so this pass is the old policy's too
+            old_logps = scores.logps.detach()
+            sampled = torch.cat([one.sampler_logps for one in trajectories])
             metrics.add({"rollout/sampler_gap": (old_logps[mask] - to_device(sampled, mask.device)).abs()})
-        policy_loss, is_clipped = self.policy_loss.for_tokens(
+
+        policy_loss, is_clipped = self.loss_function.for_tokens(
             {
                 "logprobs": scores.logps,
                 "old_logprobs": old_logps,
@@ -166,7 +198,7 @@ class PolicyGradient(Method):
         )
         if self.config.rollout.server is not None:
             # The server's probabilities are not quite the trainer's, and an importance weight corrects for that.
-            log_ratios = pad_sequence([response.sampler_log_ratio for response in responses], batch_first=True)
+            log_ratios = pad_sequence([one.sampler_log_ratio for one in trajectories], batch_first=True)
             policy_loss = policy_loss * to_device(log_ratios.exp().clamp(max=_MOST_IMPORTANCE), mask.device)
 
         value_loss = torch.zeros_like(policy_loss)
@@ -183,39 +215,42 @@ class PolicyGradient(Method):
         metrics.add({"ppo/approx_kl": log_ratio.square() / 2, "ppo/ratio": bounded_ratio(log_ratio)})
         return policy_loss + settings.value_coef * value_loss
 
-    def load(self, rows: list[Row], epoch: int, among: Rows) -> Prompts:
-        return Prompts(rows, self.models.renderer, self.cluster)
-
-    def evaluate(self, rows: Rows) -> Result:
-        def measured(batches: list[list[Response]]) -> Metrics:
-            metrics = reporting.rollout_metrics(batches, self.models.rewards, self.config)
+    def evaluate(self, rows: Rows, samples: int = 0) -> Result:
+        def measured(groups: list[Group]) -> Metrics:
+            metrics = rollout_metrics(groups, self.rewards.labels, self.config.kl.estimator)
             metrics.pop("rollout/sampler_gap", None)  # it says nothing of the model
             return metrics
 
-        rollouts: dict[str, list[list[Response]]] = {}  # each source's batches
-        samples = []
-        by_row = {}
+        by_source: dict[str, list[Group]] = {label: [] for label in sources_of(rows)}
         for label, source_rows in sources_of(rows).items():
-            for prompts in self.batches(source_rows):
-                responses = self.collector.roll_out(prompts, _EVALUATION_STEP)
-                responses = self.collector.with_logps(prompts, responses, trains=False)
-                rollouts.setdefault(label, []).append(responses)
-                samples += reporting.sample_records(prompts.rows, responses, self.models.rewards, "eval")
-                for index, group in by_prompt(responses).items():
-                    figures = measured([group])
-                    del figures["entropy"]  # the metric weighs tokens, so it is not the mean of the rows'
-                    by_row[prompts.rows[index].index] = RowResult(figures, {"response": group[0].text})
+            for groups in self.batches(source_rows):
+                self.add_logps(groups if self._has_other_logps else [])
+                by_source[label] += groups
+                for group in groups:
+                    group.prompt.release_media()
+        everything = [group for groups in by_source.values() for group in groups]
 
-        overall = measured([responses for batches in rollouts.values() for responses in batches])
-        by_source = {label: measured(batches) for label, batches in rollouts.items()}
-        return Result(with_sources(overall, by_source, rows), samples, by_row)
+        by_row = {}
+        for group in everything:
+            figures = measured([group])
+            del figures["entropy"]  # the metric weighs tokens, so it is not the mean of the rows'
+            by_row[group.prompt.row.index] = RowResult(figures, {"response": group[0].text})
+        metrics = with_sources(measured(everything), {label: measured(own) for label, own in by_source.items()}, rows)
+        return Result(metrics, sample_records(everything, self.rewards.labels, "eval"), by_row)
 
     def state(self) -> dict[str, Any]:
-        return {"kl_coef": self.kl.coef, "score_moments": vars(self.score_moments)}
+        return {"kl_coef": self.kl.coef, "score_moments": dataclasses.asdict(self.score_moments)}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.kl.coef = state["kl_coef"]
         self.score_moments = RunningMoments(**state["score_moments"])
+
+
+def _learns_only_from_advantages(config: Config, models: Models) -> bool:
+    """Say whether a trajectory whose advantage is 0 is sure to give no gradient."""
+    has_router_loss = bool(families.router_loss_weight(models.policy.scorer.model.config))
+    has_other_terms = config.has_kl_term or config.spec.head == "value" or has_router_loss
+    return config.loss.name in POLICY_LOSSES and not has_other_terms
 
 
 def _update_metrics(updates: list[UpdateResult]) -> Metrics:
@@ -233,10 +268,10 @@ def _update_metrics(updates: list[UpdateResult]) -> Metrics:
 class Ppo(PolicyGradient):
     """As in Ziegler et al. (2019): a KL-shaped reward on each token, and advantages by GAE from a value head."""
 
-    def estimate_advantages(self, padded: PaddedResponses, total_rewards: Tensor, penalties: Tensor) -> Targets:
+    def estimate_advantages(self, padded: Padded, total_rewards: Tensor, penalties: Tensor) -> Targets:
         settings = self.config.ppo
         mask = padded.mask
-        shaped = losses.shaped_rewards(total_rewards, penalties, mask, kl_coef=self.kl.coef)  # [responses, T]
+        shaped = losses.shaped_rewards(total_rewards, penalties, mask, kl_coef=self.kl.coef)  # [trajectories, T]
         if settings.whiten_rewards:
             shaped = losses.whiten(shaped, mask, shift_mean=False)
         advantages, returns = losses.gae(shaped, padded.old_values, mask, gamma=settings.gamma, lam=settings.lam)
@@ -250,7 +285,7 @@ class Grpo(PolicyGradient):
     the group's normalisation just the same, and lets PPO's estimators and KL controller serve both methods.
     """
 
-    def estimate_advantages(self, padded: PaddedResponses, total_rewards: Tensor, penalties: Tensor) -> Targets:
+    def estimate_advantages(self, padded: Padded, total_rewards: Tensor, penalties: Tensor) -> Targets:
         by_group = total_rewards.view(-1, self.config.rollout.samples_per_prompt)  # [prompts, samples]
         relative = losses.group_advantages(by_group, estimator=self.config.ppo.advantage).flatten()
         return Targets(relative[:, None] - self.kl.coef * penalties, returns=None)

@@ -17,10 +17,7 @@ from forktune.data.media.decoding import Decoded
 from forktune.data.randomness import random_stream
 from forktune.data.row import Row
 from forktune.data.rows import Rows
-from forktune.engine.config import Config
 from forktune.engine.distributed.accumulator import MetricAccumulator
-from forktune.engine.loading.models import ModelSet
-from forktune.engine.loading.user_code import UserCode
 from forktune.engine.methods.items import Item, Totals, reference_logps, row_indices, sum_by_side
 from forktune.engine.methods.offline import OfflineMethod
 from forktune.engine.methods.other_media import other_files
@@ -30,11 +27,6 @@ from forktune.models.scoring.scorer import Scores
 
 
 class Preference(OfflineMethod):
-    def __init__(self, config: Config, models: ModelSet, user_code: UserCode) -> None:
-        super().__init__(config, models, user_code)
-        assert user_code.loss is not None, "a preference method's spec names a default loss"
-        self.pair_loss = user_code.loss  # its function is losses.dpo, unless `loss.name` names another
-
     def loss(self, items: list[Item], scores: Scores, totals: Totals, metrics: MetricAccumulator) -> Tensor:
         pairs = Pairs(items, scores.logps.device)
         logps = sum_by_side(items, scores.logps.sum(-1))  # [answers, T] to [sides]
@@ -47,9 +39,11 @@ class Preference(OfflineMethod):
             "rejected_lengths": lengths[pairs.rejected],
         } | _frozen_tensors(items, pairs)
         keywords = (
-            {"weights": logps.new_tensor(self.pair_loss.keywords["weights"])} if self.config.spec.has_margins else {}
+            {"weights": logps.new_tensor(self.loss_function.keywords["weights"])}
+            if self.config.spec.has_margins
+            else {}
         )
-        result = self.pair_loss(tensors, PreferenceLoss, **keywords)
+        result = self.loss_function(tensors, PreferenceLoss, **keywords)
         _add_metrics(metrics, items, pairs, tensors, result)
 
         loss = pairs.mean_by_row(result.losses).sum() / totals.rows
@@ -63,7 +57,7 @@ class Preference(OfflineMethod):
         items = super().with_frozen_scores(items)
         if not self.config.spec.has_margins:
             return items
-        margin_rewards = self.models.rewards.margins([item.row for item in items], self.cluster)  # cached too
+        margin_rewards = self.rewards.margins([item.row for item in items], self.cluster)  # cached too
         return [
             dataclasses.replace(item, margin_rewards=by_side)
             for item, by_side in zip(items, margin_rewards, strict=True)

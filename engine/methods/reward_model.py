@@ -27,9 +27,9 @@ class RewardModelling(OfflineMethod):
         return pairs.mean_by_row(-logsigmoid(chosen - rejected)).sum() / totals.rows
 
     @torch.no_grad()
-    def evaluate(self, rows: Rows) -> Result:
+    def evaluate(self, rows: Rows, samples: int = 0) -> Result:
         if rows.have_pairs:
-            return super().evaluate(rows)
+            return super().evaluate(rows, samples)
         metrics = MetricAccumulator(keeps_rows=True)  # of a file that `evaluate` was given, with one answer a row
         for batch in self.batches(rows):
             for items, scores in self.score(batch.items):

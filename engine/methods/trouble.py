@@ -1,12 +1,14 @@
 """Signs that a run cannot learn, or is learning the wrong thing, at the first step that shows them."""
 
+import torch
+
+from forktune.data.errors import InputError
 from forktune.data.log import WarnOnce, log
-from forktune.data.row import Row
-from forktune.engine.config import Config
-from forktune.engine.distributed.accumulator import Metrics
+from forktune.engine.config import schema
 from forktune.engine.errors import RunFailure
 from forktune.engine.methods import first_gradient
-from forktune.engine.rollouts.trajectory import Response, is_tied
+from forktune.engine.metrics.definitions import Metrics
+from forktune.engine.rollouts.trajectory import Group, Trajectory, trajectories_of
 
 _USUAL_KL = 10  # what counts as the target where there is none
 _COLLAPSED_ENTROPY = 0.05  # nats a token. At this, about 99 tokens in 100 are the likeliest one.
@@ -14,48 +16,62 @@ _STEPS_BETWEEN_REMINDERS = 10
 
 
 class TroubleWatch:
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, rollout: schema.Rollout, kl: schema.Kl, compares_samples: bool) -> None:
+        self._rollout = rollout
+        self._kl = kl
+        self._compares_samples = compares_samples
         self._warn_once = WarnOnce()
         self._tied_steps = 0  # in a row
         self._unscored_prompts = 0  # of the steps since the last that had a score
 
-    def require_scores(self, step: int, rows: list[Row], responses: list[Response]) -> None:
+    def require_scores(self, step: int, groups: list[Group]) -> None:
         """Stop before a step that has no score is spent, so that it can be taken once the reward works again."""
-        has_scores = any(response.is_scored for response in responses)
-        self._unscored_prompts = 0 if has_scores else self._unscored_prompts + len(rows)
+        has_scores = any(one.is_scored for one in trajectories_of(groups))
+        self._unscored_prompts = 0 if has_scores else self._unscored_prompts + len(groups)
         # A row that cannot be scored may be alone in its step, and would stop the run there on every resumption.
         if self._unscored_prompts > 1:
             raise RunFailure(
-                f"No reward scored any response of step {step}, which starts at {rows[0].place}. Mend the reward, "
-                "or what it depends on. A function should return None only where it has no score to give."
+                f"No reward scored any response of step {step}, which starts at {groups[0].prompt.row.place}. Mend "
+                "the reward, or what it depends on. A function should return None only where it has no score to give."
             )
 
-    def require_advantages(self, step: int, responses: list[Response]) -> None:
+    def require_advantages(self, step: int, trajectories: list[Trajectory]) -> None:
         """Stop before the last step that may bring a first gradient is spent, so that a mended reward can take it."""
-        masks_cut = self._config.rollout.mask_truncated
-        if any(one.has_advantage and not (masks_cut and one.is_truncated) for one in responses):
+        masks_cut = self._rollout.mask_truncated
+        if any(one.has_advantage and not (masks_cut and one.is_truncated) for one in trajectories):
             return
-        if all(response.is_truncated for response in responses):
+        if all(one.is_truncated for one in trajectories):
             advice = "Every response was cut, so raise rollout.max_new_tokens, or end responses with rollout.stop."
         else:
             advice = "If the rewards are right, the prompts are too hard or too easy for this model."
         way_on = "Only a mended reward can resume this run. Other settings or prompts need a new output_dir."
         first_gradient.stop_if_overdue(step, f"Read the responses and their scores in samples.jsonl. {advice} {way_on}")
 
-    def check(self, step: int, responses: list[Response], metrics: Metrics) -> None:
+    def require_same_model(self, trajectories: list[Trajectory], base: str) -> None:
+        """A server has its own copy of the weights, which may be another model than `base`."""
+        settings = self._rollout
+        gap = float(torch.cat([one.sampler_log_ratio for one in trajectories]).abs().mean())
+        if not gap <= settings.max_sampler_gap:  # true for NaN too
+            raise InputError(
+                f"The server at {settings.server} samples from another model than the one that trains: their log-probs "
+                f"differ by {gap:.2f} nats a token, past rollout.max_sampler_gap={settings.max_sampler_gap:g}. Start "
+                f"it on {base}, with --logprobs-mode processed_logprobs. If the two differ only in precision or "
+                "quantisation, raise that limit."
+            )
+
+    def check(self, step: int, trajectories: list[Trajectory], metrics: Metrics) -> None:
         if "reward/mean" in metrics:
-            self._check_ties(step, responses, metrics)
+            self._check_ties(step, trajectories, metrics)
         self._check_lengths(step, metrics)
         self._check_entropy(step, metrics)
         self._check_kl(step, metrics)
 
-    def _check_ties(self, step: int, responses: list[Response], metrics: Metrics) -> None:
-        if self._config.spec.compares_samples:
+    def _check_ties(self, step: int, trajectories: list[Trajectory], metrics: Metrics) -> None:
+        if self._compares_samples:
             all_tie = metrics["reward/tied_groups"] == 1
             what = "Each prompt's samples all got the same reward"
         else:  # a value head also learns from differences between prompts
-            all_tie = len(responses) > 1 and is_tied(responses)
+            all_tie = len(trajectories) > 1 and len({one.total_reward for one in trajectories}) == 1
             what = "All the responses got the same reward"
         self._tied_steps = self._tied_steps + 1 if all_tie else 0
         if not all_tie:
@@ -70,7 +86,7 @@ class TroubleWatch:
 
     def _check_lengths(self, step: int, metrics: Metrics) -> None:
         finished = metrics["response/finished"]
-        if finished == 0 and self._config.rollout.mask_truncated:
+        if finished == 0 and self._rollout.mask_truncated:
             self._warn_once(
                 "all cut",
                 f"Every response at step {step} was cut at rollout.max_new_tokens, and so gave no gradient. Raise it, "
@@ -92,7 +108,7 @@ class TroubleWatch:
             )
 
     def _check_kl(self, step: int, metrics: Metrics) -> None:
-        limit = 3 * (self._config.kl.target or _USUAL_KL)
+        limit = 3 * (self._kl.target or _USUAL_KL)
         if abs(metrics.get("kl/mean", 0)) > limit:
             self._warn_once(
                 "kl",

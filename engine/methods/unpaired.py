@@ -17,11 +17,8 @@ from forktune.data.answer import Answer
 from forktune.data.fork import Fork
 from forktune.data.row import Row
 from forktune.data.rows import Rows
-from forktune.engine.config import Config
 from forktune.engine.distributed.accumulator import MetricAccumulator
 from forktune.engine.distributed.micro_batches import score_forks
-from forktune.engine.loading.models import ModelSet
-from forktune.engine.loading.user_code import UserCode
 from forktune.engine.methods.items import Batch, Item, Totals, reference_logps, sum_by_side
 from forktune.engine.methods.offline import OfflineMethod
 from forktune.losses import UnpairedLoss
@@ -35,11 +32,6 @@ class _LabelledItem(Item):
 
 
 class Unpaired(OfflineMethod):
-    def __init__(self, config: Config, models: ModelSet, user_code: UserCode) -> None:
-        super().__init__(config, models, user_code)
-        assert user_code.loss is not None, "this method's spec names a default loss"
-        self.unpaired_loss = user_code.loss  # its function is losses.kto, unless `loss.name` names another
-
     def loss(self, items: list[Any], scores: Scores, totals: Totals, metrics: MetricAccumulator) -> Tensor:
         device = scores.logps.device
         labels = [is_good for item in items for is_good in item.row.example.labels]
@@ -53,7 +45,7 @@ class Unpaired(OfflineMethod):
         reference = reference_logps(items, device)
         if reference is not None:
             tensors["ref"] = reference
-        result = self.unpaired_loss(tensors, UnpairedLoss)
+        result = self.loss_function(tensors, UnpairedLoss)
 
         good = [number for number, is_good in enumerate(labels) if is_good]
         bad = [number for number, is_good in enumerate(labels) if not is_good]
@@ -79,7 +71,7 @@ class Unpaired(OfflineMethod):
     def _baseline(self, mismatched: list[Fork]) -> float:
         """Return the mean log-ratio of the whole batch's mismatched answers, or 0 if that is less."""
         reference = self.models.reference
-        if reference is None or "baseline" not in self.unpaired_loss.inputs:
+        if reference is None or "baseline" not in self.loss_function.inputs:
             return 0.0
         of_policy = score_forks(self.batcher, self.models.policy, mismatched)
         of_reference = reference.score(mismatched, are_samples=False)  # not cached: the next epoch matches others

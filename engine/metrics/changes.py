@@ -10,7 +10,6 @@ from forktune.engine.metrics.definitions import GENERATED, HIGHER, LOWER, NEITHE
 
 RowRecord = dict[str, Any]  # a held-out row in one evaluation: its "figures", its "prompt_id", and what to show of it
 CHOOSES = "chooses_best_step"  # true in the record of a row that `train.keep_best` goes by
-ROWS_CHOOSING = "rows_choosing"  # how many such rows there are, in run.json and the summary
 Verdict = Literal["better", "worse", "higher", "lower", "noise"]
 
 _RESAMPLES = 2000

@@ -7,6 +7,8 @@ from forktune.engine.config import Config
 from forktune.engine.config.plugins import FunctionName
 from forktune.engine.config.reward_schema import RewardSettings, labels_of, reward_types
 
+Metrics = dict[str, float]
+
 HIGHER = 1
 LOWER = -1
 NEITHER = 0

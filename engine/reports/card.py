@@ -61,10 +61,11 @@ def model_card(saved: SavedStep, name: str, model_config: Any, rewritten: list[s
             f"It needs transformers 5 or later, which wrote the files of its {' and '.join(rewritten)}. "
             "Version 4 may refuse those, or misread them without a word."
         )
-    summary = folder.read("summary.json")
+    summary = folder.summary
     before, after = held_out_figures(folder, summary, step)
+    settings = _hyperparameters(config)
     if saved.is_final and folder.was_extended:  # the run's config is that of its extension
-        config = config.updated("train", steps=summary.get("steps", step))
+        settings["train"]["steps"] = summary.get("steps", step)
     figures = "".join(
         f"{key:<40}{before.get(key, float('nan')):>12.4g}{value:>12.4g}\n"
         for key, value in after.items()
@@ -81,7 +82,7 @@ def model_card(saved: SavedStep, name: str, model_config: Any, rewritten: list[s
         "## Held-out figures",
         _fenced(f"{'':<40}{'start':>12}{'tuned':>12}\n{figures}") if figures else no_figures,
         "## Settings",
-        _fenced(yaml_text.dump(_hyperparameters(config)), "yaml"),
+        _fenced(yaml_text.dump(settings), "yaml"),
     ]
     return "\n\n".join(sections) + "\n"
 

@@ -10,15 +10,14 @@ from forktune.data.storage import atomic
 from forktune.engine.config import Config
 from forktune.engine.config.reward_schema import RESERVED_LABELS
 from forktune.engine.metrics.changes import Change, is_from_chance
-from forktune.engine.metrics.definitions import GENERATED, as_choice, describe, written
+from forktune.engine.metrics.definitions import GENERATED, Metrics, as_choice, describe, written
 from forktune.engine.metrics.findings import Finding
 from forktune.engine.reports import charts, rows
 from forktune.engine.reports.samples import embedded, side_by_side
 from forktune.engine.store import evaluation_files, outcome
 from forktune.engine.store.best_step import BestStep, reported
 from forktune.engine.store.folder import RunFolder
-
-Metrics = dict[str, float]
+from forktune.engine.store.state import Summary
 
 _SHOWN_ANSWERS = 12
 _TEMPLATES = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
@@ -28,15 +27,15 @@ def curve(folder: RunFolder, key: str) -> list[tuple[float, float]]:
     return [(record["step"], record[key]) for record in folder.records("metrics.jsonl") if key in record]
 
 
-def held_out_figures(folder: RunFolder, summary: dict[str, Any], step: int) -> tuple[Metrics, Metrics]:
+def held_out_figures(folder: RunFolder, summary: Summary, step: int) -> tuple[Metrics, Metrics]:
     """Return those of the starting model, and those of `step`, which has none unless it was evaluated."""
     if summary and summary.get("best_step", summary["steps"]) == step:
         return summary["eval_before"], summary["eval_after"]
     record = next((record for record in folder.records("metrics.jsonl") if record["step"] == step), {})
-    return folder.read("run.json").get("eval_before", {}), reported(record)
+    return folder.record.eval_before, reported(record)
 
 
-def write_run_report(folder: RunFolder, summary: dict[str, Any]) -> Path:
+def write_run_report(folder: RunFolder, summary: Summary) -> Path:
     """`summary` is empty, or left from an earlier finish, for a run that is still going."""
     config = folder.config()
     records = list(folder.records("metrics.jsonl"))
@@ -63,12 +62,12 @@ def write_run_report(folder: RunFolder, summary: dict[str, Any]) -> Path:
         charts=_curves(config, [{"step": 0, **before}, *records]),
         most_changed=rows.most_changed(config, start, tuned) if are_paired else None,
         answers=answers,
-        data=folder.read("run.json").get("data", []),
+        data=folder.record.data,
         config=(folder.path / "config.yaml").read_text(encoding="utf-8"),
     )
 
 
-def _state(summary: dict[str, Any], last_step: int, shown_step: int) -> str:
+def _state(summary: Summary, last_step: int, shown_step: int) -> str:
     if not summary:
         shown = f", with the figures of step {shown_step}" if shown_step < last_step else ""
         return f"in progress, at step {last_step}{shown}"

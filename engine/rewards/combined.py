@@ -15,7 +15,7 @@ from forktune.data.column_names import as_number
 from forktune.data.errors import InputError
 from forktune.data.row import Row
 from forktune.data.storage import digest
-from forktune.engine.config import Config, reward_schema
+from forktune.engine.config import reward_schema
 from forktune.engine.distributed.frozen_model import FrozenRequest
 from forktune.engine.distributed.process_group import Cluster
 from forktune.engine.distributed.score_cache import ScoreCache
@@ -52,14 +52,14 @@ _BUILDERS: dict[str, Callable[[Any, RewardContext], Reward]] = {
 }
 
 
-def frozen_requests(config: Config) -> list[FrozenRequest]:
+def frozen_requests(rewards: Sequence[reward_schema.RewardSettings], trust_remote_code: bool) -> list[FrozenRequest]:
     """Return the language models that the rewards score forks with. They are loaded together with the policy."""
     requests = []
-    for settings in config.all_rewards.values():
+    for settings in rewards:
         if settings.type == "classifier":
-            requests += classifier.frozen_requests(settings, config.model.trust_remote_code)
+            requests += classifier.frozen_requests(settings, trust_remote_code)
         elif settings.type == "implicit":
-            requests += implicit.frozen_requests(settings, config.model.trust_remote_code)
+            requests += implicit.frozen_requests(settings, trust_remote_code)
     return requests
 
 
@@ -108,6 +108,10 @@ class Rewards:
         for reward, label in zip(self.each, self.labels, strict=True):
             together |= (reward.dependencies or Dependencies()).owned_by(f"reward {label}")
         return together
+
+    def only(self, indices: Sequence[int]) -> "Rewards":
+        each, labels = [self.each[index] for index in indices], [self.labels[index] for index in indices]
+        return Rewards(each, labels, self.scales[list(indices)], self.state)
 
     def score(self, groups: Sequence[ResponseGroup]) -> Tensor:
         """Return [responses, rewards], before the scales, with NaN where a reward gave None."""
@@ -176,6 +180,9 @@ class Rewards:
     @functools.cached_property
     def _caches(self) -> list[ScoreCache]:
         return [ScoreCache(reward.dependencies) for reward in self.each]
+
+
+NO_REWARDS = Rewards([], [], torch.zeros(0), TrainerState())
 
 
 def _content_digest(row: Row) -> str:

@@ -1,1 +1,1 @@
-"""Sampling responses, and the records that follow each of them to the loss."""
+"""From rows to groups of rewarded trajectories, by the built-in sampler or a vLLM server."""

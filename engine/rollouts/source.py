@@ -1,129 +1,131 @@
-"""A rollout: sample each prompt's responses, score them, and gather them on every rank."""
+"""The one way from rows to rewarded trajectories, for training, evaluation, `generate`, `sample` and a sweep."""
 
-import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import torch
+from torch import Tensor
 
-from forktune.data.errors import InputError
+from forktune.data.loader import DataLoader, RowBatch
 from forktune.data.randomness import derive_seed
-from forktune.engine.config import Config
-from forktune.engine.distributed.micro_batches import score_forks
-from forktune.engine.loading.models import ModelSet
-from forktune.engine.rewards import ResponseGroup
-from forktune.engine.rollouts.trajectory import (
-    Prompts,
-    Response,
-    by_answer,
-    by_prompt,
-    is_tied,
-    with_completions,
-    with_total_rewards,
-)
-from forktune.loss_keywords import POLICY_LOSSES
+from forktune.data.rows import Rows
+from forktune.engine.config import schema
+from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.run_models import Models
+from forktune.engine.rewards import Rewards
+from forktune.engine.rewards.base import ResponseGroup
+from forktune.engine.rewards.combined import NO_REWARDS, scaled_scores
+from forktune.engine.rollouts.trajectory import Group, Prompt, Trajectory, Turn
 from forktune.models import families
-from forktune.models.sampling.interface import Completion, Request, SamplingParams
+from forktune.models.loaded_model import LoadedModel
+from forktune.models.sampling.interface import Completion, Request, Sampler, SamplingParams
+from forktune.models.scoring.plan import Distribution
+
+_SAMPLES_A_CALL = {"cpu": 256, "cuda": 4096}  # on each rank
+_MEDIA_PROMPTS_A_CALL = 32  # their processed pictures and clips are all in memory at once
 
 
-class Collector:
-    def __init__(self, config: Config, models: ModelSet) -> None:
-        self.config = config
-        self.models = models
-        # Every pass of policy and reference scores the distribution that is sampled.
-        self.distribution = models.generator.distribution(config.rollout.temperature)
-        self.skips_zero_advantages = _learns_only_from_advantages(config, models)
+@dataclass(frozen=True)
+class Sampling:
+    seed: int
+    max_new_tokens: int
+    temperature: float | None = None  # None takes the likeliest tokens
+    samples_per_prompt: int = 1
+    stop: Sequence[str] = ()
+    # Such samples end at `data.max_length`, and each step draws others. Otherwise they may fill the model's context.
+    as_in_training: bool = False
 
-    def roll_out(self, prompts: Prompts, step_number: int) -> list[Response]:
-        """Sample this rank's prompts, and reward the responses. Return all ranks', in the order of their prompts."""
-        models = self.models
-        sampled = dict(zip(prompts.local_indices, self._sample(prompts, step_number), strict=True))
-        groups = []
-        for index, completions in sampled.items():
-            texts = [models.generator.text(completion, self.config.rollout.stop) for completion in completions]
-            groups.append(ResponseGroup(prompts.rows[index], texts, [completion.ids for completion in completions]))
-        rewards = iter(models.rewards.score(groups))  # [responses, rewards]
+    @classmethod
+    def of(cls, rollout: schema.Rollout, seed: int) -> Self:
+        return cls(seed, rollout.max_new_tokens, rollout.temperature, rollout.samples_per_prompt, rollout.stop, True)
 
-        responses = []
-        for (index, completions), group in zip(sampled.items(), groups, strict=True):
-            for completion, text in zip(completions, group.texts, strict=True):
-                entropy = None if completion.entropies is None else torch.tensor(completion.entropies)
-                responses.append(Response(index, completion, text, next(rewards).clone(), entropy))
-        return with_total_rewards(self._gathered(responses), models.rewards)
+    def distribution(self, policy: LoadedModel) -> Distribution:
+        """Media placeholders are banned: one that was sampled would ask for a picture or clip that is not there."""
+        return Distribution(self.temperature or 1.0, banned_ids=policy.scorer.media_ids)
 
-    def with_logps(self, prompts: Prompts, responses: list[Response], trains: bool) -> list[Response]:
-        """Add the old and the reference's log-probs, to the responses that need them."""
-        models = self.models
-        groups = by_prompt(responses)
-        needed = self._prompts_to_score(groups, trains)
-        if not needed:
-            return responses
-        local = [index for index in prompts.local_indices if index in needed]
-        forks = [with_completions(prompts.fork(index), [one.completion for one in groups[index]]) for index in local]
-        # Scored again instead of taken from the sampler, so that old, new and reference log-probs round alike.
-        lacks_entropy = responses[0].entropy is None
-        old = by_answer(
-            score_forks(models.batcher, models.policy, forks, self.distribution, lacks_entropy, are_samples=True)
-        )
-        reference = None
-        if models.reference is not None:
-            reference = by_answer(models.reference.score(forks, are_samples=True, distribution=self.distribution))
 
-        scored = [
-            dataclasses.replace(
-                response,
-                old_logps=old[number].logps,
-                ref_logps=None if reference is None else reference[number].logps,
-                old_values=old[number].values,
-                entropy=old[number].entropy if lacks_entropy else response.entropy,
+class RolloutSource(DataLoader):
+    """Gives a group for each row of a batch, on every rank. Each rank samples and rewards its share of them."""
+
+    def __init__(
+        self,
+        batches: Iterable[RowBatch],
+        models: Models,
+        sampler: Sampler,
+        sampling: Sampling,
+        rewards: Rewards = NO_REWARDS,
+    ) -> None:
+        super().__init__(batches, self._load)
+        self._models = models
+        self._sampler = sampler
+        self._sampling = sampling
+        self._rewards = rewards
+
+    def __next__(self) -> list[Group]:
+        prompts, requests = super().__next__()
+        sampled = self._sampler.sample(list(requests.values()), self._params())
+        answers = [self._for_rewards(prompts[index], own) for index, own in zip(requests, sampled, strict=True)]
+        scores = self._rewards.score(answers).split([len(own) for own in sampled])  # each [samples, rewards]
+
+        local = zip(requests, sampled, (one.texts for one in answers), (own.clone() for own in scores), strict=True)
+        gathered = sorted(self._models.cluster.all_gather(list(local)), key=lambda part: part[0])
+        totals = scaled_scores(torch.stack([own for *_, own in gathered]), self._rewards.scales).sum(-1).tolist()
+        return [
+            Group(
+                _one_turn(prompts[index], *parts) for parts in zip(completions, texts, own, totals[index], strict=True)
             )
-            for number, response in enumerate(response for index in local for response in groups[index])
+            for index, completions, texts, own in gathered
         ]
-        groups |= by_prompt(self._gathered(scored))
-        responses = [response for group in groups.values() for response in group]
-        if self.config.rollout.server is not None:
-            self._check_same_model(responses)
-        return responses
 
-    def _prompts_to_score(self, groups: dict[int, list[Response]], trains: bool) -> set[int]:
-        if self.models.reference is not None or self.config.rollout.server is not None:
-            return set(groups)  # for the KL, or for the gap to the server
-        if trains and self.config.spec.head == "value":
-            return set(groups)  # for the values
-        settings = self.config.ppo
-        step_size = sum(map(len, groups.values()))
-        has_one_update = settings.epochs == 1 and (settings.minibatch_size or step_size) >= step_size
-        if has_one_update or not trains:  # the update's own log-probs are the old ones
-            return set()
-        leaves_out_ties = self.skips_zero_advantages or settings.drop_tied_groups
-        return {index for index, group in groups.items() if not (leaves_out_ties and is_tied(group))}
+    def _load(self, batch: RowBatch) -> tuple[list[Prompt], dict[int, Request]]:
+        """Return all the prompts, and by its index a request for each that this rank samples. This decodes media."""
+        local = set(self._models.cluster.indices_for_rank([len(row.prompt_ids) for row in batch.rows]))
+        prompts = [Prompt(row, self._models.renderer, index in local) for index, row in enumerate(batch.rows)]
+        return prompts, {index: self._request(prompts[index], batch.step) for index in sorted(local)}
 
-    def _check_same_model(self, responses: list[Response]) -> None:
-        settings = self.config.rollout
-        gap = float(torch.cat([response.sampler_log_ratio for response in responses]).abs().mean())
-        if not gap <= settings.max_sampler_gap:  # true for NaN too
-            raise InputError(
-                f"The server at {settings.server} samples from another model than the one that trains: their log-probs "
-                f"differ by {gap:.2f} nats a token, past rollout.max_sampler_gap={settings.max_sampler_gap:g}. Start "
-                f"it on {self.models.policy.location.base}, with --logprobs-mode processed_logprobs. If the two differ "
-                "only in precision or quantisation, raise that limit."
-            )
+    def _request(self, prompt: Prompt, step: int) -> Request:
+        sampling, row = self._sampling, prompt.row
+        if sampling.as_in_training:
+            seed = derive_seed(sampling.seed, "sample", step, row.index)
+            room = self._models.renderer.room_after(row)
+        else:
+            seed = derive_seed(sampling.seed, "answer", row.index)
+            room = max(1, self._context_length - len(row.prompt_ids))
+        return Request(prompt.fork, sampling.samples_per_prompt, seed, room)
 
-    def _gathered(self, responses: list[Response]) -> list[Response]:
-        return sorted(self.models.cluster.all_gather(responses), key=lambda response: response.prompt_index)
+    def _params(self) -> SamplingParams:
+        sampling = self._sampling
+        limit = sampling.max_new_tokens
+        return SamplingParams(
+            limit if sampling.as_in_training else min(limit, self._context_length),
+            sampling.distribution(self._models.policy),
+            greedy=sampling.temperature is None,
+            stop_strings=tuple(sampling.stop),
+        )
 
-    def _sample(self, prompts: Prompts, step_number: int) -> list[list[Completion]]:
-        settings = self.config.rollout
-        requests = []
-        for index in prompts.local_indices:
-            row = prompts.rows[index]
-            seed = derive_seed(self.config.seed, "sample", step_number, row.index)
-            room = self.models.renderer.room_after(row)
-            requests.append(Request(prompts.fork(index), settings.samples_per_prompt, seed, room=room))
-        params = SamplingParams(settings.max_new_tokens, self.distribution, stop_strings=tuple(settings.stop))
-        return self.models.generator.sampler.sample(requests, params)
+    @property
+    def _context_length(self) -> int:
+        return families.context_length(self._models.policy.scorer.model.config)
+
+    def _for_rewards(self, prompt: Prompt, completions: list[Completion]) -> ResponseGroup:
+        return ResponseGroup(prompt.row, [self._text(one) for one in completions], [one.ids for one in completions])
+
+    def _text(self, completion: Completion) -> str:
+        """Return what the model wrote, less a stop token, or through a stop string, which may end within a token."""
+        text = self._models.renderer.response_text(completion.content_ids)
+        ends = [text.index(string) + len(string) for string in self._sampling.stop if string in text]
+        return text[: min(ends, default=None)]
 
 
-def _learns_only_from_advantages(config: Config, models: ModelSet) -> bool:
-    """Say whether a response whose advantage is 0 is sure to give no gradient."""
-    has_router_loss = bool(families.router_loss_weight(models.policy.scorer.model.config))
-    has_other_terms = config.has_kl_term or config.spec.head == "value" or has_router_loss
-    return config.loss.name in POLICY_LOSSES and not has_other_terms
+def _one_turn(prompt: Prompt, completion: Completion, text: str, rewards: Tensor, total: float) -> Trajectory:
+    entropy = None if completion.entropies is None else torch.tensor(completion.entropies)
+    return Trajectory(prompt, [Turn(**vars(completion))], text, rewards, total, entropy)
+
+
+def prompts_per_batch(rows: Rows, cluster: Cluster, samples_per_prompt: int = 1) -> int:
+    """Return how many prompts keep the sampler's batch full."""
+    prompts = max(1, _SAMPLES_A_CALL[cluster.device.type] // samples_per_prompt)
+    if rows.index["has_media"].any():
+        prompts = min(prompts, _MEDIA_PROMPTS_A_CALL)
+    return prompts * cluster.size

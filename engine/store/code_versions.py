@@ -13,6 +13,6 @@ def digests(config: Config) -> dict[str, str]:
 
 def changed_files(folder: RunFolder, config: Config) -> list[str]:
     """A `data.map` does not count, since the rows that it gives are compared."""
-    stored = folder.read("run.json").get("code", {})
+    stored = folder.record.code
     files = {str(path): file_digest(path) for key, path in plugin_files(config).items() if not key.startswith("data.")}
     return [file for file, now in files.items() if stored.get(file, now) != now]

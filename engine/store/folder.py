@@ -9,9 +9,10 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import filelock
+import pydantic
 
 from forktune.data.errors import InputError
 from forktune.data.rendering.options import RenderOptions
@@ -19,10 +20,10 @@ from forktune.data.storage import atomic, remove
 from forktune.engine.config import Config, dump_config, yaml_text
 from forktune.engine.config.loading import Given
 from forktune.engine.store import provenance
+from forktune.engine.store.state import FORMAT, RunRecord, Summary
 from forktune.migration import records as migrated
 from forktune.models.files.names import SNAPSHOTS, is_model
 
-FORMAT = 3
 _RUN_FILES = (
     "run.json",
     "config.yaml",
@@ -95,25 +96,31 @@ class RunFolder:
                     f"{self.path} is not a run, and its {name} would be overwritten. Choose another output_dir."
                 )
 
-    def content(self) -> dict[str, str | None]:
-        """Return the digests of the data and the model that the run began with."""
-        return self.read("run.json")["content"]
+    @property
+    def record(self) -> RunRecord:
+        """It has only defaults until the run has begun."""
+        try:
+            return RunRecord(**migrated.run_record(self)) if self.is_run else RunRecord()
+        except pydantic.ValidationError:
+            raise InputError(f"{self.path / 'run.json'} is damaged. Restore it, or choose a new output_dir.") from None
 
-    def origin(self) -> dict[str, Any]:
-        """Return the run's "start" and "reference", and the text of a "chat_template" that it was given."""
-        return self.description()["origin"]
+    def update_record(self, **fields: Any) -> None:
+        assert fields.keys() <= RunRecord.model_fields.keys()
+        self.write("run.json", self.read("run.json") | fields)
 
-    def description(self) -> dict[str, Any]:
-        return migrated.description(self)
+    @property
+    def summary(self) -> Summary:
+        """It is empty until the run has finished."""
+        return cast(Summary, self.read("summary.json"))
 
     def render_options(self, config: Config) -> RenderOptions:
         """Return the options with which the run's rows were tokenised."""
-        return provenance.render_options(self.description()["rendering"], config.model.chat_template_kwargs)
+        return provenance.render_options(self.record.rendering, config.model.chat_template_kwargs)
 
-    def begin(self, config: Config, description: dict[str, Any], skipped: Iterable[Any]) -> None:
+    def begin(self, config: Config, record: dict[str, Any], skipped: Iterable[Any]) -> None:
         for leftover in (*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")):
             remove(leftover)
-        self.describe(**description, **({} if self.has_progress else {"format": FORMAT}))
+        self.update_record(**record, **({} if self.has_progress else {"format": FORMAT}))
         self._write_lines("config.yaml", [yaml_text.dump(dump_config(config))])
         self.write_records("skipped.jsonl", skipped)
 
@@ -135,13 +142,13 @@ class RunFolder:
     @property
     def final_step(self) -> int | None:
         """The step whose weights are in final/. The run may have been extended since."""
-        return provenance.read(self.final).get("step") or self.read("summary.json").get("steps")
+        return provenance.read(self.final).get("step") or self.summary.get("steps")
 
     @property
     def was_extended(self) -> bool:
         """Say whether training began again after final/ was written."""
-        asked_for = self.description()["steps"]
-        ended_at = max(self.final_step or 0, self.read("summary.json").get("steps", 0))  # the best may be earlier
+        asked_for = self.record.steps
+        ended_at = max(self.final_step or 0, self.summary.get("steps", 0))  # the best may be earlier
         return asked_for > (ended_at or math.inf)
 
     @contextlib.contextmanager
@@ -155,17 +162,13 @@ class RunFolder:
 
     def _keep_as_snapshot(self, old_final: Path) -> None:
         """Other runs may be built on it. They know it by its bytes, so another model of that step is no substitute."""
-        step = provenance.read(old_final).get("step") or self.read("summary.json").get("steps", 0)
+        step = provenance.read(old_final).get("step") or self.summary.get("steps", 0)
         names = itertools.chain([f"step-{step}"], (f"step-{step}.{number}" for number in itertools.count(2)))
         self.snapshots.mkdir(exist_ok=True)
         old_final.rename(next(path for name in names if not (path := self.snapshots / name).exists()))
 
     def _weight_files(self, folder: str, names: list[str]) -> list[str]:
         return [name for name in names if Path(folder) == self.final and _WEIGHT_FILE.fullmatch(name)]
-
-    def describe(self, **facts: Any) -> None:
-        """Add to run.json, which marks the folder as a run and has what a report needs before there is a summary."""
-        self.write("run.json", self.read("run.json") | facts)
 
     def config(self, overrides: Iterable[str] = ()) -> Config:
         return self.stored_config().overridden(list(overrides)).checked()

@@ -1,32 +1,38 @@
 """The settings without which a tuned model is not the one that was trained. A new run takes them over."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from forktune.data.errors import InputError
 from forktune.data.storage import read_json
 from forktune.engine.config import Config
+from forktune.engine.config.schema import SampleConfig
 from forktune.engine.store import provenance
 from forktune.engine.store.folder import RunFolder
 from forktune.models.files.names import is_model
 
+AnyConfig = TypeVar("AnyConfig", Config, SampleConfig)
+
 EXPORTED_SETTINGS = "forktune_settings.json"  # an export has no provenance, which would publish paths
 
 
-def as_its_models_were_trained(config: Config) -> Config:
+def as_its_models_were_trained(config: AnyConfig) -> AnyConfig:
     """A model that was tuned with `enable_thinking: false`, or on 4-bit weights, goes on that way."""
     model = config.model
     of_start = _settings_of(model.name)
+    inherited = {}
     kwargs = of_start.get("chat_template_kwargs")
     if kwargs and model.chat_template is None:  # another template reads other variables
-        config = config.updated("model", chat_template_kwargs=kwargs | model.chat_template_kwargs)
-    if of_start.get("quantize") and not model.quantize and model.lora is not None and not config.train.shard:
-        config = config.updated("model", quantize=of_start["quantize"])
+        inherited["chat_template_kwargs"] = kwargs | model.chat_template_kwargs
+    stays_frozen = model.lora is not None or isinstance(config, SampleConfig)
+    if of_start.get("quantize") and not model.quantize and stays_frozen and not config.train.shard:
+        inherited["quantize"] = of_start["quantize"]
+    config = config.model_copy(update={"model": model.model_copy(update=inherited)})
     _check_quantization(config)
     return config
 
 
-def _check_quantization(config: Config) -> None:
+def _check_quantization(config: Config | SampleConfig) -> None:
     """An adapter learns to fit its base's rounded weights, and computes something else on any others."""
     model = config.model
     loaded_in = {"model.name": (model.name, model.quantize), "model.reference": (model.reference, model.quantize)}

@@ -6,6 +6,8 @@ from forktune.data.errors import InputError, nearest
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.renderer import Renderer
 from forktune.engine.config import schema
+from forktune.engine.store.folder import RunFolder
+from forktune.engine.store.pins import Pins
 from forktune.engine.store.saved_step import find_model
 from forktune.models import families
 from forktune.models.files.locate import ModelLocation
@@ -35,3 +37,17 @@ def _check_template_kwargs(model: schema.Model, renderer: Renderer) -> None:
             close = nearest(key, words)
             fix = close if close.startswith("Did you mean") else "Remove it."
             raise InputError(f"model.chat_template_kwargs.{key}: the model's chat template does not read this. {fix}")
+
+
+def open_start(folder: RunFolder, trust_remote_code: bool, name: str | None = None) -> tuple[ModelLocation, Renderer]:
+    """Open the model that a run began with, or its copy at `name`. The run may be somebody else's, and has no say in
+    `trust_remote_code`."""
+    config, origin = folder.config(), folder.record.origin
+    model = schema.Model(
+        **config.model.model_dump(include={"revision", "processor", "chat_template_kwargs"}),
+        name=name or origin["start"],
+        chat_template=origin["chat_template"],
+        trust_remote_code=trust_remote_code,
+    )
+    with Pins.of(folder).applied():
+        return open_model(model, folder.render_options(config), config.data.max_length)

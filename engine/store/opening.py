@@ -26,7 +26,7 @@ def open_run(path: str, overrides: Sequence[str] = (), allowed: Sequence[str] = 
     elif not saved.is_final:
         log.info(f"This uses the checkpoint of step {saved.step}.")
     # These names work from any directory, unlike those in the config.
-    record = provenance.read(folder.final) if saved.is_final else folder.origin()
+    record = provenance.read(folder.final) if saved.is_final else folder.record.origin
     if not record:
         raise InputError(f"{folder.final} is incomplete, as it has no forktune.json. Copy the run again.")
     model_overrides = [f"model.name={json.dumps(record['start'])}"]

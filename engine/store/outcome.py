@@ -3,12 +3,10 @@
 from typing import NamedTuple
 
 from forktune.engine.config import Config
-from forktune.engine.metrics.changes import CHOOSES, ROWS_CHOOSING, Change, RowRecord, paired_changes
+from forktune.engine.metrics.changes import CHOOSES, Change, RowRecord, paired_changes
 from forktune.engine.metrics.findings import Finding, findings
 from forktune.engine.store.folder import RunFolder
 from forktune.migration import best_step as migrated
-
-MENDED_CODE = "mended_code"  # in run.json: the files of rewards or of a loss that changed between two of its steps
 
 
 class Outcome(NamedTuple):
@@ -31,7 +29,7 @@ def of_step(folder: RunFolder, config: Config, step: int) -> Outcome:
         return Outcome(start, tuned, {}, [Finding("note", f"There is no verdict, as {objection}")])
     changes = paired_changes(config, start, tuned)
     found = findings(config, changes)
-    choosing = folder.read("run.json").get(ROWS_CHOOSING)
+    choosing = folder.record.rows_choosing
     if found and choosing and config.train.keep_best:
         halves = f"These figures are of {len(tuned)} held-out row(s). {choosing} other(s) chose the step."
         found.append(Finding("note", halves))
@@ -41,7 +39,7 @@ def of_step(folder: RunFolder, config: Config, step: int) -> Outcome:
 def _why_not_comparable(folder: RunFolder) -> str | None:
     if migrated.chooses_on_all_rows(folder):
         return "the held-out rows chose the best step. For one, run `forktune evaluate` with data.eval=OTHER_ROWS."
-    mended = folder.read("run.json").get(MENDED_CODE)
+    mended = folder.record.mended_code
     if mended:
         return f"{', '.join(mended)} changed during the run. `forktune evaluate` scores both models with the same code."
     return None

@@ -35,7 +35,7 @@ class Pins:
     @classmethod
     def of(cls, folder: RunFolder | None) -> Self:
         """A run that has taken no step is bound to nothing."""
-        return cls(folder.content() if folder is not None and folder.is_run and folder.has_progress else None)
+        return cls(folder.record.content if folder is not None and folder.is_run and folder.has_progress else None)
 
     @property
     def content(self) -> dict[str, str | None]:

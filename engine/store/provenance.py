@@ -9,6 +9,7 @@ from typing import Any
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.storage import read_json
 from forktune.engine.config import Config
+from forktune.engine.store.state import Origin
 from forktune.migration import records
 from forktune.models.files.names import is_model
 
@@ -16,9 +17,7 @@ _FILE = "forktune.json"
 _HUB_ID = r"\w[\w.-]*(?:/[\w.-]+)?"
 
 
-def write(
-    folder: Path, config: Config, origin: dict[str, Any], rendering: dict[str, Any], step: int, **more: str
-) -> None:
+def write(folder: Path, config: Config, origin: Origin, rendering: dict[str, Any], step: int, **more: str) -> None:
     record = {
         "method": config.method,
         "step": step,

@@ -12,8 +12,7 @@ from forktune.data.log import log
 from forktune.data.storage import atomic, digest, read_json
 from forktune.engine.store import checkpoints, provenance
 from forktune.engine.store.folder import STARTING_MODEL
-from forktune.engine.store.opened_model import open_model
-from forktune.engine.store.pins import Pins
+from forktune.engine.store.opened_model import open_start
 from forktune.engine.store.saved_step import SavedStep
 from forktune.engine.store.trainable import trainable_of
 from forktune.models.build import build_model
@@ -23,7 +22,6 @@ from forktune.models.options import Runtime
 
 
 def write_if_missing(saved: SavedStep, trust_remote_code: bool, start: str | None) -> None:
-    """The run's config may be somebody else's, so it has no say in `trust_remote_code`."""
     if _is_current(saved):
         return
     if not saved.checkpoint.exists():
@@ -53,17 +51,14 @@ def _write(saved: SavedStep, trust_remote_code: bool, start: str | None) -> None
     if checkpoint is None:
         raise InputError(f"{saved.checkpoint} is damaged. Copy it again, or name another of the run's checkpoints.")
     config = folder.config()
-    origin = folder.origin() | ({"start": start} if start else {})
-    settings = {"name": origin["start"], "chat_template": origin["chat_template"]}
-    config = config.updated("model", **settings, trust_remote_code=trust_remote_code)
-    with Pins.of(folder).applied():
-        location, renderer = open_model(config.model, folder.render_options(config))
-
+    origin = folder.record.origin
+    origin["start"] = start or origin["start"]
+    location, renderer = open_start(folder, trust_remote_code, start)
     in_bfloat16 = config.model.computes_in_bfloat16(favours_bfloat16(default_device()))
     runtime = Runtime(torch.device("cpu"), torch.bfloat16 if in_bfloat16 else torch.float32)
     trainable = trainable_of(config, location, renderer, saved=checkpoints.trained_shapes(checkpoint))
     model = build_model(location, trainable, runtime, config.spec.head)
-    if not location.has_fingerprint(folder.content()[STARTING_MODEL]):
+    if not location.has_fingerprint(folder.record.content[STARTING_MODEL]):
         raise InputError(
             f"{origin['start']} is not the model that {folder.path} started from: its files differ. "
             "Put the original back."
@@ -76,5 +71,5 @@ def _write(saved: SavedStep, trust_remote_code: bool, start: str | None) -> None
         saving.save_model(model, saving.gather_weights(model, keep=True), draft, renderer.end_of_turn)
         renderer.processor.save_pretrained(draft)
         source = digest(checkpoint.state["digests"])
-        provenance.write(draft, config, origin, folder.description()["rendering"], saved.step, checkpoint=source)
+        provenance.write(draft, config, origin, folder.record.rendering, saved.step, checkpoint=source)
     log.info(f"Wrote the weights of step {saved.step} as a model, to {saved.model}.")

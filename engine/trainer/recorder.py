@@ -1,9 +1,8 @@
 """What a training run writes and prints as it begins, after each step, and as it ends. Only rank 0 writes."""
 
 import platform
-from typing import Any
+from typing import Any, cast
 
-from forktune.data.cache import Dependencies
 from forktune.data.cache.dependencies import library_version
 from forktune.data.log import log
 from forktune.data.report import total_counts
@@ -21,8 +20,8 @@ from forktune.engine.store import checkpoints, code_versions, consent, divergenc
 from forktune.engine.store.best_step import BestStep, reported
 from forktune.engine.store.folder import HELD_OUT_ROWS, RunFolder
 from forktune.engine.store.saved_step import SavedStep, lasting_name
+from forktune.engine.store.state import EarlyEnd, Origin, RunState, Summary
 from forktune.engine.trainer import trackers
-from forktune.engine.trainer.resume import Progress
 from forktune.models.device import peak_memory_bytes
 from forktune.models.io import saving
 
@@ -45,26 +44,26 @@ class Recorder:
         self.policy = updater.policy
         self.cluster = updater.cluster
 
-    def begin(self, dependencies: Dependencies, progress: Progress, steps: int) -> bool:
+    def begin(self, content: dict[str, str | None], state: RunState, steps: int) -> bool:
         """Return whether the step that the run goes on from has yet to be evaluated and logged."""
         folder = self.folder
-        steps_done = progress.step
+        steps_done = state.step
         mended = self._mended_code() if steps_done else []
         # A run that is now to end where it stopped needs that step's held-out figures too.
-        is_unlogged = bool(progress.metrics) and (folder.last_logged_step < steps_done or steps_done == steps)
+        is_unlogged = bool(state.metrics) and (folder.last_logged_step < steps_done or steps_done == steps)
         self.cluster.barrier()  # every rank has read the folder before one changes it
         if self.cluster.is_main:
-            divergence.discard_ruined_steps(folder, self.config, steps_done)
-            description = {
-                "content": dependencies.content,
+            divergence.discard_ruined_steps(folder, self.config.train, steps_done)
+            record = {
+                "content": content,
                 "data": self.inputs.description(self.config),
                 "code": code_versions.digests(self.config),
-                outcome.MENDED_CODE: mended,
+                "mended_code": mended,
                 "rendering": self.inputs.rendering,
                 "steps": steps,
                 "origin": self._origin(),
             }
-            folder.begin(self.config, description, (skip for rows in self.inputs.sources for skip in rows.skipped()))
+            folder.begin(self.config, record, (skip for rows in self.inputs.sources for skip in rows.skipped()))
             trained_rows.write(folder.path, self.inputs.trained)
             if self.choosing is not None:
                 choosing_rows.write(folder, self.choosing)
@@ -86,7 +85,7 @@ class Recorder:
             log.info(f"{len(self.choosing)} of the held-out rows choose the best step, and the others report on it.")
         return is_unlogged
 
-    def _origin(self) -> dict[str, Any]:
+    def _origin(self) -> Origin:
         model = self.config.model
         return {
             "start": lasting_name(model.name, self.folder),
@@ -99,7 +98,7 @@ class Recorder:
         changed = code_versions.changed_files(self.folder, self.config)
         if changed:
             log.warning(f"The code in {', '.join(changed)} has changed, so later figures may not compare with earlier.")
-        return sorted({*changed, *self.folder.read("run.json").get(outcome.MENDED_CODE, [])})
+        return sorted({*changed, *self.folder.record.mended_code})
 
     def log_samples(self, step: int, samples: list[Sample]) -> None:
         if self.cluster.is_main:
@@ -112,22 +111,22 @@ class Recorder:
         self.log_samples(step, result.samples)
         self.folder.append(HELD_OUT_ROWS, ({"step": step, **record} for record in result.row_records))
         if step == 0:
-            self.folder.describe(eval_before=reported(result.metrics))
+            self.folder.update_record(eval_before=reported(result.metrics))
         else:
             self.folder.append("metrics.jsonl", [{"step": step, **result.metrics}])
         self.cluster.accelerator.log(result.metrics, step=step)
 
-    def finish(self, progress: Progress, best: BestStep, early_end: dict[str, Any] | None) -> dict[str, Any]:
+    def finish(self, state: RunState, best: BestStep, early_end: EarlyEnd | None) -> dict[str, Any]:
         """Write final/, the report and the summary, and return the summary."""
         folder = self.folder
         self.cluster.barrier()  # the last evaluation is in the logs, and the last checkpoint on disk
-        step = self._go_back_to(best, progress)
+        step = self._go_back_to(best, state)
         result = outcome.of_step(folder, self.config, step)
-        summary = self._summary(progress) | {"eval_changes": changes.to_json(result.changes)}
+        summary = self._summary(state) | {"eval_changes": changes.to_json(result.changes)}
         if self.config.train.keep_best:
             summary["best_step"] = step
         if self.choosing is not None:
-            summary[changes.ROWS_CHOOSING] = len(self.choosing)
+            summary["rows_choosing"] = len(self.choosing)
         if early_end is not None:
             summary["ended_early"] = early_end
         weights = saving.gather_weights(self.policy, keep=self.cluster.is_main)
@@ -135,41 +134,41 @@ class Recorder:
             with folder.new_final() as draft:
                 saving.save_model(self.policy, weights, draft, self.inputs.renderer.end_of_turn)
                 self.inputs.renderer.processor.save_pretrained(draft)
-                provenance.write(draft, self.config, folder.origin(), self.inputs.rendering, step)
-            folder.describe(steps=progress.step)
+                provenance.write(draft, self.config, folder.record.origin, self.inputs.rendering, step)
+            folder.update_record(steps=state.step)
             consent.remember(SavedStep(folder, step, is_final=True), self.config)
-            write_run_report(folder, summary)
+            write_run_report(folder, cast(Summary, summary))
             folder.write("summary.json", summary)  # last, since it marks the run as finished
-            self._print_results(progress, step)
+            self._print_results(state, step)
             console.print_findings(result.findings)
         done = "Done"
         if early_end is not None:
-            done = f"Ended early by {early_end['by']}, at step {progress.step} of {early_end['planned_steps']}"
+            done = f"Ended early by {early_end['by']}, at step {state.step} of {early_end['planned_steps']}"
         if not self.updater.has_had_gradient:  # in a run that is too short for that to stop it
             done = "No step had a gradient, so the model has learned nothing"
         log.info(f"{done}. The model is in {folder.final}; open {folder.path / 'report.html'} to see what changed.")
         self.cluster.barrier()
         return summary
 
-    def _go_back_to(self, best: BestStep, progress: Progress) -> int:
-        """Give the policy the best step's weights, and `progress` its figures. Return the step that they are now of."""
+    def _go_back_to(self, best: BestStep, state: RunState) -> int:
+        """Give the policy the best step's weights, and `state` its figures. Return the step that they are now of."""
         if best.step is None:
-            return progress.step
-        if best.step != progress.step:
+            return state.step
+        if best.step != state.step:
             checkpoint = checkpoints.intact(self.folder.checkpoints / f"step-{best.step}", self.cluster)
             if checkpoint is None:
                 log.warning(f"The checkpoint of the best step, {best.step}, is damaged, so final/ is the last step.")
-                return progress.step
+                return state.step
             checkpoints.restore_weights(checkpoint, self.updater.parameters)
-        progress.eval_after = best.metrics
-        log.info(f"final/ is step {best.step} of {progress.step}, which had the best {best.key}.")
-        if not best.improves_on(progress.eval_before):
+        state.eval_after = best.metrics
+        log.info(f"final/ is step {best.step} of {state.step}, which had the best {best.key}.")
+        if not best.improves_on(state.eval_before):
             log.warning(f"The best step has no better {best.key} than the starting model.")
         return best.step
 
-    def _print_results(self, progress: Progress, step: int) -> None:
+    def _print_results(self, state: RunState, step: int) -> None:
         if self.inputs.held_out is not None:
-            console.print_comparison(progress.eval_before, progress.eval_after)
+            console.print_comparison(state.eval_before, state.eval_after)
         pairs = side_by_side(self.folder, _SHOWN_ANSWERS, step)
         if pairs:
             columns: dict[str, list[Any]] = {
@@ -180,18 +179,18 @@ class Recorder:
             filled = {name: cells for name, cells in columns.items() if cells[0] is not None}
             console.print_table([*filled], [*zip(*filled.values(), strict=True)], lines=True)
 
-    def _summary(self, progress: Progress) -> dict[str, Any]:
-        summary = {"method": self.config.method, "steps": progress.step, **self._data_counts()}
+    def _summary(self, state: RunState) -> dict[str, Any]:
+        summary = {"method": self.config.method, "steps": state.step, **self._data_counts()}
         peak_memory_mb = round(peak_memory_bytes(self.cluster.device) / 2**20)
         return summary | {
-            "train_seconds": round(progress.train_seconds, 3),
+            "train_seconds": round(state.train_seconds, 3),
             "peak_memory_mb": self.cluster.all_reduce_max(peak_memory_mb),
             "layout": self.policy.plan.layout,
             "device": self.cluster.device.type,
             "processes": self.cluster.size,
             "sharded": self.cluster.sharded,
-            "eval_before": progress.eval_before,
-            "eval_after": progress.eval_after,
+            "eval_before": state.eval_before,
+            "eval_after": state.eval_after,
             "versions": {"python": platform.python_version(), **{name: library_version(name) for name in _LIBRARIES}},
         }
 

@@ -3,21 +3,21 @@
 import itertools
 import math
 import shlex
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any
 
 from forktune.data.cache import Dependencies
 from forktune.data.errors import InputError
-from forktune.engine.config import Config, dump_config, plugins
+from forktune.engine.config import Config, dump_config, schema
 from forktune.engine.config.loading import flattened, is_under
 from forktune.engine.distributed.process_group import Cluster
 from forktune.engine.errors import AlreadyFinished
-from forktune.engine.inputs.splits import Inputs, load_inputs
-from forktune.engine.loading.models import ModelSet
+from forktune.engine.inputs.splits import Inputs
 from forktune.engine.store import checkpoints, divergence
 from forktune.engine.store.checkpoints import Checkpoint
 from forktune.engine.store.folder import HELD_OUT_DATA, PYTHON_REWARDS, STARTING_MODEL, TRAINING_DATA, RunFolder
+from forktune.engine.store.state import EarlyEnd
+from forktune.models.files.locate import ModelLocation
 
 _SHOWN_CHANGES = 10
 # Keys that may differ on resuming. The model and the data may move, because they are compared by content.
@@ -31,22 +31,6 @@ _FREE_KEYS = (
 )  # fmt: skip
 
 _STARTING_WEIGHTS = f"{STARTING_MODEL}'s weights"
-
-
-@dataclass
-class Progress:
-    """The loop's part of a checkpoint."""
-
-    step: int = 0
-    train_seconds: float = 0.0
-    eval_before: dict[str, float] = field(default_factory=dict)
-    eval_after: dict[str, float] = field(default_factory=dict)
-    # The step's own. It is saved before it is evaluated and logged, so the run may have ended before they were.
-    metrics: dict[str, float] = field(default_factory=dict)
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(**{part.name: state[part.name] for part in fields(cls) if part.name in state})
 
 
 def check_same_config(folder: RunFolder, config: Config) -> None:
@@ -77,7 +61,7 @@ def _binding_keys(folder: RunFolder, config: Config) -> dict[str, Any]:
     lists = {name: tree.pop(name, []) for name in ("rewards", "eval_rewards")}
     rewards = {f"{name}.{number}": reward for name, listed in lists.items() for number, reward in enumerate(listed)}
     free = list(_FREE_KEYS)
-    if _STARTING_WEIGHTS in folder.content():  # a model may move only if the run holds its digest
+    if _STARTING_WEIGHTS in folder.record.content:  # a model may move only if the run holds its digest
         free.append("model.reference")
         free += [f"{key}.{name}" for key, reward in config.all_rewards.items() for name in reward.movable_keys]
     if divergence.is_marked(folder):
@@ -85,67 +69,59 @@ def _binding_keys(folder: RunFolder, config: Config) -> dict[str, Any]:
     return {key: value for key, value in flattened(tree | rewards).items() if not is_under(key, free)}
 
 
-def inputs_for(
-    folder: RunFolder,
-    config: Config,
-    cluster: Cluster,
-    train_data: Any,
-    eval_data: Any,
-    more_rewards: Sequence[Callable[..., Any]],
-) -> tuple[Inputs, Dependencies]:
-    """Load the inputs of a new run, or of the one in the folder, and return them with their digests."""
-    inputs = load_inputs(config, train_data, eval_data, bool(more_rewards), folder if folder.has_progress else None)
+def check_same_data(
+    folder: RunFolder, cluster: Cluster, inputs: Inputs, python_rewards: Sequence[str]
+) -> dict[str, str | None]:
+    """Return the digests of the rows for the run to store, and refuse any that are not those that it began with."""
     reading = inputs.reading
     content = {
         TRAINING_DATA: reading.content(inputs.train),
         HELD_OUT_DATA: None if inputs.held_out is None else reading.content(inputs.held_out),
-        PYTHON_REWARDS: ", ".join(plugins.name_of(function) for function in more_rewards) or None,
+        PYTHON_REWARDS: ", ".join(python_rewards) or None,
     }
     if any(other != content for other in cluster.all_gather([content])):
         raise InputError(
             "The processes read different rows. Give each the same data, and a data.map that is not random."
         )
-    dependencies = Dependencies(content)
-    _check_same_content(folder, dependencies, reading.changed_data_advice())
-    return inputs, dependencies
+    _check_same_content(folder, Dependencies(content), reading.changed_data_advice())
+    return content
 
 
-def checked_models(folder: RunFolder, models: ModelSet) -> Dependencies:
-    """Return what the run depends on among its models, and refuse any that is not the one that it began with."""
-    _check_same_content(folder, models.dependencies)
-    start = models.policy.location
-    if folder.has_progress and not start.has_fingerprint(folder.content()[STARTING_MODEL]):
+def check_same_models(folder: RunFolder, start: ModelLocation, models: Dependencies) -> dict[str, str | None]:
+    """The same for its models. Call this once they are loaded, since only then are their files sure to be here."""
+    _check_same_content(folder, models)
+    if folder.has_progress and not start.has_fingerprint(folder.record.content[STARTING_MODEL]):
         raise _refusal(folder, f"whose {_STARTING_WEIGHTS} had other content. ")
-    return models.dependencies | Dependencies({STARTING_MODEL: start.fingerprint()} | models.commits)
+    return models.content | {STARTING_MODEL: start.fingerprint()}
 
 
 def _check_same_content(folder: RunFolder, dependencies: Dependencies, advice: str = "") -> None:
-    changed = dependencies.changed_since(folder.content()) if folder.has_progress else []
+    changed = dependencies.changed_since(folder.record.content) if folder.has_progress else []
     if changed:
         raise _refusal(folder, f"whose {changed[0]} had other content. {advice}")
 
 
-def early_end(folder: RunFolder, config: Config, steps: int) -> dict[str, Any] | None:
+def early_end(folder: RunFolder, train: schema.Train, steps: int) -> EarlyEnd | None:
     """Return the summary's record of why the run ended early, unless this config asks it to go on from there."""
-    end = folder.read("summary.json").get("ended_early")
+    end = folder.summary.get("ended_early")
     if end is None or folder.was_extended:
         return None
     if end["by"] == "on_step":
         return end if steps == end["planned_steps"] else None
-    return end if (config.train.patience or math.inf) <= end["patience"] else None
+    return end if (train.patience or math.inf) <= end["patience"] else None
 
 
 def checkpoint_to_resume(folder: RunFolder, config: Config, cluster: Cluster, steps: int) -> Checkpoint | None:
     """Return the checkpoint from which a run of `steps` steps goes on, or None if it starts afresh."""
     path = folder.path
-    finished_at = folder.read("summary.json").get("steps", 0)
-    ended_early = early_end(folder, config, steps)
+    finished_at = folder.summary.get("steps", 0)
+    ended_early = early_end(folder, config.train, steps)
     if (finished_at == steps or ended_early) and folder.final.exists():
         limit = "train.patience" if ended_early and ended_early["by"] != "on_step" else "train.steps or train.epochs"
         raise AlreadyFinished(
             f"{path} holds this run, finished after {finished_at} steps. Raise {limit} to go on. {_afresh(folder)}"
         )
-    saved = checkpoints.latest(folder.checkpoints, cluster, divergence.go_back_before(folder, config))
+    saved = checkpoints.latest(folder.checkpoints, cluster, divergence.go_back_before(folder, config.train))
     reached = max(finished_at, saved.state["step"] if saved else 0)
     if reached > steps:
         raise InputError(f"{path} is at step {reached}, past the {steps} asked for. {_afresh(folder)}")

@@ -1,9 +1,6 @@
 """When a run is saved: on its schedule, and first of all when anything ends it early."""
 
-import copy
-import dataclasses
 import time
-from typing import Any
 
 from safetensors import SafetensorError
 
@@ -11,11 +8,10 @@ from forktune.data.errors import first_line
 from forktune.data.progress import task
 from forktune.engine.config import schema
 from forktune.engine.distributed.updater import Updater
-from forktune.engine.methods.base import Method
 from forktune.engine.store import checkpoints
 from forktune.engine.store.best_step import BestStep
 from forktune.engine.store.folder import RunFolder
-from forktune.engine.trainer.resume import Progress
+from forktune.engine.store.state import RunState
 
 _SECONDS_BETWEEN_SAVES = 600
 
@@ -25,26 +21,24 @@ class Saver:
         self,
         folder: RunFolder,
         settings: schema.Train,
-        method: Method,
         updater: Updater,
-        progress: Progress,
+        state: RunState,
         best: BestStep,
     ) -> None:
         self._folder = folder
         self._settings = settings
-        self._method = method
         self._updater = updater
         self._best = best
         self._cluster = updater.cluster
-        self._saved_step = progress.step
+        self._saved_step = state.step
         self._last_save = time.monotonic()
         self._is_saving = False
         self._is_ending = False
-        self.note_finished_step(progress)
+        self.note_finished_step(state)
 
-    def note_finished_step(self, progress: Progress) -> None:
-        """Keep what a checkpoint of this step holds. The next one changes the method's state before its weights."""
-        self._state: dict[str, Any] = dataclasses.asdict(progress) | {"method": copy.deepcopy(self._method.state())}
+    def note_finished_step(self, state: RunState) -> None:
+        """Keep a copy, since a failure in the next step must still save this one."""
+        self._state = state.model_copy(deep=True)
         self._updates = self._updater.updates_begun
 
     @property
@@ -68,11 +62,11 @@ class Saver:
         every = self._settings.save_every
         if every == "auto":  # the ranks' clocks differ, and they must save together
             return self._cluster.on_any_rank(time.monotonic() - self._last_save > _SECONDS_BETWEEN_SAVES)
-        return self._state["step"] % every == 0
+        return self._state.step % every == 0
 
     def save(self) -> None:
         """Every rank calls this, perhaps more than once for a step."""
-        if (self._cluster.sharded or self._cluster.is_main) and self._saved_step != self._state["step"]:
+        if (self._cluster.sharded or self._cluster.is_main) and self._saved_step != self._state.step:
             self._write(self._settings.keep_checkpoints)
         self._last_save = time.monotonic()
 
@@ -82,7 +76,7 @@ class Saver:
 
         Unsharded, each rank has all the weights and saves alone. Sharded, it first has the others stop and join in.
         """
-        step = self._state["step"]
+        step = self._state.step
         obstacle = "its weights were in the middle of an update, a pass or a save"
         self._is_ending = True
         can_save = self._can_save
@@ -106,8 +100,13 @@ class Saver:
     def _write(self, keep: int) -> None:
         self._is_saving = True
         save = checkpoints.save_sharded if self._cluster.sharded else checkpoints.save_whole
-        with task(f"Saving step {self._state['step']}"):
+        with task(f"Saving step {self._state.step}"):
             self._folder.flush_logs()
-            save(self._folder.checkpoints, self._updater, self._state, checkpoints.Keep(keep, self._best.step))
-        self._saved_step = self._state["step"]
+            save(
+                self._folder.checkpoints,
+                self._updater,
+                self._state.model_dump(),
+                checkpoints.Keep(keep, self._best.step),
+            )
+        self._saved_step = self._state.step
         self._is_saving = False

@@ -10,13 +10,11 @@ from forktune.engine.config import Config, dump_config
 from forktune.engine.config.loading import flattened
 from forktune.engine.store.folder import RunFolder
 
-_RUNS = "tracker_runs"  # in run.json: each tracker's name for this run
-
 
 def start(accelerator: Accelerator, folder: RunFolder, config: Config, logged_steps: int | None) -> None:
     """Only rank 0 calls this. `logged_steps` is None for a run that starts afresh, which gets new tracker runs."""
     first_step = 0 if logged_steps is None else logged_steps + 1
-    earlier = folder.read("run.json").get(_RUNS, {}) if first_step else {}
+    earlier = folder.record.tracker_runs if first_step else {}
     runs = {name: earlier.get(name) or uuid.uuid4().hex[:12] for name in ("wandb", "trackio")}
     settings = {key: _scalar(value) for key, value in flattened(dump_config(config)).items()}
     options = {
@@ -37,12 +35,7 @@ def start(accelerator: Accelerator, folder: RunFolder, config: Config, logged_st
             tracker.store_init_configuration({key: value for key, value in settings.items() if key not in stored})
         elif tracker.name == "wandb":
             tracker.store_init_configuration(settings)
-    folder.describe(**{_RUNS: earlier | {name: runs[name] for name in config.train.log_with if name in runs}})
-
-
-def forget(folder: RunFolder) -> None:
-    """Have the next start make new tracker runs, since the old ones hold steps that will now come out differently."""
-    folder.describe(**{_RUNS: {}})
+    folder.update_record(tracker_runs=earlier | {name: runs[name] for name in config.train.log_with if name in runs})
 
 
 def _scalar(value: Any) -> Any:

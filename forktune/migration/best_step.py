@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from forktune.engine.metrics.changes import ROWS_CHOOSING
 from forktune.engine.metrics.definitions import CHOICE, as_choice
 
 if TYPE_CHECKING:
@@ -11,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def chooses_on_all_rows(folder: "RunFolder") -> bool:
-    if not folder.has_progress or ROWS_CHOOSING in folder.read("run.json"):
+    if not folder.has_progress or folder.record.rows_choosing is not None:
         return False
     return bool(folder.config().train.keep_best)
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import datetime
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,7 +31,7 @@ def is_old(folder: "RunFolder") -> bool:
     return folder.read("run.json").get("format") == _OLD_FORMAT and folder.has_progress
 
 
-def description(folder: "RunFolder") -> dict[str, Any]:
+def run_record(folder: "RunFolder") -> dict[str, Any]:
     """Return run.json. The first release wrote no origin, rendering or steps."""
     stored = folder.read("run.json")
     if "origin" not in stored:
@@ -114,14 +115,14 @@ def on_its_base(adapter: "ModelLocation", folder: "RunFolder") -> "ModelLocation
     from forktune.engine.store.pins import Pins
     from forktune.engine.store.saved_step import find_model
 
-    name = folder.origin()["start"]
+    name = folder.record.origin["start"]
     if Path(name).is_absolute() and not Path(name).exists():  # an adapter that has gone, and the evidence with it
         return adapter
     with Pins.of(folder).applied():
         start = find_model(name, folder.stored_config().tree["model"]["revision"], adapter.trust_remote_code)
     if start.adapter is None:
         start.download_weights()
-        if not start.has_fingerprint(folder.content()[STARTING_MODEL]):
+        if not start.has_fingerprint(folder.record.content[STARTING_MODEL]):
             raise InputError(
                 f"{start.base} is not the model that {folder.path} started from: its files differ. Find the commit of "
                 f"that time in its history on the Hub, and fetch it: hf download {start.base} --revision COMMIT"
@@ -129,8 +130,12 @@ def on_its_base(adapter: "ModelLocation", folder: "RunFolder") -> "ModelLocation
     return dataclasses.replace(adapter, revision=start.revision)
 
 
-def checkpoint_state(folder: "RunFolder", state: dict[str, Any]) -> dict[str, Any]:
-    """The first release kept a step's metrics only in the log."""
+def checkpoint_state(folder: "RunFolder", state: dict[str, Any], rows: int) -> dict[str, Any]:
+    """Neither release had a cursor into its `rows`, and the first kept a step's metrics only in the log."""
+    if "cursor" not in state:
+        size = folder.config().train.batch_size
+        epoch, batches = divmod(state["step"], math.ceil(rows / size))
+        state = state | {"cursor": (epoch, batches * size)}
     if "metrics" in state:
         return state
     logged = next((record for record in folder.records("metrics.jsonl") if record["step"] == state["step"]), {})

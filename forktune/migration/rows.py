@@ -25,11 +25,11 @@ from forktune.data.rows import Rows
 from forktune.data.sources.folders import Use
 from forktune.data.sources.opening import RawRow, Source
 from forktune.data.storage import bytes_digest, digest
-from forktune.engine.config import Config
 from forktune.engine.config.rules import plugin_files
 from forktune.engine.inputs import trained_rows
-from forktune.engine.inputs.reading import AnySource, Reading
+from forktune.engine.inputs.reading import AnySource, Reading, reading_for
 from forktune.engine.store.folder import HELD_OUT_DATA, RunFolder
+from forktune.engine.store.opened_model import open_start
 from forktune.migration import records
 
 _OBEYED_A_LABEL = "by a weight of 0 or a false label"  # in a line of run.json's "data"
@@ -37,12 +37,12 @@ _PARTED_EARLY = "the two chats differ before their last turn"
 _NO_ROOM = "the prompt leaves no room for an answer"
 
 
-def reading_to_resume(folder: RunFolder, renderer: Renderer, keeps_columns: bool) -> Reading:
-    return _Resuming(folder, renderer, keeps_columns) if records.is_old(folder) else Reading(renderer, keeps_columns)
+def reading_to_resume(folder: RunFolder, reading: Reading) -> Reading:
+    return _Resuming(folder, reading) if records.is_old(folder) else reading
 
 
-def reading_to_evaluate(folder: RunFolder, renderer: Renderer) -> Reading:
-    return _OldReading(folder, renderer, False) if records.is_old(folder) else Reading(renderer)
+def reading_to_evaluate(folder: RunFolder, reading: Reading) -> Reading:
+    return _OldReading(folder, reading) if records.is_old(folder) else reading
 
 
 def trained_keys(folder: RunFolder) -> np.ndarray:
@@ -50,20 +50,15 @@ def trained_keys(folder: RunFolder) -> np.ndarray:
     from forktune.engine.inputs import splits  # it builds on this module
 
     config = folder.config()
-    origin = folder.origin()
-    # The run may be somebody else's, so none of its code runs for this.
-    settings = {"name": origin["start"], "chat_template": origin["chat_template"]}
-    model = config.updated("model", **settings, trust_remote_code=False).model
     try:
         if config.data.train is None or any(key.startswith("data.") for key in plugin_files(config)):
             raise InputError("Python code gave its rows.")
-        inherited = trained_rows.of_model(model.name)
-        _, renderer = splits.open_model(model, folder.render_options(config), config.data.max_length)
-        reading = reading_to_evaluate(folder, renderer)
+        inherited = trained_rows.of_model(folder.record.origin["start"])
+        _, renderer = open_start(folder, trust_remote_code=False)  # none of the run's code runs for this
+        reading = reading_to_evaluate(folder, reading_for(config, renderer))
         fraction = config.data.eval if isinstance(config.data.eval, float) else None
-        read_as = config if fraction else splits.without_eval_rewards(config)
-        rows = reading.rows(read_as, splits.listed(config.data, "train"), "train")
-        stored = folder.content()[HELD_OUT_DATA]
+        rows = reading.rows(splits.listed(config.data, "train"), "train", config.eval_rewards if fraction else ())
+        stored = folder.record.content[HELD_OUT_DATA]
         held_out = reading.held_out_by_the_run(rows, fraction, config.seed, inherited, stored) if fraction else None
     except InputError as error:
         log.warning(f"What {folder.path} trained on is not known, so held-out rows may be among it. {error}")
@@ -74,8 +69,9 @@ def trained_keys(folder: RunFolder) -> np.ndarray:
 
 
 class _OldReading(Reading):
-    def __init__(self, folder: RunFolder, renderer: Renderer, keeps_columns: bool) -> None:
-        super().__init__(renderer, keeps_columns)
+    def __init__(self, folder: RunFolder, reading: Reading) -> None:
+        super().__init__(reading.data, reading.renderer, reading.options)
+        self.skips_bad_rows = True  # a row that is malformed only today changes the digest
         self._folder = folder
 
     def must_match(self, setting: str, use: Use | None) -> bool:
@@ -84,18 +80,18 @@ class _OldReading(Reading):
     def open(self, source: AnySource, use: Use | None) -> Source:
         return super().open(source, None if use == "train" else use)  # a test file could be among the shards
 
-    def prepare(self, config: Config, source: Source, options: ReadOptions, may_be_unmet: Collection[str]) -> RowFile:
-        config = config.updated("data", on_bad_row="skip")  # a row that is malformed only today changes the digest
+    def prepare(self, source: Source, options: ReadOptions, may_be_unmet: Collection[str]) -> RowFile:
         options = dataclasses.replace(options, template=TemplateFacts(options.template.words))
         source = _as_it_was_read(source, options)
         while True:
             try:
-                file = super().prepare(config, source, options, [*may_be_unmet, "media_root"])
+                file = super().prepare(source, options, [*may_be_unmet, "media_root"])
                 break
             except Unaccounted as error:
                 if set(error.names) <= set(options.ignore):
                     raise
                 options = self._passing_over(error.names, options)
+        config = self._folder.config()
         if config.method in ("ppo", "grpo"):
             _drop(file, file.index["prompt_tokens"] + config.rollout.max_new_tokens > self.renderer.max_length)
         return file
@@ -103,7 +99,7 @@ class _OldReading(Reading):
     def _passing_over(self, names: list[str], options: ReadOptions) -> ReadOptions:
         """What the reader did not know it left out. SFT obeyed a label of 0 and 1, and then said so."""
         label = next((name for name in names if name in ROLES["label"]), None)
-        said = "\n".join(self._folder.description().get("data", ()))
+        said = "\n".join(self._folder.record.data)
         if label and "label" not in options.columns and _OBEYED_A_LABEL in said:
             return dataclasses.replace(options, columns=options.columns | {"label": label})
         return dataclasses.replace(options, ignore=[*options.ignore, *names])
@@ -143,9 +139,9 @@ class _Resuming(_OldReading):
     def open(self, source: AnySource, use: Use | None) -> Source:
         return super().open(source, None)  # `data.eval` took the train split too
 
-    def prepare(self, config: Config, source: Source, options: ReadOptions, may_be_unmet: Collection[str]) -> RowFile:
+    def prepare(self, source: Source, options: ReadOptions, may_be_unmet: Collection[str]) -> RowFile:
         try:
-            return super().prepare(config, source, options, may_be_unmet)
+            return super().prepare(source, options, may_be_unmet)
         except InputError as error:
             raise type(error)(f"{error}\n{self.changed_data_advice()}") from None
 
@@ -199,7 +195,8 @@ def _extended_digest(so_far: str, row: Row) -> str:
 def _answers(row: Row) -> Any:
     def fields(answer: Any) -> dict[str, Any]:
         """A newer field counts once it is set, since the run did not obey it."""
-        return {name: value for name, value in vars(answer).items() if value is not None or name == "scored"}
+        stored = {"ids": answer.ids, "scored": answer.scored, "side": answer.side}
+        return stored if answer.weights is None else stored | {"weights": answer.weights}
 
     forks = [{"prompt": fork.prompt, "answers": [fields(answer) for answer in fork.answers]} for fork in row.forks]
     is_plain = all(answer.scored is None and len(fields(answer)) == 3 for answer in row.answers)

@@ -70,7 +70,7 @@ class _Wave:
         width = int(lengths.max())
         ids = torch.tensor([[scorer.pad_id] * (width - len(fork.prompt)) + fork.prompt for fork in prompts])
         mask = (torch.arange(width) >= width - lengths[:, None]).long()
-        arguments = {"input_ids": ids, "attention_mask": mask, **layouts.stack_media(prompts)}
+        arguments = {"input_ids": ids, "attention_mask": mask, **layouts.stack_media([fork.media for fork in prompts])}
         arguments |= families.token_types(scorer.model, ids, is_answer=torch.zeros_like(ids))
         arguments = {name: to_device(tensor, scorer.device) for name, tensor in arguments.items()}
 

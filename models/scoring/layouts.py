@@ -8,14 +8,16 @@ the context that an answer has in common with an earlier one, as the turns of a 
 """
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from forktune.data.fork import Fork
+from forktune.data.answer import Answer
+from forktune.data.fork import Fork, stack_media
 from forktune.models.attention.packing import Packing, Segment
 
 SHORTEST_COMMON_PREFIX = 8  # tokens; a shorter one saves less than its masks cost
@@ -61,7 +63,7 @@ def padded(forks: Sequence[Fork], pad_id: int) -> ModelInputs:
         ids=ids,
         mask=mask,
         is_answer=is_answer,
-        media=stack_media([fork for fork, _ in rows]),
+        media=stack_media([media for fork, answer in rows for media in (fork.media, answer.media)]),
         lengths=lengths[:, None],
         predicting=torch.tensor(predicting),
         last=positions[:, 0] + lengths - 1,
@@ -137,7 +139,7 @@ def shared(forks: Sequence[Fork], common_prefix: int = 0) -> ModelInputs:
         ids=torch.tensor([ids]),
         mask=torch.ones(1, len(ids), dtype=torch.bool),
         is_answer=torch.tensor([is_answer]),
-        media=stack_media(forks),
+        media=stack_media([media for fork in forks for media in fork.all_media]),
         lengths=torch.tensor([lengths]),
         predicting=torch.tensor(predicting),
         last=torch.tensor(last),
@@ -157,12 +159,11 @@ def after_held_prompt(fork: Fork) -> ModelInputs:
     return dataclasses.replace(inputs, packing=packing)
 
 
-def shared_on_each_side(forks: Sequence[Fork], threshold: int) -> ModelInputs:
-    """The shared layout, except that no sequence longer than `threshold` shares its prompt with one that is not."""
+def shared_among_alike(forks: Sequence[Fork], kind: Callable[[Fork, Answer], object]) -> ModelInputs:
+    """The shared layout, except that an answer shares its prompt only with neighbours of the same `kind`."""
 
     def split(fork: Fork) -> list[Fork]:
-        runs = itertools.groupby(fork.answers, key=lambda answer: len(fork.prompt) + len(answer) > threshold)
-        return [fork.with_answers(answers) for _, answers in runs]
+        return [fork.with_answers(run) for _, run in itertools.groupby(fork.answers, functools.partial(kind, fork))]
 
     parts_by_fork = [split(fork) for fork in forks]
     inputs = shared([part for parts in parts_by_fork for part in parts])
@@ -170,23 +171,6 @@ def shared_on_each_side(forks: Sequence[Fork], threshold: int) -> ModelInputs:
     return dataclasses.replace(
         inputs, fork_tokens=[torch.cat([next(tokens) for _ in parts]) for parts in parts_by_fork]
     )
-
-
-def stack_media(forks: Sequence[Fork]) -> dict[str, Tensor]:
-    """Join the forks' media tensors along their first axis, padding the others with zeros as processors do."""
-    stacked = {}
-    for name in dict.fromkeys(name for fork in forks for name in fork.media):
-        tensors = [fork.media[name] for fork in forks if name in fork.media]
-        shapes = [tensor.shape[1:] for tensor in tensors]
-        largest = [max(sizes) for sizes in zip(*shapes, strict=True)]
-        stacked[name] = torch.cat([_pad_to(tensor, largest) for tensor in tensors])
-    return stacked
-
-
-def _pad_to(tensor: Tensor, sizes: list[int]) -> Tensor:
-    before_and_after = [(0, wanted - size) for wanted, size in zip(sizes, tensor.shape[1:], strict=True)]
-    last_axis_first = itertools.chain(*reversed(before_and_after))
-    return torch.nn.functional.pad(tensor, list(last_axis_first))
 
 
 def positions_in_output(positions: Tensor, inputs: ModelInputs, width: int, mask: Tensor | None) -> Tensor:

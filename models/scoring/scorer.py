@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from forktune.data.answer import Answer
 from forktune.data.fork import Fork
 from forktune.models import families
 from forktune.models.attention import packed_attention
@@ -144,8 +145,16 @@ class Scorer(nn.Module):
         if isinstance(forks[0], ForkPart):
             return layouts.after_held_prompt(forks[0])
         threshold = families.long_rope_threshold(self.model.config)
-        if threshold and any(len(fork.prompt) + len(answer) > threshold for fork in forks for answer in fork.answers):
-            return layouts.shared_on_each_side(forks, threshold)
+        has_answer_media = any(answer.media for fork in forks for answer in fork.answers)
+        media_stand_alone = has_answer_media and families.media_move_other_tokens(self.model)
+
+        def kind(fork: Fork, answer: Answer) -> object:
+            if media_stand_alone and answer.media:
+                return object()
+            return threshold is not None and len(fork.prompt) + len(answer) > threshold
+
+        if any(kind(fork, answer) for fork in forks for answer in fork.answers):
+            return layouts.shared_among_alike(forks, kind)
         # Where a prompt attends both ways, its first tokens depend on the rest, and cannot serve another prompt.
         if not plan.common_prefix or families.prompt_attends_both_ways(self.model.config):
             return layouts.shared(forks)
@@ -158,6 +167,7 @@ class Scorer(nn.Module):
         return (
             len(fork.prompt) > 1
             and fork.prompt[-1] not in self.media_ids
+            and not any(answer.media for answer in fork.answers)
             and longest <= (families.long_rope_threshold(config) or longest)
             and not families.prompt_attends_both_ways(config)
             and not families.router_loss_weight(config)  # an answer's balance loss covers its prompt too

@@ -7,8 +7,9 @@ import pytest
 
 from forktune.data import batching
 from forktune.data.answer import Answer
-from forktune.data.batching import computed_tokens, indices_for_rank, pack, step_rows
+from forktune.data.batching import computed_tokens, indices_for_rank, pack
 from forktune.data.fork import Fork
+from forktune.data.loader import Cursor, DataLoader, for_steps, in_order
 from forktune.models.scoring import layouts
 
 SEEDS = pytest.mark.parametrize("seed", range(25))
@@ -65,11 +66,17 @@ def test_ranks_get_every_item_once_in_indices_for_ranks(seed):
     assert max(loads) - min(loads) <= max(costs)
 
 
-def test_each_epoch_visits_every_row_once_in_an_order_of_its_own():
-    first, second = (
-        [row for step in steps for row in step_rows(step, 10, 4, True, 0)[1]] for steps in ((1, 2, 3), (4, 5, 6))
-    )
+def test_each_epoch_visits_every_row_once_in_an_order_of_its_own_and_a_cursor_goes_on_from_any_step():
+    batches = list(for_steps(range(10), 4, range(1, 7), Cursor(), shuffle_seed=0))
+    first, second = ([row for batch in epoch for row in batch.rows] for epoch in (batches[:3], batches[3:]))
     assert sorted(first) == sorted(second) == list(range(10)) and first != second
+    for done, batch in enumerate(batches, 1):
+        assert list(for_steps(range(10), 4, range(done + 1, 7), batch.end, shuffle_seed=0)) == batches[done:]
+
+
+def test_a_loaders_cursor_is_at_the_end_of_what_it_gave_and_not_of_what_it_has_loaded():
+    loader = DataLoader(in_order(range(5), 2), lambda batch: sum(batch.rows))
+    assert [(total, loader.cursor.position) for total in loader] == [(1, 2), (5, 4), (4, 5)]
 
 
 @pytest.mark.parametrize("shared", [True, False])

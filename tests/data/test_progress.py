@@ -52,9 +52,9 @@ def test_a_reward_that_hangs_is_named_while_it_does(train, lines):
 
 def test_loading_sampling_evaluating_and_saving_are_shown(train, lines, monkeypatch):
     waits = {
-        "engine.training.model_set.build_model": "^Loading the models, ",
-        "models.sampling.slots.draw": r"^evaluating 0/\d .*; sampling tokens 0/\d+ ",
-        "engine.runs.checkpoints.save_file": "^step 1/1 .*; Saving step 1, ",
+        "engine.loading.models.build_model": "^Loading the models, ",
+        "models.sampling.continuous_batching.draw": r"^evaluating 0/\d .*; sampling tokens 0/\d+ ",
+        "engine.store.checkpoints.save_file": "^step 1/1 .*; Saving step 1, ",
     }
     for name, pattern in waits.items():
         support.before_each_call(monkeypatch, f"forktune.{name}", lambda pattern=pattern: lines(pattern))

@@ -76,7 +76,7 @@ def test_the_metrics_that_check_expects_are_those_that_a_run_measures(train, cas
     sources = [support.write_jsonl(f"{n}.jsonl", pairs(case[0], 16)[n : n + 4]) for n in (8, 12)]
     trained = train(*case, LORA, "train.steps=1", "data.eval=[{}, {}]".format(*sources))
     config = load_config(trained.path / "config.yaml")
-    expected = metric_names(config, load_user_code(config), load_inputs(config).held_out)
+    expected = metric_names(config, load_user_code(config).loss, load_inputs(config).held_out)
     assert set(expected) == set(trained.summary["eval_before"])
 
 

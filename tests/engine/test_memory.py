@@ -1,6 +1,7 @@
 """The estimate of memory against real tensors, and what `train` does with it."""
 
 import os
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import transformers
 
 from forktune.engine import load_config
 from forktune.engine.loading.memory import RowSizes, estimate
-from forktune.engine.loading.model_plan import plan_model
+from forktune.engine.loading.model_plan import plan_training
 from forktune.engine.loading.user_code import load_user_code
 from forktune.models import families
 from forktune.models.files import locate
@@ -18,8 +19,8 @@ from tests.support import LORA, PPO, plain_model
 
 def estimated(name, *overrides, rows=None, value_bytes=4, devices=1):
     config = load_config({"model": {"name": str(name)}}, overrides)
-    plan = plan_model(config, locate.find(str(name)), renderer=None)
-    return estimate(config, plan, devices, value_bytes, rows or RowSizes(100), load_user_code(config).loss)
+    plan = plan_training(config, locate.find(str(name)), Mock(), load_user_code(config).loss)
+    return estimate(plan, config.train, devices, value_bytes, rows or RowSizes(100))
 
 
 def weight_bytes(model):

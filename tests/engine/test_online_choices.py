@@ -6,13 +6,16 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 import transformers
 
 from forktune import InputError, load_config
 from forktune.data.fork import Fork
 from forktune.engine.cli import main as forktune
+from forktune.engine.config import schema
 from forktune.engine.distributed.frozen_model import FrozenModel
 from forktune.engine.methods.minibatches import Minibatch
+from forktune.engine.rollouts.trajectory import Prompt, Trajectory, Turn
 from tests import support
 from tests.support import GRPO, PPO, SGD, VARIED_REWARD, close
 
@@ -150,22 +153,16 @@ def test_the_router_loss_is_each_responses_own_whatever_the_micro_batch(train, t
 
 @pytest.mark.parametrize("ranks", [2, 4, 8])
 def test_every_rank_has_a_part_of_a_minibatch_of_one_prompt(ranks):
-    class Sample(SimpleNamespace):
-        is_scored = True
-
-        def __len__(self):
-            return len(self.completion.ids)
-
-    responses = [Sample(prompt_index=0, completion=SimpleNamespace(ids=[n] * (9 + n % 2))) for n in range(8)]
-    minibatch = Minibatch(responses, load_config({"method": "grpo", "model": {"name": "m"}}))
     fork = Fork([1] * 50, [])
-    prompts = SimpleNamespace(rows=[SimpleNamespace(prompt_ids=fork.prompt)], fork=lambda index: fork)
+    prompt = Prompt(SimpleNamespace(prompt_ids=fork.prompt), SimpleNamespace(prompt_fork=lambda row: fork), True)
+    turns = [Turn([n] * (9 + n % 2), [], "stop") for n in range(8)]
+    responses = [Trajectory(prompt, [turn], "", torch.zeros(1)) for turn in turns]
+    minibatch = Minibatch(responses, schema.Rollout(), skips_zero_advantages=False)
     shares = [
-        minibatch.local_items(prompts, SimpleNamespace(rank=rank, size=ranks), lambda fork: [fork])
-        for rank in range(ranks)
+        minibatch.local_items(SimpleNamespace(rank=rank, size=ranks), lambda fork: [fork]) for rank in range(ranks)
     ]
-    assert [len(item.responses) for (item,) in shares] == [8 // ranks] * ranks
-    assert [response for (item,) in shares for response in item.responses] == responses
+    assert [len(item.trajectories) for (item,) in shares] == [8 // ranks] * ranks
+    assert [response for (item,) in shares for response in item.trajectories] == responses
 
 
 def test_a_reward_sees_the_special_tokens_that_the_model_wrote_less_its_stop_token(train, tiny):

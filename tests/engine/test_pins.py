@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from forktune.data.errors import InputError
 from forktune.engine.cli import main as forktune
-from forktune.engine.rollouts.source import Collector
+from forktune.engine.rollouts.local_sampler import LocalSampler
 from tests import support
 from tests.support import LORA, assert_same_run, close, plain_model, read_json, read_jsonl, write_text
 
@@ -137,7 +137,7 @@ def test_sample_goes_on_with_the_commit_that_it_began_with(configure, publish):
         with pytest.raises(ZeroDivisionError):
             forktune(["sample", config, "out.jsonl", *settings])
     publish(SECOND)
-    with support.counted(Collector, "roll_out") as rollouts:
+    with support.counted(LocalSampler, "sample") as rollouts:
         assert forktune(["sample", config, "out.jsonl", *settings]) == 0 and not rollouts.called
     assert read_jsonl("out.jsonl") == read_jsonl("unbroken.jsonl")
 

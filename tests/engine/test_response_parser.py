@@ -6,7 +6,6 @@ import pytest
 import torch
 import transformers
 
-from forktune import load_config
 from forktune.data.example import text_message
 from forktune.data.fork import Fork
 from forktune.data.rendering.renderer import Renderer
@@ -30,7 +29,7 @@ def renderer_with(template, max_length=2048):
 
 
 def written_by_sample(renderer, text):
-    keeper = Keeper("all", load_config({"model": {"name": "m"}}), renderer)
+    keeper = Keeper("all", [], renderer)
     rows = keeper.columns_for([{"answer": text, "score": 0, "rewards": {}, "finished": True}])
     return [{"prompt": "?", **row} for row in rows]
 

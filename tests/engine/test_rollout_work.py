@@ -73,7 +73,7 @@ def test_a_step_of_only_ties_still_moves_adam_as_a_gradient_of_0_would(train):
 
     settings = [*RLOO, "rewards=[]", "train.optimizer=adamw"]
     skipping = train("llama", *settings, rewards=[first_step_only])
-    with patch("forktune.engine.rollouts.source._learns_only_from_advantages", return_value=False):
+    with patch("forktune.engine.methods.policy_gradient._learns_only_from_advantages", return_value=False):
         close(skipping.weights, train("llama", *settings, rewards=[first_step_only]).weights, 1e-6)
     assert [(metrics["grad_norm"] > 0, metrics["ppo/updates"]) for metrics in skipping.metrics] == [(1, 1), (0, 1)]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from forktune.engine.cli import main as forktune
-from forktune.engine.rollouts.source import Collector
+from forktune.engine.rollouts.local_sampler import LocalSampler
 from tests import support
 from tests.support import LORA, before_each_call, close, plain_model, read_jsonl, write_text
 
@@ -141,6 +141,6 @@ def test_sample_keeps_a_file_that_appears_meanwhile_and_its_own_answers(configur
         before_each_call(patches, "forktune.engine.commands.sampling._resume", lambda: write_text(name, "mine"))
         assert forktune(command) == 2
     assert Path(name).rename("moved").read_text() == "mine"
-    with support.counted(Collector, "roll_out") as rollouts:
+    with support.counted(LocalSampler, "sample") as rollouts:
         assert forktune(command) == 0 and not rollouts.called
     assert not litter()

@@ -14,7 +14,8 @@ from forktune.data.rendering.renderer import Renderer
 from forktune.engine.cli import main as forktune
 from forktune.engine.commands.keeping import Keeper
 from forktune.engine.config.reward_schema import labels_of
-from forktune.engine.rollouts import generator
+from forktune.engine.rollouts.local_sampler import LocalSampler
+from forktune.engine.rollouts.source import _SAMPLES_A_CALL
 from tests import support
 from tests.engine.ranks import on_two_ranks
 from tests.rewards import checksum
@@ -61,7 +62,7 @@ def test_all_best_and_pairs_are_of_the_same_answers_and_train(configure, capsys)
 def kept(keep, rewards, *answers):
     """Each answer is its text, the score of each reward, and whether it finished. Return the rows and the notes."""
     config = load_config({"method": "rloo", "model": {"name": "m"}, "rewards": rewards})
-    keeper = Keeper(keep, config, Renderer(tokenizer(), 64))
+    keeper = Keeper(keep, config.rewards, Renderer(tokenizer(), 64))
     labels = labels_of(config.rewards)
     sampled = [
         {"answer": text, "score": sum(filter(None, scores)), "rewards": dict(zip(labels, scores, strict=True))}
@@ -108,7 +109,7 @@ def test_best_is_a_right_answer_or_none(rewards, short, long, best):
 
 def test_half_a_character_in_another_column_is_refused_before_any_sampling(configure, capsys):
     config = configure(rows=[{"prompt": "Hi", "note": "é \ud83d"}])
-    with support.counted(generator.Generator, "__init__") as built:
+    with support.counted(LocalSampler, "__init__") as built:
         assert forktune(["sample", config, "out.jsonl"]) == 2
     assert "line 1" in capsys.readouterr().err and not built.called
 
@@ -152,7 +153,7 @@ def score(prompts, responses):
 
 
 def test_it_resumes_without_scoring_a_finished_batch_again(configure, monkeypatch, capsys):
-    monkeypatch.setitem(generator._SAMPLES_A_CALL, "cpu", 6)
+    monkeypatch.setitem(_SAMPLES_A_CALL, "cpu", 6)
     config, reward = (
         configure(),
         f"rewards=[{{type: python, function: '{support.write_text('r.py', FAILS_ONCE)}:score'}}]",

@@ -1,0 +1,66 @@
+"""What is built on the loaded models: the rewards and the sampler."""
+
+import dataclasses
+from collections.abc import Collection
+from pathlib import Path
+
+from forktune.data.cache import Dependencies
+from forktune.data.errors import InputError
+from forktune.engine.config import Config, schema
+from forktune.engine.distributed.run_models import Models
+from forktune.engine.loading.user_code import UserCode
+from forktune.engine.rewards import Rewards, build_rewards
+from forktune.engine.rewards.base import RewardContext
+from forktune.engine.rewards.combined import NO_REWARDS
+from forktune.engine.rollouts.local_sampler import LocalSampler
+from forktune.engine.store.folder import REFERENCE, STARTING_MODEL
+from forktune.models import families, placement, untrained
+from forktune.models.loaded_model import LoadedModel
+from forktune.models.sampling.interface import Sampler, Stops
+
+
+def load_rewards(config: Config, models: Models, user_code: UserCode) -> tuple[Rewards, Rewards]:
+    """Return `rewards`, with those that were passed to `run`, and `eval_rewards`."""
+    context = reward_context(models, config.model, config.rollout)
+    eval_context = dataclasses.replace(context, max_new_tokens=config.eval_answer_tokens)
+    return (
+        build_rewards(config.rewards, context, user_code.reward_functions, user_code.more_rewards),
+        build_rewards(config.eval_rewards, eval_context, user_code.reward_functions),
+    )
+
+
+def reward_context(models: Models, model: schema.Model, rollout: schema.Rollout) -> RewardContext:
+    runtime = models.policy.runtime
+    return RewardContext(
+        models.renderer, runtime, model.trust_remote_code, models.reward_models, rollout.max_new_tokens
+    )
+
+
+def dependencies_of(models: Models, rewards: Rewards, eval_rewards: Rewards = NO_REWARDS) -> Dependencies:
+    """Return what a run's results depend on among its models."""
+    together = models.policy.location.dependencies().owned_by(STARTING_MODEL) | rewards.dependencies
+    together |= eval_rewards.dependencies.owned_by("evaluation")
+    return together if models.reference is None else together | models.reference.dependencies.owned_by(REFERENCE)
+
+
+def build_sampler(settings: schema.Rollout, models: Models, run_folder: Path) -> Sampler:
+    policy, renderer = models.policy, models.renderer
+    ids = families.stop_ids(policy.scorer.model, renderer.end_of_turn, renderer.tokenizer.eos_token_id)
+    stops = Stops(ids, renderer.response_text)
+    if settings.server is None:
+        return LocalSampler(policy, models.batcher, stops, models.bytes_per_sampled_token, settings.compile)
+
+    from forktune.engine.rollouts.server_sampler import ServerSampler  # it needs an extra
+
+    _check_can_stop(policy, stops.ids)
+    return ServerSampler(settings.server, policy, models.cluster, stops, run_folder)
+
+
+def _check_can_stop(policy: LoadedModel, stops: Collection[int]) -> None:
+    """For a run on a server, which cannot take a token's trained rows. Every rank calls this."""
+    head = placement.gathered([("head", policy.scorer.model.get_output_embeddings().weight)], keep=True)["head"]
+    if all(untrained.never_learned(head, token) for token in stops if token < len(head)):
+        raise InputError(
+            "rollout.server: the model has never learned a token that ends a turn, and a server cannot take the rows "
+            "that would teach it one. Remove rollout.server."
+        )
