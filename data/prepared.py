@@ -7,10 +7,10 @@ import functools
 import itertools
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 from forktune.data import progress
 from forktune.data.answer import CHOSEN, REJECTED
@@ -86,14 +86,10 @@ class _Preparation:
         cache = Cache("rows", dependencies)
         key = None  # the dependencies say it all
 
-        def prepare_again() -> IO[bytes]:
-            # In this process alone: while a run trains, a fork could inherit a lock that another thread holds.
-            return self._write(cache.scratch_file(), map)
-
         def cached() -> RowFile | None:
             with progress.task(f"Checking the cached rows of {self.source.name}"):
                 for stored in cache.files(key):
-                    file = RowFile(stored, prepare_again)
+                    file = RowFile(stored)
                     # A run is not refused on old evidence, since a file may have been unreadable only for a moment.
                     if file.media_are_unchanged and (skip_bad or not file.report.errors):
                         return file
@@ -108,25 +104,25 @@ class _Preparation:
                 return found
             cache.forget(key)
             try:
-                written = self._write(cache.scratch_file(), map_on_all_cores)
+                written = self._write(cache.scratch_file())
             except OSError as error:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                     raise
                 log.warning(f"The cache's disk is full, so the rows are prepared in {tempfile.gettempdir()}.")
-                written = self._write(tempfile.TemporaryFile(), map_on_all_cores)  # noqa: SIM115 (the rows keep it open)
+                written = self._write(tempfile.TemporaryFile())  # noqa: SIM115 (the rows keep it open)
             with progress.task(f"Caching the rows of {self.source.name}"):
                 path = cache.add(key, written)
                 # Go on from the cache's copy where there is one, so that the rows are on disk only once.
                 stored = next((file for file in cache.files(key) if file.name == str(path)), written)
-            return RowFile(stored, prepare_again)
+            return RowFile(stored)
 
-    def _write(self, file: IO[bytes], map_rows: Callable[..., Iterator[Any]]) -> IO[bytes]:
+    def _write(self, file: IO[bytes]) -> IO[bytes]:
         writer = RowFileWriter(file)
         reader = Reader(self.options, writer)
         report = Report(self.source.name)
         notes: Counter[str] = Counter()
         outcomes, to_check = itertools.tee(in_stretches(reader.read(self.source)))
-        results = in_stretches(map_rows(functools.partial(self._check, file), map(_without_columns, to_check)))
+        results = in_stretches(map_on_all_cores(functools.partial(self._check, file), map(_without_columns, to_check)))
         with progress.task(f"Preparing {self.source.name}") as task, tokenizing_in_this_thread():
             for result, (places, example, keys) in zip(results, outcomes, strict=True):
                 if isinstance(result, _Checked):

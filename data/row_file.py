@@ -4,13 +4,13 @@ It is a series of records, each after its length. The last is the table of conte
 """
 
 import array
+import contextlib
 import io
 import json
 import os
 import struct
-import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -19,11 +19,10 @@ import numpy as np
 from forktune.data.errors import InputError
 from forktune.data.example import Example, MediaFile
 from forktune.data.groups import Key, Keys
-from forktune.data.log import log
 from forktune.data.media.locating import MediaStore
 from forktune.data.report import Report
 from forktune.data.row import Row
-from forktune.data.storage import bytes_digest, file_stamp
+from forktune.data.storage import append_record, bytes_digest, file_stamp, read_record
 
 _NUMBER = struct.Struct("<q")
 _REMEMBERED_MEDIA = 10_000  # rows with the same inline picture share one copy, unless this many others lie between
@@ -66,7 +65,7 @@ class RowFileWriter(MediaStore):
         if digest not in self._held:
             if len(self._held) == _REMEMBERED_MEDIA:
                 self._held.clear()
-            self._held[digest] = MediaFile("", digest, self._append(content))
+            self._held[digest] = MediaFile("", digest, append_record(self._file, content))
             self._file.flush()  # the worker that checks the row reads it from there
         return self._held[digest]
 
@@ -88,47 +87,34 @@ class RowFileWriter(MediaStore):
         tables["keys"] = np.frombuffer(self._keys, np.int64).reshape(-1, 3)
         contents = io.BytesIO()
         np.savez(contents, report=json.dumps(vars(report)), **tables)
-        self._file.write(_NUMBER.pack(self._append(contents.getvalue())))
+        self._file.write(_NUMBER.pack(append_record(self._file, contents.getvalue())))
         self._file.flush()
 
     def _add(self, kind: str, value: Any) -> None:
-        self._offsets[kind].append(self._append(json.dumps(value, separators=(",", ":"), default=str).encode()))
-
-    def _append(self, record: bytes) -> int:
-        offset = self._file.tell()
-        self._file.write(_NUMBER.pack(len(record)) + record)
-        return offset
+        self._offsets[kind].append(
+            append_record(self._file, json.dumps(value, separators=(",", ":"), default=str).encode())
+        )
 
 
 class RowFile:
-    """It stays open, so it outlasts the cache. If it is damaged or out of reach, `prepare_again` gives another."""
+    """It stays open, so it outlasts the cache."""
 
-    def __init__(self, file: IO[bytes], prepare_again: Callable[[], IO[bytes]]) -> None:
-        self._prepare_again = prepare_again
-        self._lock = threading.Lock()  # the next batch is loaded on another thread
-        self._open(file)
-
-    def _open(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         weakref.finalize(self, file.close)
         self._file = file
         self._size_and_date = _size_and_date(file)
-        end = self._size_and_date[0] - _NUMBER.size
-        (start,) = _NUMBER.unpack(os.pread(file.fileno(), _NUMBER.size, end))
-        self._tables = dict(np.load(io.BytesIO(_record(file, start))))
+        (start,) = _NUMBER.unpack(os.pread(file.fileno(), _NUMBER.size, self._size_and_date[0] - _NUMBER.size))
+        self._tables = dict(np.load(io.BytesIO(read_record(file, start))))
         self.index: np.ndarray = self._tables["index"]
         self.row_count = len(self.index)
         self.keys = Keys(*self._tables["keys"].T)
         self.report = Report(**json.loads(self._tables["report"].item()))
 
     def row(self, number: int) -> Row:
-        with self._lock:
-            self._renew_if_damaged()
-            row = Row.from_json(self._value(self._tables["rows"][number]))
-            return Row(row.place, with_inline_media(row.example, self._file), row.forks)
+        row = Row.from_json(self._value(self._tables["rows"][number]))
+        return Row(row.place, with_inline_media(row.example, self._file), row.forks)
 
     def skipped(self) -> Iterator[dict[str, str]]:
-        with self._lock:
-            self._renew_if_damaged()
         return map(self._value, self._tables["skips"])
 
     @property
@@ -138,34 +124,19 @@ class RowFile:
         return all(_stamp_if_present(Path(path)) == stamp for path, stamp in stamps)
 
     def _value(self, offset: int) -> Any:
-        return json.loads(_record(self._file, offset))
-
-    def _renew_if_damaged(self) -> None:
-        try:
+        with contextlib.suppress(OSError):  # on a network's file system, another machine may have removed it
             if _size_and_date(self._file) == self._size_and_date:
-                return
-        except OSError:  # on a network's file system, another machine has removed it
-            pass
-        source, content = self.report.source, self.report.content
-        log.warning(f"The cached rows of {source} were damaged while in use; preparing them again.")
-        self._open(self._prepare_again())
-        if self.report.content != content:
-            raise InputError(f"{source} or its media changed while in use. Put the originals back.")
+                return json.loads(read_record(self._file, offset))
+        raise InputError(f"The cached rows of {self.report.source} were damaged while in use. Run the command again.")
 
 
 def with_inline_media(example: Example, file: IO[bytes]) -> Example:
     """Fetch the bytes of the example's inline media from the file of prepared rows."""
 
     def fetched(media: MediaFile) -> MediaFile:
-        return media if media.offset is None else media._replace(content=_record(file, media.offset))
+        return media if media.offset is None else media._replace(content=read_record(file, media.offset))
 
     return example.with_each_file(fetched) if example.media else example
-
-
-def _record(file: IO[bytes], offset: int) -> bytes:
-    # `pread` leaves the file's position alone, which threads and forked workers share.
-    (length,) = _NUMBER.unpack(os.pread(file.fileno(), _NUMBER.size, offset))
-    return os.pread(file.fileno(), length, offset + _NUMBER.size)
 
 
 def _size_and_date(file: IO[bytes]) -> tuple[int, int]:

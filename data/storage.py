@@ -3,13 +3,14 @@
 import contextlib
 import filecmp
 import hashlib
+import itertools
 import json
 import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import filelock
 
@@ -20,6 +21,7 @@ _WORK = ".forktune.partial"
 _DRAFT = "draft"
 _MOVES = "moves.json"
 _LOCK = "lock"
+_LENGTH_BYTES = 8
 _CANONICAL = json.JSONEncoder(sort_keys=True, default=str)
 
 
@@ -171,3 +173,21 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def append_record(file: IO[bytes], record: bytes) -> int:
+    """Write a record after its length, and return where `read_record` finds it."""
+    offset = file.tell()
+    file.write(len(record).to_bytes(_LENGTH_BYTES) + record)
+    return offset
+
+
+def read_record(file: IO[bytes], offset: int) -> bytes:
+    # `pread` leaves the file's position alone, which threads and forked workers share.
+    length = int.from_bytes(os.pread(file.fileno(), _LENGTH_BYTES, offset))
+    return os.pread(file.fileno(), length, offset + _LENGTH_BYTES)
+
+
+def numbered(path: Path) -> Iterator[Path]:
+    """Yield a file's path, and then those with -2, -3 and so on after its stem."""
+    return itertools.chain([path], (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2)))

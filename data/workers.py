@@ -19,7 +19,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _SECONDS_ALONE = 1.0  # less work than this is not worth starting processes for
-_SECONDS_A_CHUNK = 0.1
+_ROWS_A_CHUNK = 32
 _SECONDS_A_STRETCH = 0.01
 _TOKENIZER_THREADS = "TOKENIZERS_PARALLELISM"
 _MOST_WORKERS = 32  # one process reads the rows, and cannot feed more
@@ -35,11 +35,10 @@ def map_on_all_cores(function: Callable[[Item], Result], items: Iterable[Item]) 
     items = iter(items)
     workers = _worker_count()
     started = time.monotonic()
-    for done, item in enumerate(items, 1):
+    for item in items:
         yield function(item)
         if workers > 1 and time.monotonic() - started > _SECONDS_ALONE:
-            chunk_size = max(1, int(done * _SECONDS_A_CHUNK / (time.monotonic() - started)))
-            yield from _in_workers(function, items, workers, chunk_size)
+            yield from _in_workers(function, items, workers)
             return
 
 
@@ -81,13 +80,11 @@ def _worker_count() -> int:
     return min(cores, _MOST_WORKERS)
 
 
-def _in_workers(
-    function: Callable[[Item], Result], items: Iterator[Item], workers: int, chunk_size: int
-) -> Iterator[Result]:
+def _in_workers(function: Callable[[Item], Result], items: Iterator[Item], workers: int) -> Iterator[Result]:
     pending: collections.deque[Future[list[Result]]] = collections.deque()
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (function,))
     try:
-        while chunk := list(itertools.islice(items, chunk_size)):
+        while chunk := list(itertools.islice(items, _ROWS_A_CHUNK)):
             pending.append(pool.submit(_work_on, chunk))
             if len(pending) > 4 * workers:
                 yield from pending.popleft().result()

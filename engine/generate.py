@@ -6,7 +6,7 @@ from pathlib import Path
 
 from forktune.data.errors import InputError
 from forktune.data.log import log
-from forktune.data.storage import atomic
+from forktune.data.storage import atomic, numbered
 from forktune.engine import console
 from forktune.engine.commands import parsing
 from forktune.engine.store.damage import explaining_damage
@@ -53,20 +53,11 @@ def main(arguments: parsing.Arguments = None) -> None:
     shown = [key for key in ("prompt", "start", "tuned", "reward") if key in records[0]]
     console.print_table(shown, [[record[key] for key in shown] for record in records[:_SHOWN_ROWS]], lines=True)
     if (given.out or given.data) and run.cluster.is_main:
-        out = given.out or _unused_name(saved.folder.path)
+        out = given.out or next(one for one in numbered(saved.folder.path / "generations.jsonl") if not one.exists())
         out.parent.mkdir(parents=True, exist_ok=True)
         with atomic(out) as draft, draft.open("w", encoding="utf-8") as file:
             file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
         log.info(f"Wrote all {len(records)} row(s) to {out}.")
-
-
-def _unused_name(folder: Path) -> Path:
-    path = folder / "generations.jsonl"
-    number = 1
-    while path.exists():
-        number += 1
-        path = folder / f"generations-{number}.jsonl"
-    return path
 
 
 if __name__ == "__main__":

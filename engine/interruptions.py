@@ -2,18 +2,23 @@
 
 import contextlib
 import errno
+import gc
 import math
 import os
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
+
+import torch
 
 from forktune.data.errors import first_line
 from forktune.data.log import log
 from forktune.engine.errors import RunFailure, Stopped
 from forktune.models.device import is_out_of_memory
+
+Result = TypeVar("Result")
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _ECHO_SECONDS = 1.0  # a launcher repeats the signal that the terminal sent to every rank, and a shell its hang-up
@@ -91,3 +96,17 @@ def _in_place_of(error: Exception, message: str) -> RunFailure:
     for note in getattr(error, "__notes__", ()):  # on where the run is saved
         failure.add_note(note)
     return failure
+
+
+def retrying(work: Callable[[], Result], use_less_memory: Callable[[str], None]) -> Result:
+    """Repeat work that runs out of memory. `use_less_memory` is told the cause, and raises where it cannot help."""
+    while True:
+        try:
+            return work()
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            cause = first_line(error)
+        use_less_memory(cause)  # outside the `except`, whose traceback holds on to the failed pass's tensors
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -62,23 +62,6 @@ KEYWORDS = {
     ),
 }
 
-KEYWORDS_OF = {
-    "apo_down": ("beta",),
-    "apo_zero": ("beta",),
-    "discopop": ("beta", "discopop_tau", "reference_free"),
-    "dpo": ("beta", "label_smoothing", "reference_free"),
-    "exo_pair": ("beta", "label_smoothing", "reference_free"),
-    "hinge": ("beta", "reference_free"),
-    "ipo": ("beta", "reference_free"),
-    "kto": ("beta", "desirable_weight", "undesirable_weight"),
-    "mdpo": ("beta", "reference_free", "media_weight", "anchor_weight"),
-    "modpo": ("beta", "loss_type", "weights"),
-    "nca_pair": ("beta",),
-    "orpo": ("beta",),
-    "robust": ("beta", "label_smoothing", "reference_free"),
-    "simpo": ("beta", "label_smoothing", "simpo_gamma"),
-    "sppo_hard": ("beta",),
-}
 
 # These take no keywords from the `loss` section: their clips are `ppo.clip` and `ppo.clip_high`.
 POLICY_LOSSES = ("cispo", "clipped", "gspo")

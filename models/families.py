@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from forktune.data.media.modalities import MODALITIES
 from forktune.models.options import Trainable
 
 
@@ -35,7 +36,7 @@ def decoder(model: Any) -> Any:
 
 def towers(model: Any) -> list[nn.Module]:
     """Return the vision and audio encoders. Some models, such as Gemma 4 12B, take media without any."""
-    found = [model.get_encoder(modality=modality) for modality in ("image", "audio")]
+    found = [model.get_encoder(modality=modality) for modality in MODALITIES]
     return [tower for tower in found if tower not in (None, model, model.base_model)]
 
 
@@ -145,8 +146,7 @@ def processor_needs_image(config: Any) -> bool:
 
 def missing_media(config: Any) -> tuple[str, ...]:
     """Return the kinds of media that the family's processor takes but this model does not, as Gemma 4 31B is deaf."""
-    parts = {"image": "vision_config", "audio": "audio_config"}
-    return tuple(kind for kind, part in parts.items() if getattr(config, part, True) is None)
+    return tuple(kind for kind, one in MODALITIES.items() if getattr(config, one.tower_config, True) is None)
 
 
 def longest_clip(config: Any, processor: Any) -> int | None:

@@ -22,9 +22,10 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from benchmarks.learning import commands, spread
-from forktune.engine.config import dump_config, load_config
+from forktune.engine.config import dump_config
 from forktune.engine.reports.page import curve
 from forktune.engine.store.folder import RunFolder
+from forktune.engine.store.own_settings import load_config
 
 _SCORER = "google/siglip-base-patch16-224"
 _SEEDS = 2

@@ -18,6 +18,7 @@ from forktune.data.formats.columns import Columns
 from forktune.data.formats.media_values import kind_of
 from forktune.data.formats.messages import is_chat, to_messages
 from forktune.data.formats.options import ReadOptions
+from forktune.data.media.modalities import MODALITIES
 from forktune.data.storage import digest
 
 _PART_OF_QUESTION = re.compile(
@@ -31,7 +32,6 @@ _PART_OF_ANSWER = re.compile(
 _FEEDBACK = re.compile(r"(user_)?(feedback|thumbs?|rating|vote|verdict|quality)")
 _YES_OR_NO = re.compile(r"(is_)?(correct|good|accepted|desirable|preferred|chosen_answer)|liked")
 _SCORE = re.compile(r"(.*_)?(score|rank|rating|reward)|helpfulness")
-_PLURALS = {"image": "images", "audio": "audio clips"}
 _ROW_WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_scale", "loss_mask")
 _TEMPLATE_SETTINGS = ("chat_template_kwargs", "enable_thinking", "reasoning_effort")
 _STARTS_OF_CLIP = ("offset", "start", "start_time", "audio_start", "audio_offset")
@@ -134,9 +134,10 @@ def _holds_media(column: str, value: Any, read: _Read) -> str | None:
         names = {PurePath(text).name for text in _texts_in(row.by_name[claimed])}
         if column in ROLES[f"{kind}s"] or PurePath(value).name in names:
             return None
+    plural = MODALITIES[kind].plural
     if claimed:
-        return f'the column "{column}" seems to hold {_PLURALS[kind]}, beside "{claimed}". Join them with data.map.'
-    return f'the column "{column}" seems to hold {_PLURALS[kind]}. Use it with data.columns.{kind}s={column}.'
+        return f'the column "{column}" seems to hold {plural}, beside "{claimed}". Join them with data.map.'
+    return f'the column "{column}" seems to hold {plural}. Use it with data.columns.{kind}s={column}.'
 
 
 def _of_video(column: str) -> str:

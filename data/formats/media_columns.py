@@ -1,5 +1,6 @@
 """Finding a row's pictures and audio clips, and giving each its place among the messages."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,9 +10,9 @@ from forktune.data.example import MediaFile, Message, parts_of
 from forktune.data.formats.columns import Columns
 from forktune.data.formats.json_text import parse_json
 from forktune.data.formats.media_values import kind_of
+from forktune.data.media.modalities import MODALITIES
 
-# Qwen-VL's and ms-swift's way to name a file in the text.
-_TAGGED_FILE = {"image": re.compile(r"<img>([^<>\n]+)</img>"), "audio": re.compile(r"<audio>([^<>\n]+)</audio>")}
+_TAGGED_FILE = {kind: re.compile(rf"<{one.file_tag}>([^<>\n]+)</{one.file_tag}>") for kind, one in MODALITIES.items()}
 
 Locate = Callable[[Any, str], MediaFile]  # takes what the row gives, and its kind
 
@@ -67,7 +68,7 @@ def corrupted_media(kind: str, row: Columns, count: int, locate: Locate) -> list
 
 
 def has_media_slot(message: Message, placeholders: Mapping[str, str]) -> bool:
-    message = _with_tagged_files(_with_tagged_files(message, "image"), "audio") if placeholders else message
+    message = functools.reduce(_with_tagged_files, MODALITIES, message) if placeholders else message
     marked = [_with_slots(message, kind, placeholder) for kind, placeholder in placeholders.items()]
     return any(part["type"] != "text" for one in (message, *marked) for part in one["content"])
 

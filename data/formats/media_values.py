@@ -6,11 +6,11 @@ from typing import Any
 
 from PIL import Image
 
-from forktune.data.media.decoding import ENDINGS
+from forktune.data.media.modalities import MODALITIES
 
 _ENDINGS = {
-    "image": (*ENDINGS["image"], ".heic", ".heif", ".jp2", ".jxl", ".pgm", ".ppm", ".dcm"),
-    "audio": (*ENDINGS["audio"], ".m4a", ".aac", ".aif", ".aiff", ".caf", ".wma", ".amr", ".sph"),
+    "image": (*MODALITIES["image"].endings, ".heic", ".heif", ".jp2", ".jxl", ".pgm", ".ppm", ".dcm"),
+    "audio": (*MODALITIES["audio"].endings, ".m4a", ".aac", ".aif", ".aiff", ".caf", ".wma", ".amr", ".sph"),
     "video": (".mp4", ".m4v", ".mov", ".mkv", ".avi", ".webm", ".mpg", ".mpeg"),
 }
 _SIGNATURES = {

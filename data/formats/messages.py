@@ -14,6 +14,7 @@ from forktune.data.errors import BadRow
 from forktune.data.example import REASONING_KEYS, Message, text_message
 from forktune.data.formats import marks
 from forktune.data.formats.json_text import parse_json
+from forktune.data.media.modalities import MODALITIES
 
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -123,7 +124,7 @@ class MessageReader:
                 calls.append(parse_json(call, column) if isinstance(call, str) else call)
             else:
                 parts.append(self._part(part, column))
-        for kind in ("image", "audio"):
+        for kind in MODALITIES:
             for key in given.keys() & {kind, f"{kind}s"}:
                 parts = _with_media(parts, kind, given.pop(key))
 

@@ -27,8 +27,9 @@ from forktune.data.formats.media_columns import attach_media, corrupted_media, h
 from forktune.data.formats.options import ReadOptions
 from forktune.data.formats.published import published_format
 from forktune.data.formats.tool_calls import with_clean_tools
-from forktune.data.media import decoding, locating
+from forktune.data.media import locating
 from forktune.data.media.locating import MediaStore
+from forktune.data.media.modalities import MODALITIES
 from forktune.data.sources.opening import RawRow, Source
 from forktune.data.storage import digest
 
@@ -194,7 +195,7 @@ class Reader:
         context = example.prompt + [message for branch in example.branches for message in _unscored(branch)]
         media: dict[str, list[MediaFile]] = {}
         corrupted: dict[str, list[MediaFile]] = {}
-        for kind in decoding.ENDINGS:
+        for kind in MODALITIES:
             context, files = attach_media(kind, row, context, options.placeholders.get(kind), locate)
             if files:
                 media[kind] = files
@@ -237,7 +238,7 @@ def _has_one_labelled_answer(row: Columns) -> bool:
 
 def _for_rewards(row: Columns) -> dict[str, Any]:
     """Rewards get the decoded media instead of their columns, which may hold whole files."""
-    holds_media = {column for column, role in row.used.items() if role.endswith(("images", "audios"))}
+    holds_media = {column for column, role in row.used.items() if role.removesuffix("s").endswith(tuple(MODALITIES))}
     columns = {key: value for key, value in row.fields.items() if normalise(key) not in holds_media}
     for name, value in columns.items():
         _check_characters(value if isinstance(value, str) else _as_text(value), f'the column "{name}"')
@@ -265,7 +266,7 @@ def _check_messages(
 ) -> None:
     scored = [branch.messages[index] for branch in branches for index in branch.scored]
     unscored = [message for branch in branches for message in _unscored(branch)]
-    if any(parts_of(scored, kind) for kind in decoding.ENDINGS):
+    if any(parts_of(scored, kind) for kind in MODALITIES):
         raise BadRow("an answer contains media, but only text can be learned. Move them to the prompt.")
     if len(branches) > 1 and any(has_media_slot(message, placeholders) for message in unscored):
         raise BadRow("a picture or clip comes after the two chats part. In a pair, put them in the turns before that.")

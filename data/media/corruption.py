@@ -1,43 +1,12 @@
 """mDPO's corrupted media. Each keeps its size or length, so the prompt keeps its tokens."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from forktune.data.media.decoding import Decoded
 
-
-def corrupt(
-    decoded: Decoded,
-    methods: Mapping[str, str],
-    crop_range: tuple[float, float],
-    random: np.random.Generator,
-    others: Decoded,
-) -> Decoded:
-    """Corrupt each picture and clip by the method named for its kind.
-
-    `others` has as many of another row's, for each kind whose method is "other".
-    """
-    corrupted = {}
-    for kind, values in decoded.items():
-        if methods[kind] == "other":
-            corrupted[kind] = [_in_size_of(value, other) for value, other in zip(values, others[kind], strict=True)]
-        else:
-            corrupt_one = _image if kind == "image" else _audio
-            corrupted[kind] = [corrupt_one(value, methods[kind], crop_range, random) for value in values]
-    return corrupted
-
-
-def _in_size_of(own: Any, other: Any) -> Any:
-    if isinstance(own, Image.Image):
-        return other.resize(own.size, Image.Resampling.BILINEAR)
-    return np.pad(other[: len(own)], (0, max(0, len(own) - len(other))))
-
-
-def _image(
+def corrupt_image(
     image: Image.Image, method: str, crop_range: tuple[float, float], random: np.random.Generator
 ) -> Image.Image:
     if method == "blank":
@@ -53,7 +22,7 @@ def _image(
     return image.crop((left, top, left + width, top + height)).resize(image.size, Image.Resampling.BILINEAR)
 
 
-def _audio(
+def corrupt_audio(
     samples: np.ndarray, method: str, crop_range: tuple[float, float], random: np.random.Generator
 ) -> np.ndarray:
     if method == "noise":

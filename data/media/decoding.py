@@ -3,7 +3,7 @@
 import contextlib
 import io
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,10 +18,6 @@ from forktune.data.example import MediaFile
 from forktune.data.media import images
 from forktune.data.storage import stream_digest
 
-ENDINGS = {
-    "image": (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif"),
-    "audio": (".wav", ".flac", ".mp3", ".ogg", ".opus"),
-}
 # Pillow can open more, but it hands EPS to Ghostscript, which would run the file.
 _IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
 _AUDIO_BLOCK_SAMPLES = 2**22
@@ -34,13 +30,6 @@ class _SoundStream(soundfile.SoundFile):
     def seekable(self) -> bool:
         """Otherwise soundfile seeks after each read, which restarts an MP3's decoder and changes the next samples."""
         return False
-
-
-def decode(media: Mapping[str, list[MediaFile]], sampling_rate: int, longest_clip: int | None = None) -> Decoded:
-    return {
-        kind: [load_image(file) if kind == "image" else load_audio(file, sampling_rate, longest_clip) for file in files]
-        for kind, files in media.items()
-    }
 
 
 def _opened(file: MediaFile | str, kind: str) -> tuple[IO[bytes], str]:

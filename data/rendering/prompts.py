@@ -11,6 +11,7 @@ from torch import Tensor
 from forktune.data.errors import BadRow, SkipRow, first_line
 from forktune.data.example import Message, parts_of
 from forktune.data.media.decoding import Decoded, longer_than_window
+from forktune.data.media.modalities import MODALITIES
 from forktune.data.rendering.backend import is_standard
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.template import TEMPLATE_ERRORS, ChatTemplate, Dialect
@@ -42,9 +43,9 @@ class PromptEncoder:
         self._needs_image = options.processor_needs_image
         self.sampling_rate: int = getattr(self._extractor, "sampling_rate", 16_000)
         self.placeholders: dict[str, str] = {}  # the model's token for each kind of media that it takes
-        for kind, part in (("image", "image_processor"), ("audio", "feature_extractor")):
+        for kind, modality in MODALITIES.items():
             token = getattr(processor, f"{kind}_token", None)
-            if token and hasattr(processor, part) and kind not in options.missing_media:
+            if token and hasattr(processor, modality.processor_part) and kind not in options.missing_media:
                 self.placeholders[kind] = str(token)
 
     def has_structural(self, messages: list[Message], tools: list[Any] | None) -> bool:
@@ -127,9 +128,10 @@ class PromptEncoder:
         if has_structural and (media or self._needs_image):
             raise BadRow(_STRUCTURAL_TOKEN)
         if media:
-            audio = {"audio": media["audio"], "sampling_rate": self.sampling_rate} if "audio" in media else {}
-            images = {"images": [media["image"]]} if "image" in media else {}
-            return self._processor(text=[text], **images, **audio, return_tensors="pt")
+            arguments = {"text": [text], "return_tensors": "pt"}
+            for kind, values in media.items():
+                arguments |= MODALITIES[kind].processor_arguments(values, self.sampling_rate)
+            return self._processor(**arguments)
         if self._needs_image:  # what its processor writes after the pictures
             text = f"{self._tokenizer.bos_token}{text}\n"
             return self._tokenizer(text, split_special_tokens=False, verbose=False)

@@ -9,7 +9,7 @@ from forktune.data.cache import Dependencies
 from forktune.data.errors import BadRow, InputError, SkipRow
 from forktune.data.example import Branch, Example, text_message
 from forktune.data.fork import Fork
-from forktune.data.media import decoding
+from forktune.data.media import modalities
 from forktune.data.media.decoding import Decoded
 from forktune.data.rendering.answers import answer_writer
 from forktune.data.rendering.options import RenderOptions
@@ -69,7 +69,7 @@ class Renderer:
         media = self.decode(example)
         with self._prompts.for_ids_only():
             if example.corrupted:
-                self.first_prompt(example, media | decoding.decode(example.corrupted, self.sampling_rate))
+                self.first_prompt(example, media | modalities.decode(example.corrupted, self.sampling_rate))
             coverage = self._answers.coverage(example)
             if example.branches:
                 example, forks = self._checked_forks(Chat(example, coverage.dialect, media))
@@ -122,12 +122,12 @@ class Renderer:
             )
 
     def decode(self, example: Example) -> Decoded:
-        return decoding.decode(example.media, self.sampling_rate, self.options.longest_clip)
+        return modalities.decode(example.media, self.sampling_rate, self.options.longest_clip)
 
     def media_of(self, row: Row, corruptions: bool = False) -> Decoded:
         """Decode a prepared row's media, or the user's own corruptions of them. Their files may have gone since."""
         try:
-            return decoding.decode(row.example.corrupted if corruptions else row.example.media, self.sampling_rate)
+            return modalities.decode(row.example.corrupted if corruptions else row.example.media, self.sampling_rate)
         except BadRow as problem:
             raise InputError(f"{row.place}: {problem}") from None
 

@@ -8,13 +8,13 @@ from typing import Literal
 
 from forktune.data.errors import InputError
 from forktune.data.log import log
-from forktune.data.media.decoding import ENDINGS
+from forktune.data.media.modalities import MODALITIES
 from forktune.data.sources.files import FORMATS, WORKBOOK_FORMATS, format_of
 
 Use = Literal["train", "eval"]
 
 HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")  # in the order in which `data.eval` takes them
-_NEVER_DATA = ("", ".md", ".py", ".yaml", *ENDINGS["image"], *ENDINGS["audio"])
+_NEVER_DATA = ("", ".md", ".py", ".yaml", *(ending for one in MODALITIES.values() for ending in one.endings))
 _SHOWN_FILES = 5
 
 

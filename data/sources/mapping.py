@@ -1,12 +1,11 @@
 """`data.map`: a source's rows, as the user's function converts them."""
 
+import array
 import copy
 import dataclasses
 import hashlib
-import os
 import pickle
 import random
-import struct
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -15,9 +14,7 @@ from forktune.data.cache import Cache
 from forktune.data.errors import BadRow, SkipRow, first_line
 from forktune.data.sources.opening import RawRow, Source
 from forktune.data.sources.spreadsheets import FAULTY_CELL
-from forktune.data.storage import digest
-
-_LENGTH = struct.Struct("<q")
+from forktune.data.storage import append_record, digest, read_record
 
 
 def mapped(source: Source, function: Callable[[Any], Any], code_digest: str, known_columns: Collection[str]) -> Source:
@@ -27,30 +24,25 @@ def mapped(source: Source, function: Callable[[Any], Any], code_digest: str, kno
     """
     file = Cache("rows").scratch_file()
     results = hashlib.sha256()
-    count = 0
+    offsets = array.array("q")
     state = random.getstate()
     random.seed(0)  # so that a function that shuffles gives the same rows on every rank, and after resuming
     try:
         with progress.task(f"Mapping {source.name}") as task:
             for raw in source.read(known_columns):
                 for record in map(_pickled, _converted(raw, function)):
-                    file.write(_LENGTH.pack(len(record)) + record)
+                    offsets.append(append_record(file, record))
                     results.update(record)
-                    count += 1
                 task.done += 1
     finally:
         random.setstate(state)
     file.flush()
 
     def read(_: Collection[str]) -> Iterator[RawRow]:
-        offset = 0
-        for _number in range(count):
-            (length,) = _LENGTH.unpack(os.pread(file.fileno(), _LENGTH.size, offset))
-            yield pickle.loads(os.pread(file.fileno(), length, offset + _LENGTH.size))
-            offset += _LENGTH.size + length
+        return (pickle.loads(read_record(file, offset)) for offset in offsets)
 
     content = digest(source.digest, code_digest, results.hexdigest())
-    return dataclasses.replace(source, digest=content, read=read, count=lambda _: count)
+    return dataclasses.replace(source, digest=content, read=read, count=lambda _: len(offsets))
 
 
 def _converted(raw: RawRow, function: Callable[[Any], Any]) -> list[RawRow]:

@@ -4,7 +4,6 @@ import gc
 from collections.abc import Sequence
 from typing import Literal
 
-from forktune.data.errors import InputError
 from forktune.data.rows import Rows
 from forktune.engine.config import Config, schema
 from forktune.engine.config.reward_schema import RewardSettings
@@ -16,7 +15,6 @@ from forktune.engine.loading.model_plan import plan_model
 from forktune.engine.loading.models import load_models
 from forktune.engine.loading.user_code import UserCode
 from forktune.engine.rewards import Rewards
-from forktune.engine.store.folder import STARTING_MODEL
 from forktune.engine.store.opened_model import open_model
 from forktune.engine.store.pins import Pins
 from forktune.engine.store.saved_step import SavedStep, find_model
@@ -53,11 +51,8 @@ class FinishedRun:
             models = load_models(
                 plan, self.renderer, rows.representative(), train, self.cluster, spec.samples_responses
             )
-        if stage == "start" and not location.has_fingerprint(self.folder.record.content[STARTING_MODEL]):
-            raise InputError(
-                f"{model.name} is not the model that {self.folder.path} started from: its files differ. "
-                "Give the original with model.name=PATH."
-            )
+        if stage == "start":
+            self.folder.check_started_from(location)
         return models
 
     def rewards(self, models: Models, user_code: UserCode) -> tuple[Rewards, Rewards]:

@@ -1,23 +1,22 @@
 """What `train` refuses between reading its data and its first step, found without loading any weights."""
 
+import itertools
 import os
 
 import torch
 
-from forktune.data.column_names import lookup, normalise
-from forktune.data.errors import InputError, nearest
+from forktune.data.errors import InputError
 from forktune.engine.config import Config
-from forktune.engine.config.reward_schema import ClassifierReward, ClipReward
 from forktune.engine.distributed.process_group import Cluster
 from forktune.engine.evaluation.expected import metric_names
 from forktune.engine.inputs import choosing_rows
 from forktune.engine.inputs.splits import Inputs
 from forktune.engine.loading.user_code import UserCode
 from forktune.engine.metrics.definitions import as_choice
-from forktune.engine.rewards import build_rewards, classifier, clip
+from forktune.engine.rewards import build_rewards, clip
 from forktune.engine.rewards.base import RewardContext
 from forktune.engine.store.best_step import BestStep
-from forktune.engine.store.folder import STARTING_MODEL, RunFolder
+from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.saved_step import find_model
 from forktune.engine.trainer import rate_checks, resume, schedule
 from forktune.models.build import dry_build
@@ -50,11 +49,7 @@ def check_can_start(config: Config, folder: RunFolder, cluster: Cluster, inputs:
         _check_keep_best(config, folder, inputs, user_code)
         return
     resume.checkpoint_to_resume(folder, config, cluster, steps)
-    if not inputs.location.has_fingerprint(folder.record.content[STARTING_MODEL]):
-        raise InputError(
-            f"{config.model.name} is not the model that {folder.path} started from: its files differ. Give the "
-            "original with model.name=PATH, or choose a new output_dir."
-        )
+    folder.check_started_from(inputs.location)
 
 
 def _check_keep_best(config: Config, folder: RunFolder, inputs: Inputs, user_code: UserCode) -> None:
@@ -69,35 +64,9 @@ def _check_rewards(config: Config, cluster: Cluster, inputs: Inputs, user_code: 
     runtime = Runtime(cluster.device, torch.float32)
     context = RewardContext(inputs.renderer, runtime, config.model.trust_remote_code, {}, config.rollout.max_new_tokens)
     for key, reward in config.all_rewards.items():
-        if reward.type == "classifier":
-            _check_classifier(reward, config.model.trust_remote_code)
-        elif reward.type == "clip":
-            _check_clip(reward, inputs, is_trained_on=key.startswith("rewards"))
+        if reward.type == "clip":
+            classes = None if reward.images is None else clip.pictures_by_class(reward.images, count=1)
+            for row in itertools.chain(inputs.train if key.startswith("rewards") else (), inputs.held_out or ()):
+                clip.pictures_for(row, reward, classes)
         elif not reward.models():
             build_rewards([reward], context, user_code.reward_functions)
-
-
-def _check_classifier(reward: ClassifierReward, trust_remote_code: bool) -> None:
-    location = find_model(reward.name, trust_remote_code=trust_remote_code)
-    if location.reward_head is not None:
-        if reward.target is not None or not reward.with_prompt or reward.template:
-            raise InputError(
-                f"{reward.name} gives one score for a prompt and answer. Remove target, with_prompt and template."
-            )
-    elif location.adapter is not None:
-        raise InputError(f"{reward.name} is an adapter without a reward head. For a DPO adapter, use type: implicit.")
-    else:
-        classifier.label_index(reward, location.config().id2label)
-
-
-def _check_clip(reward: ClipReward, inputs: Inputs, is_trained_on: bool) -> None:
-    classes = None if reward.images is None else clip.pictures_by_class(reward.images, count=1)
-    for rows in filter(None, (inputs.train if is_trained_on else None, inputs.held_out)):
-        for row in rows:
-            if classes is None and not row.example.media.get("image"):
-                raise InputError(f"{row.place}: the clip reward needs the row's image, or images: a folder of classes.")
-            if (
-                classes is not None
-                and (name := normalise(lookup(row.example.columns, reward.class_column))) not in classes
-            ):
-                raise InputError(f"{row.place}: {reward.images} has no folder {name}. {nearest(name, classes)}")

@@ -15,6 +15,7 @@ from forktune.data.terminal import is_main_process
 from forktune.engine import console, run
 from forktune.engine.config import Config, check_complete, yaml_text
 from forktune.engine.config.loading import Given
+from forktune.engine.config.plugins import Plugins
 from forktune.engine.config.rules import check_trainable
 from forktune.engine.errors import AlreadyFinished
 from forktune.engine.store import code_versions
@@ -44,6 +45,10 @@ def plan_sweep(source: str, overrides: Sequence[str], key: str, texts: list[str]
     for value, given, config in zip(values, givens, configs, strict=True):
         check_complete(config)
         check_trainable(config)
+        if config.loss.name is not None and ":" not in config.loss.name:  # the user's own file runs only once
+            from forktune.engine.methods.loss_binding import bind_loss  # it needs torch
+
+            bind_loss(config.loss.name, config, Plugins())
         if config.spec.has_margins and config.data.eval is None:
             raise InputError(
                 "A modpo sweep judges its objectives on held-out rows. Set data.eval, for example to 0.05."

@@ -31,11 +31,6 @@ def recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_RECIPES.glob("*.yaml"))}
 
 
-def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
-    """Read and check a config, whatever its `output_dir` holds."""
-    return Given.read(source).overridden(overrides).checked()
-
-
 def _for_training(given: Config, name: str) -> Config:
     config = rules.with_defaults(given, name)
     rules.check_rules(config)

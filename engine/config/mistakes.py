@@ -1,5 +1,6 @@
 """pydantic's validation errors, as one sentence for each key."""
 
+import importlib
 import typing
 from typing import Any
 
@@ -9,7 +10,7 @@ from forktune.data.errors import nearest
 from forktune.engine.config import reward_schema, schema
 from forktune.engine.config.method_specs import METHODS, methods_that_read, unread_keys
 from forktune.engine.config.section import Section
-from forktune.loss_keywords import KEYWORDS, KEYWORDS_OF
+from forktune.loss_keywords import KEYWORDS
 
 _REWARD_LISTS = ("rewards", "eval_rewards")
 _WHOLE_STEP = ", which counts all the rows of a step, over all devices"
@@ -48,7 +49,10 @@ def explain(error: pydantic.ValidationError, tree: dict[str, Any]) -> dict[str, 
             mistakes["model.name" if missing == "model" else missing] = "this key is required."
         elif item["type"] == "extra_forbidden":
             mistakes[key] = f"there is no such key. {_suggestion(path, location, tree)}"
-        elif key == "method" and (loss := str(item["input"]).lower()) in KEYWORDS_OF:
+        elif (
+            key == "method"
+            and (loss := str(item["input"]).lower()) in importlib.import_module("forktune.losses").names()
+        ):
             mistakes[key] = f"{loss} is one of dpo's losses. Set method: dpo and loss.name: {loss}."
         elif location[-1] == "[key]":
             mistakes[key] = f"there is no such column role. {nearest(path[-1], typing.get_args(schema.Role))}"

@@ -1,5 +1,6 @@
 """Writes the config's page from the schema: `python -m forktune.engine.config.reference > docs/config.md`."""
 
+import inspect
 import json
 import textwrap
 from collections.abc import Sequence
@@ -7,10 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic.fields import FieldInfo
 
+from forktune import losses
 from forktune.engine.config import reward_schema, schema
 from forktune.engine.config.method_specs import METHODS, methods_that_read
 from forktune.engine.config.section import Section
-from forktune.loss_keywords import KEYWORDS, KEYWORDS_OF
+from forktune.loss_keywords import KEYWORDS
 
 _INTRODUCTION = """\
 <!-- Written by `python -m forktune.engine.config.reference > docs/config.md`. Edit engine/config/*schema.py. -->
@@ -90,10 +92,12 @@ def _rewards() -> list[str]:
 
 
 def _loss_keywords() -> list[str]:
+    names = sorted([*losses.names(), *losses.names("unpaired")])
+    built_in = [name for name in names if losses.get(name).__module__.startswith("forktune.losses.")]
     rows = []
     for name, keyword in KEYWORDS.items():
-        takers = [f"`{loss}`" for loss, keywords in KEYWORDS_OF.items() if name in keywords]
-        listed = "all" if len(takers) == len(KEYWORDS_OF) else ", ".join(takers)
+        takers = [f"`{loss}`" for loss in built_in if name in inspect.signature(losses.get(loss)).parameters]
+        listed = "all" if len(takers) == len(built_in) else ", ".join(takers)
         rows.append((f"`loss.{name}`", listed, f"{keyword.meaning} It must be {keyword.expected}."))
     return ["The built-in losses for given answers take these keywords.", _table(("Key", "Losses", "Meaning"), rows)]
 

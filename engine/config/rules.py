@@ -2,13 +2,12 @@
 
 import importlib.util
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
-from forktune.data.errors import InputError, nearest
+from forktune.data.errors import InputError
 from forktune.data.formats import prompt_template
 from forktune.engine.config.idle_keys import idle_keys
 from forktune.engine.config.method_specs import METHODS, methods_that_read, unread_keys
@@ -22,7 +21,7 @@ from forktune.engine.config.reward_schema import (
     RewardSettings,
 )
 from forktune.engine.config.schema import SERVER_KEY_VARIABLE, Config, Data, Lora, Model, SampleConfig, Templates, Train
-from forktune.loss_keywords import KEYWORDS, KEYWORDS_OF, POLICY_LOSSES
+from forktune.loss_keywords import KEYWORDS
 
 # Arguments of `apply_chat_template` itself, which would change more than a variable of the template.
 _OUR_TEMPLATE_ARGUMENTS = (
@@ -334,44 +333,18 @@ def _check_function_name(key: str, text: str) -> None:
 
 
 def _check_loss(config: Config, name: str) -> None:
+    """The rest is checked against the function's own signature, by `bind_loss`."""
     keywords = config.loss.keywords
-    kind = config.spec.loss_kind
-    if name in POLICY_LOSSES:
-        _check_policy_loss(config, name)
-    elif name in KEYWORDS_OF:
-        _check_built_in_loss(config, name)
-    elif ":" in name or name.endswith(".py"):
+    if ":" in name or name.endswith(".py"):
         _check_function_name("loss.name", name)
-    elif not _is_registered_by_caller(name, kind):
-        hint = nearest(name, POLICY_LOSSES if kind == "policy" else KEYWORDS_OF)
-        raise KeyMistake("loss.name", f"there is no loss named {name}. {hint} Yours is file.py:name.")
     if config.spec.has_margins:
         if "weights" not in keywords:
             problem = "modpo needs this: a weight for the data's preference, then one for each reward."
             raise KeyMistake("loss.weights", problem)
-        _check_keyword("weights", keywords["weights"])
+        check_keyword("weights", keywords["weights"])
 
 
-def _check_policy_loss(config: Config, name: str) -> None:
-    if config.spec.loss_kind != "policy":
-        raise KeyMistake("loss.name", f"the loss {name} goes with an online method, such as dapo, not {config.method}.")
-    for keyword in config.loss.keywords:
-        fix = "Set ppo.clip and ppo.clip_high for its clips, and kl.coef for a KL term."
-        raise KeyMistake(f"loss.{keyword}", f"the loss {name} takes no keywords here. {fix}")
-
-
-def _check_built_in_loss(config: Config, name: str) -> None:
-    home = next((method for method, spec in METHODS.items() if spec.loss == name), "dpo")
-    if METHODS[home].loss_inputs != config.spec.loss_inputs:
-        raise KeyMistake("loss.name", f"the loss {name} goes with method {home}, not {config.method}.")
-    for keyword, value in config.loss.keywords.items():
-        if keyword not in KEYWORDS_OF[name]:
-            hint = nearest(keyword, ("name", "sft_weight", *KEYWORDS_OF[name]))
-            raise KeyMistake(f"loss.{keyword}", f"the loss {name} has no such keyword. {hint}")
-        _check_keyword(keyword, value)
-
-
-def _check_keyword(name: str, value: Any) -> None:
+def check_keyword(name: str, value: Any) -> None:
     keyword = KEYWORDS[name]
     mistake = KeyMistake(f"loss.{name}", f"expected {keyword.expected}, but found {value!r:.60}.")
     try:
@@ -380,9 +353,3 @@ def _check_keyword(name: str, value: Any) -> None:
         raise mistake from None
     if not keyword.is_allowed(value):
         raise mistake
-
-
-def _is_registered_by_caller(name: str, kind: str) -> bool:
-    """A program that has not imported the losses has registered none, so a typing mistake need not wait for torch."""
-    losses = sys.modules.get("forktune.losses")
-    return losses is not None and name in losses.names(kind)

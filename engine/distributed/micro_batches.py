@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import gc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
@@ -12,12 +11,11 @@ import torch
 
 from forktune.data import batching
 from forktune.data.answer import Answer
-from forktune.data.errors import first_line
 from forktune.data.fork import Fork
 from forktune.data.log import log
 from forktune.engine.distributed.process_group import Cluster
 from forktune.engine.errors import RunFailure
-from forktune.models.device import is_out_of_memory
+from forktune.engine.interruptions import retrying
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.scoring.plan import MODELS_OWN, Distribution
 from forktune.models.scoring.prefix_kv import ForkPart, holding_their_prompt
@@ -131,8 +129,6 @@ class MicroBatcher:
         log.warning(f"Out of memory; repeating the work with train.micro_batch_tokens={smaller}.")
         self.budget = smaller
         self._running = None
-        gc.collect()
-        torch.cuda.empty_cache()
 
 
 def retry_on_oom(method: MethodT) -> MethodT:
@@ -143,16 +139,8 @@ def retry_on_oom(method: MethodT) -> MethodT:
 
     @functools.wraps(method)
     def retried(owner: Any, *args: Any, **kwargs: Any) -> Any:
-        while True:
-            try:
-                return method(owner, *args, **kwargs)
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                cause = first_line(error)
-            # Outside the `except`, whose traceback holds on to the failed pass's tensors.
-            batcher = owner if isinstance(owner, MicroBatcher) else owner.batcher
-            batcher.halve_budget(cause)
+        batcher = owner if isinstance(owner, MicroBatcher) else owner.batcher
+        return retrying(lambda: method(owner, *args, **kwargs), batcher.halve_budget)
 
     return cast(MethodT, retried)
 

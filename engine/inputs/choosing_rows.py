@@ -9,7 +9,6 @@ from forktune.data import groups
 from forktune.data.errors import InputError
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.rows import Rows
-from forktune.data.storage import atomic
 from forktune.engine.config import Config
 from forktune.engine.store.folder import RunFolder
 from forktune.migration import best_step as migrated
@@ -38,8 +37,7 @@ def split(folder: RunFolder, config: Config, held_out: Rows | None) -> tuple[Row
 
 
 def write(folder: RunFolder, choosing: Rows) -> None:
-    with atomic(folder.path / _FILE, durable=True) as draft, draft.open("wb") as file:
-        np.save(file, np.unique(choosing.keys().hashes))
+    folder.write_keys(_FILE, choosing.keys().hashes)
     folder.update_record(rows_choosing=len(choosing))
 
 
@@ -49,10 +47,7 @@ def among(folder: RunFolder, renderer: Renderer, rows: Rows) -> np.ndarray:
         return np.zeros(len(rows), bool)
     if migrated.chooses_on_all_rows(folder):
         return were_held_out(folder, renderer, rows)
-    try:
-        return rows.are_among(np.load(folder.path / _FILE))
-    except (OSError, ValueError, EOFError):
-        raise InputError(f"{folder.path / _FILE} is missing or damaged. Copy the run again.") from None
+    return rows.are_among(folder.read_keys(_FILE))
 
 
 def left_out(folder: RunFolder, renderer: Renderer, rows: Rows) -> tuple[Rows, int]:

@@ -1,11 +1,7 @@
 """trained-rows.npy: the sorted keys, as `data/groups.py` makes them, of what a run and those before it trained on."""
 
-from pathlib import Path
-
 import numpy as np
 
-from forktune.data.errors import InputError
-from forktune.data.storage import atomic
 from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.saved_step import step_at
 
@@ -13,21 +9,10 @@ FILE = "trained-rows.npy"
 NONE = np.empty(0, np.int64)
 
 
-def write(folder: Path, keys: np.ndarray) -> None:
-    with atomic(folder / FILE, durable=True) as draft, draft.open("wb") as file:
-        np.save(file, keys)
-
-
 def of_run(folder: RunFolder) -> np.ndarray:
     from forktune.migration import rows as migrated  # it reads data, and so builds on this module
 
-    path = folder.path / FILE
-    if not path.exists():
-        return migrated.trained_keys(folder)
-    try:
-        return np.load(path)
-    except (OSError, ValueError, EOFError):
-        raise InputError(f"{path} is damaged. Copy it again, or delete it to have it made from the data.") from None
+    return folder.read_keys(FILE) if (folder.path / FILE).exists() else migrated.trained_keys(folder)
 
 
 def of_model(name: str) -> np.ndarray:

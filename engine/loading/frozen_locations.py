@@ -13,15 +13,14 @@ from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.pins import Pins
 from forktune.engine.store.saved_step import find_model, step_at
 from forktune.models.files.locate import ModelLocation
-from forktune.models.io.processors import load_processor
+from forktune.models.io.processors import vocabulary_of
 
 
 def find_reference(model: schema.Model, policy: ModelLocation, renderer: Renderer, name: str | None) -> ModelLocation:
     if name is None:
         return policy  # as it is at step 0
     reference = _find(model, policy, name)
-    processor = load_processor(reference, {})
-    if getattr(processor, "tokenizer", processor).get_vocab() != renderer.tokenizer.get_vocab():
+    if vocabulary_of(reference) != renderer.tokenizer.get_vocab():
         raise InputError("model.reference has another vocabulary than model.name. Choose one with the same.")
     return reference
 

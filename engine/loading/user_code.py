@@ -25,7 +25,8 @@ class UserCode:
 
     def check_reference_is_used(self, config: Config) -> None:
         if config.model.reference is not None and self.loss is not None and not needs_reference(config, self.loss):
-            raise InputError(f"model.reference: the loss {self.loss.name} takes no reference's log-probs. Remove it.")
+            fix = "Set kl.coef, or remove this." if config.spec.samples_responses else "Remove it."
+            raise InputError(f"model.reference: the loss {self.loss.name} takes no reference's log-probs. {fix}")
 
     def check_columns(self, rewards: Sequence[RewardSettings], rows: Rows) -> None:
         """A reward for TRL names the columns that it needs. Among several sources, one that has them is enough."""
@@ -45,16 +46,7 @@ def load_user_code(config: Config | SampleConfig, more_rewards: Sequence[Callabl
     """Call this once the process has its device, since a file may build a model of its own as it is imported."""
     torch.manual_seed(config.seed)  # so that such a model is the same on every rank, and after resuming
     plugins = Plugins()
-    loss = _load_loss(config, plugins) if isinstance(config, Config) else None
+    loss = bind_loss(config.loss.name, config, plugins) if isinstance(config, Config) and config.loss.name else None
     names = [reward.function for reward in config.all_rewards.values() if reward.type == "python"]
     functions = {name: RewardFunction(plugins.function(FunctionName.parse(name))) for name in names}
     return UserCode(loss, functions, [RewardFunction(function) for function in more_rewards])
-
-
-def _load_loss(config: Config, plugins: Plugins) -> BoundLoss | None:
-    loss = None if config.loss.name is None else bind_loss(config.loss.name, config, plugins)
-    if config.model.reference is not None and config.spec.samples_responses and not needs_reference(config, loss):
-        raise InputError(
-            f"model.reference: {config.method} has no KL term unless you set kl.coef. Set it, or remove this."
-        )
-    return loss

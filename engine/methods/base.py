@@ -35,25 +35,24 @@ class Result:
     row_records: list[dict[str, Any]] = field(default_factory=list)  # those, in the rows' order and ready to be logged
 
 
+@dataclass
 class Method(ABC):
     """Every rank makes the same calls with the same rows, and works on its own part of them."""
 
-    def __init__(
-        self, config: Config, models: Models, sampler: Sampler, rewards: Rewards, loss: BoundLoss | None
-    ) -> None:
-        self.config = config
-        self.models = models
-        self.sampler = sampler
-        self.rewards = rewards
-        self.cluster = models.cluster
-        self.batcher = models.batcher
-        self._loss = loss
+    config: Config
+    models: Models
+    sampler: Sampler
+    rewards: Rewards
+    bound_loss: BoundLoss | None
+
+    def __post_init__(self) -> None:
+        self.cluster, self.batcher = self.models.cluster, self.models.batcher
 
     @property
     def loss_function(self) -> BoundLoss:
         """The function that `loss.name` names, such as `losses.dpo`."""
-        assert self._loss is not None, "this method's spec names no loss"
-        return self._loss
+        assert self.bound_loss is not None, "this method's spec names no loss"
+        return self.bound_loss
 
     @abstractmethod
     def source(self, batches: Iterable[RowBatch], among: Rows) -> DataLoader:

@@ -12,6 +12,8 @@ from forktune.data.errors import InputError, nearest
 from forktune.engine.config import Config
 from forktune.engine.config.method_specs import METHODS
 from forktune.engine.config.plugins import FunctionName, Plugins, failure
+from forktune.engine.config.rules import KeyMistake, check_keyword
+from forktune.loss_keywords import KEYWORDS, POLICY_LOSSES
 
 _PAIR_INPUTS = {"policy_chosen", "policy_rejected", "ref_chosen", "ref_rejected", "chosen_lengths", "rejected_lengths"}
 
@@ -70,7 +72,7 @@ class BoundLoss:
 
 
 def bind_loss(name: str, config: Config, plugins: Plugins) -> BoundLoss:
-    function = _find(FunctionName.parse(name), plugins, config.spec.loss_kind)
+    function = _find(FunctionName.parse(name), plugins, config.method)
     parameters = {
         parameter.name: parameter
         for parameter in inspect.signature(function).parameters.values()
@@ -83,6 +85,9 @@ def bind_loss(name: str, config: Config, plugins: Plugins) -> BoundLoss:
     if config.spec.loss_kind == "policy":
         if "logprobs" not in inputs:
             raise InputError(f"The loss {name} must take logprobs, as losses.clipped does, for method {config.method}.")
+        for keyword in keywords if name in POLICY_LOSSES else ():
+            fix = "Set ppo.clip and ppo.clip_high for its clips, and kl.coef for a KL term."
+            raise InputError(f"loss.{keyword}: the loss {name} takes no keywords here. {fix}")
         keywords = _clips(name, config, parameters.keys() - keywords.keys()) | keywords
     elif method_inputs and not inputs & method_inputs:
         raise InputError(f"The loss {name} takes neither {' nor '.join(sorted(method_inputs))}. Use method dpo for it.")
@@ -91,6 +96,11 @@ def bind_loss(name: str, config: Config, plugins: Plugins) -> BoundLoss:
         if keyword not in accepted_keywords:
             hint = nearest(keyword, {*accepted_keywords, "name", "sft_weight"})
             raise InputError(f"loss.{keyword}: the loss {name} has no such keyword. {hint}")
+        if keyword in KEYWORDS and _is_built_in(function):
+            try:
+                check_keyword(keyword, keywords[keyword])
+            except KeyMistake as mistake:
+                raise InputError(f"{mistake.key}: {mistake}") from None
     for parameter in parameters.values():
         is_given = parameter.name in inputs or parameter.name in keywords
         if parameter.default is parameter.empty and not is_given:
@@ -110,14 +120,32 @@ def _clips(loss: str, config: Config, declared: Collection[str]) -> dict[str, fl
     return taken
 
 
-def _find(loss: FunctionName, plugins: Plugins, kind: str) -> Callable[..., Any]:
+def _find(loss: FunctionName, plugins: Plugins, method: str) -> Callable[..., Any]:
+    kind = METHODS[method].loss_kind
     if not loss.file:
-        return losses.get(loss.name, kind)
+        return _registered(loss.name, method)
     module = plugins.module(loss)
     # The file may have registered its function under another name than the function's own.
     if loss.name in losses.names(kind) and losses.get(loss.name, kind).__module__ == module.__name__:
         return losses.get(loss.name, kind)
     return plugins.function(loss)
+
+
+def _registered(name: str, method: str) -> Callable[..., Any]:
+    spec = METHODS[method]
+    if any(name in losses.names(other.loss_kind) for other in METHODS.values()) and _is_built_in(losses.get(name)):
+        home = next((other for other in METHODS if METHODS[other].loss == name), "dpo")
+        if METHODS[home].loss_inputs != spec.loss_inputs:
+            goes_with = "an online method, such as dapo" if name in POLICY_LOSSES else f"method {home}"
+            raise InputError(f"loss.name: the loss {name} goes with {goes_with}, not {method}.")
+    if name not in losses.names(spec.loss_kind):
+        hint = nearest(name, losses.names(spec.loss_kind))
+        raise InputError(f"loss.name: there is no loss named {name}. {hint} Yours is file.py:name.")
+    return losses.get(name)
+
+
+def _is_built_in(function: Callable[..., Any]) -> bool:
+    return getattr(function, "__module__", "").startswith("forktune.losses.")
 
 
 def _how_to_give(parameter: str) -> str:

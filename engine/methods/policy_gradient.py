@@ -27,19 +27,16 @@ from forktune.engine.methods import annotations
 from forktune.engine.methods.annotations import Padded, pad
 from forktune.engine.methods.base import Method, Result, RowResult, sources_of, with_sources
 from forktune.engine.methods.controllers import KlController, RunningMoments, adjusted_scores
-from forktune.engine.methods.loss_binding import BoundLoss
 from forktune.engine.methods.minibatches import Minibatch, shuffled_batches
 from forktune.engine.methods.rollout_metrics import rollout_metrics, sample_records
 from forktune.engine.methods.trouble import TroubleWatch
 from forktune.engine.metrics.definitions import Metrics
-from forktune.engine.rewards import Rewards
 from forktune.engine.rollouts.source import RolloutSource, Sampling
 from forktune.engine.rollouts.trajectory import Group, Trajectory, trajectories_of
 from forktune.loss_keywords import POLICY_LOSSES
 from forktune.losses.policy import bounded_ratio
 from forktune.models import families
 from forktune.models.device import to_device
-from forktune.models.sampling.interface import Sampler
 from forktune.models.scoring.scorer import Scores
 
 _RATIO_GUARD = 10.0  # a minibatch whose mean probability ratio passes this is skipped
@@ -59,10 +56,9 @@ class UpdateResult(NamedTuple):
 
 
 class PolicyGradient(Method):
-    def __init__(
-        self, config: Config, models: Models, sampler: Sampler, rewards: Rewards, loss: BoundLoss | None
-    ) -> None:
-        super().__init__(config, models, sampler, rewards, loss)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        config, models = self.config, self.models
         self.sampling = Sampling.of(config.rollout, config.seed)
         self.distribution = self.sampling.distribution(models.policy)  # which every pass scores too
         self.skips_zero_advantages = _learns_only_from_advantages(config, models)

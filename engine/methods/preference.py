@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from forktune.data.media.corruption import corrupt
 from forktune.data.media.decoding import Decoded
+from forktune.data.media.modalities import corrupt
 from forktune.data.randomness import random_stream
 from forktune.data.row import Row
 from forktune.data.rows import Rows
@@ -82,7 +82,7 @@ class Preference(OfflineMethod):
         settings = self.config.corruption
         random = random_stream(self.config.seed, "corruption", epoch, row.index)
         users_own = renderer.media_of(row, corruptions=True)
-        methods = {"image": settings.image, "audio": settings.audio}
+        methods = {kind: getattr(settings, kind) for kind in media}
         swapped = [kind for kind in media if methods[kind] == "other" and kind not in users_own]
         files = {kind: other_files(row, kind, among, random) for kind in swapped}
         others = renderer.media_of(row.with_example(media=files))

@@ -24,7 +24,7 @@ from forktune.data.row import Row
 from forktune.engine.distributed.frozen_model import FrozenModel, FrozenRequest
 from forktune.engine.distributed.micro_batches import WEIGHTS_ADVICE
 from forktune.engine.errors import RunFailure
-from forktune.models.device import is_out_of_memory
+from forktune.engine.interruptions import retrying
 from forktune.models.options import Runtime
 
 Input = TypeVar("Input")
@@ -122,15 +122,14 @@ def are_sampled(groups: Sequence[ResponseGroup]) -> bool:
 
 def in_batches(name: str, compute: Callable[[Sequence[Input]], Tensor], inputs: Sequence[Input], size: int) -> Tensor:
     """Run the reward model `name` on `size` inputs at a time, or on fewer if memory runs out, and join the results."""
-    while True:
-        try:
-            return torch.cat([compute(inputs[start : start + size]) for start in range(0, len(inputs), size)])
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            if min(size, len(inputs)) == 1:
-                raise RunFailure(f"Out of memory on a single input of the reward {name}. {WEIGHTS_ADVICE}") from None
+
+    def halve(cause: str) -> None:
+        nonlocal size
         size = min(size, len(inputs)) // 2
+        if size == 0:
+            raise RunFailure(f"Out of memory on a single input of the reward {name}. {WEIGHTS_ADVICE}")
+
+    return retrying(lambda: torch.cat([compute(inputs[at : at + size]) for at in range(0, len(inputs), size)]), halve)
 
 
 def render_for(

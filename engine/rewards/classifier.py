@@ -31,8 +31,18 @@ _TEXTS_A_PASS = 16
 
 
 def frozen_requests(settings: reward_schema.ClassifierReward, trust_remote_code: bool) -> list[FrozenRequest]:
-    is_reward_run = find_model(settings.name, trust_remote_code=trust_remote_code).reward_head is not None
-    return [FrozenRequest(settings.name, head="reward")] if is_reward_run else []
+    """This also refuses settings that do not suit the model, before any weights load."""
+    location = find_model(settings.name, trust_remote_code=trust_remote_code)
+    if location.reward_head is not None:
+        if settings.target is not None or not settings.with_prompt or settings.template:
+            raise InputError(
+                f"{settings.name} gives one score for a prompt and answer. Remove target, with_prompt and template."
+            )
+        return [FrozenRequest(settings.name, head="reward")]
+    if location.adapter is not None:
+        raise InputError(f"{settings.name} is an adapter without a reward head. For a DPO adapter, use type: implicit.")
+    label_index(settings, location.config().id2label)
+    return []
 
 
 def build(settings: reward_schema.ClassifierReward, context: RewardContext) -> Reward:
@@ -45,10 +55,6 @@ class RewardRun(Reward):
     """Scored as it was trained: as forks, with the prompt's media."""
 
     def __init__(self, settings: reward_schema.ClassifierReward, context: RewardContext) -> None:
-        if settings.target is not None or not settings.with_prompt or settings.template:
-            raise InputError(
-                f"{settings.name} gives one score for a prompt and answer. Remove target, with_prompt and template."
-            )
         self.name = settings.name
         self.warn_once = context.warn_once
         self.model = context.frozen_models[FrozenRequest(settings.name, head="reward")]
@@ -70,10 +76,6 @@ class SequenceClassifier(Reward):
 
     def __init__(self, settings: reward_schema.ClassifierReward, context: RewardContext) -> None:
         location = find_model(settings.name, trust_remote_code=context.trust_remote_code)
-        if location.adapter is not None:
-            raise InputError(
-                f"{settings.name} is an adapter without a reward head. For a DPO adapter, use type: implicit."
-            )
         self.settings = settings
         self.context = context
         self.template_kwargs = context.renderer.options.template_kwargs

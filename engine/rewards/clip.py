@@ -13,6 +13,7 @@ from forktune.data.column_names import lookup, normalise
 from forktune.data.errors import BadRow, InputError, nearest
 from forktune.data.example import MediaFile
 from forktune.data.media import decoding
+from forktune.data.media.modalities import MODALITIES
 from forktune.data.rendering.renderer import processor_dependencies
 from forktune.data.row import Row
 from forktune.data.sources.opening import class_folders
@@ -34,7 +35,9 @@ class Clip(Reward):
         self.settings = settings
         self.warn_once = context.warn_once
         self.renderer = context.renderer
-        self.classes = {} if settings.images is None else pictures_by_class(settings.images, settings.images_per_class)
+        self.classes = (
+            None if settings.images is None else pictures_by_class(settings.images, settings.images_per_class)
+        )
         location = locate.find(settings.name, trust_remote_code=context.trust_remote_code)
         device = context.runtime.device
         dtype = torch.float16 if device.type == "cuda" else torch.float32
@@ -48,7 +51,7 @@ class Clip(Reward):
         of_model = location.dependencies() | processor_dependencies(self.processor)
         of_model = of_model.computed_with(device=device.type, dtype=dtype)
         self.embeddings = ScoreCache(of_model.computed_with(result="pictures' embeddings"))
-        pictures = digest({name: [file.digest for file in files] for name, files in self.classes.items()})
+        pictures = digest({name: [file.digest for file in files] for name, files in (self.classes or {}).items()})
         self.dependencies = of_model.computed_with(column=settings.class_column) | Dependencies({"pictures": pictures})
 
     @torch.no_grad()
@@ -85,17 +88,7 @@ class Clip(Reward):
 
     def _target(self, row: Row) -> Tensor:
         """The mean of the pictures' unit embeddings. Its dot product with a text's is their mean cosine."""
-        if self.settings.images is None:
-            files = row.example.media.get("image", [])
-            if not files:
-                raise InputError(f"{row.place}: the clip reward needs the row's image, or images: a folder of classes.")
-        else:
-            name = normalise(lookup(row.example.columns, self.settings.class_column))
-            if name not in self.classes:
-                raise InputError(
-                    f"{row.place}: {self.settings.images} has no folder {name}. {nearest(name, self.classes)}"
-                )
-            files = self.classes[name]
+        files = pictures_for(row, self.settings, self.classes)
         key = digest([file.decoded_key for file in files])
         if key not in self.embeddings.values:
             embedded = in_batches(self.settings.name, self._embed_pictures, files, _IMAGES_A_PASS)
@@ -111,10 +104,23 @@ class Clip(Reward):
         return normalize(features.float(), dim=-1)
 
 
+def pictures_for(
+    row: Row, settings: reward_schema.ClipReward, classes: dict[str, list[MediaFile]] | None
+) -> list[MediaFile]:
+    if classes is None:
+        if "image" not in row.example.media:
+            raise InputError(f"{row.place}: the clip reward needs the row's image, or images: a folder of classes.")
+        return row.example.media["image"]
+    name = normalise(lookup(row.example.columns, settings.class_column))
+    if name not in classes:
+        raise InputError(f"{row.place}: {settings.images} has no folder {name}. {nearest(name, classes)}")
+    return classes[name]
+
+
 def pictures_by_class(root: str, count: int) -> dict[str, list[MediaFile]]:
     classes = {}
     for name, folder in class_folders(root).items():
-        files = [path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() in decoding.ENDINGS["image"]]
+        files = [path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() in MODALITIES["image"].endings]
         if not files:
             raise InputError(f"{folder} has no pictures. Add some, or remove the folder.")
         classes[normalise(name)] = [

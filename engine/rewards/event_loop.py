@@ -1,4 +1,4 @@
-"""The event loop on which async rewards run.
+"""The event loop on which async rewards and the requests to a vLLM server run.
 
 It lasts as long as the process, since a user's client is tied to the loop that it was first used on. And it has a
 thread of its own, since a notebook's thread is already running another.

@@ -9,8 +9,7 @@ from forktune.engine.distributed.frozen_model import FrozenRequest
 from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, are_sampled, render_for, sum_by_response
 from forktune.engine.store import provenance
 from forktune.engine.store.saved_step import find_model
-from forktune.models.files.locate import ModelLocation
-from forktune.models.io.processors import load_processor
+from forktune.models.io.processors import vocabulary_of
 
 
 def frozen_requests(settings: reward_schema.ImplicitReward, trust_remote_code: bool) -> list[FrozenRequest]:
@@ -23,17 +22,12 @@ def frozen_requests(settings: reward_schema.ImplicitReward, trust_remote_code: b
         raise InputError(f"The implicit reward {settings.name} does not say what it was tuned from. Set its reference.")
     if settings.reference:
         given = find_model(settings.reference, trust_remote_code=trust_remote_code)
-        if _vocabulary(given) != _vocabulary(location):  # both score the tuned model's token ids
+        if vocabulary_of(given) != vocabulary_of(location):  # both score the tuned model's token ids
             raise InputError(
                 f"The reference {settings.reference} has another vocabulary than the implicit reward {settings.name}. "
                 "Name the model that it was tuned from."
             )
     return [FrozenRequest(settings.name), FrozenRequest(reference or location.base)]
-
-
-def _vocabulary(location: ModelLocation) -> dict[str, int]:
-    processor = load_processor(location, {})
-    return getattr(processor, "tokenizer", processor).get_vocab()
 
 
 class Implicit(Reward):

@@ -9,12 +9,13 @@ from forktune.data.column_names import lookup, normalise
 from forktune.data.errors import InputError
 from forktune.data.example import Message, text_of
 from forktune.data.media.decoding import Decoded
+from forktune.data.media.modalities import MODALITIES
 from forktune.engine.config import plugins
 from forktune.engine.rewards.base import ResponseGroup, RewardContext
 
 _OURS = ("prompts", "responses", "rows")
 _TRL_MARKS = {"completions", "completion_ids"}
-_TRL_MEDIA = {"images", "audios", "image", "audio"}
+_TRL_MEDIA = {name for kind in MODALITIES for name in (kind, f"{kind}s")}
 _TRL_LOGGERS = ("log_extra", "log_metric")
 _TRL_BESIDE_COLUMNS = {"prompts", "trainer_state", *_TRL_MARKS, *_TRL_LOGGERS}
 
@@ -98,7 +99,7 @@ class RewardFunction:
 
 def _ours(group: ResponseGroup, media: Decoded) -> list[dict[str, Any]]:
     example = group.row.example
-    columns = example.columns | {f"{kind}s": media.get(kind, []) for kind in ("image", "audio")}
+    columns = example.columns | {f"{kind}s": media.get(kind, []) for kind in MODALITIES}
     return [{"prompts": example.prompt_text, "responses": text, "rows": dict(columns)} for text in group.texts]
 
 

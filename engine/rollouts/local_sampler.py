@@ -1,7 +1,6 @@
 """The built-in sampler: the policy itself decodes, in as large a batch as the free memory holds."""
 
 import contextlib
-import gc
 import math
 from collections.abc import Callable, Sequence
 
@@ -12,8 +11,9 @@ from forktune.data.fork import Fork
 from forktune.data.log import log
 from forktune.engine.distributed.micro_batches import MEMORY_ADVICE, MicroBatcher
 from forktune.engine.errors import RunFailure
+from forktune.engine.interruptions import retrying
 from forktune.models import families, placement
-from forktune.models.device import free_memory_bytes, is_out_of_memory
+from forktune.models.device import free_memory_bytes
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.sampling import sampling_weights
 from forktune.models.sampling.continuous_batching import Capacity, decode_in_slots
@@ -48,15 +48,11 @@ class LocalSampler(Sampler):
         stays_sharded = cluster.sharded and cluster.on_any_rank(not self._fits(placement.whole_bytes(scorer)))
         gathers = cluster.sharded and not stays_sharded
         with placement.kept_whole(scorer) if gathers else contextlib.nullcontext():
-            while True:
-                try:
-                    groups = self._decode(requests, params, stays_sharded)
-                    return [[sample.completion() for sample in group] for group in groups]
-                except (RuntimeError, MemoryError) as error:
-                    if not is_out_of_memory(error):
-                        raise
-                # Outside the `except`, whose traceback holds on to the cache.
-                self._use_less_memory(sum(request.count for request in requests), can_repeat=not stays_sharded)
+            groups = retrying(
+                lambda: self._decode(requests, params, stays_sharded),
+                lambda _: self._use_less_memory(sum(request.count for request in requests), not stays_sharded),
+            )
+        return [[sample.completion() for sample in group] for group in groups]
 
     def _decode(self, requests: Sequence[Request], params: SamplingParams, stays_sharded: bool) -> Groups:
         scorer = self.policy.scorer
@@ -147,8 +143,6 @@ class LocalSampler(Sampler):
         self._copies_weights = rows > 1
         self._most_rows = max(1, rows // 2)
         log.warning(f"Out of memory in sampling; repeating the work with {self._most_rows} sample(s) at a time.")
-        gc.collect()
-        torch.cuda.empty_cache()
 
 
 def _prompt_length(group: list[Sample]) -> int:

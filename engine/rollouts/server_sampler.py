@@ -1,9 +1,7 @@
 """A sampler that is a vLLM server. It gets the adapter through a shared folder, and token ids go both ways."""
 
-import threading
 import uuid
 from collections.abc import Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ from forktune.data.errors import InputError
 from forktune.data.storage import remove
 from forktune.engine.distributed.process_group import Cluster
 from forktune.engine.errors import RunFailure
+from forktune.engine.rewards import event_loop
 from forktune.engine.rollouts.vllm_server import UnknownAdapter, VllmServer
 from forktune.models.adapters import saving as adapter_saving
 from forktune.models.io import saving
@@ -45,22 +44,26 @@ class ServerSampler(Sampler):
             if self._is_stale:
                 self._send_adapter()
             # All at once, so that the server can batch them.
-            replies = [_in_background(self._complete, request, params) for request in requests]
-            groups = []
-            for reply in replies:
-                groups.append(reply.result())
-                task.done += 1
-            return groups
+            replies = [event_loop.start(self._complete(request, params)) for request in requests]
+            try:
+                groups = []
+                for request, reply in zip(requests, replies, strict=True):
+                    groups.append([self._completion(choice, request, params) for choice in reply.result()])
+                    task.done += 1
+                return groups
+            finally:
+                for reply in replies:
+                    reply.cancel()
 
     def close(self) -> None:
         if self._cluster.is_main:
             if self._adapter is not None:
-                self._server.unload_adapter(self._adapter)
+                event_loop.start(self._server.unload_adapter(self._adapter)).result()
             remove(self._folder)
         self._adapter = None
 
     def _check_context(self, requests: Sequence[Request], params: SamplingParams) -> None:
-        self._context_length = self._context_length or self._server.context_length()
+        self._context_length = self._context_length or event_loop.start(self._server.context_length()).result()
         needed = max((len(request.prompt.prompt) + _limit(request, params) for request in requests), default=0)
         if needed > self._context_length:
             raise InputError(
@@ -78,11 +81,11 @@ class ServerSampler(Sampler):
         if self._cluster.is_main:
             (self._folder / name).mkdir(parents=True)
             adapter_saving.save(policy.adapters, policy.trainable, weights, policy.location, self._folder / name)
-            self._server.load_adapter(name, self._folder / name)
+            event_loop.start(self._server.load_adapter(name, self._folder / name)).result()
         self._cluster.barrier()
         self._is_stale = False
 
-    def _complete(self, request: Request, params: SamplingParams) -> list[Completion]:
+    async def _complete(self, request: Request, params: SamplingParams) -> list[dict[str, Any]]:
         name = self._adapter
         assert name is not None
         body = _UNRESTRICTED | {
@@ -100,11 +103,10 @@ class ServerSampler(Sampler):
             "return_token_ids": True,
         }
         try:
-            choices = self._server.complete(body)
+            return await self._server.complete(body)
         except UnknownAdapter:
-            self._server.load_adapter(name, self._folder / name)
-            choices = self._server.complete(body)
-        return [self._completion(choice, request, params) for choice in choices]
+            await self._server.load_adapter(name, self._folder / name)
+            return await self._server.complete(body)
 
     def _completion(self, choice: dict[str, Any], request: Request, params: SamplingParams) -> Completion:
         """Our own rule says where it ends, so that both samplers agree."""
@@ -124,17 +126,3 @@ class ServerSampler(Sampler):
 
 def _limit(request: Request, params: SamplingParams) -> int:
     return min(params.max_new_tokens, request.room or params.max_new_tokens)
-
-
-def _in_background(function: Any, *arguments: Any) -> Future[Any]:
-    """A pool's threads would keep a stopped run from exiting, until a server that is down had used up its retries."""
-    future: Future[Any] = Future()
-
-    def work() -> None:
-        try:
-            future.set_result(function(*arguments))
-        except Exception as error:  # the caller raises it again
-            future.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    return future

@@ -25,7 +25,7 @@ class VllmServer:
     def __init__(self, address: str) -> None:
         self.title = f"The server at {address}"
         key = os.environ.get(SERVER_KEY_VARIABLE) or "none"  # never the client's default, which is OpenAI's key
-        self._client = openai.OpenAI(
+        self._client = openai.AsyncOpenAI(
             base_url=f"{address.rstrip('/').removesuffix('/v1')}/v1",
             api_key=key,
             default_headers=headers_without_account(key),
@@ -33,15 +33,15 @@ class VllmServer:
             timeout=_SECONDS_FOR_A_REPLY,
         )
 
-    def context_length(self) -> int:
+    async def context_length(self) -> int:
         try:
-            return min(model["max_model_len"] for model in self._call("/models")["data"] if not model["parent"])
+            return min(model["max_model_len"] for model in (await self._call("/models"))["data"] if not model["parent"])
         except (openai.APIStatusError, LookupError, TypeError, ValueError):
             raise InputError(f"{self.title} does not answer as vLLM does. Check rollout.server.") from None
 
-    def load_adapter(self, name: str, folder: Path) -> None:
+    async def load_adapter(self, name: str, folder: Path) -> None:
         try:
-            self._call("/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+            await self._call("/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
         except openai.APIStatusError as error:
             if "already been loaded" in str(error):  # by another rank, or by a try whose reply was lost
                 return
@@ -51,20 +51,20 @@ class VllmServer:
                 "on a machine that has that folder under the same path."
             ) from None
 
-    def unload_adapter(self, name: str) -> None:
+    async def unload_adapter(self, name: str) -> None:
         """This only tidies up, often after a failure, so it neither waits long nor raises."""
         client = self._client.with_options(max_retries=0, timeout=_SECONDS_FOR_UNLOADING)
         try:
-            client.post("/unload_lora_adapter", body={"lora_name": name}, cast_to=str)
+            await client.post("/unload_lora_adapter", body={"lora_name": name}, cast_to=str)
         except openai.NotFoundError:
             return
         except openai.APIError as error:
             log.warning(f"{self.title} may still hold the adapter {name} ({first_line(error):.200}).")
 
-    def complete(self, request: dict[str, Any]) -> list[dict[str, Any]]:
+    async def complete(self, request: dict[str, Any]) -> list[dict[str, Any]]:
         """Return the choices, in order."""
         try:
-            choices = self._call("/completions", request)["choices"]
+            choices = (await self._call("/completions", request))["choices"]
         except openai.NotFoundError:
             raise UnknownAdapter(f"{self.title} keeps losing the adapter. Does it have several replicas?") from None
         except openai.APIStatusError as error:
@@ -73,11 +73,11 @@ class VllmServer:
             raise InputError(f"{self.title} does not return token ids. Upgrade it to a vLLM with return_token_ids.")
         return sorted(choices, key=lambda choice: choice["index"])
 
-    def _call(self, path: str, body: dict[str, Any] | None = None) -> Any:
+    async def _call(self, path: str, body: dict[str, Any] | None = None) -> Any:
         try:
             if body is None:
-                return self._client.get(path, cast_to=object)
-            return self._client.post(path, body=body, cast_to=object)
+                return await self._client.get(path, cast_to=object)
+            return await self._client.post(path, body=body, cast_to=object)
         except openai.AuthenticationError:
             raise InputError(f"{self.title} did not accept the key. Set ${SERVER_KEY_VARIABLE}.") from None
         except (openai.APIConnectionError, openai.InternalServerError, openai.RateLimitError) as error:

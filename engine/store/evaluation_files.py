@@ -1,10 +1,10 @@
 """The files that `evaluate` writes: evaluation.json, evaluation-2.json and so on, each with its rows beside it."""
 
-import itertools
 import re
 from pathlib import Path
 from typing import Any
 
+from forktune.data.storage import numbered
 from forktune.engine.store.folder import RunFolder
 
 FIRST = "evaluation.json"
@@ -20,8 +20,7 @@ def taken(path: Path) -> Path | None:
 
 
 def unused(path: Path) -> Path:
-    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
-    return next(one for one in itertools.chain([path], numbered) if not taken(one))
+    return next(one for one in numbered(path) if not taken(one))
 
 
 def newest_first(folder: RunFolder) -> list[dict[str, Any]]:

@@ -9,9 +9,10 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import filelock
+import numpy as np
 import pydantic
 
 from forktune.data.errors import InputError
@@ -24,18 +25,13 @@ from forktune.engine.store.state import FORMAT, RunRecord, Summary
 from forktune.migration import records as migrated
 from forktune.models.files.names import SNAPSHOTS, is_model
 
+if TYPE_CHECKING:
+    from forktune.models.files.locate import ModelLocation
+
 _RUN_FILES = (
-    "run.json",
-    "config.yaml",
-    "metrics.jsonl",
-    "summary.json",
-    "samples.jsonl",
-    "skipped.jsonl",
-    "trained-rows.npy",
-    "report.html",
-    "checkpoints",
-    "final",
-)
+    "run.json", "config.yaml", "metrics.jsonl", "summary.json", "samples.jsonl", "skipped.jsonl", "trained-rows.npy",
+    "report.html", "checkpoints", "final",
+)  # fmt: skip
 _WEIGHT_FILE = re.compile(r"(model(-\d+-of-\d+)?|adapter_model)\.safetensors(\.index\.json)?|adapter_config\.json")
 HELD_OUT_ROWS = "held-out-scores.jsonl"
 _LOGS = ("metrics.jsonl", "samples.jsonl", HELD_OUT_ROWS)
@@ -116,6 +112,24 @@ class RunFolder:
     def render_options(self, config: Config) -> RenderOptions:
         """Return the options with which the run's rows were tokenised."""
         return provenance.render_options(self.record.rendering, config.model.chat_template_kwargs)
+
+    def check_started_from(self, start: "ModelLocation") -> None:
+        if not start.has_fingerprint(self.record.content[STARTING_MODEL]):
+            raise InputError(
+                f"{start.folder} is not the model that {self.path} started from: its files differ. Put the original "
+                "back, or give it with model.name=PATH."
+            )
+
+    def write_keys(self, name: str, keys: np.ndarray) -> None:
+        """Store the keys of some rows, as `data/groups.py` makes them."""
+        with atomic(self.path / name, durable=True) as draft, draft.open("wb") as file:
+            np.save(file, np.unique(keys))
+
+    def read_keys(self, name: str) -> np.ndarray:
+        try:
+            return np.load(self.path / name)
+        except (OSError, ValueError, EOFError):
+            raise InputError(f"{self.path / name} is missing or damaged. Copy it again.") from None
 
     def begin(self, config: Config, record: dict[str, Any], skipped: Iterable[Any]) -> None:
         for leftover in (*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")):

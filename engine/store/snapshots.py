@@ -11,7 +11,6 @@ from forktune.data.errors import InputError
 from forktune.data.log import log
 from forktune.data.storage import atomic, digest, read_json
 from forktune.engine.store import checkpoints, provenance
-from forktune.engine.store.folder import STARTING_MODEL
 from forktune.engine.store.opened_model import open_start
 from forktune.engine.store.saved_step import SavedStep
 from forktune.engine.store.trainable import trainable_of
@@ -58,11 +57,7 @@ def _write(saved: SavedStep, trust_remote_code: bool, start: str | None) -> None
     runtime = Runtime(torch.device("cpu"), torch.bfloat16 if in_bfloat16 else torch.float32)
     trainable = trainable_of(config, location, renderer, saved=checkpoints.trained_shapes(checkpoint))
     model = build_model(location, trainable, runtime, config.spec.head)
-    if not location.has_fingerprint(folder.record.content[STARTING_MODEL]):
-        raise InputError(
-            f"{origin['start']} is not the model that {folder.path} started from: its files differ. "
-            "Put the original back."
-        )
+    folder.check_started_from(location)
     trained = {name: weight for name, weight in model.scorer.named_parameters() if weight.requires_grad}
     checkpoints.restore_weights(checkpoint, trained)
 

@@ -69,7 +69,7 @@ class TrainingLoop:
         state.train_seconds += time.perf_counter() - started
         state.step, state.cursor, state.method = step, self.source.cursor, self.method.state()
         state.metrics = {"loss": result.metrics["loss"], **result.metrics, "learning_rate": rate}
-        self.saver.note_finished_step(state)
+        self.saver.note_finished_step()
         self.monitor.note_finished_step(result.samples)
 
 

@@ -64,7 +64,7 @@ class Recorder:
                 "origin": self._origin(),
             }
             folder.begin(self.config, record, (skip for rows in self.inputs.sources for skip in rows.skipped()))
-            trained_rows.write(folder.path, self.inputs.trained)
+            folder.write_keys(trained_rows.FILE, self.inputs.trained)
             if self.choosing is not None:
                 choosing_rows.write(folder, self.choosing)
             consent.remember(None, self.config)  # for the checkpoints, should it never finish

@@ -1,6 +1,7 @@
 """When a run is saved: on its schedule, and first of all when anything ends it early."""
 
 import time
+from dataclasses import dataclass
 
 from safetensors import SafetensorError
 
@@ -16,30 +17,25 @@ from forktune.engine.store.state import RunState
 _SECONDS_BETWEEN_SAVES = 600
 
 
+@dataclass
 class Saver:
-    def __init__(
-        self,
-        folder: RunFolder,
-        settings: schema.Train,
-        updater: Updater,
-        state: RunState,
-        best: BestStep,
-    ) -> None:
-        self._folder = folder
-        self._settings = settings
-        self._updater = updater
-        self._best = best
-        self._cluster = updater.cluster
-        self._saved_step = state.step
-        self._last_save = time.monotonic()
-        self._is_saving = False
-        self._is_ending = False
-        self.note_finished_step(state)
+    folder: RunFolder
+    settings: schema.Train
+    updater: Updater
+    state: RunState  # which the loop keeps up to date
+    best: BestStep
 
-    def note_finished_step(self, state: RunState) -> None:
+    def __post_init__(self) -> None:
+        self._cluster = self.updater.cluster
+        self._saved_step = self.state.step
+        self._last_save = time.monotonic()
+        self._is_saving = self._is_ending = False
+        self.note_finished_step()
+
+    def note_finished_step(self) -> None:
         """Keep a copy, since a failure in the next step must still save this one."""
-        self._state = state.model_copy(deep=True)
-        self._updates = self._updater.updates_begun
+        self._finished = self.state.model_copy(deep=True)
+        self._updates = self.updater.updates_begun
 
     @property
     def can_be_interrupted(self) -> bool:
@@ -49,25 +45,25 @@ class Saver:
     @property
     def _can_save(self) -> bool:
         """Say whether the weights are still those of the last finished step, and within reach."""
-        is_changed = self._updater.updates_begun != self._updates or self._updater.policy.start_weights.are_swapped
+        is_changed = self.updater.updates_begun != self._updates or self.updater.policy.start_weights.are_swapped
         return not (is_changed or self._is_saving or self._ranks_are_tied_up)
 
     @property
     def _ranks_are_tied_up(self) -> bool:
         """In a sharded pass the other ranks wait for this one's weights, and can be told nothing else."""
-        return self._cluster.sharded and self._updater.batcher.is_in_passes
+        return self._cluster.sharded and self.updater.batcher.is_in_passes
 
     @property
     def is_due(self) -> bool:
-        every = self._settings.save_every
+        every = self.settings.save_every
         if every == "auto":  # the ranks' clocks differ, and they must save together
             return self._cluster.on_any_rank(time.monotonic() - self._last_save > _SECONDS_BETWEEN_SAVES)
-        return self._state.step % every == 0
+        return self._finished.step % every == 0
 
     def save(self) -> None:
         """Every rank calls this, perhaps more than once for a step."""
-        if (self._cluster.sharded or self._cluster.is_main) and self._saved_step != self._state.step:
-            self._write(self._settings.keep_checkpoints)
+        if (self._cluster.sharded or self._cluster.is_main) and self._saved_step != self._finished.step:
+            self._write(self.settings.keep_checkpoints)
         self._last_save = time.monotonic()
 
     @task("Waiting for the other processes to stop")
@@ -76,7 +72,7 @@ class Saver:
 
         Unsharded, each rank has all the weights and saves alone. Sharded, it first has the others stop and join in.
         """
-        step = self._state.step
+        step = self._finished.step
         obstacle = "its weights were in the middle of an update, a pass or a save"
         self._is_ending = True
         can_save = self._can_save
@@ -85,11 +81,11 @@ class Saver:
                 self._cluster.stop_the_others(error)
                 can_save = not self._cluster.on_any_rank(not can_save)
             if can_save and step > self._saved_step:
-                self._write(self._settings.keep_checkpoints + 1)  # this one must not push out a regular one
+                self._write(self.settings.keep_checkpoints + 1)  # this one must not push out a regular one
         except (OSError, RuntimeError, MemoryError, SafetensorError) as second_error:  # the first is the one to report
             obstacle = first_line(second_error)
 
-        newest = max((saved for saved in checkpoints.saved_steps(self._folder.checkpoints) if saved <= step), default=0)
+        newest = max((saved for saved in checkpoints.saved_steps(self.folder.checkpoints) if saved <= step), default=0)
         if step == 0:
             return "No step had finished."
         if newest == step:
@@ -100,13 +96,13 @@ class Saver:
     def _write(self, keep: int) -> None:
         self._is_saving = True
         save = checkpoints.save_sharded if self._cluster.sharded else checkpoints.save_whole
-        with task(f"Saving step {self._state.step}"):
-            self._folder.flush_logs()
+        with task(f"Saving step {self._finished.step}"):
+            self.folder.flush_logs()
             save(
-                self._folder.checkpoints,
-                self._updater,
-                self._state.model_dump(),
-                checkpoints.Keep(keep, self._best.step),
+                self.folder.checkpoints,
+                self.updater,
+                self._finished.model_dump(),
+                checkpoints.Keep(keep, self.best.step),
             )
-        self._saved_step = self._state.step
+        self._saved_step = self._finished.step
         self._is_saving = False

@@ -146,3 +146,8 @@ def _template_text(text_or_file: str) -> str:
     if not Path(text_or_file).is_file():
         raise InputError(f"model.chat_template is neither Jinja text nor a file: {text_or_file:.80}")
     return Path(text_or_file).read_text(encoding="utf-8-sig")
+
+
+def vocabulary_of(location: ModelLocation) -> dict[str, int]:
+    processor = load_processor(location, {})
+    return getattr(processor, "tokenizer", processor).get_vocab()

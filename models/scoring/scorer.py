@@ -40,23 +40,9 @@ class Scores(NamedTuple):
 
     def by_fork(self, forks: Sequence[Fork]) -> list["Scores"]:
         """Return each fork's scores, on the CPU."""
-        on_cpu = Scores(*(tensor.cpu() for tensor in self))
-        split = []
-        start = 0
-        for number, fork in enumerate(forks):
-            rows = slice(start, start + len(fork.answers))
-            start = rows.stop
-            split.append(
-                Scores(
-                    mask=on_cpu.mask[rows],
-                    logps=on_cpu.logps[rows],
-                    values=on_cpu.values[rows],
-                    entropy=on_cpu.entropy[rows],
-                    rewards=on_cpu.rewards[rows],
-                    router_losses=on_cpu.router_losses[number : number + 1],
-                )
-            )
-        return split
+        *per_answer, router_losses = (tensor.cpu() for tensor in self)
+        sizes = [len(fork.answers) for fork in forks]
+        return list(map(Scores, *(tensor.split(sizes) for tensor in per_answer), router_losses.split(1)))
 
     @classmethod
     def joined(cls, parts: Sequence["Scores"]) -> "Scores":

@@ -12,8 +12,8 @@ from PIL import Image
 
 from forktune.data import limits
 from forktune.data.errors import BadRow, InputError, SkipRow
-from forktune.data.media import decoding
-from forktune.data.media.corruption import corrupt
+from forktune.data.media import decoding, modalities
+from forktune.data.media.modalities import corrupt
 from forktune.engine.config.schema import Corruption
 from tests.support import clip, picture, prepared, renderer_for, write_jsonl, write_text
 
@@ -165,9 +165,9 @@ def test_a_long_stereo_clip_is_never_held_at_its_own_rate(monkeypatch):
 
 def test_a_clip_longer_than_the_window_is_skipped_undecoded():
     soundfile.write("a.wav", np.zeros(96_000), 48_000)
-    assert len(decoding.decode({"audio": ["a.wav"]}, 16_000, longest_clip=32_000)["audio"][0]) == 32_000
+    assert len(modalities.decode({"audio": ["a.wav"]}, 16_000, longest_clip=32_000)["audio"][0]) == 32_000
     with patch.object(soundfile.SoundFile, "read") as read, pytest.raises(SkipRow) as skip:
-        decoding.decode({"audio": ["a.wav"]}, 16_000, longest_clip=24_000)
+        modalities.decode({"audio": ["a.wav"]}, 16_000, longest_clip=24_000)
     assert not read.called and skip.value.reason == "a clip is longer than the encoder's window"
     assert str(skip.value) == "the clip lasts 2.0 s, and the encoder hears 1.5 s"
 

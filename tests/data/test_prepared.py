@@ -97,7 +97,7 @@ def test_a_second_reading_comes_from_the_cache_until_that_is_damaged(tiny, capsy
 @pytest.fixture
 def on_workers(monkeypatch):
     monkeypatch.setattr(workers, "_SECONDS_ALONE", 0)
-    monkeypatch.setattr(workers, "_SECONDS_A_CHUNK", 0)  # a row each
+    monkeypatch.setattr(workers, "_ROWS_A_CHUNK", 1)
     monkeypatch.setattr(workers, "_worker_count", lambda: 2)
 
 
@@ -209,8 +209,7 @@ def test_another_tools_state_json_among_shards_is_passed_over(tiny, capsys):
     assert "not read as data: state.json" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("is_in_use", [False, True], ids=["between runs", "in use"])
-def test_inline_media_that_are_damaged_at_the_same_size_are_prepared_again_once(tiny, capsys, is_in_use):
+def test_inline_media_that_are_damaged_at_the_same_size_stop_their_reader_and_are_prepared_again_once(tiny, capsys):
     content, renderer = Path(picture(0)).read_bytes(), renderer_for(tiny("llava"))
     source = [pair | {"image": content} for pair in pairs(count=2)]
     rows = prepared(renderer, source)
@@ -218,9 +217,11 @@ def test_inline_media_that_are_damaged_at_the_same_size_are_prepared_again_once(
     assert file.read_bytes().count(content) == 1  # the two rows share it
     time.sleep(0.02)  # the file system's clock is coarse
     file.write_bytes(file.read_bytes().replace(content, content[::-1]))
+    with pytest.raises(InputError, match="damaged while in use"):
+        rows[0]
     with counted(Renderer, "row") as checked:
         for _ in range(2):
-            again = rows if is_in_use else prepared(renderer, source)
+            again = prepared(renderer, source)
             assert [row.example.media["image"][0].content for row in again] == [content, content]
     assert checked.call_count == 2 and capsys.readouterr().err.count("damaged") == 1
 

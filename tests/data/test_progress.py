@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from forktune.data import progress
+from forktune.data.terminal import terminal
 from tests import support
 from tests.support import PPO
 
@@ -79,7 +80,8 @@ def test_a_terminal_gets_a_bar_in_which_a_files_name_stays_text(monkeypatch, cap
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(progress, "_SECONDS_BEFORE_A_BAR", 0)
     drawn = threading.Event()
-    support.before_each_call(monkeypatch, "forktune.data.progress.ProgressBar", drawn.set)
+    monkeypatch.setattr(progress._bars.live, "console", terminal(stderr=True))
+    support.before_each_call(monkeypatch, "forktune.data.progress._draw", drawn.set)
     with progress.task("Preparing [bold]\x1b[2J", total=10, done=5):
         assert drawn.wait(30)
     shown = capsys.readouterr().err

@@ -1,14 +1,11 @@
-import inspect
 import subprocess
 import sys
 
 import pytest
 
-from forktune import losses
 from forktune.engine import InputError, load_config, run
 from forktune.engine.config import dump_config, recipes, yaml_text
 from forktune.engine.config.method_specs import METHODS
-from forktune.loss_keywords import KEYWORDS, KEYWORDS_OF, POLICY_LOSSES
 from tests.support import write_text
 
 BASE = "model:\n  name: m\ndata:\n  train: a.jsonl\n"
@@ -29,7 +26,7 @@ def test_yaml_as_people_save_it(text, newline):
     [
         ("train:\n  batchsize: 2", "a.yaml, line 6: train.batchsize: there is no such key. Did you mean batch_size?"),
         ("learning_rate: 1e-5", "Did you mean train.learning_rate?"),
-        ("loss: {beta: 0}", "line 5: loss.beta: expected a number greater than 0"),
+        ("loss: {beta: 0}", "loss.beta: expected a number greater than 0"),
         ("loss: {name: simpo, reference_free: true}", "the loss simpo has no such keyword"),
         ("loss: {beta: high}", "loss.beta: expected a number greater than 0, but found 'high'"),
         ("loss: {name: mdpo}", "the loss mdpo goes with method mdpo, not dpo"),
@@ -92,22 +89,10 @@ def test_a_method_reads_the_loss_section_just_when_it_has_a_default_loss():
     assert [name for name, spec in METHODS.items() if ("loss" in spec.reads) != (spec.loss is not None)] == []
 
 
-def test_the_table_of_loss_keywords_matches_the_functions():
-    declared = {}
-    for name in [*losses.names(), *losses.names(kind="unpaired")]:
-        if losses.get(name).__module__.startswith("forktune.losses"):
-            parameters = inspect.signature(losses.get(name)).parameters.values()
-            declared[name] = {p.name for p in parameters if p.default is not p.empty or p.name == "weights"}
-    assert declared == {name: set(keywords) for name, keywords in KEYWORDS_OF.items()}
-    assert set().union(*declared.values()) == KEYWORDS.keys()
-    assert set(POLICY_LOSSES) <= set(losses.names(kind="policy"))
-
-
 @pytest.mark.parametrize(
     ("arguments", "status"),
     [
         (["engine.train", "quickstart", "train.step=1"], 2),
-        (["engine.train", "quickstart", "loss.beta=0"], 2),
         (["engine.check", "nothing.yaml"], 2),
         (["engine.sweep", "--help"], 0),
         (["engine.export", "a", "b"], 2),

@@ -12,14 +12,15 @@ from safetensors.torch import load_file
 from torch.nn.functional import logsigmoid
 
 import forktune
-from forktune import InputError, load_config
-from forktune.loss_keywords import KEYWORDS_OF
+from forktune import InputError, load_config, losses
 from forktune.models import families
 from tests import support
 from tests.support import LORA, MODPO, SGD, close, forks_of, held_out, pairs, plain_logps, plain_model, summed_logps
 from tests.tiny import MEDIA_FAMILIES
 
 LN2 = math.log(2)
+
+BUILT_IN_LOSSES = [name for name in losses.names() if losses.get(name).__module__.startswith("forktune.")]
 
 
 @pytest.mark.parametrize("layout", ["shared", "padded"])
@@ -119,7 +120,11 @@ def test_sft_loss_is_the_mean_over_answer_tokens(train, tiny, family):
 @pytest.mark.parametrize(
     "method",
     [
-        *([f"loss.name={name}", "loss.sft_weight=0.3"] for name in KEYWORDS_OF if name not in ("mdpo", "modpo", "kto")),
+        *(
+            [f"loss.name={name}", "loss.sft_weight=0.3"]
+            for name in BUILT_IN_LOSSES
+            if name not in ("mdpo", "modpo", "kto")
+        ),
         *(["method=sft"], ["method=reward"], ["method=mdpo"], MODPO, support.PPO, support.GRPO),
     ],
     ids=lambda method: method[0],
