@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from forktune.data import progress
-from forktune.data.answer import CHOSEN, REJECTED
 from forktune.data.cache import Cache, Dependencies
 from forktune.data.column_names import normalise
 from forktune.data.errors import BadRow, InputError, NoUsableRow, SkipRow
 from forktune.data.example import Example
+from forktune.data.fork import CHOSEN, REJECTED
 from forktune.data.formats.notes import notes_on
 from forktune.data.formats.options import ReadOptions
 from forktune.data.formats.reader import Outcome, Reader

@@ -12,8 +12,7 @@ from collections.abc import Iterator
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
-from forktune.data.log import log
-from forktune.data.terminal import is_main_process, printable, terminal
+from forktune.data.log import is_main_process, log, printable, terminal
 
 SECONDS_BETWEEN_LINES = 10.0
 _SECONDS_BETWEEN_DRAWS = 0.25

@@ -5,9 +5,8 @@ import statistics
 from dataclasses import dataclass
 from typing import Any, Self
 
-from forktune.data.answer import CHOSEN, Answer
 from forktune.data.example import Example
-from forktune.data.fork import Fork
+from forktune.data.fork import CHOSEN, Answer, Fork
 from forktune.data.media.locating import path_for_logs
 
 

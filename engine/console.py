@@ -8,8 +8,7 @@ from collections.abc import Mapping, Sequence
 from rich import box
 from rich.table import Table
 
-from forktune.data.log import log
-from forktune.data.terminal import is_main_process, printable, terminal
+from forktune.data.log import is_main_process, log, printable, terminal
 
 
 class _Handler(logging.Handler):

@@ -20,7 +20,7 @@ from forktune.models.files.locate import ModelLocation
 from forktune.models.io.loading import load_base, load_frozen, load_merged, skeleton
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.options import Runtime, Trainable
-from forktune.models.patches import checkpointing, compiled_blocks, flags, fused_linear, token_rows
+from forktune.models.patches import blocks, flags, fused_linear, token_rows
 from forktune.models.scoring.plan import Head, ScoringPlan
 from forktune.models.scoring.scorer import Scorer
 from forktune.models.self_check.layers import fusing_differs
@@ -186,9 +186,9 @@ def _patch(model: Any, runtime: Runtime, tower_cache: TowerCache) -> None:
     else:
         log.warning(f"Using peft's own layers, which need more memory, because {objection.reason}.")
     if runtime.compile:
-        compiled_blocks.compile_blocks(model)
+        blocks.compile_blocks(model)
     if runtime.gradient_checkpointing:
-        checkpointing.recompute_blocks(model)
+        blocks.recompute_blocks(model)
     for tower in families.towers(model):
         if runtime.optimizations.tower_cache and _is_constant(tower):
             tower_cache.attach(tower)

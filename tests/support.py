@@ -19,7 +19,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file
 
-from forktune.data.answer import Answer
+from forktune.data.fork import Answer
 from forktune.data.formats import templated
 from forktune.data.formats.options import ReadOptions
 from forktune.data.prepared import prepare

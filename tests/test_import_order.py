@@ -10,8 +10,8 @@ from tests.support import ROOT
 ORDER = {
     "losses": ["*"],
     "data": [
-        "answer batching column_names column_values errors example fork groups limits log progress randomness report "
-        "storage terminal workers",
+        "batching column_names column_values errors example fork groups limits log progress randomness report "
+        "storage workers",
         *("cache", "media", "row", "sources", "rendering", "formats"),
         "loader prepared response_parser row_file rows",
     ],

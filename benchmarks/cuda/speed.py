@@ -18,7 +18,7 @@ from benchmarks.throughput.work import counting, matmul_flops
 from benchmarks.throughput.workloads import MAIN, MORE, Reward, Workload, write_rows
 from forktune import load_config, run
 from forktune.engine.distributed.updater import Updater
-from forktune.engine.loading import fitting
+from forktune.engine.loading import memory
 from forktune.models.device import default_device, peak_memory_bytes
 
 # By the kind of model. A step has 16 prompts on a GPU.
@@ -67,7 +67,7 @@ def _measure(workload: Workload, model: str, folder: Path, matmul_rate: float) -
     with (
         counting() as work,
         _attention_of_first_pass() as kernels,
-        patch.object(fitting, "compare", wraps=fitting.compare) as comparison,
+        patch.object(memory, "compare", wraps=memory.compare) as comparison,
     ):
         summary = run(config, rewards=[reward] if "rollout" in tree else [], on_step=has_timed_enough)
     needs, *_ = comparison.call_args.args

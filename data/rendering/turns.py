@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from forktune.data.answer import Answer
-from forktune.data.fork import Fork, common_length
+from forktune.data.fork import Answer, Fork, common_length
 
 
 class Turn(NamedTuple):

@@ -10,8 +10,7 @@ from forktune.engine.config.reward_schema import RewardSettings
 from forktune.engine.distributed.process_group import Cluster
 from forktune.engine.distributed.run_models import Models
 from forktune.engine.loading import components
-from forktune.engine.loading.frozen_locations import find_reference
-from forktune.engine.loading.model_plan import plan_model
+from forktune.engine.loading.model_plan import find_reference, plan_model
 from forktune.engine.loading.models import load_models
 from forktune.engine.loading.user_code import UserCode
 from forktune.engine.rewards import Rewards

@@ -7,13 +7,12 @@ import numpy as np
 import torch
 from rich.text import Text
 
-from forktune.data.answer import Answer
 from forktune.data.example import Example
-from forktune.data.log import log
+from forktune.data.fork import Answer
+from forktune.data.log import log, printable, terminal
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.row import Row
 from forktune.data.rows import Rows
-from forktune.data.terminal import printable, terminal
 from forktune.engine.commands import start_up
 from forktune.engine.config import Config
 from forktune.engine.console import print_table
@@ -21,7 +20,7 @@ from forktune.engine.distributed.micro_batches import WEIGHTS_ADVICE
 from forktune.engine.distributed.process_group import Cluster
 from forktune.engine.inputs.reading import reading_for
 from forktune.engine.inputs.splits import Inputs, listed
-from forktune.engine.loading import fitting, memory, model_plan
+from forktune.engine.loading import memory, model_plan
 from forktune.engine.loading.model_plan import ModelPlan
 from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.pins import Pins
@@ -174,7 +173,7 @@ def _show_memory(config: Config, plan: ModelPlan, inputs: Inputs, devices: int |
     in_a_step = (
         config.train.batch_size * longest * (config.rollout.samples_per_prompt if config.spec.samples_responses else 2)
     )
-    tokens = max(longest, min(in_a_step, fitting.token_budget(config.train, needs, free_bytes=0, on_gpu=on_gpu)))
+    tokens = max(longest, min(in_a_step, memory.token_budget(config.train, needs, free_bytes=0, on_gpu=on_gpu)))
     parts = {
         "weights": needs.weights,
         "gradients and optimizer": needs.training + needs.casts,
@@ -191,8 +190,8 @@ def _show_memory(config: Config, plan: ModelPlan, inputs: Inputs, devices: int |
     if devices is not None:  # they may be on another machine
         room, room_is = _LARGEST_GPU_BYTES, "that the largest GPUs have"
     else:
-        room, room_is = fitting.least_free_bytes(cluster), "that is free"
-        fitting.compare(needs, longest, room, cluster)  # as `train` does
+        room, room_is = memory.least_free_bytes(cluster), "that is free"
+        memory.compare(needs, longest, room, cluster)  # as `train` does
         if needs.held > room:
             return
     if parts["total"] > room:

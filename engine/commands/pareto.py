@@ -20,8 +20,7 @@ from forktune.engine.distributed.run_models import Models
 from forktune.engine.inputs import choosing_rows
 from forktune.engine.inputs.splits import rows_to_evaluate
 from forktune.engine.loading.user_code import load_user_code
-from forktune.engine.methods.items import Item, sum_by_side
-from forktune.engine.methods.pairs import Pairs
+from forktune.engine.methods.items import Item, Pairs, sum_by_side
 from forktune.engine.metrics.definitions import scale_of
 from forktune.engine.rewards import ResponseGroup, Rewards
 from forktune.engine.rollouts.source import RolloutSource, Sampling

@@ -7,19 +7,20 @@ import logging
 import math
 import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from forktune.data import progress
 from forktune.data.errors import InputError
-from forktune.data.terminal import is_main_process, printable
+from forktune.data.log import is_main_process, printable
 from forktune.engine import console  # noqa: F401 (it sends the log to stderr)
-from forktune.engine.commands.leaving import limit_wait_for_threads
 from forktune.engine.errors import RunFailure, Stopped
 
 Arguments = Sequence[str] | None
 
 RUN_HELP = "a run's folder, finished or stopped, or RUN/checkpoints/step-N"
+_SECONDS_FOR_THREADS = 5.0
 
 
 def parser(name: str, description: str | None, takes: str | None = None) -> argparse.ArgumentParser:
@@ -90,3 +91,20 @@ def exit_status(main: Callable[[Arguments], None], arguments: Arguments = None) 
 def _with_notes(message: str, error: BaseException) -> str:
     """The training loop notes on an error where the run is saved, and how to go on."""
     return "\n".join([message, *getattr(error, "__notes__", ())])
+
+
+def limit_wait_for_threads(status: int) -> None:
+    """Call this as a failed or stopped command ends.
+
+    Python waits for every thread before it exits, and a reward's thread pool may be stuck in a call for ever.
+    """
+
+    def leave_if_kept() -> None:
+        # Without such a thread, the time is going to exit handlers, which must be left to finish.
+        if any(not thread.daemon and thread is not threading.main_thread() for thread in threading.enumerate()):
+            sys.stdout.flush()
+            os._exit(status)
+
+    timer = threading.Timer(_SECONDS_FOR_THREADS, leave_if_kept)
+    timer.daemon = True
+    timer.start()

@@ -18,7 +18,7 @@ from forktune.engine.rewards.base import RewardContext
 from forktune.engine.store.best_step import BestStep
 from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.saved_step import find_model
-from forktune.engine.trainer import rate_checks, resume, schedule
+from forktune.engine.trainer import resume, schedule
 from forktune.models.build import dry_build
 from forktune.models.io import quantization
 from forktune.models.options import Runtime, Trainable
@@ -43,7 +43,7 @@ def check_models_exist(config: Config) -> None:
 
 def check_can_start(config: Config, folder: RunFolder, cluster: Cluster, inputs: Inputs, user_code: UserCode) -> None:
     steps = schedule.total_steps(config.train, len(inputs.train))
-    rate_checks.warn_of_doubts(config.train, steps)
+    schedule.warn_of_doubts(config.train, steps)
     _check_rewards(config, cluster, inputs, user_code)
     if not folder.has_progress:
         _check_keep_best(config, folder, inputs, user_code)

@@ -9,19 +9,18 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from forktune.data.errors import InputError
-from forktune.data.log import log
+from forktune.data.log import is_main_process, log
 from forktune.data.storage import digest
-from forktune.data.terminal import is_main_process
 from forktune.engine import console, run
 from forktune.engine.config import Config, check_complete, yaml_text
 from forktune.engine.config.loading import Given
 from forktune.engine.config.plugins import Plugins
 from forktune.engine.config.rules import check_trainable
 from forktune.engine.errors import AlreadyFinished
-from forktune.engine.store import code_versions
+from forktune.engine.store import consent
 from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.own_settings import for_folder
-from forktune.engine.trainer.rate_checks import refuse_absurd_rate
+from forktune.engine.trainer.schedule import refuse_absurd_rate
 
 _FORMAT = 1
 _NAME_CHARACTERS = 60
@@ -77,7 +76,7 @@ def _check_same_code(points: list[Point]) -> None:
     changed = {
         str(folder.path): files
         for folder, config in folders
-        if folder.has_progress and (files := code_versions.changed_files(folder, config))
+        if folder.has_progress and (files := consent.changed_files(folder, config))
     }
     if changed:
         names = ", ".join(dict.fromkeys(file for files in changed.values() for file in files))

@@ -10,8 +10,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
 import torch
 
 from forktune.data import batching
-from forktune.data.answer import Answer
-from forktune.data.fork import Fork
+from forktune.data.fork import Answer, Fork
 from forktune.data.log import log
 from forktune.engine.distributed.process_group import Cluster
 from forktune.engine.errors import RunFailure

@@ -1,16 +1,99 @@
-"""A run's loaded models. `engine/loading/models.py` makes them."""
+"""A run's loaded models: the policy, and the frozen ones, which are the reference and those behind rewards."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from forktune.data import progress
+from forktune.data.fork import Fork
 from forktune.data.loader import DataLoader
 from forktune.data.rendering.renderer import Renderer
-from forktune.engine.distributed.frozen_model import FrozenModel, FrozenRequest
-from forktune.engine.distributed.micro_batches import MicroBatcher
+from forktune.data.storage import digest
+from forktune.engine.distributed.micro_batches import HasForks, MicroBatcher, retry_on_oom, score_forks
 from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.score_cache import ScoreCache
+from forktune.models.build import arithmetic
+from forktune.models.files.locate import ModelLocation
 from forktune.models.loaded_model import LoadedModel
+from forktune.models.scoring.plan import MODELS_OWN, Distribution, Head
+from forktune.models.scoring.scorer import Scores
+
+
+class FrozenRequest(NamedTuple):
+    """A frozen model that a reward needs. It is asked for before the policy loads, whose weights it may then share."""
+
+    name: str
+    head: Head | None = None
+
+
+class FrozenModel:
+    """The model at `location`, run on the weights of `host`, which is the policy or a model that was loaded for it."""
+
+    def __init__(self, location: ModelLocation, host: LoadedModel, renderer: Renderer, batcher: MicroBatcher) -> None:
+        self.location = location
+        self.host = host
+        self.renderer = renderer
+        self.batcher = batcher
+        self.dependencies = location.dependencies() | arithmetic(host.trainable, host.runtime)
+
+    def score(self, forks: Sequence[Fork], are_samples: bool, distribution: Distribution = MODELS_OWN) -> list[Scores]:
+        """Return each fork's scores, on the CPU."""
+        if not self.batcher.cluster.max_if_sharded(len(forks)):
+            return []
+        with self.host.as_frozen(self.location):
+            return score_forks(self.batcher, self.host, forks, distribution, are_samples=are_samples)
+
+    def sequence_logps(self, items: Sequence[HasForks]) -> list[list[float]]:
+        """Return the summed log-prob of each answer of each item, from the cache where it has them."""
+        self._cache.add_on_all_ranks(self._uncached_logps(items), self.batcher.cluster)
+        values = self._cache.values
+        by_fork = {
+            fork: values.get(key_in_pass) or values[fork.digest]
+            for micro_batch in self.batcher.split(items, self.host.plan.shared)
+            for fork, key_in_pass in _keys_in_pass(micro_batch.forks).items()
+        }
+        return [[logp for fork in item.forks for logp in by_fork[fork]] for item in items]
+
+    @retry_on_oom
+    @torch.no_grad()
+    def _uncached_logps(self, items: Sequence[HasForks]) -> dict[str, list[float]]:
+        # These are the very micro-batches that the policy will run, so both round alike and the first loss is exact.
+        micro_batches = self.batcher.split(items, self.host.plan.shared)
+        missing = [
+            micro_batch
+            for micro_batch in micro_batches
+            if any(fork.digest not in self._cache.values for fork in micro_batch.forks)
+        ]
+        if not self.batcher.cluster.max_if_sharded(len(missing)):
+            return {}
+        logps: dict[str, list[float]] = {}
+        with self.host.as_frozen(self.location):
+            for micro_batch in self.batcher.iterate(missing, self.host):
+                forks = micro_batch.forks
+                per_fork = zip(forks, self.host.score(forks).by_fork(forks), strict=True)
+                if not micro_batch.items:  # an idle pass
+                    continue
+                keys_in_pass = _keys_in_pass(forks)
+                for fork, scores in per_fork:
+                    is_known = fork.digest in self._cache.values
+                    logps[keys_in_pass[fork] if is_known else fork.digest] = scores.logps.sum(-1).tolist()
+        return logps
+
+    @functools.cached_property
+    def _cache(self) -> ScoreCache:
+        return ScoreCache(self.dependencies.computed_with(layout=self.host.plan.layout))
+
+
+def _keys_in_pass(forks: Sequence[Fork]) -> dict[Fork, str]:
+    """Return a key for each fork's scores in this very pass.
+
+    A known fork that is scored again beside a new one rounds differently, and as it would with an empty cache.
+    """
+    of_pass = digest([fork.digest for fork in forks])
+    return {fork: f"{of_pass} {fork.digest}" for fork in forks}
 
 
 @dataclass(frozen=True)

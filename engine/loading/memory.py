@@ -1,5 +1,6 @@
-"""An estimate of a run's memory, from shapes alone."""
+"""An estimate of a run's memory from shapes alone, whether that fits, and how large a pass can then be."""
 
+import gc
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -9,12 +10,17 @@ import transformers
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from forktune.data.errors import InputError
+from forktune.data.log import log
 from forktune.data.rows import Rows
 from forktune.engine.config import Config, schema
+from forktune.engine.distributed.micro_batches import WEIGHTS_ADVICE
+from forktune.engine.distributed.process_group import Cluster
 from forktune.engine.loading.model_plan import ModelPlan
 from forktune.engine.store.saved_step import find_model
 from forktune.models import families
 from forktune.models.adapters.names import TRAINED
+from forktune.models.device import free_memory_bytes
 from forktune.models.files.locate import ModelLocation
 from forktune.models.io import quantization
 from forktune.models.io.loading import skeleton
@@ -26,6 +32,9 @@ WORKING_BYTES = 2 * 2**30  # the head's chunks, one gathered block and the libra
 _FLOAT32 = 4
 _QUANTIZED = {"8bit": 1, "4bit": 0.5625}  # 4 bits, and a float32 scale for each block of 64
 _GRADIENT_AND_STATE = {"adamw": 12, "sgd": 4}
+_CPU_TOKENS = 512  # enough to keep a CPU's matrix products busy; more only takes memory
+_LEAST_CUDA_TOKENS = 1024
+_MOST_CUDA_TOKENS = 16384
 
 
 @dataclass(frozen=True)
@@ -190,3 +199,45 @@ def _media_values(plan: ModelPlan, train: schema.Train) -> float:
             # With checkpointing, one block whole and the input of each, which is about a sixteenth of what it keeps.
             values += kept / blocks + kept / 16 if train.gradient_checkpointing else kept
     return values
+
+
+def least_free_bytes(cluster: Cluster) -> int:
+    """Return the free memory of the fullest device, so that all ranks decide alike."""
+    if cluster.device.type == "cuda":
+        gc.collect()  # an earlier run of this process may still hold its weights
+    return -cluster.all_reduce_max(-free_memory_bytes(cluster.device))
+
+
+def compare(needs: Estimate, longest_tokens: int, free_bytes: int, cluster: Cluster) -> None:
+    """Stop a run that cannot fit a GPU, and warn of one that may not.
+
+    The weights' bytes are certain, and the activations' are rough. A CPU may swap, and frozen weights stay on disk.
+    """
+    on_gpu = cluster.device.type == "cuda"
+    free = f"{_gib(free_bytes)} of {'the GPU' if on_gpu else 'the machine'}'s memory is free"
+    if needs.held > free_bytes:
+        problem = f"The models and the optimizer need about {_gib(needs.held)}, and {free}. {WEIGHTS_ADVICE}"
+        if on_gpu:
+            raise InputError(f"{problem} `forktune check` shows the parts.")
+        log.warning(problem)
+        return
+    with_longest = needs.fixed + longest_tokens * needs.per_token
+    if on_gpu and with_longest > free_bytes:
+        log.warning(
+            f"The longest row, of {longest_tokens} tokens, may not fit: the run would need about {_gib(with_longest)}, "
+            f"and {free}. Set train.gradient_checkpointing=true, or a lower data.max_length."
+        )
+
+
+def token_budget(train: schema.Train, needs: Estimate, free_bytes: int, on_gpu: bool) -> int:
+    """Return the tokens of a pass. With `auto`, half of the GPU memory that is left goes to activations."""
+    if train.micro_batch_tokens != "auto":
+        return train.micro_batch_tokens
+    if not on_gpu:
+        return _CPU_TOKENS
+    fitting = int((free_bytes - needs.fixed) / 2 / needs.per_token)
+    return min(_MOST_CUDA_TOKENS, max(_LEAST_CUDA_TOKENS, fitting))
+
+
+def _gib(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB"

@@ -12,12 +12,11 @@ from forktune.data.log import log
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.row import Row
 from forktune.engine.config import schema
-from forktune.engine.distributed.frozen_model import FrozenModel, FrozenRequest
 from forktune.engine.distributed.micro_batches import MEMORY_ADVICE, WEIGHTS_ADVICE, MicroBatcher
 from forktune.engine.distributed.process_group import Cluster
-from forktune.engine.distributed.run_models import Models
+from forktune.engine.distributed.run_models import FrozenModel, FrozenRequest, Models
 from forktune.engine.interruptions import explaining_a_lack_of_memory
-from forktune.engine.loading import fitting, memory
+from forktune.engine.loading import memory
 from forktune.engine.loading.model_plan import ModelPlan
 from forktune.engine.store import provenance
 from forktune.models.build import build_model
@@ -59,10 +58,10 @@ def load_models(
     probe = renderer.prompt_fork(probe_row)
     rows = memory.RowSizes(max(longest_tokens, probe_row.tokens), probe_row.tokens, probe.media)
     needs = memory.estimate(plan, settings, cluster.size, runtime.dtype.itemsize, rows)
-    free_bytes = fitting.least_free_bytes(cluster)
+    free_bytes = memory.least_free_bytes(cluster)
     if longest_tokens:
-        fitting.compare(needs, rows.longest_tokens, free_bytes, cluster)
-    batcher = MicroBatcher(cluster, fitting.token_budget(settings, needs, free_bytes, cluster.device.type == "cuda"))
+        memory.compare(needs, rows.longest_tokens, free_bytes, cluster)
+    batcher = MicroBatcher(cluster, memory.token_budget(settings, needs, free_bytes, cluster.device.type == "cuda"))
     loader = _Loader(runtime, batcher, settings.layout, probe_row)
 
     policy = loader.policy(plan, renderer, probe, rolls_out)

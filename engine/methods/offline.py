@@ -15,7 +15,7 @@ from forktune.engine.distributed.micro_batches import retry_on_oom
 from forktune.engine.distributed.updater import Updater
 from forktune.engine.methods.base import Method, Result, RowResult, Sample, sources_of, with_sources
 from forktune.engine.methods.items import Batch, Item, Totals, first_sides, sum_by_side
-from forktune.engine.methods.media_reliance import media_reliance
+from forktune.engine.methods.other_media import media_reliance
 from forktune.engine.rollouts.source import RolloutSource, Sampling
 from forktune.engine.rollouts.trajectory import trajectories_of
 from forktune.models.scoring.scorer import Scores

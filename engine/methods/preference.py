@@ -18,10 +18,9 @@ from forktune.data.randomness import random_stream
 from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.engine.distributed.accumulator import MetricAccumulator
-from forktune.engine.methods.items import Item, Totals, reference_logps, row_indices, sum_by_side
+from forktune.engine.methods.items import Item, Pairs, Totals, reference_logps, reward_metrics, row_indices, sum_by_side
 from forktune.engine.methods.offline import OfflineMethod
 from forktune.engine.methods.other_media import other_files
-from forktune.engine.methods.pairs import Pairs, reward_metrics
 from forktune.losses import MediaPreferenceLoss, PreferenceLoss
 from forktune.models.scoring.scorer import Scores
 

@@ -12,9 +12,8 @@ from forktune.data.rows import Rows
 from forktune.engine.distributed.accumulator import MetricAccumulator
 from forktune.engine.distributed.micro_batches import score_forks
 from forktune.engine.methods.base import Result, RowResult, Sample
-from forktune.engine.methods.items import Item, Totals, row_indices, sum_by_side
+from forktune.engine.methods.items import Item, Pairs, Totals, reward_metrics, row_indices, sum_by_side
 from forktune.engine.methods.offline import OfflineMethod
-from forktune.engine.methods.pairs import Pairs, reward_metrics
 from forktune.models.scoring.scorer import Scores
 
 

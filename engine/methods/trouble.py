@@ -5,14 +5,17 @@ import torch
 from forktune.data.errors import InputError
 from forktune.data.log import WarnOnce, log
 from forktune.engine.config import schema
+from forktune.engine.distributed.updater import Updater
 from forktune.engine.errors import RunFailure
-from forktune.engine.methods import first_gradient
 from forktune.engine.metrics.definitions import Metrics
 from forktune.engine.rollouts.trajectory import Group, Trajectory, trajectories_of
+from forktune.engine.store.folder import RunFolder
+from forktune.engine.store.state import RunState
 
 _USUAL_KL = 10  # what counts as the target where there is none
 _COLLAPSED_ENTROPY = 0.05  # nats a token. At this, about 99 tokens in 100 are the likeliest one.
 _STEPS_BETWEEN_REMINDERS = 10
+_STEPS_ALLOWED = 10
 
 
 class TroubleWatch:
@@ -45,7 +48,7 @@ class TroubleWatch:
         else:
             advice = "If the rewards are right, the prompts are too hard or too easy for this model."
         way_on = "Only a mended reward can resume this run. Other settings or prompts need a new output_dir."
-        first_gradient.stop_if_overdue(step, f"Read the responses and their scores in samples.jsonl. {advice} {way_on}")
+        stop_if_overdue(step, f"Read the responses and their scores in samples.jsonl. {advice} {way_on}")
 
     def require_same_model(self, trajectories: list[Trajectory], base: str) -> None:
         """A server has its own copy of the weights, which may be another model than `base`."""
@@ -115,3 +118,21 @@ class TroubleWatch:
                 f"KL is {metrics['kl/mean']:.1f} at step {step}, past {limit:g}: the policy is running away from the "
                 "reference. Read samples.jsonl; raise kl.coef or lower train.learning_rate.",
             )
+
+
+def has_come(folder: RunFolder, state: RunState) -> bool:
+    """Say whether any of a resumed run's steps had one. The last may be saved, and not yet logged."""
+    logged = (record for record in folder.records("metrics.jsonl") if record["step"] <= state.step)
+    return any(metrics.get("grad_norm") for metrics in (state.metrics, *logged))
+
+
+def note(updater: Updater, step: int, grad_norm: float) -> None:
+    updater.has_had_gradient |= bool(grad_norm)
+    if not updater.has_had_gradient:
+        stop_if_overdue(step, "Check that the loss depends on the policy's log-probs.")
+
+
+def stop_if_overdue(step: int, advice: str) -> None:
+    """Call this at a step that has no gradient, where none before it had one."""
+    if step >= _STEPS_ALLOWED:
+        raise RunFailure(f"None of the first {step} steps had a gradient, so the model has learned nothing. {advice}")

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from forktune.data.answer import Answer
-from forktune.data.fork import Fork
+from forktune.data.fork import Answer, Fork
 from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.engine.distributed.accumulator import MetricAccumulator

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from forktune.data.terminal import printable
+from forktune.data.log import printable
 from forktune.engine.config import Config, dump_config, yaml_text
 from forktune.engine.reports.page import held_out_figures
 from forktune.engine.store.provenance import published_name

@@ -8,8 +8,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from forktune.data.log import printable
 from forktune.data.storage import atomic
-from forktune.data.terminal import printable
 from forktune.engine.metrics.definitions import describe
 from forktune.engine.reports import charts
 from forktune.engine.reports.page import curve, render

@@ -21,8 +21,8 @@ from forktune.data.log import WarnOnce
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.response_parser import ResponseParser
 from forktune.data.row import Row
-from forktune.engine.distributed.frozen_model import FrozenModel, FrozenRequest
 from forktune.engine.distributed.micro_batches import WEIGHTS_ADVICE
+from forktune.engine.distributed.run_models import FrozenModel, FrozenRequest
 from forktune.engine.errors import RunFailure
 from forktune.engine.interruptions import retrying
 from forktune.models.options import Runtime

@@ -14,7 +14,7 @@ from forktune.data.example import Branch, Example, text_with_calls
 from forktune.data.rendering.renderer import processor_dependencies
 from forktune.data.response_parser import ResponseParser
 from forktune.engine.config import reward_schema
-from forktune.engine.distributed.frozen_model import FrozenRequest
+from forktune.engine.distributed.run_models import FrozenRequest
 from forktune.engine.rewards.base import (
     ResponseGroup,
     Reward,

@@ -16,8 +16,8 @@ from forktune.data.errors import InputError
 from forktune.data.row import Row
 from forktune.data.storage import digest
 from forktune.engine.config import reward_schema
-from forktune.engine.distributed.frozen_model import FrozenRequest
 from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.run_models import FrozenRequest
 from forktune.engine.distributed.score_cache import ScoreCache
 from forktune.engine.errors import RunFailure
 from forktune.engine.rewards import (

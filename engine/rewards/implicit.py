@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from forktune.data.errors import InputError
 from forktune.data.response_parser import ResponseParser
 from forktune.engine.config import reward_schema
-from forktune.engine.distributed.frozen_model import FrozenRequest
+from forktune.engine.distributed.run_models import FrozenRequest
 from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, are_sampled, render_for, sum_by_response
 from forktune.engine.store import provenance
 from forktune.engine.store.saved_step import find_model

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from forktune.data.answer import Answer
-from forktune.data.fork import Fork, stack_media
+from forktune.data.fork import Answer, Fork, stack_media
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.row import Row
 from forktune.models.sampling.interface import Completion

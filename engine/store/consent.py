@@ -16,12 +16,12 @@ import platformdirs
 from forktune.data import progress
 from forktune.data.cache import file_digest
 from forktune.data.errors import InputError
-from forktune.data.log import log
+from forktune.data.log import log, printable
 from forktune.data.storage import digest
-from forktune.data.terminal import printable
 from forktune.engine.config import Config
 from forktune.engine.config.loading import is_under
 from forktune.engine.config.rules import plugin_files
+from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.saved_step import SavedStep
 
 
@@ -123,3 +123,15 @@ def _note_as_trusted(code: list[_Code]) -> None:
         with contextlib.suppress(OSError):  # without a home to write to, the user is asked again
             _note_for(piece).parent.mkdir(parents=True, exist_ok=True)
             _note_for(piece).write_text(f"{piece.description}\n", encoding="utf-8")
+
+
+def digests(config: Config) -> dict[str, str]:
+    """Return the "code" of run.json: a digest of each Python file that the config names."""
+    return {str(path): file_digest(path) for path in plugin_files(config).values()}
+
+
+def changed_files(folder: RunFolder, config: Config) -> list[str]:
+    """A `data.map` does not count, since the rows that it gives are compared."""
+    stored = folder.record.code
+    files = {str(path): file_digest(path) for key, path in plugin_files(config).items() if not key.startswith("data.")}
+    return [file for file, now in files.items() if stored.get(file, now) != now]

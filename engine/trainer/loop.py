@@ -12,7 +12,7 @@ from forktune.engine.config import schema
 from forktune.engine.distributed.updater import Updater
 from forktune.engine.errors import Stopped
 from forktune.engine.interruptions import StopRequest
-from forktune.engine.methods import first_gradient
+from forktune.engine.methods import trouble
 from forktune.engine.methods.base import Method
 from forktune.engine.metrics.definitions import Metrics
 from forktune.engine.store.state import RunState
@@ -63,7 +63,7 @@ class TrainingLoop:
 
         result = self.method.step(next(self.source), updater, step)
 
-        first_gradient.note(updater, step, result.metrics["grad_norm"])
+        trouble.note(updater, step, result.metrics["grad_norm"])
         self.method.models.end_batch()
         updater.cluster.wait_for_device()
         state.train_seconds += time.perf_counter() - started

@@ -16,7 +16,7 @@ from forktune.engine.methods.base import Result, Sample
 from forktune.engine.metrics import changes
 from forktune.engine.reports.page import write_run_report
 from forktune.engine.reports.samples import side_by_side
-from forktune.engine.store import checkpoints, code_versions, consent, divergence, outcome, provenance
+from forktune.engine.store import checkpoints, consent, divergence, outcome, provenance
 from forktune.engine.store.best_step import BestStep, reported
 from forktune.engine.store.folder import HELD_OUT_ROWS, RunFolder
 from forktune.engine.store.saved_step import SavedStep, lasting_name
@@ -57,7 +57,7 @@ class Recorder:
             record = {
                 "content": content,
                 "data": self.inputs.description(self.config),
-                "code": code_versions.digests(self.config),
+                "code": consent.digests(self.config),
                 "mended_code": mended,
                 "rendering": self.inputs.rendering,
                 "steps": steps,
@@ -95,7 +95,7 @@ class Recorder:
 
     def _mended_code(self) -> list[str]:
         """Return the files that have changed since the run's first step."""
-        changed = code_versions.changed_files(self.folder, self.config)
+        changed = consent.changed_files(self.folder, self.config)
         if changed:
             log.warning(f"The code in {', '.join(changed)} has changed, so later figures may not compare with earlier.")
         return sorted({*changed, *self.folder.record.mended_code})

@@ -23,7 +23,7 @@ from forktune.engine.interruptions import StopRequest, explaining_a_full_disk, e
 from forktune.engine.loading import components, memory, model_plan
 from forktune.engine.loading.models import load_models
 from forktune.engine.loading.user_code import UserCode, load_user_code
-from forktune.engine.methods import first_gradient
+from forktune.engine.methods import trouble
 from forktune.engine.methods.base import Method, build_method
 from forktune.engine.store import checkpoints, divergence
 from forktune.engine.store.best_step import BestStep
@@ -31,7 +31,7 @@ from forktune.engine.store.checkpoints import Checkpoint
 from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.pins import Pins
 from forktune.engine.store.state import RunState
-from forktune.engine.trainer import rate_checks, resume, schedule
+from forktune.engine.trainer import resume, schedule
 from forktune.engine.trainer.loop import TrainingLoop
 from forktune.engine.trainer.monitor import Monitor, OnStep
 from forktune.engine.trainer.recorder import Recorder
@@ -61,7 +61,7 @@ def train(
         saved = resume.checkpoint_to_resume(folder, config, cluster, last_step)
         early_end = resume.early_end(folder, config.train, last_step)  # then only final/ is left to write
         choosing, reporting = choosing_rows.split(folder, config, inputs.held_out)
-        rate_checks.warn_of_doubts(config.train, last_step)
+        schedule.warn_of_doubts(config.train, last_step)
 
         pins = Pins.of(folder)
         pins.commits |= inputs.location.commits
@@ -93,7 +93,7 @@ def train(
 
 def check_and_load_code(config: Config, folder: RunFolder, more_rewards: Sequence[Callable[..., Any]] = ()) -> UserCode:
     resume.check_same_config(folder, config)
-    rate_checks.refuse_absurd_rate(config.train, folder)
+    schedule.refuse_absurd_rate(config.train, folder)
     user_code = load_user_code(config, more_rewards)
     if not folder.has_progress:
         user_code.check_reference_is_used(config)
@@ -142,7 +142,7 @@ def _restore(saved: Checkpoint, folder: RunFolder, method: Method, updater: Upda
     state = RunState(**migrated.checkpoint_state(folder, saved.state, rows))
     checkpoints.restore(saved, updater)
     method.restore(state.method)
-    updater.has_had_gradient = first_gradient.has_come(folder, state)
+    updater.has_had_gradient = trouble.has_come(folder, state)
     log.info(f"Resuming from step {state.step}.")
     return state
 

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from forktune.data.answer import Answer
-from forktune.data.fork import Fork
+from forktune.data.fork import Answer, Fork
 from forktune.models.attention.slot_attention import LayerCache, Step, attending_to
 from forktune.models.device import to_device
 from forktune.models.loaded_model import LoadedModel

@@ -16,8 +16,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from forktune.data.answer import Answer
-from forktune.data.fork import Fork, stack_media
+from forktune.data.fork import Answer, Fork, stack_media
 from forktune.models.attention.packing import Packing, Segment
 
 SHORTEST_COMMON_PREFIX = 8  # tokens; a shorter one saves less than its masks cost

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from forktune.data.answer import Answer
-from forktune.data.fork import Fork
+from forktune.data.fork import Answer, Fork
 from forktune.models.attention.packed_attention import LayerKeys
 
 

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from forktune.data.answer import Answer
-from forktune.data.fork import Fork
+from forktune.data.fork import Answer, Fork
 from forktune.models import families
 from forktune.models.attention import packed_attention
 from forktune.models.attention.packed_attention import KeyExchange, LayerKeys

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from forktune.data.answer import Answer
-from forktune.data.fork import Fork
+from forktune.data.fork import Answer, Fork
 from forktune.models import families
 from forktune.models.scoring.layouts import SHORTEST_COMMON_PREFIX
 from forktune.models.scoring.plan import ScoringPlan

@@ -6,9 +6,8 @@ from unittest.mock import patch
 import pytest
 
 from forktune.data import batching
-from forktune.data.answer import Answer
 from forktune.data.batching import computed_tokens, indices_for_rank, pack
-from forktune.data.fork import Fork
+from forktune.data.fork import Answer, Fork
 from forktune.data.loader import Cursor, DataLoader, for_steps, in_order
 from forktune.models.scoring import layouts
 

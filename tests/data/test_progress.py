@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from forktune.data import progress
-from forktune.data.terminal import terminal
+from forktune.data.log import terminal
 from tests import support
 from tests.support import PPO
 

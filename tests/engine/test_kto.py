@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from forktune import InputError, load_config
-from forktune.data.answer import Answer
+from forktune.data.fork import Answer
 from forktune.engine.cli import main as forktune
 from tests import support
 from tests.support import LORA, SGD, bot, close, labelled, pairs, plain_logps, plain_model, user

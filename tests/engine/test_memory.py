@@ -107,6 +107,6 @@ def test_a_checkpoint_in_four_bits_is_counted_in_four(tiny):
 
 
 def test_a_cpu_that_seems_too_small_gets_a_warning(train, monkeypatch, capsys):
-    monkeypatch.setattr("forktune.engine.loading.fitting.free_memory_bytes", lambda device: 1000)
+    monkeypatch.setattr("forktune.engine.loading.memory.free_memory_bytes", lambda device: 1000)
     assert train("llama").summary["steps"] == 2
     assert "of the machine's memory is free" in capsys.readouterr().err

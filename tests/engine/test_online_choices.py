@@ -13,7 +13,7 @@ from forktune import InputError, load_config
 from forktune.data.fork import Fork
 from forktune.engine.cli import main as forktune
 from forktune.engine.config import schema
-from forktune.engine.distributed.frozen_model import FrozenModel
+from forktune.engine.distributed.run_models import FrozenModel
 from forktune.engine.methods.minibatches import Minibatch
 from forktune.engine.rollouts.trajectory import Prompt, Trajectory, Turn
 from tests import support

@@ -7,7 +7,7 @@ import transformers
 from transformers.models.qwen2_audio.modeling_qwen2_audio import Qwen2AudioEncoder
 
 from forktune import InputError, RunFailure
-from forktune.engine.distributed.frozen_model import FrozenModel
+from forktune.engine.distributed.run_models import FrozenModel
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.scoring.scorer import Scorer
 from tests.support import LORA, PPO, close, counted, forks_of, pairs, summed_logps

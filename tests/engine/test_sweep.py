@@ -5,7 +5,7 @@ import pytest
 
 from forktune.engine.cli import main as forktune
 from forktune.engine.commands.pareto import mark_non_dominated
-from forktune.engine.distributed.frozen_model import FrozenModel
+from forktune.engine.distributed.run_models import FrozenModel
 from forktune.engine.distributed.updater import Updater
 from forktune.models.loaded_model import LoadedModel
 from tests import support

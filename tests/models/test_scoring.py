@@ -9,9 +9,8 @@ import torch
 import transformers
 from PIL import Image
 
-from forktune.data.answer import Answer
 from forktune.data.errors import InputError
-from forktune.data.fork import Fork
+from forktune.data.fork import Answer, Fork
 from forktune.models.attention.causal_attention import _in_one_kernel, causal_attention
 from forktune.models.build import build_model
 from forktune.models.files import locate
