@@ -21,13 +21,13 @@ Need = Literal["pair", "completion", "labelled", "prompt", "answers"]
 
 
 class MediaFile(NamedTuple):
-    """A picture or clip: in a file of the user's, or inline, as bytes that the row itself held."""
+    """An image or audio clip: in a file of the user's, or inline, as bytes that the row itself held."""
 
     path: str  # empty where it is inline
     digest: str
     offset: int | None = None  # where inline bytes are in the file of prepared rows
     content: bytes | None = None  # those bytes, while the row is in use
-    max_pixels: int | None = None  # a picture is scaled down to this on decoding
+    max_pixels: int | None = None  # an image is scaled down to this on decoding
 
     @property
     def decoded_key(self) -> str:
@@ -35,8 +35,8 @@ class MediaFile(NamedTuple):
         return self.digest if self.max_pixels is None else f"{self.digest} within {self.max_pixels}"
 
 
-class Branch(NamedTuple):
-    """The messages of one side after the prompt: usually one assistant turn, but perhaps the rest of a chat."""
+class Candidate(NamedTuple):
+    """The messages of one candidate after the prompt: usually one assistant turn, but perhaps the rest of a chat."""
 
     messages: list[Message]
     scored: list[int]  # the indices of the assistant turns that are learned
@@ -45,12 +45,12 @@ class Branch(NamedTuple):
     def text(self) -> str:
         return transcript(self.messages)
 
-    def last_turn_only(self) -> "Branch":
-        return Branch(self.messages, self.scored[-1:])
+    def last_turn_only(self) -> "Candidate":
+        return Candidate(self.messages, self.scored[-1:])
 
 
 class ScoredTurn(NamedTuple):
-    side: int
+    candidate: int
     context: list[Message]  # all that comes before it
     message: Message
 
@@ -58,21 +58,21 @@ class ScoredTurn(NamedTuple):
 @dataclass(frozen=True)
 class Example:
     prompt: list[Message]
-    branches: list[Branch]  # [chosen, rejected], ranked answers from the best, [completion] or []
+    candidates: list[Candidate]  # [chosen, rejected], ranked answers from the best, [completion] or []
     tools: list[Any] | None = None
     media: dict[str, list[MediaFile]] = field(default_factory=dict)  # by "image" and "audio", in the chat's order
     corrupted: dict[str, list[MediaFile]] = field(default_factory=dict)  # the user's own, for mDPO
     columns: dict[str, Any] = field(default_factory=dict)  # the row as it was read, for rewards
-    ranked_pairs: list[tuple[int, int]] | None = None  # of more than two branches: each better one with a worse
-    labels: list[bool] | None = None  # for KTO: whether each branch is good
+    ranked_pairs: list[tuple[int, int]] | None = None  # of more than two candidates: each better one with a worse
+    labels: list[bool] | None = None  # for KTO: whether each candidate is good
     was_chat: bool = False  # the data had the prompt as messages, and not as one string
 
     @property
     def pairs(self) -> list[tuple[int, int]]:
-        """The sides that are compared, the better first."""
+        """The candidates that are compared, the better first."""
         if self.ranked_pairs is not None:
             return self.ranked_pairs
-        return [(0, 1)] if len(self.branches) == 2 else []
+        return [(0, 1)] if len(self.candidates) == 2 else []
 
     @property
     def prompt_text(self) -> str:
@@ -80,25 +80,25 @@ class Example:
 
     @property
     def messages(self) -> list[Message]:
-        """Those of the prompt, and then those of each branch."""
-        return self.prompt + [message for branch in self.branches for message in branch.messages]
+        """Those of the prompt, and then those of each candidate."""
+        return self.prompt + [message for candidate in self.candidates for message in candidate.messages]
 
     @property
     def media_digests(self) -> list[str]:
         return [file.digest for files in self.media.values() for file in files]
 
     def scored_turns(self) -> Iterator[ScoredTurn]:
-        for side, branch in enumerate(self.branches):
-            for index in branch.scored:
-                yield ScoredTurn(side, self.prompt + branch.messages[:index], branch.messages[index])
+        for number, candidate in enumerate(self.candidates):
+            for index in candidate.scored:
+                yield ScoredTurn(number, self.prompt + candidate.messages[:index], candidate.messages[index])
 
     def with_responses(self, responses: Sequence[str | Message]) -> Self:
         """Return the example with other answers, each of them one turn, in place of the first scored one."""
         first_turn = next(self.scored_turns(), None)
         prompt = self.prompt if first_turn is None else first_turn.context
         turns = [text_message("assistant", one) if isinstance(one, str) else one for one in responses]
-        branches = [Branch([turn], [0]) for turn in turns]
-        return dataclasses.replace(self, prompt=prompt, branches=branches, ranked_pairs=None, labels=None)
+        candidates = [Candidate([turn], [0]) for turn in turns]
+        return dataclasses.replace(self, prompt=prompt, candidates=candidates, ranked_pairs=None, labels=None)
 
     def with_media_of(self, kinds: Collection[str]) -> Self:
         """Return the example without its other kinds of media. Only the prompt's are looked at."""
@@ -122,7 +122,7 @@ class Example:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        fields = {**stored, "branches": [Branch(*branch) for branch in stored["branches"]]}
+        fields = {**stored, "candidates": [Candidate(*candidate) for candidate in stored["candidates"]]}
         fields["columns"] = column_values.from_json(stored["columns"])
         fields["ranked_pairs"] = stored["ranked_pairs"] and [tuple(pair) for pair in stored["ranked_pairs"]]
         for key in ("media", "corrupted"):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from forktune.data.storage import bytes_digest, digest
 
-# The sides of a pair. An SFT row has only the first, and a row of ranked answers has more, from the best to the worst.
+# The candidates of a pair. An SFT row has only the first, and a ranked row has more, from the best to the worst.
 CHOSEN, REJECTED = range(2)
 
 
@@ -20,12 +20,12 @@ CHOSEN, REJECTED = range(2)
 class Answer:
     ids: list[int]
     # One flag for each id, or None where all are scored. The others are context, such as a tool's result.
-    scored: list[bool] | None = None
-    # The side whose log-prob this adds to. A side has several answers where its template rewrites earlier turns.
-    side: int = CHOSEN
+    loss_mask: list[bool] | None = None
+    # The candidate whose log-prob this adds to. One has several answers where its template rewrites earlier turns.
+    candidate: int = CHOSEN
     # What SFT multiplies each scored token's loss by, or None where that is 1 for all of them.
     weights: list[float] | None = None
-    # The processor's tensors for media among its own ids, such as a tool's picture. They follow those of its fork.
+    # The processor's tensors for media among its own ids, such as a tool's image. They follow those of its fork.
     media: dict[str, Tensor] = field(default_factory=dict, compare=False)
 
     def __len__(self) -> int:
@@ -33,13 +33,13 @@ class Answer:
 
     @property
     def scored_positions(self) -> list[int]:
-        if self.scored is None:
+        if self.loss_mask is None:
             return list(range(len(self.ids)))
-        return [position for position, is_scored in enumerate(self.scored) if is_scored]
+        return [position for position, is_scored in enumerate(self.loss_mask) if is_scored]
 
     @property
     def scored_count(self) -> int:
-        return len(self.ids) if self.scored is None else sum(self.scored)
+        return len(self.ids) if self.loss_mask is None else sum(self.loss_mask)
 
     @property
     def scored_ids(self) -> list[int]:
@@ -52,7 +52,7 @@ class Answer:
     @property
     def leading_context(self) -> list[int]:
         """The ids before the first scored one."""
-        return [] if self.scored is None else self.ids[: self.scored.index(True)]
+        return [] if self.loss_mask is None else self.ids[: self.loss_mask.index(True)]
 
 
 class SharedStart(NamedTuple):
@@ -82,14 +82,14 @@ class Fork:
     @functools.cached_property
     def tokens(self) -> int:
         """The fork's size, with its prompt and its answers' shared starts counted once."""
-        has_context = any(answer.scored is not None for answer in self.answers)
+        has_context = any(answer.loss_mask is not None for answer in self.answers)
         shared = sum(start.length for start in self.shared_starts) if has_context else 0
         return len(self.prompt) + sum(len(answer) for answer in self.answers) - shared
 
     @functools.cached_property
     def digest(self) -> str:
         """A hash of everything that the model sees."""
-        answers = [(answer.ids, answer.scored) for answer in self.answers]
+        answers = [(answer.ids, answer.loss_mask) for answer in self.answers]
         media = {name: tensor_digest(tensor) for name, tensor in stack_media(self.all_media).items()}
         return digest(self.prompt, answers, media)
 

@@ -201,7 +201,9 @@ def _content_digest(row: Row) -> str:
         ids.extend(fork.prompt)
         for answer in fork.answers:
             ids.extend(answer.ids)
-        layout.append([len(fork.prompt), *((len(one), one.scored, one.side, one.weights) for one in fork.answers)])
+        layout.append(
+            [len(fork.prompt), *((len(one), one.loss_mask, one.candidate, one.weights) for one in fork.answers)]
+        )
     feedback = example.ranked_pairs, example.labels
     return digest(bytes_digest(memoryview(ids)), layout, example.media_digests, corruptions, feedback)
 
@@ -213,10 +215,10 @@ def _index_entry(row: Row) -> IndexEntry:
         number=0,  # the writer knows it
         prompt_tokens=len(row.prompt_ids),
         chosen_tokens=row.scored_tokens(CHOSEN),
-        rejected_tokens=row.scored_tokens(max(REJECTED, len(row.example.branches) - 1)),
+        rejected_tokens=row.scored_tokens(max(REJECTED, len(row.example.candidates) - 1)),
         longest_tokens=max(lengths, default=len(row.prompt_ids)),
         fork_tokens=row.tokens,
-        scored_turns=max((len(branch.scored) for branch in row.example.branches), default=0),
+        scored_turns=max((len(candidate.scored) for candidate in row.example.candidates), default=0),
         has_media=bool(row.example.media),
         prompt_hash=int(_prompt_digest(row)[:15], 16),  # 60 bits, which fit an int64
         good_answers=labels.count(True),
@@ -238,7 +240,7 @@ def _unmet_settings(name: str, options: ReadOptions, reader: Reader) -> dict[str
     if options.group_by and not reader.has_groups:
         unmet["group_by"] = f'data.group_by is "{options.group_by}", but {name} has: {", ".join(sorted(reader.seen))}.'
     if options.media_root and not reader.media_kinds:
-        unmet["media_root"] = f"data.media_root has no effect on {name}, which has no images or clips. Remove it."
+        unmet["media_root"] = f"data.media_root has no effect on {name}, which has no images or audio. Remove it."
     if options.max_pixels and "image" not in reader.media_kinds:
         unmet["max_pixels"] = f"data.max_pixels has no effect on {name}, which has no images. Remove it."
     return unmet

@@ -32,15 +32,15 @@ class Row:
     def tokens(self) -> int:
         return sum(fork.tokens for fork in self.forks)
 
-    def scored_tokens(self, side: int) -> int:
-        return sum(answer.scored_count for answer in self.answers if answer.side == side)
+    def scored_tokens(self, candidate: int) -> int:
+        return sum(answer.scored_count for answer in self.answers if answer.candidate == candidate)
 
     @property
     def chosen_tokens(self) -> float:
         """The scored tokens of the answers that are to become likelier. Of several pairs, it is their mean."""
         example = self.example
         if example.labels is not None:
-            return sum(self.scored_tokens(side) for side, is_good in enumerate(example.labels) if is_good)
+            return sum(self.scored_tokens(candidate) for candidate, is_good in enumerate(example.labels) if is_good)
         return statistics.fmean(
             [self.scored_tokens(better) for better, _ in example.pairs] or [self.scored_tokens(CHOSEN)]
         )
@@ -69,6 +69,6 @@ class Row:
     def with_example(self, **changes: Any) -> Self:
         return dataclasses.replace(self, example=dataclasses.replace(self.example, **changes))
 
-    def best_sides(self, count: int) -> Self:
-        """Return the row with only its first sides, to be rendered again with other media."""
-        return self.with_example(branches=self.example.branches[:count], ranked_pairs=None, labels=None)
+    def best_candidates(self, count: int) -> Self:
+        """Return the row with only its first candidates, to be rendered again with other media."""
+        return self.with_example(candidates=self.example.candidates[:count], ranked_pairs=None, labels=None)

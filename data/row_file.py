@@ -25,7 +25,7 @@ from forktune.data.row import Row
 from forktune.data.storage import append_record, bytes_digest, file_stamp, read_record
 
 _NUMBER = struct.Struct("<q")
-_REMEMBERED_MEDIA = 10_000  # rows with the same inline picture share one copy, unless this many others lie between
+_REMEMBERED_MEDIA = 10_000  # rows with the same inline image share one copy, unless this many others lie between
 
 
 class IndexEntry(NamedTuple):
@@ -37,7 +37,7 @@ class IndexEntry(NamedTuple):
     rejected_tokens: int  # of ranked answers, these two are the best one's and the worst one's
     longest_tokens: int  # in a prompt and one answer, which is what max_length bounds
     fork_tokens: int
-    scored_turns: int  # of the side that has the most
+    scored_turns: int  # of the candidate that has the most
     has_media: bool
     prompt_hash: int
     good_answers: int  # by their labels

@@ -129,7 +129,7 @@ class Rows:
         names = np.unique(group_of_row)
         if len(names) < 2:
             raise InputError(
-                f"The rows of {self.name} all share a prompt, an image, a clip or a value of data.group_by, so none "
+                f"The rows of {self.name} all share a prompt, a media file or a value of data.group_by, so none "
                 "can be held out. Give data.eval=FILE or data.eval=null, or name with data.group_by the column that "
                 "tells them apart."
             )

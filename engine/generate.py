@@ -52,7 +52,7 @@ def main(arguments: parsing.Arguments = None) -> None:
         records = compare_answers(run, rows, given.max_new_tokens, given.temperature, given.tuned_only)
     shown = [key for key in ("prompt", "start", "tuned", "reward") if key in records[0]]
     console.print_table(shown, [[record[key] for key in shown] for record in records[:_SHOWN_ROWS]], lines=True)
-    if (given.out or given.data) and run.cluster.is_main:
+    if (given.out or given.data) and run.processes.is_main:
         out = given.out or next(one for one in numbered(saved.folder.path / "generations.jsonl") if not one.exists())
         out.parent.mkdir(parents=True, exist_ok=True)
         with atomic(out) as draft, draft.open("w", encoding="utf-8") as file:

@@ -22,7 +22,7 @@ from forktune.models.loaded_model import LoadedModel
 from forktune.models.options import Runtime, Trainable
 from forktune.models.patches import blocks, flags, fused_linear, token_rows
 from forktune.models.scoring.plan import Head, ScoringPlan
-from forktune.models.scoring.scorer import Scorer
+from forktune.models.scoring.scorer import ScoringModel
 from forktune.models.self_check.layers import fusing_differs
 from forktune.models.start_weights import StartWeights
 from forktune.models.towers.cache import TowerCache
@@ -45,7 +45,7 @@ def build_model(
 ) -> LoadedModel:
     """Its plan is the padded layout, until `with_checked_plan` has tried the shared one.
 
-    Those of `frozen_models` that can use the same weights are hosted on them. `location` itself, which stands for
+    Those of `frozen_models` that can use the same weights get them by switching adapters. `location`, which is
     this model at step 0, always can. `end_of_turn` joins LoRA's tokens if the model never learned it.
     """
     # Where all the weights train, a starting adapter is simply added into them.
@@ -60,11 +60,11 @@ def build_model(
     if trainable.projectors:
         untrained.unmark_projector(model.config)
 
-    scorer = Scorer(model, runtime.device, runtime.dtype, head)
+    scorer = ScoringModel(model, runtime.device, runtime.dtype, head)
     if scorer.head is not None and head == "reward" and location.reward_head is not None:
         scorer.head.load_state_dict(load_file(location.reward_head))
 
-    hosted = _host(adapters, location, trainable, frozen_models)
+    switchable = _switchable(adapters, location, trainable, frozen_models)
     if trainable.token_ids:
         token_rows.attach(model, trainable.token_ids, runtime.device)
     _choose_trainable(model, adapters, trainable, head)
@@ -80,7 +80,7 @@ def build_model(
         for name, parameter in model.named_parameters()
         if parameter.requires_grad and f".{TRAINED}." not in name
     ]
-    start_weights = StartWeights(trained_whole if hosted else [])
+    start_weights = StartWeights(trained_whole if switchable else [])
 
     optimizations = runtime.optimizations
     plan = ScoringPlan(
@@ -88,7 +88,7 @@ def build_model(
         logits="chunked" if optimizations.scored_logits_only else "all",
         head=head,
     )
-    return LoadedModel(location, trainable, runtime, scorer, plan, adapters, tower_cache, hosted, start_weights)
+    return LoadedModel(location, trainable, runtime, scorer, plan, adapters, tower_cache, switchable, start_weights)
 
 
 def arithmetic(trainable: Trainable, runtime: Runtime) -> Dependencies:
@@ -140,28 +140,28 @@ def _with_trained_adapter(adapters: Adapters, trainable: Trainable) -> Adapters:
     return adapters
 
 
-def _host(
+def _switchable(
     adapters: Adapters, location: ModelLocation, trainable: Trainable, frozen_models: Sequence[ModelLocation]
 ) -> dict[ModelLocation, list[str]]:
     """Return the frozen models that differ from this one only by LoRA layers, each with the adapters that make it."""
     start = adapters.start
     base_is_intact = not trainable.language_model and not (start and start.stored.changes_base)
-    hosted: dict[ModelLocation, list[str]] = {}
+    switchable: dict[ModelLocation, list[str]] = {}
     for frozen in dict.fromkeys(frozen_models):
         if frozen == location:
-            hosted[frozen] = [START] if start else []
+            switchable[frozen] = [START] if start else []
         elif not base_is_intact or (frozen.base, frozen.revision) != (location.base, location.revision):
             continue
         elif frozen.adapter is None:
-            hosted[frozen] = []
+            switchable[frozen] = []
         else:
-            guest = stored.read(frozen.adapter)
+            other = stored.read(frozen.adapter)
             # peft would insist that all the adapters of a model have the same experts.
-            if not guest.changes_base and not guest.adapts_experts:
-                name = f"guest_{digest(str(frozen.adapter))}"
-                adapters.load(guest, name)
-                hosted[frozen] = [name]
-    return hosted
+            if not other.changes_base and not other.adapts_experts:
+                name = f"frozen_{digest(str(frozen.adapter))}"
+                adapters.load(other, name)
+                switchable[frozen] = [name]
+    return switchable
 
 
 def _choose_trainable(model: Any, adapters: Adapters, trainable: Trainable, head: Head | None) -> None:

@@ -163,22 +163,22 @@ def token_types(model: Any, ids: Tensor, is_answer: Tensor) -> dict[str, Tensor]
     config = model.config
     if prompt_attends_both_ways(config):  # without this the answer would too
         return {"token_type_ids": is_answer.long()}
-    if config.model_type == "gemma3":  # each picture attends both ways
+    if config.model_type == "gemma3":  # each image attends both ways
         return {"token_type_ids": (ids == config.image_token_id).long()}
-    if "mm_token_type_ids" in inspect.signature(model.forward).parameters:  # M-RoPE places pictures on a grid
+    if "mm_token_type_ids" in inspect.signature(model.forward).parameters:  # M-RoPE places images on a grid
         return {"mm_token_type_ids": (ids == config.image_token_id).long()}
     return {}
 
 
 def media_move_other_tokens(model: Any) -> bool:
-    """Say whether media change the positions or the mask, as under M-RoPE, or where a picture attends both ways."""
+    """Say whether media change the positions or the mask, as under M-RoPE, or where an image attends both ways."""
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     takes_types = {"token_type_ids", "mm_token_type_ids"} & inspect.signature(model.forward).parameters.keys()
     return "mrope_section" in rope or bool(takes_types)
 
 
 def token_types_after_prompt(config: Any, length: int) -> dict[str, Tensor]:
-    """The same for a row of text after a held prompt. Its mask is asked about all `length` positions of both."""
+    """The same for a row of text after a reused prefix. Its mask is asked about all `length` positions of both."""
     if config.model_type == "gemma4_unified":  # without any, it makes up types for the row alone
         return {"mm_token_type_ids": torch.zeros(1, length, dtype=torch.long)}
     return {}

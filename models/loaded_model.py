@@ -11,7 +11,7 @@ from forktune.models.adapters.adapter_set import Adapters
 from forktune.models.files.locate import ModelLocation
 from forktune.models.options import Runtime, Trainable
 from forktune.models.scoring.plan import MODELS_OWN, Distribution, ScoringPlan
-from forktune.models.scoring.scorer import Scorer, Scores
+from forktune.models.scoring.scorer import Scores, ScoringModel
 from forktune.models.start_weights import StartWeights
 from forktune.models.towers.cache import TowerCache
 
@@ -21,13 +21,13 @@ class LoadedModel:
     location: ModelLocation
     trainable: Trainable
     runtime: Runtime
-    scorer: Scorer
+    scorer: ScoringModel
     plan: ScoringPlan
     adapters: Adapters
     tower_cache: TowerCache
     # The frozen models that these weights can stand for, each with the adapters that make it.
-    hosted: dict[ModelLocation, list[str]]
-    start_weights: StartWeights  # of the parameters that train whole; of none, when nothing is hosted
+    switchable: dict[ModelLocation, list[str]]
+    start_weights: StartWeights  # of the parameters that train whole; of none, when none is `switchable`
 
     def score(self, forks: Sequence[Fork], distribution: Distribution = MODELS_OWN, entropy: bool = False) -> Scores:
         """Run one forward pass."""
@@ -35,8 +35,8 @@ class LoadedModel:
 
     @contextlib.contextmanager
     def as_frozen(self, location: ModelLocation) -> Iterator[None]:
-        """Within this, the weights are those of a hosted model, such as this one as it was at step 0."""
-        with self.start_weights.swapped_in(), self.adapters.only(self.hosted[location]):
+        """Within this, the weights are those of a `switchable` model, such as this one as it was at step 0."""
+        with self.start_weights.swapped_in(), self.adapters.only(self.switchable[location]):
             yield
 
     @contextlib.contextmanager

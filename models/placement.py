@@ -10,10 +10,10 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from forktune.models import families
-from forktune.models.scoring.scorer import Scorer
+from forktune.models.scoring.scorer import ScoringModel
 
 
-def place(scorer: Scorer, shard: bool) -> None:
+def place(scorer: ScoringModel, shard: bool) -> None:
     """Move the weights a block at a time, so that a sharded model is never whole in any process."""
     mesh = init_device_mesh(scorer.device.type, (torch.distributed.get_world_size(),)) if shard else None
     # Weights travel in the compute dtype. Autocast would round the linear layers' anyway, though not the embeddings'
@@ -40,12 +40,12 @@ def place(scorer: Scorer, shard: bool) -> None:
             register_fsdp_forward_method(scorer, method)
 
 
-def whole_bytes(scorer: Scorer) -> int:
+def whole_bytes(scorer: ScoringModel) -> int:
     return scorer.dtype.itemsize * sum(parameter.numel() for parameter in scorer.parameters())
 
 
 @contextlib.contextmanager
-def kept_whole(scorer: Scorer) -> Iterator[None]:
+def kept_whole(scorer: ScoringModel) -> Iterator[None]:
     """Gather a sharded model's weights once. Within this, each rank may run its own number of passes."""
     units = [module for module in scorer.modules() if isinstance(module, FSDPModule)]
     try:

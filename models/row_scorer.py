@@ -62,7 +62,7 @@ class Scorer:
         `rows` is a list of dicts as in a data file, a `datasets.Dataset`, a pandas frame or a dict of columns.
         """
         forks_by_row = [self._forks(place, example) for place, example in self._examples(rows)]
-        counts = [1 + max(answer.side for fork in forks for answer in fork.answers) for forks in forks_by_row]
+        counts = [1 + max(answer.candidate for fork in forks for answer in fork.answers) for forks in forks_by_row]
         for number, count in enumerate(counts, 1):
             if count != counts[0]:
                 raise InputError(f"Row {number} has {count} answer(s), and row 1 has {counts[0]}. Score them apart.")
@@ -70,16 +70,16 @@ class Scorer:
         forks = [fork for of_row in forks_by_row for fork in of_row]
         plan = self._plan(next((fork for fork in forks if fork.media), forks[0]))
         with self._attending_by(plan):
-            logps = _BorrowedScorer(self._model, self._wrapped)(forks, plan).logps.sum(-1)  # [the forks' answers]
+            logprobs = _BorrowedScorer(self._model, self._wrapped)(forks, plan).logprobs.sum(-1)  # [the forks' answers]
 
-        # A side of several turns may have an answer in each of several forks.
+        # A candidate of several turns may have an answer in each of several forks.
         places = [
-            number * counts[0] + answer.side
+            number * counts[0] + answer.candidate
             for number, of_row in enumerate(forks_by_row)
             for fork in of_row
             for answer in fork.answers
         ]
-        sums = logps.new_zeros(sum(counts)).index_add(0, torch.tensor(places, device=logps.device), logps)
+        sums = logprobs.new_zeros(sum(counts)).index_add(0, torch.tensor(places, device=logprobs.device), logprobs)
         return sums.view(len(counts), counts[0])
 
     def _examples(self, rows: Any) -> Iterator[tuple[str, Example]]:
@@ -136,7 +136,7 @@ class Scorer:
             packed_attention.uninstall(self._model)
 
 
-class _BorrowedScorer(scoring.Scorer):
+class _BorrowedScorer(scoring.ScoringModel):
     """It enters the model through the user's wrappers, and under the user's own autocast."""
 
     def __init__(self, model: Any, wrapped: Any) -> None:

@@ -19,7 +19,7 @@ from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.process_group import ProcessGroup
 
 aten = torch.ops.aten
 CUDA = torch.device("cuda", 0)
@@ -228,7 +228,7 @@ def _python_caller():
 def simulated_cuda(free_bytes=80 * 2**30, has_bfloat16=True):
     """Yield the `Device` on which every run within this trains."""
     device = Device()
-    run_backward, start_cluster = torch.autograd._engine_run_backward, Cluster.__init__
+    run_backward, start_cluster = torch.autograd._engine_run_backward, ProcessGroup.__init__
     start_autocast = torch.autocast.__init__
     is_autocast_enabled, autocast_dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
 

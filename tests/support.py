@@ -29,10 +29,10 @@ from forktune.engine.distributed.updater import Updater
 from forktune.models.files import locate
 from forktune.models.io.processors import build_renderer, load_processor
 from forktune.models.options import Trainable
-from forktune.models.sampling.continuous_batching import Capacity, decode_in_slots
+from forktune.models.sampling.continuous_batching import Capacity, decode_continuously
 from forktune.models.sampling.interface import Stops
 from forktune.models.sampling.samples import new_samples
-from forktune.models.sampling.static_batching import decode_wave
+from forktune.models.sampling.static_batching import decode_static_batch
 from tests.tiny import MEDIA_FAMILIES
 
 ROOT = Path(__file__).parents[1]
@@ -88,14 +88,14 @@ def clip(seed, seconds=0.5):
 
 
 def media(family, *seeds):
-    """Return the column that gives a row one picture or clip for each seed, all of different sizes."""
+    """Return the column that gives a row one image or audio clip for each seed, all of different sizes."""
     if family == "qwen2_audio":
         return {"audios": [clip(seed, 0.3 + seed % 7 / 10) for seed in seeds]}
     return {"images": [picture(seed, (24 + seed % 3 * 16, 56 - seed % 4 * 10)) for seed in seeds]}
 
 
 def pairs(family="llama", count=8):
-    """Rows of uneven lengths. For a media family they have 1, 0, 3, 1, 1, 0, 3, 1, ... pictures or clips."""
+    """Rows of uneven lengths. For a media family they have 1, 0, 3, 1, 1, 0, 3, 1, ... images or audio."""
     rows = [
         {"prompt": f"Say {n}" + "!" * (n % 5), "chosen": f"yes {n}" + "y" * (n % 3), "rejected": "no" * (1 + n % 4)}
         for n in range(count)
@@ -191,7 +191,7 @@ def plain_pass(model, fork, answer, **options):
     return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **fork.media, **options)
 
 
-def plain_logps(model, fork, answer):
+def plain_logprobs(model, fork, answer):
     """Return the log-prob of every token of an `Answer`, or of a list of ids."""
     answer = getattr(answer, "ids", answer)
     logits = plain_pass(model, fork, answer).logits[0, -len(answer) - 1 : -1]
@@ -226,10 +226,10 @@ def likeliest_text(folder, fork, tokens):
 
 
 @torch.no_grad()
-def summed_logps(folder, forks):
+def summed_logprobs(folder, forks):
     """Return [forks, answers] from a saved model or adapter."""
     model = plain_model(folder)
-    return torch.tensor([[plain_logps(model, fork, answer).sum() for answer in fork.answers] for fork in forks])
+    return torch.tensor([[plain_logprobs(model, fork, answer).sum() for answer in fork.answers] for fork in forks])
 
 
 def close(found, expected, tolerance=1e-4):
@@ -296,7 +296,7 @@ def marked(renderer, row):
     texts = []
     for fork in row.forks:
         for answer in fork.answers:
-            flags = [False] * len(fork.prompt) + (answer.scored or [True] * len(answer))
+            flags = [False] * len(fork.prompt) + (answer.loss_mask or [True] * len(answer))
             runs = itertools.groupby(zip(fork.prompt + answer.ids, flags, strict=True), key=lambda pair: pair[1])
             spans = [(scored, renderer.text([token for token, _ in run], special=True)) for scored, run in runs]
             texts.append("".join(f"⟦{text}⟧" if scored else text for scored, text in spans))
@@ -346,9 +346,9 @@ def decoded(policy, requests, params, stops, rows=None, slots=2):
     """Sample in slots for so many `rows`, or else in one wave."""
     groups = [new_samples(request, params) for request in requests]
     if rows is None:
-        decode_wave(policy.scorer, groups, params, Stops(stops))
+        decode_static_batch(policy.scorer, groups, params, Stops(stops))
     else:
-        decode_in_slots(policy, groups, params, Stops(stops), Capacity(rows, slots, prefill_tokens=512))
+        decode_continuously(policy, groups, params, Stops(stops), Capacity(rows, slots, prefill_tokens=512))
     return [[sample.completion() for sample in group] for group in groups]
 
 

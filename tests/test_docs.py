@@ -107,7 +107,7 @@ def test_the_table_of_families_is_what_the_twins_are_tested_for():
     for name in {*FAMILIES, *PADDED_FAMILIES} - {"qwen2_vl"}:  # that one has no processor
         media = ("audio",) if name == "qwen2_audio" else ("image",) * (name in MEDIA_FAMILIES)
         tested[name] = Twin(None, media, "padded" if name in PADDED_FAMILIES else "shared")
-    words = {"image": "pictures", "audio": "sound"}
+    words = {"image": "images", "audio": "audio"}
     extras = {"torchvision": "`vision`", "timm": "`vision`", "mistral_common": "`mistral`"}
 
     table = text_of("models.md").partition("| Family | Media | Layout | Extra |\n")[2].partition("\n\n")[0]

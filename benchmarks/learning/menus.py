@@ -55,8 +55,8 @@ def best_policy(taste_weight: float, beta: float) -> dict[str, float]:
     """Return the means of the policy that maximises the weighted value − beta × KL, from a start that is uniform."""
     values = np.sum(list(itertools.product(_DISHES.values(), repeat=_COURSES)), axis=1)  # [menus, 2]
     logits = values @ (taste_weight, 1 - taste_weight) / beta
-    logps = logits - np.logaddexp.reduce(logits)
-    probabilities = np.exp(logps)
+    logprobs = logits - np.logaddexp.reduce(logits)
+    probabilities = np.exp(logprobs)
     mean_taste, mean_health = probabilities @ values
-    kl = probabilities @ (logps + math.log(len(values)))
+    kl = probabilities @ (logprobs + math.log(len(values)))
     return {"taste": float(mean_taste), "health": float(mean_health), "kl": float(kl)}

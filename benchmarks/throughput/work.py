@@ -15,7 +15,7 @@ from forktune.models import families
 from forktune.models.patches import fused_linear
 from forktune.models.scoring.plan import ScoringPlan
 from forktune.models.scoring.prefix_kv import ForkPart
-from forktune.models.scoring.scorer import Scorer
+from forktune.models.scoring.scorer import ScoringModel
 from forktune.models.self_check.scoring import leaks
 
 
@@ -29,13 +29,13 @@ class Work:
 @contextlib.contextmanager
 def counting() -> Iterator[Work]:
     work, sizes = Work(), dict[str, int]()
-    forward, next_token = Scorer.forward, Scorer.next_token
-    read_prompts, decode_step = Scorer.read_prompts, Scorer.decode_step
+    forward, next_token = ScoringModel.forward, ScoringModel.next_token
+    read_prompts, decode_step = ScoringModel.read_prompts, ScoringModel.decode_step
 
     def count_tower_layer(layer: Any, inputs: Any, output: torch.Tensor) -> None:
         work.flops += 2 * output.numel() * layer.in_features
 
-    def count(scorer: Scorer, positions: int, scored: int) -> None:
+    def count(scorer: ScoringModel, positions: int, scored: int) -> None:
         model = scorer.model
         if not sizes:
             blocks = nn.ModuleList(families.blocks(model.get_decoder(), model))
@@ -48,7 +48,9 @@ def counting() -> Iterator[Work]:
         passes = 2 if torch.is_grad_enabled() else 1  # frozen weights need only their input's gradient
         work.flops += 2 * passes * (sizes["body"] * positions + model.get_output_embeddings().weight.numel() * scored)
 
-    def counted_forward(scorer: Scorer, forks: Sequence[Fork], plan: ScoringPlan, *more: Any, **named: Any) -> Any:
+    def counted_forward(
+        scorer: ScoringModel, forks: Sequence[Fork], plan: ScoringPlan, *more: Any, **named: Any
+    ) -> Any:
         count(scorer, scorer.lay_out(forks, plan).ids.numel(), sum(fork.tokens - len(fork.prompt) for fork in forks))
         if torch.is_grad_enabled():
             work.largest_pass = max(work.largest_pass, sum(fork.tokens for fork in forks))
@@ -57,29 +59,31 @@ def counting() -> Iterator[Work]:
                 work.tokens += fork.tokens - has_later_part * len(fork.prompt)
         return forward(scorer, forks, plan, *more, **named)
 
-    def counted_next_token(scorer: Scorer, inputs: dict[str, Any], *more: Any) -> Any:
+    def counted_next_token(scorer: ScoringModel, inputs: dict[str, Any], *more: Any) -> Any:
         count(scorer, inputs["input_ids"].numel(), len(inputs["input_ids"]))
         return next_token(scorer, inputs, *more)
 
-    def counted_read_prompts(scorer: Scorer, forks: Sequence[Fork], plan: ScoringPlan, **named: Any) -> Any:
+    def counted_read_prompts(scorer: ScoringModel, forks: Sequence[Fork], plan: ScoringPlan, **named: Any) -> Any:
         count(scorer, scorer.lay_out(forks, plan).ids.numel(), len(forks))
         return read_prompts(scorer, forks, plan, **named)
 
-    def counted_decode_step(scorer: Scorer, network: Any, tokens: torch.Tensor, position_ids: torch.Tensor) -> Any:
+    def counted_decode_step(
+        scorer: ScoringModel, network: Any, tokens: torch.Tensor, position_ids: torch.Tensor
+    ) -> Any:
         count(scorer, len(tokens), len(tokens))
         return decode_step(scorer, network, tokens, position_ids)
 
-    def check_for_leaks(scorer: Scorer, plan: ScoringPlan) -> str | None:
+    def check_for_leaks(scorer: ScoringModel, plan: ScoringPlan) -> str | None:
         trained = work.tokens
         reason = leaks(scorer, plan)
         work.tokens = trained  # this check takes a gradient, but trains on nothing
         return reason
 
     with (
-        patch.object(Scorer, "forward", counted_forward),
-        patch.object(Scorer, "next_token", counted_next_token),
-        patch.object(Scorer, "read_prompts", counted_read_prompts),
-        patch.object(Scorer, "decode_step", counted_decode_step),
+        patch.object(ScoringModel, "forward", counted_forward),
+        patch.object(ScoringModel, "next_token", counted_next_token),
+        patch.object(ScoringModel, "read_prompts", counted_read_prompts),
+        patch.object(ScoringModel, "decode_step", counted_decode_step),
         patch("forktune.models.self_check.scoring.leaks", check_for_leaks),
     ):
         yield work

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from forktune.data.errors import BadRow, SkipRow, Unaccounted
-from forktune.data.example import Branch, Message, Need, text_of
+from forktune.data.example import Candidate, Message, Need, text_of
 from forktune.data.formats import marks, prompts, rankings, templated
 from forktune.data.formats.columns import Columns
 from forktune.data.formats.options import ReadOptions
@@ -15,7 +15,7 @@ TIED = "no answer is rated above another"
 class Conversation(NamedTuple):
     format_name: str
     prompt: list[Message]
-    branches: list[Branch]
+    candidates: list[Candidate]
     tools: list[Any] | None
     ranked_pairs: list[tuple[int, int]] | None
     notes: list[str]  # each completes "12 ..."
@@ -55,14 +55,14 @@ def read_conversation(row: Columns, need: Need, options: ReadOptions) -> Convers
     was_chat |= not (own.messages or question is not None) or sum(turn["role"] != "system" for turn in prompt) > 1
     prompt = prompts.with_system_column(prompt, row)
 
-    branches = []
+    candidates = []
     if need == "pair":
-        branches = [marks.side_of_pair(ending, options.train_on) for ending in endings]
+        candidates = [marks.side_of_pair(ending, options.train_on) for ending in endings]
     elif need == "completion":
-        prompt, branch = marks.split_for_sft(prompt + endings[0], options.train_on)
-        branches = [branch]
+        prompt, candidate = marks.split_for_sft(prompt + endings[0], options.train_on)
+        candidates = [candidate]
     notes = list(given.notes)
-    return Conversation(given.format_name, prompt, branches, own.tools, given.ranked_pairs, notes, was_chat, question)
+    return Conversation(given.format_name, prompt, candidates, own.tools, given.ranked_pairs, notes, was_chat, question)
 
 
 def _ranked_answers(row: Columns, need: Need, options: ReadOptions) -> _Answers | None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from forktune.data.column_names import as_number
 from forktune.data.errors import BadRow, SkipRow
-from forktune.data.example import Branch, Message
+from forktune.data.example import Candidate, Message
 from forktune.data.formats.options import TrainOn
 
 # The names of OpenAI, LLaMA-Factory, ms-swift, axolotl, verl, slime and torchtune.
@@ -35,7 +35,7 @@ def is_wanted(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
-def split_for_sft(chat: list[Message], train_on: TrainOn) -> tuple[list[Message], Branch]:
+def split_for_sft(chat: list[Message], train_on: TrainOn) -> tuple[list[Message], Candidate]:
     """Return the messages before the first turn that is learned, and the rest."""
     # An assistant that speaks before anyone else has answered nothing, so that turn is context.
     first_input = next(index for index, message in enumerate(chat) if message["role"] != "system")
@@ -44,25 +44,25 @@ def split_for_sft(chat: list[Message], train_on: TrainOn) -> tuple[list[Message]
         raise SkipRow(UNWANTED)
     scored = wanted if train_on == "all" else wanted[-1:]
     start = scored[0]
-    return chat[:start], Branch(chat[start:], [index - start for index in scored])
+    return chat[:start], Candidate(chat[start:], [index - start for index in scored])
 
 
-def side_of_pair(messages: list[Message], train_on: TrainOn) -> Branch:
+def side_of_pair(messages: list[Message], train_on: TrainOn) -> Candidate:
     """Return one side of a pair, from where the two part, with each of its wanted turns scored."""
     if train_on == "last" and not is_wanted(messages[-1]):  # the pair itself says what its last turns teach
         messages = [*messages[:-1], {key: value for key, value in messages[-1].items() if key != "weight"}]
     scored = [index for index, message in enumerate(messages) if is_wanted(message)]
     if not scored:
         raise SkipRow(UNWANTED)
-    return Branch(messages, scored)
+    return Candidate(messages, scored)
 
 
-def refuse_weights(branches: list[Branch]) -> None:
+def refuse_weights(candidates: list[Candidate]) -> None:
     """A method that compares whole answers has no use for a part of a turn's loss."""
-    for branch in branches:
-        for index in branch.scored:
-            if "weight" in branch.messages[index]:
+    for candidate in candidates:
+        for index in candidate.scored:
+            if "weight" in candidate.messages[index]:
                 raise BadRow(
-                    f"a turn has the weight {branch.messages[index]['weight']:g}, which only SFT can apply. Make it "
+                    f"a turn has the weight {candidate.messages[index]['weight']:g}, which only SFT can apply. Make it "
                     "0 or 1, or name its key in data.ignore."
                 )

@@ -1,4 +1,4 @@
-"""Finding a row's pictures and audio clips, and giving each its place among the messages."""
+"""Finding a row's images and audio, and giving each its place among the messages."""
 
 import functools
 import re

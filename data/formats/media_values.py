@@ -1,4 +1,4 @@
-"""Telling whether a value is an image, a clip or a video, whether or not it could be decoded."""
+"""Telling whether a value is an image, an audio clip or a video, whether or not it could be decoded."""
 
 import re
 from collections.abc import Mapping

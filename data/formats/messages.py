@@ -207,7 +207,7 @@ def _transcript(text: str) -> list[Message]:
 
 
 def _with_media(parts: list[dict[str, Any]], kind: str, value: Any) -> list[dict[str, Any]]:
-    """Put a message's own images or clips at its placeholders, or else before its text."""
+    """Put a message's own images or audio at its placeholders, or else before its text."""
     sources = [] if is_empty(value) else list(value) if isinstance(value, list | tuple) else [value]
     placed = []
     for part in parts:

@@ -9,13 +9,13 @@ from forktune.data.formats.options import TrainOn
 
 def notes_on(example: Example, train_on: TrainOn) -> Counter[str]:
     notes: Counter[str] = Counter()
-    scored = [branch.messages[index] for branch in example.branches for index in branch.scored]
+    scored = [candidate.messages[index] for candidate in example.candidates for index in candidate.scored]
     assistant_turns = [message for message in example.messages if message["role"] == "assistant"]
 
     if any(not (text_of(turn) or reasoning_of(turn) or "tool_calls" in turn) for turn in scored):
         notes["have an empty answer"] = 1
     if scored and any(is_wanted(message) for message in example.prompt):
-        if train_on == "last" and len(example.branches) == 1:
+        if train_on == "last" and len(example.candidates) == 1:
             notes["have earlier assistant turns, which are context and not scored; see data.train_on"] = 1
         else:
             notes["have assistant turns before the chats part or the user speaks, which are context"] = 1

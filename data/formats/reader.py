@@ -11,7 +11,7 @@ from forktune.data import groups, limits
 from forktune.data.column_names import as_number, is_empty, lookup, normalise
 from forktune.data.errors import BadRow, InputError, SkipRow
 from forktune.data.example import (
-    Branch,
+    Candidate,
     Example,
     MediaFile,
     Message,
@@ -137,7 +137,7 @@ class Reader:
         members = [responses[index] for index in selection.indices]
         learned = members[:1] if need == "completion" else members
         read = members[0].read.changed(
-            branches=[member.read.example.branches[0] for member in learned],
+            candidates=[member.read.example.candidates[0] for member in learned],
             ranked_pairs=selection.pairs,
             labels=[True, False] if need == "labelled" else None,
         )
@@ -152,18 +152,18 @@ class Reader:
             # Scored responses are paired up by their prompt, so they differ only in their last turn.
             options = dataclasses.replace(options, train_on="last")
         conversation = conversations.read_conversation(row, need, options)
-        branches = conversation.branches
+        candidates = conversation.candidates
         if options.last_turn_only:
-            branches = [branch.last_turn_only() for branch in branches]
+            candidates = [candidate.last_turn_only() for candidate in candidates]
         if options.need != "completion":
-            marks.refuse_weights(branches)
-        _check_messages(conversation.prompt, branches, conversation.tools, options.placeholders)
+            marks.refuse_weights(candidates)
+        _check_messages(conversation.prompt, candidates, conversation.tools, options.placeholders)
 
-        example = self._with_media(Example(conversation.prompt, branches), row, raw)
+        example = self._with_media(Example(conversation.prompt, candidates), row, raw)
         has_text = any(text_of(message).strip() for message in example.prompt if message["role"] != "system")
         if not example.media and not has_text:
             raise BadRow("the prompt is empty. Fill it in, or name the right column with data.columns.prompt=NAME.")
-        chat = example.prompt + [message for branch in example.branches[:1] for message in branch.messages]
+        chat = example.prompt + [message for candidate in example.candidates[:1] for message in candidate.messages]
         keys = groups.keys_of(chat, example.media_digests, conversation.question, self._group_of(row))
         needs_system = options.system is not None and example.prompt[0]["role"] != "system"
         example = dataclasses.replace(
@@ -192,7 +192,7 @@ class Reader:
             return file._replace(max_pixels=options.max_pixels) if kind == "image" else file
 
         # Media may stand in any message but a scored one, where <image> is only text.
-        context = example.prompt + [message for branch in example.branches for message in _unscored(branch)]
+        context = example.prompt + [message for candidate in example.candidates for message in _unscored(candidate)]
         media: dict[str, list[MediaFile]] = {}
         corrupted: dict[str, list[MediaFile]] = {}
         for kind in MODALITIES:
@@ -202,7 +202,7 @@ class Reader:
             corruptions = corrupted_media(kind, row, len(files), locate) if options.use_corrupted else []
             if corruptions:
                 corrupted[kind] = corruptions
-        return Example(*_put_back(context, len(example.prompt), example.branches), media=media, corrupted=corrupted)
+        return Example(*_put_back(context, len(example.prompt), example.candidates), media=media, corrupted=corrupted)
 
     def _group_of(self, row: Columns) -> Any:
         name = self.options.group_by
@@ -245,31 +245,35 @@ def _for_rewards(row: Columns) -> dict[str, Any]:
     return columns
 
 
-def _unscored(branch: Branch) -> list[Message]:
-    scored = set(branch.scored)
-    return [message for index, message in enumerate(branch.messages) if index not in scored]
+def _unscored(candidate: Candidate) -> list[Message]:
+    scored = set(candidate.scored)
+    return [message for index, message in enumerate(candidate.messages) if index not in scored]
 
 
-def _put_back(context: list[Message], prompt_length: int, branches: list[Branch]) -> tuple[list[Message], list[Branch]]:
+def _put_back(
+    context: list[Message], prompt_length: int, candidates: list[Candidate]
+) -> tuple[list[Message], list[Candidate]]:
     """Return the prompt and the branches, given the prompt's messages followed by the branches' unscored ones."""
     unscored = iter(context[prompt_length:])
     rebuilt = []
-    for branch in branches:
-        scored = set(branch.scored)
-        messages = [message if index in scored else next(unscored) for index, message in enumerate(branch.messages)]
-        rebuilt.append(Branch(messages, branch.scored))
+    for candidate in candidates:
+        scored = set(candidate.scored)
+        messages = [message if index in scored else next(unscored) for index, message in enumerate(candidate.messages)]
+        rebuilt.append(Candidate(messages, candidate.scored))
     return context[:prompt_length], rebuilt
 
 
 def _check_messages(
-    prompt: list[Message], branches: list[Branch], tools: list[Any] | None, placeholders: dict[str, str]
+    prompt: list[Message], candidates: list[Candidate], tools: list[Any] | None, placeholders: dict[str, str]
 ) -> None:
-    scored = [branch.messages[index] for branch in branches for index in branch.scored]
-    unscored = [message for branch in branches for message in _unscored(branch)]
+    scored = [candidate.messages[index] for candidate in candidates for index in candidate.scored]
+    unscored = [message for candidate in candidates for message in _unscored(candidate)]
     if any(parts_of(scored, kind) for kind in MODALITIES):
         raise BadRow("an answer contains media, but only text can be learned. Move them to the prompt.")
-    if len(branches) > 1 and any(has_media_slot(message, placeholders) for message in unscored):
-        raise BadRow("a picture or clip comes after the two chats part. In a pair, put them in the turns before that.")
+    if len(candidates) > 1 and any(has_media_slot(message, placeholders) for message in unscored):
+        raise BadRow(
+            "an image or audio clip comes after the two chats part. In a pair, put them in the turns before that."
+        )
     text = "".join(_all_text(message) for message in prompt + scored + unscored) + (_as_text(tools) if tools else "")
     if len(text) > limits.TEXT_CHARACTERS:
         raise BadRow(f"{len(text):,} characters of text, over the limit of {limits.TEXT_CHARACTERS:,}. Split the row.")

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from forktune.data.errors import BadRow
-from forktune.data.example import Branch, Example, Message
+from forktune.data.example import Candidate, Example, Message
 from forktune.data.formats.json_text import parse_json
 
 
@@ -21,7 +21,10 @@ def with_clean_tools(example: Example, from_table: bool) -> Example:
     return dataclasses.replace(
         example,
         prompt=[clean_message(message) for message in example.prompt],
-        branches=[Branch([clean_message(m) for m in branch.messages], branch.scored) for branch in example.branches],
+        candidates=[
+            Candidate([clean_message(m) for m in candidate.messages], candidate.scored)
+            for candidate in example.candidates
+        ],
         tools=_without_nulls(example.tools) if from_table else example.tools,
     )
 

@@ -1,1 +1,1 @@
-"""Pictures and audio clips: finding, decoding and corrupting them."""
+"""Images and audio: finding, decoding and corrupting them."""

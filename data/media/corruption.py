@@ -28,7 +28,7 @@ def corrupt_audio(
     if method == "noise":
         return (random.standard_normal(len(samples)) * samples.std()).astype(np.float32)
     silent = np.zeros_like(samples)
-    if method == "crop":  # stretching the piece back, as a picture's is, would change its pitch
+    if method == "crop":  # stretching the piece back, as an image's is, would change its pitch
         length = max(1, round(len(samples) * random.uniform(*crop_range)))
         start = int(random.integers(len(samples) - length + 1))
         silent[start : start + length] = samples[start : start + length]

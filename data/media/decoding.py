@@ -1,4 +1,4 @@
-"""Decoding pictures and clips."""
+"""Decoding images and audio."""
 
 import contextlib
 import io
@@ -22,7 +22,7 @@ from forktune.data.storage import stream_digest
 _IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
 _AUDIO_BLOCK_SAMPLES = 2**22
 
-# Decoded media by kind: RGB pictures under "image", mono float32 samples under "audio".
+# Decoded media by kind: RGB images under "image", mono float32 samples under "audio".
 Decoded = dict[str, list[Any]]
 
 
@@ -51,7 +51,7 @@ def _opened(file: MediaFile | str, kind: str) -> tuple[IO[bytes], str]:
 
 
 def load_image(file: MediaFile | str, max_pixels: int | None = None) -> Image.Image:
-    """Return the picture upright and in RGB, scaled down to `max_pixels` or else to the file's own."""
+    """Return the image upright and in RGB, scaled down to `max_pixels` or else to the file's own."""
     if max_pixels is None and isinstance(file, MediaFile):
         max_pixels = file.max_pixels
     if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's guard would refuse a 200-megapixel photo before ours is asked

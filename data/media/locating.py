@@ -1,4 +1,4 @@
-"""From what a row gives for a picture or clip to a `MediaFile`. Nothing here touches the network."""
+"""From what a row gives for an image or audio clip to a `MediaFile`. Nothing here touches the network."""
 
 import base64
 import binascii
@@ -27,7 +27,7 @@ _LONGEST_FILE_NAME = 255
 
 
 class MediaStore:
-    """Is told of each picture or clip that rows have. This one keeps inline media in memory, which suits a few rows."""
+    """Is told of all the media that rows have. This one keeps inline media in memory, which suits a few rows."""
 
     def hold(self, content: bytes) -> MediaFile:
         return MediaFile("", bytes_digest(content), content=content)

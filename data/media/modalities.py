@@ -63,7 +63,7 @@ def corrupt(
     random: np.random.Generator,
     others: Decoded,
 ) -> Decoded:
-    """Corrupt each picture and clip by the method named for its kind.
+    """Corrupt each image and audio clip by the method named for its kind.
 
     `others` has as many of another row's, for each kind whose method is "other".
     """

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple, Protocol
 
 from forktune.data.errors import BadRow, InputError, first_line
-from forktune.data.example import Branch, Example, Message, ScoredTurn, reasoning_of, text_message, text_of
+from forktune.data.example import Candidate, Example, Message, ScoredTurn, reasoning_of, text_message, text_of
 from forktune.data.rendering.continuation import Continuation, contains
 from forktune.data.rendering.coverage import Coverage, CoverageCheck
 from forktune.data.rendering.template import TEMPLATE_ERRORS, ChatTemplate, Dialect
@@ -146,7 +146,7 @@ class TemplateWriter:
         question = text_message("user", "?")
         answer = text_message("assistant", _ANSWER)
         try:
-            dialect = self.coverage(Example([question], [Branch([answer], [0])])).dialect
+            dialect = self.coverage(Example([question], [Candidate([answer], [0])])).dialect
             prompt = self._template.render([question], None, dialect, generation_prompt=True)
             whole = self._template.render([question, answer], None, dialect)
         except BadRow as problem:

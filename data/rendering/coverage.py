@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from forktune.data.errors import BadRow, first_line
-from forktune.data.example import REASONING_KEYS, Branch, Example, Message, ScoredTurn
+from forktune.data.example import REASONING_KEYS, Candidate, Example, Message, ScoredTurn
 from forktune.data.rendering import windows
 from forktune.data.rendering.template import DIALECTS, TEMPLATE_ERRORS, ChatTemplate, Dialect
 
@@ -69,11 +69,11 @@ class CoverageCheck:
 
     def _through_windows(self, marked: Example, parts: list[_Part]) -> Coverage | None:
         """Pass a long chat if nothing at all is missing from its first turn, its last, or any window between."""
-        if all(len(branch.scored) < windows.FEWEST_TURNS for branch in marked.branches):
+        if all(len(candidate.scored) < windows.FEWEST_TURNS for candidate in marked.candidates):
             return None
-        sides = range(len(marked.branches))
-        real = [windows.real_turn(marked, side, number) for side in sides for number in (0, -1)]
-        windowed = [turn for side in sides for turn in windows.windowed_turns(marked, side)]
+        candidates = range(len(marked.candidates))
+        real = [windows.real_turn(marked, index, number) for index in candidates for number in (0, -1)]
+        windowed = [turn for index in candidates for turn in windows.windowed_turns(marked, index)]
         for dialect in DIALECTS:
             try:
                 lost, dropped = self._missing_parts(marked, real, dialect, parts)
@@ -141,8 +141,8 @@ class CoverageCheck:
 
 def _shape(example: Example) -> Hashable:
     """Return all of an example that marking leaves."""
-    branches = [(_shapes(branch.messages), *branch.scored) for branch in example.branches]
-    return _shapes(example.prompt), repr(example.tools), *branches
+    candidates = [(_shapes(candidate.messages), *candidate.scored) for candidate in example.candidates]
+    return _shapes(example.prompt), repr(example.tools), *candidates
 
 
 def _shapes(messages: Iterable[Message]) -> Hashable:
@@ -171,12 +171,14 @@ def _new_marker(part: _Part, parts: list[_Part]) -> str:
 
 def _marked_example(example: Example, parts: list[_Part]) -> Example:
     prompt = [_marked(message, number, parts) for number, message in enumerate(example.prompt, 1)]
-    branches = []
-    for branch in example.branches:
-        numbered = enumerate(branch.messages, len(prompt) + 1)
-        branches.append(Branch([_marked(message, number, parts) for number, message in numbered], branch.scored))
+    candidates = []
+    for candidate in example.candidates:
+        numbered = enumerate(candidate.messages, len(prompt) + 1)
+        candidates.append(
+            Candidate([_marked(message, number, parts) for number, message in numbered], candidate.scored)
+        )
     tools = [_marked_tool(tool, parts) for tool in example.tools] if example.tools else None
-    return Example(prompt, branches, tools)
+    return Example(prompt, candidates, tools)
 
 
 def _marked(message: Message, number: int, parts: list[_Part]) -> Message:

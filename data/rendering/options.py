@@ -20,6 +20,6 @@ class RenderOptions:
     stop_ids: tuple[int, ...] = ()  # those of the model's generation config
     embedding_rows: int = 2**31  # a tokenizer may know more tokens than its model
     bidirectional_prompt: bool = False  # the model reads a prompt both ways, so no turn can continue another
-    processor_needs_image: bool = False  # it refuses a prompt without a picture, but its tokenizer does not
+    processor_needs_image: bool = False  # it refuses a prompt without an image, but its tokenizer does not
     missing_media: tuple[str, ...] = ()  # the kinds that the processor takes, and the model does not
     longest_clip: int | None = None  # in samples

@@ -58,7 +58,7 @@ class PromptEncoder:
 
     @contextlib.contextmanager
     def for_ids_only(self) -> Iterator[None]:
-        """Within this, pictures are resized by the cheapest filter. Their ids depend on sizes, and not on pixels."""
+        """Within this, images are resized by the cheapest filter. Their ids depend on sizes, and not on pixels."""
         image_processor = self._image_processor
         if getattr(image_processor, "resample", None) is None:
             yield
@@ -132,7 +132,7 @@ class PromptEncoder:
             for kind, values in media.items():
                 arguments |= MODALITIES[kind].processor_arguments(values, self.sampling_rate)
             return self._processor(**arguments)
-        if self._needs_image:  # what its processor writes after the pictures
+        if self._needs_image:  # what its processor writes after the images
             text = f"{self._tokenizer.bos_token}{text}\n"
             return self._tokenizer(text, split_special_tokens=False, verbose=False)
         return {"input_ids": self._tokens.encode_raw_prompt(text)}

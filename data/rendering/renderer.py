@@ -7,18 +7,18 @@ from typing import Any
 
 from forktune.data.cache import Dependencies
 from forktune.data.errors import BadRow, InputError, SkipRow
-from forktune.data.example import Branch, Example, text_message
+from forktune.data.example import Candidate, Example, text_message
 from forktune.data.fork import Fork
 from forktune.data.media import modalities
 from forktune.data.media.decoding import Decoded
 from forktune.data.rendering.answers import answer_writer
+from forktune.data.rendering.candidates import CandidateEncoder, Chat
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.prompts import PromptEncoder
-from forktune.data.rendering.sides import Chat, SideEncoder
 from forktune.data.rendering.structure import structural_tokens
 from forktune.data.rendering.template import ChatTemplate
 from forktune.data.rendering.tokens import Tokens
-from forktune.data.rendering.turns import Turn, first_scored, to_forks, within_length
+from forktune.data.rendering.turns import RenderedTurn, first_scored, to_forks, within_length
 from forktune.data.row import Row
 from forktune.data.storage import bytes_digest, digest
 
@@ -44,7 +44,7 @@ class Renderer:
         self._answers = make_writer(self._template, self._tokens, self.options.stop_ids, self.placeholders.values())
         self.end_of_turn = self._answers.end_of_turn
         may_join = not self.options.bidirectional_prompt
-        self._sides = SideEncoder(self._template, self._tokens, self._prompts, self._answers, may_join)
+        self._candidates = CandidateEncoder(self._template, self._tokens, self._prompts, self._answers, may_join)
 
     @functools.cached_property
     def dependencies(self) -> Dependencies:
@@ -60,7 +60,7 @@ class Renderer:
         """Say whether the template goes on after the token that ends a chat's last answer, as with a line break."""
         if self._template is None:
             return False
-        example = Example([text_message("user", "?")], [Branch([text_message("assistant", "!")], [0])])
+        example = Example([text_message("user", "?")], [Candidate([text_message("assistant", "!")], [0])])
         chat = self._template.render(example.messages, None, self._answers.coverage(example).dialect)
         return not chat.endswith(self.text([self.end_of_turn], special=True))
 
@@ -71,7 +71,7 @@ class Renderer:
             if example.corrupted:
                 self.first_prompt(example, media | modalities.decode(example.corrupted, self.sampling_rate))
             coverage = self._answers.coverage(example)
-            if example.branches:
+            if example.candidates:
                 example, forks = self._checked_forks(Chat(example, coverage.dialect, media))
             else:
                 prompt = self.first_prompt(example, media).prompt
@@ -93,18 +93,18 @@ class Renderer:
         kept, was_cut = self._within_length(chat)
         pairs = _unequal_pairs(example, kept)
         if not all(kept) or (example.pairs and not pairs):
-            raise _why_unusable(example, self._sides.encode(chat), has_room=all(kept))
+            raise _why_unusable(example, self._candidates.encode(chat), has_room=all(kept))
         if pairs != example.pairs:
             self.notes["have equal answers of different ranks, which are not compared with each other"] += 1
             example = dataclasses.replace(example, ranked_pairs=pairs)
 
         if was_cut:
             self.notes["have an answer that was cut at max_length"] += 1
-            branches = [
-                Branch(branch.messages, branch.scored[: len(turns)])
-                for branch, turns in zip(example.branches, kept, strict=True)
+            candidates = [
+                Candidate(candidate.messages, candidate.scored[: len(turns)])
+                for candidate, turns in zip(example.candidates, kept, strict=True)
             ]
-            example = dataclasses.replace(example, branches=branches)
+            example = dataclasses.replace(example, candidates=candidates)
         return example, self._to_forks(kept)
 
     def _check_embedded(self, forks: list[Fork]) -> None:
@@ -135,14 +135,16 @@ class Renderer:
         """Return the row's forks with their media tensors: of its own media, or of `media` in their place."""
         if not row.example.media:
             return row.forks
-        if not row.example.branches:
+        if not row.example.candidates:
             return [self.prompt_fork(row)]
         try:
-            sides = self._sides.encode(self._chat(row.example, media or self.decode(row.example)))
+            candidates = self._candidates.encode(self._chat(row.example, media or self.decode(row.example)))
         except (BadRow, SkipRow) as problem:
             raise InputError(f"{row.place}: {problem}") from None
         # Other media may take more or fewer tokens, but the same ones must be scored.
-        return self._to_forks([first_scored(turns, row.scored_tokens(side)) for side, turns in enumerate(sides)])
+        return self._to_forks(
+            [first_scored(turns, row.scored_tokens(candidate)) for candidate, turns in enumerate(candidates)]
+        )
 
     def prompt_fork(self, row: Row) -> Fork:
         """Return what the model is given to answer, with its media and without answers."""
@@ -159,11 +161,11 @@ class Renderer:
         The two chats of a pair have no question in common once they part, so their row stays as it is.
         """
         example = row.example
-        if len(example.branches) != 1:
+        if len(example.candidates) != 1:
             return row
         _, *later_turns = example.scored_turns()
         for turn in reversed(later_turns):
-            asked = dataclasses.replace(example, prompt=turn.context, branches=[Branch([turn.message], [0])])
+            asked = dataclasses.replace(example, prompt=turn.context, candidates=[Candidate([turn.message], [0])])
             ids = self.first_prompt(asked, self.media_of(row)).prompt
             if len(ids) < self.max_length:
                 return dataclasses.replace(row, example=asked, forks=[Fork(ids, [])])
@@ -184,7 +186,7 @@ class Renderer:
         chat = self._chat(example, self.decode(example), is_sampled)
         kept, was_cut = self._within_length(chat)
         if not all(kept):
-            raise _no_room_in(self._sides.encode(chat))
+            raise _no_room_in(self._candidates.encode(chat))
         forks = self._to_forks(kept)
         self._check_embedded(forks)
         return forks, was_cut
@@ -203,13 +205,13 @@ class Renderer:
     def _chat(self, example: Example, media: Decoded, is_sampled: bool = False) -> Chat:
         return Chat(example, self._answers.coverage(example).dialect, media, is_sampled)
 
-    def _within_length(self, chat: Chat) -> tuple[list[list[Turn]], bool]:
-        """Return what fits of each side's turns, and whether anything was cut."""
-        sides = self._sides.encode(chat, self.max_length)
-        return [within_length(turns, self.max_length) for turns in sides], _longest(sides) > self.max_length
+    def _within_length(self, chat: Chat) -> tuple[list[list[RenderedTurn]], bool]:
+        """Return what fits of each candidate's turns, and whether anything was cut."""
+        candidates = self._candidates.encode(chat, self.max_length)
+        return [within_length(turns, self.max_length) for turns in candidates], _longest(candidates) > self.max_length
 
-    def _to_forks(self, sides: list[list[Turn]]) -> list[Fork]:
-        turns = [turn for turns in sides for turn in turns]
+    def _to_forks(self, candidates: list[list[RenderedTurn]]) -> list[Fork]:
+        turns = [turn for turns in candidates for turn in turns]
         return to_forks(turns, self._media_ids, self.options.bidirectional_prompt)
 
 
@@ -229,12 +231,12 @@ def processor_dependencies(processor: Any) -> Dependencies:
     return Dependencies(content, computation)
 
 
-def _unequal_pairs(example: Example, sides: list[list[Turn]]) -> list[tuple[int, int]]:
-    tokens = [[(turn.start, turn.context, turn.ids) for turn in turns] for turns in sides]
+def _unequal_pairs(example: Example, candidates: list[list[RenderedTurn]]) -> list[tuple[int, int]]:
+    tokens = [[(turn.start, turn.context, turn.ids) for turn in turns] for turns in candidates]
     return [(better, worse) for better, worse in example.pairs if tokens[better] != tokens[worse]]
 
 
-def _why_unusable(example: Example, whole: list[list[Turn]], has_room: bool) -> SkipRow:
+def _why_unusable(example: Example, whole: list[list[RenderedTurn]], has_room: bool) -> SkipRow:
     """`whole` has all the turns, so that the length which is advised keeps them all."""
     if example.pairs and not _unequal_pairs(example, whole):
         return SkipRow("the answers are equal")
@@ -244,11 +246,11 @@ def _why_unusable(example: Example, whole: list[list[Turn]], has_room: bool) -> 
     return SkipRow("the answers are equal after cutting", f"the row needs a max_length of {needed}", needed)
 
 
-def _longest(sides: list[list[Turn]]) -> int:
-    return max(turn.length for turns in sides for turn in turns)
+def _longest(candidates: list[list[RenderedTurn]]) -> int:
+    return max(turn.length for turns in candidates for turn in turns)
 
 
-def _no_room_in(whole: list[list[Turn]]) -> SkipRow:
+def _no_room_in(whole: list[list[RenderedTurn]]) -> SkipRow:
     return _no_room(max(len(turns[0].context) for turns in whole), needed=_longest(whole))
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from forktune.data.fork import Answer, Fork, common_length
 
 
-class Turn(NamedTuple):
-    side: int
+class RenderedTurn(NamedTuple):
+    candidate: int
     context: list[int]  # through the generation prompt, from `start` on
     ids: list[int]  # the scored ones
     media: dict[str, Tensor]  # of the whole context
@@ -24,19 +24,19 @@ class Turn(NamedTuple):
     def length(self) -> int:
         return self.start + len(self.context) + len(self.ids)
 
-    def after(self, earlier: list[int]) -> "Turn":
+    def after(self, earlier: list[int]) -> "RenderedTurn":
         """Take all the ids of the turn before out of the context, if it begins with them."""
         if self.context[: len(earlier)] != earlier:
             return self
         return self._replace(context=self.context[len(earlier) :], start=len(earlier))
 
-    def cut_to(self, scored: int) -> "Turn":
+    def cut_to(self, scored: int) -> "RenderedTurn":
         """It loses its stop token with the rest, so the model never learns to stop where we cut."""
         return self if scored >= len(self.ids) else self._replace(ids=self.ids[:scored])
 
 
-def within_length(turns: list[Turn], max_length: int) -> list[Turn]:
-    """Keep one side's turns up to the first that does not fit, and as much of that one as does. No context is cut."""
+def within_length(turns: list[RenderedTurn], max_length: int) -> list[RenderedTurn]:
+    """Keep a candidate's turns up to the first that does not fit, and as much of it as does. No context is cut."""
     kept = []
     for turn in turns:
         room = max_length - turn.start - len(turn.context)
@@ -47,8 +47,8 @@ def within_length(turns: list[Turn], max_length: int) -> list[Turn]:
     return kept
 
 
-def first_scored(turns: list[Turn], count: int) -> list[Turn]:
-    """Keep the first `count` scored tokens of one side's turns."""
+def first_scored(turns: list[RenderedTurn], count: int) -> list[RenderedTurn]:
+    """Keep the first `count` scored tokens of one candidate's turns."""
     kept = []
     for turn in turns:
         if count > 0:
@@ -61,7 +61,7 @@ def first_scored(turns: list[Turn], count: int) -> list[Turn]:
 class _Sequence:
     """Turns that one causal pass can score."""
 
-    side: int
+    candidate: int
     ids: list[int]
     scored: list[bool]
     weights: list[float]  # one for each scored id
@@ -72,8 +72,8 @@ class _Sequence:
         return self.scored.index(True)
 
 
-def to_forks(turns: list[Turn], media_ids: set[int], bidirectional_prompt: bool) -> list[Fork]:
-    """`turns` has each side's in order. The result is one fork wherever the model can take them as one."""
+def to_forks(turns: list[RenderedTurn], media_ids: set[int], bidirectional_prompt: bool) -> list[Fork]:
+    """`turns` has each candidate's in order. The result is one fork wherever the model can take them as one."""
     sequences = _joined(turns)
 
     def has_media_from(start: int, sequence: _Sequence) -> bool:
@@ -94,11 +94,11 @@ def to_forks(turns: list[Turn], media_ids: set[int], bidirectional_prompt: bool)
     return [_fork(group, group[0].prompt_length) for group in groups.values()]
 
 
-def _joined(turns: list[Turn]) -> list[_Sequence]:
+def _joined(turns: list[RenderedTurn]) -> list[_Sequence]:
     sequences: list[_Sequence] = []
     for turn in turns:
         if turn.start == 0:
-            sequences.append(_Sequence(turn.side, [], [], [], {}))
+            sequences.append(_Sequence(turn.candidate, [], [], [], {}))
         sequence = sequences[-1]
         sequence.ids += turn.context + turn.ids
         sequence.scored += [False] * len(turn.context) + [True] * len(turn.ids)
@@ -112,5 +112,7 @@ def _fork(sequences: list[_Sequence], prompt_length: int) -> Fork:
     for sequence in sequences:
         scored = sequence.scored[prompt_length:]
         weights = None if set(sequence.weights) == {1.0} else sequence.weights
-        answers.append(Answer(sequence.ids[prompt_length:], None if all(scored) else scored, sequence.side, weights))
+        answers.append(
+            Answer(sequence.ids[prompt_length:], None if all(scored) else scored, sequence.candidate, weights)
+        )
     return Fork(sequences[0].ids[:prompt_length], answers, sequences[0].media)

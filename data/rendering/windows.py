@@ -12,24 +12,24 @@ from forktune.data.example import Example, Message, ScoredTurn
 FEWEST_TURNS = 4  # with fewer, windows and their check cost more than they save
 
 
-def real_turn(example: Example, side: int, number: int) -> ScoredTurn:
-    """Return one of a side's scored turns, with all its context."""
-    messages, scored = example.branches[side]
-    return ScoredTurn(side, example.prompt + messages[: scored[number]], messages[scored[number]])
+def real_turn(example: Example, candidate: int, number: int) -> ScoredTurn:
+    """Return one of a candidate's scored turns, with all its context."""
+    messages, scored = example.candidates[candidate]
+    return ScoredTurn(candidate, example.prompt + messages[: scored[number]], messages[scored[number]])
 
 
-def opening(example: Example, side: int) -> list[Message]:
+def opening(example: Example, candidate: int) -> list[Message]:
     """Return the messages before the first answer to a user, which many templates treat in a way of their own."""
-    context = real_turn(example, side, 0).context
+    context = real_turn(example, candidate, 0).context
     for length, (before, message) in enumerate(itertools.pairwise(context), 1):
         if (before["role"], message["role"]) == ("user", "assistant"):
             return context[:length]
     return context
 
 
-def windowed_turns(example: Example, side: int) -> Iterator[ScoredTurn]:
-    """Yield each of a side's scored turns after the first, with its window for a context."""
-    messages, scored = example.branches[side]
-    start = opening(example, side)
+def windowed_turns(example: Example, candidate: int) -> Iterator[ScoredTurn]:
+    """Yield each of a candidate's scored turns after the first, with its window for a context."""
+    messages, scored = example.candidates[candidate]
+    start = opening(example, candidate)
     for previous, index in itertools.pairwise(scored):
-        yield ScoredTurn(side, start + messages[previous:index], messages[index])
+        yield ScoredTurn(candidate, start + messages[previous:index], messages[index])

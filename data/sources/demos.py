@@ -15,7 +15,7 @@ from PIL import Image, ImageDraw
 
 from forktune.data.errors import InputError, nearest
 
-Rows = list[dict[str, Any]]
+DemoRows = list[dict[str, Any]]
 
 _SKILLS = (
     "bake bread, swim, play chess, write poems, grow tomatoes, speak French, draw faces, run a mile, juggle, knit, "
@@ -29,7 +29,7 @@ _SHAPES = ("circle", "square", "triangle")
 _SOUNDS = ("hum", "whistle", "hiss", "beeps")
 
 
-def _advice_pairs(answers: Callable[[str, str, random.Random], tuple[str, str]]) -> Rows:
+def _advice_pairs(answers: Callable[[str, str, random.Random], tuple[str, str]]) -> DemoRows:
     rng = random.Random(0)
     rows = []
     for skill, question in itertools.product(_SKILLS.split(", "), _QUESTIONS):
@@ -38,7 +38,7 @@ def _advice_pairs(answers: Callable[[str, str, random.Random], tuple[str, str]])
     return rows
 
 
-def _pirate() -> Rows:
+def _pirate() -> DemoRows:
     """The same advice from a pirate (chosen) and in a plain voice."""
 
     def answers(skill: str, advice: str, rng: random.Random) -> tuple[str, str]:
@@ -48,7 +48,7 @@ def _pirate() -> Rows:
     return _advice_pairs(answers)
 
 
-def _thorough() -> Rows:
+def _thorough() -> DemoRows:
     """A longer answer and its first sentence. The longer is usually chosen, which conflicts with the length reward."""
 
     def answers(skill: str, advice: str, rng: random.Random) -> tuple[str, str]:
@@ -76,7 +76,7 @@ def _draw(shape: str, colour: str, rng: random.Random) -> Image.Image:
     return image
 
 
-def _shapes() -> Rows:
+def _shapes() -> DemoRows:
     """A coloured shape, with a right description and one that has the wrong colour or shape."""
     rng = random.Random(0)
     rows = []
@@ -116,7 +116,7 @@ def _synthesise(sound: str, rng: np.random.Generator) -> np.ndarray:
     return (wave * rng.uniform(0.2, 0.6) + rng.normal(0, 0.005, len(time))).astype(np.float32)
 
 
-def _sounds() -> Rows:
+def _sounds() -> DemoRows:
     """A synthetic sound, with its name (chosen) and another's."""
     rng = np.random.default_rng(0)
     return [
@@ -130,28 +130,28 @@ def _sounds() -> Rows:
     ]
 
 
-def _reviews() -> Rows:
+def _reviews() -> DemoRows:
     """Neutral openings of reviews, for a model to continue."""
     subjects = "movie film book show play album game story series novel acting ending plot script music cast"
     openings = ("The {} was", "This {} is", "I thought the {} was", "Overall, the {} felt", "In the end the {} is")
     return [{"prompt": opening.format(subject)} for subject in subjects.split() for opening in openings]
 
 
-def _sums() -> Rows:
+def _sums() -> DemoRows:
     """Sums of two digits, with the result in the column `answer`."""
     return [{"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a in range(10) for b in range(10)]
 
 
-def _thumbs() -> Rows:
+def _thumbs() -> DemoRows:
     """The answers of `pirate`, each a row of its own: a thumb up for the pirate, and a thumb down for the other."""
     return [
-        {"prompt": pair["prompt"], "completion": pair[side], "label": side == "chosen"}
+        {"prompt": pair["prompt"], "completion": pair[candidate], "label": candidate == "chosen"}
         for pair in _pirate()
-        for side in ("chosen", "rejected")
+        for candidate in ("chosen", "rejected")
     ]
 
 
-def _rankings() -> Rows:
+def _rankings() -> DemoRows:
     """Four answers to each prompt of `pirate`, ranked by how much of a pirate they are. The middle two are tied."""
     rows = []
     for pair in _pirate():
@@ -173,7 +173,7 @@ _DEMOS = {
 }
 
 
-def generate(name: str) -> Rows:
+def generate(name: str) -> DemoRows:
     if name not in _DEMOS:
         raise InputError(f"There is no demo:{name}. {nearest(name, _DEMOS)}")
     return _DEMOS[name]()

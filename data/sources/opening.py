@@ -99,11 +99,11 @@ def from_templates(templates: list[str], classes: list[str] | str) -> Source:
 
 
 def class_folders(root: str) -> dict[str, Path]:
-    """Return the subfolders of `root` by name. `demo:shapes` stands for a generated folder of pictures."""
+    """Return the subfolders of `root` by name. `demo:shapes` stands for a generated folder of images."""
     folder = demos.shape_classes() if root == "demo:shapes" else Path(root).expanduser()
     found = {path.name: path for path in sorted(folder.glob("[!.]*")) if path.is_dir()}
     if not found:
-        raise InputError(f"{root} has no class folders. Give a folder with one subfolder of pictures per class.")
+        raise InputError(f"{root} has no class folders. Give a folder with one subfolder of images per class.")
     return found
 
 

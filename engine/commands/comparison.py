@@ -52,7 +52,7 @@ def compare_answers(
 
 def _answers(run: FinishedRun, stage: Stage, rows: Rows, max_new_tokens: int, temperature: float | None) -> list[str]:
     models = run.load(stage, rows)
-    batches = in_order(rows, prompts_per_batch(rows, run.cluster))
+    batches = in_order(rows, prompts_per_batch(rows, run.processes))
     source = RolloutSource(batches, models, run.sampler(models), Sampling(run.config.seed, max_new_tokens, temperature))
     answers = []
     cut = 0

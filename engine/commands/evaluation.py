@@ -1,4 +1,4 @@
-"""What `evaluate` does: the run's own held-out figures, for its starting and its tuned model."""
+"""What `evaluate` does: the run's own held-out metrics, for its starting and its tuned model."""
 
 from pathlib import Path
 
@@ -39,7 +39,7 @@ def evaluate_run(saved: SavedStep, config: Config, include_trained: bool = False
         count = len(rows)
         rows, chose = choosing_rows.left_out(folder, run.renderer, rows)
         if len(rows) < count:
-            lines.append(f"{count - len(rows)} row(s) are left out of the figures, as they chose the best step.")
+            lines.append(f"{count - len(rows)} row(s) are left out of the metrics, as they chose the best step.")
     scored = f"{len(rows)} rows, of which {trained} were trained on" if trained else f"{len(rows)} held-out rows"
     log.info("\n".join([*lines, f"Scoring {scored}."]))
     out.parent.mkdir(parents=True, exist_ok=True)  # now, so that a bad place costs no work
@@ -50,7 +50,7 @@ def evaluate_run(saved: SavedStep, config: Config, include_trained: bool = False
         rewards.state.move_to(0 if stage == "start" else saved.step, folder.record.steps)
         in_use = dependencies_of(models, rewards, eval_rewards)
         if stage == "start" and (changed := in_use.changed_since(folder.record.content)):
-            log.warning(f"Not as they were in the run, so its own figures may differ: {', '.join(changed)}.")
+            log.warning(f"Not as they were in the run, so its own metrics may differ: {', '.join(changed)}.")
         method = build_method(config, models, run.sampler(models), rewards, user_code.loss)
         return Evaluator(method, eval_rewards).run(rows, at_start)
 
@@ -65,7 +65,7 @@ def evaluate_run(saved: SavedStep, config: Config, include_trained: bool = False
         found = findings(config, changed)
     console.print_comparison(start.metrics, tuned.metrics, "with trained rows" if trained else "held out")
     console.print_findings(found)
-    if run.cluster.is_main:
+    if run.processes.is_main:
         described = {"step": saved.step, "data": rows.name, "rows": len(rows), "trained_rows": trained}
         results = {"start": start.metrics, "tuned": tuned.metrics, "changes": changes.to_json(changed)}
         out = evaluation_files.unused(out)  # only now, since another evaluation may have ended meanwhile

@@ -7,7 +7,7 @@ from typing import Literal
 from forktune.data.rows import Rows
 from forktune.engine.config import Config, schema
 from forktune.engine.config.reward_schema import RewardSettings
-from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.distributed.run_models import Models
 from forktune.engine.loading import components
 from forktune.engine.loading.model_plan import find_reference, plan_model
@@ -26,7 +26,7 @@ class FinishedRun:
     def __init__(self, saved: SavedStep, config: Config, max_length: int | None) -> None:
         self.folder = saved.folder
         self.config = config
-        self.cluster = Cluster(config.train.shard)
+        self.processes = ProcessGroup(config.train.shard)
         self._pins = Pins.of(saved.folder)
         # The saved processor has the run's template and settings, so both models get the same ids.
         tuned = schema.Model(name=str(saved.model), trust_remote_code=config.model.trust_remote_code)
@@ -48,7 +48,7 @@ class FinishedRun:
             reference = find_reference(model, location, self.renderer, reference_name) if with_reference else None
             plan = plan_model(model, location, train.shard, head=spec.head, reference=reference, rewards=rewards)
             models = load_models(
-                plan, self.renderer, rows.representative(), train, self.cluster, spec.samples_responses
+                plan, self.renderer, rows.representative(), train, self.processes, spec.samples_responses
             )
         if stage == "start":
             self.folder.check_started_from(location)

@@ -17,7 +17,7 @@ from forktune.engine.commands import start_up
 from forktune.engine.config import Config
 from forktune.engine.console import print_table
 from forktune.engine.distributed.micro_batches import WEIGHTS_ADVICE
-from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.inputs.reading import reading_for
 from forktune.engine.inputs.splits import Inputs, listed
 from forktune.engine.loading import memory, model_plan
@@ -38,11 +38,11 @@ _LARGEST_GPU_BYTES = 288 * 2**30
 
 def inspect_run(config: Config, devices: int | None) -> None:
     folder = RunFolder(str(config.output_dir))
-    cluster = Cluster(config.train.shard, config.train.log_with, str(folder.path))
+    processes = ProcessGroup(config.train.shard, config.train.log_with, str(folder.path))
     start_up.check_can_write(folder)
     user_code = start.check_and_load_code(config, folder)
     start_up.check_models_exist(config)
-    inputs, _ = start.read_inputs(config, folder, cluster, user_code)
+    inputs, _ = start.read_inputs(config, folder, processes, user_code)
 
     for rows in inputs.sources:
         _show_source(rows)
@@ -56,8 +56,8 @@ def inspect_run(config: Config, devices: int | None) -> None:
     with Pins.of(folder).applied():
         plan = model_plan.plan_training(config, inputs.location, inputs.renderer, user_code.loss, has_media)
     _say("", *model_plan.description(plan, float(config.train.learning_rate)))
-    _show_memory(config, plan, inputs, devices, cluster)
-    start_up.check_can_start(config, folder, cluster, inputs, user_code)
+    _show_memory(config, plan, inputs, devices, processes)
+    start_up.check_can_start(config, folder, processes, inputs, user_code)
 
 
 def _say(*lines: str) -> None:
@@ -114,11 +114,11 @@ def _row_to_show(rows: Rows) -> Row:
 
 def _show_example(config: Config, row: Row, renderer: Renderer) -> None:
     _say("", f"{row.place}, with its scored tokens in ⟦ ⟧:")
-    names = _side_names(row.example)
+    names = _candidate_names(row.example)
     for fork in row.forks:
         _say(_written(fork.prompt, renderer))
         for answer, shared in zip(fork.answers, fork.shared_starts, strict=True):
-            label = f"{names[answer.side]}, {answer.scored_count} tokens: "
+            label = f"{names[answer.candidate]}, {answer.scored_count} tokens: "
             if shared.length:
                 label += f"(after {shared.length} tokens as above) "
             terminal().print(Text.assemble(label, *_spans(answer, shared.length, renderer)), soft_wrap=True)
@@ -126,18 +126,18 @@ def _show_example(config: Config, row: Row, renderer: Renderer) -> None:
         _say(f"⟦up to {min(config.rollout.max_new_tokens, renderer.room_after(row))} sampled tokens⟧")
 
 
-def _side_names(example: Example) -> list[str]:
+def _candidate_names(example: Example) -> list[str]:
     if example.labels is not None:
         return ["good" if is_good else "bad" for is_good in example.labels]
     if example.ranked_pairs is not None:
-        wins = [sum(better == side for better, _ in example.pairs) for side in range(len(example.branches))]
+        wins = [sum(better == candidate for better, _ in example.pairs) for candidate in range(len(example.candidates))]
         return [f"better than {count}" for count in wins]
     return ["chosen", "rejected"] if example.pairs else ["completion"]
 
 
 def _spans(answer: Answer, start: int, renderer: Renderer) -> list[Text]:
     """Return the answer's tokens from `start` on, as runs of context and of scored tokens."""
-    flags = answer.scored or [True] * len(answer)
+    flags = answer.loss_mask or [True] * len(answer)
     spans = []
     for is_scored, positions in itertools.groupby(range(start, len(answer)), key=lambda position: flags[position]):
         text = _written([answer.ids[position] for position in positions], renderer)
@@ -159,7 +159,7 @@ def _written(ids: list[int], renderer: Renderer) -> str:
     return printable("".join(pieces) + renderer.text(pending, special=True))
 
 
-def _show_memory(config: Config, plan: ModelPlan, inputs: Inputs, devices: int | None, cluster: Cluster) -> None:
+def _show_memory(config: Config, plan: ModelPlan, inputs: Inputs, devices: int | None, processes: ProcessGroup) -> None:
     on_gpu = devices is not None or torch.cuda.is_available()
     # GPUs that are not here are taken to be recent ones.
     half = config.model.computes_in_bfloat16(
@@ -190,8 +190,8 @@ def _show_memory(config: Config, plan: ModelPlan, inputs: Inputs, devices: int |
     if devices is not None:  # they may be on another machine
         room, room_is = _LARGEST_GPU_BYTES, "that the largest GPUs have"
     else:
-        room, room_is = memory.least_free_bytes(cluster), "that is free"
-        memory.compare(needs, longest, room, cluster)  # as `train` does
+        room, room_is = memory.least_free_bytes(processes), "that is free"
+        memory.compare(needs, longest, room, processes)  # as `train` does
         if needs.held > room:
             return
     if parts["total"] > room:

@@ -20,9 +20,9 @@ from forktune.engine.distributed.run_models import Models
 from forktune.engine.inputs import choosing_rows
 from forktune.engine.inputs.splits import rows_to_evaluate
 from forktune.engine.loading.user_code import load_user_code
-from forktune.engine.methods.items import Item, Pairs, sum_by_side
+from forktune.engine.methods.items import Item, Pairs, sum_by_candidate
 from forktune.engine.metrics.definitions import scale_of
-from forktune.engine.rewards import ResponseGroup, Rewards
+from forktune.engine.rewards import RewardInput, Rewards
 from forktune.engine.rollouts.source import RolloutSource, Sampling
 from forktune.engine.rollouts.trajectory import Trajectory, trajectories_of
 from forktune.engine.store.folder import RunFolder
@@ -31,11 +31,11 @@ from forktune.engine.store.saved_step import SavedStep
 
 def objectives_of(folder: RunFolder, config: Config, max_new_tokens: int) -> dict[str, float]:
     """Return the run's place on the front's axes, or nothing if there are not two."""
-    figures = folder.summary["eval_after"]
+    metrics = folder.summary["eval_after"]
     generated = {
-        f"generated/{label}": scale_of(reward, config) * figures[f"eval/generated/{label}"]
+        f"generated/{label}": scale_of(reward, config) * metrics[f"eval/generated/{label}"]
         for reward, label in zip(config.eval_rewards, labels_of(config.eval_rewards), strict=True)
-        if f"eval/generated/{label}" in figures
+        if f"eval/generated/{label}" in metrics
     }
     if len(generated) > 1:
         return generated
@@ -66,12 +66,12 @@ def judge_modpo(folder: RunFolder, config: Config, max_new_tokens: int) -> dict[
         sampled = trajectories_of(groups)
         samples += [one.prompt.row.sample_record("eval", one.text) for one in sampled]
         local = [one for one in sampled if one.prompt.is_local]
-        scores += models.cluster.all_gather(_objective_scores(config.rewards, rewards, models, local))
+        scores += models.processes.all_gather(_objective_scores(config.rewards, rewards, models, local))
 
     names = ["preference", *rewards.labels]
     means = torch.tensor(scores, dtype=torch.float64).nanmean(0).nan_to_num()  # a reward may give some rows no score
     objectives = dict(zip(names, means.tolist(), strict=True))
-    if run.cluster.is_main:
+    if run.processes.is_main:
         folder.write("objectives.json", {**asked, "objectives": objectives, "samples": samples})
     return objectives
 
@@ -86,7 +86,7 @@ def _objective_scores(
     columns = [shift]
     for index, settings in enumerate(listed):
         if settings.type == "column":
-            given = torch.tensor(rewards.score_one(index, [ResponseGroup.given_in(row) for row in rows]))
+            given = torch.tensor(rewards.score_one(index, [RewardInput.given_in(row) for row in rows]))
             chosen, rejected = (settings.scale * given.view(-1, 2)).unbind(1)
             columns.append(shift * (chosen - rejected).sign())
         else:
@@ -100,9 +100,9 @@ def _shift_toward_chosen(models: Models, rows: list[Row]) -> Tensor:
     items = [Item(row, models.renderer.forks(row)) for row in rows]
     forks = [fork for item in items for fork in item.forks]
     per_fork = score_forks(models.batcher, models.policy, forks)
-    tuned = [logp for scores in per_fork for logp in scores.logps.sum(-1).tolist()]
-    reference = [logp for logps in models.reference.sequence_logps(items) for logp in logps]
-    log_ratios = sum_by_side(items, torch.tensor(tuned) - torch.tensor(reference))
+    tuned = [logprob for scores in per_fork for logprob in scores.logprobs.sum(-1).tolist()]
+    reference = [logprob for logprobs in models.reference.sequence_logprobs(items) for logprob in logprobs]
+    log_ratios = sum_by_candidate(items, torch.tensor(tuned) - torch.tensor(reference))
     pairs = Pairs(items, log_ratios.device)
     return pairs.mean_by_row(log_ratios[pairs.chosen] - log_ratios[pairs.rejected])
 

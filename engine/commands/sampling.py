@@ -17,7 +17,7 @@ from forktune.data.storage import atomic_new, digest, remove
 from forktune.engine.commands.keeping import Keep, Keeper, SampledAnswer
 from forktune.engine.config.rules import plugin_files
 from forktune.engine.config.schema import SampleConfig
-from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.distributed.run_models import Models
 from forktune.engine.inputs.splits import prompts_to_sample
 from forktune.engine.interruptions import explaining_a_full_disk
@@ -40,14 +40,14 @@ _CODE = "code"  # it may change, since a reward that failed has to be mended
 
 @explaining_a_full_disk()
 def sample_to_file(config: SampleConfig, out: Path, keep: Keep, include_cut: bool = False) -> None:
-    cluster = Cluster(config.train.shard)
+    processes = ProcessGroup(config.train.shard)
     work = RunFolder(out.with_name(f".{out.name}.partial"))
     held_out_file = out.with_name(f"{out.stem}-held-out.jsonl")
     for path in (out, held_out_file) if config.data.eval and not work.path.exists() else (out,):
         if path.exists():
             raise InputError(f"{path} exists already. Name a new file.")
 
-    with work.locked() if cluster.is_main else contextlib.nullcontext():
+    with work.locked() if processes.is_main else contextlib.nullcontext():
         user_code = load_user_code(config)
         pins = Pins(work.read(_MODELS) if any(work.records(_ANSWERS)) else None)
         with pins.applied():
@@ -58,28 +58,28 @@ def sample_to_file(config: SampleConfig, out: Path, keep: Keep, include_cut: boo
         pins.commits |= location.commits
         with pins.applied():
             plan = plan_model(config.model, location, config.train.shard, rewards=config.rewards)
-            models = load_models(plan, renderer, rows.representative(), config.train, cluster, rolls_out=True)
+            models = load_models(plan, renderer, rows.representative(), config.train, processes, rolls_out=True)
             context = components.reward_context(models, config.model, config.rollout)
             rewards = build_rewards(config.rewards, context, user_code.reward_functions)
         of_models = components.dependencies_of(models, rewards).content
 
-        done = _resume(work, _identity(config, rows, of_models, renderer.options.date), cluster)
-        if cluster.is_main:
+        done = _resume(work, _identity(config, rows, of_models, renderer.options.date), processes)
+        if processes.is_main:
             work.write(_MODELS, of_models | pins.content)
         try:
             _sample_the_rest(config, models, rewards, rows, work, done)
         except BaseException as error:
             error.add_note("The finished batches are kept, and the same command goes on from them.")
             raise
-        if cluster.is_main:
+        if processes.is_main:
             keeper = Keeper(keep, config.rewards, renderer, include_cut)
             with atomic_new(out) as draft:
                 notes = _write_answers(rows, work, draft, keeper)
                 if held_out is not None:  # only now, so that a refusal leaves no file in the next try's way
                     _write_held_out(held_out, held_out_file)
             log.info("\n".join([f"Wrote {keeper.rows_written} row(s) for {len(rows)} prompts to {out}.", *notes]))
-        cluster.barrier()
-    if cluster.is_main:
+        processes.barrier()
+    if processes.is_main:
         remove(work.path)
 
 
@@ -99,7 +99,7 @@ def _identity(config: SampleConfig, rows: Rows, of_models: dict[str, Any], date:
     return digests | {"date": date.isoformat(), _CODE: code}
 
 
-def _resume(work: RunFolder, identity: dict[str, Any], cluster: Cluster) -> int:
+def _resume(work: RunFolder, identity: dict[str, Any], processes: ProcessGroup) -> int:
     """Return the number of prompts that have their answers already."""
     done = sum(1 for _ in work.records(_ANSWERS))
     stored = work.read(_IDENTITY)
@@ -114,8 +114,8 @@ def _resume(work: RunFolder, identity: dict[str, Any], cluster: Cluster) -> int:
             f"{work.path} holds answers that were sampled before a change of the {changed[0]}. Undo the change to go "
             "on from them, or remove that folder, or name another file."
         )
-    cluster.barrier()  # every rank has read the folder before one changes it
-    if cluster.is_main:
+    processes.barrier()  # every rank has read the folder before one changes it
+    if processes.is_main:
         work.write(_IDENTITY, identity)
         work.write_records(_ANSWERS, work.records(_ANSWERS))  # without a line that a kill cut short
     if done:
@@ -126,11 +126,11 @@ def _resume(work: RunFolder, identity: dict[str, Any], cluster: Cluster) -> int:
 def _sample_the_rest(
     config: SampleConfig, models: Models, rewards: Rewards, rows: Rows, work: RunFolder, done: int
 ) -> None:
-    batches = in_order(rows, prompts_per_batch(rows, models.cluster, config.rollout.samples_per_prompt), start=done)
+    batches = in_order(rows, prompts_per_batch(rows, models.processes, config.rollout.samples_per_prompt), start=done)
     sampler = components.build_sampler(config.rollout, models, work.path)
     source = RolloutSource(batches, models, sampler, Sampling.of(config.rollout, config.seed), rewards)
     for groups in models.each_batch(source, "sampling prompts", len(rows), done):
-        if models.cluster.is_main:
+        if models.processes.is_main:
             work.append(_ANSWERS, ({"answers": [_answer(one, rewards.labels) for one in group]} for group in groups))
 
 

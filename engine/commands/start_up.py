@@ -7,7 +7,7 @@ import torch
 
 from forktune.data.errors import InputError
 from forktune.engine.config import Config
-from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.evaluation.expected import metric_names
 from forktune.engine.inputs import choosing_rows
 from forktune.engine.inputs.splits import Inputs
@@ -41,14 +41,16 @@ def check_models_exist(config: Config) -> None:
             dry_build(location, Trainable())
 
 
-def check_can_start(config: Config, folder: RunFolder, cluster: Cluster, inputs: Inputs, user_code: UserCode) -> None:
+def check_can_start(
+    config: Config, folder: RunFolder, processes: ProcessGroup, inputs: Inputs, user_code: UserCode
+) -> None:
     steps = schedule.total_steps(config.train, len(inputs.train))
     schedule.warn_of_doubts(config.train, steps)
-    _check_rewards(config, cluster, inputs, user_code)
+    _check_rewards(config, processes, inputs, user_code)
     if not folder.has_progress:
         _check_keep_best(config, folder, inputs, user_code)
         return
-    resume.checkpoint_to_resume(folder, config, cluster, steps)
+    resume.checkpoint_to_resume(folder, config, processes, steps)
     folder.check_started_from(inputs.location)
 
 
@@ -59,14 +61,14 @@ def _check_keep_best(config: Config, folder: RunFolder, inputs: Inputs, user_cod
         BestStep(config).check_is_measured([*metric_names(config, user_code.loss, reporting), *of_choice])
 
 
-def _check_rewards(config: Config, cluster: Cluster, inputs: Inputs, user_code: UserCode) -> None:
+def _check_rewards(config: Config, processes: ProcessGroup, inputs: Inputs, user_code: UserCode) -> None:
     """Build those that have no model. None is called, since a call may cost money."""
-    runtime = Runtime(cluster.device, torch.float32)
+    runtime = Runtime(processes.device, torch.float32)
     context = RewardContext(inputs.renderer, runtime, config.model.trust_remote_code, {}, config.rollout.max_new_tokens)
     for key, reward in config.all_rewards.items():
         if reward.type == "clip":
-            classes = None if reward.images is None else clip.pictures_by_class(reward.images, count=1)
+            classes = None if reward.images is None else clip.images_by_class(reward.images, count=1)
             for row in itertools.chain(inputs.train if key.startswith("rewards") else (), inputs.held_out or ()):
-                clip.pictures_for(row, reward, classes)
+                clip.images_for(row, reward, classes)
         elif not reward.models():
             build_rewards([reward], context, user_code.reward_functions)

@@ -71,7 +71,7 @@ def plan_sweep(source: str, overrides: Sequence[str], key: str, texts: list[str]
 
 
 def _check_same_code(points: list[Point]) -> None:
-    """Refuse runs whose rewards or loss have been edited since, as their figures would not compare with new ones."""
+    """Refuse runs whose rewards or loss have been edited since, as their metrics would not compare with new ones."""
     folders = [(RunFolder(str(config.output_dir)), config) for _, config in points]
     changed = {
         str(folder.path): files

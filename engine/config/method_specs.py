@@ -77,7 +77,7 @@ _ONLINE_RATES = LearningRates(lora=5e-5, full=3e-6)
 _POLICY_INPUTS = ("logprobs", "old_logprobs", "ref_logprobs", "advantages", "mask")
 
 _GRPO = MethodSpec(
-    implementation="policy_gradient:Grpo",
+    implementation="policy_gradient:GrpoMethod",
     rows="prompt",
     learning_rates=_ONLINE_RATES,
     reads=(*_ONLINE_KEYS, *_GROUP_KEYS),
@@ -147,7 +147,7 @@ METHODS = {
         loss_inputs=("policy", "ref", "desirable", "baseline"),
     ),
     "ppo": MethodSpec(
-        implementation="policy_gradient:Ppo",
+        implementation="policy_gradient:PpoMethod",
         rows="prompt",
         learning_rates=_ONLINE_RATES,
         reads=(*_ONLINE_KEYS, *_VALUE_HEAD_KEYS),

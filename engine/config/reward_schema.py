@@ -24,7 +24,7 @@ PLACEHOLDER = re.compile(r"\{(?P<literal>\{[^\W\d][\w.]*\})\}|\{(?P<name>[^\W\d]
 
 class RewardBase(Section):
     extra: ClassVar[tuple[str, str] | None] = None  # the module that it needs, and our extra that installs that
-    # The keys that may change when a run resumes. Models and pictures may move, as they are compared by content.
+    # The keys that may change when a run resumes. Models and images may move, as they are compared by content.
     movable_keys: ClassVar[tuple[str, ...]] = ("name", "reference", "images")
 
     scale: float = 1.0
@@ -68,15 +68,15 @@ class ClassifierReward(RewardBase):
 
 class ClipReward(RewardBase):
     type: Literal["clip"]
-    """The score says how well the response describes some pictures, by CLIP, SigLIP or their like."""
+    """The score says how well the response describes some images, by CLIP, SigLIP or their like."""
     name: Text
     """A hub id or a model folder."""
     images: Text | None = None
-    """A folder with a subfolder of pictures for each class. When null, the row's own picture is used."""
+    """A folder with a subfolder of images for each class. When null, the row's own image is used."""
     class_column: Text = "class"
     """The column that names a row's class."""
     images_per_class: Count = 256
-    """How many of each class's pictures are used, from the first."""
+    """How many of each class's images are used, from the first."""
 
     def columns(self) -> dict[str, bool]:
         return {} if self.images is None else {self.class_column: False}
@@ -137,7 +137,7 @@ class HallucinationReward(RewardBase):
     scale: float = -1.0
     """The factor by which this reward's score is multiplied."""
     column: Text
-    """The column that lists what is really in the picture or clip."""
+    """The column that lists what is really in the image or audio clip."""
     vocabulary: Vocabulary
     """The objects to look for: a list of names, or each name with a list of other words for it."""
 
@@ -149,7 +149,7 @@ class CoverageReward(RewardBase):
     type: Literal["coverage"]
     """The score is the share of the objects that are there which the response names."""
     column: Text
-    """The column that lists what is really in the picture or clip."""
+    """The column that lists what is really in the image or audio clip."""
     vocabulary: Vocabulary
     """The objects to look for: a list of names, or each name with a list of other words for it."""
 

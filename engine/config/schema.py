@@ -200,7 +200,7 @@ class Loss(Section):
 
 class Corruption(Section):
     image: Literal["crop", "blank", "noise", "other"] = "crop"
-    """How a picture is corrupted: `crop`, `blank`, `noise`, or `other` for another row's."""
+    """How an image is corrupted: `crop`, `blank`, `noise`, or `other` for another row's."""
     audio: Literal["crop", "silence", "noise", "other"] = "crop"
     """How a clip is corrupted: `crop`, `silence`, `noise`, or `other` for another row's."""
     crop_range: Annotated[list[Annotated[float, Field(gt=0, le=1)]], Field(min_length=2, max_length=2)] = [0.01, 0.2]

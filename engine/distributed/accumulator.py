@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.metrics.definitions import Metrics
 
 
@@ -33,15 +33,15 @@ class MetricAccumulator:
             self.note_rows(values, rows)
 
     def note_rows(self, values: dict[str, Tensor], rows: Sequence[int]) -> None:
-        """Keep figures for `by_row`, without adding to a metric."""
+        """Keep metrics for `by_row`, without adding to a metric."""
         if self._keeps_rows:
             self._of_rows += [(name, rows, tensor.detach().float()) for name, tensor in values.items()]
 
-    def by_row(self, cluster: Cluster) -> dict[int, Metrics]:
+    def by_row(self, processes: ProcessGroup) -> dict[int, Metrics]:
         """Return each row's own means, over all ranks."""
         local = [(name, rows, tensor.tolist()) for name, rows, tensor in self._of_rows]
         found: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-        for name, rows, values in cluster.all_gather(local):
+        for name, rows, values in processes.all_gather(local):
             for row, value in zip(rows, values, strict=True):
                 found[row][name].append(value)
         return {row: {name: statistics.fmean(values) for name, values in own.items()} for row, own in found.items()}
@@ -51,13 +51,13 @@ class MetricAccumulator:
         for name, scalar in values.items():
             self._parts.append(_Part(name, scalar.detach().float(), 0))
 
-    def all_reduce(self, cluster: Cluster) -> Metrics:
+    def all_reduce(self, processes: ProcessGroup) -> Metrics:
         """Return the metrics over all ranks. This is where the host waits for the device."""
         on_host = torch.stack([part.total for part in self._parts]).tolist() if self._parts else []
         local = [(part.name, total, part.elements) for part, total in zip(self._parts, on_host, strict=True)]
         totals: dict[str, float] = defaultdict(float)
         counts: dict[str, int] = defaultdict(int)
-        for name, total, elements in cluster.all_gather(local):
+        for name, total, elements in processes.all_gather(local):
             totals[name] += total
             counts[name] += elements
         return {name: total / max(counts[name], 1) for name, total in totals.items()}

@@ -12,12 +12,12 @@ import torch
 from forktune.data import batching
 from forktune.data.fork import Answer, Fork
 from forktune.data.log import log
-from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.errors import RunFailure
 from forktune.engine.interruptions import retrying
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.scoring.plan import MODELS_OWN, Distribution
-from forktune.models.scoring.prefix_kv import ForkPart, holding_their_prompt
+from forktune.models.scoring.prefix_kv import ForkPart, sharing_prefix_kv
 from forktune.models.scoring.scorer import Scores
 
 WEIGHTS_ADVICE = (
@@ -57,8 +57,8 @@ class MicroBatch(Generic[ItemT]):
 
 
 class MicroBatcher:
-    def __init__(self, cluster: Cluster, budget: int) -> None:
-        self.cluster = cluster
+    def __init__(self, processes: ProcessGroup, budget: int) -> None:
+        self.processes = processes
         self.budget = budget  # tokens in a pass
         self._running: MicroBatch[Any] | None = None  # the pass to blame if memory runs out
         self._can_split_forks = False  # whether a smaller budget would take that pass's forks apart
@@ -77,11 +77,11 @@ class MicroBatcher:
 
     def divide(self, fork: Fork, model: LoadedModel) -> list[Fork]:
         """Divide a prompt's samples among forks that fit the budget. Where they can, those compute it only once."""
-        if not (model.plan.holds_prompts and model.scorer.can_hold_prompt(fork)):
+        if not (model.plan.reuses_prefix_kv and model.scorer.can_reuse_prefix_kv(fork)):
             return batching.within_budget(fork, self.budget)
         # A long prompt must not leave the passes after it too small to keep the device busy.
         parts = batching.within_budget(fork, max(self.budget, len(fork.prompt) + self.budget // 2))
-        return holding_their_prompt(parts) if len(parts) > 1 else parts
+        return sharing_prefix_kv(parts) if len(parts) > 1 else parts
 
     def split(self, items: Sequence[ItemT], shared: bool) -> list[MicroBatch[ItemT]]:
         free = [item for item in items if not isinstance(item.forks[0], ForkPart)]
@@ -102,7 +102,7 @@ class MicroBatcher:
         `are_samples` says that the caller divides each prompt's samples among forks by the budget.
         """
         self._can_split_forks = are_samples
-        count = max(at_least, self.cluster.max_if_sharded(len(micro_batches)))
+        count = max(at_least, self.processes.max_if_sharded(len(micro_batches)))
         idle_fork = Fork([model.scorer.pad_id], [Answer([model.scorer.pad_id])])
         idle = MicroBatch[ItemT](items=[], forks=[idle_fork], tokens=idle_fork.tokens)
         for number in range(count):
@@ -123,7 +123,7 @@ class MicroBatcher:
         has_several_samples = self._can_split_forks and len(failed.forks[0].answers) > 1
         if not (len(failed.items) > 1 or has_several_samples) or smaller == 0:
             raise RunFailure(f"Out of memory on a single row. {MEMORY_ADVICE}")
-        if self.cluster.size > 1:  # the other ranks are in the middle of a collective, and cannot go back
+        if self.processes.size > 1:  # the other ranks are in the middle of a collective, and cannot go back
             raise RunFailure(f"Out of memory. Run again with train.micro_batch_tokens={smaller}, which resumes.")
         log.warning(f"Out of memory; repeating the work with train.micro_batch_tokens={smaller}.")
         self.budget = smaller

@@ -17,7 +17,7 @@ from forktune.engine.errors import PeerFailure
 Value = TypeVar("Value")
 
 
-class Cluster:
+class ProcessGroup:
     def __init__(self, shard: bool = False, log_with: Sequence[str] = (), log_folder: str | None = None) -> None:
         installed = {str(tracker) for tracker in get_available_trackers()}
         for tracker in log_with:

@@ -13,7 +13,7 @@ from forktune.data.loader import DataLoader
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.storage import digest
 from forktune.engine.distributed.micro_batches import HasForks, MicroBatcher, retry_on_oom, score_forks
-from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.distributed.score_cache import ScoreCache
 from forktune.models.build import arithmetic
 from forktune.models.files.locate import ModelLocation
@@ -30,61 +30,63 @@ class FrozenRequest(NamedTuple):
 
 
 class FrozenModel:
-    """The model at `location`, run on the weights of `host`, which is the policy or a model that was loaded for it."""
+    """The model at `location`, run on the weights of `backbone`: the policy, or a model that was loaded for it."""
 
-    def __init__(self, location: ModelLocation, host: LoadedModel, renderer: Renderer, batcher: MicroBatcher) -> None:
+    def __init__(
+        self, location: ModelLocation, backbone: LoadedModel, renderer: Renderer, batcher: MicroBatcher
+    ) -> None:
         self.location = location
-        self.host = host
+        self.backbone = backbone
         self.renderer = renderer
         self.batcher = batcher
-        self.dependencies = location.dependencies() | arithmetic(host.trainable, host.runtime)
+        self.dependencies = location.dependencies() | arithmetic(backbone.trainable, backbone.runtime)
 
     def score(self, forks: Sequence[Fork], are_samples: bool, distribution: Distribution = MODELS_OWN) -> list[Scores]:
         """Return each fork's scores, on the CPU."""
-        if not self.batcher.cluster.max_if_sharded(len(forks)):
+        if not self.batcher.processes.max_if_sharded(len(forks)):
             return []
-        with self.host.as_frozen(self.location):
-            return score_forks(self.batcher, self.host, forks, distribution, are_samples=are_samples)
+        with self.backbone.as_frozen(self.location):
+            return score_forks(self.batcher, self.backbone, forks, distribution, are_samples=are_samples)
 
-    def sequence_logps(self, items: Sequence[HasForks]) -> list[list[float]]:
+    def sequence_logprobs(self, items: Sequence[HasForks]) -> list[list[float]]:
         """Return the summed log-prob of each answer of each item, from the cache where it has them."""
-        self._cache.add_on_all_ranks(self._uncached_logps(items), self.batcher.cluster)
+        self._cache.add_on_all_ranks(self._uncached_logprobs(items), self.batcher.processes)
         values = self._cache.values
         by_fork = {
             fork: values.get(key_in_pass) or values[fork.digest]
-            for micro_batch in self.batcher.split(items, self.host.plan.shared)
+            for micro_batch in self.batcher.split(items, self.backbone.plan.shared)
             for fork, key_in_pass in _keys_in_pass(micro_batch.forks).items()
         }
-        return [[logp for fork in item.forks for logp in by_fork[fork]] for item in items]
+        return [[logprob for fork in item.forks for logprob in by_fork[fork]] for item in items]
 
     @retry_on_oom
     @torch.no_grad()
-    def _uncached_logps(self, items: Sequence[HasForks]) -> dict[str, list[float]]:
+    def _uncached_logprobs(self, items: Sequence[HasForks]) -> dict[str, list[float]]:
         # These are the very micro-batches that the policy will run, so both round alike and the first loss is exact.
-        micro_batches = self.batcher.split(items, self.host.plan.shared)
+        micro_batches = self.batcher.split(items, self.backbone.plan.shared)
         missing = [
             micro_batch
             for micro_batch in micro_batches
             if any(fork.digest not in self._cache.values for fork in micro_batch.forks)
         ]
-        if not self.batcher.cluster.max_if_sharded(len(missing)):
+        if not self.batcher.processes.max_if_sharded(len(missing)):
             return {}
-        logps: dict[str, list[float]] = {}
-        with self.host.as_frozen(self.location):
-            for micro_batch in self.batcher.iterate(missing, self.host):
+        logprobs: dict[str, list[float]] = {}
+        with self.backbone.as_frozen(self.location):
+            for micro_batch in self.batcher.iterate(missing, self.backbone):
                 forks = micro_batch.forks
-                per_fork = zip(forks, self.host.score(forks).by_fork(forks), strict=True)
+                per_fork = zip(forks, self.backbone.score(forks).by_fork(forks), strict=True)
                 if not micro_batch.items:  # an idle pass
                     continue
                 keys_in_pass = _keys_in_pass(forks)
                 for fork, scores in per_fork:
                     is_known = fork.digest in self._cache.values
-                    logps[keys_in_pass[fork] if is_known else fork.digest] = scores.logps.sum(-1).tolist()
-        return logps
+                    logprobs[keys_in_pass[fork] if is_known else fork.digest] = scores.logprobs.sum(-1).tolist()
+        return logprobs
 
     @functools.cached_property
     def _cache(self) -> ScoreCache:
-        return ScoreCache(self.dependencies.computed_with(layout=self.host.plan.layout))
+        return ScoreCache(self.dependencies.computed_with(layout=self.backbone.plan.layout))
 
 
 def _keys_in_pass(forks: Sequence[Fork]) -> dict[Fork, str]:
@@ -107,14 +109,14 @@ class Models:
     self_check_seconds: float
 
     @property
-    def cluster(self) -> Cluster:
-        return self.batcher.cluster
+    def processes(self) -> ProcessGroup:
+        return self.batcher.processes
 
     def end_batch(self) -> None:
         """Let go of the tower outputs that were kept for this batch."""
         self.policy.tower_cache.end_batch()
         for frozen in filter(None, (self.reference, *self.reward_models.values())):
-            frozen.host.tower_cache.end_batch()
+            frozen.backbone.tower_cache.end_batch()
 
     def each_batch(self, loader: DataLoader, label: str, rows: int, done: int = 0) -> Iterator[Any]:
         """Go once through a loader of so many rows, and show how far it has come."""

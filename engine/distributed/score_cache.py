@@ -1,4 +1,4 @@
-"""Numbers that are kept by content: reference log-probs, MODPO's margins and pictures' embeddings.
+"""Numbers that are kept by content: reference log-probs, MODPO's margins and images' embeddings.
 
 Each is read from the cache when it is first asked for. A value never changes once it is given, so a resumed run gets
 the same bits.
@@ -7,7 +7,7 @@ the same bits.
 from collections.abc import Iterator, Mapping
 
 from forktune.data.cache import Dependencies, Table
-from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.process_group import ProcessGroup
 
 Entries = dict[str, list[float]]
 
@@ -50,10 +50,10 @@ class ScoreCache:
     def add(self, entries: Entries) -> None:
         self._store(self._keep_new(entries))
 
-    def add_on_all_ranks(self, entries: Entries, cluster: Cluster) -> None:
+    def add_on_all_ranks(self, entries: Entries, processes: ProcessGroup) -> None:
         """Every rank calls this with its own entries, and learns the others'. The next epoch deals the rows anew."""
         new = self._keep_new(entries)
-        for of_rank in cluster.all_gather([entries]):
+        for of_rank in processes.all_gather([entries]):
             self.values.remember(of_rank)
         self._store(new)  # not sooner, or what a slower rank finds in the cache would be a matter of timing
 

@@ -25,18 +25,18 @@ class Updater:
     def __init__(self, policy: LoadedModel, batcher: MicroBatcher, settings: schema.Train) -> None:
         self.policy = policy
         self.batcher = batcher
-        self.cluster = batcher.cluster
+        self.processes = batcher.processes
         self.max_grad_norm = settings.max_grad_norm or math.inf
         self.parameters = {name: weight for name, weight in policy.scorer.named_parameters() if weight.requires_grad}
         self.optimizer = _optimizer(policy, list(self.parameters.values()), settings)
         self.updates_begun = 0
         self.has_had_gradient = False  # in any step of the run
 
-        self._uses_ddp = self.cluster.size > 1 and not self.cluster.sharded
+        self._uses_ddp = self.processes.size > 1 and not self.processes.sharded
         self._scorer = policy.scorer  # FSDP wraps in place, and has done so already
         if self._uses_ddp:
             with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of accelerate's own arguments
-                self._scorer = self.cluster.accelerator.prepare_model(policy.scorer, device_placement=False)
+                self._scorer = self.processes.accelerator.prepare_model(policy.scorer, device_placement=False)
 
     def set_learning_rate(self, rate: float) -> None:
         for group in self.optimizer.param_groups:
@@ -51,7 +51,7 @@ class Updater:
             for micro_batch in self.batcher.iterate(micro_batches, self.policy, at_least=1, are_samples=are_samples):
                 # DDP needs to reduce only after the last pass.
                 defers_reduction = self._uses_ddp and not micro_batch.is_last
-                with self.cluster.accelerator.no_sync(self._scorer) if defers_reduction else contextlib.nullcontext():
+                with self.processes.accelerator.no_sync(self._scorer) if defers_reduction else contextlib.nullcontext():
                     if micro_batch.items:
                         yield micro_batch
                     else:
@@ -70,7 +70,7 @@ class Updater:
             loss = loss + router_loss
         metrics.add_normalized({"loss": loss})
         # DDP and FSDP average the ranks' gradients, where these losses need their sum.
-        (loss * self.cluster.size).backward()
+        (loss * self.processes.size).backward()
 
     def step(self, loss: float) -> float:
         """Clip the gradient and update the weights. Return the gradient's norm before clipping.
@@ -91,7 +91,7 @@ class Updater:
 
     def _run_idle_pass(self, forks: Sequence[Fork]) -> None:
         scores = self.forward(forks)
-        zero = 0 * (scores.logps.sum() + scores.values.sum() + scores.rewards.sum())
+        zero = 0 * (scores.logprobs.sum() + scores.values.sum() + scores.rewards.sum())
         zero.backward()
 
 

@@ -1,4 +1,4 @@
-"""One evaluation: the method's own figures and those of `eval_rewards`, over all the held-out rows and for each."""
+"""One evaluation: the method's own metrics and those of `eval_rewards`, over all the held-out rows and for each."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class Evaluator:
             record = {"prompt_id": prompt_id, **(_description(config, asked) if at_start is None else _places(row))}
             for result in results:
                 record |= result.details
-            records.append(record | {"figures": as_held_out(results[0].figures | results[1].figures)})
+            records.append(record | {"figures": as_held_out(results[0].metrics | results[1].metrics)})
         return Result(as_held_out(own.metrics | written.metrics), own.samples, row_records=records)
 
     def run_for_choice(self, rows: Rows, at_start: AtStart | None) -> Result:
@@ -49,7 +49,7 @@ class Evaluator:
 
 def _description(config: Config, row: Row) -> RowRecord:
     example = row.example
-    record = row.description() | {"answers": [branch.text for branch in example.branches]}
+    record = row.description() | {"answers": [candidate.text for candidate in example.candidates]}
     if example.labels is not None:
         record["labels"] = example.labels
     expected = _expected(config, row)
@@ -70,4 +70,4 @@ def _expected(config: Config, row: Row) -> str | None:
         if value is not None:
             return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
     is_good = example.labels is None or example.labels[0]
-    return example.branches[0].text if example.branches and is_good else None
+    return example.candidates[0].text if example.candidates and is_good else None

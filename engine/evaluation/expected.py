@@ -50,8 +50,8 @@ def _of_given_answers(config: Config, rows: Rows) -> list[str]:
         names = [*_OF_PAIRS, "logps/chosen", "logps/rejected", "logps/accuracies"]
     elif spec.rows == "labelled":
         names += ["rewards/accuracies", "kto/baseline"]
-        for side, count in (("chosen", "good_answers"), ("rejected", "bad_answers")):
-            names += [f"rewards/{side}", f"logps/{side}"] if rows.index[count].any() else []
+        for candidate, count in (("chosen", "good_answers"), ("rejected", "bad_answers")):
+            names += [f"rewards/{candidate}", f"logps/{candidate}"] if rows.index[count].any() else []
     if spec.corrupts_media:
         names += ["loss/preference", "loss/media", "loss/anchor", *(_OF_CORRUPTED if has_media else ())]
     if config.loss.sft_weight:

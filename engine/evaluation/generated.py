@@ -25,7 +25,7 @@ _CANDIDATES = 4
 
 class ScoredAnswer(TypedDict):
     response: str
-    figures: Metrics
+    figures: Metrics  # a run stores these, so the name is fixed
 
 
 def evaluate(method: Method, rewards: Rewards, rows: Rows, at_start: Callable[[], list[RowRecord]] | None) -> Result:
@@ -46,7 +46,7 @@ def evaluate(method: Method, rewards: Rewards, rows: Rows, at_start: Callable[[]
     }
 
     def means(part: Rows) -> Metrics:
-        return _means([by_row[index].figures for index in part.index["identity"]], rewards.labels)
+        return _means([by_row[index].metrics for index in part.index["identity"]], rewards.labels)
 
     by_source = {label: means(part) for label, part in sources_of(rows).items()}
     return Result(with_sources(means(rows), by_source, rows), by_row=by_row)
@@ -57,7 +57,7 @@ def _scored_answers(
 ) -> Iterator[list[ScoredAnswer]]:
     """Yield `count` for each row, on every rank."""
     config, models = method.config, method.models
-    batches = in_order(rows, prompts_per_batch(rows, models.cluster, count))
+    batches = in_order(rows, prompts_per_batch(rows, models.processes, count))
     questions = (batch._replace(rows=[*map(models.renderer.last_question, batch.rows)]) for batch in batches)
     sampling = Sampling(config.seed, config.eval_answer_tokens, temperature, count, config.rollout.stop)
     source = RolloutSource(questions, models, method.sampler, sampling, rewards)
@@ -68,9 +68,9 @@ def _scored_answers(
 
 def _scored(trajectory: Trajectory, labels: list[str]) -> ScoredAnswer:
     scores = trajectory.rewards_by(labels)
-    figures: Metrics = {f"generated/{label}": score for label, score in scores.items() if score is not None}
-    figures |= {"generation/length": len(trajectory), "generation/finished": float(not trajectory.is_truncated)}
-    return ScoredAnswer(response=trajectory.text, figures=figures)
+    metrics: Metrics = {f"generated/{label}": score for label, score in scores.items() if score is not None}
+    metrics |= {"generation/length": len(trajectory), "generation/finished": float(not trajectory.is_truncated)}
+    return ScoredAnswer(response=trajectory.text, figures=metrics)
 
 
 def _picks(method: Method, rows: Rows, candidates: list[list[ScoredAnswer]]) -> list[ScoredAnswer]:
@@ -86,20 +86,20 @@ def rewards_of_texts(models: Models, rows: Rows, texts: list[list[str]], batch_s
     rewards: dict[int, list[float]] = {}
     loader = DataLoader(in_order(rows, batch_size), lambda batch: batch.rows)
     for batch in models.each_batch(loader, "scoring the answers", len(rows)):
-        indices = models.cluster.indices_for_rank([len(row.prompt_ids) for row in batch])
+        indices = models.processes.indices_for_rank([len(row.prompt_ids) for row in batch])
         local = {len(rewards) + index: batch[index] for index in indices}  # by their positions among all the rows
         examples = [row.example.with_responses([*map(parser.parse_or_quote, texts[at])]) for at, row in local.items()]
         forks = [models.renderer.render(example, is_sampled=True)[0] for example in examples]
         scores = score_forks(models.batcher, models.policy, [fork for own in forks for fork in own], are_samples=True)
         values = iter(sum_by_response(forks, [one.rewards for one in scores]))
-        rewards.update(models.cluster.all_gather([(at, [next(values) for _ in texts[at]]) for at in local]))
+        rewards.update(models.processes.all_gather([(at, [next(values) for _ in texts[at]]) for at in local]))
     return [rewards[position] for position in range(len(rows))]
 
 
 def _means(by_row: list[Metrics], labels: Iterable[str]) -> Metrics:
     means = {}
     for name in (*(f"generated/{label}" for label in labels), "generation/length", "generation/finished"):
-        values = [figures[name] for figures in by_row if name in figures]
+        values = [metrics[name] for metrics in by_row if name in metrics]
         if values:
             means[name] = statistics.fmean(values)
         if len(values) < len(by_row):

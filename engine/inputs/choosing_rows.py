@@ -18,7 +18,7 @@ _FILE = "choosing-rows.npy"  # their keys, as `data/groups.py` makes them
 
 
 def split(folder: RunFolder, config: Config, held_out: Rows | None) -> tuple[Rows | None, Rows | None]:
-    """Return the rows that are set aside to choose, and those that give the run's figures."""
+    """Return the rows that are set aside to choose, and those that give the run's metrics."""
     if held_out is None or not config.train.keep_best or migrated.chooses_on_all_rows(folder):
         return None, held_out
     group_of_row = groups.groups_of(held_out.keys(), len(held_out))
@@ -30,7 +30,7 @@ def split(folder: RunFolder, config: Config, held_out: Rows | None) -> tuple[Row
     if chooses.all() or not chooses.any():
         raise InputError(
             "train.keep_best: half of the held-out prompts choose the step and the others report on it, but the "
-            f"{len(held_out)} held-out row(s) of {held_out.name} share one prompt, image, clip or value of "
+            f"{len(held_out)} held-out row(s) of {held_out.name} share one prompt, image, audio clip or value of "
             "data.group_by. Hold out more with data.eval, or remove train.keep_best."
         )
     return held_out.where(chooses), held_out.where(~chooses)

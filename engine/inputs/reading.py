@@ -125,7 +125,7 @@ class Reading:
         untrained = held_out.where(~held_out.are_among(trained))
         if not len(untrained):
             raise InputError(
-                f"Every row of {held_out.name} has a prompt, an image or a clip that is trained on, by this run or by "
+                f"Every row of {held_out.name} has a prompt or a media file that is trained on, by this run or by "
                 "the one that it starts from, so none is held out. Give other rows, or a fraction such as "
                 "data.eval=0.05."
             )

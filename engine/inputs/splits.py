@@ -75,7 +75,7 @@ class Inputs:
 
 def left_out_lines(held_out: Rows) -> list[str]:
     count = sum(len(file.index) for file in held_out.files) - len(held_out)
-    line = f"{count} row(s) of {held_out.name} are left out of the figures, as their prompt or media is trained on."
+    line = f"{count} row(s) of {held_out.name} are left out of the metrics, as their prompt or media is trained on."
     return [line] if count else []
 
 
@@ -114,7 +114,7 @@ def load_inputs(
     _check_media_are_present(config, train)
     for rows in filter(None, (train, held_out)):
         if config.rollout.server is not None and rows.index["has_media"].any():
-            raise InputError(f"rollout.server takes only text, but {rows.name} has pictures or clips. Remove it.")
+            raise InputError(f"rollout.server takes only text, but {rows.name} has images or audio. Remove it.")
     return Inputs(location, reading, rendering, train, held_out, trained, time.perf_counter() - started)
 
 
@@ -149,7 +149,7 @@ def rows_to_evaluate(
         return reading.without_trained(rows, trained), 0
     except InputError:
         raise InputError(
-            f"Every row of {rows.name} has a prompt, an image or a clip that the run was trained on, so none is held "
+            f"Every row of {rows.name} has a prompt or a media file that the run was trained on, so none is held "
             "out. Give other rows, or add --include-trained to score these without a verdict."
         ) from None
 
@@ -209,7 +209,7 @@ def _repeated(rows: Rows, sources: list[AnySource]) -> Rows:
 
 
 def _read_held_out(config: Config, reading: Reading, sources: list[AnySource]) -> Rows:
-    """`eval_rewards` need only prompts, so with them the rows may lack the answers that the method's figures need."""
+    """`eval_rewards` need only prompts, so with them the rows may lack the answers that the method's metrics need."""
     try:
         rows = reading.rows(sources, "eval", config.eval_rewards)
     except (NoUsableRow, NoRanking) as error:
@@ -246,7 +246,7 @@ def _check_media_are_present(config: Config, train: Rows) -> None:
     else:
         return
     if not train.index["has_media"].any():
-        raise InputError(f"No row of {train.name} has a picture or clip, which {what} needs.")
+        raise InputError(f"No row of {train.name} has an image or audio clip, which {what} needs.")
 
 
 def listed(data: schema.Data, split: Literal["train", "eval"], rows: Any = None) -> list[AnySource]:

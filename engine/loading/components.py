@@ -53,7 +53,7 @@ def build_sampler(settings: schema.Rollout, models: Models, run_folder: Path) ->
     from forktune.engine.rollouts.server_sampler import ServerSampler  # it needs an extra
 
     _check_can_stop(policy, stops.ids)
-    return ServerSampler(settings.server, policy, models.cluster, stops, run_folder)
+    return ServerSampler(settings.server, policy, models.processes, stops, run_folder)
 
 
 def _check_can_stop(policy: LoadedModel, stops: Collection[int]) -> None:

@@ -15,7 +15,7 @@ from forktune.data.log import log
 from forktune.data.rows import Rows
 from forktune.engine.config import Config, schema
 from forktune.engine.distributed.micro_batches import WEIGHTS_ADVICE
-from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.loading.model_plan import ModelPlan
 from forktune.engine.store.saved_step import find_model
 from forktune.models import families
@@ -201,19 +201,19 @@ def _media_values(plan: ModelPlan, train: schema.Train) -> float:
     return values
 
 
-def least_free_bytes(cluster: Cluster) -> int:
+def least_free_bytes(processes: ProcessGroup) -> int:
     """Return the free memory of the fullest device, so that all ranks decide alike."""
-    if cluster.device.type == "cuda":
+    if processes.device.type == "cuda":
         gc.collect()  # an earlier run of this process may still hold its weights
-    return -cluster.all_reduce_max(-free_memory_bytes(cluster.device))
+    return -processes.all_reduce_max(-free_memory_bytes(processes.device))
 
 
-def compare(needs: Estimate, longest_tokens: int, free_bytes: int, cluster: Cluster) -> None:
+def compare(needs: Estimate, longest_tokens: int, free_bytes: int, processes: ProcessGroup) -> None:
     """Stop a run that cannot fit a GPU, and warn of one that may not.
 
     The weights' bytes are certain, and the activations' are rough. A CPU may swap, and frozen weights stay on disk.
     """
-    on_gpu = cluster.device.type == "cuda"
+    on_gpu = processes.device.type == "cuda"
     free = f"{_gib(free_bytes)} of {'the GPU' if on_gpu else 'the machine'}'s memory is free"
     if needs.held > free_bytes:
         problem = f"The models and the optimizer need about {_gib(needs.held)}, and {free}. {WEIGHTS_ADVICE}"

@@ -13,7 +13,7 @@ from forktune.data.rendering.renderer import Renderer
 from forktune.data.row import Row
 from forktune.engine.config import schema
 from forktune.engine.distributed.micro_batches import MEMORY_ADVICE, WEIGHTS_ADVICE, MicroBatcher
-from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.distributed.run_models import FrozenModel, FrozenRequest, Models
 from forktune.engine.interruptions import explaining_a_lack_of_memory
 from forktune.engine.loading import memory
@@ -44,7 +44,7 @@ def load_models(
     renderer: Renderer,
     probe_row: Row,
     settings: schema.Train,
-    cluster: Cluster,
+    processes: ProcessGroup,
     rolls_out: bool,
     longest_tokens: int = 0,
     optimizations: Optimizations = _ALL_OPTIMIZATIONS,
@@ -54,14 +54,14 @@ def load_models(
     `rolls_out` also tries those for sampling, and for scoring a prompt's many samples. `longest_tokens` is
     the size of the largest fork that will be trained on.
     """
-    runtime = _runtime(plan.settings, settings, cluster, optimizations)
+    runtime = _runtime(plan.settings, settings, processes, optimizations)
     probe = renderer.prompt_fork(probe_row)
     rows = memory.RowSizes(max(longest_tokens, probe_row.tokens), probe_row.tokens, probe.media)
-    needs = memory.estimate(plan, settings, cluster.size, runtime.dtype.itemsize, rows)
-    free_bytes = memory.least_free_bytes(cluster)
+    needs = memory.estimate(plan, settings, processes.size, runtime.dtype.itemsize, rows)
+    free_bytes = memory.least_free_bytes(processes)
     if longest_tokens:
-        memory.compare(needs, rows.longest_tokens, free_bytes, cluster)
-    batcher = MicroBatcher(cluster, memory.token_budget(settings, needs, free_bytes, cluster.device.type == "cuda"))
+        memory.compare(needs, rows.longest_tokens, free_bytes, processes)
+    batcher = MicroBatcher(processes, memory.token_budget(settings, needs, free_bytes, processes.device.type == "cuda"))
     loader = _Loader(runtime, batcher, settings.layout, probe_row)
 
     policy = loader.policy(plan, renderer, probe, rolls_out)
@@ -93,7 +93,7 @@ class _Loader:
     def frozen(
         self, location: ModelLocation, head: Head | None, policy: LoadedModel, renderer: Renderer
     ) -> FrozenModel:
-        if head is None and location in policy.hosted:
+        if head is None and location in policy.switchable:
             return FrozenModel(location, policy, renderer, self.batcher)
         # A reward model keeps the precision that it was saved in, whatever the policy is quantised to.
         quantize = self.runtime.quantize if head is None else None
@@ -109,7 +109,7 @@ class _Loader:
             explaining_a_lack_of_memory("on a single row, at start-up", MEMORY_ADVICE),
             torch.compiler.set_stance("force_eager"),  # the checks' passes are not worth graphs of their own
         ):
-            model = with_checked_plan(model, probe, layout, self.batcher.cluster.on_any_rank, rolls_out)
+            model = with_checked_plan(model, probe, layout, self.batcher.processes.on_any_rank, rolls_out)
         self.check_seconds += time.perf_counter() - started
         return model
 
@@ -123,16 +123,18 @@ def _reward_renderer(
     return build_renderer(reward, load_processor(reward, {}), options)
 
 
-def _runtime(model: schema.Model, train: schema.Train, cluster: Cluster, optimizations: Optimizations) -> Runtime:
-    has_bfloat16 = favours_bfloat16(cluster.device)
+def _runtime(
+    model: schema.Model, train: schema.Train, processes: ProcessGroup, optimizations: Optimizations
+) -> Runtime:
+    has_bfloat16 = favours_bfloat16(processes.device)
     in_bfloat16 = model.computes_in_bfloat16(has_bfloat16)
-    if cluster.device.type == "cuda" and not has_bfloat16 and model.dtype != "float32":
+    if processes.device.type == "cuda" and not has_bfloat16 and model.dtype != "float32":
         log.warning(_EMULATED_BFLOAT16 if in_bfloat16 else _NO_BFLOAT16)
     return Runtime(
-        device=cluster.device,
+        device=processes.device,
         dtype=torch.bfloat16 if in_bfloat16 else torch.float32,
         quantize=model.quantize,
-        shard=cluster.sharded,
+        shard=processes.sharded,
         gradient_checkpointing=train.gradient_checkpointing,
         compile=train.compile,
         tower_cache_bytes=int(train.encoder_cache_gb * 1e9),

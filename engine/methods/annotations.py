@@ -20,8 +20,8 @@ class Padded(NamedTuple):
     """Each tensor is [trajectories, T], as `losses` takes them, and 0 where a trajectory has no such values."""
 
     mask: Tensor
-    old_logps: Tensor
-    ref_logps: Tensor
+    old_logprobs: Tensor
+    ref_logprobs: Tensor
     old_values: Tensor
     advantages: Tensor
     returns: Tensor
@@ -39,7 +39,7 @@ def pad(trajectories: Sequence[Trajectory]) -> Padded:
     return Padded(mask, *(padded(name) for name in Padded._fields[1:]))
 
 
-def add_logps(groups: list[Group], models: Models, distribution: Distribution) -> None:
+def add_logprobs(groups: list[Group], models: Models, distribution: Distribution) -> None:
     """Add the policy's log-probs and values, and the reference's log-probs. Each rank scores the groups it sampled.
 
     They are computed again, and not taken from the sampler, so that old, new and reference log-probs round alike.
@@ -52,12 +52,12 @@ def add_logps(groups: list[Group], models: Models, distribution: Distribution) -
     if models.reference is not None:
         of_reference = models.reference.score(forks, are_samples=True, distribution=distribution)
 
-    for index, old, reference in models.cluster.all_gather(list(zip(local, of_policy, of_reference, strict=True))):
+    for index, old, reference in models.processes.all_gather(list(zip(local, of_policy, of_reference, strict=True))):
         for row, trajectory in enumerate(groups[index]):
             tokens = row, slice(len(trajectory))
-            trajectory.old_logps = old.logps[tokens]
+            trajectory.old_logprobs = old.logprobs[tokens]
             trajectory.old_values = old.values[tokens]
-            trajectory.ref_logps = None if reference is None else reference.logps[tokens]
+            trajectory.ref_logprobs = None if reference is None else reference.logprobs[tokens]
             if lacks_entropy:
                 trajectory.entropy = old.entropy[tokens]
 
@@ -74,10 +74,12 @@ def rollout_metrics(groups: list[Group], labels: Sequence[str], kl_estimator: st
     if len(groups) < len(trajectories):
         scored_groups = [group for group in groups if any(one.is_scored for one in group)]
         measured["reward/tied_groups"] = torch.tensor([group.is_tied for group in scored_groups])
-    if trajectories[0].ref_logps is not None:
+    if trajectories[0].ref_logprobs is not None:
         padded = pad(trajectories)
-        measured["kl/mean"] = losses.kl_penalty(padded.old_logps, padded.ref_logps, estimator=kl_estimator).sum(-1)
-    if log_ratios := [one.sampler_log_ratio for one in trajectories if one.old_logps is not None]:
+        measured["kl/mean"] = losses.kl_penalty(padded.old_logprobs, padded.ref_logprobs, estimator=kl_estimator).sum(
+            -1
+        )
+    if log_ratios := [one.sampler_log_ratio for one in trajectories if one.old_logprobs is not None]:
         measured["rollout/sampler_gap"] = torch.cat(log_ratios).abs()
     measured |= {
         "entropy": torch.cat([one.entropy for one in trajectories if one.entropy is not None]),

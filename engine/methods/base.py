@@ -16,12 +16,12 @@ from forktune.engine.metrics.definitions import Metrics
 from forktune.engine.rewards import Rewards
 from forktune.models.sampling.interface import Sampler
 
-Sample = dict[str, Any]  # a line of samples.jsonl, without its step
+SampleRecord = dict[str, Any]  # a line of samples.jsonl, without its step
 
 
 @dataclass(frozen=True)
 class RowResult:
-    figures: Metrics  # named as the metrics that are their means
+    metrics: Metrics  # named as the metrics that are their means
     details: dict[str, Any] = field(default_factory=dict)  # such as the "response" that they are of
 
 
@@ -30,7 +30,7 @@ class Result:
     """What a step or an evaluation has to report."""
 
     metrics: Metrics
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[SampleRecord] = field(default_factory=list)
     by_row: dict[int, RowResult] = field(default_factory=dict)  # of an evaluation, by `Row.index`
     row_records: list[dict[str, Any]] = field(default_factory=list)  # those, in the rows' order and ready to be logged
 
@@ -46,7 +46,7 @@ class Method(ABC):
     bound_loss: BoundLoss | None
 
     def __post_init__(self) -> None:
-        self.cluster, self.batcher = self.models.cluster, self.models.batcher
+        self.processes, self.batcher = self.models.processes, self.models.batcher
 
     @property
     def loss_function(self) -> BoundLoss:
@@ -86,7 +86,7 @@ def sources_of(rows: Rows) -> dict[str, Rows]:
 
 
 def with_sources(overall: Metrics, by_source: dict[str, Metrics], rows: Rows) -> Metrics:
-    """Add each source's own figures, where the rows come from several."""
+    """Add each source's own metrics, where the rows come from several."""
     if len(rows.files) == 1:
         return overall
     return overall | {

@@ -18,38 +18,38 @@ class Item:
 
     row: Row
     forks: list[Fork]
-    ref_logps: Tensor | None = None  # [answers], summed over tokens
-    margin_rewards: Tensor | None = None  # [sides, rewards]: MODPO's scores of each side
+    ref_logprobs: Tensor | None = None  # [answers], summed over tokens
+    margin_rewards: Tensor | None = None  # [candidates, rewards]: MODPO's scores of each candidate
 
     @property
-    def sides(self) -> list[int]:
-        """The side that each of the forks' answers belongs to, in order."""
-        return [answer.side for fork in self.forks for answer in fork.answers]
+    def candidates(self) -> list[int]:
+        """The candidate that each of the forks' answers belongs to, in order."""
+        return [answer.candidate for fork in self.forks for answer in fork.answers]
 
     @property
-    def side_count(self) -> int:
-        return max(self.sides) + 1
+    def candidate_count(self) -> int:
+        return max(self.candidates) + 1
 
 
 class Totals(NamedTuple):
     """Counts over a whole batch on all ranks. Dividing by these makes a loss independent of how the batch is split."""
 
     rows: int
-    sides: int
+    candidates: int
     chosen_tokens: float
     chosen_weight: float  # the sum of SFT's tokens' weights
     forks: int = 0  # only a mixture of experts' router loss needs this, and only in training
 
     @classmethod
     def of(cls, rows: Iterable[Row]) -> "Totals":
-        count = sides = 0
+        count = candidates = 0
         tokens = weight = 0.0
         for row in rows:
             count += 1
-            sides += len(row.example.branches)
+            candidates += len(row.example.candidates)
             tokens += row.chosen_tokens
-            weight += sum(sum(answer.scored_weights) for answer in row.answers if answer.side == CHOSEN)
-        return cls(count, sides, tokens, weight)
+            weight += sum(sum(answer.scored_weights) for answer in row.answers if answer.candidate == CHOSEN)
+        return cls(count, candidates, tokens, weight)
 
 
 class Batch(NamedTuple):
@@ -57,22 +57,26 @@ class Batch(NamedTuple):
     totals: Totals
 
 
-def first_sides(items: Sequence[Item]) -> list[int]:
-    """Return where each item's sides begin among those of all the items."""
-    return list(itertools.accumulate((item.side_count for item in items), initial=0))[:-1]
+def first_candidates(items: Sequence[Item]) -> list[int]:
+    """Return where each item's candidates begin among those of all the items."""
+    return list(itertools.accumulate((item.candidate_count for item in items), initial=0))[:-1]
 
 
-def sum_by_side(items: Sequence[Item], per_answer: Tensor) -> Tensor:
-    """From [answers], in the order in which a pass over the items' forks gives them, to [sides of all the items]."""
-    slots = [first + side for first, item in zip(first_sides(items), items, strict=True) for side in item.sides]
+def sum_by_candidate(items: Sequence[Item], per_answer: Tensor) -> Tensor:
+    """From [answers], in the order in which a pass over the items' forks gives them, to [all their candidates]."""
+    slots = [
+        first + candidate
+        for first, item in zip(first_candidates(items), items, strict=True)
+        for candidate in item.candidates
+    ]
     index = torch.tensor(slots, dtype=torch.long, device=per_answer.device)
-    return per_answer.new_zeros(sum(item.side_count for item in items)).index_add(0, index, per_answer)
+    return per_answer.new_zeros(sum(item.candidate_count for item in items)).index_add(0, index, per_answer)
 
 
-def reference_logps(items: Sequence[Item], device: torch.device) -> Tensor | None:
-    """Return [sides of all the items], or None where the loss has no use for a reference."""
-    per_answer = [item.ref_logps for item in items if item.ref_logps is not None]
-    return sum_by_side(items, torch.cat(per_answer).to(device)) if per_answer else None
+def reference_logprobs(items: Sequence[Item], device: torch.device) -> Tensor | None:
+    """Return [candidates of all the items], or None where the loss has no use for a reference."""
+    per_answer = [item.ref_logprobs for item in items if item.ref_logprobs is not None]
+    return sum_by_candidate(items, torch.cat(per_answer).to(device)) if per_answer else None
 
 
 def row_indices(items: Sequence[Item]) -> list[int]:
@@ -80,14 +84,14 @@ def row_indices(items: Sequence[Item]) -> list[int]:
 
 
 class Pairs:
-    """`chosen`, `rejected` and `corrupted` are [pairs] each, and index what `sum_by_side` gives."""
+    """`chosen`, `rejected` and `corrupted` are [pairs] each, and index what `sum_by_candidate` gives."""
 
     def __init__(self, items: Sequence[Item], device: torch.device) -> None:
         entries = []
-        for number, (item, first) in enumerate(zip(items, first_sides(items), strict=True)):
+        for number, (item, first) in enumerate(zip(items, first_candidates(items), strict=True)):
             example = item.row.example
-            # mDPO's corrupted sides follow the row's own, in the same order. A row without media is its own corruption.
-            to_corrupted = len(example.branches) if item.side_count > len(example.branches) else 0
+            # mDPO's corrupted candidates follow the row's own, in order. A row without media is its own corruption.
+            to_corrupted = len(example.candidates) if item.candidate_count > len(example.candidates) else 0
             for better, worse in example.pairs:
                 entries.append((first + better, first + worse, first + better + to_corrupted, number))
         table = torch.tensor(entries, dtype=torch.long, device=device).view(-1, 4)

@@ -18,7 +18,7 @@ from torch import Tensor
 from forktune.data.fork import Fork
 from forktune.data.randomness import random_stream
 from forktune.engine.config import schema
-from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.rollouts.trajectory import Group, Trajectory, grouped, trajectories_of
 
 
@@ -49,10 +49,10 @@ class Minibatch:
             return (sums / mask.sum(-1)).sum() / self.size
         return sums.sum() / (self.size * self._max_new_tokens)
 
-    def local_items(self, cluster: Cluster, divide: Callable[[Fork], list[Fork]]) -> list[GroupItem]:
+    def local_items(self, processes: ProcessGroup, divide: Callable[[Fork], list[Fork]]) -> list[GroupItem]:
         """Return this rank's trajectories, in the forks into which `divide` puts each prompt's."""
         items = []
-        for group in grouped(_share_of_rank(self.computed, cluster)):
+        for group in grouped(_share_of_rank(self.computed, processes)):
             remaining = iter(group)
             items += [GroupItem([next(remaining) for _ in fork.answers], [fork]) for fork in divide(group.fork)]
         return items
@@ -69,7 +69,7 @@ def shuffled_batches(groups: list[Group], settings: schema.Ppo, seed: int, step:
             yield shuffled[start : start + size]
 
 
-def _share_of_rank(trajectories: list[Trajectory], cluster: Cluster) -> list[Trajectory]:
+def _share_of_rank(trajectories: list[Trajectory], processes: ProcessGroup) -> list[Trajectory]:
     """Cut the trajectories, in order, into a run of about equal cost for each rank.
 
     Only a prompt at a cut is computed by two ranks, and a minibatch of a single prompt still keeps them all at work.
@@ -79,11 +79,11 @@ def _share_of_rank(trajectories: list[Trajectory], cluster: Cluster) -> list[Tra
         for group in grouped(trajectories)
         for trajectory in group
     ]
-    cost_of_a_rank = sum(costs) / cluster.size
+    cost_of_a_rank = sum(costs) / processes.size
     share = []
     cost_before = 0.0
     for trajectory, cost in zip(trajectories, costs, strict=True):
-        if int((cost_before + cost / 2) / cost_of_a_rank) == cluster.rank:  # where its middle falls
+        if int((cost_before + cost / 2) / cost_of_a_rank) == processes.rank:  # where its middle falls
             share.append(trajectory)
         cost_before += cost
     return share

@@ -13,8 +13,8 @@ from forktune.data.rows import Rows
 from forktune.engine.distributed.accumulator import MetricAccumulator
 from forktune.engine.distributed.micro_batches import retry_on_oom
 from forktune.engine.distributed.updater import Updater
-from forktune.engine.methods.base import Method, Result, RowResult, Sample, sources_of, with_sources
-from forktune.engine.methods.items import Batch, Item, Totals, first_sides, sum_by_side
+from forktune.engine.methods.base import Method, Result, RowResult, SampleRecord, sources_of, with_sources
+from forktune.engine.methods.items import Batch, Item, Totals, first_candidates, sum_by_candidate
 from forktune.engine.methods.other_media import media_reliance
 from forktune.engine.rollouts.source import RolloutSource, Sampling
 from forktune.engine.rollouts.trajectory import trajectories_of
@@ -37,7 +37,7 @@ class OfflineMethod(Method):
             loss = self.loss(micro_batch.items, scores, batch.totals, metrics)
             router_loss = scores.router_losses.sum() / batch.totals.forks  # 0 but for a mixture of experts
             updater.backward(loss, router_loss, metrics)
-        means = metrics.all_reduce(self.cluster)
+        means = metrics.all_reduce(self.processes)
         grad_norm = updater.step(means["loss"])
         return Result(means | {"grad_norm": grad_norm})
 
@@ -45,10 +45,10 @@ class OfflineMethod(Method):
         """Add the reference's log-probs, where the method has a reference. They are cached by content."""
         if self.models.reference is None:
             return items
-        ref_logps = self.models.reference.sequence_logps(items)
+        ref_logprobs = self.models.reference.sequence_logprobs(items)
         return [
-            dataclasses.replace(item, ref_logps=torch.tensor(logps))
-            for item, logps in zip(items, ref_logps, strict=True)
+            dataclasses.replace(item, ref_logprobs=torch.tensor(logprobs))
+            for item, logprobs in zip(items, ref_logprobs, strict=True)
         ]
 
     def source(self, batches: Iterable[RowBatch], among: Rows) -> DataLoader:
@@ -56,7 +56,7 @@ class OfflineMethod(Method):
 
     def load(self, rows: list[Row], epoch: int, among: Rows) -> Batch:
         """Decode this rank's media. This runs on a thread, while the step before trains."""
-        local_indices = self.cluster.indices_for_rank([row.tokens for row in rows])
+        local_indices = self.processes.indices_for_rank([row.tokens for row in rows])
         totals = Totals.of(rows)._replace(forks=sum(self.fork_count(row) for row in rows))
         return Batch([self.item(rows[index], epoch, among) for index in local_indices], totals)
 
@@ -75,30 +75,30 @@ class OfflineMethod(Method):
         for label, source_rows in sources_of(rows).items():
             source_metrics = MetricAccumulator()
             self._measure(source_rows, rows, [(totals, metrics), (Totals.of(source_rows), source_metrics)])
-            by_source[label] = source_metrics.all_reduce(self.cluster)
+            by_source[label] = source_metrics.all_reduce(self.processes)
 
         count = min(samples, len(rows))
         evenly_spaced = [rows[number * len(rows) // count] for number in range(count)]
         records = self.held_out_samples(evenly_spaced) if count else []
-        by_row = {index: RowResult(figures) for index, figures in metrics.by_row(self.cluster).items()}
-        return Result(with_sources(metrics.all_reduce(self.cluster), by_source, rows), records, by_row)
+        by_row = {index: RowResult(values) for index, values in metrics.by_row(self.processes).items()}
+        return Result(with_sources(metrics.all_reduce(self.processes), by_source, rows), records, by_row)
 
     def _measure(self, rows: Rows, held_out: Rows, tallies: list[tuple[Totals, MetricAccumulator]]) -> None:
-        """Score the rows once, and add their figures to each tally. `held_out` has them among others."""
+        """Score the rows once, and add their metrics to each tally. `held_out` has them among others."""
         measures_media = self.config.spec.head != "reward" and rows.index["has_media"].any()
         for batch in self.batches(rows, held_out):
-            chosen_logps: list[tuple[Row, float]] = []
+            chosen_logprobs: list[tuple[Row, float]] = []
             for items, scores in self.score(self.with_frozen_scores(batch.items)):
                 for totals, metrics in tallies:
                     metrics.add_normalized({"loss": self.loss(items, scores, totals, metrics)})
-                logps = sum_by_side(items, scores.logps.sum(-1))[first_sides(items)].tolist()
-                chosen_logps += zip((item.row for item in items), logps, strict=True)
+                logprobs = sum_by_candidate(items, scores.logprobs.sum(-1))[first_candidates(items)].tolist()
+                chosen_logprobs += zip((item.row for item in items), logprobs, strict=True)
             if measures_media:
-                reliance, with_partners = media_reliance(self.models, chosen_logps, held_out, self.config.seed)
+                reliance, with_partners = media_reliance(self.models, chosen_logprobs, held_out, self.config.seed)
                 for _, metrics in tallies:
                     metrics.add({"media_reliance": reliance}, with_partners)
 
-    def held_out_samples(self, rows: list[Row]) -> list[Sample]:
+    def held_out_samples(self, rows: list[Row]) -> list[SampleRecord]:
         """Return what the model now says to a few held-out prompts."""
         greedy = Sampling(self.config.seed, _SAMPLE_TOKENS)
         groups = next(RolloutSource([RowBatch(rows)], self.models, self.sampler, greedy))

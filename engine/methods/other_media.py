@@ -19,7 +19,7 @@ _TRIES = 100
 
 
 def partner(row: Row, among: Rows, random: np.random.Generator) -> Row | None:
-    """Pick a row with as many pictures and clips as this one, but different ones."""
+    """Pick a row with as many images and audio as this one, but different ones."""
 
     def fits(other: Row) -> bool:
         return _counts(other) == _counts(row) and other.example.media_digests != row.example.media_digests
@@ -51,18 +51,18 @@ def _counts(row: Row) -> dict[str, int]:
 
 
 def media_reliance(
-    models: Models, chosen_logps: list[tuple[Row, float]], held_out: Rows, seed: int
+    models: Models, chosen_logprobs: list[tuple[Row, float]], held_out: Rows, seed: int
 ) -> tuple[Tensor, list[int]]:
     """Return the gap for each of this rank's rows that has a partner among `held_out`, and those rows' indices."""
     indices = []
     with_own_media = []
     swapped = []
-    for row, logp in chosen_logps:
+    for row, logprob in chosen_logprobs:
         partner = other_media.partner(row, held_out, random_stream(seed, "partner", row.index))
         if partner is not None:
-            swapped.append(models.renderer.forks(row.best_sides(1).with_example(media=partner.example.media)))
-            with_own_media.append(logp)
+            swapped.append(models.renderer.forks(row.best_candidates(1).with_example(media=partner.example.media)))
+            with_own_media.append(logprob)
             indices.append(row.index)
     scores = iter(score_forks(models.batcher, models.policy, [fork for forks in swapped for fork in forks]))
-    with_other_media = [sum(float(next(scores).logps.sum()) for _ in forks) for forks in swapped]
-    return (torch.tensor(with_own_media) - torch.tensor(with_other_media)).to(models.cluster.device), indices
+    with_other_media = [sum(float(next(scores).logprobs.sum()) for _ in forks) for forks in swapped]
+    return (torch.tensor(with_own_media) - torch.tensor(with_other_media)).to(models.processes.device), indices

@@ -72,7 +72,7 @@ class PolicyGradient(Method):
     def step(self, batch: list[Group], updater: Updater, step_number: int) -> Result:
         groups, trajectories = batch, trajectories_of(batch)  # sampled and rewarded already, by `source`
         self.trouble.require_scores(step_number, groups)
-        self.add_logps(self._need_logps_before_updating(groups))
+        self.add_logprobs(self._need_logprobs_before_updating(groups))
         self.add_advantages(trajectories)
         if not updater.has_had_gradient:
             self.trouble.require_advantages(step_number, trajectories)
@@ -89,15 +89,15 @@ class PolicyGradient(Method):
         self.trouble.check(step_number, trajectories, metrics)
         return Result(metrics, sample_records(groups, self.rewards.labels, "train"))
 
-    def add_logps(self, groups: list[Group]) -> None:
+    def add_logprobs(self, groups: list[Group]) -> None:
         if groups:
-            annotations.add_logps(groups, self.models, self.distribution)
+            annotations.add_logprobs(groups, self.models, self.distribution)
         if self.config.rollout.server is not None:
             self.trouble.require_same_model(trajectories_of(groups), self.models.policy.location.base)
 
-    def _need_logps_before_updating(self, groups: list[Group]) -> list[Group]:
+    def _need_logprobs_before_updating(self, groups: list[Group]) -> list[Group]:
         """Usually none do: in a step's only update the policy is still the old one, so that pass gives both."""
-        if self._has_other_logps or self.config.spec.head == "value":
+        if self._has_other_logprobs or self.config.spec.head == "value":
             return groups
         settings = self.config.ppo
         step_size = sum(map(len, groups))
@@ -107,7 +107,7 @@ class PolicyGradient(Method):
         return [group for group in groups if not (leaves_out_ties and group.is_tied)]
 
     @property
-    def _has_other_logps(self) -> bool:
+    def _has_other_logprobs(self) -> bool:
         """Say whether the policy's are compared with a reference's, or with a server's."""
         return self.models.reference is not None or self.config.rollout.server is not None
 
@@ -117,9 +117,9 @@ class PolicyGradient(Method):
         padded = padded._replace(mask=padded.mask & is_scored[:, None])  # the others must not move PPO's whitening
         total_rewards = torch.tensor([one.total_reward for one in trajectories])
         total_rewards = adjusted_scores(total_rewards, is_scored, self.score_moments, self.config.ppo)
-        penalties = torch.zeros_like(padded.old_logps)
+        penalties = torch.zeros_like(padded.old_logprobs)
         if self.config.has_kl_term:
-            penalties = losses.kl_penalty(padded.old_logps, padded.ref_logps, estimator=self.config.kl.estimator)
+            penalties = losses.kl_penalty(padded.old_logprobs, padded.ref_logprobs, estimator=self.config.kl.estimator)
 
         advantages, returns = self.estimate_advantages(padded, total_rewards, penalties)
         for row, trajectory in enumerate(trajectories):
@@ -148,7 +148,7 @@ class PolicyGradient(Method):
     def update(self, minibatch: Minibatch, updater: Updater, step_number: int, may_end_step: bool) -> UpdateResult:
         metrics = MetricAccumulator()
         drift = MetricAccumulator()  # decides on early stopping, and is not logged
-        items = minibatch.local_items(self.cluster, lambda fork: self.batcher.divide(fork, self.models.policy))
+        items = minibatch.local_items(self.processes, lambda fork: self.batcher.divide(fork, self.models.policy))
         for micro_batch in updater.micro_batches(items, are_samples=True):
             # Which samples share a fork depends on the budget and the ranks, so experts are balanced over each alone.
             scores = updater.forward(micro_batch.forks, self.distribution, balance="answer")
@@ -157,11 +157,11 @@ class PolicyGradient(Method):
             loss = minibatch.aggregate(token_losses, scores.mask, self.config.ppo.average)
             updater.backward(loss, scores.router_losses.sum() / len(minibatch.unmasked), metrics)
 
-        means = {"loss": 0.0} | metrics.all_reduce(self.cluster)  # it has no others if no response had an advantage
+        means = {"loss": 0.0} | metrics.all_reduce(self.processes)  # it has no others if no response had an advantage
 
         stop_kl = self.config.ppo.stop_kl
         if stop_kl is not None and may_end_step:  # before the step's first update, any drift is only noise
-            kl_to_old_policy = drift.all_reduce(self.cluster).get("kl", 0)
+            kl_to_old_policy = drift.all_reduce(self.processes).get("kl", 0)
             if kl_to_old_policy > _STOP_KL_SLACK * stop_kl:
                 return UpdateResult(means, ends_step=True)
         if means.get("ppo/ratio", 1) > _RATIO_GUARD:
@@ -176,17 +176,17 @@ class PolicyGradient(Method):
         settings = self.config.ppo
         mask = scores.mask
         rollout = Padded(*(to_device(tensor, mask.device) for tensor in pad(trajectories)))
-        old_logps = rollout.old_logps
-        if trajectories[0].old_logps is None:  # the step's only update, so this pass is the old policy's too
-            old_logps = scores.logps.detach()
-            sampled = torch.cat([one.sampler_logps for one in trajectories])
-            metrics.add({"rollout/sampler_gap": (old_logps[mask] - to_device(sampled, mask.device)).abs()})
+        old_logprobs = rollout.old_logprobs
+        if trajectories[0].old_logprobs is None:  # the step's only update, so this pass is the old policy's too
+            old_logprobs = scores.logprobs.detach()
+            sampled = torch.cat([one.sampler_logprobs for one in trajectories])
+            metrics.add({"rollout/sampler_gap": (old_logprobs[mask] - to_device(sampled, mask.device)).abs()})
 
         policy_loss, is_clipped = self.loss_function.for_tokens(
             {
-                "logprobs": scores.logps,
-                "old_logprobs": old_logps,
-                "ref_logprobs": rollout.ref_logps,
+                "logprobs": scores.logprobs,
+                "old_logprobs": old_logprobs,
+                "ref_logprobs": rollout.ref_logprobs,
                 "advantages": rollout.advantages,
                 "mask": mask,
             }
@@ -202,7 +202,7 @@ class PolicyGradient(Method):
                 scores.values, rollout.old_values, rollout.returns, clip=settings.value_clip
             )
 
-        log_ratio = (scores.logps.detach() - old_logps)[mask]
+        log_ratio = (scores.logprobs.detach() - old_logprobs)[mask]
         drift.add({"kl": -log_ratio})
         metrics.add({"ppo/policy_loss": policy_loss[mask], "ppo/value_loss": value_loss[mask]})
         if is_clipped is not None:
@@ -219,7 +219,7 @@ class PolicyGradient(Method):
         by_source: dict[str, list[Group]] = {label: [] for label in sources_of(rows)}
         for label, source_rows in sources_of(rows).items():
             for groups in self.batches(source_rows):
-                self.add_logps(groups if self._has_other_logps else [])
+                self.add_logprobs(groups if self._has_other_logprobs else [])
                 by_source[label] += groups
                 for group in groups:
                     group.prompt.release_media()
@@ -227,9 +227,9 @@ class PolicyGradient(Method):
 
         by_row = {}
         for group in everything:
-            figures = measured([group])
-            del figures["entropy"]  # the metric weighs tokens, so it is not the mean of the rows'
-            by_row[group.prompt.row.index] = RowResult(figures, {"response": group[0].text})
+            values = measured([group])
+            del values["entropy"]  # the metric weighs tokens, so it is not the mean of the rows'
+            by_row[group.prompt.row.index] = RowResult(values, {"response": group[0].text})
         metrics = with_sources(measured(everything), {label: measured(own) for label, own in by_source.items()}, rows)
         return Result(metrics, sample_records(everything, self.rewards.labels, "eval"), by_row)
 
@@ -260,7 +260,7 @@ def _update_metrics(updates: list[UpdateResult]) -> Metrics:
     return means | {"grad_norm": statistics.fmean(grad_norms or [0]), "ppo/updates": len(grad_norms)}
 
 
-class Ppo(PolicyGradient):
+class PpoMethod(PolicyGradient):
     """As in Ziegler et al. (2019): a KL-shaped reward on each token, and advantages by GAE from a value head."""
 
     def estimate_advantages(self, padded: Padded, total_rewards: Tensor, penalties: Tensor) -> Targets:
@@ -273,7 +273,7 @@ class Ppo(PolicyGradient):
         return Targets(losses.whiten(advantages, mask), returns)
 
 
-class Grpo(PolicyGradient):
+class GrpoMethod(PolicyGradient):
     """Shao et al. (2024): an answer's advantage is its score relative to the other samples of its prompt.
 
     The paper adds its KL term to the loss. Here each token's penalty is taken off its advantage, which keeps it out of

@@ -18,7 +18,15 @@ from forktune.data.randomness import random_stream
 from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.engine.distributed.accumulator import MetricAccumulator
-from forktune.engine.methods.items import Item, Pairs, Totals, reference_logps, reward_metrics, row_indices, sum_by_side
+from forktune.engine.methods.items import (
+    Item,
+    Pairs,
+    Totals,
+    reference_logprobs,
+    reward_metrics,
+    row_indices,
+    sum_by_candidate,
+)
 from forktune.engine.methods.offline import OfflineMethod
 from forktune.engine.methods.other_media import other_files
 from forktune.losses import MediaPreferenceLoss, PreferenceLoss
@@ -27,18 +35,18 @@ from forktune.models.scoring.scorer import Scores
 
 class Preference(OfflineMethod):
     def loss(self, items: list[Item], scores: Scores, totals: Totals, metrics: MetricAccumulator) -> Tensor:
-        pairs = Pairs(items, scores.logps.device)
-        logps = sum_by_side(items, scores.logps.sum(-1))  # [answers, T] to [sides]
-        lengths = sum_by_side(items, scores.mask.sum(-1))
+        pairs = Pairs(items, scores.logprobs.device)
+        logprobs = sum_by_candidate(items, scores.logprobs.sum(-1))  # [answers, T] to [candidates]
+        lengths = sum_by_candidate(items, scores.mask.sum(-1))
         tensors = {  # [pairs] each
-            "policy_chosen": logps[pairs.chosen],
-            "policy_rejected": logps[pairs.rejected],
-            "policy_corrupted": logps[pairs.corrupted],
+            "policy_chosen": logprobs[pairs.chosen],
+            "policy_rejected": logprobs[pairs.rejected],
+            "policy_corrupted": logprobs[pairs.corrupted],
             "chosen_lengths": lengths[pairs.chosen],
             "rejected_lengths": lengths[pairs.rejected],
         } | _frozen_tensors(items, pairs)
         keywords = (
-            {"weights": logps.new_tensor(self.loss_function.keywords["weights"])}
+            {"weights": logprobs.new_tensor(self.loss_function.keywords["weights"])}
             if self.config.spec.has_margins
             else {}
         )
@@ -56,10 +64,10 @@ class Preference(OfflineMethod):
         items = super().with_frozen_scores(items)
         if not self.config.spec.has_margins:
             return items
-        margin_rewards = self.rewards.margins([item.row for item in items], self.cluster)  # cached too
+        margin_rewards = self.rewards.margins([item.row for item in items], self.processes)  # cached too
         return [
-            dataclasses.replace(item, margin_rewards=by_side)
-            for item, by_side in zip(items, margin_rewards, strict=True)
+            dataclasses.replace(item, margin_rewards=by_candidate)
+            for item, by_candidate in zip(items, margin_rewards, strict=True)
         ]
 
     def item(self, row: Row, epoch: int, among: Rows) -> Item:
@@ -69,10 +77,12 @@ class Preference(OfflineMethod):
         renderer = self.models.renderer
         media = renderer.media_of(row)
         corrupted_media = self._corrupted(row, media, epoch, among)
-        sides = len(row.example.branches)
+        candidates = len(row.example.candidates)
         corrupted_forks = [
-            fork.with_answers(dataclasses.replace(answer, side=sides + answer.side) for answer in fork.answers)
-            for fork in renderer.forks(row.best_sides(_winning_sides(row)), corrupted_media)
+            fork.with_answers(
+                dataclasses.replace(answer, candidate=candidates + answer.candidate) for answer in fork.answers
+            )
+            for fork in renderer.forks(row.best_candidates(_winners(row)), corrupted_media)
         ]
         return Item(row, renderer.forks(row, media) + corrupted_forks)
 
@@ -89,15 +99,15 @@ class Preference(OfflineMethod):
         return corrupt(media, methods, (least, most), random, media | others) | users_own
 
     def fork_count(self, row: Row) -> int:
-        with_winners = [fork for fork in row.forks if any(answer.side < _winning_sides(row) for answer in fork.answers)]
+        with_winners = [fork for fork in row.forks if any(answer.candidate < _winners(row) for answer in fork.answers)]
         return len(row.forks) + (len(with_winners) if self._is_corrupted(row) else 0)
 
     def _is_corrupted(self, row: Row) -> bool:
         return self.config.spec.corrupts_media and bool(row.example.media)
 
 
-def _winning_sides(row: Row) -> int:
-    """Return how many of the row's sides, from the best, it takes to have the chosen one of every pair."""
+def _winners(row: Row) -> int:
+    """Return how many of the row's candidates, from the best, it takes to have the chosen one of every pair."""
     return max(better for better, _ in row.example.pairs) + 1
 
 
@@ -105,16 +115,16 @@ def _frozen_tensors(items: list[Item], pairs: Pairs) -> dict[str, Tensor]:
     """Return what `with_frozen_scores` added, under the names that the losses give it."""
     tensors = {}
     device = pairs.chosen.device
-    reference = reference_logps(items, device)
+    reference = reference_logprobs(items, device)
     if reference is not None:
         tensors["ref_chosen"] = reference[pairs.chosen]
         tensors["ref_rejected"] = reference[pairs.rejected]
         tensors["ref_corrupted"] = reference[pairs.corrupted]
     margins = [item.margin_rewards for item in items if item.margin_rewards is not None]
     if margins:
-        by_side = torch.cat(margins).to(device)  # [sides, rewards]
-        tensors["margin_chosen"] = by_side[pairs.chosen]
-        tensors["margin_rejected"] = by_side[pairs.rejected]
+        by_candidate = torch.cat(margins).to(device)  # [candidates, rewards]
+        tensors["margin_chosen"] = by_candidate[pairs.chosen]
+        tensors["margin_rejected"] = by_candidate[pairs.rejected]
     return tensors
 
 
@@ -139,7 +149,9 @@ def _add_metrics(
             "loss/media": result.media_losses,
             "loss/anchor": result.anchor_losses,
         }
-    with_media = [number for number, item in enumerate(items) if item.side_count > len(item.row.example.branches)]
+    with_media = [
+        number for number, item in enumerate(items) if item.candidate_count > len(item.row.example.candidates)
+    ]
     metrics.add(pairs.metrics(of_all_rows), row_indices(items))
     metrics.add(
         {name: by_row[with_media] for name, by_row in pairs.metrics(of_rows_with_media).items()},

@@ -48,7 +48,7 @@ class TroubleWatch:
         else:
             advice = "If the rewards are right, the prompts are too hard or too easy for this model."
         way_on = "Only a mended reward can resume this run. Other settings or prompts need a new output_dir."
-        stop_if_overdue(step, f"Read the responses and their scores in samples.jsonl. {advice} {way_on}")
+        stop_if_no_gradient(step, f"Read the responses and their scores in samples.jsonl. {advice} {way_on}")
 
     def require_same_model(self, trajectories: list[Trajectory], base: str) -> None:
         """A server has its own copy of the weights, which may be another model than `base`."""
@@ -120,19 +120,19 @@ class TroubleWatch:
             )
 
 
-def has_come(folder: RunFolder, state: RunState) -> bool:
+def has_had_gradient(folder: RunFolder, state: RunState) -> bool:
     """Say whether any of a resumed run's steps had one. The last may be saved, and not yet logged."""
     logged = (record for record in folder.records("metrics.jsonl") if record["step"] <= state.step)
     return any(metrics.get("grad_norm") for metrics in (state.metrics, *logged))
 
 
-def note(updater: Updater, step: int, grad_norm: float) -> None:
+def note_gradient(updater: Updater, step: int, grad_norm: float) -> None:
     updater.has_had_gradient |= bool(grad_norm)
     if not updater.has_had_gradient:
-        stop_if_overdue(step, "Check that the loss depends on the policy's log-probs.")
+        stop_if_no_gradient(step, "Check that the loss depends on the policy's log-probs.")
 
 
-def stop_if_overdue(step: int, advice: str) -> None:
+def stop_if_no_gradient(step: int, advice: str) -> None:
     """Call this at a step that has no gradient, where none before it had one."""
     if step >= _STEPS_ALLOWED:
         raise RunFailure(f"None of the first {step} steps had a gradient, so the model has learned nothing. {advice}")

@@ -18,7 +18,7 @@ from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.engine.distributed.accumulator import MetricAccumulator
 from forktune.engine.distributed.micro_batches import score_forks
-from forktune.engine.methods.items import Batch, Item, Totals, reference_logps, sum_by_side
+from forktune.engine.methods.items import Batch, Item, Totals, reference_logprobs, sum_by_candidate
 from forktune.engine.methods.offline import OfflineMethod
 from forktune.losses import UnpairedLoss
 from forktune.models.scoring.scorer import Scores
@@ -32,16 +32,16 @@ class _LabelledItem(Item):
 
 class Unpaired(OfflineMethod):
     def loss(self, items: list[Any], scores: Scores, totals: Totals, metrics: MetricAccumulator) -> Tensor:
-        device = scores.logps.device
+        device = scores.logprobs.device
         labels = [is_good for item in items for is_good in item.row.example.labels]
-        logps = sum_by_side(items, scores.logps.sum(-1))  # [answers, T] to [sides]
+        logprobs = sum_by_candidate(items, scores.logprobs.sum(-1))  # [answers, T] to [candidates]
         baseline = items[0].baseline
         tensors = {
-            "policy": logps,
+            "policy": logprobs,
             "desirable": torch.tensor(labels, device=device),
-            "baseline": logps.new_tensor(baseline),
+            "baseline": logprobs.new_tensor(baseline),
         }
-        reference = reference_logps(items, device)
+        reference = reference_logprobs(items, device)
         if reference is not None:
             tensors["ref"] = reference
         result = self.loss_function(tensors, UnpairedLoss)
@@ -49,16 +49,16 @@ class Unpaired(OfflineMethod):
         good = [number for number, is_good in enumerate(labels) if is_good]
         bad = [number for number, is_good in enumerate(labels) if not is_good]
         rows = [item.row.index for item in items for _ in item.row.example.labels]
-        for name, sides in (("chosen", good), ("rejected", bad)):
-            values = {f"rewards/{name}": result.rewards[sides], f"logps/{name}": logps[sides]}
-            metrics.add(values, [rows[side] for side in sides])
+        for name, candidates in (("chosen", good), ("rejected", bad)):
+            values = {f"rewards/{name}": result.rewards[candidates], f"logps/{name}": logprobs[candidates]}
+            metrics.add(values, [rows[candidate] for candidate in candidates])
         is_right = torch.cat([result.rewards[good] > 0, result.rewards[bad] < 0])
-        metrics.add({"rewards/accuracies": is_right}, [rows[side] for side in good + bad])
-        metrics.add({"kto/baseline": torch.full_like(logps, baseline)})
+        metrics.add({"rewards/accuracies": is_right}, [rows[candidate] for candidate in good + bad])
+        metrics.add({"kto/baseline": torch.full_like(logprobs, baseline)})
 
-        loss = result.losses.sum() / totals.sides
+        loss = result.losses.sum() / totals.candidates
         if self.config.loss.sft_weight:
-            nll = -logps[good].sum() / max(totals.chosen_tokens, 1)  # a batch may have no good answer
+            nll = -logprobs[good].sum() / max(totals.chosen_tokens, 1)  # a batch may have no good answer
             metrics.add_normalized({"loss/sft": nll})
             loss = loss + self.config.loss.sft_weight * nll
         return loss
@@ -77,9 +77,9 @@ class Unpaired(OfflineMethod):
         log_ratios = [
             log_ratio
             for policy, frozen in zip(of_policy, of_reference, strict=True)
-            for log_ratio in (policy.logps.sum(-1) - frozen.logps.sum(-1)).tolist()
+            for log_ratio in (policy.logprobs.sum(-1) - frozen.logprobs.sum(-1)).tolist()
         ]
-        log_ratios = self.cluster.all_gather(log_ratios)
+        log_ratios = self.processes.all_gather(log_ratios)
         return max(0.0, math.fsum(log_ratios) / max(len(log_ratios), 1))
 
     def load(self, rows: list[Row], epoch: int, among: Rows) -> Batch:
@@ -92,19 +92,21 @@ class Unpaired(OfflineMethod):
         return batch._replace(items=items)
 
     def _mismatched(self, item: Item, other: Row) -> Fork:
-        """Return the item's prompt, with its media, and after it the first scored turn of each of the other's sides."""
+        """Return the item's prompt, with its media, and the first scored turn of each of the other's candidates."""
         renderer = self.models.renderer
         prompt = item.forks[0]
-        if prompt.answers[0].scored is not None:  # a chat of several turns, whose fork may have later media too
+        if prompt.answers[0].loss_mask is not None:  # a chat of several turns, whose fork may have later media too
             prompt = renderer.prompt_fork(item.row)
         room = renderer.max_length - len(prompt.prompt)
-        first_answers = {answer.side: answer for answer in reversed(other.answers)}
-        return prompt.with_answers(Answer(_first_turn(first_answers[side])[:room]) for side in sorted(first_answers))
+        first_answers = {answer.candidate: answer for answer in reversed(other.answers)}
+        return prompt.with_answers(
+            Answer(_first_turn(first_answers[candidate])[:room]) for candidate in sorted(first_answers)
+        )
 
 
 def _first_turn(answer: Answer) -> list[int]:
-    if answer.scored is None:
+    if answer.loss_mask is None:
         return answer.ids
     start = len(answer.leading_context)
-    length = sum(1 for _ in itertools.takewhile(bool, answer.scored[start:]))
+    length = sum(1 for _ in itertools.takewhile(bool, answer.loss_mask[start:]))
     return answer.ids[start : start + length]

@@ -1,4 +1,4 @@
-"""The paired change of each figure from the starting model to the tuned one, and whether it is more than noise."""
+"""The paired change of each metric from the starting model to the tuned one, and whether it is more than noise."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -17,7 +17,7 @@ _PERCENTILES = (2.5, 97.5)
 _SIGN_FLIPS = 10_000
 _DRAWS_AT_ONCE = 2**20
 _FALSE_ALARMS = 0.025  # how often noise alone may pass for a change, in each direction
-_LEAST_CHANGE = 0.005  # of a figure's size; see `_size`
+_LEAST_CHANGE = 0.005  # of a metric's size; see `_size`
 # Each accuracy counts the signs of some rewards: a pair's margin, or else KTO's own.
 _ACCURACIES = {
     "eval/rewards/accuracies": ("eval/rewards/margins", "eval/rewards/chosen", "eval/rewards/rejected"),
@@ -26,7 +26,7 @@ _ACCURACIES = {
 _CHANCE = 0.5
 _ROUNDING = 0.01  # of a reward that should be 0
 
-# For a figure that fell and for one that rose, by which way is better.
+# For a metric that fell and for one that rose, by which way is better.
 _VERDICTS: dict[int, tuple[Verdict, Verdict]] = {
     HIGHER: ("worse", "better"),
     LOWER: ("better", "worse"),
@@ -46,7 +46,7 @@ class Change(NamedTuple):
 
 
 class _Paired(NamedTuple):
-    """One figure of the rows that have it in both evaluations. Each array is [rows]."""
+    """One metric of the rows that have it in both evaluations. Each array is [rows]."""
 
     prompt_ids: np.ndarray
     old: np.ndarray
@@ -54,18 +54,18 @@ class _Paired(NamedTuple):
 
 
 def paired_changes(config: Config, start: Sequence[RowRecord], tuned: Sequence[RowRecord]) -> dict[str, Change]:
-    """Return the change of each figure, over the rows that have it in both evaluations."""
+    """Return the change of each metric, over the rows that have it in both evaluations."""
     if len(start) != len(tuned):  # the start's rows are not in the log
         return {}
     before = [record["figures"] for record in start]
     if _all_rewards_tie(before):
-        before = [figures | dict.fromkeys(_ACCURACIES, _CHANCE) for figures in before]
+        before = [metrics | dict.fromkeys(_ACCURACIES, _CHANCE) for metrics in before]
     paired = {}
     for key in dict.fromkeys(key for record in tuned for key in record["figures"]):
         rows = [
-            (record["prompt_id"], figures[key], record["figures"][key])
-            for figures, record in zip(before, tuned, strict=True)
-            if key in figures and key in record["figures"]
+            (record["prompt_id"], metrics[key], record["figures"][key])
+            for metrics, record in zip(before, tuned, strict=True)
+            if key in metrics and key in record["figures"]
         ]
         if rows:
             paired[key] = _Paired(*map(np.array, zip(*rows, strict=True)))
@@ -73,9 +73,9 @@ def paired_changes(config: Config, start: Sequence[RowRecord], tuned: Sequence[R
     # Any one of these can make the verdict "better", so they share its false alarms (Bonferroni).
     of_verdict = deciding(paired)
     changes = {}
-    for key, figure in paired.items():
+    for key, metric in paired.items():
         false_alarms = _FALSE_ALARMS / len(of_verdict) if key in of_verdict else _FALSE_ALARMS
-        changes[key] = _change(figure, describe(key, config).better, false_alarms, _is_negligible(key, paired))
+        changes[key] = _change(metric, describe(key, config).better, false_alarms, _is_negligible(key, paired))
     return changes
 
 
@@ -85,7 +85,9 @@ def is_from_chance(key: str, change: Change) -> bool:
 
 def _all_rewards_tie(by_row: list[dict[str, float]]) -> bool:
     """A model that is its own reference has an accuracy of 0, and any training at all would seem to raise that."""
-    rewards = [figures.get(f"eval/rewards/{side}", 0) for figures in by_row for side in ("chosen", "rejected")]
+    rewards = [
+        metrics.get(f"eval/rewards/{candidate}", 0) for metrics in by_row for candidate in ("chosen", "rejected")
+    ]
     return all(abs(reward) < _ROUNDING for reward in rewards)
 
 
@@ -105,9 +107,9 @@ def _size(key: str, old: np.ndarray, new: np.ndarray) -> float:
     return min(size, float(np.ptp(np.concatenate([old, new])))) if is_reward else size
 
 
-def _change(figure: _Paired, better: int, false_alarms: float, is_negligible: bool) -> Change:
+def _change(metric: _Paired, better: int, false_alarms: float, is_negligible: bool) -> Change:
     """Rows with the same prompt are not independent, so it is the prompts that are resampled."""
-    prompt_ids, old, new = figure
+    prompt_ids, old, new = metric
     _, prompt_of_row = np.unique(prompt_ids, return_inverse=True)
     sums = np.bincount(prompt_of_row, weights=new - old)  # [prompts]
     counts = np.bincount(prompt_of_row)

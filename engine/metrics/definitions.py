@@ -1,4 +1,4 @@
-"""What each held-out figure means, and whether more of it is better."""
+"""What each held-out metric means, and whether more of it is better."""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -15,11 +15,11 @@ NEITHER = 0
 
 GENERATED = "eval/generated/"
 CHOICE = "choice/"  # in place of eval/, for a metric of the held-out rows that choose the best step
-# Of the methods' own figures, those that say whether it has learned what it was shown.
+# Of the methods' own metrics, those that say whether it has learned what it was shown.
 _TRAINED_FOR = ("eval/reward/mean", "eval/rewards/accuracies", "eval/loss")
 
 
-class Figure(NamedTuple):
+class Definition(NamedTuple):
     title: str  # it can follow "The"
     meaning: str
     better: int = NEITHER
@@ -27,61 +27,65 @@ class Figure(NamedTuple):
     is_users_score: bool = False  # so only its scale says which way is better
 
 
-_FIGURES = {
-    "loss": Figure("loss", "What training minimises.", LOWER),
-    "loss/sft": Figure("SFT term", "The chosen answers' mean negative log-likelihood of a token.", LOWER),
-    "loss/preference": Figure("preference term", "mDPO's term for the chosen answer over the rejected.", LOWER),
-    "loss/media": Figure("media term", "mDPO's term for the real media over the corrupted.", LOWER),
-    "loss/anchor": Figure("anchor term", "mDPO's term that keeps the chosen answer likely.", LOWER),
-    "grad_norm": Figure("gradient norm", "The size of a step's gradient, before clipping. At 0, nothing is learned."),
-    "reward": Figure("reward", "The mean score that the reward model gives the file's answers."),
-    "rewards/accuracies": Figure(
+_DEFINITIONS = {
+    "loss": Definition("loss", "What training minimises.", LOWER),
+    "loss/sft": Definition("SFT term", "The chosen answers' mean negative log-likelihood of a token.", LOWER),
+    "loss/preference": Definition("preference term", "mDPO's term for the chosen answer over the rejected.", LOWER),
+    "loss/media": Definition("media term", "mDPO's term for the real media over the corrupted.", LOWER),
+    "loss/anchor": Definition("anchor term", "mDPO's term that keeps the chosen answer likely.", LOWER),
+    "grad_norm": Definition(
+        "gradient norm", "The size of a step's gradient, before clipping. At 0, nothing is learned."
+    ),
+    "reward": Definition("reward", "The mean score that the reward model gives the file's answers."),
+    "rewards/accuracies": Definition(
         "reward accuracy", "How often the reward sides with the data. Chance is 50%, and a tie is a miss.", HIGHER, True
     ),
-    "rewards/margins": Figure("reward margin", "The chosen answer's reward minus the rejected one's.", HIGHER),
-    "rewards/chosen": Figure("chosen reward", "The chosen answers' score, or their gain over the reference.", HIGHER),
-    "rewards/rejected": Figure("rejected reward", "The rejected answers' score, or their gain over it.", LOWER),
-    "rewards/corrupted": Figure("corrupted reward", "The chosen answers' reward with corrupted media.", LOWER),
-    "rewards/corrupted_margins": Figure("media margin", "The reward with real media minus with corrupted.", HIGHER),
-    "rewards/corrupted_accuracies": Figure("media accuracy", "How often that margin is above 0.", HIGHER, True),
-    "logps/chosen": Figure("chosen log-prob", "How likely the model finds the chosen answers, in nats.", HIGHER),
-    "logps/rejected": Figure("rejected log-prob", "How likely it finds the rejected answers, in nats.", LOWER),
-    "logps/corrupted": Figure("corrupted log-prob", "How likely it finds the chosen answers with corrupted media."),
-    "logps/accuracies": Figure(
+    "rewards/margins": Definition("reward margin", "The chosen answer's reward minus the rejected one's.", HIGHER),
+    "rewards/chosen": Definition(
+        "chosen reward", "The chosen answers' score, or their gain over the reference.", HIGHER
+    ),
+    "rewards/rejected": Definition("rejected reward", "The rejected answers' score, or their gain over it.", LOWER),
+    "rewards/corrupted": Definition("corrupted reward", "The chosen answers' reward with corrupted media.", LOWER),
+    "rewards/corrupted_margins": Definition("media margin", "The reward with real media minus with corrupted.", HIGHER),
+    "rewards/corrupted_accuracies": Definition("media accuracy", "How often that margin is above 0.", HIGHER, True),
+    "logps/chosen": Definition("chosen log-prob", "How likely the model finds the chosen answers, in nats.", HIGHER),
+    "logps/rejected": Definition("rejected log-prob", "How likely it finds the rejected answers, in nats.", LOWER),
+    "logps/corrupted": Definition("corrupted log-prob", "How likely it finds the chosen answers with corrupted media."),
+    "logps/accuracies": Definition(
         "share of pairs whose chosen answer is the likelier", "A longer answer is at a disadvantage here.", HIGHER, True
     ),
-    "kto/baseline": Figure("baseline", "How far the model has moved on answers to other prompts."),
-    "media_reliance": Figure(
+    "kto/baseline": Definition("baseline", "How far the model has moved on answers to other prompts."),
+    "media_reliance": Definition(
         "media reliance", "The nats by which an answer is likelier with its own media than with another's.", HIGHER
     ),
-    "reward/mean": Figure("training reward", "The total that training raises, on sampled responses.", HIGHER),
-    "reward/tied_groups": Figure(
+    "reward/mean": Definition("training reward", "The total that training raises, on sampled responses.", HIGHER),
+    "reward/tied_groups": Definition(
         "share of tied prompts", "A prompt whose samples all score alike teaches nothing.", NEITHER, True
     ),
-    "kl/mean": Figure("KL", "How far a response has moved from the reference, in nats.", LOWER),
-    "entropy": Figure("entropy", "The model's uncertainty at a token, in nats. Near 0, it has stopped exploring."),
-    "response/length": Figure("sampled length", "The mean tokens of a sampled response."),
-    "response/finished": Figure("share of finished samples", "The others were cut at the limit.", HIGHER, True),
-    "generation/length": Figure("answer length", "The mean tokens of the answers that eval_rewards score."),
-    "generation/finished": Figure("share of finished answers", "The others were cut at the limit.", HIGHER, True),
-    "rollout/sampler_gap": Figure("sampler gap", "How far the sampler's log-probs are from the trainer's.", LOWER),
-    "ppo/clip_fraction": Figure("share of clipped tokens", "A clipped token gives no gradient.", NEITHER, True),
-    "ppo/value_loss": Figure("value loss", "How far the value head is from the returns.", LOWER),
+    "kl/mean": Definition("KL", "How far a response has moved from the reference, in nats.", LOWER),
+    "entropy": Definition("entropy", "The model's uncertainty at a token, in nats. Near 0, it has stopped exploring."),
+    "response/length": Definition("sampled length", "The mean tokens of a sampled response."),
+    "response/finished": Definition("share of finished samples", "The others were cut at the limit.", HIGHER, True),
+    "generation/length": Definition("answer length", "The mean tokens of the answers that eval_rewards score."),
+    "generation/finished": Definition("share of finished answers", "The others were cut at the limit.", HIGHER, True),
+    "rollout/sampler_gap": Definition("sampler gap", "How far the sampler's log-probs are from the trainer's.", LOWER),
+    "ppo/clip_fraction": Definition("share of clipped tokens", "A clipped token gives no gradient.", NEITHER, True),
+    "ppo/value_loss": Definition("value loss", "How far the value head is from the returns.", LOWER),
 }
 _SHARES = ("match", "math", "hallucination", "coverage")
 _USERS_SCORES = ("python", "classifier", "judge")
 
 
-def describe(key: str, config: Config) -> Figure:
+def describe(key: str, config: Config) -> Definition:
     """`key` is a metric's, held out or not, of all sources or of one."""
     name = key.removeprefix("eval/")
     if name.startswith("sources/"):
         name = name.split("/", 2)[-1]
-    if name in _FIGURES:
-        return _FIGURES[name]
+    if name in _DEFINITIONS:
+        return _DEFINITIONS[name]
     kind, _, label = name.partition("/")
     if kind == "unscored":
-        return Figure("share without a score", "The answers to which this reward gave no score.", LOWER, True)
+        return Definition("share without a score", "The answers to which this reward gave no score.", LOWER, True)
 
     rewards = config.eval_rewards if kind == "generated" else config.rewards
     title = f"{label} score" + (" of its answers" if kind == "generated" else " of its samples")
@@ -90,10 +94,10 @@ def describe(key: str, config: Config) -> Figure:
             meaning = " ".join(str(reward_types()[reward.type].model_fields["type"].description).split())
             scale = scale_of(reward, config) if kind == "generated" else reward.scale
             better = HIGHER if scale >= 0 else LOWER
-            return Figure(title, meaning, better, reward.type in _SHARES, reward.type in _USERS_SCORES)
+            return Definition(title, meaning, better, reward.type in _SHARES, reward.type in _USERS_SCORES)
     if kind == "reward":
-        return Figure(title, "The score of a function that was passed to run.", HIGHER)
-    return Figure(name, "")
+        return Definition(title, "The score of a function that was passed to run.", HIGHER)
+    return Definition(name, "")
 
 
 def scale_of(eval_reward: RewardSettings, config: Config) -> float:
@@ -127,7 +131,7 @@ def deciding(keys: Collection[str]) -> list[str]:
     return [key for key in keys if key.startswith(GENERATED)] or trained_for(keys)
 
 
-def written(value: float, figure: Figure, sign: str = "", digits: int = 3) -> str:
+def written(value: float, metric: Definition, sign: str = "", digits: int = 3) -> str:
     """`sign` is "+" to show it always."""
-    text = f"{value:{sign}.1%}".replace(".0%", "%") if figure.is_share else f"{float(f'{value:.{digits}g}'):{sign}g}"
+    text = f"{value:{sign}.1%}".replace(".0%", "%") if metric.is_share else f"{float(f'{value:.{digits}g}'):{sign}g}"
     return text.replace("-", "−")

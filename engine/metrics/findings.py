@@ -23,8 +23,8 @@ def findings(config: Config, changes: dict[str, Change]) -> list[Finding]:
     if not of_verdict:
         return []
     generated = [key for key in changes if key.startswith(GENERATED)]
-    found = [_verdict_on_answers(config, of_verdict) if generated else _verdict_on_figures(config, of_verdict)]
-    found += [_on_figure(config, key, changes[key]) for key in generated + trained_for(changes)]
+    found = [_verdict_on_answers(config, of_verdict) if generated else _verdict_on_metrics(config, of_verdict)]
+    found += [_on_metric(config, key, changes[key]) for key in generated + trained_for(changes)]
     found += [Finding("warning", text) for text in _warnings(config, changes)]
 
     if not generated and config.eval_rewards:
@@ -51,8 +51,8 @@ def _verdict_on_answers(config: Config, changes: dict[str, Change]) -> Finding:
     return Finding("flat", f"{subject} showed no clear change in their scores.")
 
 
-def _verdict_on_figures(config: Config, changes: dict[str, Change]) -> Finding:
-    """A model can gain in all that it trains on while its answers get worse, so this names only the figures."""
+def _verdict_on_metrics(config: Config, changes: dict[str, Change]) -> Finding:
+    """A model can gain in all that it trains on while its answers get worse, so this names only the metrics."""
     movements = []
     for key, change in changes.items():
         direction = "rose" if change.change > 0 else "fell"
@@ -65,10 +65,10 @@ def _verdict_on_figures(config: Config, changes: dict[str, Change]) -> Finding:
     return Finding("worse" if "worse" in verdicts else "better" if "better" in verdicts else "flat", text)
 
 
-def _on_figure(config: Config, key: str, change: Change) -> Finding:
-    figure = describe(key, config)
-    low, high = (written(bound, figure, "+") for bound in (change.low, change.high))
-    movement = f"The {figure.title} {_from_to(config, key, change)}"
+def _on_metric(config: Config, key: str, change: Change) -> Finding:
+    metric = describe(key, config)
+    low, high = (written(bound, metric, "+") for bound in (change.low, change.high))
+    movement = f"The {metric.title} {_from_to(config, key, change)}"
     interval = f"(95% interval of the change: {low} to {high})"
     if change.verdict == "better" or change.verdict == "worse":
         text = f"{movement}, which is {change.verdict} beyond noise {interval}."
@@ -86,19 +86,19 @@ def _on_figure(config: Config, key: str, change: Change) -> Finding:
 def _assumed_direction(config: Config, key: str) -> str:
     if not key.startswith(GENERATED):
         return ""
-    figure = describe(key, config)
-    if figure.better != HIGHER:
+    metric = describe(key, config)
+    if metric.better != HIGHER:
         return " Lower counts as better, by its negative scale."
-    return " Higher counts as better" + ("; if lower is, give it scale: -1." if figure.is_users_score else ".")
+    return " Higher counts as better" + ("; if lower is, give it scale: -1." if metric.is_users_score else ".")
 
 
 def _from_to(config: Config, key: str, change: Change) -> str:
-    figure = describe(key, config)
+    metric = describe(key, config)
     for digits in range(3, 7):  # as many as tell the two apart
-        start, tuned = (written(value, figure, digits=digits) for value in (change.start, change.tuned))
+        start, tuned = (written(value, metric, digits=digits) for value in (change.start, change.tuned))
         if start != tuned:
             return f"went from {'the 50% of chance' if is_from_chance(key, change) else start} to {tuned}"
-    return f"stayed at {written(change.tuned, figure)}"
+    return f"stayed at {written(change.tuned, metric)}"
 
 
 def _warnings(config: Config, changes: dict[str, Change]) -> Iterator[str]:
@@ -123,6 +123,6 @@ def _warnings(config: Config, changes: dict[str, Change]) -> Iterator[str]:
 
     reliance = changes.get("eval/media_reliance")
     if reliance is not None and reliance.tuned < _NOTABLE_RELIANCE:
-        yield f"{moved('eval/media_reliance')} nats, so the model makes next to no use of the pictures or clips."
+        yield f"{moved('eval/media_reliance')} nats, so the model makes next to no use of the images or audio."
     elif reliance is not None and reliance.verdict == "worse":
-        yield f"{moved('eval/media_reliance')} nats, so the model uses the pictures or clips less than it did."
+        yield f"{moved('eval/media_reliance')} nats, so the model uses the images or audio less than it did."

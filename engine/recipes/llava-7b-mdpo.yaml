@@ -1,5 +1,5 @@
 # The settings of mDPO (Wang et al., 2024) for LLaVA-1.5-7B. Not run at this size; tested with a tiny model of the family.
-# It trains on the authors' file and pictures, from fwnlp/mDPO-preference-data.
+# It trains on the authors' file and images, from fwnlp/mDPO-preference-data.
 #
 # It is judged as the paper's Object HalBench is, by the objects that its descriptions make up and cover. Write
 # objects.jsonl from COCO's annotations. A row has `images`, `objects` and a `prompt`.

@@ -1,4 +1,4 @@
-# mDPO teaches SmolVLM-256M to describe a shape, and to prefer the real picture to a crop of it.
+# mDPO teaches SmolVLM-256M to describe a shape, and to prefer the real image to a crop of it.
 method: mdpo
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct

@@ -1,5 +1,5 @@
 # The settings of "If CLIP Could Talk" (Esfandiarpoor et al., 2024). Not run at this size; tested with tiny models.
-# `classes` is your folder, with a subfolder of pictures for each class.
+# `classes` is your folder, with a subfolder of images for each class.
 #
 # As in the paper, end by sampling a description for each class and template, and asking a chat model about each:
 #   forktune sample mistral-7b-clip-ppo descriptions.jsonl --include-cut model.name=runs/mistral-7b-clip-ppo

@@ -1,4 +1,4 @@
-# PPO teaches SmolLM2-135M, which sees no pictures, to describe each class in the words that SigLIP matches to them.
+# PPO teaches SmolLM2-135M, which sees no images, to describe each class in the words that SigLIP matches to them.
 method: ppo
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct

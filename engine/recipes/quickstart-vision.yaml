@@ -1,4 +1,4 @@
-# DPO teaches SmolVLM-256M to name a picture's colour and shape in three words. Runs on a laptop CPU.
+# DPO teaches SmolVLM-256M to name an image's colour and shape in three words. Runs on a laptop CPU.
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
   lora: {}

@@ -9,7 +9,7 @@ from typing import Any
 
 from forktune.data.log import printable
 from forktune.engine.config import Config, dump_config, yaml_text
-from forktune.engine.reports.page import held_out_figures
+from forktune.engine.reports.page import held_out_metrics
 from forktune.engine.store.provenance import published_name
 from forktune.engine.store.saved_step import SavedStep
 from forktune.models import families
@@ -62,11 +62,11 @@ def model_card(saved: SavedStep, name: str, model_config: Any, rewritten: list[s
             "Version 4 may refuse those, or misread them without a word."
         )
     summary = folder.summary
-    before, after = held_out_figures(folder, summary, step)
+    before, after = held_out_metrics(folder, summary, step)
     settings = _hyperparameters(config)
     if saved.is_final and folder.was_extended:  # the run's config is that of its extension
         settings["train"]["steps"] = summary.get("steps", step)
-    figures = "".join(
+    metrics = "".join(
         f"{key:<40}{before.get(key, float('nan')):>12.4g}{value:>12.4g}\n"
         for key, value in after.items()
         if not key.startswith("eval/sources/")  # these have their files' names
@@ -80,7 +80,7 @@ def model_card(saved: SavedStep, name: str, model_config: Any, rewritten: list[s
         needs,
         _fenced(use, "python"),
         "## Held-out figures",
-        _fenced(f"{'':<40}{'start':>12}{'tuned':>12}\n{figures}") if figures else no_figures,
+        _fenced(f"{'':<40}{'start':>12}{'tuned':>12}\n{metrics}") if metrics else no_figures,
         "## Settings",
         _fenced(yaml_text.dump(settings), "yaml"),
     ]
@@ -91,7 +91,7 @@ def _descent(base: str | None, parts: list[str], config: Config) -> str:
     name = " and ".join(f"`{one}`" for one in ([base] if base else parts)) or "a model from a local folder"
     text = f"It goes back to {name}, whose licence and limits apply to this one too."
     if base not in (None, config.model.name):
-        text += " This run began from an earlier stage of tuning, which is the `start` of any figures below."
+        text += " This run began from an earlier stage of tuning, which is the `start` of any metrics below."
     if config.model.quantize:
         text += f" It trained on weights quantised to {config.model.quantize}, and holds those, expanded."
     return text

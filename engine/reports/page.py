@@ -27,7 +27,7 @@ def curve(folder: RunFolder, key: str) -> list[tuple[float, float]]:
     return [(record["step"], record[key]) for record in folder.records("metrics.jsonl") if key in record]
 
 
-def held_out_figures(folder: RunFolder, summary: Summary, step: int) -> tuple[Metrics, Metrics]:
+def held_out_metrics(folder: RunFolder, summary: Summary, step: int) -> tuple[Metrics, Metrics]:
     """Return those of the starting model, and those of `step`, which has none unless it was evaluated."""
     if summary and summary.get("best_step", summary["steps"]) == step:
         return summary["eval_before"], summary["eval_after"]
@@ -44,7 +44,7 @@ def write_run_report(folder: RunFolder, summary: Summary) -> Path:
     evaluated = [record["step"] for record in records if any(key.startswith("eval/") for key in record)]
     step = summary.get("best_step", last_step) if is_finished else max(evaluated, default=last_step)
 
-    before, after = held_out_figures(folder, summary, step)
+    before, after = held_out_metrics(folder, summary, step)
     start, tuned, changes, found = outcome.of_step(folder, config, step)
     are_paired = len(start) == len(tuned) > 0
     if are_paired and config.eval_rewards:
@@ -52,13 +52,13 @@ def write_run_report(folder: RunFolder, summary: Summary) -> Path:
     else:
         answers = rows.from_samples(side_by_side(folder, _SHOWN_ANSWERS, step), start)
 
-    figures = [_figure_row(config, key, before, after, changes.get(key)) for key in before | after]
+    metrics = [_metric_row(config, key, before, after, changes.get(key)) for key in before | after]
     return render(
         folder.path,
         subtitle=f"{config.method} on {config.model.name}; {_state(summary if is_finished else {}, last_step, step)}",
         findings=_opening(folder, found, records, step, has_held_out=bool(before)),
-        figures=[row for row in figures if not row["key"].startswith("eval/sources/")],
-        figures_by_source=[row for row in figures if row["key"].startswith("eval/sources/")],
+        metrics=[row for row in metrics if not row["key"].startswith("eval/sources/")],
+        metrics_by_source=[row for row in metrics if row["key"].startswith("eval/sources/")],
         charts=_curves(config, [{"step": 0, **before}, *records]),
         most_changed=rows.most_changed(config, start, tuned) if are_paired else None,
         answers=answers,
@@ -69,7 +69,7 @@ def write_run_report(folder: RunFolder, summary: Summary) -> Path:
 
 def _state(summary: Summary, last_step: int, shown_step: int) -> str:
     if not summary:
-        shown = f", with the figures of step {shown_step}" if shown_step < last_step else ""
+        shown = f", with the metrics of step {shown_step}" if shown_step < last_step else ""
         return f"in progress, at step {last_step}{shown}"
     state = f"{last_step} steps in {summary['train_seconds']:.0f} s"
     if "ended_early" in summary:
@@ -84,11 +84,11 @@ def _opening(
 ) -> list[Finding]:
     for later in evaluation_files.newest_first(folder):
         if later.get("step") == step and any(key.startswith(GENERATED) for key in later.get("changes", ())):
-            source = f"That is what evaluate found on {later['data']}. The figures below are the run's own."
+            source = f"That is what evaluate found on {later['data']}. The metrics below are the run's own."
             found = [*(Finding(**one) for one in later["findings"]), Finding("note", source)]
             break
     if not has_held_out:
-        found = found or [Finding("note", "There are no held-out figures to say whether it worked. Set data.eval.")]
+        found = found or [Finding("note", "There are no held-out metrics to say whether it worked. Set data.eval.")]
     elif not found:
         found = [Finding("note", "There is no evaluation of each row yet, so no change can be told from noise.")]
     if records and not any(record["grad_norm"] for record in records):
@@ -96,14 +96,14 @@ def _opening(
     return found
 
 
-def _figure_row(config: Config, key: str, before: Metrics, after: Metrics, change: Change | None) -> dict[str, str]:
-    figure = describe(key, config)
-    row = {"key": key, "meaning": figure.meaning}
+def _metric_row(config: Config, key: str, before: Metrics, after: Metrics, change: Change | None) -> dict[str, str]:
+    metric = describe(key, config)
+    row = {"key": key, "meaning": metric.meaning}
     for name, values in (("start", before), ("tuned", after)):
         if key in values:
-            row[name] = written(values[key], figure)
+            row[name] = written(values[key], metric)
     if change is not None:
-        low, high = (written(bound, figure, "+") for bound in (change.low, change.high))
+        low, high = (written(bound, metric, "+") for bound in (change.low, change.high))
         from_chance = ", from chance" if is_from_chance(key, change) else ""
         row |= {"interval": f"{low} to {high}{from_chance}", "verdict": change.verdict}
     return row

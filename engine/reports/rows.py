@@ -26,7 +26,7 @@ class ShownRow(NamedTuple):
 
 
 class MostChanged(NamedTuple):
-    figure: str
+    metric: str
     better: list[ShownRow]
     worse: list[ShownRow]
 
@@ -55,17 +55,17 @@ def most_changed(config: Config, start: list[RowRecord], tuned: list[RowRecord])
     key = next((key for key in candidates if describe(key, config).better != NEITHER), None)
     if key is None:
         return None
-    figure = describe(key, config)
+    metric = describe(key, config)
     gains = []
     for before, after in zip(start, tuned, strict=True):
         old, new = before["figures"].get(key), after["figures"].get(key)
         if old is not None and new is not None:
-            note = f"{written(old, figure)} → {written(new, figure)}"
-            gains.append((figure.better * (new - old), _shown(before, after, note)))
+            note = f"{written(old, metric)} → {written(new, metric)}"
+            gains.append((metric.better * (new - old), _shown(before, after, note)))
     gains.sort(key=lambda entry: entry[0])
     better = [row for gain, row in reversed(gains) if gain > 0]
     worse = [row for gain, row in gains if gain < 0]
-    return MostChanged(figure.title, better[:_MOST_CHANGED], worse[:_MOST_CHANGED])
+    return MostChanged(metric.title, better[:_MOST_CHANGED], worse[:_MOST_CHANGED])
 
 
 def _shown(before: RowRecord, after: RowRecord, note: str = "") -> ShownRow:

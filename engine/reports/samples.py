@@ -63,7 +63,7 @@ def _text(sample: dict[str, Any]) -> str | None:
 
 
 def embedded(path: str, kind: str) -> str | None:
-    """Return a picture or clip as a data URL, encoded afresh; None if its file has gone."""
+    """Return an image or audio clip as a data URL, encoded afresh; None if its file has gone."""
     buffer = io.BytesIO()
     try:
         if kind == "image":

@@ -32,7 +32,7 @@ Input = TypeVar("Input")
 LARGEST_SCORE = 1e15  # advantages and value losses sum its squares, in float32
 
 
-class ResponseGroup(NamedTuple):
+class RewardInput(NamedTuple):
     """The responses to one prompt."""
 
     row: Row
@@ -41,13 +41,13 @@ class ResponseGroup(NamedTuple):
     is_sampled: bool = True  # or else they are the row's own answers
 
     @classmethod
-    def given_in(cls, row: Row) -> "ResponseGroup":
+    def given_in(cls, row: Row) -> "RewardInput":
         """Return the answers that the data has for the row."""
-        branches = row.example.branches
-        ids: list[list[int]] = [[] for _ in branches]
+        candidates = row.example.candidates
+        ids: list[list[int]] = [[] for _ in candidates]
         for answer in row.answers:
-            ids[answer.side] += answer.scored_ids
-        return cls(row, [branch.text for branch in branches], ids, is_sampled=False)
+            ids[answer.candidate] += answer.scored_ids
+        return cls(row, [candidate.text for candidate in candidates], ids, is_sampled=False)
 
     @property
     def example(self) -> Example:
@@ -97,7 +97,7 @@ class Reward(ABC):
     dependencies: Dependencies | None = None
 
     @abstractmethod
-    def __call__(self, groups: Sequence[ResponseGroup]) -> Sequence[Any] | Future[Any]:
+    def __call__(self, groups: Sequence[RewardInput]) -> Sequence[Any] | Future[Any]:
         """Return a number or None for each response, in order, or a future of them.
 
         Every rank is called, even one that has no groups.
@@ -116,7 +116,7 @@ def accepted_answers(row: Row, column: str) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def are_sampled(groups: Sequence[ResponseGroup]) -> bool:
+def are_sampled(groups: Sequence[RewardInput]) -> bool:
     return all(group.is_sampled for group in groups)
 
 
@@ -132,9 +132,7 @@ def in_batches(name: str, compute: Callable[[Sequence[Input]], Tensor], inputs: 
     return retrying(lambda: torch.cat([compute(inputs[at : at + size]) for at in range(0, len(inputs), size)]), halve)
 
 
-def render_for(
-    name: str, renderer: Renderer, group: ResponseGroup, example: Example, warn_once: WarnOnce
-) -> list[Fork]:
+def render_for(name: str, renderer: Renderer, group: RewardInput, example: Example, warn_once: WarnOnce) -> list[Fork]:
     """Turn a group's `example` into forks with the processor of the reward model `name`."""
     readable = example.with_media_of(renderer.placeholders)
     if readable.media != example.media:
@@ -156,9 +154,9 @@ def sum_by_response(forks_by_group: list[list[Fork]], per_fork: list[Tensor]) ->
     values = iter(per_fork)
     totals: list[float] = []
     for forks in forks_by_group:
-        by_side: dict[int, float] = {}
+        by_candidate: dict[int, float] = {}
         for fork in forks:
             for answer, value in zip(fork.answers, next(values).tolist(), strict=True):
-                by_side[answer.side] = by_side.get(answer.side, 0.0) + value
-        totals += [by_side[side] for side in sorted(by_side)]
+                by_candidate[answer.candidate] = by_candidate.get(answer.candidate, 0.0) + value
+        totals += [by_candidate[candidate] for candidate in sorted(by_candidate)]
     return totals

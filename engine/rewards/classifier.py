@@ -10,15 +10,15 @@ import transformers
 from torch import Tensor
 
 from forktune.data.errors import InputError, nearest
-from forktune.data.example import Branch, Example, text_with_calls
+from forktune.data.example import Candidate, Example, text_with_calls
 from forktune.data.rendering.renderer import processor_dependencies
 from forktune.data.response_parser import ResponseParser
 from forktune.engine.config import reward_schema
 from forktune.engine.distributed.run_models import FrozenRequest
 from forktune.engine.rewards.base import (
-    ResponseGroup,
     Reward,
     RewardContext,
+    RewardInput,
     are_sampled,
     in_batches,
     render_for,
@@ -61,11 +61,13 @@ class RewardRun(Reward):
         self.dependencies = self.model.dependencies | self.model.renderer.dependencies
         self.parsers = context.parser, ResponseParser(self.model.renderer)
 
-    def __call__(self, groups: Sequence[ResponseGroup]) -> list[float]:
+    def __call__(self, groups: Sequence[RewardInput]) -> list[float]:
         by_group = []
         for group in groups:
             example = group.parsed(*self.parsers)
-            example = dataclasses.replace(example, branches=[branch.last_turn_only() for branch in example.branches])
+            example = dataclasses.replace(
+                example, candidates=[candidate.last_turn_only() for candidate in example.candidates]
+            )
             by_group.append(render_for(self.name, self.model.renderer, group, example, self.warn_once))
         per_fork = self.model.score([fork for forks in by_group for fork in forks], are_sampled(groups))
         return sum_by_response(by_group, [scores.rewards for scores in per_fork])
@@ -95,12 +97,12 @@ class SequenceClassifier(Reward):
         )
 
     @torch.no_grad()
-    def __call__(self, groups: Sequence[ResponseGroup]) -> list[float]:
+    def __call__(self, groups: Sequence[RewardInput]) -> list[float]:
         if len(groups) > 1 and not are_sampled(groups):
             # A margin is cached for its row, so how it rounds must not depend on the other rows.
             return [score for group in groups for score in self([group])]
         examples = [group.parsed(self.context.parser) for group in groups]
-        texts = [self._text(example, branch) for example in examples for branch in example.branches]
+        texts = [self._text(example, candidate) for example in examples for candidate in example.candidates]
         if not texts:
             return []
         return in_batches(self.settings.name, self._scores, texts, _TEXTS_A_PASS if self._can_pad else 1).tolist()
@@ -132,12 +134,12 @@ class SequenceClassifier(Reward):
     def _is_chat(self) -> bool:
         return bool(self.tokenizer.chat_template) and self.settings.with_prompt and not self.settings.template
 
-    def _text(self, example: Example, branch: Branch) -> str:
+    def _text(self, example: Example, candidate: Candidate) -> str:
         if self._is_chat:
-            messages = example.prompt + branch.messages
+            messages = example.prompt + candidate.messages
             chat = [{"role": message["role"], "content": text_with_calls(message)} for message in messages]
             return self.tokenizer.apply_chat_template(chat, tokenize=False, **self.template_kwargs)
-        response = branch.text
+        response = candidate.text
         if self.settings.template:
             texts = {"prompt": example.prompt_text, "response": response}
             return re.sub(r"\{(prompt|response)\}", lambda match: texts[match[1]], self.settings.template)

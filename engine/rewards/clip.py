@@ -1,4 +1,4 @@
-"""How well a contrastive model (CLIP, SigLIP) finds that a response describes its class's or row's pictures."""
+"""How well a contrastive model (CLIP, SigLIP) finds that a response describes its class's or row's images."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ from forktune.data.sources.opening import class_folders
 from forktune.data.storage import digest
 from forktune.engine.config import reward_schema
 from forktune.engine.distributed.score_cache import ScoreCache
-from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, in_batches
+from forktune.engine.rewards.base import Reward, RewardContext, RewardInput, in_batches
 from forktune.engine.rewards.reasoning import final_answers
 from forktune.models.files import locate
 from forktune.models.io.loading import load_whole
@@ -29,15 +29,13 @@ _IMAGES_A_PASS = 16
 
 
 class Clip(Reward):
-    """exp(logit_scale) × the mean cosine between the response's embedding and the pictures'."""
+    """exp(logit_scale) × the mean cosine between the response's embedding and the images'."""
 
     def __init__(self, settings: reward_schema.ClipReward, context: RewardContext) -> None:
         self.settings = settings
         self.warn_once = context.warn_once
         self.renderer = context.renderer
-        self.classes = (
-            None if settings.images is None else pictures_by_class(settings.images, settings.images_per_class)
-        )
+        self.classes = None if settings.images is None else images_by_class(settings.images, settings.images_per_class)
         location = locate.find(settings.name, trust_remote_code=context.trust_remote_code)
         device = context.runtime.device
         dtype = torch.float16 if device.type == "cuda" else torch.float32
@@ -45,17 +43,17 @@ class Clip(Reward):
         embeds_both = hasattr(self.model, "get_image_features") and hasattr(self.model, "get_text_features")
         if not embeds_both or not (hasattr(self.model, "logit_scale") or hasattr(self.model, "temperature")):
             raise InputError(
-                f"{settings.name} does not embed both pictures and text. Choose a model like CLIP or SigLIP."
+                f"{settings.name} does not embed both images and text. Choose a model like CLIP or SigLIP."
             )
         self.processor = transformers.AutoProcessor.from_pretrained(location.base, **location.options)
         of_model = location.dependencies() | processor_dependencies(self.processor)
         of_model = of_model.computed_with(device=device.type, dtype=dtype)
         self.embeddings = ScoreCache(of_model.computed_with(result="pictures' embeddings"))
-        pictures = digest({name: [file.digest for file in files] for name, files in (self.classes or {}).items()})
-        self.dependencies = of_model.computed_with(column=settings.class_column) | Dependencies({"pictures": pictures})
+        images = digest({name: [file.digest for file in files] for name, files in (self.classes or {}).items()})
+        self.dependencies = of_model.computed_with(column=settings.class_column) | Dependencies({"pictures": images})
 
     @torch.no_grad()
-    def __call__(self, groups: Sequence[ResponseGroup]) -> list[float]:
+    def __call__(self, groups: Sequence[RewardInput]) -> list[float]:
         if not groups:
             return []
         targets = []
@@ -87,15 +85,15 @@ class Clip(Reward):
         return normalize(features.float(), dim=-1)
 
     def _target(self, row: Row) -> Tensor:
-        """The mean of the pictures' unit embeddings. Its dot product with a text's is their mean cosine."""
-        files = pictures_for(row, self.settings, self.classes)
+        """The mean of the images' unit embeddings. Its dot product with a text's is their mean cosine."""
+        files = images_for(row, self.settings, self.classes)
         key = digest([file.decoded_key for file in files])
         if key not in self.embeddings.values:
-            embedded = in_batches(self.settings.name, self._embed_pictures, files, _IMAGES_A_PASS)
+            embedded = in_batches(self.settings.name, self._embed_images, files, _IMAGES_A_PASS)
             self.embeddings.add({key: embedded.mean(0).tolist()})
         return torch.tensor(self.embeddings.values[key])
 
-    def _embed_pictures(self, files: Sequence[MediaFile]) -> Tensor:
+    def _embed_images(self, files: Sequence[MediaFile]) -> Tensor:
         try:
             inputs = self.processor.image_processor([decoding.load_image(file) for file in files], return_tensors="pt")
         except BadRow as problem:
@@ -104,7 +102,7 @@ class Clip(Reward):
         return normalize(features.float(), dim=-1)
 
 
-def pictures_for(
+def images_for(
     row: Row, settings: reward_schema.ClipReward, classes: dict[str, list[MediaFile]] | None
 ) -> list[MediaFile]:
     if classes is None:
@@ -117,12 +115,12 @@ def pictures_for(
     return classes[name]
 
 
-def pictures_by_class(root: str, count: int) -> dict[str, list[MediaFile]]:
+def images_by_class(root: str, count: int) -> dict[str, list[MediaFile]]:
     classes = {}
     for name, folder in class_folders(root).items():
         files = [path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() in MODALITIES["image"].endings]
         if not files:
-            raise InputError(f"{folder} has no pictures. Add some, or remove the folder.")
+            raise InputError(f"{folder} has no images. Add some, or remove the folder.")
         classes[normalise(name)] = [
             MediaFile(str(path), file_digest(path), max_pixels=limits.IMAGE_PIXELS) for path in files[:count]
         ]

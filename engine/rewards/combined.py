@@ -16,7 +16,7 @@ from forktune.data.errors import InputError
 from forktune.data.row import Row
 from forktune.data.storage import digest
 from forktune.engine.config import reward_schema
-from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.distributed.run_models import FrozenRequest
 from forktune.engine.distributed.score_cache import ScoreCache
 from forktune.engine.errors import RunFailure
@@ -33,7 +33,7 @@ from forktune.engine.rewards import (
     overlong,
     python,
 )
-from forktune.engine.rewards.base import LARGEST_SCORE, ResponseGroup, Reward, RewardContext, TrainerState
+from forktune.engine.rewards.base import LARGEST_SCORE, Reward, RewardContext, RewardInput, TrainerState
 from forktune.engine.rewards.signatures import RewardFunction
 
 # Each type's builder takes its section of the config and the context. A Python reward's takes its function too.
@@ -113,15 +113,15 @@ class Rewards:
         each, labels = [self.each[index] for index in indices], [self.labels[index] for index in indices]
         return Rewards(each, labels, self.scales[list(indices)], self.state)
 
-    def score(self, groups: Sequence[ResponseGroup]) -> Tensor:
+    def score(self, groups: Sequence[RewardInput]) -> Tensor:
         """Return [responses, rewards], before the scales, with NaN where a reward gave None."""
         scores = torch.tensor(self._scores(range(len(self.each)), groups))
         return scores.view(len(self.each), sum(len(group.texts) for group in groups)).T
 
-    def score_one(self, index: int, groups: Sequence[ResponseGroup]) -> list[float]:
+    def score_one(self, index: int, groups: Sequence[RewardInput]) -> list[float]:
         return self._scores([index], groups)[0]
 
-    def _scores(self, indices: Sequence[int], groups: Sequence[ResponseGroup]) -> list[list[float]]:
+    def _scores(self, indices: Sequence[int], groups: Sequence[RewardInput]) -> list[list[float]]:
         """Start all the rewards before waiting for any, so that the async ones overlap."""
         results: dict[int, Any] = {}
         try:
@@ -137,7 +137,7 @@ class Rewards:
     def _waiting_for(self, index: int) -> AbstractContextManager[Any]:
         return progress.task(f"Waiting for the reward {self.labels[index]}", on_every_rank=True)
 
-    def _checked(self, index: int, values: Any, groups: Sequence[ResponseGroup]) -> list[float]:
+    def _checked(self, index: int, values: Any, groups: Sequence[RewardInput]) -> list[float]:
         label = self.labels[index]
         places = [group.row.place for group in groups for _ in group.texts]
         if isinstance(values, Future):
@@ -164,15 +164,15 @@ class Rewards:
                 )
         return [torch.nan if value is None else float(value) for value in values]
 
-    def margins(self, rows: Sequence[Row], cluster: Cluster) -> list[Tensor]:
-        """Return the scaled scores of each row's own answers, [sides, rewards]. Each is computed only once."""
+    def margins(self, rows: Sequence[Row], processes: ProcessGroup) -> list[Tensor]:
+        """Return the scaled scores of each row's own answers, [candidates, rewards]. Each is computed only once."""
         keys = [_content_digest(row) for row in rows]
-        groups = {key: ResponseGroup.given_in(row) for key, row in zip(keys, rows, strict=True)}
+        groups = {key: RewardInput.given_in(row) for key, row in zip(keys, rows, strict=True)}
         margins = [torch.zeros(len(groups[key].texts), len(self.each)) for key in keys]
         for index, cache in enumerate(self._caches):
             missing = [key for key in groups if key not in cache.values]
             scores = iter(self.score_one(index, [groups[key] for key in missing]))
-            cache.add_on_all_ranks({key: [next(scores) for _ in groups[key].texts] for key in missing}, cluster)
+            cache.add_on_all_ranks({key: [next(scores) for _ in groups[key].texts] for key in missing}, processes)
             for key, of_row in zip(keys, margins, strict=True):
                 of_row[:, index] = torch.tensor(cache.values[key])
         return [scaled_scores(of_row[None], self.scales)[0] for of_row in margins]
@@ -190,4 +190,4 @@ def _content_digest(row: Row) -> str:
     answers = row.answers_content()
     columns = column_values.to_json(example.columns)
     media = {kind: [file.decoded_key for file in files] for kind, files in example.media.items()}
-    return digest(example.prompt, example.branches, example.tools, media, columns, answers)
+    return digest(example.prompt, example.candidates, example.tools, media, columns, answers)

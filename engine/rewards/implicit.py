@@ -6,7 +6,7 @@ from forktune.data.errors import InputError
 from forktune.data.response_parser import ResponseParser
 from forktune.engine.config import reward_schema
 from forktune.engine.distributed.run_models import FrozenRequest
-from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, are_sampled, render_for, sum_by_response
+from forktune.engine.rewards.base import Reward, RewardContext, RewardInput, are_sampled, render_for, sum_by_response
 from forktune.engine.store import provenance
 from forktune.engine.store.saved_step import find_model
 from forktune.models.io.processors import vocabulary_of
@@ -42,7 +42,7 @@ class Implicit(Reward):
         of_reference = self.reference.dependencies.owned_by("reference")
         self.dependencies = (of_tuned | of_reference).computed_with(beta=settings.beta)
 
-    def __call__(self, groups: Sequence[ResponseGroup]) -> list[float]:
+    def __call__(self, groups: Sequence[RewardInput]) -> list[float]:
         renderer = self.tuned.renderer
         by_group = [
             render_for(self.settings.name, renderer, group, group.parsed(*self.parsers), self.warn_once)
@@ -52,7 +52,7 @@ class Implicit(Reward):
         of_tuned = self.tuned.score(forks, are_sampled(groups))
         of_reference = self.reference.score(forks, are_sampled(groups))
         log_ratios = [
-            tuned.logps.sum(-1) - reference.logps.sum(-1)
+            tuned.logprobs.sum(-1) - reference.logprobs.sum(-1)
             for tuned, reference in zip(of_tuned, of_reference, strict=True)
         ]
         return [self.settings.beta * log_ratio for log_ratio in sum_by_response(by_group, log_ratios)]

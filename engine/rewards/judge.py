@@ -16,12 +16,12 @@ from forktune.data.row import Row
 from forktune.engine.config import reward_schema
 from forktune.engine.errors import RunFailure
 from forktune.engine.rewards import event_loop, judge_text
-from forktune.engine.rewards.base import LARGEST_SCORE, ResponseGroup, Reward, RewardContext
+from forktune.engine.rewards.base import LARGEST_SCORE, Reward, RewardContext, RewardInput
 from forktune.engine.rewards.judge_endpoint import Content, Endpoint, Reply
 
 _UNSCORED_ROWS_THAT_STOP = 3  # with no score between them; one or two may just be too long, or filtered
-_MOST_PIXELS = 1024 * 1024  # each response's request carries the row's pictures again
-_MOST_LOSSLESS_PIXELS = 256 * 256  # JPEG would blur a small picture, and save little
+_MOST_PIXELS = 1024 * 1024  # each response's request carries the row's images again
+_MOST_LOSSLESS_PIXELS = 256 * 256  # JPEG would blur a small image, and save little
 
 
 class _Question(NamedTuple):
@@ -37,7 +37,7 @@ class Judge(Reward):
         self._has_taken_a_request = False
         self._unscored_places: set[str] = set()  # since the last call that gave any score
 
-    def __call__(self, groups: Sequence[ResponseGroup]) -> Future[list[float | None]]:
+    def __call__(self, groups: Sequence[RewardInput]) -> Future[list[float | None]]:
         questions = []
         contents: dict[_Question, Content] = {}  # equal samples are paid for once, and tie
         for group in groups:
@@ -101,14 +101,14 @@ class Judge(Reward):
             )
 
 
-def _image_part(picture: Image.Image) -> dict[str, Any]:
-    pixels = picture.width * picture.height
+def _image_part(image: Image.Image) -> dict[str, Any]:
+    pixels = image.width * image.height
     if pixels > _MOST_PIXELS:
         shrink = math.sqrt(_MOST_PIXELS / pixels)
-        picture = picture.resize((max(1, int(picture.width * shrink)), max(1, int(picture.height * shrink))))
+        image = image.resize((max(1, int(image.width * shrink)), max(1, int(image.height * shrink))))
     kind = "png" if pixels <= _MOST_LOSSLESS_PIXELS else "jpeg"
     buffer = io.BytesIO()
-    picture.save(buffer, kind, quality=90)
+    image.save(buffer, kind, quality=90)
     return {"type": "image_url", "image_url": {"url": f"data:image/{kind};base64,{_base64(buffer)}"}}
 
 

@@ -7,7 +7,7 @@ from decimal import Decimal
 import regex
 
 from forktune.engine.config import reward_schema
-from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, accepted_answers
+from forktune.engine.rewards.base import Reward, RewardContext, RewardInput, accepted_answers
 from forktune.engine.rewards.reasoning import final_answers
 
 _NUMBER = r"(?:(?<!\w)-)?(?:\d+(?:[.,/]\d+)*|(?<![\w.])\.\d+)"  # whole, with its sign
@@ -68,7 +68,7 @@ class Match(Reward):
         self.column = settings.column
         self.renderer = context.renderer
 
-    def __call__(self, groups: Sequence[ResponseGroup]) -> list[bool]:
+    def __call__(self, groups: Sequence[RewardInput]) -> list[bool]:
         scores = []
         for group in groups:
             accepted = accepted_answers(group.row, self.column)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from forktune.engine.config import reward_schema
-from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, accepted_answers
+from forktune.engine.rewards.base import Reward, RewardContext, RewardInput, accepted_answers
 from forktune.engine.rewards.math_text import answers_in
 from forktune.engine.rewards.reasoning import final_answers
 
@@ -30,7 +30,7 @@ class Math(Reward):
         self.renderer = context.renderer
         self.warn_once = context.warn_once
 
-    def __call__(self, groups: Sequence[ResponseGroup]) -> list[bool | None]:
+    def __call__(self, groups: Sequence[RewardInput]) -> list[bool | None]:
         scores: list[bool | None] = []
         for group in groups:
             answers = [form for value in accepted_answers(group.row, self.column) for form in parse_answer(value)]

@@ -9,7 +9,7 @@ import regex
 from forktune.data.errors import InputError
 from forktune.data.row import Row
 from forktune.engine.config import reward_schema
-from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext, accepted_answers
+from forktune.engine.rewards.base import Reward, RewardContext, RewardInput, accepted_answers
 from forktune.engine.rewards.reasoning import final_answers
 
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese have no spaces between words
@@ -53,7 +53,7 @@ class _Mentions(Reward):
         self.vocabulary = Vocabulary(settings.vocabulary)
         self.context = context
 
-    def named_in(self, group: ResponseGroup) -> list[set[str]]:
+    def named_in(self, group: RewardInput) -> list[set[str]]:
         return [self.vocabulary.named_in(text) for text in final_answers(group, self.context.renderer)]
 
     def present_in(self, row: Row) -> set[str]:
@@ -85,7 +85,7 @@ def _listed(row: Row, column: str) -> list[str]:
 
 
 class Hallucination(_Mentions):
-    def __call__(self, groups: Sequence[ResponseGroup]) -> list[bool]:
+    def __call__(self, groups: Sequence[RewardInput]) -> list[bool]:
         scores = []
         for group in groups:
             present = self.present_in(group.row)
@@ -94,7 +94,7 @@ class Hallucination(_Mentions):
 
 
 class Coverage(_Mentions):
-    def __call__(self, groups: Sequence[ResponseGroup]) -> list[float | None]:
+    def __call__(self, groups: Sequence[RewardInput]) -> list[float | None]:
         scores: list[float | None] = []
         for group in groups:
             present = self.present_in(group.row)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from forktune.engine.config import reward_schema
-from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext
+from forktune.engine.rewards.base import Reward, RewardContext, RewardInput
 
 
 class Overlong(Reward):
@@ -11,7 +11,7 @@ class Overlong(Reward):
         self.tokens = settings.tokens
         self.context = context
 
-    def __call__(self, groups: Sequence[ResponseGroup]) -> list[float]:
+    def __call__(self, groups: Sequence[RewardInput]) -> list[float]:
         scores = []
         for group in groups:
             limit = min(self.context.max_new_tokens, self.context.renderer.room_after(group.row))

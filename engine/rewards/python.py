@@ -11,7 +11,7 @@ from forktune.data.cache import Dependencies, file_digest
 from forktune.engine.config import plugins, reward_schema
 from forktune.engine.config.plugins import FunctionName
 from forktune.engine.rewards import event_loop
-from forktune.engine.rewards.base import ResponseGroup, Reward, RewardContext
+from forktune.engine.rewards.base import Reward, RewardContext, RewardInput
 from forktune.engine.rewards.signatures import RewardFunction
 
 _SHOWN_PLACES = 8
@@ -37,7 +37,7 @@ class Function(Reward):
         self.function = function
         self.context = context
 
-    def __call__(self, groups: Sequence[ResponseGroup]) -> Sequence[Any] | Future[Any]:
+    def __call__(self, groups: Sequence[RewardInput]) -> Sequence[Any] | Future[Any]:
         if not groups:
             return []
         arguments = self.function.arguments(groups, self.context)
@@ -47,12 +47,12 @@ class Function(Reward):
                 return event_loop.start(self._awaited(values, groups))
             return _as_list(values)  # here, since a generator's code runs only now
 
-    async def _awaited(self, values: Awaitable[Any], groups: Sequence[ResponseGroup]) -> list[Any]:
+    async def _awaited(self, values: Awaitable[Any], groups: Sequence[RewardInput]) -> list[Any]:
         with self._naming_failures(groups):
             return _as_list(await values)
 
     @contextlib.contextmanager
-    def _naming_failures(self, groups: Sequence[ResponseGroup], *more: type[BaseException]) -> Iterator[None]:
+    def _naming_failures(self, groups: Sequence[RewardInput], *more: type[BaseException]) -> Iterator[None]:
         failures: tuple[type[BaseException], ...] = (Exception, SystemExit, *more)  # the user's code may raise anything
         try:
             yield
@@ -64,7 +64,7 @@ class Function(Reward):
             raise failure from error
 
 
-def _batch_name(groups: Sequence[ResponseGroup]) -> str:
+def _batch_name(groups: Sequence[RewardInput]) -> str:
     places = [group.row.place for group in groups]
     if len(places) == 1:
         return places[0]

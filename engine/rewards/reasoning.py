@@ -3,7 +3,7 @@
 import re
 
 from forktune.data.rendering.renderer import Renderer
-from forktune.engine.rewards.base import ResponseGroup
+from forktune.engine.rewards.base import RewardInput
 
 # What opens reasoning, and what then begins the answer.
 _MARKERS = {
@@ -35,7 +35,7 @@ def after_leading_reasoning(text: str) -> str:
     return "" if _OPENING.match(answer.lstrip()) else answer
 
 
-def final_answers(group: ResponseGroup, renderer: Renderer) -> list[str]:
+def final_answers(group: RewardInput, renderer: Renderer) -> list[str]:
     """Return each response without its reasoning. A template may have opened that at the end of the prompt."""
     opening = None
     if group.is_sampled:

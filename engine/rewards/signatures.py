@@ -11,7 +11,7 @@ from forktune.data.example import Message, text_of
 from forktune.data.media.decoding import Decoded
 from forktune.data.media.modalities import MODALITIES
 from forktune.engine.config import plugins
-from forktune.engine.rewards.base import ResponseGroup, RewardContext
+from forktune.engine.rewards.base import RewardContext, RewardInput
 
 _OURS = ("prompts", "responses", "rows")
 _TRL_MARKS = {"completions", "completion_ids"}
@@ -50,7 +50,7 @@ class RewardFunction:
         """Its `**kwargs` will have these, even for a batch in which no row does."""
         self._expected_columns |= set(names) - _TRL_BESIDE_COLUMNS - _TRL_MEDIA - self._declared
 
-    def arguments(self, groups: Sequence[ResponseGroup], context: RewardContext) -> dict[str, Any]:
+    def arguments(self, groups: Sequence[RewardInput], context: RewardContext) -> dict[str, Any]:
         """Return its keywords. Each list has an entry for each response."""
         wants_media = any(map(self._takes, _TRL_MEDIA if self._is_for_trl else ["rows"]))
         by_response = []
@@ -68,7 +68,7 @@ class RewardFunction:
     def _takes(self, name: str) -> bool:
         return self._takes_any or name in self._declared
 
-    def _for_trl(self, group: ResponseGroup, media: Decoded) -> list[dict[str, Any]]:
+    def _for_trl(self, group: RewardInput, media: Decoded) -> list[dict[str, Any]]:
         example = group.example
         columns = {str(name): value for name, value in example.columns.items()}
         for name in self._declared - _TRL_BESIDE_COLUMNS:  # whatever its case, and None where this row lacks it
@@ -79,12 +79,12 @@ class RewardFunction:
             columns |= {f"{kind}s": items, kind: items[0]}
 
         by_response = []
-        for branch, ids in zip(example.branches, group.ids, strict=True):
+        for candidate, ids in zip(example.candidates, group.ids, strict=True):
             values = columns | {"completion_ids": list(ids)}
             if example.was_chat:
-                values |= {"prompts": _as_given(example.prompt), "completions": _as_given(branch.messages)}
+                values |= {"prompts": _as_given(example.prompt), "completions": _as_given(candidate.messages)}
             else:
-                values |= {"prompts": text_of(example.prompt[-1]), "completions": branch.text}
+                values |= {"prompts": text_of(example.prompt[-1]), "completions": candidate.text}
             by_response.append(values)
         return by_response
 
@@ -97,7 +97,7 @@ class RewardFunction:
         return {"trainer_state": context.state} | {name: unrecorded for name in _TRL_LOGGERS if name not in optional}
 
 
-def _ours(group: ResponseGroup, media: Decoded) -> list[dict[str, Any]]:
+def _ours(group: RewardInput, media: Decoded) -> list[dict[str, Any]]:
     example = group.row.example
     columns = example.columns | {f"{kind}s": media.get(kind, []) for kind in MODALITIES}
     return [{"prompts": example.prompt_text, "responses": text, "rows": dict(columns)} for text in group.texts]

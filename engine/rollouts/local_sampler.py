@@ -16,16 +16,16 @@ from forktune.models import families, placement
 from forktune.models.device import free_memory_bytes
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.sampling import sampling_weights
-from forktune.models.sampling.continuous_batching import Capacity, decode_in_slots
+from forktune.models.sampling.continuous_batching import Capacity, decode_continuously
 from forktune.models.sampling.interface import Completion, Request, Sampler, SamplingParams, Stops
 from forktune.models.sampling.samples import Sample, new_samples
-from forktune.models.sampling.static_batching import decode_wave
+from forktune.models.sampling.static_batching import decode_static_batch
 
 # Past these, a step's matrix products gain nothing more from a larger batch.
 _MOST_ROWS = {"cpu": 64, "cuda": 1024}
 _SHARE_OF_FREE_MEMORY = 0.5  # for each of the gathered weights, their copies and the cache, of what the one before left
 _BYTES_PER_LOGIT = 32  # in drawing a token
-_WAVE_PREFILL_FACTOR = 16  # times the token budget: a pass without gradients keeps only one block's activations
+_STATIC_PREFILL_FACTOR = 16  # times the token budget: a pass without gradients keeps only one block's activations
 
 Groups = list[list[Sample]]
 
@@ -44,9 +44,9 @@ class LocalSampler(Sampler):
 
     def sample(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
         scorer = self.policy.scorer
-        cluster = self.batcher.cluster
-        stays_sharded = cluster.sharded and cluster.on_any_rank(not self._fits(placement.whole_bytes(scorer)))
-        gathers = cluster.sharded and not stays_sharded
+        processes = self.batcher.processes
+        stays_sharded = processes.sharded and processes.on_any_rank(not self._fits(placement.whole_bytes(scorer)))
+        gathers = processes.sharded and not stays_sharded
         with placement.kept_whole(scorer) if gathers else contextlib.nullcontext():
             groups = retrying(
                 lambda: self._decode(requests, params, stays_sharded),
@@ -71,12 +71,12 @@ class LocalSampler(Sampler):
             elif groups:
                 if self._copies_weights and self._fits(sampling_weights.extra_bytes(scorer.model, scorer.dtype)):
                     stack.enter_context(sampling_weights.prepared(scorer.model, scorer.dtype, self._network is None))
-                if self._can_use_slots(requests, params):
+                if self._can_batch_continuously(requests, params):
                     capacity = self._capacity(groups, params)
-                    decode_in_slots(self.policy, groups, params, self.stops, capacity, count_up, self._network)
+                    decode_continuously(self.policy, groups, params, self.stops, capacity, count_up, self._network)
                 else:
-                    for wave in self._waves(groups, params):
-                        decode_wave(scorer, wave, params, self.stops, count_up)
+                    for batch in self._static_batches(groups, params):
+                        decode_static_batch(scorer, batch, params, self.stops, count_up)
         return groups
 
     def _decode_in_step_with_other_ranks(
@@ -84,18 +84,18 @@ class LocalSampler(Sampler):
     ) -> None:
         """Every pass gathers the weights, so every rank must run as many."""
         scorer = self.policy.scorer
-        cluster = self.batcher.cluster
-        waves = self._waves(groups, params) if groups else []
+        processes = self.batcher.processes
+        batches = self._static_batches(groups, params) if groups else []
         with self.batcher.in_passes():
-            for number in range(cluster.max_if_sharded(len(waves))):
+            for number in range(processes.max_if_sharded(len(batches))):
                 idle = new_samples(Request(Fork([scorer.pad_id], []), count=1, seed=(0,), room=1), params)
-                wave = waves[number] if number < len(waves) else [idle]
-                decode_wave(scorer, wave, params, self.stops, on_token, cluster.on_any_rank)
+                batch = batches[number] if number < len(batches) else [idle]
+                decode_static_batch(scorer, batch, params, self.stops, on_token, processes.on_any_rank)
 
-    def _can_use_slots(self, requests: Sequence[Request], params: SamplingParams) -> bool:
+    def _can_batch_continuously(self, requests: Sequence[Request], params: SamplingParams) -> bool:
         threshold = families.long_rope_threshold(self.policy.scorer.model.config) or math.inf
         stays_short = max(len(request.prompt.prompt) for request in requests) + params.max_new_tokens <= threshold
-        return self.policy.plan.decodes_in_slots and stays_short
+        return self.policy.plan.continuous_batching and stays_short
 
     def _capacity(self, groups: Groups, params: SamplingParams) -> Capacity:
         group_size = max(len(group) for group in groups)
@@ -104,19 +104,19 @@ class LocalSampler(Sampler):
         rows = self._rows(groups, params, prompts_per_row=slots_per_row)
         return Capacity(rows, min(len(groups), math.ceil(rows * slots_per_row)), self.batcher.budget)
 
-    def _waves(self, groups: Groups, params: SamplingParams) -> list[Groups]:
-        """Prompts of like length go together, since a wave is padded to its longest."""
+    def _static_batches(self, groups: Groups, params: SamplingParams) -> list[Groups]:
+        """Prompts of like length go together, since a static batch is padded to its longest."""
         rows = self._rows(groups, params, prompts_per_row=1)
         parts = [group[start : start + rows] for group in groups for start in range(0, len(group), rows)]
-        waves: list[Groups] = []
+        batches: list[Groups] = []
         for part in sorted(parts, key=_prompt_length, reverse=True):
-            joined = [*waves[-1], part] if waves else []
+            joined = [*batches[-1], part] if batches else []
             prefill_tokens = len(joined) * max(map(_prompt_length, joined), default=0)
-            if 0 < sum(map(len, joined)) <= rows and prefill_tokens <= _WAVE_PREFILL_FACTOR * self.batcher.budget:
-                waves[-1] = joined
+            if 0 < sum(map(len, joined)) <= rows and prefill_tokens <= _STATIC_PREFILL_FACTOR * self.batcher.budget:
+                batches[-1] = joined
             else:
-                waves.append([part])
-        return waves
+                batches.append([part])
+        return batches
 
     def _rows(self, groups: Groups, params: SamplingParams, prompts_per_row: float) -> int:
         """Return how many samples fit, even if each runs to its full length."""

@@ -10,7 +10,7 @@ import numpy as np
 from forktune.data import progress
 from forktune.data.errors import InputError
 from forktune.data.storage import remove
-from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.errors import RunFailure
 from forktune.engine.rewards import event_loop
 from forktune.engine.rollouts.vllm_server import UnknownAdapter, VllmServer
@@ -25,10 +25,12 @@ _UNRESTRICTED = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 
 
 
 class ServerSampler(Sampler):
-    def __init__(self, address: str, policy: LoadedModel, cluster: Cluster, stops: Stops, run_folder: Path) -> None:
+    def __init__(
+        self, address: str, policy: LoadedModel, processes: ProcessGroup, stops: Stops, run_folder: Path
+    ) -> None:
         self._server = VllmServer(address)
         self._policy = policy
-        self._cluster = cluster
+        self._processes = processes
         self._stops = stops
         self._folder = run_folder.resolve() / ".server-adapters.partial"  # the next start removes what a kill leaves
         self._context_length: int | None = None
@@ -56,7 +58,7 @@ class ServerSampler(Sampler):
                     reply.cancel()
 
     def close(self) -> None:
-        if self._cluster.is_main:
+        if self._processes.is_main:
             if self._adapter is not None:
                 event_loop.start(self._server.unload_adapter(self._adapter)).result()
             remove(self._folder)
@@ -74,15 +76,15 @@ class ServerSampler(Sampler):
     def _send_adapter(self) -> None:
         """Each version has a new name, since the server caches prompts' keys by it."""
         policy = self._policy
-        weights = saving.gather_weights(policy, keep=self._cluster.is_main)
-        name = self._cluster.all_gather([f"forktune-{uuid.uuid4().hex}"])[0]
+        weights = saving.gather_weights(policy, keep=self._processes.is_main)
+        name = self._processes.all_gather([f"forktune-{uuid.uuid4().hex}"])[0]
         self.close()
         self._adapter = name
-        if self._cluster.is_main:
+        if self._processes.is_main:
             (self._folder / name).mkdir(parents=True)
             adapter_saving.save(policy.adapters, policy.trainable, weights, policy.location, self._folder / name)
             event_loop.start(self._server.load_adapter(name, self._folder / name)).result()
-        self._cluster.barrier()
+        self._processes.barrier()
         self._is_stale = False
 
     async def _complete(self, request: Request, params: SamplingParams) -> list[dict[str, Any]]:
@@ -113,15 +115,15 @@ class ServerSampler(Sampler):
         if choice["finish_reason"] not in ("stop", "length"):
             raise RunFailure(f"{self._server.title} gave up on a response ({choice['finish_reason']}). Check its log.")
         ids = choice["token_ids"]
-        logps = choice["logprobs"]["token_logprobs"]
+        logprobs = choice["logprobs"]["token_logprobs"]
         vocabulary = len(self._policy.scorer.model.get_output_embeddings().weight)
         if max(ids) >= vocabulary:
             raise InputError(f"{self._server.title} has another vocabulary. Start it on {self._policy.location.base}.")
         for length in range(1, len(ids) + 1):
             if reason := self._stops.finish_reason(ids[:length], request, params):
-                return Completion(ids[:length], logps[:length], reason)
+                return Completion(ids[:length], logprobs[:length], reason)
         # The server has a limit of its own, or a stop token, which stays in the text.
-        return Completion(ids, logps, "length" if choice["finish_reason"] == "length" else "stop_string")
+        return Completion(ids, logprobs, "length" if choice["finish_reason"] == "length" else "stop_string")
 
 
 def _limit(request: Request, params: SamplingParams) -> int:

@@ -11,10 +11,10 @@ from forktune.data.loader import DataLoader, RowBatch
 from forktune.data.randomness import derive_seed
 from forktune.data.rows import Rows
 from forktune.engine.config import schema
-from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.distributed.run_models import Models
 from forktune.engine.rewards import Rewards
-from forktune.engine.rewards.base import ResponseGroup
+from forktune.engine.rewards.base import RewardInput
 from forktune.engine.rewards.combined import NO_REWARDS, scaled_scores
 from forktune.engine.rollouts.trajectory import Group, Prompt, Trajectory, Turn
 from forktune.models import families
@@ -23,7 +23,7 @@ from forktune.models.sampling.interface import Completion, Request, Sampler, Sam
 from forktune.models.scoring.plan import Distribution
 
 _SAMPLES_A_CALL = {"cpu": 256, "cuda": 4096}  # on each rank
-_MEDIA_PROMPTS_A_CALL = 32  # their processed pictures and clips are all in memory at once
+_MEDIA_PROMPTS_A_CALL = 32  # their processed images and audio are all in memory at once
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Sampling:
         return cls(seed, rollout.max_new_tokens, rollout.temperature, rollout.samples_per_prompt, rollout.stop, True)
 
     def distribution(self, policy: LoadedModel) -> Distribution:
-        """Media placeholders are banned: one that was sampled would ask for a picture or clip that is not there."""
+        """Media placeholders are banned: one that was sampled would ask for media that are not there."""
         return Distribution(self.temperature or 1.0, banned_ids=policy.scorer.media_ids)
 
 
@@ -69,7 +69,7 @@ class RolloutSource(DataLoader):
         scores = self._rewards.score(answers).split([len(own) for own in sampled])  # each [samples, rewards]
 
         local = zip(requests, sampled, (one.texts for one in answers), (own.clone() for own in scores), strict=True)
-        gathered = sorted(self._models.cluster.all_gather(list(local)), key=lambda part: part[0])
+        gathered = sorted(self._models.processes.all_gather(list(local)), key=lambda part: part[0])
         totals = scaled_scores(torch.stack([own for *_, own in gathered]), self._rewards.scales).sum(-1).tolist()
         return [
             Group(
@@ -80,7 +80,7 @@ class RolloutSource(DataLoader):
 
     def _load(self, batch: RowBatch) -> tuple[list[Prompt], dict[int, Request]]:
         """Return all the prompts, and by its index a request for each that this rank samples. This decodes media."""
-        local = set(self._models.cluster.indices_for_rank([len(row.prompt_ids) for row in batch.rows]))
+        local = set(self._models.processes.indices_for_rank([len(row.prompt_ids) for row in batch.rows]))
         prompts = [Prompt(row, self._models.renderer, index in local) for index, row in enumerate(batch.rows)]
         return prompts, {index: self._request(prompts[index], batch.step) for index in sorted(local)}
 
@@ -108,8 +108,8 @@ class RolloutSource(DataLoader):
     def _context_length(self) -> int:
         return families.context_length(self._models.policy.scorer.model.config)
 
-    def _for_rewards(self, prompt: Prompt, completions: list[Completion]) -> ResponseGroup:
-        return ResponseGroup(prompt.row, [self._text(one) for one in completions], [one.ids for one in completions])
+    def _for_rewards(self, prompt: Prompt, completions: list[Completion]) -> RewardInput:
+        return RewardInput(prompt.row, [self._text(one) for one in completions], [one.ids for one in completions])
 
     def _text(self, completion: Completion) -> str:
         """Return what the model wrote, less a stop token, or through a stop string, which may end within a token."""
@@ -123,9 +123,9 @@ def _one_turn(prompt: Prompt, completion: Completion, text: str, rewards: Tensor
     return Trajectory(prompt, [Turn(**vars(completion))], text, rewards, total, entropy)
 
 
-def prompts_per_batch(rows: Rows, cluster: Cluster, samples_per_prompt: int = 1) -> int:
+def prompts_per_batch(rows: Rows, processes: ProcessGroup, samples_per_prompt: int = 1) -> int:
     """Return how many prompts keep the sampler's batch full."""
-    prompts = max(1, _SAMPLES_A_CALL[cluster.device.type] // samples_per_prompt)
+    prompts = max(1, _SAMPLES_A_CALL[processes.device.type] // samples_per_prompt)
     if rows.index["has_media"].any():
         prompts = min(prompts, _MEDIA_PROMPTS_A_CALL)
-    return prompts * cluster.size
+    return prompts * processes.size

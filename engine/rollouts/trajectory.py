@@ -54,10 +54,10 @@ class Trajectory:
     text: str  # what the rewards read
     rewards: Tensor  # [rewards], before their scales; NaN where one gave no score
     total_reward: float = 0.0
-    entropy: Tensor | None = None  # from the sampler, or else from the pass for `old_logps`
+    entropy: Tensor | None = None  # from the sampler, or else from the pass for `old_logprobs`
     # A method adds those of these that it needs.
-    old_logps: Tensor | None = None  # under the policy that sampled it, as the trainer computes them
-    ref_logps: Tensor | None = None
+    old_logprobs: Tensor | None = None  # under the policy that sampled it, as the trainer computes them
+    ref_logprobs: Tensor | None = None
     old_values: Tensor | None = None
     advantages: Tensor | None = None
     returns: Tensor | None = None  # the value head's targets
@@ -73,13 +73,13 @@ class Trajectory:
         return Answer(ids, None if all(mask) else mask, media=stack_media([turn.media for turn in self.turns]))
 
     @property
-    def sampler_logps(self) -> Tensor:
-        return torch.tensor([logp for turn in self.turns for logp in turn.logps])
+    def sampler_logprobs(self) -> Tensor:
+        return torch.tensor([logprob for turn in self.turns for logprob in turn.logprobs])
 
     @property
     def sampler_log_ratio(self) -> Tensor:
-        assert self.old_logps is not None
-        return self.old_logps - self.sampler_logps
+        assert self.old_logprobs is not None
+        return self.old_logprobs - self.sampler_logprobs
 
     @property
     def is_truncated(self) -> bool:

@@ -48,7 +48,7 @@ class BestStep:
             )
 
     def _value_in(self, metrics: dict[str, float]) -> float | None:
-        """Return the figure by which a step competes, signed so that more is better."""
+        """Return the metric by which a step competes, signed so that more is better."""
         value = metrics.get(migrated.choice_key(self.key, metrics))
         return None if value is None else self._better * value
 

@@ -24,7 +24,7 @@ from forktune.data import progress
 from forktune.data.errors import InputError
 from forktune.data.log import log
 from forktune.data.storage import atomic, digest, remove, stream_digest
-from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.distributed.updater import Updater
 from forktune.engine.errors import RunFailure
 from forktune.engine.store import shards
@@ -53,7 +53,7 @@ def save_whole(root: Path, updater: Updater, state: dict[str, Any], keep: Keep) 
     """One rank is enough for this, and any will do. `state` has the step and anything else that JSON can hold."""
     root.mkdir(exist_ok=True)
     folder = root / f"step-{state['step']}"
-    has_peers = updater.cluster.size > 1  # after a failure, each of them comes to save the same step
+    has_peers = updater.processes.size > 1  # after a failure, each of them comes to save the same step
     with FileLock(root.with_name(".save.lock")) if has_peers else contextlib.nullcontext():
         if has_peers and _verified_state(folder) is not None:
             return
@@ -68,25 +68,25 @@ def save_whole(root: Path, updater: Updater, state: dict[str, Any], keep: Keep) 
 
 def save_sharded(root: Path, updater: Updater, state: dict[str, Any], keep: Keep) -> None:
     """Every rank calls this, and writes its own part. Rank 0 gives the folder its name once all are on disk."""
-    cluster = updater.cluster
+    processes = updater.processes
     with contextlib.ExitStack() as on_rank_0:
         drafts = []
-        if cluster.is_main:
+        if processes.is_main:
             drafts.append(on_rank_0.enter_context(atomic(root / f"step-{state['step']}", durable=True)))
             drafts[0].mkdir(parents=True)
-        (draft,) = cluster.all_gather(drafts)
-        shards.write(draft, {**updater.parameters, **_slots(updater)}, cluster.size)
+        (draft,) = processes.all_gather(drafts)
+        shards.write(draft, {**updater.parameters, **_slots(updater)}, processes.size)
 
         # On a network's file system, a rank may not yet see the files of other machines.
         visible = [path.name for path in draft.iterdir()]
-        names = sorted(set(cluster.all_gather(visible)))
-        digests = [(name, _digest_of(draft / name)) for name in names[cluster.rank :: cluster.size]]
-        digests = cluster.all_gather(digests)
-        if cluster.is_main:
+        names = sorted(set(processes.all_gather(visible)))
+        digests = [(name, _digest_of(draft / name)) for name in names[processes.rank :: processes.size]]
+        digests = processes.all_gather(digests)
+        if processes.is_main:
             _write_state(draft, _SHARDED_FORMAT, state, dict(sorted(digests)))
-    if cluster.is_main:
+    if processes.is_main:
         _keep_newest(root, state["step"], keep)
-    cluster.barrier()
+    processes.barrier()
 
 
 def _slots(updater: Updater) -> dict[str, Tensor]:
@@ -126,11 +126,11 @@ def saved_steps(root: Path) -> list[int]:
     return sorted((int(number) for number in numbers if number.isdecimal() and number[0] != "0"), reverse=True)
 
 
-def latest(root: Path, cluster: Cluster, before: int | None = None) -> Checkpoint | None:
+def latest(root: Path, processes: ProcessGroup, before: int | None = None) -> Checkpoint | None:
     """Return the newest undamaged checkpoint, or None if none was saved. The ranks share the checking."""
     steps = [step for step in saved_steps(root) if before is None or step < before]
     for step in steps:
-        checkpoint = intact(root / f"step-{step}", cluster)
+        checkpoint = intact(root / f"step-{step}", processes)
         if checkpoint is not None:
             return checkpoint
         log.warning(f"{root / f'step-{step}'} is damaged, and is passed over.")
@@ -139,11 +139,11 @@ def latest(root: Path, cluster: Cluster, before: int | None = None) -> Checkpoin
     return None
 
 
-def intact(folder: Path, cluster: Cluster | None = None) -> Checkpoint | None:
-    """Return None if the checkpoint is damaged or missing. With a `cluster`, all its ranks call this."""
+def intact(folder: Path, processes: ProcessGroup | None = None) -> Checkpoint | None:
+    """Return None if the checkpoint is damaged or missing. With a `processes`, all its ranks call this."""
     with progress.task(f"Checking {folder}"):
-        state = _verified_state(folder, slice(cluster.rank, None, cluster.size) if cluster else slice(None))
-    if (cluster and cluster.on_any_rank(state is None)) or state is None:
+        state = _verified_state(folder, slice(processes.rank, None, processes.size) if processes else slice(None))
+    if (processes and processes.on_any_rank(state is None)) or state is None:
         return None
     if state["format"] > _NEWEST_FORMAT:
         raise InputError(

@@ -125,7 +125,7 @@ def _note_as_trusted(code: list[_Code]) -> None:
             _note_for(piece).write_text(f"{piece.description}\n", encoding="utf-8")
 
 
-def digests(config: Config) -> dict[str, str]:
+def code_digests(config: Config) -> dict[str, str]:
     """Return the "code" of run.json: a digest of each Python file that the config names."""
     return {str(path): file_digest(path) for path in plugin_files(config).values()}
 

@@ -17,7 +17,7 @@ class Outcome(NamedTuple):
 
 
 def records(folder: RunFolder, step: int, choosing: bool = False) -> list[RowRecord]:
-    """Return those of the rows that give the run's figures, or of those that choose its best step."""
+    """Return those of the rows that give the run's metrics, or of those that choose its best step."""
     return [record for record in folder.held_out_rows(step) if record.get(CHOOSES, False) == choosing]
 
 
@@ -31,7 +31,7 @@ def of_step(folder: RunFolder, config: Config, step: int) -> Outcome:
     found = findings(config, changes)
     choosing = folder.record.rows_choosing
     if found and choosing and config.train.keep_best:
-        halves = f"These figures are of {len(tuned)} held-out row(s). {choosing} other(s) chose the step."
+        halves = f"These metrics are of {len(tuned)} held-out row(s). {choosing} other(s) chose the step."
         found.append(Finding("note", halves))
     return Outcome(start, tuned, changes, found)
 

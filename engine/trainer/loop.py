@@ -34,13 +34,13 @@ class TrainingLoop:
     monitor: Monitor
 
     def run(self, stop: StopRequest) -> None:
-        state, cluster = self.state, self.updater.cluster
+        state, processes = self.state, self.updater.processes
         steps = range(state.step + 1, self.last_step + 1)
         with progress.task("step", self.last_step, done=state.step) as shown:
             for step in () if self.monitor.early_end else steps:
                 self.step(step)
                 shown.done, shown.note = step, _headline(state.metrics)
-                if self.saver.is_due or step == self.last_step or cluster.all_reduce_max(stop.signal_number):
+                if self.saver.is_due or step == self.last_step or processes.all_reduce_max(stop.signal_number):
                     self.saver.save()  # before the evaluation, in which the process may yet be killed
                 self.monitor.evaluate_and_log()
 
@@ -49,7 +49,7 @@ class TrainingLoop:
                     progress.report(shown)
                 if is_last:
                     return
-                if signal_number := cluster.all_reduce_max(stop.signal_number):
+                if signal_number := processes.all_reduce_max(stop.signal_number):
                     raise Stopped(signal_number, "Stopped.")
 
     def step(self, step: int) -> None:
@@ -59,13 +59,13 @@ class TrainingLoop:
         rate = schedule.learning_rate(self.settings, step, self.last_step)
         updater.set_learning_rate(rate)
         # Only LoRA's dropout, and perhaps a user's reward, draw from torch's global stream.
-        torch.manual_seed(random_stream(self.seed, "dropout", step, updater.cluster.rank).integers(2**63))
+        torch.manual_seed(random_stream(self.seed, "dropout", step, updater.processes.rank).integers(2**63))
 
         result = self.method.step(next(self.source), updater, step)
 
-        trouble.note(updater, step, result.metrics["grad_norm"])
+        trouble.note_gradient(updater, step, result.metrics["grad_norm"])
         self.method.models.end_batch()
-        updater.cluster.wait_for_device()
+        updater.processes.wait_for_device()
         state.train_seconds += time.perf_counter() - started
         state.step, state.cursor, state.method = step, self.source.cursor, self.method.state()
         state.metrics = {"loss": result.metrics["loss"], **result.metrics, "learning_rate": rate}

@@ -10,7 +10,7 @@ from forktune.data.log import log
 from forktune.data.rows import Rows
 from forktune.engine.config import schema
 from forktune.engine.evaluation.evaluator import AtStart, Evaluator
-from forktune.engine.methods.base import Result, Sample
+from forktune.engine.methods.base import Result, SampleRecord
 from forktune.engine.metrics.definitions import Metrics
 from forktune.engine.store import outcome
 from forktune.engine.store.best_step import BestStep, reported
@@ -41,7 +41,7 @@ class Monitor:
         self.state.eval_before = reported(result.metrics)
         self.recorder.log(0, result)
 
-    def note_finished_step(self, samples: list[Sample]) -> None:
+    def note_finished_step(self, samples: list[SampleRecord]) -> None:
         self.evaluator.method.rewards.state.move_to(self.state.step, self.last_step)
         self.recorder.log_samples(self.state.step, samples)
 
@@ -73,7 +73,7 @@ class Monitor:
         step = self.state.step
         if self.on_step is None or self.early_end:
             return False
-        if not self.recorder.cluster.on_any_rank(bool(self.on_step(step, metrics))) or step == self.last_step:
+        if not self.recorder.processes.on_any_rank(bool(self.on_step(step, metrics))) or step == self.last_step:
             return False
         self.early_end = EarlyEnd(by="on_step", planned_steps=self.last_step)
         log.warning(

@@ -12,7 +12,7 @@ from forktune.engine.config import Config
 from forktune.engine.distributed.updater import Updater
 from forktune.engine.inputs import choosing_rows, label_balance, trained_rows
 from forktune.engine.inputs.splits import Inputs
-from forktune.engine.methods.base import Result, Sample
+from forktune.engine.methods.base import Result, SampleRecord
 from forktune.engine.metrics import changes
 from forktune.engine.reports.page import write_run_report
 from forktune.engine.reports.samples import side_by_side
@@ -42,22 +42,22 @@ class Recorder:
         self.choosing = choosing  # the held-out rows that `train.keep_best` goes by
         self.updater = updater
         self.policy = updater.policy
-        self.cluster = updater.cluster
+        self.processes = updater.processes
 
     def begin(self, content: dict[str, str | None], state: RunState, steps: int) -> bool:
         """Return whether the step that the run goes on from has yet to be evaluated and logged."""
         folder = self.folder
         steps_done = state.step
         mended = self._mended_code() if steps_done else []
-        # A run that is now to end where it stopped needs that step's held-out figures too.
+        # A run that is now to end where it stopped needs that step's held-out metrics too.
         is_unlogged = bool(state.metrics) and (folder.last_logged_step < steps_done or steps_done == steps)
-        self.cluster.barrier()  # every rank has read the folder before one changes it
-        if self.cluster.is_main:
+        self.processes.barrier()  # every rank has read the folder before one changes it
+        if self.processes.is_main:
             divergence.discard_ruined_steps(folder, self.config.train, steps_done)
             record = {
                 "content": content,
                 "data": self.inputs.description(self.config),
-                "code": consent.digests(self.config),
+                "code": consent.code_digests(self.config),
                 "mended_code": mended,
                 "rendering": self.inputs.rendering,
                 "steps": steps,
@@ -72,14 +72,14 @@ class Recorder:
             logged_steps = steps_done - 1 if is_unlogged else steps_done
             folder.cut_logs(steps_done, logged_steps)
             if self.config.train.log_with:
-                trackers.start(self.cluster.accelerator, folder, self.config, logged_steps if steps_done else None)
+                trackers.start(self.processes.accelerator, folder, self.config, logged_steps if steps_done else None)
 
         trained = sum(parameter.numel() for parameter in self.updater.parameters.values())
         held_out = f" ({len(self.inputs.held_out)} more held out)" if self.inputs.held_out else ""
         log.info(
             f"{self.config.method} on {len(self.inputs.train)} rows{held_out}: {steps} steps, {trained:,} trained "
             f"weights, learning rate {self.config.train.learning_rate:g}, {self.policy.plan.layout} layout, "
-            f"{self.cluster.size} × {self.cluster.device.type}"
+            f"{self.processes.size} × {self.processes.device.type}"
         )
         if self.choosing is not None:
             log.info(f"{len(self.choosing)} of the held-out rows choose the best step, and the others report on it.")
@@ -97,16 +97,16 @@ class Recorder:
         """Return the files that have changed since the run's first step."""
         changed = consent.changed_files(self.folder, self.config)
         if changed:
-            log.warning(f"The code in {', '.join(changed)} has changed, so later figures may not compare with earlier.")
+            log.warning(f"The code in {', '.join(changed)} has changed, so later metrics may not compare with earlier.")
         return sorted({*changed, *self.folder.record.mended_code})
 
-    def log_samples(self, step: int, samples: list[Sample]) -> None:
-        if self.cluster.is_main:
+    def log_samples(self, step: int, samples: list[SampleRecord]) -> None:
+        if self.processes.is_main:
             self.folder.append("samples.jsonl", ({"step": step, **sample} for sample in samples))
 
     def log(self, step: int, result: Result) -> None:
         """Step 0 is the evaluation of the starting model."""
-        if not self.cluster.is_main:
+        if not self.processes.is_main:
             return
         self.log_samples(step, result.samples)
         self.folder.append(HELD_OUT_ROWS, ({"step": step, **record} for record in result.row_records))
@@ -114,12 +114,12 @@ class Recorder:
             self.folder.update_record(eval_before=reported(result.metrics))
         else:
             self.folder.append("metrics.jsonl", [{"step": step, **result.metrics}])
-        self.cluster.accelerator.log(result.metrics, step=step)
+        self.processes.accelerator.log(result.metrics, step=step)
 
     def finish(self, state: RunState, best: BestStep, early_end: EarlyEnd | None) -> dict[str, Any]:
         """Write final/, the report and the summary, and return the summary."""
         folder = self.folder
-        self.cluster.barrier()  # the last evaluation is in the logs, and the last checkpoint on disk
+        self.processes.barrier()  # the last evaluation is in the logs, and the last checkpoint on disk
         step = self._go_back_to(best, state)
         result = outcome.of_step(folder, self.config, step)
         summary = self._summary(state) | {"eval_changes": changes.to_json(result.changes)}
@@ -129,8 +129,8 @@ class Recorder:
             summary["rows_choosing"] = len(self.choosing)
         if early_end is not None:
             summary["ended_early"] = early_end
-        weights = saving.gather_weights(self.policy, keep=self.cluster.is_main)
-        if self.cluster.is_main:
+        weights = saving.gather_weights(self.policy, keep=self.processes.is_main)
+        if self.processes.is_main:
             with folder.new_final() as draft:
                 saving.save_model(self.policy, weights, draft, self.inputs.renderer.end_of_turn)
                 self.inputs.renderer.processor.save_pretrained(draft)
@@ -147,15 +147,15 @@ class Recorder:
         if not self.updater.has_had_gradient:  # in a run that is too short for that to stop it
             done = "No step had a gradient, so the model has learned nothing"
         log.info(f"{done}. The model is in {folder.final}; open {folder.path / 'report.html'} to see what changed.")
-        self.cluster.barrier()
+        self.processes.barrier()
         return summary
 
     def _go_back_to(self, best: BestStep, state: RunState) -> int:
-        """Give the policy the best step's weights, and `state` its figures. Return the step that they are now of."""
+        """Give the policy the best step's weights, and `state` its metrics. Return the step that they are now of."""
         if best.step is None:
             return state.step
         if best.step != state.step:
-            checkpoint = checkpoints.intact(self.folder.checkpoints / f"step-{best.step}", self.cluster)
+            checkpoint = checkpoints.intact(self.folder.checkpoints / f"step-{best.step}", self.processes)
             if checkpoint is None:
                 log.warning(f"The checkpoint of the best step, {best.step}, is damaged, so final/ is the last step.")
                 return state.step
@@ -181,14 +181,14 @@ class Recorder:
 
     def _summary(self, state: RunState) -> dict[str, Any]:
         summary = {"method": self.config.method, "steps": state.step, **self._data_counts()}
-        peak_memory_mb = round(peak_memory_bytes(self.cluster.device) / 2**20)
+        peak_memory_mb = round(peak_memory_bytes(self.processes.device) / 2**20)
         return summary | {
             "train_seconds": round(state.train_seconds, 3),
-            "peak_memory_mb": self.cluster.all_reduce_max(peak_memory_mb),
+            "peak_memory_mb": self.processes.all_reduce_max(peak_memory_mb),
             "layout": self.policy.plan.layout,
-            "device": self.cluster.device.type,
-            "processes": self.cluster.size,
-            "sharded": self.cluster.sharded,
+            "device": self.processes.device.type,
+            "processes": self.processes.size,
+            "sharded": self.processes.sharded,
             "eval_before": state.eval_before,
             "eval_after": state.eval_after,
             "versions": {"python": platform.python_version(), **{name: library_version(name) for name in _LIBRARIES}},
@@ -209,7 +209,7 @@ class Recorder:
 
 
 def _counts_by_source(rows: Rows) -> dict[str, Any]:
-    """`rows` under each is how many it gives: to an epoch, with its repeats, or to the held-out figures."""
+    """`rows` under each is how many it gives: to an epoch, with its repeats, or to the held-out metrics."""
     return {
         label: {"source": of_source.name, **of_source.report.counts(), "rows": len(of_source)}
         for label, of_source in rows.by_source().items()

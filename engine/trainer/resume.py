@@ -10,7 +10,7 @@ from forktune.data.cache import Dependencies
 from forktune.data.errors import InputError
 from forktune.engine.config import Config, dump_config, schema
 from forktune.engine.config.loading import flattened, is_under
-from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.errors import AlreadyFinished
 from forktune.engine.inputs.splits import Inputs
 from forktune.engine.store import checkpoints, divergence
@@ -70,7 +70,7 @@ def _binding_keys(folder: RunFolder, config: Config) -> dict[str, Any]:
 
 
 def check_same_data(
-    folder: RunFolder, cluster: Cluster, inputs: Inputs, python_rewards: Sequence[str]
+    folder: RunFolder, processes: ProcessGroup, inputs: Inputs, python_rewards: Sequence[str]
 ) -> dict[str, str | None]:
     """Return the digests of the rows for the run to store, and refuse any that are not those that it began with."""
     reading = inputs.reading
@@ -79,7 +79,7 @@ def check_same_data(
         HELD_OUT_DATA: None if inputs.held_out is None else reading.content(inputs.held_out),
         PYTHON_REWARDS: ", ".join(python_rewards) or None,
     }
-    if any(other != content for other in cluster.all_gather([content])):
+    if any(other != content for other in processes.all_gather([content])):
         raise InputError(
             "The processes read different rows. Give each the same data, and a data.map that is not random."
         )
@@ -111,7 +111,7 @@ def early_end(folder: RunFolder, train: schema.Train, steps: int) -> EarlyEnd | 
     return end if (train.patience or math.inf) <= end["patience"] else None
 
 
-def checkpoint_to_resume(folder: RunFolder, config: Config, cluster: Cluster, steps: int) -> Checkpoint | None:
+def checkpoint_to_resume(folder: RunFolder, config: Config, processes: ProcessGroup, steps: int) -> Checkpoint | None:
     """Return the checkpoint from which a run of `steps` steps goes on, or None if it starts afresh."""
     path = folder.path
     finished_at = folder.summary.get("steps", 0)
@@ -121,7 +121,7 @@ def checkpoint_to_resume(folder: RunFolder, config: Config, cluster: Cluster, st
         raise AlreadyFinished(
             f"{path} holds this run, finished after {finished_at} steps. Raise {limit} to go on. {_afresh(folder)}"
         )
-    saved = checkpoints.latest(folder.checkpoints, cluster, divergence.go_back_before(folder, config.train))
+    saved = checkpoints.latest(folder.checkpoints, processes, divergence.go_back_before(folder, config.train))
     reached = max(finished_at, saved.state["step"] if saved else 0)
     if reached > steps:
         raise InputError(f"{path} is at step {reached}, past the {steps} asked for. {_afresh(folder)}")

@@ -26,7 +26,7 @@ class Saver:
     best: BestStep
 
     def __post_init__(self) -> None:
-        self._cluster = self.updater.cluster
+        self._processes = self.updater.processes
         self._saved_step = self.state.step
         self._last_save = time.monotonic()
         self._is_saving = self._is_ending = False
@@ -40,7 +40,7 @@ class Saver:
     @property
     def can_be_interrupted(self) -> bool:
         """Say whether an exception that was raised right now would lose no finished step."""
-        return self._can_save and not self._is_ending and not self._cluster.is_exchanging
+        return self._can_save and not self._is_ending and not self._processes.is_exchanging
 
     @property
     def _can_save(self) -> bool:
@@ -51,18 +51,18 @@ class Saver:
     @property
     def _ranks_are_tied_up(self) -> bool:
         """In a sharded pass the other ranks wait for this one's weights, and can be told nothing else."""
-        return self._cluster.sharded and self.updater.batcher.is_in_passes
+        return self._processes.sharded and self.updater.batcher.is_in_passes
 
     @property
     def is_due(self) -> bool:
         every = self.settings.save_every
         if every == "auto":  # the ranks' clocks differ, and they must save together
-            return self._cluster.on_any_rank(time.monotonic() - self._last_save > _SECONDS_BETWEEN_SAVES)
+            return self._processes.on_any_rank(time.monotonic() - self._last_save > _SECONDS_BETWEEN_SAVES)
         return self._finished.step % every == 0
 
     def save(self) -> None:
         """Every rank calls this, perhaps more than once for a step."""
-        if (self._cluster.sharded or self._cluster.is_main) and self._saved_step != self._finished.step:
+        if (self._processes.sharded or self._processes.is_main) and self._saved_step != self._finished.step:
             self._write(self.settings.keep_checkpoints)
         self._last_save = time.monotonic()
 
@@ -77,9 +77,9 @@ class Saver:
         self._is_ending = True
         can_save = self._can_save
         try:
-            if self._cluster.sharded and not self._ranks_are_tied_up:
-                self._cluster.stop_the_others(error)
-                can_save = not self._cluster.on_any_rank(not can_save)
+            if self._processes.sharded and not self._ranks_are_tied_up:
+                self._processes.stop_the_others(error)
+                can_save = not self._processes.on_any_rank(not can_save)
             if can_save and step > self._saved_step:
                 self._write(self.settings.keep_checkpoints + 1)  # this one must not push out a regular one
         except (OSError, RuntimeError, MemoryError, SafetensorError) as second_error:  # the first is the one to report
@@ -95,7 +95,7 @@ class Saver:
 
     def _write(self, keep: int) -> None:
         self._is_saving = True
-        save = checkpoints.save_sharded if self._cluster.sharded else checkpoints.save_whole
+        save = checkpoints.save_sharded if self._processes.sharded else checkpoints.save_whole
         with task(f"Saving step {self._finished.step}"):
             self.folder.flush_logs()
             save(

@@ -12,7 +12,7 @@ from forktune.data.log import log
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
 from forktune.engine.distributed.micro_batches import WEIGHTS_ADVICE
-from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.distributed.run_models import Models
 from forktune.engine.distributed.updater import Updater
 from forktune.engine.errors import NotFinite
@@ -52,13 +52,13 @@ def train(
     on_step: OnStep | None = None,
 ) -> dict[str, Any]:
     folder = RunFolder(str(config.output_dir))
-    cluster = Cluster(config.train.shard, config.train.log_with, str(folder.path))
-    with folder.locked() if cluster.is_main else contextlib.nullcontext(), contextlib.closing(cluster):
+    processes = ProcessGroup(config.train.shard, config.train.log_with, str(folder.path))
+    with folder.locked() if processes.is_main else contextlib.nullcontext(), contextlib.closing(processes):
         user_code = check_and_load_code(config, folder, more_rewards)
-        inputs, of_data = read_inputs(config, folder, cluster, user_code, train_data, eval_data)
+        inputs, of_data = read_inputs(config, folder, processes, user_code, train_data, eval_data)
         log.info("\n".join(inputs.description(config)))
         last_step = schedule.total_steps(config.train, len(inputs.train))
-        saved = resume.checkpoint_to_resume(folder, config, cluster, last_step)
+        saved = resume.checkpoint_to_resume(folder, config, processes, last_step)
         early_end = resume.early_end(folder, config.train, last_step)  # then only final/ is left to write
         choosing, reporting = choosing_rows.split(folder, config, inputs.held_out)
         schedule.warn_of_doubts(config.train, last_step)
@@ -66,7 +66,7 @@ def train(
         pins = Pins.of(folder)
         pins.commits |= inputs.location.commits
         with pins.applied():
-            models = _load_models(config, cluster, inputs, user_code, saved, optimizations or Optimizations())
+            models = _load_models(config, processes, inputs, user_code, saved, optimizations or Optimizations())
             rewards, eval_rewards = components.load_rewards(config, models, user_code)
         of_models = components.dependencies_of(models, rewards, eval_rewards)
         content = of_data | resume.check_same_models(folder, models.policy.location, of_models) | pins.content
@@ -80,7 +80,7 @@ def train(
 
             recorder = Recorder(config, folder, inputs, updater, choosing)
             is_unlogged = recorder.begin(content, state, state.step if early_end else last_step)
-            best = _best_so_far(config, folder, cluster)
+            best = _best_so_far(config, folder, processes)
             saver = Saver(folder, config.train, updater, state, best)
             evaluator = Evaluator(method, eval_rewards)
             monitor = Monitor(
@@ -103,7 +103,7 @@ def check_and_load_code(config: Config, folder: RunFolder, more_rewards: Sequenc
 def read_inputs(
     config: Config,
     folder: RunFolder,
-    cluster: Cluster,
+    processes: ProcessGroup,
     user_code: UserCode,
     train_data: Any = None,
     eval_data: Any = None,
@@ -111,7 +111,7 @@ def read_inputs(
     """Return the rows and the renderer, and the digests of those that the run stores."""
     resumed = folder if folder.has_progress else None
     inputs = load_inputs(config, train_data, eval_data, bool(user_code.more_rewards), resumed)
-    digests = resume.check_same_data(folder, cluster, inputs, [reward.name for reward in user_code.more_rewards])
+    digests = resume.check_same_data(folder, processes, inputs, [reward.name for reward in user_code.more_rewards])
     user_code.check_columns(config.rewards, inputs.train)
     if inputs.held_out is not None:
         user_code.check_columns(config.rewards + config.eval_rewards, inputs.held_out)
@@ -120,7 +120,7 @@ def read_inputs(
 
 def _load_models(
     config: Config,
-    cluster: Cluster,
+    processes: ProcessGroup,
     inputs: Inputs,
     user_code: UserCode,
     saved: Checkpoint | None,
@@ -135,23 +135,23 @@ def _load_models(
     longest = memory.longest_fork(config, inputs.train, renderer.max_length)
     torch.manual_seed(config.seed)  # LoRA's starting values, the same on every rank
     rolls_out = config.spec.samples_responses
-    return load_models(plan, renderer, probe_row, config.train, cluster, rolls_out, longest, optimizations)
+    return load_models(plan, renderer, probe_row, config.train, processes, rolls_out, longest, optimizations)
 
 
 def _restore(saved: Checkpoint, folder: RunFolder, method: Method, updater: Updater, rows: int) -> RunState:
     state = RunState(**migrated.checkpoint_state(folder, saved.state, rows))
     checkpoints.restore(saved, updater)
     method.restore(state.method)
-    updater.has_had_gradient = trouble.has_come(folder, state)
+    updater.has_had_gradient = trouble.has_had_gradient(folder, state)
     log.info(f"Resuming from step {state.step}.")
     return state
 
 
-def _best_so_far(config: Config, folder: RunFolder, cluster: Cluster) -> BestStep:
+def _best_so_far(config: Config, folder: RunFolder, processes: ProcessGroup) -> BestStep:
     best = BestStep(config)
-    if cluster.is_main:
+    if processes.is_main:
         best.catch_up(folder.records("metrics.jsonl"), checkpoints.saved_steps(folder.checkpoints))
-    return cluster.all_gather([best])[0]
+    return processes.all_gather([best])[0]
 
 
 def _batches(config: Config, rows: Rows, state: RunState, last_step: int) -> Iterator[RowBatch]:
@@ -165,7 +165,7 @@ def _run_to_the_end(loop: TrainingLoop, is_unlogged: bool) -> dict[str, Any]:
     state, saver, monitor, recorder = loop.state, loop.saver, loop.monitor, loop.monitor.recorder
     if state.step == 0:
         monitor.evaluate_start()
-    with StopRequest(alone=recorder.cluster.size == 1, can_interrupt=lambda: saver.can_be_interrupted) as stop:
+    with StopRequest(alone=recorder.processes.size == 1, can_interrupt=lambda: saver.can_be_interrupted) as stop:
         try:
             if is_unlogged:
                 monitor.evaluate_and_log()

@@ -134,7 +134,7 @@ class _OldReading(Reading):
 
 
 class _Resuming(_OldReading):
-    """The run's later figures must be of the same rows as its earlier ones."""
+    """The run's later metrics must be of the same rows as its earlier ones."""
 
     def open(self, source: AnySource, use: Use | None) -> Source:
         return super().open(source, None)  # `data.eval` took the train split too
@@ -170,10 +170,10 @@ def _parts_early(raw: RawRow, options: ReadOptions) -> bool:
         row = Columns(raw, options)
         if options.need in ("completion", "prompt") and (not row.has("chosen") or "completion" in row.by_name):
             return False
-        branches = read_conversation(row, "pair", options).branches
+        candidates = read_conversation(row, "pair", options).candidates
     except (BadRow, SkipRow, InputError):
         return False
-    return any(len(branch.messages) > 1 for branch in branches)
+    return any(len(candidate.messages) > 1 for candidate in candidates)
 
 
 def _drop(file: RowFile, has_no_room: np.ndarray) -> None:
@@ -195,11 +195,11 @@ def _extended_digest(so_far: str, row: Row) -> str:
 def _answers(row: Row) -> Any:
     def fields(answer: Any) -> dict[str, Any]:
         """A newer field counts once it is set, since the run did not obey it."""
-        stored = {"ids": answer.ids, "scored": answer.scored, "side": answer.side}
+        stored = {"ids": answer.ids, "scored": answer.loss_mask, "side": answer.candidate}
         return stored if answer.weights is None else stored | {"weights": answer.weights}
 
     forks = [{"prompt": fork.prompt, "answers": [fields(answer) for answer in fork.answers]} for fork in row.forks]
-    is_plain = all(answer.scored is None and len(fields(answer)) == 3 for answer in row.answers)
+    is_plain = all(answer.loss_mask is None and len(fields(answer)) == 3 for answer in row.answers)
     return [answer.ids for answer in row.answers] if len(forks) == 1 and is_plain else forks
 
 

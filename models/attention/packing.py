@@ -23,4 +23,4 @@ class Packing:
     fork_starts: Tensor  # where each token's fork begins
     prefix_offsets: Tensor  # the length of the common prefix, in the forks that leave it out, and otherwise 0
     segments: list[Segment]
-    held_length: int = 0  # the tokens of a held prompt. They come before the row, at the positions below 0.
+    prefix_length: int = 0  # the tokens of a reused prefix. They come before the row, at the positions below 0.

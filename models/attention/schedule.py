@@ -26,7 +26,7 @@ _GPU_PADDING_SLACK = 1024**2
 MaskFunction = Callable[..., Tensor]  # transformers' own: (batch, head, query position, key position) to "it sees it"
 
 
-class Group(NamedTuple):
+class SegmentGroup(NamedTuple):
     """Segments that are padded to one size and attended in one call."""
 
     query_shape: tuple[int, int]  # segments, and Q
@@ -35,7 +35,7 @@ class Group(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    groups: list[Group]
+    groups: list[SegmentGroup]
     query_index: Tensor  # every group's tokens, with padding, as positions in the packed row
     key_index: Tensor
     output_index: Tensor  # [T]: each position's place in query_index
@@ -62,7 +62,7 @@ def schedule_for(packing: Packing, mask_function: MaskFunction, dtype: torch.dty
             bias = None
             if segments is masked:
                 bias = _bias(packing, mask_function, queries, prefix_lengths, key_counts, dtype, device)
-            groups.append(Group((len(members), len(columns)), (len(members), keys.shape[1]), bias))
+            groups.append(SegmentGroup((len(members), len(columns)), (len(members), keys.shape[1]), bias))
             query_parts.append(queries.flatten())
             key_parts.append(keys.flatten())
             real_query_parts.append(((prefix_lengths <= columns) & (columns < key_counts)).flatten())
@@ -73,7 +73,7 @@ def schedule_for(packing: Packing, mask_function: MaskFunction, dtype: torch.dty
     return Schedule(
         groups=groups,
         query_index=to_device(query_index, device),
-        key_index=to_device(torch.cat(key_parts) + packing.held_length, device),
+        key_index=to_device(torch.cat(key_parts) + packing.prefix_length, device),
         output_index=to_device(output_index, device),
     )
 
@@ -81,14 +81,14 @@ def schedule_for(packing: Packing, mask_function: MaskFunction, dtype: torch.dty
 def _are_plainly_causal(packing: Packing, mask_function: MaskFunction, device: torch.device) -> list[bool]:
     """Say for each segment whether each of its tokens sees all that comes before it, and nothing after.
 
-    What a token sees is one stretch of its sequence, under a sliding window and in a picture that attends both ways
+    What a token sees is one stretch of its sequence, under a sliding window and in an image that attends both ways
     too. So it is enough to ask about its sequence's first token and about the next, which takes no [T, T] mask.
     """
     segments = packing.segments  # they follow one another, and cover the row
     if mask_function is causal_mask_function:  # which spares the host a wait
         return [True] * len(segments)
     lengths = [len(segment.tokens) for segment in segments]
-    positions = packing.unpacked_positions + packing.held_length  # [T]
+    positions = packing.unpacked_positions + packing.prefix_length  # [T]
     starts = [positions[segment.tokens[0]] - len(segment.prefix) for segment in segments]
     ends = [positions[segment.tokens[-1]] for segment in segments]
     first, last = (torch.stack(edges).repeat_interleave(torch.tensor(lengths)) for edges in (starts, ends))  # [T]
@@ -111,7 +111,7 @@ def _bias(
 
     It is made once for all layers: given a boolean mask, each would convert it and keep its own copy.
     """
-    query_positions = packing.unpacked_positions[queries] + packing.held_length
+    query_positions = packing.unpacked_positions[queries] + packing.prefix_length
     columns = torch.arange(int(key_counts.max()))  # [K]
     # In unpacked positions, a segment's keys are consecutive.
     key_positions = query_positions[:, :1] - prefix_lengths + columns.clamp(max=key_counts - 1)  # [segments, K]

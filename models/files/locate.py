@@ -79,10 +79,10 @@ class ModelLocation:
 
     def dependencies(self) -> Dependencies:
         """Return digests of the files that decide what the model computes. Call this once they are downloaded."""
-        picture_settings = [self._base_file(name) for name in _PROCESSOR_FILES]
+        image_settings = [self._base_file(name) for name in _PROCESSOR_FILES]
         if self.adapter is not None:
-            picture_settings += [self.adapter / name for name in _PROCESSOR_FILES]
-        settings = fingerprints.of_files(path for path in picture_settings if path is not None and path.exists())
+            image_settings += [self.adapter / name for name in _PROCESSOR_FILES]
+        settings = fingerprints.of_files(path for path in image_settings if path is not None and path.exists())
         return Dependencies({"weights": self.fingerprint(), "processor settings": settings})
 
     def fingerprint(self, of_folder: Callable[[Path], str] = fingerprints.of_model) -> str:

@@ -42,7 +42,7 @@ def save_model(model: LoadedModel, weights: dict[str, Tensor], folder: Path, end
                 "generation config. Give `generate` the one in final/, or export the run."
             )
     else:
-        # Hosted adapters wrap some of the base's layers; the saved model is the base alone.
+        # Frozen models' adapters wrap some of the base's layers; the saved model is the base alone.
         plain = {unwrapped(key): value for key, value in state.items() if "lora_" not in key}
         network.save_pretrained(folder, state_dict=plain)
     if model.plan.head == "reward":

@@ -21,7 +21,7 @@ class Capacity(NamedTuple):
     prefill_tokens: int  # in one pass over new prompts; a longer one goes alone
 
 
-class Row(NamedTuple):
+class DecodingRow(NamedTuple):
     slot: int
     ids: list[int]  # those of its sample so far. The cache lacks only the last.
 
@@ -64,7 +64,7 @@ class SlotBatch:
             self._first_positions[..., slot] = states.next_positions[..., number]
         return states.logits
 
-    def step(self, rows: Sequence[Row]) -> Tensor:
+    def step(self, rows: Sequence[DecodingRow]) -> Tensor:
         """Return the logits of each row's next token, [rows, V]."""
         scorer = self._model.scorer
         seated: list[list[int]] = [[] for _ in self._prompt_lengths]
@@ -107,7 +107,7 @@ class SlotBatch:
 
 
 @torch.no_grad()
-def decode_in_slots(
+def decode_continuously(
     model: LoadedModel,
     groups: Sequence[list[Sample]],
     params: SamplingParams,
@@ -161,5 +161,5 @@ def decode_in_slots(
         moves = {target: source for target, source in enumerate(order) if target != source}
         batch.move_rows(moves, width=max(len(sample.ids) for sample in rows))
 
-        draw(rows, batch.step([Row(slot_of[sample], sample.ids) for sample in rows]), params, stops)
+        draw(rows, batch.step([DecodingRow(slot_of[sample], sample.ids) for sample in rows]), params, stops)
         on_token()

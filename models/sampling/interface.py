@@ -31,7 +31,7 @@ class SamplingParams:
 @dataclass(frozen=True)
 class Completion:
     ids: list[int]  # with the stop token, if there was one
-    logps: list[float]  # of each id, as the sampler saw it
+    logprobs: list[float]  # of each id, as the sampler saw it
     finish_reason: FinishReason
     entropies: list[float] | None = None  # at each id, from a sampler that has the whole distribution
 

@@ -16,13 +16,13 @@ class Sample:
     request: Request
     uniforms: np.ndarray  # a number in [0, 1) for each token, which picks it. So no batching changes a sample.
     ids: list[int] = field(default_factory=list)
-    logps: list[float] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
     entropies: list[float] = field(default_factory=list)
     finish_reason: FinishReason | None = None
 
     def completion(self) -> Completion:
         assert self.finish_reason is not None
-        return Completion(self.ids, self.logps, self.finish_reason, self.entropies)
+        return Completion(self.ids, self.logprobs, self.finish_reason, self.entropies)
 
 
 def new_samples(request: Request, params: SamplingParams) -> list[Sample]:
@@ -42,16 +42,16 @@ def draw(samples: Sequence[Sample], logits: Tensor, params: SamplingParams, stop
         cumulative = probabilities.cumsum(-1, dtype=torch.float64)
         targets = to_device(uniforms, logits.device)[:, None] * cumulative[:, -1:]
         tokens = torch.searchsorted(cumulative, targets, right=True).clamp(max=logits.shape[1] - 1)  # past it on NaN
-    logps = probabilities.gather(-1, tokens).log()
+    logprobs = probabilities.gather(-1, tokens).log()
     # A banned token's logit is −inf, and its term must be 0.
     entropies = -(probabilities * logits.log_softmax(-1).clamp(min=-1e4)).sum(-1, keepdim=True)
 
-    drawn = torch.cat([tokens.double(), logps.double(), entropies.double()], dim=1).tolist()  # float64 holds any id
-    for sample, (token, logp, entropy) in zip(samples, drawn, strict=True):
-        if np.isnan(logp):
+    drawn = torch.cat([tokens.double(), logprobs.double(), entropies.double()], dim=1).tolist()  # float64 holds any id
+    for sample, (token, logprob, entropy) in zip(samples, drawn, strict=True):
+        if np.isnan(logprob):
             raise FloatingPointError("The model's next-token probabilities are not finite.")
         sample.ids.append(int(token))
-        sample.logps.append(logp)
+        sample.logprobs.append(logprob)
         sample.entropies.append(entropy)
         sample.finish_reason = stops.finish_reason(sample.ids, sample.request, params)
 

@@ -17,12 +17,12 @@ from forktune.models.sampling import preallocated_cache
 from forktune.models.sampling.interface import SamplingParams, Stops
 from forktune.models.sampling.samples import Sample, closing_gaps, draw
 from forktune.models.scoring import layouts
-from forktune.models.scoring.scorer import Scorer
+from forktune.models.scoring.scorer import ScoringModel
 
 
 @torch.no_grad()
-def decode_wave(
-    scorer: Scorer,
+def decode_static_batch(
+    scorer: ScoringModel,
     groups: Sequence[list[Sample]],
     params: SamplingParams,
     stops: Stops,
@@ -33,7 +33,7 @@ def decode_wave(
 
     Where the weights stay sharded, all ranks run passes for as long as `any_rank_continues`.
     """
-    batch = _Wave(scorer, [group[0].request.prompt for group in groups], params.max_new_tokens)
+    batch = _StaticBatch(scorer, [group[0].request.prompt for group in groups], params.max_new_tokens)
     samples = [sample for group in groups for sample in group]
     rows = [row for row, group in enumerate(groups) for _ in group]  # the row of the batch that each continues
     logits = batch.logits[to_device(torch.tensor(rows), scorer.device)]
@@ -51,13 +51,13 @@ def decode_wave(
             rows = list(range(len(samples)))
             logits = batch.logits
         else:  # a pass on one token, only to take part in the others'
-            _Wave(scorer, [Fork([scorer.pad_id], [])], new_tokens=0)
+            _StaticBatch(scorer, [Fork([scorer.pad_id], [])], new_tokens=0)
 
 
-class _Wave:
+class _StaticBatch:
     """Left-padded rows with their cache, and the logits of each row's next token, [rows, V]."""
 
-    def __init__(self, scorer: Scorer, prompts: Sequence[Fork], new_tokens: int) -> None:
+    def __init__(self, scorer: ScoringModel, prompts: Sequence[Fork], new_tokens: int) -> None:
         self._scorer = scorer
         self._new_tokens = new_tokens
         self._takes_position_ids = "position_ids" in inspect.signature(scorer.model.forward).parameters

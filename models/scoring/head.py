@@ -13,7 +13,7 @@ _CHUNK_LOGITS = {"cpu": 6 * 2**20, "cuda": 2**27}
 LogitsOf = Callable[[Tensor], Tensor]  # hidden states [N, H] to float32 logits [N, V]
 
 
-def token_logps(
+def token_logprobs(
     logits_of: LogitsOf, hidden: Tensor, targets: Tensor, *, vocabulary: int, frozen: bool, entropy: bool
 ) -> tuple[Tensor, Tensor]:
     """Return each target's log-prob, and the entropy at its position (0 unless asked for), both [N].
@@ -31,8 +31,8 @@ def token_logps(
             results.append(_score_with_early_gradient(logits_of, states, tokens, entropy))
         else:
             results.append(_score(logits_of, states, tokens, entropy))
-    logps, entropies = zip(*results, strict=True)
-    return torch.cat(logps), torch.cat(entropies)
+    logprobs, entropies = zip(*results, strict=True)
+    return torch.cat(logprobs), torch.cat(entropies)
 
 
 def _score(logits_of: LogitsOf, states: Tensor, tokens: Tensor, entropy: bool) -> tuple[Tensor, Tensor]:
@@ -48,20 +48,20 @@ def _score_with_early_gradient(
     """
     leaf = states.detach().requires_grad_()
     logits = logits_of(leaf)  # [N, V]
-    all_logps = logits.detach().log_softmax(-1)
-    logps, entropies = _select(all_logps, tokens, entropy)
+    all_logprobs = logits.detach().log_softmax(-1)
+    logprobs, entropies = _select(all_logprobs, tokens, entropy)
 
     # d log-prob / d logits = one-hot − softmax. It is built in place, to save a second [N, V].
-    ones = torch.ones_like(logps)[:, None]
-    logit_gradient = all_logps.exp_().neg_().scatter_add_(-1, tokens[:, None], ones)
+    ones = torch.ones_like(logprobs)[:, None]
+    logit_gradient = all_logprobs.exp_().neg_().scatter_add_(-1, tokens[:, None], ones)
     (state_gradient,) = torch.autograd.grad(logits, leaf, logit_gradient)  # [N, H]
 
     zero_with_that_gradient = ((states - leaf.detach()) * state_gradient).sum(-1)
-    return logps + zero_with_that_gradient, entropies
+    return logprobs + zero_with_that_gradient, entropies
 
 
-def _select(all_logps: Tensor, tokens: Tensor, entropy: bool) -> tuple[Tensor, Tensor]:
-    logps = all_logps.gather(-1, tokens[:, None]).squeeze(-1)
+def _select(all_logprobs: Tensor, tokens: Tensor, entropy: bool) -> tuple[Tensor, Tensor]:
+    logprobs = all_logprobs.gather(-1, tokens[:, None]).squeeze(-1)
     if entropy:
-        return logps, torch.special.entr(all_logps.detach().exp()).sum(-1)
-    return logps, torch.zeros_like(logps)
+        return logprobs, torch.special.entr(all_logprobs.detach().exp()).sum(-1)
+    return logprobs, torch.zeros_like(logprobs)

@@ -148,13 +148,13 @@ def shared(forks: Sequence[Fork], common_prefix: int = 0) -> ModelInputs:
     )
 
 
-def after_held_prompt(fork: Fork) -> ModelInputs:
+def after_prefix_kv(fork: Fork) -> ModelInputs:
     """The shared layout of one fork, less all but the last token of its prompt, whose keys an earlier pass kept."""
     inputs = shared([Fork(fork.prompt[-1:], fork.answers)])
     assert inputs.packing is not None
     held = range(1 - len(fork.prompt), 0)
     segments = [Segment(segment.tokens, [*held, *segment.prefix]) for segment in inputs.packing.segments]
-    packing = dataclasses.replace(inputs.packing, segments=segments, held_length=len(held))
+    packing = dataclasses.replace(inputs.packing, segments=segments, prefix_length=len(held))
     return dataclasses.replace(inputs, packing=packing)
 
 

@@ -27,8 +27,8 @@ class ScoringPlan:
     logits: Literal["chunked", "scored", "all"] = "chunked"
     head: Head | None = None
     # These two are tried only for the online methods.
-    holds_prompts: bool = False  # a prompt is computed once, even if its samples take several passes
-    decodes_in_slots: bool = False  # sampling replaces the model's attention, and keeps one copy of a prompt's keys
+    reuses_prefix_kv: bool = False  # a prompt is computed once, even if its samples take several passes
+    continuous_batching: bool = False  # sampling replaces the model's attention, and keeps one copy of a prompt's keys
 
     @property
     def layout(self) -> str:

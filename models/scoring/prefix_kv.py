@@ -23,7 +23,7 @@ class PromptStates(NamedTuple):
     logits: Tensor  # [prompts, V] for that token, if they were asked for
 
 
-class HeldPrompt:
+class PrefixKv:
     def __init__(self, fork: Fork) -> None:
         # Its last token predicts each answer's first, so that one is left to the answers' passes.
         self._fork = Fork(fork.prompt[:-1], [Answer(fork.prompt[-1:])], fork.media)
@@ -52,15 +52,15 @@ class HeldPrompt:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ForkPart(Fork):
-    """Some of a held prompt's answers. Each part has a pass to itself, in order, with its backward pass if any."""
+    """Some of a reused prefix's answers. Each part has a pass to itself, in order, with its backward pass if any."""
 
-    held: HeldPrompt
+    prefix: PrefixKv
     is_last: bool
 
 
-def holding_their_prompt(parts: list[Fork]) -> list[Fork]:
-    held = HeldPrompt(parts[0])
-    return [ForkPart(part.prompt, part.answers, held=held, is_last=part is parts[-1]) for part in parts]
+def sharing_prefix_kv(parts: list[Fork]) -> list[Fork]:
+    prefix = PrefixKv(parts[0])
+    return [ForkPart(part.prompt, part.answers, prefix=prefix, is_last=part is parts[-1]) for part in parts]
 
 
 def _as_leaf(tensor: Tensor) -> Tensor:

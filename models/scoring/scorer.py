@@ -18,7 +18,7 @@ from forktune.models.device import to_device
 from forktune.models.patches import long_rope
 from forktune.models.patches.hooks import forward_hooks
 from forktune.models.scoring import layouts
-from forktune.models.scoring.head import token_logps
+from forktune.models.scoring.head import token_logprobs
 from forktune.models.scoring.layouts import ModelInputs
 from forktune.models.scoring.plan import MODELS_OWN, Balance, Distribution, Head, ScoringPlan
 from forktune.models.scoring.prefix_kv import ForkPart, PromptStates
@@ -31,7 +31,7 @@ class Scores(NamedTuple):
     """
 
     mask: Tensor
-    logps: Tensor  # all 0 from a reward model
+    logprobs: Tensor  # all 0 from a reward model
     values: Tensor  # the value head, before each token; all 0 without one
     entropy: Tensor  # all 0 unless asked for
     rewards: Tensor  # [answers]: the reward head, at the last token; all 0 without one
@@ -60,7 +60,7 @@ class NextToken(NamedTuple):
     positions: Tensor  # [B, 1], or [axes, B, 1] under M-RoPE: those of the last tokens that went in
 
 
-class Scorer(nn.Module):
+class ScoringModel(nn.Module):
     """A model with an optional scalar head. DDP and FSDP wrap this, so the head's chunks run inside their forward."""
 
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, head: Head | None = None) -> None:
@@ -89,17 +89,17 @@ class Scorer(nn.Module):
         lengths = torch.tensor([len(ids) for ids in scored_ids])
         mask = to_device(torch.arange(int(lengths.max())) < lengths[:, None], self.device)  # [answers, T]
         zeros = torch.zeros(mask.shape, device=self.device)
-        logps = values = entropies = zeros
+        logprobs = values = entropies = zeros
         rewards = zeros.new_zeros(len(scored_ids))
         router_losses = zeros.new_zeros(len(forks))
 
         # The pass keeps N positions: the one before each scored token, or for a reward each answer's last.
         positions = inputs.last if plan.head == "reward" else inputs.predicting
         router_weight = families.router_loss_weight(self.model.config) if torch.is_grad_enabled() else 0
-        held = None
+        prefix = None
         if isinstance(forks[0], ForkPart):
-            held = forks[0].held.states(lambda prompt: self.read_prompts([prompt], plan), forks[0].is_last)
-        hidden, output, _ = self._run_model(inputs, positions, plan, bool(router_weight), held)  # [N, H]
+            prefix = forks[0].prefix.states(lambda prompt: self.read_prompts([prompt], plan), forks[0].is_last)
+        hidden, output, _ = self._run_model(inputs, positions, plan, bool(router_weight), prefix)  # [N, H]
 
         if router_weight:
             token_sets = inputs.fork_tokens if balance == "fork" else inputs.answer_tokens
@@ -116,19 +116,19 @@ class Scorer(nn.Module):
                 states, logits_of = output.logits, functools.partial(Distribution.apply, distribution)
             lm_head = self.model.get_output_embeddings()
             frozen = not any(parameter.requires_grad for parameter in lm_head.parameters())
-            flat_logps, flat_entropies = token_logps(
+            flat_logprobs, flat_entropies = token_logprobs(
                 logits_of, states, targets, vocabulary=len(lm_head.weight), frozen=frozen, entropy=entropy
             )
-            logps = zeros.masked_scatter(mask, flat_logps)
+            logprobs = zeros.masked_scatter(mask, flat_logprobs)
             if entropy:
                 entropies = zeros.masked_scatter(mask, flat_entropies)
-        return Scores(mask, logps, values, entropies, rewards, router_losses)
+        return Scores(mask, logprobs, values, entropies, rewards, router_losses)
 
     def lay_out(self, forks: Sequence[Fork], plan: ScoringPlan) -> ModelInputs:
         if not plan.shared:
             return layouts.padded(forks, self.pad_id)
         if isinstance(forks[0], ForkPart):
-            return layouts.after_held_prompt(forks[0])
+            return layouts.after_prefix_kv(forks[0])
         threshold = families.long_rope_threshold(self.model.config)
         has_answer_media = any(answer.media for fork in forks for answer in fork.answers)
         media_stand_alone = has_answer_media and families.media_move_other_tokens(self.model)
@@ -145,7 +145,7 @@ class Scorer(nn.Module):
             return layouts.shared(forks)
         return layouts.shared(forks, layouts.common_prefix_length(forks, self.media_ids))
 
-    def can_hold_prompt(self, fork: Fork) -> bool:
+    def can_reuse_prefix_kv(self, fork: Fork) -> bool:
         """Say whether all but the last token of a prompt can be computed apart from the rest of the fork."""
         config = self.model.config
         longest = len(fork.prompt) + max(len(answer) for answer in fork.answers)
@@ -200,7 +200,7 @@ class Scorer(nn.Module):
         positions: Tensor,
         plan: ScoringPlan,
         with_router: bool = False,
-        held: PromptStates | None = None,
+        prefix: PromptStates | None = None,
         recorded: dict[nn.Module, LayerKeys] | None = None,
     ) -> tuple[Tensor, Any, Tensor]:
         """Return the last hidden states at `positions`, [N, H]; the output, with logits as [N, V]; and position ids.
@@ -215,9 +215,9 @@ class Scorer(nn.Module):
             seen["mask"] = mask if isinstance(mask, Tensor) else None
             if inputs.packing is not None:
                 options["position_ids"] = self._packed_position_ids(inputs.packing, options.get("position_ids"))
-            if held is not None:  # the row goes on from where its prompt stopped
+            if prefix is not None:  # the row goes on from where its prompt stopped
                 from_start = options["position_ids"] - options["position_ids"][..., :1]
-                options["position_ids"] = from_start + held.next_positions[..., None]
+                options["position_ids"] = from_start + prefix.next_positions[..., None]
             seen["position_ids"] = options.get("position_ids")
 
         def select_positions(hidden: Tensor) -> Tensor:  # [rows, T, H]
@@ -229,14 +229,14 @@ class Scorer(nn.Module):
             return seen["hidden"][None] if plan.logits == "scored" else hidden
 
         arguments = {"input_ids": inputs.ids, "attention_mask": inputs.mask.long(), **inputs.media}
-        if inputs.packing is not None and inputs.packing.held_length:
-            length = inputs.packing.held_length + inputs.ids.shape[1]
+        if inputs.packing is not None and inputs.packing.prefix_length:
+            length = inputs.packing.prefix_length + inputs.ids.shape[1]
             arguments |= families.token_types_after_prompt(self.model.config, length)
         else:
             arguments |= families.token_types(self.model, inputs.ids, inputs.is_answer)
         arguments = {name: to_device(tensor, self.device) for name, tensor in arguments.items()}
         router = {"output_router_logits": True} if with_router else {}
-        exchange = KeyExchange({} if held is None else held.layers, recorded)
+        exchange = KeyExchange({} if prefix is None else prefix.layers, recorded)
         with (
             forward_hooks(self.model, set_positions, select_positions, self._add_dummy_media_gradient),
             packed_attention.packed(inputs.packing, exchange),

@@ -12,7 +12,7 @@ from forktune.models.attempt import Objection, attempt
 from forktune.models.attention import packed_attention
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.scoring.plan import ScoringPlan
-from forktune.models.scoring.scorer import Scorer
+from forktune.models.scoring.scorer import ScoringModel
 from forktune.models.self_check import rollouts, scoring
 
 
@@ -38,7 +38,7 @@ def _objection_on_any_rank(on_any_rank: Callable[[bool], bool], check: Callable[
 
 
 def checked_plan(
-    scorer: Scorer, plan: ScoringPlan, fork: Fork, layout: str, on_any_rank: Callable[[bool], bool] = bool
+    scorer: ScoringModel, plan: ScoringPlan, fork: Fork, layout: str, on_any_rank: Callable[[bool], bool] = bool
 ) -> tuple[ScoringPlan, scoring.Pass]:
     """Return the plan, and the plain pass that it was checked against. A shared one leaves our attention installed."""
     objection_on_any_rank = functools.partial(_objection_on_any_rank, on_any_rank)
@@ -86,12 +86,12 @@ def _with_rollout_shortcuts(
     objection = objection or objection_to(lambda: rollouts.slot_attention_differs(model.scorer))
     if objection is not None:
         log.warning(f"Sampling will keep a copy of a prompt's keys for each sample, because {objection.reason}.")
-    plan = dataclasses.replace(model.plan, decodes_in_slots=objection is None)
+    plan = dataclasses.replace(model.plan, continuous_batching=objection is None)
 
-    # Under FSDP the ranks' forward and backward passes must pair up, and a held prompt's would not.
-    if not model.runtime.shard and model.scorer.can_hold_prompt(plain.forks[-1]):
-        objection = objection_to(lambda: rollouts.holding_differs(plain, model))
+    # Under FSDP the ranks' forward and backward passes must pair up, and a reused prefix's would not.
+    if not model.runtime.shard and model.scorer.can_reuse_prefix_kv(plain.forks[-1]):
+        objection = objection_to(lambda: rollouts.prefix_kv_differs(plain, model))
         if objection is not None:
             log.warning(f"A prompt will be computed for each pass over its samples, because {objection.reason}.")
-        plan = dataclasses.replace(plan, holds_prompts=objection is None)
+        plan = dataclasses.replace(plan, reuses_prefix_kv=objection is None)
     return dataclasses.replace(model, plan=plan)

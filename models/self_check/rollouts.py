@@ -12,9 +12,9 @@ from forktune.models.attention import slot_attention
 from forktune.models.attention.packed_attention import LayerKeys
 from forktune.models.device import to_device
 from forktune.models.loaded_model import LoadedModel
-from forktune.models.sampling.continuous_batching import Capacity, Row, SlotBatch
-from forktune.models.scoring.prefix_kv import holding_their_prompt
-from forktune.models.scoring.scorer import Scorer
+from forktune.models.sampling.continuous_batching import Capacity, DecodingRow, SlotBatch
+from forktune.models.scoring.prefix_kv import sharing_prefix_kv
+from forktune.models.scoring.scorer import ScoringModel
 from forktune.models.self_check.scoring import FLOAT32_TOLERANCE, Pass, rounds_finely
 
 _LOW_PRECISION_TOLERANCE = 0.25  # the mean gap, in nats a token. It finds only gross faults.
@@ -24,15 +24,15 @@ _ATTENTION_TOLERANCE = 0.02  # relative. bfloat16 gives about 0.003, and scores 
 
 
 @torch.no_grad()
-def holding_differs(plain: Pass, model: LoadedModel) -> str | None:
+def prefix_kv_differs(plain: Pass, model: LoadedModel) -> str | None:
     fork = plain.forks[-1]
-    parts = holding_their_prompt([fork.with_answers([answer]) for answer in fork.answers])
-    logps = torch.cat([model.score([part]).logps[0] for part in parts])
-    return _gap(logps, plain.logps[-len(logps) :], model)
+    parts = sharing_prefix_kv([fork.with_answers([answer]) for answer in fork.answers])
+    logprobs = torch.cat([model.score([part]).logprobs[0] for part in parts])
+    return _gap(logprobs, plain.logprobs[-len(logprobs) :], model)
 
 
 @torch.no_grad()
-def slot_attention_differs(scorer: Scorer) -> str | None:
+def slot_attention_differs(scorer: ScoringModel) -> str | None:
     """Give the slots' attention known inputs with large keys, on this device and in this dtype, and ask the formula.
 
     A few tokens' log-probs could not show rounded scores: in bfloat16 a sound model's own noise can be as large.
@@ -66,7 +66,7 @@ def slot_attention_differs(scorer: Scorer) -> str | None:
 def slots_differ(plain: Pass, model: LoadedModel) -> str | None:
     fork = plain.forks[-1]
     answers = torch.tensor([answer.ids for answer in fork.answers])  # [2, tokens]
-    expected = plain.logps[-answers.numel() :].view_as(answers)[:, :_DECODED_TOKENS]
+    expected = plain.logprobs[-answers.numel() :].view_as(answers)[:, :_DECODED_TOKENS]
     answers = answers[:, :_DECODED_TOKENS]
 
     batch = SlotBatch(model, Capacity(rows=2, slots=1, prefill_tokens=0), len(fork.prompt), _DECODED_TOKENS)
@@ -75,9 +75,9 @@ def slots_differ(plain: Pass, model: LoadedModel) -> str | None:
     if families.has_sliding_layers(model.scorer.model.config) and not any(batch.windows):
         return "this model does not tell its attention the size of its sliding window"
     for length in range(1, answers.shape[1]):
-        logits.append(batch.step([Row(0, ids[:length]) for ids in answers.tolist()]))
-    all_logps = torch.stack(logits, dim=1).float().log_softmax(-1)  # [2, tokens, V]
-    return _gap(all_logps.gather(-1, answers[..., None].to(all_logps.device))[..., 0], expected, model)
+        logits.append(batch.step([DecodingRow(0, ids[:length]) for ids in answers.tolist()]))
+    all_logprobs = torch.stack(logits, dim=1).float().log_softmax(-1)  # [2, tokens, V]
+    return _gap(all_logprobs.gather(-1, answers[..., None].to(all_logprobs.device))[..., 0], expected, model)
 
 
 def _gap(found: Tensor, expected: Tensor, model: LoadedModel) -> str | None:

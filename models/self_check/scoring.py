@@ -15,7 +15,7 @@ from forktune.data.fork import Answer, Fork
 from forktune.models import families
 from forktune.models.scoring.layouts import SHORTEST_COMMON_PREFIX
 from forktune.models.scoring.plan import ScoringPlan
-from forktune.models.scoring.scorer import Scorer
+from forktune.models.scoring.scorer import ScoringModel
 
 _PLAIN = ScoringPlan(shared=False, logits="scored")
 _PROMPT_TOKENS = 8
@@ -26,12 +26,12 @@ _LARGEST_LOGIT = 50.0
 
 class Pass(NamedTuple):
     forks: list[Fork]
-    logps: Tensor  # [N]
+    logprobs: Tensor  # [N]
     position_ids: Tensor  # [axes, n]: those of the positions that predict the last fork's answers
 
 
 @torch.no_grad()
-def changes_logits(scorer: Scorer) -> str | None:
+def changes_logits(scorer: ScoringModel) -> str | None:
     """Put known float32 numbers in place of the head's output, and see what the model makes of them."""
     head = scorer.model.get_output_embeddings()
     known = torch.linspace(-_LARGEST_LOGIT, _LARGEST_LOGIT, len(head.weight), device=scorer.device)  # [V]
@@ -47,7 +47,7 @@ def changes_logits(scorer: Scorer) -> str | None:
 
 
 @torch.enable_grad()
-def leaks(scorer: Scorer, plan: ScoringPlan) -> str | None:
+def leaks(scorer: ScoringModel, plan: ScoringPlan) -> str | None:
     """Take the gradient of two answers by each token's embedding. It must be exactly 0 at all that they may not see."""
     vocabulary = len(scorer.model.get_input_embeddings().weight)
     unused_ids = (token for token in itertools.count(vocabulary // 4) if token not in scorer.media_ids)
@@ -69,7 +69,7 @@ def leaks(scorer: Scorer, plan: ScoringPlan) -> str | None:
 
     with scorer.model.get_input_embeddings().register_forward_hook(make_leaf):
         scores = scorer(forks, dataclasses.replace(plan, head=None))
-    (gradient,) = torch.autograd.grad(scores.logps[their_rows].sum(), embeddings[0])  # [1, T, H]
+    (gradient,) = torch.autograd.grad(scores.logprobs[their_rows].sum(), embeddings[0])  # [1, T, H]
     seen = set(scorer.lay_out(forks, plan).ids[(gradient != 0).any(-1).cpu()].tolist())
     if seen - visible:
         return "in it, an answer of this model sees tokens of other answers or prompts"
@@ -79,7 +79,7 @@ def leaks(scorer: Scorer, plan: ScoringPlan) -> str | None:
 
 
 @torch.no_grad()
-def plain_passes(scorer: Scorer, fork: Fork) -> Pass:
+def plain_passes(scorer: ScoringModel, fork: Fork) -> Pass:
     """Score a shortened real prompt with two answers, and another fork with the same prefix, each by itself."""
     words = [token for token in fork.prompt if token not in scorer.media_ids] or [scorer.pad_id]
     answer = words[:_ANSWER_TOKENS]
@@ -92,27 +92,27 @@ def plain_passes(scorer: Scorer, fork: Fork) -> Pass:
         Fork(prefix + prompt, [Answer(other_answer), Answer(answer)], fork.media),
     ]
     passes = [_run(scorer, [fork], _PLAIN) for fork in forks]
-    return Pass(forks, torch.cat([one.logps for one in passes]), passes[-1].position_ids)
+    return Pass(forks, torch.cat([one.logprobs for one in passes]), passes[-1].position_ids)
 
 
 @torch.no_grad()
-def differs_from(plain: Pass, scorer: Scorer, plan: ScoringPlan) -> str | None:
+def differs_from(plain: Pass, scorer: ScoringModel, plan: ScoringPlan) -> str | None:
     shared = _run(scorer, plain.forks, plan)
     if not (shared.position_ids == plain.position_ids).all():
         return "in it, this model's tokens do not get their own positions"
     # Where rounding allows, the log-probs show anything else that a model does with a token's place in its row.
     if rounds_finely(scorer):
-        gap = float((shared.logps - plain.logps).abs().mean())
+        gap = float((shared.logprobs - plain.logprobs).abs().mean())
         if not gap <= FLOAT32_TOLERANCE:  # true for NaN too
             return f"in it, this model's log-probs differ by {gap:.2g}"
     return None
 
 
-def rounds_finely(scorer: Scorer) -> bool:
+def rounds_finely(scorer: ScoringModel) -> bool:
     return scorer.dtype == torch.float32 and not getattr(scorer.model, "is_quantized", False)
 
 
-def _run(scorer: Scorer, forks: list[Fork], plan: ScoringPlan) -> Pass:
+def _run(scorer: ScoringModel, forks: list[Fork], plan: ScoringPlan) -> Pass:
     given: dict[str, Any] = {}
     decoder = families.decoder(scorer.model)
     with decoder.register_forward_hook(lambda module, args, options, _: given.update(options), with_kwargs=True):
@@ -126,4 +126,4 @@ def _run(scorer: Scorer, forks: list[Fork], plan: ScoringPlan) -> Pass:
     per_axis = position_ids.cpu().view(-1, *position_ids.shape[-2:])  # [axes, rows or 1, T]
     flat = per_axis[..., :width].expand(-1, rows, -1).flatten(1)
     scored_in_last_fork = sum(len(answer) for answer in forks[-1].answers)
-    return Pass(forks, scores.logps[scores.mask], flat[:, inputs.predicting[-scored_in_last_fork:]])
+    return Pass(forks, scores.logprobs[scores.mask], flat[:, inputs.predicting[-scored_in_last_fork:]])

@@ -1,4 +1,4 @@
-"""A frozen tower runs once for each picture or clip. Its outputs are kept for the step, and on disk within a budget."""
+"""A frozen tower runs once for each image or audio clip. Its outputs are kept for the step, and on disk."""
 
 import functools
 import inspect

@@ -1,4 +1,4 @@
-"""The check that a tower may run on one picture or clip at a time, as its cache needs."""
+"""The check that a tower may run on one image or audio clip at a time, as its cache needs."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ def splitting_differs(tower: Any, forward: Callable[..., Any], arguments: Argume
     for name, wanted in expected.items():
         ours = found.get(name)
         if wanted is not None and (ours is None or not _is_close(ours, wanted)):
-            return f"its {name} for a batch is not that of each picture or clip alone"
+            return f"its {name} for a batch is not that of each image or audio clip alone"
     return None
 
 

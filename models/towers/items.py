@@ -1,4 +1,4 @@
-"""Running a tower on one picture or clip at a time, and joining the outputs as if it had seen the batch."""
+"""Running a tower on one image or audio clip at a time, and joining the outputs as if it had seen the batch."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,7 +24,7 @@ def differ(arguments: Arguments) -> bool:
 def by_item(tower: Any, arguments: Arguments, run: Callable[[Arguments], Output]) -> Any:
     """Return a new output object, since models write the projector's result into the one that they get."""
     items = [(run(call), restore_shape) for call, restore_shape in _calls(tower, arguments)]
-    item_axis = 1 if tower.config.model_type == "pixtral" else 0  # it has all pictures' patches in one row
+    item_axis = 1 if tower.config.model_type == "pixtral" else 0  # it has all images' patches in one row
     joined = BaseModelOutputWithPooling()
     first_output, _ = items[0]
     for key in first_output:
@@ -51,7 +51,7 @@ def flattened(output: Any) -> Output:
 def _main_inputs(arguments: Arguments) -> tuple[Tensor, ...]:
     """Return each item's pixels or audio features."""
     batch = next(iter(arguments.values()))
-    if arguments.get("grid_thw") is not None:  # Qwen-VL: [all pictures' patches, features]
+    if arguments.get("grid_thw") is not None:  # Qwen-VL: [all images' patches, features]
         return batch.split(arguments["grid_thw"].prod(-1).tolist())
     if arguments.get("feature_lens") is not None:  # Qwen-Omni: [mel bins, all clips' frames]
         return batch.split(arguments["feature_lens"].tolist(), dim=1)
@@ -72,7 +72,7 @@ def _calls(tower: Any, arguments: Arguments) -> Iterator[_Call]:
         if isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.ndim == 4 and mask.all():
             call["attention_mask"] = None
 
-        # Some pad each picture to the batch's largest. Cropped, its call does not depend on its neighbours.
+        # Some pad each image to the batch's largest. Cropped, its call does not depend on its neighbours.
         if tower.config.model_type == "idefics2_vision":
             yield _without_idefics2_padding(call, tower.config.patch_size)
             continue

@@ -133,7 +133,7 @@ def test_a_weight_must_be_one_that_the_method_can_apply(read):
 
 def test_the_lowest_rank_is_the_best_unless_a_sign_says_otherwise(read):
     rows = [{"prompt": "Bird?", "response": text, "rank": n} for n, text in enumerate(("heron", "duck", "teapot"), 1)]
-    assert [branch.text for branch in read(rows, "pair", prefer_by="rank")[0].example.branches] == [
+    assert [branch.text for branch in read(rows, "pair", prefer_by="rank")[0].example.candidates] == [
         "heron",
         "duck",
         "teapot",
@@ -262,7 +262,7 @@ def test_a_rejected_response_replaces_all_after_the_last_user_turn(read_with_too
     (found,) = read({"messages": [user("Tide?"), *episode("Brest")], "rejected_response": episode("Oslo")}, "pair")
     (expected,) = read({"prompt": "Tide?", "chosen": episode("Brest"), "rejected": episode("Oslo")}, "pair")
     assert found.answers_content() == expected.answers_content() and [
-        branch.scored for branch in found.example.branches
+        branch.scored for branch in found.example.candidates
     ] == [[0, 2], [0, 2]]
 
 

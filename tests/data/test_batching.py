@@ -49,7 +49,7 @@ def test_each_scored_token_is_predicted_from_the_token_before_it(seed, shared):
         for fork in forks
         for answer in fork.answers
         for position in range(len(answer))
-        if answer.scored is None or answer.scored[position]
+        if answer.loss_mask is None or answer.loss_mask[position]
     ]
     assert batch.ids.flatten()[batch.predicting].tolist() == before
     assert batch.ids.flatten()[batch.last].tolist() == [answer.ids[-1] for fork in forks for answer in fork.answers]

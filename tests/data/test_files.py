@@ -176,7 +176,7 @@ def test_a_workbook(renderer):
         "b.xlsx", Thumbs=[["prompt", "completion", "label"], ["3 + 4?", 7, True], ["?", 0.1 + 0.2, False]]
     )
     found = [
-        (row.place, row.example.branches[0].text, row.example.labels) for row in prepared(renderer, typed, "labelled")
+        (row.place, row.example.candidates[0].text, row.example.labels) for row in prepared(renderer, typed, "labelled")
     ]
     assert found == [("b.xlsx, row 2", "7", [True]), ("b.xlsx, row 3", "0.3", [False])]
 
@@ -212,7 +212,7 @@ def test_a_tsv_whose_quote_swallows_rows_is_refused_and_its_advice_works(rendere
     with pytest.raises(InputError, match=r"a\.tsv, line 2: a quote opens a cell here that runs over 3 lines"):
         prepared(renderer, write_text("a.tsv", text), "completion")
     mended = prepared(renderer, write_text("a.tsv", text.replace('"It was night', '"""It was night"')), "completion")
-    assert [row.example.branches[0].text for row in mended] == ['"It was night', "a2", '5 ft 11"', "a4"]
+    assert [row.example.candidates[0].text for row in mended] == ['"It was night', "a2", '5 ft 11"', "a4"]
 
 
 @pytest.mark.parametrize("indent", [None, 2])

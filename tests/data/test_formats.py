@@ -100,7 +100,7 @@ def test_transcripts_that_part_early_are_scored_from_there_and_an_empty_answer_i
     parted = {name: f"\n\nHuman: a\n\nAssistant: {text}\n\nHuman: b\n\nAssistant: c" for name, text in ANSWERS.items()}
     empty = {"chosen": "\n\nHuman: a\n\nAssistant: ", "rejected": "\n\nHuman: a\n\nAssistant: b"}
     rows = prepared(renderer, [parted, empty])
-    assert [branch.scored for branch in rows[0].example.branches] == [[0, 2], [0, 2]]
+    assert [branch.scored for branch in rows[0].example.candidates] == [[0, 2], [0, 2]]
     assert rows.report.notes == {"have an empty answer": 1} and answer_ids(rows[1])[0] == [2]
 
 

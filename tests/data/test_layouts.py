@@ -62,7 +62,7 @@ def read(tiny):
 
 
 def texts(row):
-    return [transcript(row.example.prompt), *(branch.text for branch in row.example.branches)]
+    return [transcript(row.example.prompt), *(branch.text for branch in row.example.candidates)]
 
 
 @pytest.mark.parametrize("name", LAYOUTS)

@@ -75,7 +75,7 @@ def test_clips_that_the_encoder_cannot_hear_whole_are_counted(tiny):
     ],
 )
 def test_unusable_media_stop_the_run_with_their_line(tiny, value, message):
-    write_text("broken.png", "not a picture")
+    write_text("broken.png", "not an image")
     with pytest.raises(InputError, match=f"a.jsonl, line 2: .*{message}"):
         prepared(renderer_for(tiny("llava")), write_jsonl("a.jsonl", [PAIR, PAIR | {"image": value}]))
 

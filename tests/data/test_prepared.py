@@ -79,7 +79,7 @@ def test_media_tokens_are_never_cut(tiny):
 
 
 def contents(rows):
-    """Where in its file a picture lies depends on how far the reader was ahead of the workers."""
+    """Where in its file an image lies depends on how far the reader was ahead of the workers."""
     examples = [row.example.with_each_file(lambda file: file._replace(offset=None)) for row in rows]
     return [row.to_json() | {"example": example} for row, example in zip(rows, examples, strict=True)]
 

@@ -108,7 +108,7 @@ def test_the_work_for_a_turn_does_not_grow_with_the_chat(rendered_messages):
     per_turn = []
     for turns in (10, 100):
         rendered_messages.clear()
-        assert len(row_of(renderer, chat_of(turns)).example.branches[0].scored) == turns
+        assert len(row_of(renderer, chat_of(turns)).example.candidates[0].scored) == turns
         per_turn.append(sum(rendered_messages) / turns)
     assert per_turn[1] < 1.2 * per_turn[0]
 

@@ -14,7 +14,7 @@ from forktune.engine.store import checkpoints
 from forktune.engine.trainer.recorder import Recorder
 from tests import support
 from tests.engine.ranks import on_two_ranks
-from tests.support import LORA, PPO, ROOT, Run, close, forks_of, pairs, read_json, read_jsonl, summed_logps
+from tests.support import LORA, PPO, ROOT, Run, close, forks_of, pairs, read_json, read_jsonl, summed_logprobs
 
 CONSTANT = ("train.schedule=constant", "train.eval_samples=0")  # so a shorter run has the same first steps
 BY_STEP = """
@@ -31,13 +31,13 @@ def keeping_best():
     return [*CONSTANT, *scored, *best, "data.eval=0.25", "train.steps=6"]
 
 
-def logps(folder, family="llama"):
-    return summed_logps(str(folder), forks_of(str(folder), pairs(family, 3)))
+def logprobs(folder, family="llama"):
+    return summed_logprobs(str(folder), forks_of(str(folder), pairs(family, 3)))
 
 
 def test_final_is_the_earliest_best_step_until_an_extension_beats_it(train, keeping_best, capsys):
     trained = train("llama", *keeping_best, "output_dir=out")
-    close(logps(trained.final), logps(train("llama", *keeping_best, "train.steps=2").final), 0)
+    close(logprobs(trained.final), logprobs(train("llama", *keeping_best, "train.steps=2").final), 0)
     summary = trained.summary
     assert (summary["steps"], summary["best_step"], summary["eval_after"]["eval/generated/planned"]) == (6, 2, 5)
     assert checkpoints.saved_steps(trained.path / "checkpoints") == [6, 2]
@@ -45,7 +45,7 @@ def test_final_is_the_earliest_best_step_until_an_extension_beats_it(train, keep
     assert "after step 2" in Path("model/README.md").read_text() and "was step 2" in Path("out/report.html").read_text()
 
     train("llama", *keeping_best, "output_dir=out", "train.steps=7")
-    close(logps("out/final"), logps(train("llama", *CONSTANT, "data.eval=0.25", "train.steps=7").final), 0)
+    close(logprobs("out/final"), logprobs(train("llama", *CONSTANT, "data.eval=0.25", "train.steps=7").final), 0)
 
 
 @pytest.mark.parametrize(("shard", "killed_at"), [("false", 2), ("true", 2), ("true", 4)])
@@ -58,7 +58,7 @@ def test_the_best_step_is_kept_through_a_kill_on_two_ranks(train, configure, kee
 
         def dying(self, step, result):
             if step == killed_at:
-                self.cluster.barrier()
+                self.processes.barrier()
                 os.kill(os.getpid(), signal.SIGKILL)
             log(self, step, result)
 
@@ -68,7 +68,7 @@ def test_the_best_step_is_kept_through_a_kill_on_two_ranks(train, configure, kee
     assert -signal.SIGKILL in on_two_ranks(killed_before_the_step_is_logged)
     assert on_two_ranks(lambda rank: run(config)) == [0, 0]
     assert Run("two").summary["best_step"] == 2 and [one["step"] for one in Run("two").metrics] == [1, 2, 3, 4, 5, 6]
-    close(logps("two/final"), logps(train("llama", *settings, "train.steps=2").final))
+    close(logprobs("two/final"), logprobs(train("llama", *settings, "train.steps=2").final))
 
 
 def test_patience_ends_a_run_which_more_patience_takes_further(train, keeping_best):
@@ -139,7 +139,7 @@ def test_the_best_step_is_reported_on_prompts_that_did_not_choose_it(train, with
     shutil.copy("held.jsonl", "moved.jsonl")
     assert forktune(["evaluate", "out", "data.eval=moved.jsonl"]) == 0
     assert read_json("out/evaluation.json")["tuned"] == pytest.approx(summary["eval_after"], abs=1e-4)
-    assert "6 row(s) are left out of the figures, as they chose" in capsys.readouterr().err
+    assert "6 row(s) are left out of the metrics, as they chose" in capsys.readouterr().err
     assert forktune(["evaluate", "out", "--include-trained"]) == 0
     assert (read_json("out/evaluation-2.json")["rows"], read_json("out/evaluation-2.json")["changes"]) == (12, {})
 
@@ -192,7 +192,7 @@ def test_on_step_sees_each_step_and_ends_the_run_finished(train, capsys):
     assert said.splitlines()[-1].startswith("Ended early by on_step, at step 3 of 5.")
     expected = train(*settings, "train.steps=3")
     assert ended.metrics == expected.metrics and seen == [one["loss"] for one in ended.metrics]
-    close(logps(ended.final), logps(expected.final), 0)
+    close(logprobs(ended.final), logprobs(expected.final), 0)
 
     with pytest.raises(AlreadyFinished, match=r"load_config\(\.\.\., \['output_dir=out-2'\]\)"):  # as in a notebook
         train(*settings, "output_dir=out")
@@ -219,7 +219,7 @@ def test_a_stopped_run_and_a_checkpoint_are_the_model_of_that_step(train, case, 
         assert forktune(["evaluate", path]) == 0
         assert read_json(file)["tuned"] == pytest.approx(of_step.summary["eval_after"], abs=1e-4)
     assert forktune(["export", "out", "model"]) == 0
-    close(logps("model", case[0]), logps(expected[1].final, case[0]))
+    close(logprobs("model", case[0]), logprobs(expected[1].final, case[0]))
 
 
 def test_a_run_that_starts_from_a_stopped_one_outlives_its_checkpoint(train, capsys):
@@ -230,7 +230,7 @@ def test_a_run_that_starts_from_a_stopped_one_outlives_its_checkpoint(train, cap
     expected = train("llama", LORA, f"model.name={train('llama', *CONSTANT).final}")
     train(*first)
     assert not Path("first/checkpoints/step-2").exists()
-    close(logps(second.final), logps(expected.final), 0)
+    close(logprobs(second.final), logprobs(expected.final), 0)
     assert forktune(["generate", str(second.path), "--prompt", "?", "--max-new-tokens", "1"]) == 0
     assert forktune(["export", "first/checkpoints/step-3", "model"]) == 2 and "steps are: 4" in capsys.readouterr().err
     Path("first/checkpoints/step-4/weights.safetensors").write_bytes(b"")
@@ -242,4 +242,4 @@ def test_a_stored_runs_checkpoint_is_the_model_that_it_would_end_with(stored):
     shutil.copytree(ROOT / "tests/stored" / stored, ".", dirs_exist_ok=True)
     assert forktune(["export", "run", "model-of-step-2"]) == 0
     run(load_config("run/config.yaml", ["train.steps=2"]))
-    close(logps("model-of-step-2"), logps("run/final"))
+    close(logprobs("model-of-step-2"), logprobs("run/final"))

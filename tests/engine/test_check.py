@@ -1,4 +1,4 @@
-"""`check` refuses what `train` would, its figures are true, and the advice on a wrong key works."""
+"""`check` refuses what `train` would, its metrics are true, and the advice on a wrong key works."""
 
 import re
 import shutil

@@ -11,7 +11,7 @@ import yaml
 from forktune.engine import load_config
 from forktune.engine.cli import main as forktune
 from tests import support
-from tests.support import GRPO, LORA, MODPO, PPO, close, forks_of, held_out, pairs, plain_model, summed_logps
+from tests.support import GRPO, LORA, MODPO, PPO, close, forks_of, held_out, pairs, plain_model, summed_logprobs
 
 HOSTILE = "<script>alert(1)</script>\x1b[2J[bold]``` {{ 7 * 7 }}"
 
@@ -75,7 +75,7 @@ def test_evaluate_takes_other_data_and_refuses_what_it_would_ignore(train, capsy
     assert "data.eval=FILE" in (said := capsys.readouterr().err) and "would ignore it" in said
     assert forktune(["evaluate", str(run.path), f"data.eval={support.write_jsonl('new.jsonl', held_out())}"]) == 0
     found = json.loads((run.path / "evaluation.json").read_text())["tuned"]["eval/logps/chosen"]
-    close(found, summed_logps(run.final, forks_of(run.final, held_out()))[:, 0].mean().item())
+    close(found, summed_logprobs(run.final, forks_of(run.final, held_out()))[:, 0].mean().item())
 
 
 @pytest.mark.parametrize(("family", "flag"), [("llava", "--image"), ("qwen2_audio", "--audio")])
@@ -115,7 +115,7 @@ def test_an_export_of_stacked_adapters_gives_the_tuned_models_log_probs_with_tra
     run = train(family, f"model.name={start}", LORA, *projector, eval_data=rows)
     assert forktune(["export", str(run.path), "out"]) == 0 and not list(Path("out").glob("adapter*"))
     close(
-        summed_logps("out", forks := forks_of("out", rows))[:, 0].mean().item(),
+        summed_logprobs("out", forks := forks_of("out", rows))[:, 0].mean().item(),
         run.summary["eval_after"]["eval/logps/chosen"],
     )
     close(*(support.plain_pass(plain_model(folder), forks[0], [40]).logits for folder in ("out", run.final)))

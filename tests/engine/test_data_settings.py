@@ -48,7 +48,7 @@ def test_sft_scores_every_turn_and_dpo_every_pair_by_default(rows_of):
     chat = [user("Tide?"), bot("", tool_calls=[call("tide", {})]), {"role": "tool", "content": "5"}, bot("5 m.")]
     assert rows_of([{"messages": chat}], f"model.chat_template={TEMPLATES}/forgets_reasoning.jinja")[
         0
-    ].example.branches[0].scored == [0, 2]
+    ].example.candidates[0].scored == [0, 2]
     assert len(rows_of(ranked(count=1), "method=dpo")[0].example.pairs) == 5
     modpo = {"method": "modpo", "model": {"name": "x"}, "loss": {"weights": [1, 1]}}
     config = load_config(modpo | {"rewards": [{"type": "column", "chosen": "a", "rejected": "b"}]})

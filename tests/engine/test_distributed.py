@@ -17,7 +17,7 @@ import torch
 from forktune.data.fork import Fork
 from forktune.engine import interruptions, load_config, run
 from forktune.engine.cli import main as forktune
-from forktune.engine.distributed.process_group import Cluster
+from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.distributed.updater import Updater
 from forktune.engine.errors import PeerFailure, Stopped
 from forktune.engine.store import checkpoints
@@ -223,21 +223,21 @@ def test_second_signals_that_find_one_rank_in_a_reward_and_one_in_an_exchange_sa
 
     def stopped(rank):
         interruptions._ECHO_SECONDS = 0
-        calls, reduce = itertools.count(1), Cluster._reduce
+        calls, reduce = itertools.count(1), ProcessGroup._reduce
 
         def signal_twice():
             for _ in range(2):
                 signal.raise_signal(signal.SIGTERM)
 
         def signalled_on_return(*args, **kwargs):
-            Cluster._reduce = reduce
+            ProcessGroup._reduce = reduce
             result = reduce(*args, **kwargs)
             signal_twice()
             return result
 
         def judge(responses):
             if next(calls) == 3:
-                signal_twice() if rank == 0 else setattr(Cluster, "_reduce", signalled_on_return)
+                signal_twice() if rank == 0 else setattr(ProcessGroup, "_reduce", signalled_on_return)
             return [0] * len(responses)
 
         with pytest.raises((Stopped, PeerFailure), match="saved at step 2"):

@@ -7,18 +7,18 @@ from forktune import InputError, load_config
 from forktune.data.fork import Answer
 from forktune.engine.cli import main as forktune
 from tests import support
-from tests.support import LORA, SGD, bot, close, labelled, pairs, plain_logps, plain_model, user
+from tests.support import LORA, SGD, bot, close, labelled, pairs, plain_logprobs, plain_model, user
 
 KTO = ("method=kto", *SGD, "data.shuffle=false")
 
 
 def plain_kto(folder, batches, rate, weights=(1.0, 1.0)):
-    """Each batch has, for each row, its fork and its answers' labels. Return the model, and each step's figures."""
+    """Each batch has, for each row, its fork and its answers' labels. Return the model, and each step's metrics."""
     model, reference = plain_model(folder), plain_model(folder)
     optimizer, figures = torch.optim.SGD(model.parameters(), rate), []
 
     def log_ratio(fork, answer):
-        return plain_logps(model, fork, answer).sum() - plain_logps(reference, fork, answer).sum().detach()
+        return plain_logprobs(model, fork, answer).sum() - plain_logprobs(reference, fork, answer).sum().detach()
 
     for batch in batches:
         forks = [fork for fork, _ in batch]
@@ -106,7 +106,7 @@ def test_in_a_chat_of_several_turns_the_mismatched_answer_is_the_first_one(train
     second = train("llama", *KTO, "data.train_on=all", "train.steps=2", rows=rows).metrics[1]
     first_turns = forks_of(tiny("llama"), [row | {"messages": row["messages"][:2]} for row in rows])
     swapped = [fork.with_answers([Answer(first_turns[n - 1].answers[0].ids)]) for n, fork in enumerate(first_turns)]
-    gains = support.summed_logps(one_step, swapped) - support.summed_logps(tiny("llama"), swapped)
+    gains = support.summed_logprobs(one_step, swapped) - support.summed_logprobs(tiny("llama"), swapped)
     assert gains.mean() > 0
     close(second["kto/baseline"], gains.mean().item())
 

@@ -21,7 +21,7 @@ from forktune.engine.errors import RunFailure, Stopped
 from forktune.engine.methods.offline import OfflineMethod
 from forktune.engine.store import checkpoints
 from forktune.engine.store.folder import RunFolder
-from forktune.models.scoring.scorer import Scorer
+from forktune.models.scoring.scorer import ScoringModel
 from forktune.models.start_weights import StartWeights
 from tests import support
 from tests.rewards import checksum
@@ -207,7 +207,7 @@ def test_a_swap_that_is_cut_short_stops_the_run_unsaved_and_uncached(train, monk
 @pytest.mark.parametrize("where", ["sampling", "scoring", "the update"])
 def test_a_group_of_samples_that_does_not_fit_in_memory_is_split(train, monkeypatch, capsys, where):
     settings = ("llama", *GRPO, *SGD, "rollout.samples_per_prompt=8", "train.batch_size=1", "train.steps=1")
-    expected, forward, decode_step = train(*settings), Scorer.forward, Scorer.decode_step
+    expected, forward, decode_step = train(*settings), ScoringModel.forward, ScoringModel.decode_step
 
     def limited_forward(self, forks, *more, **named):
         if torch.is_grad_enabled() == (where == "the update") and any(len(fork.answers) > 4 for fork in forks):
@@ -220,7 +220,7 @@ def test_a_group_of_samples_that_does_not_fit_in_memory_is_split(train, monkeypa
         return decode_step(self, network, tokens, positions)
 
     monkeypatch.setattr(
-        Scorer, *(("decode_step", limited_decode_step) if where == "sampling" else ("forward", limited_forward))
+        ScoringModel, *(("decode_step", limited_decode_step) if where == "sampling" else ("forward", limited_forward))
     )
     found = train(*settings)
     close(found.weights, expected.weights, 1e-6)

@@ -6,7 +6,7 @@ import pytest
 
 from forktune import InputError, load_config
 from forktune.data.rendering.renderer import Renderer
-from forktune.engine.rewards import ResponseGroup, build_rewards
+from forktune.engine.rewards import RewardInput, build_rewards
 from forktune.engine.rewards.base import RewardContext
 from forktune.engine.rewards.math import is_right, parse_answer
 from tests import support
@@ -129,7 +129,7 @@ def paid(kind, folder, texts, prompt="?", template=None, **columns):
     (row,) = support.prepared(renderer, [{"prompt": prompt, **columns}], "prompt", keep_columns=True)
     settings = load_config({"model": {"name": "m"}, "eval_rewards": [kind]}).eval_rewards
     rewards = build_rewards(settings, RewardContext(renderer, None, False, {}, 8), {})
-    return rewards.score([ResponseGroup(row, list(texts), [])])[:, 0].tolist()
+    return rewards.score([RewardInput(row, list(texts), [])])[:, 0].tolist()
 
 
 CHECKERS = pytest.mark.parametrize(

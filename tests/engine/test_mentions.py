@@ -6,7 +6,7 @@ import pytest
 
 from forktune import InputError
 from forktune.data.log import WarnOnce
-from forktune.engine.rewards.base import ResponseGroup
+from forktune.engine.rewards.base import RewardInput
 from forktune.engine.rewards.mentions import Coverage, Hallucination, Vocabulary
 
 WORDS = {"dog": ["puppy"], "hot dog": [], "cat": [], "bus": [], "person": ["man", "people"], "t_shirt": [], "猫": []}
@@ -30,7 +30,7 @@ def scores(kind, present, texts):
     context = SimpleNamespace(warn_once=WarnOnce(), renderer=None)
     reward = kind(SimpleNamespace(column="seen", vocabulary=WORDS), context)
     row = SimpleNamespace(place="row 1", example=SimpleNamespace(columns={"seen": present}))
-    return reward([ResponseGroup(row, texts, [], is_sampled=False)])
+    return reward([RewardInput(row, texts, [], is_sampled=False)])
 
 
 @pytest.mark.parametrize("present", [["puppy", "Bus"], "dog, bus", '["dog", "bus"]'], ids=str)

@@ -15,7 +15,18 @@ import forktune
 from forktune import InputError, load_config, losses
 from forktune.models import families
 from tests import support
-from tests.support import LORA, MODPO, SGD, close, forks_of, held_out, pairs, plain_logps, plain_model, summed_logps
+from tests.support import (
+    LORA,
+    MODPO,
+    SGD,
+    close,
+    forks_of,
+    held_out,
+    pairs,
+    plain_logprobs,
+    plain_model,
+    summed_logprobs,
+)
 from tests.tiny import MEDIA_FAMILIES
 
 LN2 = math.log(2)
@@ -28,17 +39,19 @@ def test_three_sgd_steps_end_at_the_weights_of_a_plain_loop(train, tiny, layout)
     rows = pairs(count=12)
     run = train("llama", *SGD, "data.shuffle=false", "loss.sft_weight=0.5", f"train.layout={layout}", rows=rows)
     model, forks = plain_model(tiny("llama")), forks_of(tiny("llama"), rows)
-    reference, optimizer = summed_logps(tiny("llama"), forks), torch.optim.SGD(model.parameters(), 1e-2)
+    reference, optimizer = summed_logprobs(tiny("llama"), forks), torch.optim.SGD(model.parameters(), 1e-2)
     for start, metrics in zip((0, 4, 8), run.metrics, strict=True):
         batch = forks[start : start + 4]
-        logps = torch.stack([torch.stack([plain_logps(model, f, answer).sum() for answer in f.answers]) for f in batch])
-        rewards = 0.1 * (logps - reference[start : start + 4])
-        nll = -logps[:, 0].sum() / sum(len(fork.answers[0]) for fork in batch)
+        logprobs = torch.stack(
+            [torch.stack([plain_logprobs(model, f, answer).sum() for answer in f.answers]) for f in batch]
+        )
+        rewards = 0.1 * (logprobs - reference[start : start + 4])
+        nll = -logprobs[:, 0].sum() / sum(len(fork.answers[0]) for fork in batch)
         loss = -logsigmoid(rewards[:, 0] - rewards[:, 1]).mean() + 0.5 * nll
         found = [
             metrics[key] for key in ("loss", "logps/chosen", "logps/rejected", "rewards/chosen", "rewards/rejected")
         ]
-        close(found, [loss.item(), *logps.mean(0).tolist(), *rewards.mean(0).tolist()])
+        close(found, [loss.item(), *logprobs.mean(0).tolist(), *rewards.mean(0).tolist()])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -52,7 +65,7 @@ def test_adams_betas_are_the_configs(train, tiny):
     optimizer = torch.optim.Adam(model.parameters(), 1e-3, betas=(0.5, 0.6))
     for _ in range(3):
         optimizer.zero_grad()
-        (-plain_logps(model, fork, fork.answers[0]).mean()).backward()
+        (-plain_logprobs(model, fork, fork.answers[0]).mean()).backward()
         optimizer.step()
     close(plain_model(run.final).lm_head.weight, model.lm_head.weight, 1e-5)
 
@@ -62,7 +75,7 @@ def test_dpo_starts_at_ln_2_and_its_adapter_loads_with_peft(train, tiny, family)
     run = train(family, LORA, "train.epochs=3")
     assert run.metrics[0]["loss"] == pytest.approx(LN2, abs=1e-6) and run.summary["layout"] == "shared"
     forks = forks_of(run.final, pairs(family))
-    gains = summed_logps(run.final, forks) - summed_logps(tiny(family), forks)
+    gains = summed_logprobs(run.final, forks) - summed_logprobs(tiny(family), forks)
     assert (gains[:, 0] > gains[:, 1]).all()
     assert not any("vision" in name or "tower" in name for name in run.weights)
 
@@ -95,7 +108,7 @@ def test_mdpo_scores_the_users_own_corruption(train, tiny, family):
     (metrics,) = train(family, "method=mdpo", rows=[row | {f"corrupted_{column}": files}]).metrics
     close(
         metrics["logps/corrupted"],
-        summed_logps(tiny(family), forks_of(tiny(family), [row | {column: files}]))[0, 0].item(),
+        summed_logprobs(tiny(family), forks_of(tiny(family), [row | {column: files}]))[0, 0].item(),
     )
 
 
@@ -105,7 +118,7 @@ def test_mdpo_can_take_another_rows_picture_from_outside_the_batch(train, tiny):
     settings = ["method=mdpo", "corruption.image=other", "data.shuffle=false", "train.batch_size=2", "train.steps=1"]
     (metrics,) = train("llava", *settings, rows=rows).metrics
     swapped = forks_of(tiny("llava"), [row | {"images": second} for row in rows[:2]])
-    close(metrics["logps/corrupted"], summed_logps(tiny("llava"), swapped)[:, 0].mean().item())
+    close(metrics["logps/corrupted"], summed_logprobs(tiny("llava"), swapped)[:, 0].mean().item())
     with pytest.raises(InputError, match="no other row of its data has another image"):
         train("llava", *settings, rows=rows[:2])
 
@@ -113,7 +126,7 @@ def test_mdpo_can_take_another_rows_picture_from_outside_the_batch(train, tiny):
 @pytest.mark.parametrize("family", ["llama", *MEDIA_FAMILIES])
 def test_sft_loss_is_the_mean_over_answer_tokens(train, tiny, family):
     forks = forks_of(tiny(family), rows := pairs(family, 4))
-    expected = -summed_logps(tiny(family), forks)[:, 0].sum() / sum(len(fork.answers[0]) for fork in forks)
+    expected = -summed_logprobs(tiny(family), forks)[:, 0].sum() / sum(len(fork.answers[0]) for fork in forks)
     close(train(family, "method=sft", rows=rows).metrics[0]["loss"], expected.item())
 
 
@@ -160,7 +173,7 @@ def test_media_reliance_is_the_gap_to_the_other_rows_media(train, tiny):
     swapped = [dataclasses.replace(fork, media=other.media) for fork, other in zip(own, own[::-1], strict=True)]
     run = train("llava", eval_data=rows)
     for folder, when in ((tiny("llava"), "eval_before"), (run.final, "eval_after")):
-        gap = (summed_logps(folder, own) - summed_logps(folder, swapped))[:, 0].mean()
+        gap = (summed_logprobs(folder, own) - summed_logprobs(folder, swapped))[:, 0].mean()
         close(run.summary[when]["eval/media_reliance"], gap.item())
 
 
@@ -178,7 +191,7 @@ def test_final_holds_a_trained_projector_or_encoder(train, tiny, family, part, l
         eval_data=rows,
     )
     start, tuned = (plain_model(folder) for folder in (tiny(family), run.final))
-    before, after = (summed_logps(folder, forks_of(run.final, rows)) for folder in (tiny(family), run.final))
+    before, after = (summed_logprobs(folder, forks_of(run.final, rows)) for folder in (tiny(family), run.final))
     close(run.summary["eval_after"]["eval/rewards/chosen"], 0.1 * (after - before)[:, 0].mean().item())
     tuned = tuned.merge_and_unload() if lora else tuned
     for name, find in (("projector", families.projectors), ("encoder", families.towers)):

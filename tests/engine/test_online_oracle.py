@@ -31,8 +31,8 @@ def score(model, head, response):
     """Return the log-probs and the values of a response's tokens."""
     output = support.plain_pass(model, response.fork, response.ids, output_hidden_states=True)
     before_each_token = slice(-len(response.ids) - 1, -1)
-    logps = (support.without_placeholders(model, output.logits[0, before_each_token]) / TEMPERATURE).log_softmax(-1)
-    return logps[range(len(response.ids)), response.ids], head(output.hidden_states[-1][0, before_each_token])[:, 0]
+    logprobs = (support.without_placeholders(model, output.logits[0, before_each_token]) / TEMPERATURE).log_softmax(-1)
+    return logprobs[range(len(response.ids)), response.ids], head(output.hidden_states[-1][0, before_each_token])[:, 0]
 
 
 @torch.no_grad()
@@ -44,8 +44,8 @@ def roll_out(model, reference, head, forks, tokenizer, step, reward=checksum):
             ids = support.plain_sample(model, fork, uniforms, TEMPERATURE, STOPS)
             text = tokenizer.decode(ids[:-1] if ids[-1] in STOPS else ids, skip_special_tokens=False)
             response = SimpleNamespace(fork=fork, ids=ids, reward=reward([text])[0])
-            response.old_logps, response.old_values = score(model, head, response)
-            response.kl = response.old_logps - score(reference, head, response)[0]
+            response.old_logprobs, response.old_values = score(model, head, response)
+            response.kl = response.old_logprobs - score(reference, head, response)[0]
             groups[-1].append(response)
     return groups
 
@@ -74,8 +74,8 @@ def add_group_advantages(groups, kl_coef):
 
 
 def token_losses(model, head, response):
-    logps, values = score(model, head, response)
-    ratio = (logps - response.old_logps).exp()
+    logprobs, values = score(model, head, response)
+    ratio = (logprobs - response.old_logprobs).exp()
     policy = -torch.minimum(ratio * response.advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * response.advantages)
     if response.returns is None:
         return policy
@@ -158,11 +158,11 @@ def advantage(kind, group, response):
     return (response.reward - statistics.mean(rewards)) / spread
 
 
-def policy_losses(loss, low, high, logps, response):
-    log_ratio = logps - response.old_logps
-    ratio = (log_ratio.mean().expand_as(logps) if loss == "gspo" else log_ratio).exp()
+def policy_losses(loss, low, high, logprobs, response):
+    log_ratio = logprobs - response.old_logprobs
+    ratio = (log_ratio.mean().expand_as(logprobs) if loss == "gspo" else log_ratio).exp()
     if loss == "cispo":
-        return -response.advantage * logps * ratio.detach().clamp(max=1 + high)
+        return -response.advantage * logprobs * ratio.detach().clamp(max=1 + high)
     return -torch.minimum(ratio * response.advantage, ratio.clamp(1 - low, 1 + high) * response.advantage)
 
 

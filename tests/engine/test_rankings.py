@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from forktune.engine.cli import main as forktune
-from forktune.models.scoring.scorer import Scorer
+from forktune.models.scoring.scorer import ScoringModel
 from tests import support
 from tests.support import LORA, MODPO, SGD, close, ranked
 
@@ -48,7 +48,7 @@ def test_two_steps_equal_those_on_separate_pairs_that_are_weighted_alike(train, 
 
 def test_each_answer_is_scored_once_and_the_extremes_are_one_pair(train, capsys):
     rows = ranked(count=1)
-    with support.counted(Scorer, "forward") as passes:
+    with support.counted(ScoringModel, "forward") as passes:
         train("llama", rows=rows)
     (fork,) = passes.call_args_list[-1].args[1]
     assert len(fork.answers) == 4
@@ -64,7 +64,7 @@ def test_held_out_figures_are_means_over_a_rows_pairs_and_then_over_rows(train, 
     by_row = []
     for row in rows:
         forks = support.forks_of(run.final, separate_pairs(row))
-        gains = 0.1 * (support.summed_logps(run.final, forks) - support.summed_logps(tiny("llama"), forks))
+        gains = 0.1 * (support.summed_logprobs(run.final, forks) - support.summed_logprobs(tiny("llama"), forks))
         by_row.append(-torch.nn.functional.logsigmoid(gains[:, 0] - gains[:, 1]).mean())
     close(run.summary["eval_after"]["eval/loss"], torch.stack(by_row).mean().item())
     assert forktune(["check", configure(rows=rows), ALL]) == 0 and "better than 3, " in capsys.readouterr().out

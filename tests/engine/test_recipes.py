@@ -85,15 +85,15 @@ def test_a_recipe_trains_from_its_methods_known_start(name, tiny):
     elif config.method == "sft":
         forks = first_forks(config)
         tokens = sum(len(fork.answers[0]) for fork in forks)
-        support.close(first["loss"], -support.summed_logps(config.model.name, forks)[:, 0].sum().item() / tokens)
+        support.close(first["loss"], -support.summed_logprobs(config.model.name, forks)[:, 0].sum().item() / tokens)
     elif config.method == "modpo":
         forks, (preference_weight, margin_weight) = first_forks(config), config.loss.keywords["weights"]
         (reward,) = config.rewards
         if reward.type == "length":
             margins = -torch.tensor([[len(answer) for answer in fork.answers] for fork in forks])
         else:
-            tuned = support.summed_logps(Run(reward.name.removesuffix("/final")).final, forks)
-            margins = reward.beta * (tuned - support.summed_logps(config.model.name, forks))
+            tuned = support.summed_logprobs(Run(reward.name.removesuffix("/final")).final, forks)
+            margins = reward.beta * (tuned - support.summed_logprobs(config.model.name, forks))
         chosen, rejected = (-margin_weight / preference_weight * reward.scale * margins).unbind(1)
         support.close(first["rewards/margins"], (chosen - rejected).mean().item(), 2e-6)
         support.close(first["loss"], -torch.nn.functional.logsigmoid(chosen - rejected).mean().item(), 2e-6)

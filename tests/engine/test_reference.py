@@ -9,8 +9,8 @@ from transformers.models.qwen2_audio.modeling_qwen2_audio import Qwen2AudioEncod
 from forktune import InputError, RunFailure
 from forktune.engine.distributed.run_models import FrozenModel
 from forktune.models.loaded_model import LoadedModel
-from forktune.models.scoring.scorer import Scorer
-from tests.support import LORA, PPO, close, counted, forks_of, pairs, summed_logps
+from forktune.models.scoring.scorer import ScoringModel
+from tests.support import LORA, PPO, close, counted, forks_of, pairs, summed_logprobs
 
 PROJECTOR = (LORA, "model.train_projector=true")
 
@@ -22,14 +22,14 @@ def test_starting_from_an_adapter_keeps_it_in_the_reference_and_in_final(train, 
     run = train("llava", f"model.name={start}", *second, "data.shuffle=false", "train.schedule=constant")
     after_one_step = train("llava", f"model.name={start}", *second, "data.shuffle=false", "train.steps=1").final
     forks = forks_of(start, rows[4:])
-    gains = summed_logps(after_one_step, forks) - summed_logps(start, forks)
+    gains = summed_logprobs(after_one_step, forks) - summed_logprobs(start, forks)
     close([run.metrics[1][f"rewards/{name}"] for name in ("chosen", "rejected")], (0.1 * gains.mean(0)).tolist())
 
 
 def test_another_reference_can_be_named(train, tiny):
     other, rows = train("llama").final, pairs(count=4)
     forks = forks_of(other, rows)
-    gains = summed_logps(tiny("llama"), forks) - summed_logps(other, forks)
+    gains = summed_logprobs(tiny("llama"), forks) - summed_logprobs(other, forks)
     close(
         train("llama", f"model.reference={other}", rows=rows).metrics[0]["rewards/chosen"],
         0.1 * gains[:, 0].mean().item(),
@@ -38,7 +38,7 @@ def test_another_reference_can_be_named(train, tiny):
 
 def test_lora_loads_the_weights_once_even_with_implicit_rewards(train):
     reward = f"rewards=[{{type: implicit, name: {train('llama', LORA).final}}}]"
-    with counted(Scorer, "__init__") as loads:
+    with counted(ScoringModel, "__init__") as loads:
         train("llama", LORA, "method=modpo", reward, "loss.weights=[0.5, 0.5]")
     assert loads.call_count == 1
 
@@ -59,7 +59,7 @@ def test_cached_scores_are_not_reused_after_answers_are_cut_shorter(train):
 
 
 def test_a_loss_without_a_reference_makes_no_reference_pass(train):
-    with counted(FrozenModel, "sequence_logps") as passes:
+    with counted(FrozenModel, "sequence_logprobs") as passes:
         train("llama", "loss.name=simpo")
     assert not passes.called
 

@@ -148,7 +148,7 @@ def test_an_implicit_reward_scores_the_sampled_tokens(train, with_channels, monk
     found = scores_of(train, monkeypatch, with_channels, f"{{type: implicit, name: {run.path}, beta: 1}}", texts)
     prompt, answers = prompt_and_answers(texts)
     forks = [Fork(prompt, support.answers(*answers))]
-    expected = support.summed_logps(run.final, forks) - support.summed_logps("channels", forks)
+    expected = support.summed_logprobs(run.final, forks) - support.summed_logprobs("channels", forks)
     assert found == pytest.approx(expected[0].tolist(), abs=1e-3)
 
 

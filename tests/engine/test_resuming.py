@@ -20,7 +20,7 @@ from forktune.engine.commands import parsing
 from forktune.engine.errors import RunFailure, Stopped
 from forktune.engine.store import checkpoints
 from forktune.engine.store.folder import RunFolder
-from forktune.models.scoring.scorer import Scorer
+from forktune.models.scoring.scorer import ScoringModel
 from tests import support
 from tests.support import GRPO, LORA, MODPO, PPO, SGD, Run, assert_same_run, at_update, close, pairs
 
@@ -162,7 +162,7 @@ def test_a_full_disk_and_a_loss_that_is_not_finite_leave_the_last_checkpoint(tra
 @pytest.mark.parametrize("with_gradient", [True, False])
 @pytest.mark.parametrize("method", [(), (*PPO, "ppo.minibatch_size=4")], ids=["dpo", "ppo"])
 def test_out_of_memory_halves_the_micro_batch_or_names_a_setting(train, monkeypatch, capsys, method, with_gradient):
-    expected, forward, room = train("llama", *method, *SGD), Scorer.forward, 45
+    expected, forward, room = train("llama", *method, *SGD), ScoringModel.forward, 45
     shutil.rmtree(".cache")
 
     def limited(self, forks, *more, **named):
@@ -170,7 +170,7 @@ def test_out_of_memory_halves_the_micro_batch_or_names_a_setting(train, monkeypa
             raise torch.OutOfMemoryError
         return forward(self, forks, *more, **named)
 
-    monkeypatch.setattr(Scorer, "forward", limited)
+    monkeypatch.setattr(ScoringModel, "forward", limited)
     close(train("llama", *method, *SGD).weights, expected.weights, 1e-6)
     assert "repeating the work" in capsys.readouterr().err
     room = 5

@@ -13,7 +13,7 @@ from torch.nn.functional import cosine_similarity
 from forktune.data.errors import InputError
 from forktune.engine.rewards.match import gives
 from tests import support
-from tests.support import LORA, PPO, close, forks_of, held_out, pairs, summed_logps
+from tests.support import LORA, PPO, close, forks_of, held_out, pairs, summed_logprobs
 
 
 def margin(train, family, reward, row):
@@ -111,7 +111,7 @@ def test_clip_without_classes_uses_the_rows_own_picture(train, tiny):
 def test_an_implicit_reward_is_beta_times_the_log_ratio(train, tiny, family, trained):
     tuned, row = train(family, *trained).final, pairs(family, 1)[0]
     forks = forks_of(tuned, [row])
-    expected = 0.3 * (summed_logps(tuned, forks) - summed_logps(tiny(family), forks))[0]
+    expected = 0.3 * (summed_logprobs(tuned, forks) - summed_logprobs(tiny(family), forks))[0]
     close(margin(train, family, f"{{type: implicit, name: {tuned}, beta: 0.3}}", row), expected.tolist())
 
 

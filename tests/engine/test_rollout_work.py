@@ -20,7 +20,7 @@ from forktune.models.options import LoraOptions, Optimizations, Trainable
 from forktune.models.sampling import sampling_weights
 from forktune.models.sampling.interface import Request, SamplingParams
 from forktune.models.scoring.plan import Distribution
-from forktune.models.scoring.scorer import Scorer
+from forktune.models.scoring.scorer import ScoringModel
 from tests import support
 from tests.engine.ranks import on_two_ranks
 from tests.models.test_scoring import forks_for, policy_for
@@ -32,7 +32,11 @@ RLOO = ("method=rloo", *SGD, VARIED_REWARD, "rollout={max_new_tokens: 6, samples
 @contextlib.contextmanager
 def passes():
     """Yield the tokens of each scoring pass after the first sample, by whether it has gradients."""
-    tokens, run_model, sample = collections.defaultdict(list), Scorer._run_model, local_sampler.LocalSampler.sample
+    tokens, run_model, sample = (
+        collections.defaultdict(list),
+        ScoringModel._run_model,
+        local_sampler.LocalSampler.sample,
+    )
 
     def counted(self, inputs, *more, **named):
         tokens[torch.is_grad_enabled()].append(inputs.ids.numel())
@@ -43,7 +47,7 @@ def passes():
         tokens.clear()
         return completions
 
-    with patch.object(Scorer, "_run_model", counted), patch.object(local_sampler.LocalSampler, "sample", sampled):
+    with patch.object(ScoringModel, "_run_model", counted), patch.object(local_sampler.LocalSampler, "sample", sampled):
         yield tokens
 
 
@@ -91,9 +95,9 @@ def test_a_group_over_the_budget_gives_the_same_update(train, family, capsys):
 def test_a_held_prompts_keys_are_freed_after_its_last_pass(tiny):
     fork = forks_for(tiny, "llama")[0]
     policy = policy_for(tiny("llama"), fork, "auto", rolls_out=True, gradient_checkpointing=True)
-    parts = MicroBatcher(cluster=None, budget=1).divide(fork, policy)
+    parts = MicroBatcher(processes=None, budget=1).divide(fork, policy)
     for part in parts:
-        policy.score([part]).logps.sum().backward()
+        policy.score([part]).logprobs.sum().backward()
         if part is parts[0]:
             keys = [weakref.ref(own.keys._base) for own in part.held._attached.layers.values()]
     gc.collect()
@@ -113,15 +117,15 @@ def adapted(tiny, family, dtype=torch.float32, **runtime):
 @pytest.mark.parametrize(("family", "onednn"), [("llama", False), ("llama", True), ("gpt2", True), ("mixtral", False)])
 def test_prepared_weights_give_the_adapted_models_scores_and_leave_it_as_it_was(tiny, family, onednn):
     policy, fork = adapted(tiny, family, optimizations=Optimizations(onednn=onednn))
-    expected, before = policy.score([fork]).logps, dict(policy.scorer.named_parameters())
+    expected, before = policy.score([fork]).logprobs, dict(policy.scorer.named_parameters())
     with pytest.raises(KeyError), sampling_weights.prepared(policy.scorer.model, torch.float32):
         with policy.adapters.only([]):  # the update is in the copies
-            close(policy.score([fork]).logps, expected, 1e-5)
+            close(policy.score([fork]).logprobs, expected, 1e-5)
         raise KeyError
     assert all(weight is before[name] for name, weight in policy.scorer.named_parameters())
-    assert torch.equal(policy.score([fork]).logps, expected)
+    assert torch.equal(policy.score([fork]).logprobs, expected)
     with policy.adapters.only([]):
-        assert (policy.score([fork]).logps - expected).abs().max() > 0.1
+        assert (policy.score([fork]).logprobs - expected).abs().max() > 0.1
 
 
 def test_a_small_update_survives_in_bfloat16():
@@ -178,7 +182,7 @@ def test_a_token_takes_no_more_kernels_with_lora_or_float32_weights_and_one_wait
 def test_the_batch_follows_the_free_memory_and_not_the_token_budget(train, monkeypatch):
     def largest_batch(free_bytes):
         monkeypatch.setattr(local_sampler, "free_memory_bytes", lambda device: free_bytes)
-        with support.counted(Scorer, "decode_step") as steps:
+        with support.counted(ScoringModel, "decode_step") as steps:
             trained = train("llama", *RLOO, "train.micro_batch_tokens=1", "train.steps=1")
         return max(len(call.args[2]) for call in steps.call_args_list), [one["response"] for one in trained.samples]
 

@@ -32,7 +32,7 @@ class FakeVllm:
         self.base, self.context = base, context
         self.adapters, self.loaded, self.requests = {}, [], []
         self.before_completing = lambda: None
-        self.logp_offset = 0
+        self.logprob_offset = 0
         self.most_tokens, self.unfinished = None, "length"
         self.lock = threading.Lock()
 
@@ -68,10 +68,10 @@ class FakeVllm:
         for index in range(body["n"]):
             draws = np.random.default_rng(body["seed"] + index).random(self.most_tokens or body["max_tokens"])
             ids = support.plain_sample(model, fork, draws, body["temperature"], body["stop_token_ids"])
-            logps = (support.plain_logps(model, fork, ids) + self.logp_offset).tolist()
+            logprobs = (support.plain_logprobs(model, fork, ids) + self.logprob_offset).tolist()
             reason = "stop" if ids[-1] in body["stop_token_ids"] else self.unfinished
             choices.append(
-                {"index": index, "token_ids": ids, "logprobs": {"token_logprobs": logps}, "finish_reason": reason}
+                {"index": index, "token_ids": ids, "logprobs": {"token_logprobs": logprobs}, "finish_reason": reason}
             )
         return 200, {"choices": choices}
 
@@ -95,7 +95,7 @@ def test_a_tokens_loss_is_weighted_by_the_ratio_to_the_servers_probability_up_to
     norms = []
     for offset in (0, 0.1, -1):
         with vllm() as (fake, server):
-            fake.logp_offset = offset
+            fake.logprob_offset = offset
             (metrics,) = train("llama", *SETTINGS, server, "train.steps=1", "rollout.max_sampler_gap=2").metrics
         assert metrics["rollout/sampler_gap"] == pytest.approx(abs(offset), abs=1e-5)
         norms.append(metrics["grad_norm"])

@@ -21,7 +21,7 @@ from forktune.engine.store.folder import RunFolder
 from forktune.migration import fingerprints as migrated_fingerprints
 from forktune.models.files import fingerprints, locate
 from forktune.models.loaded_model import LoadedModel
-from forktune.models.scoring.scorer import Scorer
+from forktune.models.scoring.scorer import ScoringModel
 from tests import support
 from tests.support import LORA, PPO, Run, assert_same_run, at_update, close, counted, pairs, write_jsonl, write_text
 
@@ -94,12 +94,12 @@ class Inputs:
     def reward_model(self):
         nudge_weights("judge/model.safetensors", "", self.rng.randrange(10**6))
 
-    def picture_settings(self):
+    def image_settings(self):
         settings = json.loads(Path("model/processor_config.json").read_text())
         settings["image_processor"]["image_mean"] = [self.rng.random()] * 3
         rewrite("model/processor_config.json", json.dumps(settings).encode())
 
-    CHANGES = (data_bytes, media_bytes, template, adapter, tower, dtype, reference, reward_model, picture_settings)
+    CHANGES = (data_bytes, media_bytes, template, adapter, tower, dtype, reference, reward_model, image_settings)
 
     def train(self, cache, monkeypatch):
         monkeypatch.setenv("FORKTUNE_CACHE", str(Path(cache).absolute()))
@@ -221,7 +221,7 @@ def test_resuming_refuses_other_class_pictures(train, tiny):
     settings = ("llama", *PPO, reward, "data.train={templates: ['A {class}?'], classes: classes}", "output_dir=out")
     train(*settings)
     shutil.copy(support.picture(1), "classes/owl/0.png")
-    with pytest.raises(InputError, match="reward clip's pictures had other content"):
+    with pytest.raises(InputError, match="reward clip's images had other content"):
         train(*settings, "train.steps=2")
 
 
@@ -282,13 +282,17 @@ def test_after_the_data_moved_the_report_still_has_the_tuned_answers(train):
 
 
 def test_a_known_row_beside_a_new_one_gets_the_reference_scores_of_an_empty_cache(train, monkeypatch):
-    rows, settings, forward = pairs(count=6), ("llama", "train.layout=padded", "train.batch_size=6"), Scorer.forward
+    rows, settings, forward = (
+        pairs(count=6),
+        ("llama", "train.layout=padded", "train.batch_size=6"),
+        ScoringModel.forward,
+    )
 
     def rounding_by_the_pass(self, forks, *more, **named):  # as a GPU's kernels do, chosen by the shapes
         scores = forward(self, forks, *more, **named)
-        return scores._replace(logps=scores.logps * (1 + 1e-6 * len(forks)))
+        return scores._replace(logprobs=scores.logprobs * (1 + 1e-6 * len(forks)))
 
-    monkeypatch.setattr(Scorer, "forward", rounding_by_the_pass)
+    monkeypatch.setattr(ScoringModel, "forward", rounding_by_the_pass)
     train(*settings, "train.micro_batch_tokens=1", rows=rows[1:])  # each row alone
     for _ in range(2):  # the second time, all of it is cached
         assert train(*settings, rows=rows).metrics[0]["rewards/chosen"] == 0

@@ -9,7 +9,7 @@ from forktune.engine.distributed.run_models import FrozenModel
 from forktune.engine.distributed.updater import Updater
 from forktune.models.loaded_model import LoadedModel
 from tests import support
-from tests.support import LORA, close, counted, forks_of, summed_logps
+from tests.support import LORA, close, counted, forks_of, summed_logprobs
 
 
 def test_a_second_point_makes_no_reference_or_margin_pass(train, configure, monkeypatch):
@@ -39,12 +39,12 @@ def test_a_modpo_sweep_judges_every_objective_once(configure, tiny, capsys):
     assert forktune(sweep) == 0
     for run in json.loads(Path("front/sweep.json").read_text())["runs"]:
         forks = forks_of(tiny("llama"), held_out)
-        (gains,) = summed_logps(f"front/{run['folder']}/final", forks) - summed_logps(tiny("llama"), forks)
+        (gains,) = summed_logprobs(f"front/{run['folder']}/final", forks) - summed_logprobs(tiny("llama"), forks)
         shift = (gains[0] - gains[1]).item()
         close(run["objectives"], {"preference": shift, "length": -6.0, "$safe$": -shift})
         assert run["non_dominated"]
     assert "data:image/png" in Path("front/report.html").read_text() and "non-dominated" in capsys.readouterr().out
-    with counted(FrozenModel, "sequence_logps") as scored:
+    with counted(FrozenModel, "sequence_logprobs") as scored:
         assert forktune(sweep) == 0 and not scored.called
 
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 import transformers
 
-from forktune.data.example import Branch, Example, text_message
+from forktune.data.example import Candidate, Example, text_message
 from forktune.data.row import Row
 from forktune.engine import load_config, run
 from tests.engine.ranks import on_two_ranks
-from tests.engine.test_turns import ALL, ONE_STEP, assert_one_sgd_step, turn_logps
+from tests.engine.test_turns import ALL, ONE_STEP, assert_one_sgd_step, turn_logprobs
 from tests.support import Run, bot, close, plain_model, renderer_for, user, write_jsonl
 
 CHATS = [
@@ -26,9 +26,9 @@ def by_hand(model, folder, ending):
     total = divisor = 0
     for chat in CHATS:
         for index in range(1, len(chat), 2):
-            logps = turn_logps(model, tokenizer, chat[: index + 1], first=index, ending=ending)
-            total -= chat[index].get("weight", 1) * logps.sum()
-            divisor += chat[index].get("weight", 1) * len(logps)
+            logprobs = turn_logprobs(model, tokenizer, chat[: index + 1], first=index, ending=ending)
+            total -= chat[index].get("weight", 1) * logprobs.sum()
+            divisor += chat[index].get("weight", 1) * len(logprobs)
     return total / divisor
 
 
@@ -36,7 +36,7 @@ def weighted_row(renderer, *weights):
     messages = []
     for weight in weights:
         messages += [text_message("user", "?"), text_message("assistant", "ab") | weight]
-    return renderer.row("here", Example(messages[:1], [Branch(messages[1:], [*range(0, len(messages), 2)])]))
+    return renderer.row("here", Example(messages[:1], [Candidate(messages[1:], [*range(0, len(messages), 2)])]))
 
 
 def test_each_scored_token_has_its_turns_weight_through_cutting_and_storing(tiny):
@@ -61,7 +61,7 @@ def test_a_step_and_the_held_out_loss_are_the_weighted_mean(train, tiny, family,
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny(family))
     chat = held_out[0]["messages"]
-    first, second = (turn_logps(model, tokenizer, chat[: n + 1], first=n, ending=ending) for n in (1, 3))
+    first, second = (turn_logprobs(model, tokenizer, chat[: n + 1], first=n, ending=ending) for n in (1, 3))
     expected = -(0.1 * first.sum() + 4 * second.sum()) / (0.1 * len(first) + 4 * len(second))
     close(trained.summary["eval_after"]["eval/loss"], expected.item(), 1e-5)
 

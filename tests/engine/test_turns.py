@@ -25,7 +25,7 @@ from tests.support import (
     call,
     close,
     marked,
-    plain_logps,
+    plain_logprobs,
     plain_model,
     prepared,
     renderer_for,
@@ -50,9 +50,9 @@ def use_template(name):
     return f"model.chat_template={support.TEMPLATES / name}.jinja"
 
 
-def turn_logps(model, tokenizer, chat, first=0, ending="<|close|>", **kwargs):
+def turn_logprobs(model, tokenizer, chat, first=0, ending="<|close|>", **kwargs):
     """One plain pass for each assistant turn from message `first` on, through transformers' own template call."""
-    logps = []
+    logprobs = []
     for index, message in enumerate(chat):
         if message["role"] == "assistant" and index >= first and message.get("weight") != 0:
             prompt = tokenizer.apply_chat_template(chat[:index], add_generation_prompt=True, tokenize=False, **kwargs)
@@ -60,8 +60,8 @@ def turn_logps(model, tokenizer, chat, first=0, ending="<|close|>", **kwargs):
             assert whole.startswith(prompt)
             text = whole[len(prompt) :].partition(ending)[0] + ending
             ids = [tokenizer.encode(part, add_special_tokens=False) for part in (prompt, text)]
-            logps.append(plain_logps(model, Fork(ids[0], []), ids[1]))
-    return torch.cat(logps)
+            logprobs.append(plain_logprobs(model, Fork(ids[0], []), ids[1]))
+    return torch.cat(logprobs)
 
 
 def assert_one_sgd_step(run, model, loss):
@@ -80,8 +80,8 @@ def test_sft_on_every_turn_is_one_plain_pass_for_each(train, tiny, family, layou
     rows = [{"messages": chat} for chat in chats]
     run = train(family, "method=sft", ALL, kwargs, *ONE_STEP, f"train.layout={layout}", rows=rows)
     model, tokenizer = plain_model(tiny(family)), transformers.AutoTokenizer.from_pretrained(tiny(family))
-    logps = torch.cat([turn_logps(model, tokenizer, chat, enable_thinking=thinking) for chat in chats])
-    assert_one_sgd_step(run, model, -logps.mean())
+    logprobs = torch.cat([turn_logprobs(model, tokenizer, chat, enable_thinking=thinking) for chat in chats])
+    assert_one_sgd_step(run, model, -logprobs.mean())
     assert (run.summary["row_notes"]["assistant turns are scored"], run.summary["layout"]) == (6, layout)
 
 
@@ -98,7 +98,7 @@ def test_dpo_on_chats_that_part_at_any_turn(train, tiny, family, ending, layout)
     run = train(family, ALL, *ONE_STEP, "loss.sft_weight=0.5", f"train.layout={layout}", rows=rows)
     model, tokenizer = plain_model(tiny(family)), transformers.AutoTokenizer.from_pretrained(tiny(family))
     sides = [
-        [turn_logps(model, tokenizer, chat, first, ending) for chat in (chosen, other)]
+        [turn_logprobs(model, tokenizer, chat, first, ending) for chat in (chosen, other)]
         for first, other in rejected.items()
     ]
     gaps = torch.stack([better.sum() - worse.sum() for better, worse in sides])
@@ -126,8 +126,8 @@ def test_a_reward_model_scores_a_chat_at_its_end_and_so_does_modpo_with_it(train
     assert margins("{type: length}") == [-len("Yes.No.Both.") - 3, -len("No.Yes.") - 2]
     tuned = train("llama", ALL, rows=rows).final
     ratios = [
-        turn_logps(plain_model(tuned), tokenizer, chat, ending="</s>").sum()
-        - turn_logps(plain_model(tiny("llama")), tokenizer, chat, ending="</s>").sum()
+        turn_logprobs(plain_model(tuned), tokenizer, chat, ending="</s>").sum()
+        - turn_logprobs(plain_model(tiny("llama")), tokenizer, chat, ending="</s>").sum()
         for chat in (chosen, rejected)
     ]
     close(margins(f"{{type: implicit, name: {tuned}}}"), [0.1 * ratio.item() for ratio in ratios])
@@ -170,7 +170,7 @@ def test_media_in_later_turns(train, tiny, family, template, layout):
     one_each = [{"messages": chat[:length], column: files[:count]} for length, count in ((2, 1), (4, 1), (6, 2))]
     renderer, model = renderer_for(run.final), plain_model(tiny(family))
     forks = [renderer.forks(row)[0] for row in prepared(renderer, one_each, "completion")]
-    loss = -torch.cat([plain_logps(model, fork, fork.answers[0]) for fork in forks]).mean()
+    loss = -torch.cat([plain_logprobs(model, fork, fork.answers[0]) for fork in forks]).mean()
     close(run.metrics[0]["loss"], loss.item(), 1e-5)
     loss.backward()
     language_model = torch.nn.ModuleList([model.get_decoder(), model.get_output_embeddings()])
@@ -186,7 +186,7 @@ def test_mdpo_corrupts_the_media_of_every_chosen_turn_and_later_media_are_refuse
     forks = support.forks_of(
         tiny("llava"), [{"prompt": chosen[:n], "chosen": [chosen[n]], "rejected": "-", **other} for n in (1, 3)]
     )
-    close(first["logps/corrupted"], support.summed_logps(tiny("llava"), forks)[:, 0].sum().item())
+    close(first["logps/corrupted"], support.summed_logprobs(tiny("llava"), forks)[:, 0].sum().item())
     with pytest.raises(InputError, match="comes after the two chats part"):
         train("llava", ALL, rows=[{"chosen": [*chosen[:2], user("<image>"), chosen[3]], "rejected": rejected, **own}])
 

@@ -23,7 +23,7 @@ def config_of(**keys):
 
 
 def records(**columns):
-    """Each keyword is a figure, with __ for /, and has a value for each prompt."""
+    """Each keyword is a metric, with __ for /, and has a value for each prompt."""
     names = [f"eval/{name.replace('__', '/')}" for name in columns]
     rows = enumerate(zip(*columns.values(), strict=True))
     return [
@@ -40,7 +40,7 @@ def times_better(prompts, figures, keep_best, shift=0.0, trials=TRIALS):
     random = np.random.default_rng(0)
     count = 0
     for _ in range(trials):
-        scores = random.normal(size=(11, figures, prompts))  # [steps, figures, prompts]
+        scores = random.normal(size=(11, figures, prompts))  # [steps, metrics, prompts]
         scores[1:, 0] += shift
         best = BestStep(config)
         if keep_best:
@@ -61,7 +61,7 @@ def times_better(prompts, figures, keep_best, shift=0.0, trials=TRIALS):
 @pytest.mark.parametrize(("prompts", "figures"), [(100, 1), (24, 3)])
 def test_noise_is_called_better_in_at_most_one_of_twenty_trials(prompts, figures, keep_best):
     count = times_better(prompts, figures, keep_best)
-    print(f"{prompts} prompts, {figures} figure(s), keep_best={keep_best}: better in {count} of {TRIALS}")
+    print(f"{prompts} prompts, {figures} metric(s), keep_best={keep_best}: better in {count} of {TRIALS}")
     assert count <= TRIALS / 20
 
 

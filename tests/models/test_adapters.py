@@ -13,7 +13,7 @@ from forktune import InputError
 from forktune.engine import check, export
 from forktune.models.io import saving
 from tests import support
-from tests.support import LORA, SGD, close, forks_of, pairs, plain_logps, plain_model
+from tests.support import LORA, SGD, close, forks_of, pairs, plain_logprobs, plain_model
 
 ATTENTION = ["q_proj", "v_proj"]
 PROJECTOR_ONLY = ("model.train_language_model=false", "model.train_projector=true")
@@ -62,9 +62,9 @@ def pefts_adapter(base, options, model=None):
 
 
 @torch.no_grad()
-def logps_of(model, forks):
+def logprobs_of(model, forks):
     model = plain_model(model) if isinstance(model, str) else model
-    return torch.cat([plain_logps(model, fork, fork.answers[0]) for fork in forks])
+    return torch.cat([plain_logprobs(model, fork, fork.answers[0]) for fork in forks])
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def tune(train, tiny, monkeypatch):
             forks = forks_of(start if start and Path(start, "tokenizer.json").exists() else tiny(family), rows)
             with torch.no_grad():
                 scores = policy.score([fork.with_answers(fork.answers[:1]) for fork in forks])
-            scored.extend([forks, scores.logps[scores.mask]])
+            scored.extend([forks, scores.logprobs[scores.mask]])
             save(policy, *arguments)
 
         with monkeypatch.context() as patch:
@@ -88,13 +88,13 @@ def tune(train, tiny, monkeypatch):
                 family, "method=sft", f"model.name={start or tiny(family)}", "train.steps=2", *settings, rows=rows
             )
         forks, trained = scored
-        before = logps_of(load(start or tiny(family)), forks)
+        before = logprobs_of(load(start or tiny(family)), forks)
         first = run.metrics[0]
         assert first["loss"] - first.get("router_loss", 0) == pytest.approx(-float(before.mean()), abs=1e-4)
         assert (trained - before).abs().max() > 0.05
-        close(logps_of(load(run.final), forks), trained)
+        close(logprobs_of(load(run.final), forks), trained)
         export.main([str(run.path), f"{run.path}-export"])
-        close(logps_of(f"{run.path}-export", forks), trained)
+        close(logprobs_of(f"{run.path}-export", forks), trained)
         return run
 
     return tuned
@@ -122,7 +122,7 @@ def test_the_reference_keeps_a_starting_adapter_that_trains_within_the_projector
     rows = pairs("llava", 8)
     settings = (*PROJECTOR_ONLY, f"model.name={start}", "data.shuffle=false")
     second = train("llava", *settings, rows=rows).metrics[1]
-    expected = support.summed_logps(start, forks_of(tiny("llava"), rows[4:]))[:, 0].mean()
+    expected = support.summed_logprobs(start, forks_of(tiny("llava"), rows[4:]))[:, 0].mean()
     assert second["logps/chosen"] - second["rewards/chosen"] / 0.1 == pytest.approx(float(expected), abs=1e-3)
 
 
@@ -159,7 +159,9 @@ def test_any_adapter_serves_as_the_reference_and_leaves_the_policy_alone(train, 
     rows = pairs(family, 4)
     first = train(family, LORA, f"model.reference={reference}", rows=rows).metrics[0]
     forks = forks_of(tiny(family), rows)
-    of_policy, of_reference = (support.summed_logps(folder, forks)[:, 0].mean() for folder in (tiny(family), reference))
+    of_policy, of_reference = (
+        support.summed_logprobs(folder, forks)[:, 0].mean() for folder in (tiny(family), reference)
+    )
     assert first["logps/chosen"] == pytest.approx(float(of_policy), abs=1e-3)
     assert first["rewards/chosen"] == pytest.approx(0.1 * float(of_policy - of_reference), abs=1e-3)
 
@@ -229,7 +231,7 @@ def test_each_lora_key_takes_pefts_step(train, name):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     router_weight = getattr(model.config, "router_aux_loss_coef", 0)
     for _ in range(2):
-        loss = -torch.cat([plain_logps(model, fork, fork.answers[0]) for fork in forks]).mean()
+        loss = -torch.cat([plain_logprobs(model, fork, fork.answers[0]) for fork in forks]).mean()
         for fork in forks if router_weight else ():
             output = support.plain_pass(model, fork, fork.answers[0], output_router_logits=True)
             loss = loss + router_weight * output.aux_loss / len(forks)
@@ -260,7 +262,7 @@ def test_each_lora_key_leaves_the_reference_as_it_was(train, tiny, name):
     family, key = KEYS[name]
     rows = pairs(family, 8)
     second = train(family, f"model.lora={{r: 4, {key}}}", "data.shuffle=false", rows=rows).metrics[1]
-    expected = support.summed_logps(tiny(family), forks_of(tiny(family), rows[4:]))[:, 0].mean()
+    expected = support.summed_logprobs(tiny(family), forks_of(tiny(family), rows[4:]))[:, 0].mean()
     assert second["logps/chosen"] - second["rewards/chosen"] / 0.1 == pytest.approx(float(expected), abs=1e-3)
 
 

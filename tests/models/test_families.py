@@ -63,22 +63,22 @@ def plain_logits(model, prompt, answer):
     return model(**inputs, use_cache=False).logits[0, -len(answer) - 1 :].float()
 
 
-def plain_logps(model, folder, rows, forks):
+def plain_logprobs(model, folder, rows, forks):
     processor = transformers.AutoProcessor.from_pretrained(folder)
-    logps = []
+    logprobs = []
     for row, fork in zip(rows, forks, strict=True):
         prompt = prompt_inputs(processor, row)
         assert fork.prompt == prompt["input_ids"][0].tolist()
         for answer in support.answer_ids(fork):
-            logps.append(plain_logits(model, prompt, answer).log_softmax(-1)[range(len(answer)), answer])
-    return torch.cat(logps)
+            logprobs.append(plain_logits(model, prompt, answer).log_softmax(-1)[range(len(answer)), answer])
+    return torch.cat(logprobs)
 
 
 def test_log_probs_and_gradients_are_those_of_plain_passes(tiny, family, capsys):
     folder, rows = tiny(family), rows_of(family)
     forks = support.forks_of(folder, rows)
     plain = plain_model(folder)
-    expected = plain_logps(plain, folder, rows, forks)
+    expected = plain_logprobs(plain, folder, rows, forks)
     weights = torch.linspace(-1, 1, len(expected))
     (expected @ weights).backward()
     for layout, recompute in (("auto", True), ("padded", False)):
@@ -86,10 +86,10 @@ def test_log_probs_and_gradients_are_those_of_plain_passes(tiny, family, capsys)
         assert policy.plan.layout == (TWINS[family].layout if layout == "auto" else layout)
         assert policy.plan.logits == "chunked"
         scores = policy.score(forks)
-        close(scores.logps[scores.mask], expected)
-        (scores.logps[scores.mask] @ weights).backward()
+        close(scores.logprobs[scores.mask], expected)
+        (scores.logprobs[scores.mask] @ weights).backward()
         assert_same_gradients(policy, plain)
-        if policy.plan.holds_prompts:
+        if policy.plan.reuses_prefix_kv:
             policy.scorer.zero_grad()
             assert_held_prompts_give(policy, forks, expected, weights)
             assert_same_gradients(policy, plain)
@@ -101,11 +101,11 @@ def assert_held_prompts_give(policy, forks, expected, weights):
     """Score each answer in a pass of its own, with its backward pass."""
     start = 0
     for fork in forks:
-        for part in MicroBatcher(cluster=None, budget=1).divide(fork, policy):
-            logps = policy.score([part]).logps[0]
-            close(logps, expected[start : start + len(logps)])
-            (logps @ weights[start : start + len(logps)]).backward()
-            start += len(logps)
+        for part in MicroBatcher(processes=None, budget=1).divide(fork, policy):
+            logprobs = policy.score([part]).logprobs[0]
+            close(logprobs, expected[start : start + len(logprobs)])
+            (logprobs @ weights[start : start + len(logprobs)]).backward()
+            start += len(logprobs)
 
 
 @torch.no_grad()
@@ -117,12 +117,12 @@ def test_greedy_samples_are_those_of_plain_passes(tiny, family, capsys):
     params = SamplingParams(10, Distribution(banned_ids=banned), greedy=True)
     requests = [Request(fork, 2, (0,)) for fork in forks]
     sampled = support.decoded(policy, requests, params, stops=())
-    assert policy.plan.decodes_in_slots == (policy.plan.shared and family != "phi4_mini")  # whose rows become long
-    if policy.plan.decodes_in_slots:
+    assert policy.plan.continuous_batching == (policy.plan.shared and family != "phi4_mini")  # whose rows become long
+    if policy.plan.continuous_batching:
         in_slots = support.decoded(policy, requests, params, stops=(), rows=3)
         for found, expected in zip(in_slots, sampled, strict=True):
             assert [one.ids for one in found] == [one.ids for one in expected]
-            close(found[1].logps, expected[1].logps)
+            close(found[1].logprobs, expected[1].logprobs)
 
     plain = plain_model(folder)
     processor = transformers.AutoProcessor.from_pretrained(folder)
@@ -156,9 +156,9 @@ def test_it_trains_in_bfloat16_with_checkpointing_and_exports_what_it_trained(tr
     assert json.loads(Path("out/config.json").read_text())["architectures"]
     forks = support.forks_of(tiny(family), rows)
     with torch.no_grad():
-        exported = plain_logps(plain_model("out"), "out", rows, forks)
-        close(exported, plain_logps(plain_model(trained.final), trained.final, rows, forks), 2e-4)
-        assert (exported - plain_logps(plain_model(tiny(family)), "out", rows, forks)).abs().max() > 0.05
+        exported = plain_logprobs(plain_model("out"), "out", rows, forks)
+        close(exported, plain_logprobs(plain_model(trained.final), trained.final, rows, forks), 2e-4)
+        assert (exported - plain_logprobs(plain_model(tiny(family)), "out", rows, forks)).abs().max() > 0.05
 
 
 def test_sound_is_refused_by_a_model_whose_processor_alone_would_take_it(tiny):

@@ -14,7 +14,19 @@ from safetensors.torch import load_file, save_file
 
 from forktune import InputError
 from forktune.engine import check, export
-from tests.support import GRPO, LORA, MODPO, PPO, SGD, close, forks_of, pairs, plain_logps, plain_model, summed_logps
+from tests.support import (
+    GRPO,
+    LORA,
+    MODPO,
+    PPO,
+    SGD,
+    close,
+    forks_of,
+    pairs,
+    plain_logprobs,
+    plain_model,
+    summed_logprobs,
+)
 
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 INT8 = {"load_in_8bit": True, "llm_int8_threshold": 0.0}
@@ -69,8 +81,8 @@ def test_a_quantised_update_is_pefts_on_any_cpu(train, tiny, monkeypatch, bits, 
     model = peft.PeftModel.from_pretrained(base, start.final, is_trainable=True)
     # On a CPU, 4 bits need train mode for a backward pass, and 8 bits need eval mode to round inputs as a GPU does.
     model.train(bits == "4bit")
-    logps = torch.cat([plain_logps(model, fork, fork.answers[0]) for fork in forks_of(start.final, rows)])
-    (-logps.mean()).backward()
+    logprobs = torch.cat([plain_logprobs(model, fork, fork.answers[0]) for fork in forks_of(start.final, rows)])
+    (-logprobs.mean()).backward()
     torch.optim.SGD(model.parameters(), lr=1).step()
     close(load_file(f"{tuned.final}/adapter_model.safetensors"), peft.get_peft_model_state_dict(model))
 
@@ -160,7 +172,7 @@ def test_a_stored_format_trains_and_exports_as_the_weights_that_it_stands_for(
     export.main([str(runs[0].path), "out"])
     assert "quantization_config" not in json.loads(Path("out/config.json").read_text())
     forks = forks_of(tiny(family), pairs())
-    close(summed_logps("out", forks), summed_logps(runs[1].final, forks), 1e-3)
+    close(summed_logprobs("out", forks), summed_logprobs(runs[1].final, forks), 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -200,7 +212,7 @@ def test_a_4_bit_runs_export_scores_as_the_run_did(train, tiny, family, stages, 
         start = run.path
     export.main([str(run.path / saved), "out"])
     assert "quantization_config" not in json.loads(Path("out/config.json").read_text())
-    found = summed_logps("out", forks_of("out", rows))[:, 0].mean().item()
+    found = summed_logprobs("out", forks_of("out", rows))[:, 0].mean().item()
     close(found, run.summary["eval_after"]["eval/logps/chosen"])
 
 

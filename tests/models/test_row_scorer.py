@@ -15,7 +15,7 @@ from forktune import InputError, Scorer, losses
 from forktune.models.scoring import layouts
 from tests import support
 from tests.engine.ranks import on_two_ranks
-from tests.support import ROOT, bot, close, forks_of, pairs, plain_logps, plain_model, user
+from tests.support import ROOT, bot, close, forks_of, pairs, plain_logprobs, plain_model, user
 
 
 def adapted(folder, **settings):
@@ -25,7 +25,9 @@ def adapted(folder, **settings):
 
 
 def plain_sums(model, forks):
-    return torch.stack([torch.stack([plain_logps(model, fork, one).sum() for one in fork.answers]) for fork in forks])
+    return torch.stack(
+        [torch.stack([plain_logprobs(model, fork, one).sum() for one in fork.answers]) for fork in forks]
+    )
 
 
 def gradients(model):
@@ -101,7 +103,7 @@ def scored(scorer, rows):
 def test_the_forms_of_rows(tiny):
     model, tokenizer = plain_model(tiny("llama")), transformers.AutoTokenizer.from_pretrained(tiny("llama"))
     scorer = Scorer(model, tokenizer)
-    expected = support.summed_logps(tiny("llama"), forks_of(tiny("llama"), pairs(count=2)))
+    expected = support.summed_logprobs(tiny("llama"), forks_of(tiny("llama"), pairs(count=2)))
     dataset = datasets.Dataset.from_list(pairs(count=2))
     for rows in (dataset, dataset[:], dataset.to_pandas()):
         close(scored(scorer, rows), expected)

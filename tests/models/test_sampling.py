@@ -40,7 +40,9 @@ def test_batched_samples_are_those_of_plain_passes_whatever_the_generation_confi
             assert [completion.ids for completion in completions] == expected
             reasons = ["stop" if ids[-1] in stops else "length" for ids in expected]
             assert [one.finish_reason for one in completions] == reasons
-            support.close([logp for one in completions for logp in one.logps], scores.logps[scores.mask].tolist())
+            support.close(
+                [logprob for one in completions for logprob in one.logprobs], scores.logprobs[scores.mask].tolist()
+            )
             support.close([h for one in completions for h in one.entropies], scores.entropy[scores.mask].tolist())
     assert len({len(completion.ids) for completions in ways[0] for completion in completions}) > 1
 
@@ -65,7 +67,7 @@ def test_a_media_placeholder_is_banned_in_scoring_too(tiny):
     policy, plain = policy_for(tiny("llava"), fork, "auto"), support.plain_model(tiny("llava"))
     chances = support.plain_pass(plain, fork, []).logits[0, -1].softmax(-1)
     banning = Distribution(banned_ids=policy.scorer.media_ids)
-    found = policy.score([fork.with_answers(support.answers([50]))], banning).logps[0, 0]
+    found = policy.score([fork.with_answers(support.answers([50]))], banning).logprobs[0, 0]
     support.close(found, (chances[50] / (1 - chances[plain.config.image_token_id])).log(), 1e-6)
 
 
@@ -165,7 +167,7 @@ def test_the_start_up_check_catches_scores_that_are_rounded(train, large_keys, m
 @pytest.mark.parametrize("settings", [[], ["ppo.epochs=2"], ["kl.coef=0.1"], ["method=ppo"]], ids=str)
 def test_the_built_in_samplers_gap_is_logged_whichever_pass_scores_first(train, monkeypatch, settings):
     def completion(sample, sound=Sample.completion):
-        return dataclasses.replace(sound(sample), logps=[logp - 0.25 for logp in sample.logps])
+        return dataclasses.replace(sound(sample), logprobs=[logprob - 0.25 for logprob in sample.logprobs])
 
     settings = ("llama", *RLOO, *settings)
     assert all(line[GAP] < 1e-5 for line in train(*settings).metrics)

@@ -18,7 +18,7 @@ from forktune.models.io import saving
 from forktune.models.options import LoraOptions, Optimizations, Runtime, Trainable
 from forktune.models.self_check.plan import with_checked_plan
 from tests import support
-from tests.support import answers, close, plain_logps, plain_model
+from tests.support import answers, close, plain_logprobs, plain_model
 from tests.tiny import MEDIA_FAMILIES
 
 EVERYTHING = Trainable(language_model=True, towers=True, projectors=True)
@@ -49,11 +49,11 @@ def forks_for(tiny, family):
 def assert_matches(policy, plain, forks):
     scores = policy.score(forks)
     expected = torch.cat(
-        [plain_logps(plain, fork, answer)[answer.scored or ...] for fork in forks for answer in fork.answers]
+        [plain_logprobs(plain, fork, answer)[answer.loss_mask or ...] for fork in forks for answer in fork.answers]
     )
-    close(scores.logps[scores.mask], expected)
+    close(scores.logprobs[scores.mask], expected)
     weights = torch.linspace(-1, 1, len(expected))
-    (scores.logps[scores.mask] @ weights).backward()
+    (scores.logprobs[scores.mask] @ weights).backward()
     (expected @ weights).backward()
     assert_same_gradients(policy, plain)
 
@@ -167,13 +167,13 @@ def test_trimming_where_the_model_inserts_its_own_audio_tokens(tiny):
 @pytest.mark.parametrize("layout", ["shared", "padded"])
 def test_paligemma_does_not_see_its_own_answer(tiny, layout):
     fork = forks_for(tiny, "paligemma")[0]
-    logps = (
+    logprobs = (
         policy_for(tiny("paligemma"), fork, layout)
         .score([fork.with_answers(answers([40, 41, 42], [40, 41, 99]))])
-        .logps
+        .logprobs
     )
-    close(logps[0, :2], logps[1, :2])
-    assert abs(logps[0, 2] - logps[1, 2]) > 0.01
+    close(logprobs[0, :2], logprobs[1, :2])
+    assert abs(logprobs[0, 2] - logprobs[1, 2]) > 0.01
 
 
 @pytest.mark.parametrize("layout", ["shared", "padded"])
@@ -186,10 +186,10 @@ def test_the_router_loss_is_the_models_own(tiny, layout):
 
 def test_bfloat16_log_probs_are_taken_and_summed_in_float32(tiny):
     fork = Fork([1, 20], answers(torch.randint(6, 262, (1000,), generator=torch.Generator().manual_seed(0)).tolist()))
-    logps = policy_for(tiny("llama"), fork, "auto", dtype=torch.bfloat16).score([fork]).logps
-    assert logps.dtype == torch.float32 and (logps != logps.bfloat16()).float().mean() > 0.9
+    logprobs = policy_for(tiny("llama"), fork, "auto", dtype=torch.bfloat16).score([fork]).logprobs
+    assert logprobs.dtype == torch.float32 and (logprobs != logprobs.bfloat16()).float().mean() > 0.9
     # A bfloat16 sum near -6,000 moves in steps of 32.
-    assert abs(logps.sum() - plain_logps(plain_model(tiny("llama")), fork, fork.answers[0]).sum()) < 3
+    assert abs(logprobs.sum() - plain_logprobs(plain_model(tiny("llama")), fork, fork.answers[0]).sum()) < 3
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(5, 5), (300, 300), (1100, 1100), (1, 40), (7, 300), (290, 420)])

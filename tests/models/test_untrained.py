@@ -10,7 +10,7 @@ from forktune import InputError
 from forktune.engine import assemble, check, export
 from tests import support
 from tests.engine.ranks import on_two_ranks
-from tests.support import GRPO, LORA, SGD, close, forks_of, pairs, plain_logps, plain_model, summed_logps
+from tests.support import GRPO, LORA, SGD, close, forks_of, pairs, plain_logprobs, plain_model, summed_logprobs
 from tests.tiny import SIZE
 
 SFT = ("method=sft", "train.schedule=constant")
@@ -32,7 +32,7 @@ def test_lora_learns_to_stop_on_a_base_that_never_has(train, base, capsys):
     row = {"prompt": "?", "completion": "!"}
     run = train("llama", base, LORA, *SFT, "train.steps=40", "train.learning_rate=0.03", rows=[row])
     (fork,) = forks_of(run.final, [row | {"chosen": "!", "rejected": "."}])
-    assert plain_logps(plain_model(run.final), fork, fork.answers[0])[-1].exp() > 0.9  # LoRA alone stays below 1/22
+    assert plain_logprobs(plain_model(run.final), fork, fork.answers[0])[-1].exp() > 0.9  # LoRA alone stays below 1/22
     assert "the rows of </s>" in capsys.readouterr().err
 
 
@@ -56,7 +56,7 @@ def test_a_run_goes_on_with_the_rows_that_its_checkpoint_holds(train, base, monk
     assert len(resumed.weights.get(ROWS, ())) == len(named) + began_with_it
     export.main(["out/checkpoints/step-3", "exported"])
     forks = forks_of(whole.final, pairs())
-    close(summed_logps("exported", forks), summed_logps(whole.final, forks))
+    close(summed_logprobs("exported", forks), summed_logprobs(whole.final, forks))
 
 
 def train_on_a_rank(config, settings, rank):

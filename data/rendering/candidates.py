@@ -1,18 +1,18 @@
-"""The tokenised turns of each side of an example: each from its own context, or through windows where that is exact."""
+"""The tokenised turns of an example's candidates: each from its own context, or through windows where that is exact."""
 
 import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from forktune.data.errors import BadRow
-from forktune.data.example import Branch, Example, Message, ScoredTurn, text_message
+from forktune.data.example import Candidate, Example, Message, ScoredTurn, text_message
 from forktune.data.media.decoding import Decoded
 from forktune.data.rendering import windows
 from forktune.data.rendering.answers import AnswerWriter, RawWriter, TemplateWriter
 from forktune.data.rendering.prompts import Prompt, PromptEncoder
 from forktune.data.rendering.template import TEMPLATE_ERRORS, ChatTemplate, Dialect
 from forktune.data.rendering.tokens import Tokens
-from forktune.data.rendering.turns import Turn
+from forktune.data.rendering.turns import RenderedTurn
 
 _PROBE_TURNS = 32
 
@@ -35,7 +35,7 @@ class _DoesNotAppend(Exception):
 _NO_WINDOWS = (_DoesNotAppend, BadRow, *TEMPLATE_ERRORS)  # a template may refuse a window, and take the real chat
 
 
-class SideEncoder:
+class CandidateEncoder:
     def __init__(
         self,
         template: ChatTemplate | None,
@@ -53,24 +53,25 @@ class SideEncoder:
         # Nothing is known of another writer, so it is given every turn with its real context.
         self._takes_shortcuts = isinstance(answers, TemplateWriter | RawWriter)
 
-    def encode(self, chat: Chat, max_length: int | None = None) -> list[list[Turn]]:
-        """Return each side's turns. Those after the first that is longer than `max_length` may be left out."""
+    def encode(self, chat: Chat, max_length: int | None = None) -> list[list[RenderedTurn]]:
+        """Return each candidate's turns. Those after the first that is longer than `max_length` may be left out."""
         limit = max_length if self._takes_shortcuts else None
         return [
-            self._through_windows(chat, side, limit) or _through_first_too_long(self._real_turns(chat, side), limit)
-            for side in range(len(chat.example.branches))
+            self._through_windows(chat, candidate, limit)
+            or _through_first_too_long(self._real_turns(chat, candidate), limit)
+            for candidate in range(len(chat.example.candidates))
         ]
 
-    def _real_turns(self, chat: Chat, side: int) -> Iterator[Turn]:
+    def _real_turns(self, chat: Chat, candidate: int) -> Iterator[RenderedTurn]:
         so_far: list[int] = []
-        for number in range(len(chat.example.branches[side].scored)):
-            turn = self._real_turn(chat, side, number)
+        for number in range(len(chat.example.candidates[candidate].scored)):
+            turn = self._real_turn(chat, candidate, number)
             yield turn.after(so_far) if so_far and self._may_join else turn
             so_far = turn.context + turn.ids
 
-    def _real_turn(self, chat: Chat, side: int, number: int) -> Turn:
+    def _real_turn(self, chat: Chat, candidate: int, number: int) -> RenderedTurn:
         example = chat.example
-        turn = windows.real_turn(example, side, number)
+        turn = windows.real_turn(example, candidate, number)
         is_first = len(turn.context) == len(example.prompt)
         prompt = chat.first_prompt if is_first else None
         prompt = prompt or self._prompts.encode(turn.context, example.tools, chat.dialect, chat.media)
@@ -78,14 +79,14 @@ class SideEncoder:
             chat.first_prompt = prompt
         return self._answered(chat, turn, prompt)
 
-    def _answered(self, chat: Chat, turn: ScoredTurn, prompt: Prompt, start: int = 0) -> Turn:
+    def _answered(self, chat: Chat, turn: ScoredTurn, prompt: Prompt, start: int = 0) -> RenderedTurn:
         ids = self._answers.ids(turn, chat.example.tools, chat.dialect, chat.is_sampled)
-        return Turn(turn.side, prompt.ids, ids, prompt.media, turn.message.get("weight", 1.0), start)
+        return RenderedTurn(turn.candidate, prompt.ids, ids, prompt.media, turn.message.get("weight", 1.0), start)
 
-    def _through_windows(self, chat: Chat, side: int, limit: int | None) -> list[Turn] | None:
-        """Return the side's turns if, joined, they are the real context and answer of the last of them."""
+    def _through_windows(self, chat: Chat, candidate: int, limit: int | None) -> list[RenderedTurn] | None:
+        """Return the candidate's turns if, joined, they are the real context and answer of the last of them."""
         example = chat.example
-        if len(example.branches[side].scored) < windows.FEWEST_TURNS:
+        if len(example.candidates[candidate].scored) < windows.FEWEST_TURNS:
             return None
         if self._template is None or not (self._takes_shortcuts and self._may_join):
             return None
@@ -95,8 +96,8 @@ class SideEncoder:
         if not self._appends_to_a_probe:
             return None
         try:
-            turns = _through_first_too_long(self._windowed_turns(self._template, chat, side), limit)
-            real = self._real_turn(chat, side, len(turns) - 1)
+            turns = _through_first_too_long(self._windowed_turns(self._template, chat, candidate), limit)
+            real = self._real_turn(chat, candidate, len(turns) - 1)
         except _NO_WINDOWS:
             return None
         joined = [token for turn in turns for ids in (turn.context, turn.ids) for token in ids]
@@ -107,24 +108,26 @@ class SideEncoder:
         """Compare every turn of one chat. A row's last turn would not show what a template adds to, say, each fifth."""
         assert self._template is not None
         messages = [text_message(role, "Yes.") for role in ("user", "assistant") * _PROBE_TURNS]
-        example = Example(messages[:1], [Branch(messages[1:], [*range(0, len(messages), 2)])])
+        example = Example(messages[:1], [Candidate(messages[1:], [*range(0, len(messages), 2)])])
         try:
             chat = Chat(example, self._answers.coverage(example).dialect, {})
             return list(self._windowed_turns(self._template, chat, 0)) == list(self._real_turns(chat, 0))
         except _NO_WINDOWS:
             return False
 
-    def _windowed_turns(self, template: ChatTemplate, chat: Chat, side: int) -> Iterator[Turn]:
+    def _windowed_turns(self, template: ChatTemplate, chat: Chat, candidate: int) -> Iterator[RenderedTurn]:
         example = chat.example
 
         def prompt_for(messages: list[Message]) -> str:
             return template.render(messages, example.tools, chat.dialect, generation_prompt=True)
 
-        previous = self._real_turn(chat, side, 0)
+        previous = self._real_turn(chat, candidate, 0)
         yield previous
-        text = prompt_for(windows.real_turn(example, side, 0).context)  # it ends as the previous turn's prompt does
-        opening = prompt_for(windows.opening(example, side))
-        for turn in windows.windowed_turns(example, side):
+        text = prompt_for(
+            windows.real_turn(example, candidate, 0).context
+        )  # it ends as the previous turn's prompt does
+        opening = prompt_for(windows.opening(example, candidate))
+        for turn in windows.windowed_turns(example, candidate):
             prompt = prompt_for(turn.context)
             # The opening's prompt ends where an answer begins, so the rest is the previous answer and all after it.
             added = prompt[len(opening) :]
@@ -136,7 +139,7 @@ class SideEncoder:
             text = self._tokens.boundary(text) + added
 
 
-def _through_first_too_long(turns: Iterable[Turn], limit: int | None) -> list[Turn]:
+def _through_first_too_long(turns: Iterable[RenderedTurn], limit: int | None) -> list[RenderedTurn]:
     taken = []
     for turn in turns:
         taken.append(turn)
