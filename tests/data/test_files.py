@@ -12,13 +12,13 @@ from unittest.mock import patch
 import datasets
 import openpyxl
 import pytest
-from compression import zstd
 
 from forktune.data import limits
 from forktune.data.errors import InputError
 from forktune.data.formats.options import ReadOptions
 from forktune.data.prepared import prepare
 from forktune.data.sources import opening
+from forktune.data.sources.files import zstd
 from tests.support import answer_ids, picture, prepared, renderer_for, write_jsonl, write_text
 
 ROWS = [

@@ -64,6 +64,7 @@ def test_loading_sampling_evaluating_and_saving_are_shown(train, lines, monkeypa
 def test_preparing_shows_its_rows_and_the_time_left(tiny, lines, monkeypatch):
     monkeypatch.setattr("forktune.data.prepared._SECONDS_BEFORE_COUNTING", 0)
     monkeypatch.setattr("forktune.data.workers._SECONDS_ALONE", 1000)
+    monkeypatch.setattr("forktune.data.workers._SECONDS_A_STRETCH", 0)
     calls = iter(range(100))
     support.before_each_call(
         monkeypatch,
