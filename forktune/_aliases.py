@@ -7,7 +7,6 @@ without an `__init__.py` loses to any installed package, so the alias has to ser
 import importlib
 import pkgutil
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 
@@ -25,8 +24,3 @@ def alias(name: str) -> tuple[list[str], Callable[[str], Any]]:
         raise AttributeError(f"module {name!r} has no attribute {attribute!r}")
 
     return folders, forward
-
-
-def folder_of(name: str) -> str:
-    """Return the folder of `forktune.<name>`, without importing it."""
-    return str(Path(__file__).with_name(name))

@@ -48,6 +48,9 @@ class Optimizations:
     scored_logits_only: bool = True
 
 
+ALL_OPTIMIZATIONS = Optimizations()
+
+
 @dataclass(frozen=True)
 class Runtime:
     """Where and how a model computes."""
@@ -59,4 +62,4 @@ class Runtime:
     gradient_checkpointing: bool = False
     compile: bool = False
     tower_cache_bytes: int = 0
-    optimizations: Optimizations = Optimizations()
+    optimizations: Optimizations = ALL_OPTIMIZATIONS

@@ -14,6 +14,7 @@ import pytest
 import forktune.engine.console  # noqa: F401 (sends the log to stderr, where tests look for it)
 from forktune.engine import load_config, run
 from tests import support
+from tests.steps import take_steps
 from tests.tiny import write
 
 
@@ -67,3 +68,28 @@ def train(configure):
         return support.Run(config.output_dir)
 
     return trained
+
+
+@pytest.fixture
+def steps(tiny):
+    """As `train`, where a test needs only the metrics, samples and weights. The model is loaded once for all tests."""
+    config_file = support.config_writer(tiny, "steps")
+
+    def stepped(family="llama", *overrides, rows=None, rewards=()):
+        return take_steps(load_config(config_file(family, rows), overrides), rewards)
+
+    return stepped
+
+
+def pytest_collection_modifyitems(items):
+    """The quick subset leaves out each test that runs a whole command."""
+    for item in items:
+        if "configure" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture
+def failed_checks():
+    """The reason of each start-up check that has failed in this test."""
+    with support.objections() as reasons:
+        yield reasons

@@ -249,7 +249,7 @@ def simulated_cuda(free_bytes=80 * 2**30, has_bfloat16=True):
 
     replacements = {
         "torch.autograd._engine_run_backward": backward,
-        "forktune.engine.distributed.process_group.Cluster.__init__": cluster_on_cuda,
+        "forktune.engine.distributed.process_group.ProcessGroup.__init__": cluster_on_cuda,
         "forktune.models.patches.fused_linear.prefers_onednn": lambda: False,
         "torch.autocast.__init__": autocast_on_cpu,
         "torch.is_autocast_enabled": lambda device_type="cuda": is_autocast_enabled("cpu"),

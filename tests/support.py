@@ -2,6 +2,7 @@
 
 import base64
 import collections
+import contextlib
 import itertools
 import json
 import pkgutil
@@ -26,6 +27,7 @@ from forktune.data.prepared import prepare
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.sources import opening
 from forktune.engine.distributed.updater import Updater
+from forktune.models import attempt
 from forktune.models.files import locate
 from forktune.models.io.processors import build_renderer, load_processor
 from forktune.models.options import Trainable
@@ -129,11 +131,11 @@ def ranked(family="llama", count=8):
     ]
 
 
-def config_writer(tiny):
+def config_writer(tiny, stem="run"):
     numbers = itertools.count()
 
     def config_file(family="llama", rows=None):
-        name = f"run{next(numbers)}"
+        name = f"{stem}{next(numbers)}"
         data = write_jsonl(f"{name}.jsonl", pairs(family) if rows is None else rows)
         settings = "{batch_size: 4, learning_rate: 1e-2}"
         return write_text(
@@ -273,6 +275,19 @@ class Run:
 def counted(kind, method):
     """Return a context in which a class's method still works, and records its calls."""
     return patch.object(kind, method, autospec=True, side_effect=getattr(kind, method))
+
+
+@contextlib.contextmanager
+def objections():
+    """Yield a list that gets the reason of each start-up check that fails, whatever is then printed."""
+    reasons = []
+
+    def noted(reason, error=None, make=attempt.Objection):
+        reasons.append(reason)
+        return make(reason, error)
+
+    with patch.object(attempt, "Objection", noted):
+        yield reasons
 
 
 def template(name):

@@ -11,6 +11,8 @@ import pytest
 from tests import support
 from tests.support import GRPO, LORA, PPO, SGD, Run, close
 
+pytestmark = pytest.mark.slow
+
 WITH_DEVICES = {"CUDA_VISIBLE_DEVICES": os.environ["FORKTUNE_TEST_DEVICES"], "NVIDIA_TF32_OVERRIDE": "0"}
 CASES = [
     ("llama",),

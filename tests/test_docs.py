@@ -36,6 +36,7 @@ def examples(page):
     return [(language, code) for language, code in blocks if language != "bash" or code.startswith("forktune ")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and page not in TESTED_ELSEWHERE])
 def test_examples_run(page, tiny, monkeypatch):
     twins = {"HuggingFaceTB/SmolLM2-135M-Instruct": tiny("llama"), "google/siglip-base-patch16-224": tiny("clip")}

@@ -13,6 +13,8 @@ import pytest
 
 from tests.support import ROOT, Run, write_text
 
+pytestmark = pytest.mark.slow
+
 THEIR_MODULES = {
     "modules and plain folders": ["data/rows", "models/net", "benchmarks/speed", "losses", "engine"],
     "plain folders": ["data/rows", "models/net", "benchmarks/speed", "losses/dpo", "engine/train"],

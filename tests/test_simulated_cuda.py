@@ -42,15 +42,17 @@ def test_the_device_refuses_mixed_tensors_and_counts_waits():
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_every_method_keeps_the_shared_layout_and_ends_at_the_cpus_weights(train, method, capsys):
+def test_every_method_keeps_the_shared_layout_and_ends_at_the_cpus_weights(train, method, failed_checks):
     family, *settings = CASES[method]
     rows = support.labelled(family, 5) if method == "kto" else support.pairs(family, 5)
     settings += [f"method={method}", *SGD, "model.dtype=float32", "data.eval=0.2"]
     on_cpu = train(family, *settings, rows=rows)
-    with simulated_cuda() as device:
+    with simulated_cuda() as device, support.counted(Updater, "__init__") as updaters:
         on_gpu = train(family, *settings, rows=rows)
     assert (on_gpu.summary["device"], on_gpu.summary["layout"]) == ("cuda", "shared")
-    assert "Using " not in capsys.readouterr().err  # as each shortcut that fails its check says
+    plan = updaters.call_args.args[1].plan
+    assert failed_checks == [] and plan.logits == "chunked"
+    assert plan.continuous_batching == plan.reuses_prefix_kv == METHODS[method].samples_responses
     assert device.kernels > 0 and max(metrics.get("grad_norm", 0) for metrics in on_cpu.metrics) > 0
     close(on_gpu.weights, on_cpu.weights)
 

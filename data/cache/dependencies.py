@@ -16,6 +16,9 @@ _LIBRARIES = (
 )  # fmt: skip
 
 
+Digests = dict[str, str | None]
+
+
 @dataclass(frozen=True)
 class Dependencies:
     # Digests of what the result is made from, such as weights, under the names that a message should give them.

@@ -22,9 +22,8 @@ from forktune.engine.inputs.reading import reading_for
 from forktune.engine.inputs.splits import Inputs, listed
 from forktune.engine.loading import memory, model_plan
 from forktune.engine.loading.model_plan import ModelPlan
-from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.pins import Pins
-from forktune.engine.trainer import start
+from forktune.engine.trainer.start import Start
 from forktune.models import families
 from forktune.models.device import default_device, favours_bfloat16
 from forktune.models.io.processors import build_renderer
@@ -37,12 +36,12 @@ _LARGEST_GPU_BYTES = 288 * 2**30
 
 
 def inspect_run(config: Config, devices: int | None) -> None:
-    folder = RunFolder(str(config.output_dir))
-    processes = ProcessGroup(config.train.shard, config.train.log_with, str(folder.path))
+    start = Start(config)
+    folder, processes = start.folder, start.processes
     start_up.check_can_write(folder)
-    user_code = start.check_and_load_code(config, folder)
+    user_code = start.check_and_load_code()
     start_up.check_models_exist(config)
-    inputs, _ = start.read_inputs(config, folder, processes, user_code)
+    inputs, _ = start.read_inputs(user_code)
 
     for rows in inputs.sources:
         _show_source(rows)
@@ -52,9 +51,8 @@ def inspect_run(config: Config, devices: int | None) -> None:
     if inputs.held_out is not None:
         _say(f"{len(inputs.held_out)} rows are held out.")
     _show_example(config, _row_to_show(inputs.train), inputs.renderer)
-    has_media = bool(inputs.train.index["has_media"].any())
     with Pins.of(folder).applied():
-        plan = model_plan.plan_training(config, inputs.location, inputs.renderer, user_code.loss, has_media)
+        plan = start.plan(inputs, user_code)
     _say("", *model_plan.description(plan, float(config.train.learning_rate)))
     _show_memory(config, plan, inputs, devices, processes)
     start_up.check_can_start(config, folder, processes, inputs, user_code)

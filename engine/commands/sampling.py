@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from forktune.data.cache import file_digest
+from forktune.data.cache.dependencies import Digests
 from forktune.data.errors import InputError
 from forktune.data.formats import writing
 from forktune.data.loader import in_order
@@ -34,7 +35,6 @@ from forktune.engine.store.pins import Pins
 
 _ANSWERS = "answers.jsonl"
 _IDENTITY = "identity.json"
-_MODELS = "models.json"
 _CODE = "code"  # it may change, since a reward that failed has to be mended
 
 
@@ -49,23 +49,20 @@ def sample_to_file(config: SampleConfig, out: Path, keep: Keep, include_cut: boo
 
     with work.locked() if processes.is_main else contextlib.nullcontext():
         user_code = load_user_code(config)
-        pins = Pins(work.read(_MODELS) if any(work.records(_ANSWERS)) else None)
+        pins = Pins(work.read(_IDENTITY) if any(work.records(_ANSWERS)) else None)
         with pins.applied():
             location, renderer = open_model(config.model, _render_options(config, work), config.data.max_length)
         rows, held_out = prompts_to_sample(config, renderer)
         user_code.check_columns(config.rewards, rows)
         log.info("\n".join(line for report in rows.reports for line in report.lines()))
-        pins.commits |= location.commits
-        with pins.applied():
+        with pins.applied(location):
             plan = plan_model(config.model, location, config.train.shard, rewards=config.rewards)
             models = load_models(plan, renderer, rows.representative(), config.train, processes, rolls_out=True)
             context = components.reward_context(models, config.model, config.rollout)
             rewards = build_rewards(config.rewards, context, user_code.reward_functions)
-        of_models = components.dependencies_of(models, rewards).content
+        of_models = components.dependencies_of(models, rewards).content | pins.content
 
         done = _resume(work, _identity(config, rows, of_models, renderer.options.date), processes)
-        if processes.is_main:
-            work.write(_MODELS, of_models | pins.content)
         try:
             _sample_the_rest(config, models, rewards, rows, work, done)
         except BaseException as error:
@@ -88,15 +85,12 @@ def _render_options(config: SampleConfig, work: RunFolder) -> RenderOptions:
     return RenderOptions(config.model.chat_template_kwargs, datetime.date.fromisoformat(began))
 
 
-def _identity(config: SampleConfig, rows: Rows, of_models: dict[str, Any], date: datetime.date) -> dict[str, Any]:
+def _identity(config: SampleConfig, rows: Rows, of_models: Digests, date: datetime.date) -> Digests:
     rewards = [reward.model_dump(exclude=set(reward.movable_keys)) for reward in config.rewards]
     rollout = config.rollout.model_dump(exclude={"compile", "mask_truncated"})  # neither changes a sample
-    settings = {"seed": config.seed, "rollout": rollout, "rewards": rewards}
-    limits = {"data.max_length": config.data.max_length}
-    content = {"prompts": rows.content, **of_models}
-    digests = {name: digest(value) for name, value in (settings | limits | content).items()}
-    code = [file_digest(path) for path in plugin_files(config).values()]
-    return digests | {"date": date.isoformat(), _CODE: code}
+    settings = {"seed": config.seed, "rollout": rollout, "rewards": rewards, "data.max_length": config.data.max_length}
+    settings |= {"prompts": rows.content, _CODE: [file_digest(path) for path in plugin_files(config).values()]}
+    return {name: digest(value) for name, value in settings.items()} | of_models | {"date": date.isoformat()}
 
 
 def _resume(work: RunFolder, identity: dict[str, Any], processes: ProcessGroup) -> int:

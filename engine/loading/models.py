@@ -24,11 +24,10 @@ from forktune.models.device import favours_bfloat16
 from forktune.models.files.locate import ModelLocation
 from forktune.models.io.processors import build_renderer, load_processor
 from forktune.models.loaded_model import LoadedModel
-from forktune.models.options import Optimizations, Runtime, Trainable
+from forktune.models.options import ALL_OPTIMIZATIONS, Optimizations, Runtime, Trainable
 from forktune.models.scoring.plan import Head
 from forktune.models.self_check.plan import with_checked_plan
 
-_ALL_OPTIMIZATIONS = Optimizations()
 _NO_BFLOAT16 = (
     "This GPU has no bfloat16, so the run computes in float32. If the weights do not fit, set model.quantize."
 )
@@ -47,7 +46,7 @@ def load_models(
     processes: ProcessGroup,
     rolls_out: bool,
     longest_tokens: int = 0,
-    optimizations: Optimizations = _ALL_OPTIMIZATIONS,
+    optimizations: Optimizations = ALL_OPTIMIZATIONS,
 ) -> Models:
     """Load the policy, the reference and the reward models, and check each one's shortcuts on `probe_row`.
 

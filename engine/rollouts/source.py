@@ -45,32 +45,28 @@ class Sampling:
         return Distribution(self.temperature or 1.0, banned_ids=policy.scorer.media_ids)
 
 
+@dataclass
 class RolloutSource(DataLoader):
     """Gives a group for each row of a batch, on every rank. Each rank samples and rewards its share of them."""
 
-    def __init__(
-        self,
-        batches: Iterable[RowBatch],
-        models: Models,
-        sampler: Sampler,
-        sampling: Sampling,
-        rewards: Rewards = NO_REWARDS,
-    ) -> None:
-        super().__init__(batches, self._load)
-        self._models = models
-        self._sampler = sampler
-        self._sampling = sampling
-        self._rewards = rewards
+    batches: Iterable[RowBatch]
+    models: Models
+    sampler: Sampler
+    sampling: Sampling
+    rewards: Rewards = NO_REWARDS
+
+    def __post_init__(self) -> None:
+        super().__init__(self.batches, self._load)
 
     def __next__(self) -> list[Group]:
         prompts, requests = super().__next__()
-        sampled = self._sampler.sample(list(requests.values()), self._params())
+        sampled = self.sampler.sample(list(requests.values()), self._params())
         answers = [self._for_rewards(prompts[index], own) for index, own in zip(requests, sampled, strict=True)]
-        scores = self._rewards.score(answers).split([len(own) for own in sampled])  # each [samples, rewards]
+        scores = self.rewards.score(answers).split([len(own) for own in sampled])  # each [samples, rewards]
 
         local = zip(requests, sampled, (one.texts for one in answers), (own.clone() for own in scores), strict=True)
-        gathered = sorted(self._models.processes.all_gather(list(local)), key=lambda part: part[0])
-        totals = scaled_scores(torch.stack([own for *_, own in gathered]), self._rewards.scales).sum(-1).tolist()
+        gathered = sorted(self.models.processes.all_gather(list(local)), key=lambda part: part[0])
+        totals = scaled_scores(torch.stack([own for *_, own in gathered]), self.rewards.scales).sum(-1).tolist()
         return [
             Group(
                 _one_turn(prompts[index], *parts) for parts in zip(completions, texts, own, totals[index], strict=True)
@@ -80,41 +76,41 @@ class RolloutSource(DataLoader):
 
     def _load(self, batch: RowBatch) -> tuple[list[Prompt], dict[int, Request]]:
         """Return all the prompts, and by its index a request for each that this rank samples. This decodes media."""
-        local = set(self._models.processes.indices_for_rank([len(row.prompt_ids) for row in batch.rows]))
-        prompts = [Prompt(row, self._models.renderer, index in local) for index, row in enumerate(batch.rows)]
+        local = set(self.models.processes.indices_for_rank([len(row.prompt_ids) for row in batch.rows]))
+        prompts = [Prompt(row, self.models.renderer, index in local) for index, row in enumerate(batch.rows)]
         return prompts, {index: self._request(prompts[index], batch.step) for index in sorted(local)}
 
     def _request(self, prompt: Prompt, step: int) -> Request:
-        sampling, row = self._sampling, prompt.row
+        sampling, row = self.sampling, prompt.row
         if sampling.as_in_training:
             seed = derive_seed(sampling.seed, "sample", step, row.index)
-            room = self._models.renderer.room_after(row)
+            room = self.models.renderer.room_after(row)
         else:
             seed = derive_seed(sampling.seed, "answer", row.index)
             room = max(1, self._context_length - len(row.prompt_ids))
         return Request(prompt.fork, sampling.samples_per_prompt, seed, room)
 
     def _params(self) -> SamplingParams:
-        sampling = self._sampling
+        sampling = self.sampling
         limit = sampling.max_new_tokens
         return SamplingParams(
             limit if sampling.as_in_training else min(limit, self._context_length),
-            sampling.distribution(self._models.policy),
+            sampling.distribution(self.models.policy),
             greedy=sampling.temperature is None,
             stop_strings=tuple(sampling.stop),
         )
 
     @property
     def _context_length(self) -> int:
-        return families.context_length(self._models.policy.scorer.model.config)
+        return families.context_length(self.models.policy.scorer.model.config)
 
     def _for_rewards(self, prompt: Prompt, completions: list[Completion]) -> RewardInput:
         return RewardInput(prompt.row, [self._text(one) for one in completions], [one.ids for one in completions])
 
     def _text(self, completion: Completion) -> str:
         """Return what the model wrote, less a stop token, or through a stop string, which may end within a token."""
-        text = self._models.renderer.response_text(completion.content_ids)
-        ends = [text.index(string) + len(string) for string in self._sampling.stop if string in text]
+        text = self.models.renderer.response_text(completion.content_ids)
+        ends = [text.index(string) + len(string) for string in self.sampling.stop if string in text]
         return text[: min(ends, default=None)]
 
 

@@ -1,12 +1,12 @@
 """The step with the best held-out value of `train.keep_best`. It is worked out from the log, so it needs no state."""
 
 import math
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Collection
 
 from forktune.data.errors import InputError, nearest
 from forktune.engine.config import Config
 from forktune.engine.metrics.definitions import HIGHER, LOWER, NEITHER, describe
+from forktune.engine.store.folder import RunFolder
 from forktune.migration import best_step as migrated
 
 
@@ -74,10 +74,16 @@ class BestStep:
         else:
             self._evaluations_since += 1
 
-    def catch_up(self, log: Iterable[dict[str, Any]], saved_steps: Collection[int]) -> None:
-        for record in log if self.key else ():
-            self.note(record["step"], record, is_saved=record["step"] in saved_steps)
-
     @property
     def is_out_of_patience(self) -> bool:
         return self._patience is not None and self.step is not None and self._evaluations_since >= self._patience
+
+
+def best_so_far(folder: RunFolder, config: Config) -> BestStep:
+    """Go through the log. A step whose checkpoint has gone cannot be the best."""
+    from forktune.engine.store import checkpoints  # it needs torch
+
+    best, saved_steps = BestStep(config), checkpoints.saved_steps(folder.checkpoints)
+    for record in folder.records("metrics.jsonl") if best.key else ():
+        best.note(record["step"], record, is_saved=record["step"] in saved_steps)
+    return best

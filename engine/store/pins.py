@@ -43,10 +43,12 @@ class Pins:
         return {_COMMIT_OF + name: commit for name, commit in self.commits.items()}
 
     @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
+    def applied(self, found: "ModelLocation | None" = None) -> Iterator[Self]:
+        """A model that was `found` before keeps its commit."""
+        self.commits |= found.commits if found else {}
         token = _IN_FORCE.set(self)
         try:
-            yield
+            yield self
         finally:
             _IN_FORCE.reset(token)
 

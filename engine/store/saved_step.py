@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from forktune.data.errors import InputError
 from forktune.engine.store import pins, provenance
+from forktune.engine.store.best_step import best_so_far
 from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.pins import Pins
 from forktune.migration import records as migrated
@@ -63,14 +64,11 @@ def _is_run(path: Path) -> bool:
 def _step_of_stopped_run(folder: RunFolder) -> int:
     """Return its best step so far if it keeps one, and otherwise its newest."""
     from forktune.engine.store import checkpoints  # it needs torch
-    from forktune.engine.store.best_step import BestStep
 
     steps = checkpoints.saved_steps(folder.checkpoints)
     if not steps:
         raise InputError(f"{folder.path} has not finished, and has no checkpoint. Run its training command again.")
-    best = BestStep(folder.config())
-    best.catch_up(folder.records("metrics.jsonl"), steps)
-    return best.step or steps[0]
+    return best_so_far(folder, folder.config()).step or steps[0]
 
 
 def find_model(name: str, revision: str | None = None, trust_remote_code: bool = False) -> "ModelLocation":

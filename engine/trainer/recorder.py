@@ -1,9 +1,10 @@
 """What a training run writes and prints as it begins, after each step, and as it ends. Only rank 0 writes."""
 
 import platform
+from dataclasses import dataclass
 from typing import Any, cast
 
-from forktune.data.cache.dependencies import library_version
+from forktune.data.cache.dependencies import Digests, library_version
 from forktune.data.log import log
 from forktune.data.report import total_counts
 from forktune.data.rows import Rows
@@ -30,21 +31,20 @@ _SHOWN_ANSWERS = 3
 _SHOWN_PROMPT_CHARACTERS = 200
 
 
+@dataclass
 class Recorder:
     """Every rank makes the same calls, since saving gathers weights from all of them."""
 
-    def __init__(
-        self, config: Config, folder: RunFolder, inputs: Inputs, updater: Updater, choosing: Rows | None
-    ) -> None:
-        self.config = config
-        self.folder = folder
-        self.inputs = inputs
-        self.choosing = choosing  # the held-out rows that `train.keep_best` goes by
-        self.updater = updater
-        self.policy = updater.policy
-        self.processes = updater.processes
+    config: Config
+    folder: RunFolder
+    inputs: Inputs
+    updater: Updater
+    choosing: Rows | None  # the held-out rows that `train.keep_best` goes by
 
-    def begin(self, content: dict[str, str | None], state: RunState, steps: int) -> bool:
+    def __post_init__(self) -> None:
+        self.policy, self.processes = self.updater.policy, self.updater.processes
+
+    def begin(self, content: Digests, state: RunState, steps: int) -> bool:
         """Return whether the step that the run goes on from has yet to be evaluated and logged."""
         folder = self.folder
         steps_done = state.step

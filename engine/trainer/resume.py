@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from forktune.data.cache import Dependencies
+from forktune.data.cache.dependencies import Digests
 from forktune.data.errors import InputError
 from forktune.engine.config import Config, dump_config, schema
 from forktune.engine.config.loading import flattened, is_under
@@ -71,7 +72,7 @@ def _binding_keys(folder: RunFolder, config: Config) -> dict[str, Any]:
 
 def check_same_data(
     folder: RunFolder, processes: ProcessGroup, inputs: Inputs, python_rewards: Sequence[str]
-) -> dict[str, str | None]:
+) -> Digests:
     """Return the digests of the rows for the run to store, and refuse any that are not those that it began with."""
     reading = inputs.reading
     content = {
@@ -87,7 +88,7 @@ def check_same_data(
     return content
 
 
-def check_same_models(folder: RunFolder, start: ModelLocation, models: Dependencies) -> dict[str, str | None]:
+def check_same_models(folder: RunFolder, start: ModelLocation, models: Dependencies) -> Digests:
     """The same for its models. Call this once they are loaded, since only then are their files sure to be here."""
     _check_same_content(folder, models)
     if folder.has_progress and not start.has_fingerprint(folder.record.content[STARTING_MODEL]):

@@ -1,15 +1,14 @@
 """From a config to a finished run: check, read, load, restore, loop and finish, in that order."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from forktune.data import loader, progress
-from forktune.data.loader import RowBatch
+from forktune.data.cache.dependencies import Digests
 from forktune.data.log import log
-from forktune.data.rows import Rows
 from forktune.engine.config import Config
 from forktune.engine.distributed.micro_batches import WEIGHTS_ADVICE
 from forktune.engine.distributed.process_group import ProcessGroup
@@ -21,12 +20,13 @@ from forktune.engine.inputs import choosing_rows
 from forktune.engine.inputs.splits import Inputs, load_inputs
 from forktune.engine.interruptions import StopRequest, explaining_a_full_disk, explaining_a_lack_of_memory
 from forktune.engine.loading import components, memory, model_plan
+from forktune.engine.loading.model_plan import ModelPlan
 from forktune.engine.loading.models import load_models
 from forktune.engine.loading.user_code import UserCode, load_user_code
 from forktune.engine.methods import trouble
 from forktune.engine.methods.base import Method, build_method
 from forktune.engine.store import checkpoints, divergence
-from forktune.engine.store.best_step import BestStep
+from forktune.engine.store.best_step import best_so_far
 from forktune.engine.store.checkpoints import Checkpoint
 from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.pins import Pins
@@ -37,7 +37,7 @@ from forktune.engine.trainer.monitor import Monitor, OnStep
 from forktune.engine.trainer.recorder import Recorder
 from forktune.engine.trainer.saver import Saver
 from forktune.migration import records as migrated
-from forktune.models.options import Optimizations
+from forktune.models.options import ALL_OPTIMIZATIONS, Optimizations
 
 
 @progress.task("Starting the run")
@@ -48,116 +48,105 @@ def train(
     train_data: Any = None,
     eval_data: Any = None,
     more_rewards: Sequence[Callable[..., Any]] = (),
-    optimizations: Optimizations | None = None,
+    optimizations: Optimizations = ALL_OPTIMIZATIONS,
     on_step: OnStep | None = None,
 ) -> dict[str, Any]:
-    folder = RunFolder(str(config.output_dir))
-    processes = ProcessGroup(config.train.shard, config.train.log_with, str(folder.path))
-    with folder.locked() if processes.is_main else contextlib.nullcontext(), contextlib.closing(processes):
-        user_code = check_and_load_code(config, folder, more_rewards)
-        inputs, of_data = read_inputs(config, folder, processes, user_code, train_data, eval_data)
-        log.info("\n".join(inputs.description(config)))
-        last_step = schedule.total_steps(config.train, len(inputs.train))
-        saved = resume.checkpoint_to_resume(folder, config, processes, last_step)
-        early_end = resume.early_end(folder, config.train, last_step)  # then only final/ is left to write
-        choosing, reporting = choosing_rows.split(folder, config, inputs.held_out)
-        schedule.warn_of_doubts(config.train, last_step)
+    start = Start(config)
+    folder, processes, settings = start.folder, start.processes, config.train
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(folder.locked() if processes.is_main else contextlib.nullcontext())
+        stack.callback(processes.close)
 
-        pins = Pins.of(folder)
-        pins.commits |= inputs.location.commits
-        with pins.applied():
-            models = _load_models(config, processes, inputs, user_code, saved, optimizations or Optimizations())
+        # All that can be refused without weights comes first.
+        user_code = start.check_and_load_code(more_rewards)
+        inputs, digests = start.read_inputs(user_code, train_data, eval_data)
+        log.info("\n".join(inputs.description(config)))
+        last_step = schedule.total_steps(settings, len(inputs.train))
+        saved = resume.checkpoint_to_resume(folder, config, processes, last_step)
+        early_end = resume.early_end(folder, settings, last_step)  # then only final/ is left to write
+        choosing, reporting = choosing_rows.split(folder, config, inputs.held_out)
+        schedule.warn_of_doubts(settings, last_step)
+
+        # The models, the rewards and the sampler. A name means what it meant when the run began.
+        with Pins.of(folder).applied(inputs.location) as pins:
+            models = start.load_models(inputs, user_code, saved, optimizations)
             rewards, eval_rewards = components.load_rewards(config, models, user_code)
         of_models = components.dependencies_of(models, rewards, eval_rewards)
-        content = of_data | resume.check_same_models(folder, models.policy.location, of_models) | pins.content
+        digests |= resume.check_same_models(folder, inputs.location, of_models) | pins.content
+        sampler = components.build_sampler(config.rollout, models, folder.path)
+        stack.callback(sampler.close)
 
-        with contextlib.closing(components.build_sampler(config.rollout, models, folder.path)) as sampler:
-            method = build_method(config, models, sampler, rewards, user_code.loss)
-            updater = Updater(models.policy, models.batcher, config.train)
-            state = RunState() if saved is None else _restore(saved, folder, method, updater, len(inputs.train))
-            state.train_seconds += inputs.seconds + models.self_check_seconds
-            rewards.state.move_to(state.step, last_step)
+        # What takes a step, as it was after the last one.
+        method = build_method(config, models, sampler, rewards, user_code.loss)
+        updater = Updater(models.policy, models.batcher, settings)
+        state = RunState() if saved is None else start.restore(saved, method, updater, len(inputs.train))
+        state.train_seconds += inputs.seconds + models.self_check_seconds
+        rewards.state.move_to(state.step, last_step)
+        steps = range(state.step + 1, last_step + 1)
+        shuffle_seed = config.seed if config.data.shuffle else None
+        batches = loader.for_steps(inputs.train, settings.batch_size, steps, state.cursor, shuffle_seed)
+        source = method.source(batches, inputs.train)
 
-            recorder = Recorder(config, folder, inputs, updater, choosing)
-            is_unlogged = recorder.begin(content, state, state.step if early_end else last_step)
-            best = _best_so_far(config, folder, processes)
-            saver = Saver(folder, config.train, updater, state, best)
-            evaluator = Evaluator(method, eval_rewards)
-            monitor = Monitor(
-                config.train, state, last_step, evaluator, reporting, recorder, saver, best, on_step, early_end
-            )
-            source = method.source(_batches(config, inputs.train, state, last_step), inputs.train)
-            loop = TrainingLoop(config.train, config.seed, state, last_step, source, method, updater, saver, monitor)
-            return _run_to_the_end(loop, is_unlogged)
+        # What follows a step. Only now is the run's folder written to.
+        recorder = Recorder(config, folder, inputs, updater, choosing)
+        is_unlogged = recorder.begin(digests, state, state.step if early_end else last_step)
+        best = processes.all_gather([best_so_far(folder, config)] if processes.is_main else [])[0]
+        saver = Saver(folder, settings, updater, state, best)
+        evaluator = Evaluator(method, eval_rewards)
+        monitor = Monitor(settings, state, last_step, evaluator, reporting, recorder, saver, best, on_step, early_end)
 
-
-def check_and_load_code(config: Config, folder: RunFolder, more_rewards: Sequence[Callable[..., Any]] = ()) -> UserCode:
-    resume.check_same_config(folder, config)
-    schedule.refuse_absurd_rate(config.train, folder)
-    user_code = load_user_code(config, more_rewards)
-    if not folder.has_progress:
-        user_code.check_reference_is_used(config)
-    return user_code
+        loop = TrainingLoop(settings, config.seed, state, last_step, source, method, updater, saver, monitor)
+        return _run_to_the_end(loop, is_unlogged)
 
 
-def read_inputs(
-    config: Config,
-    folder: RunFolder,
-    processes: ProcessGroup,
-    user_code: UserCode,
-    train_data: Any = None,
-    eval_data: Any = None,
-) -> tuple[Inputs, dict[str, str | None]]:
-    """Return the rows and the renderer, and the digests of those that the run stores."""
-    resumed = folder if folder.has_progress else None
-    inputs = load_inputs(config, train_data, eval_data, bool(user_code.more_rewards), resumed)
-    digests = resume.check_same_data(folder, processes, inputs, [reward.name for reward in user_code.more_rewards])
-    user_code.check_columns(config.rewards, inputs.train)
-    if inputs.held_out is not None:
-        user_code.check_columns(config.rewards + config.eval_rewards, inputs.held_out)
-    return inputs, digests
+class Start:
+    """The longer steps of starting a run. `check` takes those that need no weights."""
 
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.folder = RunFolder(str(config.output_dir))
+        self.processes = ProcessGroup(config.train.shard, config.train.log_with, str(self.folder.path))
 
-def _load_models(
-    config: Config,
-    processes: ProcessGroup,
-    inputs: Inputs,
-    user_code: UserCode,
-    saved: Checkpoint | None,
-    optimizations: Optimizations,
-) -> Models:
-    renderer, probe_row = inputs.renderer, inputs.train.representative()
-    shapes = None if saved is None else checkpoints.trained_shapes(saved)
-    has_media = bool(probe_row.example.media)
-    plan = model_plan.plan_training(config, inputs.location, renderer, user_code.loss, has_media, shapes)
-    for line in model_plan.description(plan, float(config.train.learning_rate)):
-        log.info(line)
-    longest = memory.longest_fork(config, inputs.train, renderer.max_length)
-    torch.manual_seed(config.seed)  # LoRA's starting values, the same on every rank
-    rolls_out = config.spec.samples_responses
-    return load_models(plan, renderer, probe_row, config.train, processes, rolls_out, longest, optimizations)
+    def check_and_load_code(self, more_rewards: Sequence[Callable[..., Any]] = ()) -> UserCode:
+        resume.check_same_config(self.folder, self.config)
+        schedule.refuse_absurd_rate(self.config.train, self.folder)
+        user_code = load_user_code(self.config, more_rewards)
+        if not self.folder.has_progress:
+            user_code.check_reference_is_used(self.config)
+        return user_code
 
+    def read_inputs(self, code: UserCode, train: Any = None, held_out: Any = None) -> tuple[Inputs, Digests]:
+        """Return the renderer and the rows, and the rows' digests. A Python caller may have given the rows."""
+        config, folder = self.config, self.folder
+        inputs = load_inputs(config, train, held_out, bool(code.more_rewards), folder if folder.has_progress else None)
+        digests = resume.check_same_data(folder, self.processes, inputs, [one.name for one in code.more_rewards])
+        code.check_columns(config.rewards, inputs.train)
+        if inputs.held_out is not None:
+            code.check_columns(config.rewards + config.eval_rewards, inputs.held_out)
+        return inputs, digests
 
-def _restore(saved: Checkpoint, folder: RunFolder, method: Method, updater: Updater, rows: int) -> RunState:
-    state = RunState(**migrated.checkpoint_state(folder, saved.state, rows))
-    checkpoints.restore(saved, updater)
-    method.restore(state.method)
-    updater.has_had_gradient = trouble.has_had_gradient(folder, state)
-    log.info(f"Resuming from step {state.step}.")
-    return state
+    def plan(self, inputs: Inputs, code: UserCode, saved: Checkpoint | None = None) -> ModelPlan:
+        shapes = None if saved is None else checkpoints.trained_shapes(saved)
+        has_media = bool(inputs.train.index["has_media"].any())
+        return model_plan.plan_training(self.config, inputs.location, inputs.renderer, code.loss, has_media, shapes)
 
+    def load_models(self, inputs: Inputs, code: UserCode, saved: Checkpoint | None, ways: Optimizations) -> Models:
+        config, renderer = self.config, inputs.renderer
+        plan = self.plan(inputs, code, saved)
+        for line in model_plan.description(plan, float(config.train.learning_rate)):
+            log.info(line)
+        longest = memory.longest_fork(config, inputs.train, renderer.max_length)
+        probe_row, rolls_out = inputs.train.representative(), config.spec.samples_responses
+        torch.manual_seed(config.seed)  # LoRA's starting values, the same on every rank
+        return load_models(plan, renderer, probe_row, config.train, self.processes, rolls_out, longest, ways)
 
-def _best_so_far(config: Config, folder: RunFolder, processes: ProcessGroup) -> BestStep:
-    best = BestStep(config)
-    if processes.is_main:
-        best.catch_up(folder.records("metrics.jsonl"), checkpoints.saved_steps(folder.checkpoints))
-    return processes.all_gather([best])[0]
-
-
-def _batches(config: Config, rows: Rows, state: RunState, last_step: int) -> Iterator[RowBatch]:
-    steps = range(state.step + 1, last_step + 1)
-    shuffle_seed = config.seed if config.data.shuffle else None
-    return loader.for_steps(rows, config.train.batch_size, steps, state.cursor, shuffle_seed)
+    def restore(self, saved: Checkpoint, method: Method, updater: Updater, rows: int) -> RunState:
+        state = RunState(**migrated.checkpoint_state(self.folder, saved.state, rows))
+        checkpoints.restore(saved, updater)
+        method.restore(state.method)
+        updater.has_had_gradient = trouble.has_had_gradient(self.folder, state)
+        log.info(f"Resuming from step {state.step}.")
+        return state
 
 
 def _run_to_the_end(loop: TrainingLoop, is_unlogged: bool) -> dict[str, Any]:

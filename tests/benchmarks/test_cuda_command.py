@@ -11,6 +11,8 @@ from benchmarks.cuda.__main__ import run_part
 from forktune.data.log import log
 from tests import support
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_tiny_size_checks_and_measures_everything():
     done = support.command("benchmarks.cuda", "--sizes=tiny", "--out=out")

@@ -15,6 +15,8 @@ from forktune.engine.store.folder import RunFolder
 from tests.servers import serving
 from tests.support import PPO
 
+pytestmark = pytest.mark.slow
+
 
 def named_in(text):
     return {name for name in Shapes.objects if name in text}

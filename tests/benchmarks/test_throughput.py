@@ -15,6 +15,8 @@ from forktune.models.options import Optimizations
 from forktune.models.patches import fused_linear
 from tests import support
 
+pytestmark = pytest.mark.slow
+
 
 def test_taking_a_technique_out_changes_the_work_but_not_the_result(tiny):
     workload = Workload("vision", "dpo", 5, 5, rows=4, batch_size=2)

@@ -47,11 +47,11 @@ def test_the_terminator_is_the_templates_own_without_its_newline_or_a_second_eos
     assert tokens.decode(answer_ids(encode(tokens))[0]) == "a<|end|>"
 
 
-def test_a_pad_that_is_eos_is_still_scored(train):
+def test_a_pad_that_is_eos_is_still_scored(steps):
     rows = [{"prompt": "?", "chosen": "ab", "rejected": "abcde"}]
     source = "import losses\ndef lengths(policy_chosen, chosen_lengths, rejected_lengths):\n"
     write_text("mine.py", source + "    return losses.PreferenceLoss(-policy_chosen, chosen_lengths, rejected_lengths)")
-    (metrics,) = train("gpt2", "loss.name=mine.py:lengths", "train.layout=padded", rows=rows).metrics
+    (metrics,) = steps("gpt2", "loss.name=mine.py:lengths", "train.layout=padded", rows=rows).metrics
     assert (metrics["rewards/chosen"], metrics["rewards/rejected"]) == (3, 6)
 
 

@@ -238,6 +238,7 @@ def test_a_run_that_starts_from_a_stopped_one_outlives_its_checkpoint(train, cap
 
 
 @pytest.mark.parametrize("stored", ["format-1", "format-2"])
+@pytest.mark.slow
 def test_a_stored_runs_checkpoint_is_the_model_that_it_would_end_with(stored):
     shutil.copytree(ROOT / "tests/stored" / stored, ".", dirs_exist_ok=True)
     assert forktune(["export", "run", "model-of-step-2"]) == 0

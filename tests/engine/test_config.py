@@ -38,9 +38,9 @@ def test_yaml_as_people_save_it(text, newline):
         ("method: grpo\nppo: {lam: 0.9}", "method grpo would ignore this"),
         ("method: ppo\nppo: {advantage: centered}", "method ppo would ignore this"),
         ("method: dapo\nloss: {sft_weight: 1}", "method dapo would ignore this"),
-        ("method: dapo\nloss: {name: dpo}", "the loss dpo goes with method dpo, not dapo"),
-        ("method: dapo\nloss: {name: gpso}", "Did you mean gspo?"),
-        ("method: dapo\nloss: {clip: 0.1}", "Set ppo.clip"),
+        ("method: dapo\nloss: {name: dpo}" + REWARD, "the loss dpo goes with method dpo, not dapo"),
+        ("method: dapo\nloss: {name: gpso}" + REWARD, "Did you mean gspo?"),
+        ("method: dapo\nloss: {clip: 0.1}" + REWARD, "Set ppo.clip"),
         ("method: dapo\nkl: {target: 6}", "no KL term unless you set kl.coef"),
         ("method: cispo\nppo: {clip: 0.1}" + REWARD, "ppo.clip: the loss cispo would ignore this"),
         (

@@ -39,6 +39,8 @@ from tests.support import (
     write_text,
 )
 
+pytestmark = pytest.mark.slow
+
 # Seven rows train in batches of 3, 3 and 1: some ranks get only text, fewer micro-batches, or nothing at all.
 COMMON = [*SGD, "train.batch_size=3", "train.micro_batch_tokens=40", "data.eval=0.3"]
 CASES = {

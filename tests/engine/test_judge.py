@@ -131,13 +131,13 @@ def test_a_judge_that_always_fails_is_explained_without_the_key(train, status, r
 
 
 @pytest.mark.parametrize("status", [400, 413, 422])
-def test_a_refused_row_does_not_stop_the_run_even_alone_in_its_batch(train, status):
+def test_a_refused_row_does_not_stop_the_run_even_alone_in_its_batch(steps, status):
     def filtering(path, body, headers):
         return (status, {"error": "filtered"}) if "Say 0" in str(body) else fair(path, body, headers)
 
     rows = [{"prompt": f"Say {number}"} for number in range(2)]
     with serving(filtering) as url:
-        run = train("llama", *settings(url), "train.batch_size=1", "data.shuffle=false", rows=rows)
+        run = steps("llama", *settings(url), "train.batch_size=1", "data.shuffle=false", rows=rows)
     assert [metrics.get("unscored/judge", 0) for metrics in run.metrics] == [1, 0]
 
 

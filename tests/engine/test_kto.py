@@ -6,6 +6,7 @@ import torch
 from forktune import InputError, load_config
 from forktune.data.fork import Answer
 from forktune.engine.cli import main as forktune
+from forktune.engine.loading.user_code import load_user_code
 from tests import support
 from tests.support import LORA, SGD, bot, close, labelled, pairs, plain_logprobs, plain_model, user
 
@@ -111,9 +112,9 @@ def test_in_a_chat_of_several_turns_the_mismatched_answer_is_the_first_one(train
     close(second["kto/baseline"], gains.mean().item())
 
 
-def test_a_loss_of_ones_own(train):
+def test_a_loss_of_ones_own(steps):
     source = "def mine(policy, desirable):\n    return -policy * desirable, policy.detach()"
-    run = train(
+    run = steps(
         "llama", "method=kto", f"loss.name={support.write_text('mine.py', source)}:mine", rows=labelled(count=4)
     )
     close(run.metrics[0]["loss"], -run.metrics[0]["logps/chosen"] * 3 / 4)
@@ -130,4 +131,4 @@ def test_a_loss_of_ones_own(train):
 )
 def test_mistakes_in_the_config(overrides, message):
     with pytest.raises(InputError, match=message):
-        load_config({"model": {"name": "m"}}, overrides)
+        load_user_code(load_config({"model": {"name": "m"}}, overrides))

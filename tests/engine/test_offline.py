@@ -88,24 +88,24 @@ def test_dropout_is_off_and_the_saved_config_keeps_it(train):
 
 @pytest.mark.parametrize("layout", ["shared", "padded"])
 @pytest.mark.parametrize("family", MEDIA_FAMILIES)
-def test_mdpo_starts_at_three_ln_2(train, family, layout):
-    first, second = train(family, LORA, "method=mdpo", f"train.layout={layout}").metrics
+def test_mdpo_starts_at_three_ln_2(steps, family, layout):
+    first, second = steps(family, LORA, "method=mdpo", f"train.layout={layout}").metrics
     assert first["loss"] == pytest.approx(3 * LN2, abs=1e-5) and second["rewards/corrupted"] != 0
     assert second["loss"] == pytest.approx(sum(second[f"loss/{term}"] for term in ("preference", "media", "anchor")))
 
 
-def test_mdpo_weighs_its_terms_and_is_dpo_without_the_added_two(train):
-    _, second = train("llava", LORA, "method=mdpo", "loss={media_weight: 2, anchor_weight: 0.5}").metrics
+def test_mdpo_weighs_its_terms_and_is_dpo_without_the_added_two(steps):
+    _, second = steps("llava", LORA, "method=mdpo", "loss={media_weight: 2, anchor_weight: 0.5}").metrics
     close(second["loss"], second["loss/preference"] + 2 * second["loss/media"] + 0.5 * second["loss/anchor"], 1e-6)
-    without = train("llava", *SGD, "method=mdpo", "loss={media_weight: 0, anchor_weight: 0}")
-    close(without.weights, train("llava", *SGD).weights, 1e-6)
+    without = steps("llava", *SGD, "method=mdpo", "loss={media_weight: 0, anchor_weight: 0}")
+    close(without.weights, steps("llava", *SGD).weights, 1e-6)
 
 
 @pytest.mark.parametrize("family", ["llava", "qwen2_audio"])
-def test_mdpo_scores_the_users_own_corruption(train, tiny, family):
+def test_mdpo_scores_the_users_own_corruption(steps, tiny, family):
     ((column, files),) = support.media(family, 50).items()
     row = pairs(family, 1)[0]
-    (metrics,) = train(family, "method=mdpo", rows=[row | {f"corrupted_{column}": files}]).metrics
+    (metrics,) = steps(family, "method=mdpo", rows=[row | {f"corrupted_{column}": files}]).metrics
     close(
         metrics["logps/corrupted"],
         summed_logprobs(tiny(family), forks_of(tiny(family), [row | {column: files}]))[0, 0].item(),
@@ -124,10 +124,10 @@ def test_mdpo_can_take_another_rows_picture_from_outside_the_batch(train, tiny):
 
 
 @pytest.mark.parametrize("family", ["llama", *MEDIA_FAMILIES])
-def test_sft_loss_is_the_mean_over_answer_tokens(train, tiny, family):
+def test_sft_loss_is_the_mean_over_answer_tokens(steps, tiny, family):
     forks = forks_of(tiny(family), rows := pairs(family, 4))
     expected = -summed_logprobs(tiny(family), forks)[:, 0].sum() / sum(len(fork.answers[0]) for fork in forks)
-    close(train(family, "method=sft", rows=rows).metrics[0]["loss"], expected.item())
+    close(steps(family, "method=sft", rows=rows).metrics[0]["loss"], expected.item())
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_sft_loss_is_the_mean_over_answer_tokens(train, tiny, family):
     ],
     ids=lambda method: method[0],
 )
-def test_micro_batch_size_and_layout_do_not_change_the_result(train, method):
+def test_micro_batch_size_and_layout_do_not_change_the_result(steps, method):
     family = "llava" if method == ["method=mdpo"] else "llama"
     cuts = [["train.micro_batch_tokens=1"], ["train.micro_batch_tokens=75"], ["train.layout=padded"]]
     settings = [
@@ -153,7 +153,7 @@ def test_micro_batch_size_and_layout_do_not_change_the_result(train, method):
         "train.batch_size=8",
         "train.steps=2",
     ]
-    alone, *others = (train(family, *settings, *cut) for cut in cuts)
+    alone, *others = (steps(family, *settings, *cut) for cut in cuts)
     assert alone.metrics[1]["grad_norm"] > 0
     for other in others:
         close(other.weights, alone.weights, 1e-6)
@@ -162,8 +162,8 @@ def test_micro_batch_size_and_layout_do_not_change_the_result(train, method):
 
 @pytest.mark.parametrize("method", [["method=sft"], ["method=dpo"], ["method=mdpo"], ["method=reward"], MODPO], ids=str)
 @pytest.mark.parametrize("family", ["llava", "qwen2_audio"])
-def test_other_media_give_another_gradient(train, family, method):
-    one, other = (train(family, *method, rows=[pairs(count=1)[0] | support.media(family, seed)]) for seed in (0, 84))
+def test_other_media_give_another_gradient(steps, family, method):
+    one, other = (steps(family, *method, rows=[pairs(count=1)[0] | support.media(family, seed)]) for seed in (0, 84))
     assert one.metrics[0]["grad_norm"] != pytest.approx(other.metrics[0]["grad_norm"], rel=1e-3)
 
 
@@ -214,21 +214,21 @@ def test_a_checkpoint_without_a_template_can_be_given_one(train):
     assert "user: Say 1!assistant: " in renderer.text(forks_of(run.final, pairs(count=2))[1].prompt)
 
 
-def test_a_mixture_of_experts_adds_its_router_loss(train):
-    first = train("mixtral", LORA).metrics[0]
+def test_a_mixture_of_experts_adds_its_router_loss(steps):
+    first = steps("mixtral", LORA).metrics[0]
     assert first["router_loss"] > 0.1 and first["loss"] == pytest.approx(LN2 + first["router_loss"], abs=1e-5)
 
 
-def test_modpo_with_a_single_weight_is_dpo_exactly(train):
-    close(train("llama", "method=modpo", "loss.weights=[1]").weights, train("llama").weights, 0)
+def test_modpo_with_a_single_weight_is_dpo_exactly(steps):
+    close(steps("llama", "method=modpo", "loss.weights=[1]").weights, steps("llama").weights, 0)
 
 
 @pytest.mark.parametrize(("loss_type", "expected"), [("sigmoid", math.log(1 + math.exp(0.4))), ("hinge", 1.4)])
-def test_three_objectives_by_hand(train, loss_type, expected):
+def test_three_objectives_by_hand(steps, loss_type, expected):
     """Margins are (-4, 2 × 3) and (-2, 2 × 1), so Rc - Rr = -(0.3 × -2 + 0.2 × 4) / 0.5 = -0.4."""
     row = {"prompt": "?", "chosen": "abc", "rejected": "a", "safe_c": 3, "safe_r": 1}
     rewards = "rewards=[{type: length}, {type: column, chosen: safe_c, rejected: safe_r, scale: 2}]"
-    run = train(
+    run = steps(
         "llama", "method=modpo", rewards, f"loss={{weights: [0.5, 0.3, 0.2], loss_type: {loss_type}}}", rows=[row]
     )
     assert run.metrics[0]["loss"] == pytest.approx(expected)
@@ -245,7 +245,7 @@ def test_a_reward_model_learns_and_scores_as_a_plain_pass_does(train, family):
     close(run.summary["eval_after"]["eval/rewards/chosen"], expected.item())
 
 
-def test_a_users_loss_gets_its_keywords(train):
+def test_a_users_loss_gets_its_keywords(steps):
     support.write_text(
         "my_losses.py",
         "import losses\n@losses.register('shifted')\n"
@@ -253,7 +253,7 @@ def test_a_users_loss_gets_its_keywords(train):
         "    out = losses.dpo(policy_chosen, policy_rejected, ref_chosen, ref_rejected)\n"
         "    return out._replace(losses=out.losses + shift)\n",
     )
-    assert train("llama", "loss={name: my_losses.py:shifted, shift: 2}").metrics[0]["loss"] == pytest.approx(2 + LN2)
+    assert steps("llama", "loss={name: my_losses.py:shifted, shift: 2}").metrics[0]["loss"] == pytest.approx(2 + LN2)
 
 
 def test_bfloat16_keeps_updates_that_it_could_not_hold(train, tiny):

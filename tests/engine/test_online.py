@@ -18,9 +18,9 @@ ONE_UPDATE = "ppo={epochs: 1, minibatch_size: 64}"
 
 @METHODS
 @pytest.mark.parametrize("family", ["llama", "gpt2", "llava", "idefics3", "paligemma", "qwen2_audio"])
-def test_a_run_starts_at_kl_0_and_ratio_1(train, family, method):
+def test_a_run_starts_at_kl_0_and_ratio_1(steps, family, method):
     settings = [LORA, ONE_UPDATE, "rollout.temperature=0.7", "rewards=[{type: length}]"]
-    first, second = train(family, *method, *settings, rewards=[checksum]).metrics
+    first, second = steps(family, *method, *settings, rewards=[checksum]).metrics
     assert first["kl/mean"] == 0 and second["kl/mean"] != 0
     assert [first["ppo/ratio"], second["ppo/ratio"]] == pytest.approx([1, 1], abs=1e-5)
     assert first["reward/mean"] == pytest.approx(first["reward/length"] + first["reward/checksum"])
@@ -28,7 +28,8 @@ def test_a_run_starts_at_kl_0_and_ratio_1(train, family, method):
 
 @METHODS
 @pytest.mark.parametrize("family", ["llama", "llava", "qwen2_audio"])
-def test_it_learns_an_answer_that_depends_on_the_prompt_or_its_media(train, family, method):
+@pytest.mark.slow
+def test_it_learns_an_answer_that_depends_on_the_prompt_or_its_media(steps, family, method):
     """Letters are right for one prompt and digits or signs for the other, so ignoring it earns 0.5 at most."""
     cues = [
         {"prompt": text} if family == "llama" else {"prompt": "?"} | support.media(family, seed)
@@ -47,7 +48,7 @@ def test_it_learns_an_answer_that_depends_on_the_prompt_or_its_media(train, fami
         "rollout={max_new_tokens: 1, samples_per_prompt: 32}",
         "ppo={epochs: 2, minibatch_size: 64}",
     ]
-    run = train(
+    run = steps(
         family,
         *method,
         *settings,
@@ -61,17 +62,17 @@ def test_it_learns_an_answer_that_depends_on_the_prompt_or_its_media(train, fami
 
 
 @METHODS
-def test_equal_scores_and_one_token_responses_stay_finite(train, method):
+def test_equal_scores_and_one_token_responses_stay_finite(steps, method):
     scaling = ["ppo.scale_scores=true", "ppo.center_scores=true", "ppo.whiten_rewards=true"] * (method is PPO)
     ties = "rewards=[{type: length}]"
-    run = train("llama", *method, *scaling, ties, "rollout.max_new_tokens=1", "train.batch_size=1", "train.steps=3")
+    run = steps("llama", *method, *scaling, ties, "rollout.max_new_tokens=1", "train.batch_size=1", "train.steps=3")
     assert all(math.isfinite(value) and abs(value) < 10 for metrics in run.metrics for value in metrics.values())
 
 
-def test_a_second_stop_id_finishes_a_response(train, tiny):
+def test_a_second_stop_id_finishes_a_response(steps, tiny):
     shutil.copytree(tiny("llama"), "model")
     transformers.GenerationConfig(eos_token_id=list(range(2, 262))).save_pretrained("model")
-    first = train("llama", *PPO, "model.name=./model").metrics[0]
+    first = steps("llama", *PPO, "model.name=./model").metrics[0]
     assert first["response/finished"] == first["response/length"] == 1
 
 

@@ -33,10 +33,10 @@ def test_each_methods_defaults():
     assert {defaults(name) for name in ("grpo", "dr_grpo", "gspo", "cispo", "rloo")} == {(8, 512, False, 0, 1, None)}
 
 
-def test_a_method_is_only_its_settings(train):
+def test_a_method_is_only_its_settings(steps):
     as_gspo = ["loss.name=gspo", "ppo={epochs: 2, minibatch_size: 6, clip: 3e-4, clip_high: 4e-4}"]
-    by_hand = train("llama", *GRPO[:3], *as_gspo, "ppo.average=responses")
-    by_name = train("llama", *RLOO, "method=gspo", "ppo={epochs: 2, minibatch_size: 6}")
+    by_hand = steps("llama", *GRPO[:3], *as_gspo, "ppo.average=responses")
+    by_name = steps("llama", *RLOO, "method=gspo", "ppo={epochs: 2, minibatch_size: 6}")
     close(by_hand.weights, by_name.weights, 0)
 
 
@@ -49,10 +49,10 @@ def test_the_reference_runs_only_for_a_kl_term(train):
         train("llama", *RLOO, "model.reference=other")
 
 
-def test_ppo_takes_another_loss_and_average(train):
+def test_ppo_takes_another_loss_and_average(steps):
     """At a ratio of 1, CISPO's gradient is the clipped loss's. No response ends early, so the averages agree too."""
     settings = [*PPO, *SGD, VARIED_REWARD, "ppo={epochs: 1, minibatch_size: null}", "train.steps=1"]
-    usual, other = train("llama", *settings), train("llama", *settings, "loss.name=cispo", "ppo.average=constant")
+    usual, other = steps("llama", *settings), steps("llama", *settings, "loss.name=cispo", "ppo.average=constant")
     scale = usual.metrics[0]["response/length"] / 6
     assert other.metrics[0]["grad_norm"] == pytest.approx(usual.metrics[0]["grad_norm"] * scale, rel=1e-4)
     assert other.metrics[0]["loss"] != pytest.approx(usual.metrics[0]["loss"] * scale, abs=1e-3)
@@ -86,12 +86,12 @@ def test_a_loss_of_ones_own(train):
         train("llama", *RLOO, "loss.name=mine.py:averaged", "ppo.clip=0.1")
 
 
-def test_a_stop_string_ends_a_response_where_it_first_appears(train):
+def test_a_stop_string_ends_a_response_where_it_first_appears(steps):
     settings = [*RLOO, "rollout.max_new_tokens=12", "train.steps=1"]
-    free = [sample["response"] for sample in train("llama", *settings).samples]
+    free = [sample["response"] for sample in steps("llama", *settings).samples]
     pairs = [text[at : at + 2] for text in free for at in range(2, len(text) - 3)]
     stops = [pair for pair in pairs if pair.isascii() and pair.isalnum()][:3]
-    run = train("llama", *settings, f"rollout.stop={json.dumps(stops)}", "rollout.mask_truncated=true")
+    run = steps("llama", *settings, f"rollout.stop={json.dumps(stops)}", "rollout.mask_truncated=true")
     ends = [min((text.index(stop) + 2 for stop in stops if stop in text), default=None) for text in free]
     assert [sample["response"] for sample in run.samples] == [text[:end] for text, end in zip(free, ends, strict=True)]
     assert run.metrics[0]["response/finished"] >= sum(end is not None for end in ends) / len(free) - 1e-6 > 0
@@ -134,7 +134,7 @@ def test_a_run_that_cannot_learn_says_why_at_its_first_step_and_again_at_its_end
     assert not any(warning in said for warning in ("same reward", "entropy", "gradient"))
 
 
-def test_the_router_loss_is_each_responses_own_whatever_the_micro_batch(train, tiny):
+def test_the_router_loss_is_each_responses_own_whatever_the_micro_batch(steps, tiny):
     ids = []
 
     def varied(completion_ids):
@@ -143,7 +143,7 @@ def test_the_router_loss_is_each_responses_own_whatever_the_micro_batch(train, t
 
     rows, settings = support.pairs(count=2), [*RLOO, *SGD, "rewards=[]", "data.shuffle=false"]
     variants = ["train.micro_batch_tokens=1", "train.micro_batch_tokens=4096", "train.layout=padded"]
-    runs = [train("mixtral", *settings, variant, rows=rows, rewards=[varied]) for variant in variants]
+    runs = [steps("mixtral", *settings, variant, rows=rows, rewards=[varied]) for variant in variants]
     model, forks = support.plain_model(tiny("mixtral")), support.forks_of(tiny("mixtral"), rows)
     each = [support.plain_pass(model, forks[n // 3], ids[n], output_router_logits=True).aux_loss for n in range(6)]
     for run in runs:

@@ -32,12 +32,12 @@ def separate_pairs(row):
     ],
     ids=str,
 )
-def test_two_steps_equal_those_on_separate_pairs_that_are_weighted_alike(train, family, settings):
+def test_two_steps_equal_those_on_separate_pairs_that_are_weighted_alike(steps, family, settings):
     rows = ranked(family, 3)  # with 5, 1 and 3 pairs
     weighted = [pair for row in rows for pair in separate_pairs(row) * (15 // len(separate_pairs(row)))]
     common = (family, *settings, *SGD, "train.epochs=2", "train.learning_rate=1e-3")
-    found = train(*common, ALL, "train.batch_size=3", "train.micro_batch_tokens=60", rows=rows)
-    expected = train(*common, "train.batch_size=45", "train.micro_batch_tokens=10000", rows=weighted)
+    found = steps(*common, ALL, "train.batch_size=3", "train.micro_batch_tokens=60", rows=rows)
+    expected = steps(*common, "train.batch_size=45", "train.micro_batch_tokens=10000", rows=weighted)
     close(found.weights, expected.weights, 2e-6)
     for ours, of_pairs in zip(found.metrics, expected.metrics, strict=True):
         # An accuracy compares two numbers that are equal, up to rounding, before the first update.

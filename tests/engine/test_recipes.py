@@ -18,6 +18,8 @@ from tests import support
 from tests.support import Run, pairs
 from tests.tiny import SIZE
 
+pytestmark = pytest.mark.slow
+
 FAMILIES = {
     "vision": "idefics3",
     "mdpo": "idefics3",
@@ -149,7 +151,7 @@ def test_a_run_whose_recipe_has_changed_resumes_from_its_own_config(tiny, capsys
     support.close(Run("runs/sft").weights, Run("whole").weights, 0)
 
 
-def test_the_assembled_audio_model_has_both_halves_weights_and_hears(tiny, train):
+def test_the_assembled_audio_model_has_both_halves_weights_and_hears(tiny, steps):
     shape = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_attention_heads": SIZE.audio.heads}
     whisper = transformers.WhisperModel(transformers.WhisperConfig(**shape, decoder_attention_heads=4))
     whisper.save_pretrained("whisper")
@@ -164,4 +166,4 @@ def test_the_assembled_audio_model_has_both_halves_weights_and_hears(tiny, train
         "model.train_language_model=false",
         "model.train_projector=true",
     ]
-    assert train("qwen2_audio", *projector_only).metrics[0]["grad_norm"] > 0
+    assert steps("qwen2_audio", *projector_only).metrics[0]["grad_norm"] > 0

@@ -91,7 +91,9 @@ def make_the_policy_write(monkeypatch, texts):
     tokens = transformers.AutoTokenizer.from_pretrained("channels")
     sampled = [tokens.encode(text + tokens.eos_token, add_special_tokens=False) for text in texts]
     completions = [Completion(ids, [0.0] * len(ids), "stop", [1.0] * len(ids)) for ids in sampled]
-    monkeypatch.setattr(LocalSampler, "sample", lambda self, requests, params: [completions for _ in requests])
+    monkeypatch.setattr(
+        LocalSampler, "sample", lambda self, requests, params: [completions[: one.count] for one in requests]
+    )
 
 
 def test_the_sample_command_writes_reasoning_as_a_field(configure, with_channels, monkeypatch):

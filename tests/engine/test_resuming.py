@@ -74,7 +74,7 @@ def test_killed_at_arbitrary_moments_a_run_ends_with_the_same_bits(configure, na
     config, rng, kills = load_config(file, [*settings, "output_dir=out"]), random.Random(name), 0
     engine = str(Path(train_command.__file__).parent)
     plan = [(2, lambda code: code is checkpoints.save_file.__code__)]  # between a checkpoint's two files
-    plan += [(rng.randint(100, 500) * n, lambda code: code.co_filename.startswith(engine)) for n in range(1, 30)]
+    plan += [(rng.randint(100, 500) * n, lambda code: code.co_filename.startswith(engine)) for n in range(1, 60)]
     for calls, counts in plan:
         process = multiprocessing.get_context("fork").Process(target=run_until_killed, args=(config, calls, counts))
         process.start()

@@ -47,14 +47,14 @@ def test_a_function_that_declares_completions_is_called_as_trl_calls_it(train, c
     assert "logs mine" in capsys.readouterr().err
 
 
-def test_it_gets_pictures_and_can_be_a_margin(train):
+def test_it_gets_pictures_and_can_be_a_margin(steps):
     def wide(completions, image, completion_ids):
         return [
             one.width + len(text) + len(ids) for text, one, ids in zip(completions, image, completion_ids, strict=True)
         ]
 
     row = {"prompt": "?", "chosen": "abc", "rejected": "a", "image": support.picture(0, (5, 20))}
-    first = train("llava", "method=modpo", "loss.weights=[1, 1]", rows=[row], rewards=[wide]).metrics[0]
+    first = steps("llava", "method=modpo", "loss.weights=[1, 1]", rows=[row], rewards=[wide]).metrics[0]
     assert [first["rewards/chosen"], first["rewards/rejected"]] == [-(20 + 3 + 4), -(20 + 1 + 2)]
 
 
@@ -74,7 +74,7 @@ def test_check_refuses_a_wrong_signature(configure, capsys, parameters, message)
         assert message in " ".join(capsys.readouterr().err.split())
 
 
-def test_async_rewards_overlap_and_keep_their_loop_even_in_a_notebook(train):
+def test_async_rewards_overlap_and_keep_their_loop_even_in_a_notebook(steps):
     barrier = asyncio.Barrier(2)  # it is tied to the loop on which it is first used
 
     async def first(responses):
@@ -87,7 +87,7 @@ def test_async_rewards_overlap_and_keep_their_loop_even_in_a_notebook(train):
             return [2] * len(completions)
 
     async def cell():
-        return train("llama", *ONLINE, rewards=[first, Second()])
+        return steps("llama", *ONLINE, rewards=[first, Second()])
 
     assert [metrics["reward/mean"] for metrics in asyncio.run(cell()).metrics] == [3, 3]
 
@@ -101,7 +101,7 @@ def test_an_async_reward_that_raises_is_named(train, error, raised):
         train("llama", *ONLINE, rewards=[broken])
 
 
-def test_a_transcript_has_its_tool_calls(train):
+def test_a_transcript_has_its_tool_calls(steps):
     calls = [support.call("weather", {"city": "Zürich"}), support.call("time", {})]
     chat = [user("Go"), bot("Wait.", tool_calls=calls), {"role": "tool", "content": "Sun"}]
     seen = []
@@ -110,7 +110,7 @@ def test_a_transcript_has_its_tool_calls(train):
         seen.extend(prompts)
         return range(len(prompts))
 
-    run = train("reasoning", *ONLINE, rows=[{"prompt": chat}], rewards=[noting])
+    run = steps("reasoning", *ONLINE, rows=[{"prompt": chat}], rewards=[noting])
     expected = 'user: Go\n\nassistant: Wait.\ntool call: weather({"city": "Zürich"})\ntool call: time({})\n\ntool: Sun'
     assert {*seen, run.samples[0]["prompt"]} == {expected}
 
@@ -162,11 +162,11 @@ def test_a_failed_command_waits_for_exit_handlers_but_not_for_a_hung_thread_pool
     assert (done.returncode, done.stdout) == (2, printed)
 
 
-def test_a_reward_that_does_not_apply_to_a_prompt_counts_as_its_mean_over_the_step(train):
+def test_a_reward_that_does_not_apply_to_a_prompt_counts_as_its_mean_over_the_step(steps):
     def sometimes(prompts):
         return [4 if "Say 0" in prompt else None for prompt in prompts]
 
-    run = train("llama", *ONLINE, rewards=[sometimes, lambda prompts: [1] * len(prompts)])
+    run = steps("llama", *ONLINE, rewards=[sometimes, lambda prompts: [1] * len(prompts)])
     first, second = run.metrics
     assert (first["reward/mean"], first["reward/sometimes"], first["unscored/sometimes"]) == (5, 4, 0.75)
     assert (second["reward/mean"], second["unscored/sometimes"]) == (1, 1) and "reward/sometimes" not in second
@@ -178,10 +178,10 @@ def cycling(*scores):
 
 
 @pytest.mark.parametrize("method", ["dapo", "rloo", "dr_grpo"])
-def test_an_unscored_response_trains_as_one_with_its_groups_mean_would(train, method):
+def test_an_unscored_response_trains_as_one_with_its_groups_mean_would(steps, method):
     settings = [*ONLINE, *SGD, f"method={method}", "rollout.samples_per_prompt=4", "rollout.mask_truncated=false"]
-    run = train("llama", *settings, rewards=[cycling(None, -2, -3, -4)])
-    close(run.weights, train("llama", *settings, rewards=[cycling(-3, -2, -3, -4)]).weights, 1e-6)
+    run = steps("llama", *settings, rewards=[cycling(None, -2, -3, -4)])
+    close(run.weights, steps("llama", *settings, rewards=[cycling(-3, -2, -3, -4)]).weights, 1e-6)
     assert (run.metrics[0]["reward/mean"], run.metrics[0]["unscored/lambda"]) == (-3, 0.25)
     assert run.metrics[0]["grad_norm"] > 0
 
@@ -192,12 +192,12 @@ def test_an_unscored_response_ties_with_others_that_tie():
     assert torch.equal(scaled_scores(with_failures, torch.ones(1)), scores)
 
 
-def test_a_prompt_without_scores_is_in_neither_the_mean_nor_the_ties(train):
-    run = train("llama", *ONLINE, "train.steps=1", rewards=[cycling(None, None, None, 8, 1, 3, 0, 2)])
+def test_a_prompt_without_scores_is_in_neither_the_mean_nor_the_ties(steps):
+    run = steps("llama", *ONLINE, "train.steps=1", rewards=[cycling(None, None, None, 8, 1, 3, 0, 2)])
     assert [run.metrics[0][f"reward/{name}"] for name in ("mean", "tied_groups")] == pytest.approx([14 / 5, 1 / 3])
 
 
-def test_ppo_learns_from_the_scored_responses_as_if_the_others_had_not_been_sampled(train):
+def test_ppo_learns_from_the_scored_responses_as_if_the_others_had_not_been_sampled(steps):
     def by_row(rows):
         return [row["worth"] for row in rows]
 
@@ -205,17 +205,17 @@ def test_ppo_learns_from_the_scored_responses_as_if_the_others_had_not_been_samp
     settings = [*PPO, *SGD, "rewards=[]", "data.shuffle=false", "train.steps=3", "rollout.max_new_tokens=2"]
     settings += ["ppo={minibatch_size: null, average: responses, scale_scores: true}", "kl.target=null"]
     # The unscored half still counts in the average, which halves the gradient.
-    found = train("llama", *settings, rows=rows, rewards=[by_row])
-    expected = train(
+    found = steps("llama", *settings, rows=rows, rewards=[by_row])
+    expected = steps(
         "llama", *settings, "train.batch_size=2", "train.learning_rate=5e-3", rows=rows[:2], rewards=[by_row]
     )
     close(found.weights, expected.weights, 1e-6)
     assert found.metrics[0]["reward/mean"] == -4 and found.metrics[0]["grad_norm"] > 0
 
 
-def test_a_margin_that_is_missing_for_one_answer_favours_neither(train):
+def test_a_margin_that_is_missing_for_one_answer_favours_neither(steps):
     row = {"prompt": "?", "chosen": "a", "rejected": "b"}
-    first = train("llama", "method=modpo", "loss.weights=[1, 1]", rows=[row], rewards=[cycling(None, 5)]).metrics[0]
+    first = steps("llama", "method=modpo", "loss.weights=[1, 1]", rows=[row], rewards=[cycling(None, 5)]).metrics[0]
     assert first["rewards/chosen"] == first["rewards/rejected"] == -5
 
 

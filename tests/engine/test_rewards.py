@@ -216,10 +216,10 @@ def test_a_file_with_several_rewards_is_run_once(train):
     assert Path("imports").read_text() == "."
 
 
-def test_a_reward_that_draws_random_numbers_as_it_is_imported_gets_the_runs_seed(train):
+def test_a_reward_that_draws_random_numbers_as_it_is_imported_gets_the_runs_seed(steps):
     source = "import torch\nbias = torch.rand(1).item()\nscore = lambda responses: [bias] * len(responses)"
     support.write_text("mine.py", source)
-    run = train("llama", *PPO, "seed=7", "rewards=[{type: python, function: mine.py:score}]")
+    run = steps("llama", *PPO, "seed=7", "rewards=[{type: python, function: mine.py:score}]")
     close(run.metrics[0]["reward/mean"], torch.rand(1, generator=torch.Generator().manual_seed(7)).item())
 
 

@@ -83,13 +83,13 @@ def test_a_step_of_only_ties_still_moves_adam_as_a_gradient_of_0_would(train):
 
 
 @pytest.mark.parametrize("family", ["gemma3", "llava", "qwen2_audio", "gemma2", "paligemma"])
-def test_a_group_over_the_budget_gives_the_same_update(train, family, capsys):
+def test_a_group_over_the_budget_gives_the_same_update(train, family, failed_checks):
     trains_media = ["model.train_projector=true"] * (family != "gemma2")
     settings = [*RLOO, LORA, *trains_media, "kl.coef=0.1", "train.gradient_checkpointing=true", "train.batch_size=2"]
     rows = support.pairs(family, 4)
     whole = train(family, *settings, "train.micro_batch_tokens=4096", rows=rows)
     close(train(family, *settings, "train.micro_batch_tokens=1", rows=rows).weights, whole.weights, 1e-6)
-    assert ", because" not in capsys.readouterr().err
+    assert failed_checks == []
 
 
 def test_a_held_prompts_keys_are_freed_after_its_last_pass(tiny):
@@ -99,7 +99,7 @@ def test_a_held_prompts_keys_are_freed_after_its_last_pass(tiny):
     for part in parts:
         policy.score([part]).logprobs.sum().backward()
         if part is parts[0]:
-            keys = [weakref.ref(own.keys._base) for own in part.held._attached.layers.values()]
+            keys = [weakref.ref(own.keys._base) for own in part.prefix._attached.layers.values()]
     gc.collect()
     assert len(keys) == 2 and all(reference() is None for reference in keys)
 

@@ -13,6 +13,8 @@ from forktune.engine.cli import main as forktune
 from tests.engine.ranks import on_two_ranks
 from tests.support import ROOT, Run, assert_same_metrics, close, read_jsonl, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("stored", ["format-1", "format-2"])
 def test_a_stored_run_resumes(stored):

@@ -74,9 +74,9 @@ def test_the_divisor_is_over_both_ranks(configure, tiny):
 
 
 @pytest.mark.parametrize("weight", [2.0**-200, 2.0**200])
-def test_only_the_weights_ratios_matter_even_beyond_float32(train, weight):
+def test_only_the_weights_ratios_matter_even_beyond_float32(steps, weight):
     plain, scaled = (
-        train("llama", "method=sft", *ONE_STEP, rows=[{"messages": [user("?"), bot("Yes.", **mark)]}]).weights
+        steps("llama", "method=sft", *ONE_STEP, rows=[{"messages": [user("?"), bot("Yes.", **mark)]}]).weights
         for mark in ({}, {"weight": weight})
     )
     assert all(torch.equal(plain[name], scaled[name]) for name in plain)

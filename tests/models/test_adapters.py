@@ -117,11 +117,11 @@ def test_the_projector_trains_beside_pefts_adapter(tune, tiny, name):
     tune("llava", *PROJECTOR_ONLY, start=pefts_adapter(tiny("llava"), OPTIONS[name][1]))
 
 
-def test_the_reference_keeps_a_starting_adapter_that_trains_within_the_projector(train, tiny):
+def test_the_reference_keeps_a_starting_adapter_that_trains_within_the_projector(steps, tiny):
     start = pefts_adapter(tiny("llava"), {"target_modules": "all-linear"})
     rows = pairs("llava", 8)
     settings = (*PROJECTOR_ONLY, f"model.name={start}", "data.shuffle=false")
-    second = train("llava", *settings, rows=rows).metrics[1]
+    second = steps("llava", *settings, rows=rows).metrics[1]
     expected = support.summed_logprobs(start, forks_of(tiny("llava"), rows[4:]))[:, 0].mean()
     assert second["logps/chosen"] - second["rewards/chosen"] / 0.1 == pytest.approx(float(expected), abs=1e-3)
 
@@ -258,10 +258,10 @@ def test_experts_stack_on_pefts_adapter_of_some_of_them(tune, tiny):
 
 
 @pytest.mark.parametrize("name", ["experts", "tied tokens", "vision tower"])
-def test_each_lora_key_leaves_the_reference_as_it_was(train, tiny, name):
+def test_each_lora_key_leaves_the_reference_as_it_was(steps, tiny, name):
     family, key = KEYS[name]
     rows = pairs(family, 8)
-    second = train(family, f"model.lora={{r: 4, {key}}}", "data.shuffle=false", rows=rows).metrics[1]
+    second = steps(family, f"model.lora={{r: 4, {key}}}", "data.shuffle=false", rows=rows).metrics[1]
     expected = support.summed_logprobs(tiny(family), forks_of(tiny(family), rows[4:]))[:, 0].mean()
     assert second["logps/chosen"] - second["rewards/chosen"] / 0.1 == pytest.approx(float(expected), abs=1e-3)
 

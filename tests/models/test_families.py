@@ -11,6 +11,7 @@ import transformers
 from PIL import Image
 
 from forktune.data.errors import InputError
+from forktune.data.fork import Answer, Fork
 from forktune.engine import check, export, generate
 from forktune.engine.distributed.micro_batches import MicroBatcher
 from forktune.models.sampling.interface import Request, SamplingParams
@@ -19,6 +20,8 @@ from tests import support
 from tests.models.test_scoring import EVERYTHING, assert_same_gradients, policy_for
 from tests.support import GRPO, LORA, close, plain_model
 from tests.twins import TWINS
+
+pytestmark = pytest.mark.slow
 
 PER_TOKEN = {"input_ids": None, "attention_mask": 1, "token_type_ids": 0, "mm_token_type_ids": 0}
 
@@ -74,7 +77,7 @@ def plain_logprobs(model, folder, rows, forks):
     return torch.cat(logprobs)
 
 
-def test_log_probs_and_gradients_are_those_of_plain_passes(tiny, family, capsys):
+def test_log_probs_and_gradients_are_those_of_plain_passes(tiny, family, failed_checks):
     folder, rows = tiny(family), rows_of(family)
     forks = support.forks_of(folder, rows)
     plain = plain_model(folder)
@@ -93,8 +96,7 @@ def test_log_probs_and_gradients_are_those_of_plain_passes(tiny, family, capsys)
             policy.scorer.zero_grad()
             assert_held_prompts_give(policy, forks, expected, weights)
             assert_same_gradients(policy, plain)
-    said = capsys.readouterr().err
-    assert "fault of Forktune" not in said and "for each pass over its samples" not in said
+    assert failed_checks == []
 
 
 def assert_held_prompts_give(policy, forks, expected, weights):
@@ -109,7 +111,7 @@ def assert_held_prompts_give(policy, forks, expected, weights):
 
 
 @torch.no_grad()
-def test_greedy_samples_are_those_of_plain_passes(tiny, family, capsys):
+def test_greedy_samples_are_those_of_plain_passes(tiny, family, failed_checks):
     folder, rows = tiny(family), rows_of(family)
     forks = support.forks_of(folder, rows)
     policy = policy_for(folder, forks[0], "auto", support.FROZEN, rolls_out=True)
@@ -134,10 +136,10 @@ def test_greedy_samples_are_those_of_plain_passes(tiny, family, capsys):
             logits[list(banned)] = -torch.inf
             answer.append(int(logits.argmax()))
         assert [completion.ids for completion in completions] == [answer, answer]
-    assert "will not be cached" not in capsys.readouterr().err
+    assert failed_checks == []
 
 
-def test_it_trains_in_bfloat16_with_checkpointing_and_exports_what_it_trained(train, tiny, family, capsys):
+def test_it_trains_in_bfloat16_with_checkpointing_and_exports_what_it_trained(train, tiny, family, failed_checks):
     rows = rows_of(family)
     settings = (family, LORA, "model.dtype=bfloat16", "train.gradient_checkpointing=true")
     online = train(*settings, *GRPO, "train.steps=1", rows=rows)
@@ -146,8 +148,7 @@ def test_it_trains_in_bfloat16_with_checkpointing_and_exports_what_it_trained(tr
     assert trained.summary["layout"] == TWINS[family].layout
     losses = [metrics["loss"] - metrics.get("router_loss", 0) for metrics in trained.metrics]
     assert losses[0] == pytest.approx(0.693147, abs=1e-5) and losses[-1] < losses[0]
-    warnings = capsys.readouterr().err
-    assert "will not" not in warnings and "peft's own layers" not in warnings
+    assert failed_checks == []
 
     generate.main([str(trained.path), "--data", support.write_jsonl("row.jsonl", rows[2:3]), "--max-new-tokens", "2"])
     assert len(support.read_jsonl(trained.path / "generations.jsonl")) == 1
@@ -182,3 +183,41 @@ def test_check_names_a_package_that_the_model_or_its_processor_lacks(configure, 
     monkeypatch.setattr(f"transformers.{needer}", Mock(side_effect=ImportError(advice)))
     with pytest.raises(InputError, match=r"\(It requires the timm library but it was not found\). The `vision` extra"):
         check.main([str(config_file)])
+
+
+@pytest.mark.parametrize("name", ["llava", "idefics3", "gemma3", "qwen2_audio", "qwen2_5_vl", "gemma4_e2b"])
+@pytest.mark.parametrize("layout", ["shared", "padded"])
+@torch.no_grad()
+def test_answers_with_media_of_their_own_are_scored_as_their_chats_are_in_plain_passes(tiny, name, layout):
+    if name in TWINS:
+        TWINS[name].skip_unless_installed()
+    folder, kind = tiny(name), "audio" if name == "qwen2_audio" else "image"
+    processor, plain = transformers.AutoProcessor.from_pretrained(folder), plain_model(folder)
+
+    def turn(seed):
+        (path,) = support.media(name, seed)[f"{kind}s"]
+        value = soundfile.read(path, dtype="float32")[0] if kind == "audio" else Image.open(path)
+        return support.user([{"type": kind, kind: value}, {"type": "text", "text": "And this?"}])
+
+    def inputs(*chat):
+        options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        return dict(processor.apply_chat_template(list(chat), **options))
+
+    def media_in(given):
+        return {key: tensor for key, tensor in given.items() if key not in PER_TOKEN}
+
+    opening = inputs(turn(0))
+    prompt, reply = opening["input_ids"][0].tolist(), [40, 41]
+    answers, expected = [Answer(reply)], [plain_logits(plain, opening, reply)]
+    for seed in (1, 2):
+        chat = inputs(turn(0), support.bot([{"type": "text", "text": "A guess."}]), turn(seed))
+        between = chat["input_ids"][0, len(prompt) :].tolist()
+        answer = Answer(between + reply, [False] * len(between) + [True] * 2, media=media_in(inputs(turn(seed))))
+        answers.insert(2 * (seed - 1), answer)
+        expected.insert(2 * (seed - 1), plain_logits(plain, chat, reply))
+
+    fork = Fork(prompt, answers, media_in(opening))
+    policy = policy_for(folder, fork.with_answers([]), layout, support.FROZEN)
+    close(policy.score([fork]).logprobs, torch.stack(expected).log_softmax(-1)[:, range(2), reply])
+    if layout == "shared" and name in ("llava", "idefics3", "qwen2_audio"):  # the prompt is there once
+        assert policy.scorer.lay_out([fork], policy.plan).ids.numel() == len(prompt) + sum(map(len, answers))

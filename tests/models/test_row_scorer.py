@@ -148,6 +148,7 @@ assert not os.path.exists(os.environ["FORKTUNE_CACHE"])
 """
 
 
+@pytest.mark.slow
 def test_it_changes_nothing_of_the_process_or_the_model(tiny):
     done = subprocess.run([sys.executable, "-c", UNTOUCHED, tiny("llama")], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

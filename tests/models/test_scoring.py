@@ -113,6 +113,7 @@ print((psutil.Process().memory_info().rss - before) // 2**20)
 """
 
 
+@pytest.mark.slow
 def test_onednn_does_not_keep_a_kernel_for_every_length():
     done = subprocess.run([sys.executable, "-c", MANY_LENGTHS], capture_output=True, text=True, check=True)
     assert int(done.stdout) < 150  # MiB

@@ -129,10 +129,10 @@ def test_a_model_that_cannot_share_says_why(train, capsys):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("fault", ["order", "error"])
-def test_a_tower_that_cannot_be_split_is_not_cached(train, monkeypatch, capsys, fault, dtype):
+def test_a_tower_that_cannot_be_split_is_not_cached(train, monkeypatch, capsys, failed_checks, fault, dtype):
     settings = ("llava", LORA, f"model.dtype={dtype}", "method=sft", "train.steps=1")
     sound = train(*settings).metrics[0]["loss"]
-    assert "will not be cached" not in capsys.readouterr().err
+    assert failed_checks == []
 
     def in_reverse(tower, arguments, calls=items._calls):
         return reversed(list(calls(tower, arguments)))
