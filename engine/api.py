@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from forktune.data.errors import InputError
-from forktune.engine.config import Config, check_complete
-from forktune.engine.config.rules import check_trainable
+from forktune.engine.config import Config, check_complete, check_trainable
 
 
 def run(

@@ -4,8 +4,7 @@ import sys
 
 from forktune.engine import load_config
 from forktune.engine.commands import parsing
-from forktune.engine.config import check_complete
-from forktune.engine.config.rules import check_trainable
+from forktune.engine.config import check_complete, check_trainable
 
 
 def main(arguments: parsing.Arguments = None) -> None:

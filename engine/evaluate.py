@@ -7,9 +7,8 @@ from forktune.data.errors import InputError
 from forktune.engine.commands import parsing
 from forktune.engine.config import check_complete
 from forktune.engine.store import evaluation_files
-from forktune.engine.store.damage import explaining_damage
 from forktune.engine.store.folder import PYTHON_REWARDS
-from forktune.engine.store.opening import make_ready, open_run
+from forktune.engine.store.opening import explaining_damage, make_ready, open_run
 
 _READS = (
     "seed", "data", "loss", "corruption", "rewards", "rollout", "kl.estimator", "model.name", "model.reference",

@@ -13,10 +13,9 @@ from forktune.data.storage import atomic_new, is_absent_or_empty
 from forktune.engine.commands import parsing
 from forktune.engine.config import Config
 from forktune.engine.errors import Stopped
-from forktune.engine.store.damage import explaining_damage
 from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.inherited import EXPORTED_SETTINGS
-from forktune.engine.store.opening import make_ready, open_run
+from forktune.engine.store.opening import explaining_damage, make_ready, open_run
 from forktune.engine.store.pins import Pins
 from forktune.engine.store.saved_step import SavedStep, find_model
 
@@ -52,7 +51,7 @@ def _write(saved: SavedStep, config: Config, folder: Path, name: str, dtype: str
     import torch
 
     from forktune.engine.reports.card import model_card
-    from forktune.engine.store.ancestry import original_model
+    from forktune.engine.store.opened_model import original_model
     from forktune.models.device import default_device, favours_bfloat16
     from forktune.models.io.export import export
 

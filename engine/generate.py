@@ -9,8 +9,7 @@ from forktune.data.log import log
 from forktune.data.storage import atomic, numbered
 from forktune.engine import console
 from forktune.engine.commands import parsing
-from forktune.engine.store.damage import explaining_damage
-from forktune.engine.store.opening import make_ready, open_run
+from forktune.engine.store.opening import explaining_damage, make_ready, open_run
 
 _READS = (
     "seed", "data.columns", "data.prompt", "data.system", "data.map", "data.ignore", "data.max_pixels",

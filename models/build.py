@@ -13,8 +13,8 @@ from forktune.data.storage import digest
 from forktune.models import families, placement, untrained
 from forktune.models.adapters import stored
 from forktune.models.adapters.adapter_set import Adapters
-from forktune.models.adapters.names import START, TRAINED
 from forktune.models.adapters.saving import whole_modules
+from forktune.models.adapters.stored import START, TRAINED
 from forktune.models.attempt import attempt
 from forktune.models.files.locate import ModelLocation
 from forktune.models.io.loading import load_base, load_frozen, load_merged, skeleton

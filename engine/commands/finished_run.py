@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from forktune.data.rows import Rows
-from forktune.engine.config import Config, schema
-from forktune.engine.config.reward_schema import RewardSettings
+from forktune.engine.config import Config, RewardSettings, schema
 from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.distributed.run_models import Models
 from forktune.engine.loading import components

@@ -1,32 +1,46 @@
-"""What `check` shows of a run's data and memory."""
+"""What `check` does: it shows a run's data and memory, and refuses what `train` would, without loading weights."""
 
 import itertools
 import math
+import os
 
 import numpy as np
 import torch
 from rich.text import Text
 
+from forktune.data.errors import InputError
 from forktune.data.example import Example
 from forktune.data.fork import Answer
 from forktune.data.log import log, printable, terminal
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.row import Row
 from forktune.data.rows import Rows
-from forktune.engine.commands import start_up
 from forktune.engine.config import Config
 from forktune.engine.console import print_table
 from forktune.engine.distributed.micro_batches import WEIGHTS_ADVICE
 from forktune.engine.distributed.process_group import ProcessGroup
+from forktune.engine.evaluation.expected import metric_names
+from forktune.engine.inputs import choosing_rows
 from forktune.engine.inputs.reading import reading_for
 from forktune.engine.inputs.splits import Inputs, listed
 from forktune.engine.loading import memory, model_plan
 from forktune.engine.loading.model_plan import ModelPlan
+from forktune.engine.loading.user_code import UserCode
+from forktune.engine.metrics.definitions import as_choice
+from forktune.engine.rewards import build_rewards, clip
+from forktune.engine.rewards.base import RewardContext
+from forktune.engine.store.best_step import BestStep
+from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.pins import Pins
+from forktune.engine.store.saved_step import find_model
+from forktune.engine.trainer import resume, schedule
 from forktune.engine.trainer.start import Start
 from forktune.models import families
+from forktune.models.build import dry_build
 from forktune.models.device import default_device, favours_bfloat16
+from forktune.models.io import quantization
 from forktune.models.io.processors import build_renderer
+from forktune.models.options import Runtime, Trainable
 
 _PERCENTILES = (50, 90, 99, 100)
 _SHOWN_SKIPS = 5
@@ -38,9 +52,9 @@ _LARGEST_GPU_BYTES = 288 * 2**30
 def inspect_run(config: Config, devices: int | None) -> None:
     start = Start(config)
     folder, processes = start.folder, start.processes
-    start_up.check_can_write(folder)
+    check_can_write(folder)
     user_code = start.check_and_load_code()
-    start_up.check_models_exist(config)
+    check_models_exist(config)
     inputs, _ = start.read_inputs(user_code)
 
     for rows in inputs.sources:
@@ -55,7 +69,7 @@ def inspect_run(config: Config, devices: int | None) -> None:
         plan = start.plan(inputs, user_code)
     _say("", *model_plan.description(plan, float(config.train.learning_rate)))
     _show_memory(config, plan, inputs, devices, processes)
-    start_up.check_can_start(config, folder, processes, inputs, user_code)
+    check_can_start(config, folder, processes, inputs, user_code)
 
 
 def _say(*lines: str) -> None:
@@ -199,3 +213,53 @@ def _show_memory(config: Config, plan: ModelPlan, inputs: Inputs, devices: int |
         if needs.fixed + longest * needs.per_token < room:
             advice = "Lower train.micro_batch_tokens, which does not change the result."
         log.warning(f"The estimate is more than the {room / 2**30:.1f} GiB {room_is}. {advice}")
+
+
+def check_can_write(folder: RunFolder) -> None:
+    existing = next(path for path in (folder.path, *folder.path.absolute().parents) if path.exists())
+    if not existing.is_dir():
+        raise InputError(f"output_dir: {existing} is a file. Name a folder.")
+    if not os.access(existing, os.W_OK):
+        raise InputError(f"output_dir: you may not write to {existing}. Name another folder.")
+
+
+def check_models_exist(config: Config) -> None:
+    names = [config.model.reference, *(name for reward in config.all_rewards.values() for name in reward.models())]
+    for name in filter(None, names):
+        location = find_model(name, trust_remote_code=config.model.trust_remote_code)
+        quantization.check(location.config(), name)
+        if location.adapter is not None:
+            dry_build(location, Trainable())
+
+
+def check_can_start(
+    config: Config, folder: RunFolder, processes: ProcessGroup, inputs: Inputs, user_code: UserCode
+) -> None:
+    steps = schedule.total_steps(config.train, len(inputs.train))
+    schedule.warn_of_doubts(config.train, steps)
+    _check_rewards(config, processes, inputs, user_code)
+    if not folder.has_progress:
+        _check_keep_best(config, folder, inputs, user_code)
+        return
+    resume.checkpoint_to_resume(folder, config, processes, steps)
+    folder.check_started_from(inputs.location)
+
+
+def _check_keep_best(config: Config, folder: RunFolder, inputs: Inputs, user_code: UserCode) -> None:
+    choosing, reporting = choosing_rows.split(folder, config, inputs.held_out)
+    if choosing is not None and reporting is not None:
+        of_choice = map(as_choice, metric_names(config, user_code.loss, choosing))
+        BestStep(config).check_is_measured([*metric_names(config, user_code.loss, reporting), *of_choice])
+
+
+def _check_rewards(config: Config, processes: ProcessGroup, inputs: Inputs, user_code: UserCode) -> None:
+    """Build those that have no model. None is called, since a call may cost money."""
+    runtime = Runtime(processes.device, torch.float32)
+    context = RewardContext(inputs.renderer, runtime, config.model.trust_remote_code, {}, config.rollout.max_new_tokens)
+    for key, reward in config.all_rewards.items():
+        if reward.type == "clip":
+            classes = None if reward.images is None else clip.images_by_class(reward.images, count=1)
+            for row in itertools.chain(inputs.train if key.startswith("rewards") else (), inputs.held_out or ()):
+                clip.images_for(row, reward, classes)
+        elif not reward.models():
+            build_rewards([reward], context, user_code.reward_functions)

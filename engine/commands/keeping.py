@@ -8,7 +8,8 @@ from forktune.data.example import Message, text_with_calls
 from forktune.data.formats.writing import as_answer_cell
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.response_parser import ResponseParser
-from forktune.engine.config.reward_schema import RewardSettings, labels_of
+from forktune.engine.config import RewardSettings
+from forktune.engine.config.reward_schema import labels_of
 from forktune.engine.rewards.reasoning import after_leading_reasoning
 
 Keep = Literal["all", "best", "pairs"]

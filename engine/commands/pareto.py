@@ -13,8 +13,8 @@ from torch import Tensor
 from forktune.data.loader import in_order
 from forktune.data.row import Row
 from forktune.engine.commands.finished_run import FinishedRun
-from forktune.engine.config import Config
-from forktune.engine.config.reward_schema import RewardSettings, labels_of
+from forktune.engine.config import Config, RewardSettings
+from forktune.engine.config.reward_schema import labels_of
 from forktune.engine.distributed.micro_batches import score_forks
 from forktune.engine.distributed.run_models import Models
 from forktune.engine.inputs import choosing_rows

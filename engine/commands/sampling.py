@@ -16,8 +16,7 @@ from forktune.data.rendering.options import RenderOptions
 from forktune.data.rows import Rows
 from forktune.data.storage import atomic_new, digest, remove
 from forktune.engine.commands.keeping import Keep, Keeper, SampledAnswer
-from forktune.engine.config.rules import plugin_files
-from forktune.engine.config.schema import SampleConfig
+from forktune.engine.config import SampleConfig, plugin_files
 from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.distributed.run_models import Models
 from forktune.engine.inputs.splits import prompts_to_sample

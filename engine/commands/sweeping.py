@@ -12,10 +12,9 @@ from forktune.data.errors import InputError
 from forktune.data.log import is_main_process, log
 from forktune.data.storage import digest
 from forktune.engine import console, run
-from forktune.engine.config import Config, check_complete, yaml_text
+from forktune.engine.config import Config, check_complete, check_trainable, yaml_text
 from forktune.engine.config.loading import Given
 from forktune.engine.config.plugins import Plugins
-from forktune.engine.config.rules import check_trainable
 from forktune.engine.errors import AlreadyFinished
 from forktune.engine.store import consent
 from forktune.engine.store.folder import RunFolder

@@ -63,13 +63,16 @@ def check_rules(config: Config) -> None:
     _check_model(config.model, config.train)
     _check_what_trains(config)
     _check_data(config.data, config.method)
-    _check_rewards("rewards", config.rewards, config.spec.has_margins, _token_limit(config))
-    _check_corruption(config)
+    token_limit = config.rollout.max_new_tokens if config.spec.samples_responses else None
+    _check_rewards("rewards", config.rewards, config.spec.has_margins, token_limit)
+    if config.corruption.crop_range != sorted(config.corruption.crop_range):
+        raise KeyMistake("corruption.crop_range", "write the smaller fraction first.")
     if config.rollout.server is not None:
         _check_server(config, config.rollout.server)
     _check_rewards("eval_rewards", config.eval_rewards, False, config.eval_answer_tokens)
     _check_comparisons(config)
-    _check_evaluation(config)
+    if config.train.patience and not config.train.keep_best:
+        raise KeyMistake("train.patience", "this needs a metric to watch. Set train.keep_best, such as to eval/loss.")
     if config.loss.name is not None:
         _check_loss(config, config.loss.name)
     for key, problem in idle_keys(config).items():
@@ -80,10 +83,6 @@ def check_for_sampling(config: SampleConfig) -> None:
     _check_model(config.model, config.train)
     _check_data(config.data, "grpo")  # any online method reads its rows as `sample` does
     _check_rewards("rewards", config.rewards, False, config.rollout.max_new_tokens)
-
-
-def _token_limit(config: Config) -> int | None:
-    return config.rollout.max_new_tokens if config.spec.samples_responses else None
 
 
 def check_complete(config: Config, has_data: bool = False, has_eval: bool = False, more_rewards: int = 0) -> None:
@@ -202,12 +201,6 @@ def _check_lora(model: Model, lora: Lora) -> None:
         raise KeyMistake("model.lora.dropout", "peft has no dropout for experts. Remove this or model.lora.experts.")
 
 
-def _check_corruption(config: Config) -> None:
-    corruption = config.corruption
-    if corruption.crop_range != sorted(corruption.crop_range):
-        raise KeyMistake("corruption.crop_range", "write the smaller fraction first.")
-
-
 def _check_comparisons(config: Config) -> None:
     spec = config.spec
     if spec.rows == "labelled" and config.train.batch_size < 2:
@@ -266,11 +259,6 @@ def _check_templates(method: str, key: str, source: Templates) -> None:
         raise KeyMistake(key, f"templates give prompts without answers, so they are for {online}, not {method}.")
     if any("{class}" not in template for template in source.templates):
         raise KeyMistake(f"{key}.templates", "each template must contain {class}.")
-
-
-def _check_evaluation(config: Config) -> None:
-    if config.train.patience and not config.train.keep_best:
-        raise KeyMistake("train.patience", "this needs a metric to watch. Set train.keep_best, such as to eval/loss.")
 
 
 def _check_rewards(section: str, rewards: list[RewardSettings], are_margins: bool, token_limit: int | None) -> None:

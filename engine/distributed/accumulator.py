@@ -61,7 +61,3 @@ class MetricAccumulator:
             totals[name] += total
             counts[name] += elements
         return {name: total / max(counts[name], 1) for name, total in totals.items()}
-
-
-def as_held_out(metrics: Metrics) -> Metrics:
-    return {f"eval/{name}": value for name, value in metrics.items()}

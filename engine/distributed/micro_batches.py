@@ -41,10 +41,7 @@ ItemT = TypeVar("ItemT", bound=HasForks)
 MethodT = TypeVar("MethodT", bound=Callable[..., Any])
 
 
-class NumberedItem(NamedTuple):
-    """An item that knows its place in a list, so that results can be put back in order."""
-
-    number: int
+class _Alone(NamedTuple):
     forks: list[Fork]
 
 
@@ -158,16 +155,10 @@ def score_forks(
 
     Where the answers `are_samples`, a fork that is over the budget is scored a few of them at a time.
     """
-    items = [
-        NumberedItem(number, [part])
-        for number, fork in enumerate(forks)
-        for part in (batcher.divide(fork, model) if are_samples else [fork])
-    ]
+    parts = [batcher.divide(fork, model) if are_samples else [fork] for fork in forks]
+    items = [_Alone([part]) for own in parts for part in own]
     scored: dict[Fork, Scores] = {}
     for micro_batch in batcher.iterate(batcher.split(items, model.plan.shared), model, are_samples=are_samples):
         per_fork = model.score(micro_batch.forks, distribution, entropy).by_fork(micro_batch.forks)
         scored.update(zip(micro_batch.forks, per_fork, strict=True))
-    parts: list[list[Scores]] = [[] for _ in forks]
-    for item in items:
-        parts[item.number].append(scored[item.forks[0]])
-    return [Scores.joined(of_fork) for of_fork in parts]
+    return [Scores.joined([scored[part] for part in own]) for own in parts]

@@ -8,12 +8,11 @@ from forktune.data.column_names import lookup
 from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
-from forktune.engine.distributed.accumulator import as_held_out
 from forktune.engine.evaluation import generated
 from forktune.engine.inputs.splits import question_of
 from forktune.engine.methods.base import Method, Result, RowResult
 from forktune.engine.metrics.changes import CHOOSES, RowRecord
-from forktune.engine.metrics.definitions import as_choice
+from forktune.engine.metrics.definitions import Metrics, as_choice
 from forktune.engine.rewards import Rewards
 
 AtStart = Callable[[], list[RowRecord]]  # gives the records of the starting model's evaluation
@@ -45,6 +44,10 @@ class Evaluator:
         result = self.run(rows, at_start)
         metrics = {as_choice(key): value for key, value in result.metrics.items()}
         return Result(metrics, row_records=[record | {CHOOSES: True} for record in result.row_records])
+
+
+def as_held_out(metrics: Metrics) -> Metrics:
+    return {f"eval/{name}": value for name, value in metrics.items()}
 
 
 def _description(config: Config, row: Row) -> RowRecord:

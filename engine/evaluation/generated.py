@@ -33,12 +33,15 @@ def evaluate(method: Method, rewards: Rewards, rows: Rows, at_start: Callable[[]
     details: list[dict[str, Any]] = [{} for _ in range(len(rows))]
     if config.spec.head != "reward":
         answers = [group[0] for group in _scored_answers(method, rewards, rows, 1, config.train.eval_temperature)]
-    elif at_start is None:
-        candidates = list(_scored_answers(method, rewards, rows, _CANDIDATES, config.train.eval_temperature or 1.0))
-        answers = _picks(method, rows, candidates)
-        details = [{"candidates": group} for group in candidates]
     else:
-        answers = _picks(method, rows, [record["candidates"] for record in at_start()])
+        if at_start is None:
+            candidates = list(_scored_answers(method, rewards, rows, _CANDIDATES, config.train.eval_temperature or 1.0))
+            details = [{"candidates": group} for group in candidates]
+        else:
+            candidates = [record["candidates"] for record in at_start()]
+        texts = [[one["response"] for one in group] for group in candidates]
+        scores = rewards_of_texts(method.models, rows, texts, config.train.batch_size)
+        answers = [group[own.index(max(own))] for group, own in zip(candidates, scores, strict=True)]
 
     by_row = {
         int(index): RowResult(answer["figures"], {"response": answer["response"], **more})
@@ -71,13 +74,6 @@ def _scored(trajectory: Trajectory, labels: list[str]) -> ScoredAnswer:
     metrics: Metrics = {f"generated/{label}": score for label, score in scores.items() if score is not None}
     metrics |= {"generation/length": len(trajectory), "generation/finished": float(not trajectory.is_truncated)}
     return ScoredAnswer(response=trajectory.text, figures=metrics)
-
-
-def _picks(method: Method, rows: Rows, candidates: list[list[ScoredAnswer]]) -> list[ScoredAnswer]:
-    """Return each row's candidate with the highest reward, or the first of several such."""
-    texts = [[one["response"] for one in group] for group in candidates]
-    rewards = rewards_of_texts(method.models, rows, texts, method.config.train.batch_size)
-    return [group[own.index(max(own))] for group, own in zip(candidates, rewards, strict=True)]
 
 
 def rewards_of_texts(models: Models, rows: Rows, texts: list[list[str]], batch_size: int) -> list[list[float]]:

@@ -17,8 +17,7 @@ from forktune.data.row_file import RowFile
 from forktune.data.rows import Rows
 from forktune.data.sources import mapping, opening
 from forktune.data.sources.folders import Use
-from forktune.engine.config import Config, plugins, schema
-from forktune.engine.config.reward_schema import RewardSettings
+from forktune.engine.config import Config, RewardSettings, plugins, schema
 
 AnySource = schema.Location | schema.Templates | opening.Source
 # Those of `data` that a source may have for itself.

@@ -15,8 +15,7 @@ from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.data.sources import opening
 from forktune.data.storage import digest
-from forktune.engine.config import Config, schema
-from forktune.engine.config.schema import SampleConfig
+from forktune.engine.config import Config, SampleConfig, schema
 from forktune.engine.inputs import label_balance, trained_rows
 from forktune.engine.inputs.reading import AnySource, Reading, columns_of, read_options, reading_for
 from forktune.engine.store import provenance

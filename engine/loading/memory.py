@@ -19,7 +19,7 @@ from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.loading.model_plan import ModelPlan
 from forktune.engine.store.saved_step import find_model
 from forktune.models import families
-from forktune.models.adapters.names import TRAINED
+from forktune.models.adapters.stored import TRAINED
 from forktune.models.device import free_memory_bytes
 from forktune.models.files.locate import ModelLocation
 from forktune.models.io import quantization

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 from forktune.data.errors import InputError
 from forktune.data.rendering.renderer import Renderer
-from forktune.engine.config import Config, schema
-from forktune.engine.config.reward_schema import RewardSettings
+from forktune.engine.config import Config, RewardSettings, schema
 from forktune.engine.distributed.run_models import FrozenRequest
 from forktune.engine.methods.loss_binding import BoundLoss, needs_reference
 from forktune.engine.rewards.combined import frozen_requests

@@ -9,11 +9,9 @@ import torch
 from forktune.data.column_names import normalise
 from forktune.data.errors import InputError, nearest
 from forktune.data.rows import Rows
-from forktune.engine.config import Config
+from forktune.engine.config import Config, RewardSettings, SampleConfig
 from forktune.engine.config.plugins import FunctionName, Plugins
-from forktune.engine.config.reward_schema import RewardSettings
-from forktune.engine.config.schema import SampleConfig
-from forktune.engine.methods.loss_binding import BoundLoss, bind_loss, needs_reference
+from forktune.engine.methods.loss_binding import BoundLoss, bind_loss
 from forktune.engine.rewards.signatures import RewardFunction
 
 
@@ -22,11 +20,6 @@ class UserCode:
     loss: BoundLoss | None = None  # built in or the user's, for the methods that read `loss`
     reward_functions: dict[str, RewardFunction] = field(default_factory=dict)  # by their `file.py:name`
     more_rewards: Sequence[RewardFunction] = ()  # those that were passed to `run`
-
-    def check_reference_is_used(self, config: Config) -> None:
-        if config.model.reference is not None and self.loss is not None and not needs_reference(config, self.loss):
-            fix = "Set kl.coef, or remove this." if config.spec.samples_responses else "Remove it."
-            raise InputError(f"model.reference: the loss {self.loss.name} takes no reference's log-probs. {fix}")
 
     def check_columns(self, rewards: Sequence[RewardSettings], rows: Rows) -> None:
         """A reward for TRL names the columns that it needs. Among several sources, one that has them is enough."""

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from forktune.engine.config import Config
+from forktune.engine.config import Config, RewardSettings
 from forktune.engine.config.plugins import FunctionName
-from forktune.engine.config.reward_schema import RewardSettings, labels_of, reward_types
+from forktune.engine.config.reward_schema import labels_of, reward_types
 
 Metrics = dict[str, float]
 

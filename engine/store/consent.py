@@ -18,9 +18,8 @@ from forktune.data.cache import file_digest
 from forktune.data.errors import InputError
 from forktune.data.log import log, printable
 from forktune.data.storage import digest
-from forktune.engine.config import Config
+from forktune.engine.config import Config, plugin_files
 from forktune.engine.config.loading import is_under
-from forktune.engine.config.rules import plugin_files
 from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.saved_step import SavedStep
 

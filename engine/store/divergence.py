@@ -53,11 +53,6 @@ def discard_ruined_steps(folder: RunFolder, train: schema.Train, steps_done: int
     folder.update_record(learning_rate_changes=changes, tracker_runs={})
 
 
-def unmark(folder: RunFolder) -> None:
-    if is_marked(folder):
-        folder.update_record(not_finite_after_step=None)
-
-
 def _first_ruined_step(folder: RunFolder) -> int:
     """A run that had finished before it was extended goes back no further than that."""
     return max(folder.record.not_finite_after_step or 0, folder.summary.get("steps", 0) + 1)

@@ -5,8 +5,7 @@ from typing import Any, TypeVar
 
 from forktune.data.errors import InputError
 from forktune.data.storage import read_json
-from forktune.engine.config import Config
-from forktune.engine.config.schema import SampleConfig
+from forktune.engine.config import Config, SampleConfig
 from forktune.engine.store import provenance
 from forktune.engine.store.folder import RunFolder
 from forktune.models.files.names import is_model

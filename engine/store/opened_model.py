@@ -1,15 +1,19 @@
-"""The model that a `model` section names, with its renderer and without its weights."""
+"""The model that a `model` section names or that a run goes back to, without its weights."""
 
+import contextlib
 import re
+from collections.abc import Mapping
 
 from forktune.data.errors import InputError, nearest
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.renderer import Renderer
 from forktune.engine.config import schema
+from forktune.engine.store import provenance
 from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.pins import Pins
 from forktune.engine.store.saved_step import find_model
 from forktune.models import families
+from forktune.models.files import locate
 from forktune.models.files.locate import ModelLocation
 from forktune.models.io.processors import build_renderer, load_processor
 
@@ -51,3 +55,23 @@ def open_start(folder: RunFolder, trust_remote_code: bool, name: str | None = No
     )
     with Pins.of(folder).applied():
         return open_model(model, folder.render_options(config), config.data.max_length)
+
+
+def original_model(tuned: ModelLocation, revision: str | None, commits: Mapping[str, str]) -> ModelLocation | None:
+    """Follow a tuned model back through earlier runs. Return None where one's starting model can no longer be found.
+
+    `revision` is that of the model with which the last run started, and `commits` are that run's.
+    """
+    location = tuned
+    visited = set()
+    while location not in visited:
+        visited.add(location)
+        if location.adapter is not None:
+            location = location.without_adapter()
+        elif start := provenance.read(location.folder).get("start"):
+            with contextlib.suppress(InputError):
+                asked_for = revision if location == tuned else None
+                found = locate.find(start, asked_for, location.trust_remote_code, commits)
+                found.config()
+                location = found
+    return None if provenance.read(location.folder) else location

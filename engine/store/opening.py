@@ -1,7 +1,11 @@
-"""A run as the commands open it again."""
+"""A run as the commands open it again, and telling that one failed because a file of its model is cut short."""
 
+import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
 
 from forktune.data.errors import InputError
 from forktune.data.log import log
@@ -52,3 +56,29 @@ def make_ready(
     if not saved.is_final:
         saved.make_model(config.model.trust_remote_code, config.model.name)
         consent.remember_model(saved, config)
+
+
+@contextlib.contextmanager
+def explaining_damage(model: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception:  # each library fails in its own way on half a file
+        damaged = [path for path in sorted(model.glob("*")) if not _is_whole(path)]
+        if not damaged:
+            raise
+        command = "the training command" if model.name == "final" else "this command"
+        raise InputError(
+            f"{damaged[0]} is damaged or cut short. Copy it again. Or move {model} away and run {command} again, "
+            "which writes it anew from its checkpoint."
+        ) from None
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        if path.suffix == ".json":
+            json.loads(path.read_bytes())
+        elif path.suffix == ".safetensors":
+            safe_open(path, "numpy")
+    except (ValueError, SafetensorError):
+        return False
+    return True

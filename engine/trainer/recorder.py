@@ -68,7 +68,7 @@ class Recorder:
             if self.choosing is not None:
                 choosing_rows.write(folder, self.choosing)
             consent.remember(None, self.config)  # for the checkpoints, should it never finish
-            divergence.unmark(folder)
+            folder.update_record(not_finite_after_step=None)  # only now that config.yaml has any new rate
             logged_steps = steps_done - 1 if is_unlogged else steps_done
             folder.cut_logs(steps_done, logged_steps)
             if self.config.train.log_with:

@@ -8,6 +8,7 @@ import torch
 
 from forktune.data import loader, progress
 from forktune.data.cache.dependencies import Digests
+from forktune.data.errors import InputError
 from forktune.data.log import log
 from forktune.engine.config import Config
 from forktune.engine.distributed.micro_batches import WEIGHTS_ADVICE
@@ -25,6 +26,7 @@ from forktune.engine.loading.models import load_models
 from forktune.engine.loading.user_code import UserCode, load_user_code
 from forktune.engine.methods import trouble
 from forktune.engine.methods.base import Method, build_method
+from forktune.engine.methods.loss_binding import needs_reference
 from forktune.engine.store import checkpoints, divergence
 from forktune.engine.store.best_step import best_so_far
 from forktune.engine.store.checkpoints import Checkpoint
@@ -108,12 +110,14 @@ class Start:
         self.processes = ProcessGroup(config.train.shard, config.train.log_with, str(self.folder.path))
 
     def check_and_load_code(self, more_rewards: Sequence[Callable[..., Any]] = ()) -> UserCode:
-        resume.check_same_config(self.folder, self.config)
-        schedule.refuse_absurd_rate(self.config.train, self.folder)
-        user_code = load_user_code(self.config, more_rewards)
-        if not self.folder.has_progress:
-            user_code.check_reference_is_used(self.config)
-        return user_code
+        config = self.config
+        resume.check_same_config(self.folder, config)
+        schedule.refuse_absurd_rate(config.train, self.folder)
+        code = load_user_code(config, more_rewards)
+        if config.model.reference and not needs_reference(config, code.loss) and not self.folder.has_progress:
+            fix = "Set kl.coef, or remove this." if config.spec.samples_responses else "Remove it."
+            raise InputError(f"model.reference: the loss {config.loss.name} takes no reference's log-probs. {fix}")
+        return code
 
     def read_inputs(self, code: UserCode, train: Any = None, held_out: Any = None) -> tuple[Inputs, Digests]:
         """Return the renderer and the rows, and the rows' digests. A Python caller may have given the rows."""

@@ -25,7 +25,7 @@ from forktune.data.rows import Rows
 from forktune.data.sources.folders import Use
 from forktune.data.sources.opening import RawRow, Source
 from forktune.data.storage import bytes_digest, digest
-from forktune.engine.config.rules import plugin_files
+from forktune.engine.config import plugin_files
 from forktune.engine.inputs import trained_rows
 from forktune.engine.inputs.reading import AnySource, Reading, reading_for
 from forktune.engine.store.folder import HELD_OUT_DATA, RunFolder

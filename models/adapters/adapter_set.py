@@ -13,8 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from forktune.data.errors import InputError, first_line
 from forktune.models import untrained
 from forktune.models.adapters import stored, targets
-from forktune.models.adapters.names import START, TRAINED, unwrapped
-from forktune.models.adapters.stored import LoadedAdapter, StoredAdapter
+from forktune.models.adapters.stored import START, TRAINED, LoadedAdapter, StoredAdapter, unwrapped
 from forktune.models.adapters.targets import Targets
 from forktune.models.families import is_within
 from forktune.models.options import LoraOptions

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from forktune.models import families
 from forktune.models.adapters.adapter_set import Adapters
-from forktune.models.adapters.names import PEFT_PREFIX, START, TRAINED, unwrapped
+from forktune.models.adapters.stored import PEFT_PREFIX, START, TRAINED, unwrapped
 from forktune.models.families import is_within
 from forktune.models.files.locate import ModelLocation
 from forktune.models.options import Trainable

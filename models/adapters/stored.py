@@ -15,13 +15,20 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from forktune.data.errors import InputError, first_line
-from forktune.models.adapters.names import PEFT_PREFIX, unwrapped
 
+TRAINED = "trained"
+START = "start"  # the adapter that `model.name` came with
+PEFT_PREFIX = "base_model.model."  # of the names in peft's files
 # These need peft's own wrapper around the whole model, or change the number of layers.
 _UNSUPPORTED_OPTIONS = ("alora_invocation_tokens", "arrow_config", "layer_replication")
 # With any other way to initialise, such as PiSSA, peft takes a part out of the base's weights on loading.
 _BASE_KEEPING_INITS = (True, False, "gaussian", "eva", "orthogonal")
 PEFT_ERRORS = (ValueError, TypeError, KeyError, RuntimeError, NotImplementedError)
+
+
+def unwrapped(path: str) -> str:
+    """Return the path that a module or a weight had before peft wrapped it."""
+    return path.replace(".base_layer", "")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from forktune.data.errors import InputError, nearest
 from forktune.models import families
-from forktune.models.adapters.names import unwrapped
+from forktune.models.adapters.stored import unwrapped
 from forktune.models.options import LoraOptions
 
 

@@ -18,8 +18,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from forktune.models import families
 from forktune.models.attention.causal_attention import causal_attention, causal_bias
-from forktune.models.attention.packing import Packing
-from forktune.models.attention.schedule import Schedule, schedule_for
+from forktune.models.attention.schedule import Packing, Schedule, schedule_for
 
 _NAME_PREFIX = "forktune_"
 

@@ -10,13 +10,13 @@ So the rule "each query sees the keys up to its own" is right for every row, and
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function
 
-from forktune.models.attention.packing import Packing, Segment
 from forktune.models.device import to_device
 
 # The query-key pairs of padding that are worth one call less. A kernel launch costs a GPU far more than a CPU.
@@ -24,6 +24,26 @@ _CPU_PADDING_SLACK = 64**2
 _GPU_PADDING_SLACK = 1024**2
 
 MaskFunction = Callable[..., Tensor]  # transformers' own: (batch, head, query position, key position) to "it sees it"
+
+
+class Segment(NamedTuple):
+    """Positions of a packed row that attend among themselves and to `prefix`, and to nothing else."""
+
+    tokens: range
+    prefix: list[int]  # the positions of the tokens that come before these in their own sequence, in order
+
+
+@dataclass(frozen=True)
+class Packing:
+    """What attention and position ids need to know of a packed row. The tensors are [T]."""
+
+    # Where each token would be if its answer came directly after its prompt, with the fork left at its place.
+    # The model's own mask function and position ids are read there, which keeps sliding windows and M-RoPE right.
+    unpacked_positions: Tensor
+    fork_starts: Tensor  # where each token's fork begins
+    prefix_offsets: Tensor  # the length of the common prefix, in the forks that leave it out, and otherwise 0
+    segments: list[Segment]
+    prefix_length: int = 0  # the tokens of a reused prefix. They come before the row, at the positions below 0.
 
 
 class SegmentGroup(NamedTuple):

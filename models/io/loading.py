@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from forktune.data.errors import InputError, first_line
 from forktune.models.adapters import stored
 from forktune.models.adapters.adapter_set import Adapters
-from forktune.models.adapters.names import START
+from forktune.models.adapters.stored import START
 from forktune.models.files.locate import ModelLocation, model_class
 from forktune.models.io import quantization
 from forktune.models.patches.flags import make_quantized_layers_exact, silence_8bit_casts

@@ -9,7 +9,7 @@ from torch import Tensor
 from forktune.data.log import log
 from forktune.models import placement
 from forktune.models.adapters import saving as adapter_saving
-from forktune.models.adapters.names import unwrapped
+from forktune.models.adapters.stored import unwrapped
 from forktune.models.families import stop_ids
 from forktune.models.files.names import REWARD_HEAD_FILE
 from forktune.models.loaded_model import LoadedModel

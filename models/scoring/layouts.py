@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from forktune.data.fork import Answer, Fork, stack_media
-from forktune.models.attention.packing import Packing, Segment
+from forktune.models.attention.schedule import Packing, Segment
 
 SHORTEST_COMMON_PREFIX = 8  # tokens; a shorter one saves less than its masks cost
 

@@ -13,7 +13,7 @@ from forktune.data.fork import Answer, Fork
 from forktune.models import families
 from forktune.models.attention import packed_attention
 from forktune.models.attention.packed_attention import KeyExchange, LayerKeys
-from forktune.models.attention.packing import Packing
+from forktune.models.attention.schedule import Packing
 from forktune.models.device import to_device
 from forktune.models.patches import long_rope
 from forktune.models.patches.hooks import forward_hooks

@@ -11,7 +11,7 @@ import torch
 from forktune import InputError
 from forktune.engine.errors import RunFailure
 from forktune.models.attention import packed_attention
-from forktune.models.attention.packing import Segment
+from forktune.models.attention.schedule import Segment
 from forktune.models.options import LoraOptions, Trainable
 from forktune.models.patches import fused_linear
 from forktune.models.scoring import layouts
