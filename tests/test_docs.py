@@ -23,7 +23,9 @@ from tests.support import ROOT, plain_model, with_tiny_models, write_text
 from tests.tiny import MEDIA_FAMILIES
 from tests.twins import TWINS, Twin
 
-PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+PAGES = {
+    path.name: path for path in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md")))
+}
 TESTED_ELSEWHERE = ("converting.md",)  # its examples need data of their own
 
 
@@ -122,7 +124,12 @@ def test_the_table_of_families_is_what_the_twins_are_tested_for():
 
 
 def test_the_architecture_page_names_real_files_and_every_patch():
-    named = set(re.findall(r"`((?:engine|models|data|losses|tests|forktune)/[\w/]+\.py)`", text_of("architecture.md")))
+    named = set(
+        re.findall(
+            r"`((?:engine|models|data|losses|tests|forktune)/[\w/]+\.py)`",
+            text_of("architecture.md") + text_of("CONTRIBUTING.md"),
+        )
+    )
     assert [path for path in named if not (ROOT / path).exists()] == []
     patches = {str(path.relative_to(ROOT)) for path in (ROOT / "models/patches").glob("[!_]*.py")}
     assert patches <= named

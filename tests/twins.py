@@ -4,6 +4,7 @@ import base64
 import functools
 import importlib.util
 import json
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ class Twin(NamedTuple):
 
     def skip_unless_installed(self):
         missing = [package for package in self.needs if importlib.util.find_spec(package) is None]
+        assert not (missing and os.environ.get("FORKTUNE_TEST_ALL_FAMILIES")), f"{missing} should be installed"
         if missing:
             pytest.skip(f"needs {' and '.join(missing)}")
 
