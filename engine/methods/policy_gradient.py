@@ -23,11 +23,11 @@ from forktune.engine.distributed.accumulator import MetricAccumulator
 from forktune.engine.distributed.micro_batches import retry_on_oom
 from forktune.engine.distributed.run_models import Models
 from forktune.engine.distributed.updater import Updater
-from forktune.engine.methods import annotations
-from forktune.engine.methods.annotations import Padded, pad, rollout_metrics, sample_records
+from forktune.engine.methods import rollout_tensors
 from forktune.engine.methods.base import Method, Result, RowResult, sources_of, with_sources
 from forktune.engine.methods.controllers import KlController, RunningMoments, adjusted_scores
 from forktune.engine.methods.minibatches import Minibatch, shuffled_batches
+from forktune.engine.methods.rollout_tensors import Padded, pad, rollout_metrics, sample_records
 from forktune.engine.methods.trouble import TroubleWatch
 from forktune.engine.metrics.definitions import Metrics
 from forktune.engine.rollouts.source import RolloutSource, Sampling
@@ -91,7 +91,7 @@ class PolicyGradient(Method):
 
     def add_logprobs(self, groups: list[Group]) -> None:
         if groups:
-            annotations.add_logprobs(groups, self.models, self.distribution)
+            rollout_tensors.add_logprobs(groups, self.models, self.distribution)
         if self.config.rollout.server is not None:
             self.trouble.require_same_model(trajectories_of(groups), self.models.policy.location.base)
 
