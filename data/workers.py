@@ -22,7 +22,7 @@ _SECONDS_ALONE = 1.0  # less work than this is not worth starting processes for
 _ROWS_A_CHUNK = 32
 _SECONDS_A_STRETCH = 0.01
 _TOKENIZER_THREADS = "TOKENIZERS_PARALLELISM"
-_MOST_WORKERS = 32  # one process reads the rows, and cannot feed more
+_MAX_WORKERS = 32  # one process reads the rows, and cannot feed more
 
 _function: Callable[[Any], Any]  # in a worker
 
@@ -77,7 +77,7 @@ def _worker_count() -> int:
     if multiprocessing.current_process().daemon:  # such a process may not have children
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MOST_WORKERS)
+    return min(cores, _MAX_WORKERS)
 
 
 def _in_workers(function: Callable[[Item], Result], items: Iterator[Item], workers: int) -> Iterator[Result]:

@@ -10,7 +10,7 @@ from forktune.data.fork import Fork
 from forktune.models.adapters.adapter_set import Adapters
 from forktune.models.files.locate import ModelLocation
 from forktune.models.options import Runtime, Trainable
-from forktune.models.scoring.plan import MODELS_OWN, Distribution, ScoringPlan
+from forktune.models.scoring.plan import UNMODIFIED, Distribution, ScoringPlan
 from forktune.models.scoring.scorer import Scores, ScoringModel
 from forktune.models.start_weights import StartWeights
 from forktune.models.towers.cache import TowerCache
@@ -29,7 +29,7 @@ class LoadedModel:
     switchable: dict[ModelLocation, list[str]]
     start_weights: StartWeights  # of the parameters that train whole; of none, when none is `switchable`
 
-    def score(self, forks: Sequence[Fork], distribution: Distribution = MODELS_OWN, entropy: bool = False) -> Scores:
+    def score(self, forks: Sequence[Fork], distribution: Distribution = UNMODIFIED, entropy: bool = False) -> Scores:
         """Run one forward pass."""
         return self.scorer(forks, self.plan, distribution, entropy)
 

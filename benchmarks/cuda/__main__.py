@@ -23,7 +23,7 @@ from benchmarks.cuda import agreement, kernels
 from benchmarks.cuda.speed import WORKLOADS
 
 _SIZES = ("tiny", "1b", "8b")
-_MOST_SECONDS_A_PART = 180  # so that one that hangs leaves time for the others
+_MAX_SECONDS_A_PART = 180  # so that one that hangs leaves time for the others
 
 Results = dict[str, dict[str, Any]]
 
@@ -75,7 +75,7 @@ def main() -> None:
     results: dict[str, list[dict[str, Any]]] = {"agreement": [], "speed": []}
 
     def seconds_for_a_part() -> float:
-        return min(_MOST_SECONDS_A_PART, deadline - time.time())
+        return min(_MAX_SECONDS_A_PART, deadline - time.time())
 
     def record(table: str, rows: list[dict[str, Any]]) -> None:
         results[table] += rows

@@ -27,7 +27,7 @@ WORKLOADS = {
     "vision": {"vision": MAIN["vision"]},
     "audio": {"audio": MORE["audio"]},
 }
-_MOST_TIMED_STEPS = 4
+_MAX_TIMED_STEPS = 4
 _ENOUGH_SECONDS = 5
 
 Result = dict[str, Any]
@@ -46,7 +46,7 @@ def _sized(workload: Workload, size: str) -> Workload:
     """No row comes twice, so nothing comes from a cache. There is one step more, since a last step saves the run."""
     batch_size = 2 if size == "tiny" else 16
     new_tokens = 8 if size == "tiny" else workload.new_tokens
-    rows = batch_size * (1 + _MOST_TIMED_STEPS + 1)
+    rows = batch_size * (1 + _MAX_TIMED_STEPS + 1)
     return dataclasses.replace(workload, rows=rows, batch_size=batch_size, new_tokens=new_tokens)
 
 
@@ -62,7 +62,7 @@ def _measure(workload: Workload, model: str, folder: Path, matmul_rate: float) -
 
     def has_timed_enough(step: int, metrics: dict[str, float]) -> bool:
         marks.append((time.perf_counter(), work.tokens, reward.sampled_tokens, work.flops))
-        return step > _MOST_TIMED_STEPS or marks[-1][0] - marks[0][0] > _ENOUGH_SECONDS
+        return step > _MAX_TIMED_STEPS or marks[-1][0] - marks[0][0] > _ENOUGH_SECONDS
 
     with (
         counting() as work,

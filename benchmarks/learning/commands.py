@@ -20,8 +20,8 @@ Row = dict[str, Any]
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
-_MOST_PROCESSES = 6  # each takes up to 2.5 GiB
-_free_cores = threading.Semaphore(min(os.cpu_count() or 1, _MOST_PROCESSES))
+_MAX_PROCESSES = 6  # each takes up to 2.5 GiB
+_free_cores = threading.Semaphore(min(os.cpu_count() or 1, _MAX_PROCESSES))
 
 
 def forktune(*arguments: object, cache: Path | None = None) -> None:

@@ -15,7 +15,7 @@ _TIFF_SUBFILE_TYPE = 254
 _THUMBNAIL_OR_MASK = 0b101  # the bits of that tag which say that a TIFF's frame is no page of its own
 # A file does not say which of its values is white. If its brightest is under this share of the assumed white, the
 # assumption is probably wrong, as for a 12-bit camera's values in 16 bits, and the image would come out nearly black.
-_LEAST_BRIGHTNESS = 1 / 16
+_MIN_BRIGHTNESS = 1 / 16
 
 
 def upright_rgb(image: Image.Image, name: str, max_pixels: int | None = None) -> Image.Image:
@@ -122,7 +122,7 @@ def _eight_bit_grey(image: Image.Image, tiff_tags: dict, name: str) -> Image.Ima
 
     darkest, brightest = values.min().item(), values.max().item()
     white = next((white for white in usual_whites if brightest <= white), None)  # none holds a NaN
-    if white is None or darkest < 0 or 0 < brightest < _LEAST_BRIGHTNESS * white:
+    if white is None or darkest < 0 or 0 < brightest < _MIN_BRIGHTNESS * white:
         raise _unknown_range(name, f"values from {darkest:g} to {brightest:g}")
     grey = (np.rint(values * 255) if white == 1 else values // ((white + 1) // 256)).astype(np.uint8)
     zero_is_white = tiff_tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0
@@ -132,7 +132,7 @@ def _eight_bit_grey(image: Image.Image, tiff_tags: dict, name: str) -> Image.Ima
 def _check_16_bit_colour(image: Image.Image, name: str) -> None:
     """Pillow has kept only the high byte of each sample."""
     brightest = max(image.getchannel(band).getextrema()[1] for band in image.getbands() if band != "A")
-    if brightest < _LEAST_BRIGHTNESS * 256:  # type: ignore[operator]
+    if brightest < _MIN_BRIGHTNESS * 256:  # type: ignore[operator]
         raise _unknown_range(name, "16-bit values that are all below 4096")
 
 

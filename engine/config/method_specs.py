@@ -20,7 +20,7 @@ class MethodSpec:
     rows: Need  # what it takes from a row: a "pair" of answers, one "completion", "labelled" ones, or the "prompt"
     learning_rates: LearningRates
     # The keys and sections that it reads, among those that not every method does. The others are refused.
-    # A method that reads "model.reference" gets a reference model, and one that reads "corruption" needs media.
+    # A method that reads "model.reference" may get a reference, and one that reads "corruption" needs media.
     reads: tuple[str, ...]
     curves: tuple[str, ...]  # the metrics that its report draws
     head: Literal["value", "reward"] | None = None
@@ -35,7 +35,7 @@ class MethodSpec:
         return self.rows == "prompt"
 
     @property
-    def needs_reference(self) -> bool:
+    def accepts_reference(self) -> bool:
         return "model.reference" in self.reads
 
     @property

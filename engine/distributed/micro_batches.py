@@ -16,7 +16,7 @@ from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.errors import RunFailure
 from forktune.engine.interruptions import retrying
 from forktune.models.loaded_model import LoadedModel
-from forktune.models.scoring.plan import MODELS_OWN, Distribution
+from forktune.models.scoring.plan import UNMODIFIED, Distribution
 from forktune.models.scoring.prefix_kv import ForkPart, sharing_prefix_kv
 from forktune.models.scoring.scorer import Scores
 
@@ -147,7 +147,7 @@ def score_forks(
     batcher: MicroBatcher,
     model: LoadedModel,
     forks: Sequence[Fork],
-    distribution: Distribution = MODELS_OWN,
+    distribution: Distribution = UNMODIFIED,
     entropy: bool = False,
     are_samples: bool = False,
 ) -> list[Scores]:

@@ -18,7 +18,7 @@ from forktune.engine.distributed.score_cache import ScoreCache
 from forktune.models.build import arithmetic
 from forktune.models.files.locate import ModelLocation
 from forktune.models.loaded_model import LoadedModel
-from forktune.models.scoring.plan import MODELS_OWN, Distribution, Head
+from forktune.models.scoring.plan import UNMODIFIED, Distribution, Head
 from forktune.models.scoring.scorer import Scores
 
 
@@ -41,7 +41,7 @@ class FrozenModel:
         self.batcher = batcher
         self.dependencies = location.dependencies() | arithmetic(backbone.trainable, backbone.runtime)
 
-    def score(self, forks: Sequence[Fork], are_samples: bool, distribution: Distribution = MODELS_OWN) -> list[Scores]:
+    def score(self, forks: Sequence[Fork], are_samples: bool, distribution: Distribution = UNMODIFIED) -> list[Scores]:
         """Return each fork's scores, on the CPU."""
         if not self.batcher.processes.max_if_sharded(len(forks)):
             return []
@@ -92,7 +92,8 @@ class FrozenModel:
 def _keys_in_pass(forks: Sequence[Fork]) -> dict[Fork, str]:
     """Return a key for each fork's scores in this very pass.
 
-    A known fork that is scored again beside a new one rounds differently, and as it would with an empty cache.
+    Rounding depends on what shares a pass. So a cached fork that is scored again beside a new one gets a second
+    entry under this key, which is preferred, and the result is the same as with an empty cache.
     """
     of_pass = digest([fork.digest for fork in forks])
     return {fork: f"{of_pass} {fork.digest}" for fork in forks}

@@ -17,7 +17,7 @@ from forktune.engine.distributed.micro_batches import ItemT, MicroBatch, MicroBa
 from forktune.engine.errors import NotFinite
 from forktune.models import families
 from forktune.models.loaded_model import LoadedModel
-from forktune.models.scoring.plan import MODELS_OWN, Balance, Distribution
+from forktune.models.scoring.plan import UNMODIFIED, Balance, Distribution
 from forktune.models.scoring.scorer import Scores
 
 
@@ -58,7 +58,7 @@ class Updater:
                         self._run_idle_pass(micro_batch.forks)
 
     def forward(
-        self, forks: Sequence[Fork], distribution: Distribution = MODELS_OWN, balance: Balance = "fork"
+        self, forks: Sequence[Fork], distribution: Distribution = UNMODIFIED, balance: Balance = "fork"
     ) -> Scores:
         """Score with the policy, with gradients."""
         return self._scorer(forks, self.policy.plan, distribution, balance=balance)

@@ -4,8 +4,8 @@ from forktune.data.rows import Rows
 from forktune.engine.config import schema
 
 # The paper's advice: the good answers' total weight should be between 1 and 4/3 of the bad ones'.
-_LEAST_RATIO = 1.0
-_MOST_RATIO = 4 / 3
+_MIN_RATIO = 1.0
+_MAX_RATIO = 4 / 3
 _ROUNDING = 0.01  # so that the weights that are advised, at three digits, pass
 
 
@@ -20,11 +20,11 @@ def lines(rows: Rows, loss: schema.Loss) -> list[str]:
         return [f"{said} WARNING: they are all of one kind, so check the label column."]
     good_weight = good * loss.keywords.get("desirable_weight", 1.0)
     bad_weight = bad * loss.keywords.get("undesirable_weight", 1.0)
-    if bad_weight * (_LEAST_RATIO - _ROUNDING) <= good_weight <= bad_weight * (_MOST_RATIO + _ROUNDING):
+    if bad_weight * (_MIN_RATIO - _ROUNDING) <= good_weight <= bad_weight * (_MAX_RATIO + _ROUNDING):
         return [f"{said} The loss's weights suit that."]
     if good < bad:
-        rarer, other, low, high = "desirable", "undesirable", _LEAST_RATIO * bad / good, _MOST_RATIO * bad / good
+        rarer, other, low, high = "desirable", "undesirable", _MIN_RATIO * bad / good, _MAX_RATIO * bad / good
     else:
-        rarer, other, low, high = "undesirable", "desirable", good / bad / _MOST_RATIO, good / bad / _LEAST_RATIO
+        rarer, other, low, high = "undesirable", "desirable", good / bad / _MAX_RATIO, good / bad / _MIN_RATIO
     advice = f"loss.{rarer}_weight from {low:.3g} to {high:.3g} would suit that, with loss.{other}_weight=1."
     return [f"{said} WARNING: one kind outweighs the other. {advice}"]

@@ -33,8 +33,8 @@ _FLOAT32 = 4
 _QUANTIZED = {"8bit": 1, "4bit": 0.5625}  # 4 bits, and a float32 scale for each block of 64
 _GRADIENT_AND_STATE = {"adamw": 12, "sgd": 4}
 _CPU_TOKENS = 512  # enough to keep a CPU's matrix products busy; more only takes memory
-_LEAST_CUDA_TOKENS = 1024
-_MOST_CUDA_TOKENS = 16384
+_MIN_CUDA_TOKENS = 1024
+_MAX_CUDA_TOKENS = 16384
 
 
 @dataclass(frozen=True)
@@ -236,7 +236,7 @@ def token_budget(train: schema.Train, needs: Estimate, free_bytes: int, on_gpu: 
     if not on_gpu:
         return _CPU_TOKENS
     fitting = int((free_bytes - needs.fixed) / 2 / needs.per_token)
-    return min(_MOST_CUDA_TOKENS, max(_LEAST_CUDA_TOKENS, fitting))
+    return min(_MAX_CUDA_TOKENS, max(_MIN_CUDA_TOKENS, fitting))
 
 
 def _gib(size: float) -> str:

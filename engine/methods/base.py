@@ -50,13 +50,13 @@ class Method(ABC):
 
     @property
     def loss_function(self) -> BoundLoss:
-        """The function that `loss.name` names, such as `losses.dpo`."""
+        """The function that `loss.name` names, such as `losses.dpo`, bound to the config's keywords."""
         assert self.bound_loss is not None, "this method's spec names no loss"
         return self.bound_loss
 
     @abstractmethod
-    def source(self, batches: Iterable[RowBatch], among: Rows) -> DataLoader:
-        """Return what turns each batch of rows into the input of `step`. `among` is all the rows that they are from."""
+    def source(self, batches: Iterable[RowBatch], all_rows: Rows) -> DataLoader:
+        """Return what turns each batch of rows into the input of `step`. The batches are from `all_rows`."""
 
     @abstractmethod
     def step(self, batch: Any, updater: Updater, step_number: int) -> Result:
@@ -74,9 +74,9 @@ class Method(ABC):
         """Take back what `state` returned."""
         return
 
-    def batches(self, rows: Rows, among: Rows | None = None) -> Iterator[Any]:
-        """Go once through held-out rows, which may be a part of `among`."""
-        source = self.source(in_order(rows, self.config.train.batch_size), among or rows)
+    def batches(self, rows: Rows, all_rows: Rows | None = None) -> Iterator[Any]:
+        """Go once through held-out rows, which may be a part of `all_rows`."""
+        source = self.source(in_order(rows, self.config.train.batch_size), all_rows or rows)
         return self.models.each_batch(source, "evaluating", len(rows))
 
 

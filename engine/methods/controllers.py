@@ -43,9 +43,9 @@ class RunningMoments:
         return spread if spread > 1e-8 else 1.0
 
 
-def adjusted_scores(scores: Tensor, is_scored: Tensor, moments: RunningMoments, settings: schema.Ppo) -> Tensor:
+def adjusted_scores(scores: Tensor, has_reward: Tensor, moments: RunningMoments, settings: schema.Ppo) -> Tensor:
     """Add a step's real scores to the moments, then centre, scale and clip all of them as the settings ask."""
-    moments.update(scores[is_scored])
+    moments.update(scores[has_reward])
     if settings.center_scores:
         scores = scores - moments.mean
     if settings.scale_scores:

@@ -156,4 +156,4 @@ def _how_to_give(parameter: str) -> str:
 
 
 def needs_reference(config: Config, loss: BoundLoss | None) -> bool:
-    return config.has_kl_term or (config.spec.needs_reference and (loss is None or loss.needs_reference))
+    return config.has_kl_term or (config.spec.accepts_reference and (loss is None or loss.needs_reference))

@@ -5,7 +5,7 @@ A trajectory may be left out in four ways, which differ in what the loss is then
                                            counts as a response   its tokens count
     in a tied group, with drop_tied_groups          no                  no
     cut, with mask_truncated                        yes                 no
-    without a score                                 yes                 yes
+    without a reward                                yes                 yes
     with an advantage of 0, which only saves work   yes                 yes
 """
 
@@ -37,8 +37,9 @@ class Minibatch:
         self.size = len(trajectories)
         self.unmasked = [one for one in trajectories if not (rollout.mask_truncated and one.is_truncated)]
         self.tokens = sum(map(len, self.unmasked))
-        self.scored = [one for one in self.unmasked if one.is_scored]
-        self.computed = [one for one in self.scored if not skips_zero_advantages or one.has_advantage]
+        self.rewarded = [one for one in self.unmasked if one.has_reward]
+        # Only these go through the model.
+        self.computed = [one for one in self.rewarded if not skips_zero_advantages or one.has_advantage]
 
     def aggregate(self, token_losses: Tensor, mask: Tensor, average: str) -> Tensor:
         """Return some trajectories' part of the minibatch's loss, by `ppo.average`. Both tensors are [those, T]."""

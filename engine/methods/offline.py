@@ -51,16 +51,16 @@ class OfflineMethod(Method):
             for item, logprobs in zip(items, ref_logprobs, strict=True)
         ]
 
-    def source(self, batches: Iterable[RowBatch], among: Rows) -> DataLoader:
-        return DataLoader(batches, lambda batch: self.load(batch.rows, batch.end.epoch, among))
+    def source(self, batches: Iterable[RowBatch], all_rows: Rows) -> DataLoader:
+        return DataLoader(batches, lambda batch: self.load(batch.rows, batch.end.epoch, all_rows))
 
-    def load(self, rows: list[Row], epoch: int, among: Rows) -> Batch:
+    def load(self, rows: list[Row], epoch: int, all_rows: Rows) -> Batch:
         """Decode this rank's media. This runs on a thread, while the step before trains."""
         local_indices = self.processes.indices_for_rank([row.tokens for row in rows])
         totals = Totals.of(rows)._replace(forks=sum(self.fork_count(row) for row in rows))
-        return Batch([self.item(rows[index], epoch, among) for index in local_indices], totals)
+        return Batch([self.item(rows[index], epoch, all_rows) for index in local_indices], totals)
 
-    def item(self, row: Row, epoch: int, among: Rows) -> Item:
+    def item(self, row: Row, epoch: int, all_rows: Rows) -> Item:
         return Item(row, self.models.renderer.forks(row))
 
     def fork_count(self, row: Row) -> int:

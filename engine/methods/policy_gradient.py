@@ -40,7 +40,7 @@ from forktune.models.scoring.scorer import Scores
 
 _RATIO_GUARD = 10.0  # a minibatch whose mean probability ratio passes this is skipped
 _STOP_KL_SLACK = 1.5  # as in OpenAI's and TRL's PPO
-_MOST_IMPORTANCE = 2.0  # a larger weight on a token from a server would add more variance than it removes bias
+_MAX_IMPORTANCE_WEIGHT = 2.0  # truncated importance sampling: past it, variance grows more than bias falls
 
 
 class Targets(NamedTuple):
@@ -66,13 +66,13 @@ class PolicyGradient(Method):
         self.trouble = TroubleWatch(config.rollout, config.kl, config.spec.compares_samples)
         self.warn_once = WarnOnce()
 
-    def source(self, batches: Iterable[RowBatch], among: Rows) -> RolloutSource:
+    def source(self, batches: Iterable[RowBatch], all_rows: Rows) -> RolloutSource:
         return RolloutSource(batches, self.models, self.sampler, self.sampling, self.rewards)
 
     def step(self, batch: list[Group], updater: Updater, step_number: int) -> Result:
         groups, trajectories = batch, trajectories_of(batch)  # sampled and rewarded already, by `source`
-        self.trouble.require_scores(step_number, groups)
-        self.add_logprobs(self._need_logprobs_before_updating(groups))
+        self.trouble.require_rewards(step_number, groups)
+        self.add_logprobs(self._groups_needing_old_logprobs(groups))
         self.add_advantages(trajectories)
         if not updater.has_had_gradient:
             self.trouble.require_advantages(step_number, trajectories)
@@ -95,8 +95,8 @@ class PolicyGradient(Method):
         if self.config.rollout.server is not None:
             self.trouble.require_same_model(trajectories_of(groups), self.models.policy.location.base)
 
-    def _need_logprobs_before_updating(self, groups: list[Group]) -> list[Group]:
-        """Usually none do: in a step's only update the policy is still the old one, so that pass gives both."""
+    def _groups_needing_old_logprobs(self, groups: list[Group]) -> list[Group]:
+        """Usually none: in a step's only update the policy is still the old one, so `token_losses` uses that pass."""
         if self._has_other_logprobs or self.config.spec.head == "value":
             return groups
         settings = self.config.ppo
@@ -112,11 +112,11 @@ class PolicyGradient(Method):
         return self.models.reference is not None or self.config.rollout.server is not None
 
     def add_advantages(self, trajectories: list[Trajectory]) -> None:
-        is_scored = torch.tensor([one.is_scored for one in trajectories])
+        has_reward = torch.tensor([one.has_reward for one in trajectories])
         padded = pad(trajectories)
-        padded = padded._replace(mask=padded.mask & is_scored[:, None])  # the others must not move PPO's whitening
+        padded = padded._replace(mask=padded.mask & has_reward[:, None])  # the others must not move PPO's whitening
         total_rewards = torch.tensor([one.total_reward for one in trajectories])
-        total_rewards = adjusted_scores(total_rewards, is_scored, self.score_moments, self.config.ppo)
+        total_rewards = adjusted_scores(total_rewards, has_reward, self.score_moments, self.config.ppo)
         penalties = torch.zeros_like(padded.old_logprobs)
         if self.config.has_kl_term:
             penalties = losses.kl_penalty(padded.old_logprobs, padded.ref_logprobs, estimator=self.config.kl.estimator)
@@ -137,7 +137,7 @@ class PolicyGradient(Method):
         updates: list[UpdateResult] = []
         for trajectories in shuffled_batches(groups, self.config.ppo, self.config.seed, step_number):
             minibatch = Minibatch(trajectories, self.config.rollout, self.skips_zero_advantages)
-            if minibatch.scored:
+            if minibatch.rewarded:
                 has_updated = any(update.grad_norm is not None for update in updates)
                 updates.append(self.update(minibatch, updater, step_number, may_end_step=has_updated))
                 if updates[-1].ends_step:
@@ -194,7 +194,7 @@ class PolicyGradient(Method):
         if self.config.rollout.server is not None:
             # The server's probabilities are not quite the trainer's, and an importance weight corrects for that.
             log_ratios = pad_sequence([one.sampler_log_ratio for one in trajectories], batch_first=True)
-            policy_loss = policy_loss * to_device(log_ratios.exp().clamp(max=_MOST_IMPORTANCE), mask.device)
+            policy_loss = policy_loss * to_device(log_ratios.exp().clamp(max=_MAX_IMPORTANCE_WEIGHT), mask.device)
 
         value_loss = torch.zeros_like(policy_loss)
         if self.config.spec.head == "value":

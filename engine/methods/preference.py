@@ -41,15 +41,13 @@ class Preference(OfflineMethod):
         tensors = {  # [pairs] each
             "policy_chosen": logprobs[pairs.chosen],
             "policy_rejected": logprobs[pairs.rejected],
-            "policy_corrupted": logprobs[pairs.corrupted],
+            "policy_corrupted": logprobs[pairs.corrupted],  # only mDPO's loss takes it
             "chosen_lengths": lengths[pairs.chosen],
             "rejected_lengths": lengths[pairs.rejected],
         } | _frozen_tensors(items, pairs)
-        keywords = (
-            {"weights": logprobs.new_tensor(self.loss_function.keywords["weights"])}
-            if self.config.spec.has_margins
-            else {}
-        )
+        keywords = {}
+        if self.config.spec.has_margins:
+            keywords["weights"] = logprobs.new_tensor(self.loss_function.keywords["weights"])
         result = self.loss_function(tensors, PreferenceLoss, **keywords)
         _add_metrics(metrics, items, pairs, tensors, result)
 
@@ -70,13 +68,13 @@ class Preference(OfflineMethod):
             for item, by_candidate in zip(items, margin_rewards, strict=True)
         ]
 
-    def item(self, row: Row, epoch: int, among: Rows) -> Item:
+    def item(self, row: Row, epoch: int, all_rows: Rows) -> Item:
         """Under mDPO, a row with media gets a second fork: its chosen answers after the corrupted media."""
         if not self._is_corrupted(row):
-            return super().item(row, epoch, among)
+            return super().item(row, epoch, all_rows)
         renderer = self.models.renderer
         media = renderer.media_of(row)
-        corrupted_media = self._corrupted(row, media, epoch, among)
+        corrupted_media = self._corrupted(row, media, epoch, all_rows)
         candidates = len(row.example.candidates)
         corrupted_forks = [
             fork.with_answers(
@@ -86,14 +84,14 @@ class Preference(OfflineMethod):
         ]
         return Item(row, renderer.forks(row, media) + corrupted_forks)
 
-    def _corrupted(self, row: Row, media: Decoded, epoch: int, among: Rows) -> Decoded:
+    def _corrupted(self, row: Row, media: Decoded, epoch: int, all_rows: Rows) -> Decoded:
         renderer = self.models.renderer
         settings = self.config.corruption
         random = random_stream(self.config.seed, "corruption", epoch, row.index)
         users_own = renderer.media_of(row, corruptions=True)
         methods = {kind: getattr(settings, kind) for kind in media}
         swapped = [kind for kind in media if methods[kind] == "other" and kind not in users_own]
-        files = {kind: other_files(row, kind, among, random) for kind in swapped}
+        files = {kind: other_files(row, kind, all_rows, random) for kind in swapped}
         others = renderer.media_of(row.with_example(media=files))
         least, most = settings.crop_range
         return corrupt(media, methods, (least, most), random, media | others) | users_own

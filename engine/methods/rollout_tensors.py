@@ -65,20 +65,19 @@ def add_logprobs(groups: list[Group], models: Models, distribution: Distribution
 def rollout_metrics(groups: list[Group], labels: Sequence[str], kl_estimator: str) -> Metrics:
     """Return the means over the trajectories. The ties are a mean over prompts, the entropy and the gap over tokens."""
     trajectories = trajectories_of(groups)
-    measured = {"reward/mean": torch.tensor([one.total_reward for one in trajectories if one.is_scored])}
+    measured = {"reward/mean": torch.tensor([one.total_reward for one in trajectories if one.has_reward])}
     scores = torch.stack([one.rewards for one in trajectories])  # [trajectories, rewards]
     for label, of_reward in zip(labels, scores.T, strict=True):
         measured[f"reward/{label}"] = of_reward[~of_reward.isnan()]
         if of_reward.isnan().any():
             measured[f"unscored/{label}"] = of_reward.isnan()
     if len(groups) < len(trajectories):
-        scored_groups = [group for group in groups if any(one.is_scored for one in group)]
+        scored_groups = [group for group in groups if any(one.has_reward for one in group)]
         measured["reward/tied_groups"] = torch.tensor([group.is_tied for group in scored_groups])
     if trajectories[0].ref_logprobs is not None:
         padded = pad(trajectories)
-        measured["kl/mean"] = losses.kl_penalty(padded.old_logprobs, padded.ref_logprobs, estimator=kl_estimator).sum(
-            -1
-        )
+        penalties = losses.kl_penalty(padded.old_logprobs, padded.ref_logprobs, estimator=kl_estimator)
+        measured["kl/mean"] = penalties.sum(-1)
     if log_ratios := [one.sampler_log_ratio for one in trajectories if one.old_logprobs is not None]:
         measured["rollout/sampler_gap"] = torch.cat(log_ratios).abs()
     measured |= {

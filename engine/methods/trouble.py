@@ -16,6 +16,7 @@ _USUAL_KL = 10  # what counts as the target where there is none
 _COLLAPSED_ENTROPY = 0.05  # nats a token. At this, about 99 tokens in 100 are the likeliest one.
 _STEPS_BETWEEN_REMINDERS = 10
 _STEPS_ALLOWED = 10
+_CUT = "cut at rollout.max_new_tokens or data.max_length"
 
 
 class TroubleWatch:
@@ -27,9 +28,9 @@ class TroubleWatch:
         self._tied_steps = 0  # in a row
         self._unscored_prompts = 0  # of the steps since the last that had a score
 
-    def require_scores(self, step: int, groups: list[Group]) -> None:
+    def require_rewards(self, step: int, groups: list[Group]) -> None:
         """Stop before a step that has no score is spent, so that it can be taken once the reward works again."""
-        has_scores = any(one.is_scored for one in trajectories_of(groups))
+        has_scores = any(one.has_reward for one in trajectories_of(groups))
         self._unscored_prompts = 0 if has_scores else self._unscored_prompts + len(groups)
         # A row that cannot be scored may be alone in its step, and would stop the run there on every resumption.
         if self._unscored_prompts > 1:
@@ -44,7 +45,7 @@ class TroubleWatch:
         if any(one.has_advantage and not (masks_cut and one.is_truncated) for one in trajectories):
             return
         if all(one.is_truncated for one in trajectories):
-            advice = "Every response was cut, so raise rollout.max_new_tokens, or end responses with rollout.stop."
+            advice = f"Every response was {_CUT}, so raise that limit, or end responses with rollout.stop."
         else:
             advice = "If the rewards are right, the prompts are too hard or too easy for this model."
         way_on = "Only a mended reward can resume this run. Other settings or prompts need a new output_dir."
@@ -92,13 +93,13 @@ class TroubleWatch:
         if finished == 0 and self._rollout.mask_truncated:
             self._warn_once(
                 "all cut",
-                f"Every response at step {step} was cut at rollout.max_new_tokens, and so gave no gradient. Raise it, "
+                f"Every response at step {step} was {_CUT}, and so gave no gradient. Raise that limit, "
                 "end responses with rollout.stop, or set rollout.mask_truncated=false.",
             )
         elif finished < 0.5:
             self._warn_once(
                 "length",
-                f"Most responses at step {step} were cut at rollout.max_new_tokens. Raise it if they should finish.",
+                f"Most responses at step {step} were {_CUT}. Raise that limit if they should finish.",
             )
 
     def _check_entropy(self, step: int, metrics: Metrics) -> None:

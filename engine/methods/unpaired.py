@@ -82,8 +82,8 @@ class Unpaired(OfflineMethod):
         log_ratios = self.processes.all_gather(log_ratios)
         return max(0.0, math.fsum(log_ratios) / max(len(log_ratios), 1))
 
-    def load(self, rows: list[Row], epoch: int, among: Rows) -> Batch:
-        batch = super().load(rows, epoch, among)
+    def load(self, rows: list[Row], epoch: int, all_rows: Rows) -> Batch:
+        batch = super().load(rows, epoch, all_rows)
         previous = {row.index: rows[number - 1] for number, row in enumerate(rows)}  # the first takes the last
         items: list[Item] = []
         for item in batch.items:

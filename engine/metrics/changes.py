@@ -17,7 +17,7 @@ _PERCENTILES = (2.5, 97.5)
 _SIGN_FLIPS = 10_000
 _DRAWS_AT_ONCE = 2**20
 _FALSE_ALARMS = 0.025  # how often noise alone may pass for a change, in each direction
-_LEAST_CHANGE = 0.005  # of a metric's size; see `_size`
+_MIN_CHANGE = 0.005  # of a metric's size; see `_size`
 # Each accuracy counts the signs of some rewards: a pair's margin, or else KTO's own.
 _ACCURACIES = {
     "eval/rewards/accuracies": ("eval/rewards/margins", "eval/rewards/chosen", "eval/rewards/rejected"),
@@ -95,9 +95,9 @@ def _is_negligible(key: str, paired: dict[str, _Paired]) -> bool:
     _, old, new = paired[key]
     # A margin of 0.00002 wins its pair, so an accuracy can leap while the model stays as it was.
     counted = [paired[name] for name in _ACCURACIES.get(key, ()) if name in paired]
-    if counted and all(np.abs(reward.new - reward.old).mean() < _LEAST_CHANGE for reward in counted):
+    if counted and all(np.abs(reward.new - reward.old).mean() < _MIN_CHANGE for reward in counted):
         return True
-    return bool(abs((new - old).mean()) < _LEAST_CHANGE * _size(key, old, new))
+    return bool(abs((new - old).mean()) < _MIN_CHANGE * _size(key, old, new))
 
 
 def _size(key: str, old: np.ndarray, new: np.ndarray) -> float:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 Points = Sequence[tuple[float, float]]
 
 WIDTH, HEIGHT = 270, 130
-_MOST_POINTS = 300
+_MAX_POINTS = 300
 
 
 class Series(NamedTuple):
@@ -50,6 +50,6 @@ def chart(title: str, named: Mapping[str, Points], meaning: str) -> Chart | None
 
 def _averaged(points: Points) -> Points:
     """Average neighbouring steps of a long run, so that the page stays small and the trend shows."""
-    size = max(1, math.ceil(len(points) / _MOST_POINTS))
+    size = max(1, math.ceil(len(points) / _MAX_POINTS))
     runs = [points[start : start + size] for start in range(0, len(points), size)]
     return [(statistics.fmean(x for x, _ in run), statistics.fmean(y for _, y in run)) for run in runs]

@@ -95,12 +95,24 @@ def scaled_scores(scores: Tensor, scales: Tensor) -> Tensor:
     return torch.where(scores.isnan(), neutral, scores).nan_to_num() * scales
 
 
+def total_rewards(scores: Tensor, scales: Tensor) -> Tensor:
+    """Return [prompts, responses]. Totals that only rounding parts, as 0.1 + 0.6 and 0.7 + 0, are made a tie.
+
+    A standardised advantage would scale that rounding up, and learn from it.
+    """
+    parts = scaled_scores(scores, scales)
+    totals = parts.sum(-1)
+    rounding = 4 * (len(scales) - 1) * torch.finfo(parts.dtype).eps * parts.abs().sum(-1).amax(1)  # [prompts]
+    is_tied = totals.amax(1) - totals.amin(1) <= rounding
+    return torch.where(is_tied[:, None], totals[:, :1], totals)
+
+
 class Rewards:
     def __init__(self, each: list[Reward], labels: list[str], scales: Tensor, state: TrainerState) -> None:
         self.each = each
         self.labels = labels
         self.scales = scales  # [rewards]
-        self.state = state  # which the loop keeps up to date
+        self.state = state  # which the `Monitor` keeps up to date
 
     @property
     def dependencies(self) -> Dependencies:

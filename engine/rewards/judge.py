@@ -20,8 +20,8 @@ from forktune.engine.rewards.base import LARGEST_SCORE, Reward, RewardContext, R
 from forktune.engine.rewards.judge_endpoint import Content, Endpoint, Reply
 
 _UNSCORED_ROWS_THAT_STOP = 3  # with no score between them; one or two may just be too long, or filtered
-_MOST_PIXELS = 1024 * 1024  # each response's request carries the row's images again
-_MOST_LOSSLESS_PIXELS = 256 * 256  # JPEG would blur a small image, and save little
+_MAX_PIXELS = 1024 * 1024  # each response's request carries the row's images again
+_MAX_LOSSLESS_PIXELS = 256 * 256  # JPEG would blur a small image, and save little
 
 
 class _Question(NamedTuple):
@@ -103,10 +103,10 @@ class Judge(Reward):
 
 def _image_part(image: Image.Image) -> dict[str, Any]:
     pixels = image.width * image.height
-    if pixels > _MOST_PIXELS:
-        shrink = math.sqrt(_MOST_PIXELS / pixels)
+    if pixels > _MAX_PIXELS:
+        shrink = math.sqrt(_MAX_PIXELS / pixels)
         image = image.resize((max(1, int(image.width * shrink)), max(1, int(image.height * shrink))))
-    kind = "png" if pixels <= _MOST_LOSSLESS_PIXELS else "jpeg"
+    kind = "png" if pixels <= _MAX_LOSSLESS_PIXELS else "jpeg"
     buffer = io.BytesIO()
     image.save(buffer, kind, quality=90)
     return {"type": "image_url", "image_url": {"url": f"data:image/{kind};base64,{_base64(buffer)}"}}

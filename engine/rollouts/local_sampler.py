@@ -22,7 +22,7 @@ from forktune.models.sampling.samples import Sample, new_samples
 from forktune.models.sampling.static_batching import decode_static_batch
 
 # Past these, a step's matrix products gain nothing more from a larger batch.
-_MOST_ROWS = {"cpu": 64, "cuda": 1024}
+_MAX_ROWS = {"cpu": 64, "cuda": 1024}
 _SHARE_OF_FREE_MEMORY = 0.5  # for each of the gathered weights, their copies and the cache, of what the one before left
 _BYTES_PER_LOGIT = 32  # in drawing a token
 _STATIC_PREFILL_FACTOR = 16  # times the token budget: a pass without gradients keeps only one block's activations
@@ -38,7 +38,7 @@ class LocalSampler(Sampler):
         self.batcher = batcher
         self.stops = stops
         self._bytes_per_token = bytes_per_token
-        self._most_rows = _MOST_ROWS[policy.scorer.device.type]
+        self._most_rows = _MAX_ROWS[policy.scorer.device.type]
         self._copies_weights = True
         self._network = torch.compile(policy.scorer.model, dynamic=True) if compiles else None
 

@@ -15,7 +15,7 @@ from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.distributed.run_models import Models
 from forktune.engine.rewards import Rewards
 from forktune.engine.rewards.base import RewardInput
-from forktune.engine.rewards.combined import NO_REWARDS, scaled_scores
+from forktune.engine.rewards.combined import NO_REWARDS, total_rewards
 from forktune.engine.rollouts.trajectory import Group, Prompt, Trajectory, Turn
 from forktune.models import families
 from forktune.models.loaded_model import LoadedModel
@@ -47,7 +47,10 @@ class Sampling:
 
 @dataclass
 class RolloutSource(DataLoader):
-    """Gives a group for each row of a batch, on every rank. Each rank samples and rewards its share of them."""
+    """Gives a group for each row of a batch, on every rank. Each rank samples and rewards its share of them.
+
+    Only the prompts are loaded ahead. `next` samples from the weights as they are then.
+    """
 
     batches: Iterable[RowBatch]
     models: Models
@@ -61,12 +64,12 @@ class RolloutSource(DataLoader):
     def __next__(self) -> list[Group]:
         prompts, requests = super().__next__()
         sampled = self.sampler.sample(list(requests.values()), self._params())
-        answers = [self._for_rewards(prompts[index], own) for index, own in zip(requests, sampled, strict=True)]
-        scores = self.rewards.score(answers).split([len(own) for own in sampled])  # each [samples, rewards]
+        inputs = [self._for_rewards(prompts[index], own) for index, own in zip(requests, sampled, strict=True)]
+        scores = self.rewards.score(inputs).split([len(own) for own in sampled])  # each [samples, rewards]
 
-        local = zip(requests, sampled, (one.texts for one in answers), (own.clone() for own in scores), strict=True)
+        local = zip(requests, sampled, (one.texts for one in inputs), (own.clone() for own in scores), strict=True)
         gathered = sorted(self.models.processes.all_gather(list(local)), key=lambda part: part[0])
-        totals = scaled_scores(torch.stack([own for *_, own in gathered]), self.rewards.scales).sum(-1).tolist()
+        totals = total_rewards(torch.stack([own for *_, own in gathered]), self.rewards.scales).tolist()
         return [
             Group(
                 _one_turn(prompts[index], *parts) for parts in zip(completions, texts, own, totals[index], strict=True)

@@ -86,7 +86,7 @@ class Trajectory:
         return self.turns[-1].finish_reason == "length"
 
     @property
-    def is_scored(self) -> bool:
+    def has_reward(self) -> bool:
         """False if every reward gave None. Its `total_reward` then only stands in, and it is not learned from."""
         return not self.rewards.isnan().all()
 

@@ -34,13 +34,15 @@ class TrainingLoop:
     monitor: Monitor
 
     def run(self, stop: StopRequest) -> None:
-        state, processes = self.state, self.updater.processes
+        if self.monitor.early_end:
+            return
+        state = self.state
         steps = range(state.step + 1, self.last_step + 1)
         with progress.task("step", self.last_step, done=state.step) as shown:
-            for step in () if self.monitor.early_end else steps:
+            for step in steps:
                 self.step(step)
                 shown.done, shown.note = step, _headline(state.metrics)
-                if self.saver.is_due or step == self.last_step or processes.all_reduce_max(stop.signal_number):
+                if self.saver.is_due or step == self.last_step or self._signal_on_any_rank(stop):
                     self.saver.save()  # before the evaluation, in which the process may yet be killed
                 self.monitor.evaluate_and_log()
 
@@ -49,7 +51,7 @@ class TrainingLoop:
                     progress.report(shown)
                 if is_last:
                     return
-                if signal_number := processes.all_reduce_max(stop.signal_number):
+                if signal_number := self._signal_on_any_rank(stop):
                     raise Stopped(signal_number, "Stopped.")
 
     def step(self, step: int) -> None:
@@ -61,7 +63,8 @@ class TrainingLoop:
         # Only LoRA's dropout, and perhaps a user's reward, draw from torch's global stream.
         torch.manual_seed(random_stream(self.seed, "dropout", step, updater.processes.rank).integers(2**63))
 
-        result = self.method.step(next(self.source), updater, step)
+        batch = next(self.source)  # an online method samples and rewards here
+        result = self.method.step(batch, updater, step)
 
         trouble.note_gradient(updater, step, result.metrics["grad_norm"])
         self.method.models.end_batch()
@@ -71,6 +74,9 @@ class TrainingLoop:
         state.metrics = {"loss": result.metrics["loss"], **result.metrics, "learning_rate": rate}
         self.saver.note_finished_step()
         self.monitor.note_finished_step(result.samples)
+
+    def _signal_on_any_rank(self, stop: StopRequest) -> int:
+        return self.updater.processes.all_reduce_max(stop.signal_number)
 
 
 def _headline(metrics: Metrics) -> str:

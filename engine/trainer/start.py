@@ -66,15 +66,15 @@ def train(
         last_step = schedule.total_steps(settings, len(inputs.train))
         saved = resume.checkpoint_to_resume(folder, config, processes, last_step)
         early_end = resume.early_end(folder, settings, last_step)  # then only final/ is left to write
-        choosing, reporting = choosing_rows.split(folder, config, inputs.held_out)
+        selection_rows, eval_rows = choosing_rows.split(folder, config, inputs.held_out)  # for train.keep_best
         schedule.warn_of_doubts(settings, last_step)
 
-        # The models, the rewards and the sampler. A name means what it meant when the run began.
+        # The models, the rewards and the sampler. Hub models are pinned to the commits of the run's first start.
         with Pins.of(folder).applied(inputs.location) as pins:
             models = start.load_models(inputs, user_code, saved, optimizations)
             rewards, eval_rewards = components.load_rewards(config, models, user_code)
-        of_models = components.dependencies_of(models, rewards, eval_rewards)
-        digests |= resume.check_same_models(folder, inputs.location, of_models) | pins.content
+        dependencies = components.dependencies_of(models, rewards, eval_rewards)
+        digests |= resume.check_same_models(folder, inputs.location, dependencies) | pins.content
         sampler = components.build_sampler(config.rollout, models, folder.path)
         stack.callback(sampler.close)
 
@@ -90,12 +90,12 @@ def train(
         source = method.source(batches, inputs.train)
 
         # What follows a step. Only now is the run's folder written to.
-        recorder = Recorder(config, folder, inputs, updater, choosing)
+        recorder = Recorder(config, folder, inputs, updater, selection_rows)
         is_unlogged = recorder.begin(digests, state, state.step if early_end else last_step)
         best = processes.all_gather([best_so_far(folder, config)] if processes.is_main else [])[0]
         saver = Saver(folder, settings, updater, state, best)
         evaluator = Evaluator(method, eval_rewards)
-        monitor = Monitor(settings, state, last_step, evaluator, reporting, recorder, saver, best, on_step, early_end)
+        monitor = Monitor(settings, state, last_step, evaluator, eval_rows, recorder, saver, best, on_step, early_end)
 
         loop = TrainingLoop(settings, config.seed, state, last_step, source, method, updater, saver, monitor)
         return _run_to_the_end(loop, is_unlogged)
@@ -134,7 +134,7 @@ class Start:
         has_media = bool(inputs.train.index["has_media"].any())
         return model_plan.plan_training(self.config, inputs.location, inputs.renderer, code.loss, has_media, shapes)
 
-    def load_models(self, inputs: Inputs, code: UserCode, saved: Checkpoint | None, ways: Optimizations) -> Models:
+    def load_models(self, inputs: Inputs, code: UserCode, saved: Checkpoint | None, allowed: Optimizations) -> Models:
         config, renderer = self.config, inputs.renderer
         plan = self.plan(inputs, code, saved)
         for line in model_plan.description(plan, float(config.train.learning_rate)):
@@ -142,7 +142,7 @@ class Start:
         longest = memory.longest_fork(config, inputs.train, renderer.max_length)
         probe_row, rolls_out = inputs.train.representative(), config.spec.samples_responses
         torch.manual_seed(config.seed)  # LoRA's starting values, the same on every rank
-        return load_models(plan, renderer, probe_row, config.train, self.processes, rolls_out, longest, ways)
+        return load_models(plan, renderer, probe_row, config.train, self.processes, rolls_out, longest, allowed)
 
     def restore(self, saved: Checkpoint, method: Method, updater: Updater, rows: int) -> RunState:
         state = RunState(**migrated.checkpoint_state(self.folder, saved.state, rows))

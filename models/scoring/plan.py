@@ -53,4 +53,4 @@ class Distribution:
         return logits
 
 
-MODELS_OWN = Distribution()
+UNMODIFIED = Distribution()  # the model's own logits

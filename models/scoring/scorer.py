@@ -20,7 +20,7 @@ from forktune.models.patches.hooks import forward_hooks
 from forktune.models.scoring import layouts
 from forktune.models.scoring.head import token_logprobs
 from forktune.models.scoring.layouts import ModelInputs
-from forktune.models.scoring.plan import MODELS_OWN, Balance, Distribution, Head, ScoringPlan
+from forktune.models.scoring.plan import UNMODIFIED, Balance, Distribution, Head, ScoringPlan
 from forktune.models.scoring.prefix_kv import ForkPart, PromptStates
 
 
@@ -80,7 +80,7 @@ class ScoringModel(nn.Module):
         self,
         forks: Sequence[Fork],
         plan: ScoringPlan,
-        distribution: Distribution = MODELS_OWN,
+        distribution: Distribution = UNMODIFIED,
         entropy: bool = False,
         balance: Balance = "fork",
     ) -> Scores:

@@ -192,6 +192,14 @@ def test_an_unscored_response_ties_with_others_that_tie():
     assert torch.equal(scaled_scores(with_failures, torch.ones(1)), scores)
 
 
+@pytest.mark.parametrize(("last", "learns"), [(0, False), (0.001, True)])
+def test_totals_that_differ_only_by_rounding_are_a_tie(steps, last, learns):
+    assert torch.tensor(0.1) + 0.6 != torch.tensor(0.7)
+    rewards = [cycling(0.1, 0.7), cycling(0.6, last)]
+    first = steps("llama", *ONLINE, "rollout.samples_per_prompt=2", "train.steps=1", rewards=rewards).metrics[0]
+    assert (first["reward/tied_groups"], first["grad_norm"] > 0) == (float(not learns), learns)
+
+
 def test_a_prompt_without_scores_is_in_neither_the_mean_nor_the_ties(steps):
     run = steps("llama", *ONLINE, "train.steps=1", rewards=[cycling(None, None, None, 8, 1, 3, 0, 2)])
     assert [run.metrics[0][f"reward/{name}"] for name in ("mean", "tied_groups")] == pytest.approx([14 / 5, 1 / 3])
