@@ -38,11 +38,7 @@ MALFORMED = "malformed"
 
 
 def prepare(
-    source: Source,
-    options: ReadOptions,
-    renderer: Renderer,
-    skip_bad: bool = False,
-    may_be_unmet: Collection[str] = (),
+    source: Source, options: ReadOptions, renderer: Renderer, skip_bad: bool = False, may_be_unmet: Collection[str] = ()
 ) -> Rows:
     """Return a source's rows, from the cache if its content, its media and the options are unchanged.
 

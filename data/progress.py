@@ -10,7 +10,10 @@ import threading
 import time
 from collections.abc import Iterator
 
-from rich.progress import BarColumn, Progress, TaskID, TextColumn
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
 
 from forktune.data.log import is_main_process, log, printable, terminal
 
@@ -66,14 +69,11 @@ def _clock(seconds: float) -> str:
 
 _lock = threading.RLock()
 _tasks: list[Task] = []  # the outermost first
-_bars = Progress(
-    BarColumn(_BAR_WIDTH), TextColumn("{task.description}", markup=False),
-    console=terminal(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False,
-)  # fmt: skip
-_bar_of: dict[Task, TaskID] = {}
+_displays: list[Live] = []  # at most one. It is new each time, as a restarted one erases the lines that it once had.
 # A child that was forked while the thread was writing would inherit stderr locked. It has none of our tasks.
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 os.register_at_fork(after_in_child=_tasks.clear)
+os.register_at_fork(after_in_child=_displays.clear)
 
 
 @contextlib.contextmanager
@@ -94,18 +94,19 @@ def task(label: str, total: int | None = None, done: int = 0, on_every_rank: boo
         with _lock:
             closed.set()
             _tasks[:] = [other for other in _tasks if other is not opened]
-            if _bars.live.is_started and all(other.total is None for other in _tasks):
-                _bars.stop()  # at once, since the caller may go on to print
+            if _displays and all(other.total is None for other in _tasks):
+                _displays.pop().stop()  # at once, since the caller may go on to print
 
 
 def _heartbeat(closed: threading.Event) -> None:
     last_shown = time.monotonic()
+    has_bars = is_main_process() and terminal(stderr=True).is_terminal
     while not closed.wait(min(_SECONDS_BETWEEN_DRAWS, SECONDS_BETWEEN_LINES)):
         with _lock:
             # Of the waits only the innermost is news, since the others are waiting for it.
             shown = [one for one in _tasks if one.total is not None or one is _tasks[-1]]
             lasting = [one for one in shown if one.seconds >= _SECONDS_BEFORE_A_BAR]
-            if any(one.total is not None for one in lasting) and is_main_process() and _bars.console.is_terminal:
+            if has_bars and any(one.total is not None for one in lasting):
                 _draw(lasting)
             elif not shown or time.monotonic() - last_shown < SECONDS_BETWEEN_LINES:
                 continue
@@ -113,18 +114,19 @@ def _heartbeat(closed: threading.Event) -> None:
                 log.info("; ".join(map(str, shown)))
             elif shown[-1].on_every_rank and shown[-1].seconds >= SECONDS_BETWEEN_LINES:
                 print(printable(f"Rank {os.environ['RANK']}: {shown[-1]}"), file=sys.stderr, flush=True)
+            else:
+                continue
             last_shown = time.monotonic()
 
 
 def _draw(tasks: list[Task]) -> None:
-    for ended in _bar_of.keys() - set(tasks):
-        _bars.remove_task(_bar_of.pop(ended))
+    if not _displays:
+        _displays.append(Live(console=terminal(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False))
+        _displays[0].start()
+    bars = Table.grid(padding=(0, 1))
     for one in tasks:
-        if one not in _bar_of:
-            _bar_of[one] = _bars.add_task("", total=one.total, visible=False)
-        _bars.update(_bar_of[one], description=printable(str(one)), total=one.total, completed=one.done, visible=True)
-    _bars.start()
-    _bars.refresh()
+        bars.add_row(ProgressBar(one.total, one.done, _BAR_WIDTH), Text(printable(str(one)), no_wrap=True))
+    _displays[0].update(bars, refresh=True)
 
 
 def report(current: Task) -> None:

@@ -16,14 +16,7 @@ from forktune.losses.pairwise import (
     sppo_hard,
 )
 from forktune.losses.policy import cispo, clipped, gspo
-from forktune.losses.ppo import (
-    clipped_value_loss,
-    gae,
-    group_advantages,
-    kl_penalty,
-    shaped_rewards,
-    whiten,
-)
+from forktune.losses.ppo import clipped_value_loss, gae, group_advantages, kl_penalty, shaped_rewards, whiten
 from forktune.losses.reference_free import orpo, simpo
 from forktune.losses.registry import get, names, register
 from forktune.losses.unpaired import kto

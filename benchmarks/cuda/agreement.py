@@ -14,7 +14,7 @@ from forktune import load_config, run
 
 DTYPES = ("float32", "bfloat16")
 _TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}  # of each figure
-_DEFINITIONS = ("loss", "grad_norm", "logps/chosen", "logps/rejected", "reward/mean")
+_METRICS = ("loss", "grad_norm", "logps/chosen", "logps/rejected", "reward/mean")
 _CASES = {
     "dpo on text": Workload("text", "dpo", 20, 10, rows=8),
     "mdpo on pictures": Workload("vision", "mdpo", 10, 10, rows=8),
@@ -53,7 +53,7 @@ def _train(folder: Path, workload: Workload, dtype: str) -> Result:
     figures = {}
 
     def note(step: int, metrics: dict[str, float]) -> None:
-        figures.update({f"{name} at step {step}": metrics[name] for name in _DEFINITIONS if name in metrics})
+        figures.update({f"{name} at step {step}": metrics[name] for name in _METRICS if name in metrics})
 
     config = load_config(tree | {"output_dir": str(folder / "run")})
     summary = run(config, rewards=[Reward()] if "rollout" in tree else [], on_step=note)

@@ -52,7 +52,7 @@ class Accountant:
             for column in ("rejected_images", "rejected_audios"):
                 if not is_empty(row.by_name.get(column)):
                     problems[column] = (
-                        f'the column "{column}" holds other media for the rejected side, but this method shows both '
+                        f'the column "{column}" holds other media for the rejected answer, but this method shows both '
                         "answers the same. With a rejected answer too, method=mdpo takes them as the corrupted media."
                     )
         self._refuse(problems)

@@ -10,16 +10,7 @@ from typing import Any, NamedTuple
 from forktune.data import groups, limits
 from forktune.data.column_names import as_number, is_empty, lookup, normalise
 from forktune.data.errors import BadRow, InputError, SkipRow
-from forktune.data.example import (
-    Candidate,
-    Example,
-    MediaFile,
-    Message,
-    Need,
-    parts_of,
-    text_message,
-    text_of,
-)
+from forktune.data.example import Candidate, Example, MediaFile, Message, Need, parts_of, text_message, text_of
 from forktune.data.formats import conversations, marks, rankings, thumbs
 from forktune.data.formats.accounting import Accountant
 from forktune.data.formats.columns import Columns
@@ -253,7 +244,7 @@ def _unscored(candidate: Candidate) -> list[Message]:
 def _put_back(
     context: list[Message], prompt_length: int, candidates: list[Candidate]
 ) -> tuple[list[Message], list[Candidate]]:
-    """Return the prompt and the branches, given the prompt's messages followed by the branches' unscored ones."""
+    """Return the prompt and the candidates, given the prompt's messages followed by their unscored ones."""
     unscored = iter(context[prompt_length:])
     rebuilt = []
     for candidate in candidates:

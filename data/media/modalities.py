@@ -1,4 +1,4 @@
-"""The kinds of media that a row may have, in one table. Other code goes through its rows, and names no kind.
+"""The kinds of media that a row may have, in one table. Reading, rendering and scoring go through its rows.
 
 mDPO's corruptions keep an image's size and a clip's length, so the prompt keeps its tokens.
 """

@@ -22,9 +22,10 @@ Stage = Literal["start", "tuned"]
 
 
 class FinishedRun:
-    def __init__(self, saved: SavedStep, config: Config, max_length: int | None) -> None:
+    def __init__(self, saved: SavedStep, config: Config, max_length: int | None, layout: str | None = None) -> None:
         self.folder = saved.folder
         self.config = config
+        self._layout = layout  # in place of the run's own
         self.processes = ProcessGroup(config.train.shard)
         self._pins = Pins.of(saved.folder)
         # The saved processor has the run's template and settings, so both models get the same ids.
@@ -46,9 +47,8 @@ class FinishedRun:
             self._pins.commits |= location.commits
             reference = find_reference(model, location, self.renderer, reference_name) if with_reference else None
             plan = plan_model(model, location, train.shard, head=spec.head, reference=reference, rewards=rewards)
-            models = load_models(
-                plan, self.renderer, rows.representative(), train, self.processes, spec.samples_responses
-            )
+            probe, rolls_out = rows.representative(), spec.samples_responses
+            models = load_models(plan, self.renderer, probe, train, self.processes, rolls_out, layout=self._layout)
         if stage == "start":
             self.folder.check_started_from(location)
         return models

@@ -182,9 +182,8 @@ def _show_memory(config: Config, plan: ModelPlan, inputs: Inputs, devices: int |
     rows = memory.RowSizes(longest, row.tokens, inputs.renderer.prompt_fork(row).media)
     needs = memory.estimate(plan, config.train, devices or 1, 2 if half else 4, rows)
     # No pass is larger than a step, in which a row has its samples, or each side of a pair a copy of the prompt.
-    in_a_step = (
-        config.train.batch_size * longest * (config.rollout.samples_per_prompt if config.spec.samples_responses else 2)
-    )
+    copies = config.rollout.samples_per_prompt if config.spec.samples_responses else 2
+    in_a_step = config.train.batch_size * longest * copies
     tokens = max(longest, min(in_a_step, memory.token_budget(config.train, needs, free_bytes=0, on_gpu=on_gpu)))
     parts = {
         "weights": needs.weights,

@@ -96,16 +96,16 @@ def _resume(work: RunFolder, identity: dict[str, Any], processes: ProcessGroup) 
     """Return the number of prompts that have their answers already."""
     done = sum(1 for _ in work.records(_ANSWERS))
     stored = work.read(_IDENTITY)
-    changed = [name for name in identity if stored.get(name) != identity[name]]
-    if done and changed == [_CODE]:
-        log.warning(
-            f"The rewards' code has changed, and the first {done} prompts keep the scores of the old. To have them "
-            f"scored by the new, remove {work.path} and start again."
-        )
-    elif done and changed:
+    changed = [name for name in identity if name != _CODE and stored.get(name) != identity[name]]
+    if done and changed:
         raise InputError(
             f"{work.path} holds answers that were sampled before a change of the {changed[0]}. Undo the change to go "
             "on from them, or remove that folder, or name another file."
+        )
+    if done and stored[_CODE] != identity[_CODE]:
+        log.warning(
+            f"The rewards' code has changed, and the first {done} prompts keep the scores of the old. To have them "
+            f"scored by the new, remove {work.path} and start again."
         )
     processes.barrier()  # every rank has read the folder before one changes it
     if processes.is_main:

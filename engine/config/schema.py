@@ -169,11 +169,8 @@ class Data(Section):
         given = getattr(self, split)
         if given is None or isinstance(given, float):
             return {}
-        listed = (
-            {f"data.{split}.{number}": one for number, one in enumerate(given)}
-            if isinstance(given, list)
-            else {f"data.{split}": given}
-        )
+        key = f"data.{split}"
+        listed = {f"{key}.{at}": one for at, one in enumerate(given)} if isinstance(given, list) else {key: given}
         return {key: Location(path=one) if isinstance(one, str) else one for key, one in listed.items()}
 
 

@@ -33,7 +33,7 @@ class MetricAccumulator:
             self.note_rows(values, rows)
 
     def note_rows(self, values: dict[str, Tensor], rows: Sequence[int]) -> None:
-        """Keep metrics for `by_row`, without adding to a metric."""
+        """Keep values for `by_row`, without adding to a metric."""
         if self._keeps_rows:
             self._of_rows += [(name, rows, tensor.detach().float()) for name, tensor in values.items()]
 

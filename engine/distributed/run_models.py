@@ -29,17 +29,17 @@ class FrozenRequest(NamedTuple):
     head: Head | None = None
 
 
+@dataclass(eq=False)
 class FrozenModel:
     """The model at `location`, run on the weights of `backbone`: the policy, or a model that was loaded for it."""
 
-    def __init__(
-        self, location: ModelLocation, backbone: LoadedModel, renderer: Renderer, batcher: MicroBatcher
-    ) -> None:
-        self.location = location
-        self.backbone = backbone
-        self.renderer = renderer
-        self.batcher = batcher
-        self.dependencies = location.dependencies() | arithmetic(backbone.trainable, backbone.runtime)
+    location: ModelLocation
+    backbone: LoadedModel
+    renderer: Renderer
+    batcher: MicroBatcher
+
+    def __post_init__(self) -> None:
+        self.dependencies = self.location.dependencies() | arithmetic(self.backbone.trainable, self.backbone.runtime)
 
     def score(self, forks: Sequence[Fork], are_samples: bool, distribution: Distribution = UNMODIFIED) -> list[Scores]:
         """Return each fork's scores, on the CPU."""

@@ -12,7 +12,9 @@ NONE = np.empty(0, np.int64)
 def of_run(folder: RunFolder) -> np.ndarray:
     from forktune.migration import rows as migrated  # it reads data, and so builds on this module
 
-    return folder.read_keys(FILE) if (folder.path / FILE).exists() else migrated.trained_keys(folder)
+    if not (folder.path / FILE).exists():
+        return migrated.trained_keys(folder)
+    return folder.read_keys(FILE, ", or delete it to have it made from the data")
 
 
 def of_model(name: str) -> np.ndarray:

@@ -47,6 +47,7 @@ def load_models(
     rolls_out: bool,
     longest_tokens: int = 0,
     optimizations: Optimizations = ALL_OPTIMIZATIONS,
+    layout: str | None = None,
 ) -> Models:
     """Load the policy, the reference and the reward models, and check each one's shortcuts on `probe_row`.
 
@@ -61,7 +62,7 @@ def load_models(
     if longest_tokens:
         memory.compare(needs, rows.longest_tokens, free_bytes, processes)
     batcher = MicroBatcher(processes, memory.token_budget(settings, needs, free_bytes, processes.device.type == "cuda"))
-    loader = _Loader(runtime, batcher, settings.layout, probe_row)
+    loader = _Loader(runtime, batcher, layout or settings.layout, probe_row)
 
     policy = loader.policy(plan, renderer, probe, rolls_out)
     reference = None if plan.reference is None else loader.frozen(plan.reference, None, policy, renderer)

@@ -221,8 +221,6 @@ class PolicyGradient(Method):
             for groups in self.batches(source_rows):
                 self.add_logprobs(groups if self._has_other_logprobs else [])
                 by_source[label] += groups
-                for group in groups:
-                    group.prompt.release_media()
         everything = [group for groups in by_source.values() for group in groups]
 
         by_row = {}

@@ -98,8 +98,7 @@ class TroubleWatch:
             )
         elif finished < 0.5:
             self._warn_once(
-                "length",
-                f"Most responses at step {step} were {_CUT}. Raise that limit if they should finish.",
+                "length", f"Most responses at step {step} were {_CUT}. Raise that limit if they should finish."
             )
 
     def _check_entropy(self, step: int, metrics: Metrics) -> None:

@@ -43,9 +43,8 @@ def model_card(saved: SavedStep, name: str, model_config: Any, rewritten: list[s
     parts = getattr(model_config, "assembled_from", [])
     if base or parts:
         header["base_model"] = base or parts
-    model, processor = (
-        ("MultimodalLM", "Processor") if families.takes_media(model_config) else ("CausalLM", "Tokenizer")
-    )
+    takes_media = families.takes_media(model_config)
+    model, processor = ("MultimodalLM", "Processor") if takes_media else ("CausalLM", "Tokenizer")
     use = (
         f"from transformers import AutoModelFor{model}, Auto{processor}\n\npath = {name!r}\n"
         f"model = AutoModelFor{model}.from_pretrained(path)\n"
@@ -79,7 +78,7 @@ def model_card(saved: SavedStep, name: str, model_config: Any, rewritten: list[s
         "## Use",
         needs,
         _fenced(use, "python"),
-        "## Held-out figures",
+        "## Held-out metrics",
         _fenced(f"{'':<40}{'start':>12}{'tuned':>12}\n{metrics}") if metrics else no_figures,
         "## Settings",
         _fenced(yaml_text.dump(settings), "yaml"),

@@ -60,7 +60,7 @@ class ServerSampler(Sampler):
     def close(self) -> None:
         if self._processes.is_main:
             if self._adapter is not None:
-                event_loop.start(self._server.unload_adapter(self._adapter)).result()
+                self._server.unload_adapter(self._adapter)
             remove(self._folder)
         self._adapter = None
 

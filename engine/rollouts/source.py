@@ -23,7 +23,7 @@ from forktune.models.sampling.interface import Completion, Request, Sampler, Sam
 from forktune.models.scoring.plan import Distribution
 
 _SAMPLES_A_CALL = {"cpu": 256, "cuda": 4096}  # on each rank
-_MEDIA_PROMPTS_A_CALL = 32  # their processed images and audio are all in memory at once
+_MEDIA_PROMPTS_A_CALL = 32  # their processed images and audio are in memory at once, and so are the next call's
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,13 @@ class RolloutSource(DataLoader):
 
     def __post_init__(self) -> None:
         super().__init__(self.batches, self._load)
+        self._prompts: list[Prompt] = []
 
     def __next__(self) -> list[Group]:
+        for prompt in self._prompts:  # a caller may keep the last batch's groups
+            prompt.release_media()
         prompts, requests = super().__next__()
+        self._prompts = prompts
         sampled = self.sampler.sample(list(requests.values()), self._params())
         inputs = [self._for_rewards(prompts[index], own) for index, own in zip(requests, sampled, strict=True)]
         scores = self.rewards.score(inputs).split([len(own) for own in sampled])  # each [samples, rewards]

@@ -11,6 +11,7 @@ from forktune.data.log import log
 from forktune.engine.config.schema import SERVER_KEY_VARIABLE
 from forktune.engine.errors import RunFailure
 from forktune.engine.openai_client import headers_without_account
+from forktune.engine.rewards import event_loop
 
 _RETRIES = 40  # the client's waits grow to 8 s, so this is over four minutes: enough for a server to start again
 _SECONDS_FOR_A_REPLY = 3600.0  # a request may wait behind the whole step's
@@ -51,14 +52,15 @@ class VllmServer:
                 "on a machine that has that folder under the same path."
             ) from None
 
-    async def unload_adapter(self, name: str) -> None:
+    def unload_adapter(self, name: str) -> None:
         """This only tidies up, often after a failure, so it neither waits long nor raises."""
         client = self._client.with_options(max_retries=0, timeout=_SECONDS_FOR_UNLOADING)
+        reply = event_loop.start(client.post("/unload_lora_adapter", body={"lora_name": name}, cast_to=str))
         try:
-            await client.post("/unload_lora_adapter", body={"lora_name": name}, cast_to=str)
+            reply.result(_SECONDS_FOR_UNLOADING)  # a user's async reward may be blocking the event loop
         except openai.NotFoundError:
             return
-        except openai.APIError as error:
+        except (openai.APIError, TimeoutError) as error:
             log.warning(f"{self.title} may still hold the adapter {name} ({first_line(error):.200}).")
 
     async def complete(self, request: dict[str, Any]) -> list[dict[str, Any]]:

@@ -140,7 +140,7 @@ def latest(root: Path, processes: ProcessGroup, before: int | None = None) -> Ch
 
 
 def intact(folder: Path, processes: ProcessGroup | None = None) -> Checkpoint | None:
-    """Return None if the checkpoint is damaged or missing. With a `processes`, all its ranks call this."""
+    """Return None if the checkpoint is damaged or missing. Given `processes`, all ranks call this."""
     with progress.task(f"Checking {folder}"):
         state = _verified_state(folder, slice(processes.rank, None, processes.size) if processes else slice(None))
     if (processes and processes.on_any_rank(state is None)) or state is None:

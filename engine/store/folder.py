@@ -125,11 +125,11 @@ class RunFolder:
         with atomic(self.path / name, durable=True) as draft, draft.open("wb") as file:
             np.save(file, np.unique(keys))
 
-    def read_keys(self, name: str) -> np.ndarray:
+    def read_keys(self, name: str, other_fix: str = "") -> np.ndarray:
         try:
             return np.load(self.path / name)
         except (OSError, ValueError, EOFError):
-            raise InputError(f"{self.path / name} is missing or damaged. Copy it again.") from None
+            raise InputError(f"{self.path / name} is missing or damaged. Copy it again{other_fix}.") from None
 
     def begin(self, config: Config, record: dict[str, Any], skipped: Iterable[Any]) -> None:
         for leftover in (*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")):

@@ -42,7 +42,8 @@ class TrainingLoop:
             for step in steps:
                 self.step(step)
                 shown.done, shown.note = step, _headline(state.metrics)
-                if self.saver.is_due or step == self.last_step or self._signal_on_any_rank(stop):
+                # The ranks meet first, so that one's failure is known before a save begins.
+                if self._signal_on_any_rank(stop) or self.saver.is_due or step == self.last_step:
                     self.saver.save()  # before the evaluation, in which the process may yet be killed
                 self.monitor.evaluate_and_log()
 

@@ -44,7 +44,7 @@ def check(config: Any, name: str, quantize: str | None = None, shards_frozen_wei
     if quantize and method in _DEQUANTIZED:
         raise InputError(f"model.quantize: {name} is stored in {method}. Remove this, or use its unquantised original.")
     if shards_frozen_weights and method == "bitsandbytes":
-        raise InputError(f"train.shard: {name} is quantised, and cannot be sharded. Use its unquantised original.")
+        raise InputError(f"{name} is quantised, and cannot be sharded. Set train.shard=false, or use its original.")
     package = _PACKAGES.get("bitsandbytes" if quantize else str(method))
     if package and importlib.util.find_spec(package) is None:
         needer = "model.quantize" if quantize else name

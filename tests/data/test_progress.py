@@ -1,5 +1,6 @@
 """No wait is silent."""
 
+import contextlib
 import re
 import threading
 from pathlib import Path
@@ -7,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from forktune.data import progress
-from forktune.data.log import terminal
 from tests import support
 from tests.support import PPO
 
@@ -81,9 +81,21 @@ def test_a_terminal_gets_a_bar_in_which_a_files_name_stays_text(monkeypatch, cap
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(progress, "_SECONDS_BEFORE_A_BAR", 0)
     drawn = threading.Event()
-    monkeypatch.setattr(progress._bars.live, "console", terminal(stderr=True))
     support.before_each_call(monkeypatch, "forktune.data.progress._draw", drawn.set)
     with progress.task("Preparing [bold]\x1b[2J", total=10, done=5):
         assert drawn.wait(30)
     shown = capsys.readouterr().err
     assert "━" in shown and "Preparing [bold]\\x1b[2J 5/10" in shown
+
+
+def test_a_new_bar_erases_nothing_that_was_printed_after_the_last(monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+
+    def lines_erased_by(count):
+        with contextlib.ExitStack() as stack:
+            progress._draw([stack.enter_context(progress.task("rows", total=2)) for _ in range(count)])
+        return capsys.readouterr().err.count("\x1b[1A")  # which moves up a line
+
+    alone = lines_erased_by(1)
+    assert lines_erased_by(3) > alone and lines_erased_by(1) == alone

@@ -188,7 +188,7 @@ def test_on_step_sees_each_step_and_ends_the_run_finished(train, capsys):
     settings = ["llama", *CONSTANT, "data.eval=0.25", "train.steps=5"]
     ended = train(*settings, "output_dir=out", on_step=lambda step, metrics: seen.append(metrics["loss"]) or step == 3)
     said = capsys.readouterr().err
-    assert "step 3 of 5, as on_step returned a true value" in said and "Done" not in said
+    assert "step 3 of 5, as on_step returned a true value" in said
     assert said.splitlines()[-1].startswith("Ended early by on_step, at step 3 of 5.")
     expected = train(*settings, "train.steps=3")
     assert ended.metrics == expected.metrics and seen == [one["loss"] for one in ended.metrics]

@@ -1,8 +1,10 @@
 """check, evaluate, generate, export, report and the forktune command."""
 
+import gc
 import html
 import json
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,8 @@ import yaml
 
 from forktune.engine import load_config
 from forktune.engine.cli import main as forktune
+from forktune.engine.rollouts import source
+from forktune.engine.rollouts.local_sampler import LocalSampler
 from tests import support
 from tests.support import GRPO, LORA, MODPO, PPO, close, forks_of, held_out, pairs, plain_model, summed_logprobs
 
@@ -179,3 +183,20 @@ def test_generate_needs_no_reference(train, tiny):
     run = train("llama", "model.reference=./reference")
     shutil.rmtree("reference")
     assert forktune(["generate", str(run.path), "--prompt", "Why?", "--max-new-tokens", "2"]) == 0
+
+
+def test_generate_holds_the_media_of_two_batches_and_asks_nothing_of_the_runs_layout(train, monkeypatch):
+    trained = train("llava", "train.steps=1", "train.layout=shared", rows=pairs("llava"))
+    support.write_jsonl("prompts.jsonl", [pairs("llava")[0] | {"prompt": f"Row {number}"} for number in range(8)])
+    monkeypatch.setattr(source, "_MEDIA_PROMPTS_A_CALL", 1)
+    forks, seen, sample = weakref.WeakSet(), [], LocalSampler.sample
+
+    def noting(self, requests, params):
+        gc.collect()
+        seen.append((len(forks), self.policy.plan.layout))
+        forks.update(request.prompt for request in requests)
+        return sample(self, requests, params)
+
+    monkeypatch.setattr(LocalSampler, "sample", noting)
+    assert forktune(["generate", str(trained.path), "--data=prompts.jsonl", "--tuned-only", "--max-new-tokens=1"]) == 0
+    assert seen == [(0, "padded")] * 8  # of the batches before, none is left

@@ -39,7 +39,7 @@ def test_a_run_whose_reward_accuracy_rises_while_its_answers_get_worse_is_report
     assert verdict == "The model's answers got worse." and verdict in capsys.readouterr().out
     assert "from 0% to 100%, which is worse" in of_answers and "from the 50% of chance to 100%" in of_accuracy
     better, worse = (trained.path / "report.html").read_text().split("<h2>The rows that got most ")[1:]
-    assert "No row got better" in better
+    assert "No row got better in the hallucination score of its answers." in better
     assert re.search(r'expected</h4><div class="text">cat<.*?tuned</h4><div class="text">dog<', worse, re.S)
 
 

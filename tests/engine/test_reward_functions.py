@@ -11,7 +11,7 @@ from forktune import InputError
 from forktune.data.column_names import lookup
 from forktune.engine.cli import main as forktune
 from forktune.engine.errors import RunFailure
-from forktune.engine.rewards import scaled_scores
+from forktune.engine.rewards.combined import scaled_scores
 from tests import support
 from tests.rewards import checksum
 from tests.support import PPO, SGD, bot, close, user

@@ -13,6 +13,7 @@ from forktune import InputError, load_config, run
 from forktune.data.fork import Fork
 from forktune.engine.cli import main as forktune
 from forktune.engine.errors import RunFailure
+from forktune.engine.rewards import event_loop
 from forktune.engine.rollouts import vllm_server
 from tests import support
 from tests.engine.ranks import on_two_ranks
@@ -89,6 +90,20 @@ def test_each_step_samples_from_its_own_adapter_and_none_is_left(train):
     assert all(metrics["rollout/sampler_gap"] < 1e-5 and metrics["grad_norm"] > 0 for metrics in trained.metrics)
     assert len(set(fake.loaded)) == 3 and not fake.adapters and not list(trained.path.glob(".*partial"))
     assert forktune(["evaluate", str(trained.path)]) == 0  # without the server
+
+
+def test_unloading_does_not_wait_for_a_reward_that_blocks_the_event_loop(monkeypatch, capsys):
+    monkeypatch.setattr(vllm_server, "_SECONDS_FOR_UNLOADING", 0.1)
+    released = threading.Event()
+
+    async def blocking():
+        return released.wait(60)
+
+    with serving(FakeVllm()) as url:
+        reward = event_loop.start(blocking())
+        vllm_server.VllmServer(url).unload_adapter("mine")
+        released.set()
+        assert reward.result() and "may still hold the adapter mine" in capsys.readouterr().err
 
 
 def test_a_tokens_loss_is_weighted_by_the_ratio_to_the_servers_probability_up_to_2(train):
