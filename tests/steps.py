@@ -38,6 +38,8 @@ def models_for(config, inputs, loss):
     models, starts = _LOADED[key]
     for weight, start in starts:
         weight.data.copy_(start)
+    if models.reference is not None:
+        vars(models.reference).pop("_cache", None)  # another test's passes round its scores differently
     models.batcher.budget = 512 if train.micro_batch_tokens == "auto" else train.micro_batch_tokens
     return models
 

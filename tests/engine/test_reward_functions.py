@@ -142,8 +142,8 @@ def test_a_score_too_large_to_compute_with_is_refused_and_the_largest_is_not(tra
 LEAVES = """
 import atexit, concurrent.futures, sys, time
 from forktune.engine import cli
-from forktune.engine.commands import leaving
-leaving._SECONDS_FOR_THREADS = 0.1
+from forktune.engine.commands import parsing
+parsing._SECONDS_FOR_THREADS = 0.1
 {}
 sys.argv[1:] = ["recipes", "unknown"]
 sys.exit(cli.main())

@@ -221,7 +221,7 @@ def test_resuming_refuses_other_class_pictures(train, tiny):
     settings = ("llama", *PPO, reward, "data.train={templates: ['A {class}?'], classes: classes}", "output_dir=out")
     train(*settings)
     shutil.copy(support.picture(1), "classes/owl/0.png")
-    with pytest.raises(InputError, match="reward clip's images had other content"):
+    with pytest.raises(InputError, match="reward clip's pictures had other content"):
         train(*settings, "train.steps=2")
 
 
