@@ -1,6 +1,5 @@
 """`rollout.server`, against a fake on loopback that keeps to what vLLM 0.32 answered, and samples with plain peft."""
 
-import asyncio
 import contextlib
 import functools
 import threading
@@ -124,7 +123,7 @@ def test_a_server_gets_its_own_key_and_nothing_of_an_openai_account(monkeypatch)
     monkeypatch.setenv("VLLM_API_KEY", "its-own")
     seen = []
     with serving(lambda path, body, headers: seen.append(headers) or (200, "")) as url:
-        asyncio.run(vllm_server.VllmServer(url).unload_adapter("any"))
+        vllm_server.VllmServer(url).unload_adapter("any")
     assert seen[0].get_all("Authorization") == ["Bearer its-own"] and "made-up" not in str(seen[0])
 
 
