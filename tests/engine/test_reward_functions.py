@@ -266,7 +266,7 @@ def test_ten_steps_from_the_start_without_a_gradient_stop_the_run_even_across_a_
 
 def test_ten_steps_whose_responses_are_all_masked_stop_the_run_too(train):
     settings = ["method=dapo", "rollout.max_new_tokens=1", "train.steps=10", "train.batch_size=1"]
-    with pytest.raises(RunFailure, match=r"10 steps.*raise rollout\.max_new_tokens.*new output_dir.*\n.*step 9"):
+    with pytest.raises(RunFailure, match=r"10 steps.*cut at rollout\.max_new_tokens.*new output_dir.*\n.*step 9"):
         train("llama", *ONLINE, *settings, rewards=[cycling(0, 1)])
 
 
