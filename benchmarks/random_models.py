@@ -79,6 +79,17 @@ def llama(size: Size) -> Parts:
     return tf.LlamaConfig(**text_settings(size, tokens)), tokens
 
 
+def qwen3_5(size: Size) -> Parts:
+    """Three layers of the gated delta rule to each of attention, with heads in the proportions of Qwen3.5 0.8B."""
+    tokens = tokenizer(words=size.words, chat_template=chat_template())
+    head_size = 2 * size.text.width // size.text.heads
+    linear = {f"linear_num_{part}_heads": 2 * size.text.heads for part in ("key", "value")}
+    linear |= {f"linear_{part}_head_dim": head_size // 2 for part in ("key", "value")}
+    kinds = ["linear_attention" if left % 4 else "full_attention" for left in reversed(range(size.text.layers))]
+    settings = {"head_dim": head_size, "layer_types": kinds, "tie_word_embeddings": True}
+    return tf.Qwen3_5TextConfig(**text_settings(size, tokens), **linear, **settings), tokens
+
+
 def llava(size: Size) -> Parts:
     tokens = tokenizer("<image>", words=size.words)
     processor = tf.LlavaProcessor(

@@ -51,15 +51,12 @@ def _write(saved: SavedStep, config: Config, folder: Path, name: str, dtype: str
     import torch
 
     from forktune.engine.reports.card import model_card
-    from forktune.engine.store.opened_model import original_model
-    from forktune.models.device import default_device, favours_bfloat16
+    from forktune.engine.store.opened_model import original_model, trained_dtype
     from forktune.models.io.export import export
 
     location = find_model(str(saved.model), trust_remote_code=config.model.trust_remote_code)
     original = original_model(location, config.model.revision, Pins.of(saved.folder).commits)
-    device = saved.folder.summary.get("device")  # a run that has not finished does not say
-    had_bfloat16 = device == "cuda" if device else favours_bfloat16(default_device())
-    trained_in = torch.bfloat16 if config.model.computes_in_bfloat16(had_bfloat16) else torch.float32
+    trained_in = getattr(torch, trained_dtype(saved.folder))
     options = saved.folder.render_options(config)
     exported = export(location, original, folder, dtype, options, config.model.quantize, trained_in)
     if options.template_kwargs:

@@ -46,7 +46,7 @@ def main(arguments: parsing.Arguments = None) -> None:
     from forktune.engine.commands.finished_run import FinishedRun
 
     with explaining_damage(saved.model):
-        run = FinishedRun(saved, config, max_length=None, layout="auto" if config.spec.samples_responses else "padded")
+        run = FinishedRun(saved, config, max_length=None)
         rows = read_prompts(run, given.data or {"prompt": given.prompt, "images": given.image, "audios": given.audio})
         records = compare_answers(run, rows, given.max_new_tokens, given.temperature, given.tuned_only)
     shown = [key for key in ("prompt", "start", "tuned", "reward") if key in records[0]]

@@ -20,10 +20,10 @@ from forktune.models.files.locate import ModelLocation
 from forktune.models.io.loading import load_base, load_frozen, load_merged, skeleton
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.options import Runtime, Trainable
-from forktune.models.patches import blocks, flags, fused_linear, token_rows
+from forktune.models.patches import blocks, flags, fused_linear, fused_norm, gating, token_rows
 from forktune.models.scoring.plan import Head, ScoringPlan
 from forktune.models.scoring.scorer import ScoringModel
-from forktune.models.self_check.layers import fusing_differs
+from forktune.models.self_check.layers import form_of_norm, fusing_differs, gating_differs
 from forktune.models.start_weights import StartWeights
 from forktune.models.towers.cache import TowerCache
 
@@ -187,6 +187,8 @@ def _patch(model: Any, runtime: Runtime, tower_cache: TowerCache) -> None:
         log.warning(f"Using peft's own layers, which need more memory, because {objection.reason}.")
     if runtime.compile:
         blocks.compile_blocks(model)
+    elif runtime.device.type == "cuda" and runtime.optimizations.fused_kernels:
+        _use_fused_kernels(model, runtime)
     if runtime.gradient_checkpointing:
         blocks.recompute_blocks(model)
     for tower in families.towers(model):
@@ -194,6 +196,29 @@ def _patch(model: Any, runtime: Runtime, tower_cache: TowerCache) -> None:
             tower_cache.attach(tower)
     if runtime.device.type == "cuda":
         flags.disable_cudnn_attention()
+
+
+def _use_fused_kernels(model: Any, runtime: Runtime) -> None:
+    """Neither needs a download. A norm that is not of a known form keeps its own code."""
+    norms = fused_norm.candidates(families.decoder(model))
+    forms: dict[type, Any] = {}
+
+    def find_forms() -> None:
+        for kind, norm in {type(norm): norm for norm in norms}.items():
+            forms[kind] = form_of_norm(norm, runtime.device, runtime.dtype)
+
+    if objection := attempt(find_forms):
+        log.warning(f"RMSNorm will not be fused, which is slower, because {objection.reason}.")
+    for norm in norms:
+        if forms.get(type(norm)):
+            fused_norm.install(norm, forms[type(norm)])
+
+    gated = fused_linear.gated_layers(model)
+    if gated and (objection := attempt(lambda: gating_differs(gating.compiled(), runtime.device, runtime.dtype))):
+        log.warning(f"The feed-forward gate will not be fused, which is slower, because {objection.reason}.")
+        return
+    for layer in gated:
+        layer.gating = gating.compiled()
 
 
 def _is_constant(tower: nn.Module) -> bool:

@@ -16,9 +16,24 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
-def favours_bfloat16(device: torch.device) -> bool:
-    """GPUs before Ampere, such as the T4 and the V100, only emulate it, and have no fused attention for it."""
-    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+def favoured_dtype(device: torch.device) -> str:
+    """GPUs before Ampere, such as the T4 and the V100, only emulate bfloat16, and have no fused attention for it."""
+    if device.type != "cuda":
+        return "float32"
+    return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def use_expandable_segments() -> None:
+    """Every pass has its own length, and the sampler's cache takes turns with them, which would fragment the memory.
+
+    CUDA's allocator reads this when it starts. Any setting of the user's stands.
+    """
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 
 def default_device() -> torch.device:

@@ -15,7 +15,7 @@ from forktune.models.options import Trainable
 class Widths(NamedTuple):
     hidden: int
     feed_forward: int
-    keys: float  # of all the key heads together
+    keys: int  # of all the key heads together
     heads: int
 
 
@@ -56,6 +56,10 @@ def language_modules(model: Any) -> list[nn.Module]:
     return [decoder(model), model.get_output_embeddings()] if towers(model) or projectors(model) else [model]
 
 
+def embedding_weights(model: Any) -> list[Tensor]:
+    return [layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)]
+
+
 def expert_weights(model: Any) -> dict[str, nn.Parameter]:
     """Return the weights, by path, that hold a matrix for each of a mixture's experts, [experts, ·, ·]."""
     return {path: weight for path, weight in model.named_parameters() if weight.ndim == 3 and "experts." in path}
@@ -71,7 +75,7 @@ def widths(model: Any) -> Widths:
 
     hidden = model.get_input_embeddings().weight.shape[1]
     heads = size("num_attention_heads", 1)
-    keys = hidden * size("num_key_value_heads", heads) / heads
+    keys = size("num_key_value_heads", heads) * size("head_dim", hidden // heads)
     return Widths(hidden, size("intermediate_size", 4 * hidden), keys, heads)
 
 
@@ -119,6 +123,12 @@ def is_silu_gated(module: Any) -> bool:
     """Say whether a layer is known to be down_proj(silu(gate_proj(x)) × up_proj(x)), and nothing more."""
     known = type(module).__name__ in ("LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP")
     return known and type(module.act_fn).__name__ in ("SiLU", "SiLUActivation")
+
+
+def is_llama_block(block: Any) -> bool:
+    """Say whether a block is known to be attention with rotary embeddings and a gated layer, each after RMSNorm."""
+    known = {f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")}
+    return type(block).__name__.removeprefix("FSDP") in known and is_silu_gated(block.mlp)
 
 
 def context_length(config: Any) -> int:
@@ -212,17 +222,30 @@ def has_lora_in_vllm(config: Any) -> bool:
     return config.model_type not in ("gpt2", "qwen2_audio", "idefics2")
 
 
+def recurrent_layers(model: Any) -> list[nn.Module]:
+    """Return the layers that carry a state along the row, of the kinds that are known to take it from a cache."""
+    if not _layer_kinds_beside_attention(model):
+        return []
+    kinds = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet", "Lfm2ShortConv", "GraniteMoeHybridMambaLayer")
+    return [layer for layer in decoder(model).modules() if type(layer).__name__ in kinds]
+
+
+def _layer_kinds_beside_attention(model: Any) -> set[str]:
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    return set(kinds) - {"full_attention", "sliding_attention", "attention"}
+
+
 def why_not_shared(model: Any) -> str | None:
     """Return a reason that this model cannot share a prompt, where one is known without running it."""
-    text = model.config.get_text_config()
-    other_layers = set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention", "attention"}
-    if other_layers:
+    if (other_layers := _layer_kinds_beside_attention(model)) and not recurrent_layers(model):
         kinds = ", ".join(sorted(other_layers)).replace("_", " ")
         return f"this model's {kinds} layers carry a state along the row, so one answer would run on into the next"
     language = decoder(model)
     takes_positions = "position_ids" in inspect.signature(language.forward).parameters
-    is_replaceable = text._attn_implementation in ("sdpa", "eager") and language._can_set_attn_implementation()
-    if not (takes_positions and is_replaceable):
+    # A model that can use a fused kernel tells its attention function all that it does to the scores.
+    can_be_fused = language._supports_sdpa or language._supports_flash_attn or language._supports_flex_attn
+    is_plain = model.config.get_text_config()._attn_implementation in ("sdpa", "eager")
+    if not (takes_positions and can_be_fused and is_plain and language._can_set_attn_implementation()):
         return "this model has attention code of its own, which cannot be told where each answer begins"
     return None
 

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import nn
 
 from forktune.data.fork import Fork
 from forktune.models.adapters.adapter_set import Adapters
+from forktune.models.attention.packing import Carried
 from forktune.models.files.locate import ModelLocation
 from forktune.models.options import Runtime, Trainable
 from forktune.models.scoring.plan import UNMODIFIED, Distribution, ScoringPlan
@@ -28,6 +29,8 @@ class LoadedModel:
     # The frozen models that these weights can stand for, each with the adapters that make it.
     switchable: dict[ModelLocation, list[str]]
     start_weights: StartWeights  # of the parameters that train whole; of none, when none is `switchable`
+    # What each layer keeps of a token, which gives the KV cache its shapes. The checks for sampling find it.
+    carried: dict[nn.Module, Carried] = field(default_factory=dict)
 
     def score(self, forks: Sequence[Fork], distribution: Distribution = UNMODIFIED, entropy: bool = False) -> Scores:
         """Run one forward pass."""

@@ -42,6 +42,7 @@ class Optimizations:
 
     fused_lora: bool = True
     recompute_gate: bool = True
+    fused_kernels: bool = True  # on CUDA
     onednn: bool | None = None  # None uses it on the processors where it is the faster
     tower_cache: bool = True
     common_prefix: bool = True

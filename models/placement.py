@@ -45,9 +45,9 @@ def whole_bytes(scorer: ScoringModel) -> int:
 
 
 @contextlib.contextmanager
-def kept_whole(scorer: ScoringModel) -> Iterator[None]:
+def kept_whole(model: nn.Module) -> Iterator[None]:
     """Gather a sharded model's weights once. Within this, each rank may run its own number of passes."""
-    units = [module for module in scorer.modules() if isinstance(module, FSDPModule)]
+    units = [module for module in model.modules() if isinstance(module, FSDPModule)]
     try:
         for unit in units:
             unit.set_reshard_after_forward(False, recurse=False)

@@ -2,7 +2,8 @@
 
 Each storage that would be on the GPU carries a mark, and Python sees `cuda:0` on its tensors. An operation on marked
 and unmarked tensors fails as it would on CUDA. It counts kernels, the host's waits, and which attention kernel each
-call would get. It has no NCCL and no bitsandbytes, and its autocast is the CPU's.
+call would get. A CUDA graph records its operations, and replays them on the same tensors.
+It has no NCCL and no bitsandbytes, and its autocast is the CPU's.
 """
 
 import collections
@@ -10,16 +11,18 @@ import contextlib
 import sys
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
+import pytest
 import torch
-from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from forktune.engine.distributed.process_group import ProcessGroup
+from forktune.models.patches import gating
+from tests.simulated_kernels import STAND_INS
 
 aten = torch.ops.aten
 CUDA = torch.device("cuda", 0)
@@ -27,7 +30,7 @@ CUDA = torch.device("cuda", 0)
 # Their result, or its shape, depends on values that the host has to read.
 _READING = {
     aten._local_scalar_dense, aten.is_nonzero, aten.equal, aten.nonzero, aten.masked_select, aten._unique2,
-    aten.unique_consecutive,
+    aten.unique_consecutive, aten.item,
 }  # fmt: skip
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}  # which take indices from the host
 _WITHOUT_KERNEL = {
@@ -45,6 +48,10 @@ class Device:
     kernels: int = 0
     waits: collections.Counter = field(default_factory=collections.Counter)  # by the file that waited
     attention: collections.Counter = field(default_factory=collections.Counter)  # by "flash", "efficient" or "math"
+    captures: int = 0
+    replays: int = 0
+    graph: "_Graph | None" = None  # the one that is being captured
+    sync_debug_mode: int | str = 0
     is_copying: bool = False
     backward_depth: int = 0
 
@@ -54,6 +61,10 @@ class Device:
         self.attention.clear()
 
     def wait(self):
+        if self.graph is not None:
+            pytest.fail(f"{_calling_file()} waits for the device during a capture, which may leave CUDA unusable")
+        if self.sync_debug_mode == "error":
+            raise RuntimeError("called a synchronizing CUDA operation")
         self.waits[_calling_file()] += 1
 
     def copy(self, tensor, to_gpu):
@@ -62,6 +73,48 @@ class Device:
             return _marked(tensor.clone(), to_gpu)
         finally:
             self.is_copying = False
+
+
+class _Graph:
+    def __init__(self, device):
+        self.device = device
+        self.operations = []
+        self.overwritten = []
+
+    def before(self, operation, arguments):
+        for argument, schema in zip(arguments, operation._schema.arguments, strict=False):
+            if schema.alias_info and schema.alias_info.is_write:
+                self.overwritten.append((argument, argument.clone()))
+
+    @contextlib.contextmanager
+    def capturing(self, *settings, **named):
+        """A real capture runs nothing, so what this one writes is taken back."""
+        self.device.captures += 1
+        self.device.graph = self
+        try:
+            yield
+        finally:
+            self.device.graph = None
+        with _without_simulation():
+            for tensor, earlier in reversed(self.overwritten):
+                tensor.copy_(earlier)
+
+    def replay(self):
+        self.device.replays += 1
+        self.device.kernels += 1
+        with _without_simulation():
+            for operation, arguments, named, results in self.operations:
+                for old, new in zip(
+                    _tensors(results), _tensors(_as_cuda_computes(operation, arguments, named)), strict=True
+                ):
+                    if _storage(old).data_ptr() != _storage(new).data_ptr():
+                        old.copy_(new)
+
+
+@contextlib.contextmanager
+def _without_simulation():
+    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.inference_mode():
+        yield
 
 
 def _storage(tensor):
@@ -89,9 +142,9 @@ def _calling_file():
     return "/".join(frame.f_code.co_filename.split("/")[-2:])
 
 
-def _can_use_flash(query):
+def _can_use_flash(query, has_bfloat16):
     is_half = query.dtype != torch.float32 or torch.is_autocast_enabled("cpu")
-    return is_half and query.shape[-1] <= 256
+    return has_bfloat16 and is_half and query.shape[-1] <= 256
 
 
 class _Transfer(torch.autograd.Function):
@@ -158,13 +211,10 @@ class _PythonView(TorchFunctionMode):
 
     def _attend(self, query, key, value, attn_mask=None, *more, **named):
         """torch's order of preference from Ampere on, with cuDNN's kernel off."""
-        is_causal = isinstance(attn_mask, CausalBias)
-        if (attn_mask is None or is_causal) and _can_use_flash(query):
+        if attn_mask is None and _can_use_flash(query, torch.cuda.is_bf16_supported(including_emulation=False)):
             self.device.attention["flash"] += 1
         else:
             self.device.attention["efficient" if query.shape[1] == key.shape[1] else "math"] += 1
-        if is_causal:
-            attn_mask = _marked(attn_mask._materialize(torch.device("cpu")))
         return torch.nn.functional.scaled_dot_product_attention(query, key, value, attn_mask, *more, **named)
 
 
@@ -178,7 +228,13 @@ class _Operations(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, arguments=(), named=None):
         kind = operation.overloadpacket
         with torch._C.DisableTorchFunction():
+            if graph := self.device.graph:
+                graph.before(operation, arguments)
             result = _as_cuda_computes(operation, arguments, named or {})
+            if graph:
+                graph.operations.append((operation, arguments, named or {}, result))
+            if name := STAND_INS.get(operation, (None, None))[1]:
+                self.device.attention[name] += 1
             if self.device.is_copying or kind in (aten.set_, aten._has_compatible_shallow_copy_type):
                 return result
             inputs = _tensors((arguments, named))
@@ -199,16 +255,16 @@ class _Operations(TorchDispatchMode):
         if on_host and kind is not aten.copy_ and not are_indices:
             raise RuntimeError(f"Expected all tensors to be on the same device, in {kind} in {_calling_file()}")
         selects_by_mask = kind is aten.index and any(index.dtype == torch.bool for index in indices)
-        return bool(on_host) or selects_by_mask or kind in _READING
+        is_asynchronous = kind is aten.copy_ and len(arguments) > 2 and arguments[2] and _is_on_gpu(arguments[0])
+        return (bool(on_host) and not is_asynchronous) or selects_by_mask or kind in _READING
 
 
 def _as_cuda_computes(operation, arguments, named):
-    """CUDA has two kernels that a CPU lacks."""
-    if operation.overloadpacket is aten.histc:  # of integers
+    if operation.overloadpacket is aten.histc:  # of integers, which a CPU refuses
         return operation(arguments[0].float(), *arguments[1:], **named)
-    if operation is aten.bmm.dtype and _is_on_gpu(arguments[0]):  # with a wider result than its inputs
-        left, right, dtype = arguments
-        return torch.bmm(left.to(dtype), right.to(dtype))
+    if operation in STAND_INS and _is_on_gpu(arguments[0]):
+        with torch.autocast("cpu", enabled=False):
+            return STAND_INS[operation][0](*arguments, **named)
     return operation(*arguments, **named)
 
 
@@ -222,6 +278,10 @@ def _python_caller():
     while any(part in frame.f_code.co_filename for part in (__file__, "/_dynamo/", "/torch/_compile", "/torch/_ops")):
         frame = frame.f_back
     return frame.f_code.co_filename
+
+
+def simulated(device):
+    return simulated_cuda() if device == "cuda" else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -254,11 +314,21 @@ def simulated_cuda(free_bytes=80 * 2**30, has_bfloat16=True):
         "torch.autocast.__init__": autocast_on_cpu,
         "torch.is_autocast_enabled": lambda device_type="cuda": is_autocast_enabled("cpu"),
         "torch.get_autocast_dtype": lambda device_type: autocast_dtype("cpu"),
-        "torch.backends.cuda.can_use_flash_attention": lambda call: _can_use_flash(call.query),
+        "torch.backends.cuda.can_use_flash_attention": lambda call: _can_use_flash(call.query, has_bfloat16),
+        "torch.backends.cuda.can_use_efficient_attention": lambda call: call.query.shape[-1] % 8 == 0,
+        "forktune.models.patches.gating.compiled": lambda: gating.PLAIN,  # the compiler would see through all this
+        "torch.cuda.CUDAGraph": lambda: _Graph(device),
+        "torch.cuda.graph": _Graph.capturing,
+        "torch.cuda.graph_pool_handle": object,
+        "torch.cuda.Stream": Mock(),
+        "torch.cuda.current_stream": Mock(),
+        "torch.cuda.stream": contextlib.nullcontext,
+        "torch.cuda.get_sync_debug_mode": lambda: device.sync_debug_mode,
+        "torch.cuda.set_sync_debug_mode": lambda mode: setattr(device, "sync_debug_mode", mode),
         "torch.cuda.is_bf16_supported": lambda including_emulation=True: has_bfloat16 or including_emulation,
         "torch.cuda.get_device_capability": lambda *_: (9, 0) if has_bfloat16 else (7, 5),
         "torch.cuda.get_device_properties": lambda *_: SimpleNamespace(memory_clock_rate=2.6e6, memory_bus_width=5120),
-        "torch.cuda.is_current_stream_capturing": lambda: False,
+        "torch.cuda.is_current_stream_capturing": lambda: device.graph is not None,
         "torch.cuda.synchronize": lambda *_: device.wait(),
         "torch.cuda.mem_get_info": lambda *_: (free_bytes, 80 * 2**30),
         "torch.cuda.memory_reserved": lambda *_: 0,

@@ -11,7 +11,7 @@ from forktune.engine.distributed.updater import Updater
 from forktune.engine.inputs.splits import load_inputs
 from forktune.engine.loading import components
 from forktune.engine.loading.model_plan import plan_training
-from forktune.engine.loading.models import load_models
+from forktune.engine.loading.models import Uses, load_models
 from forktune.engine.loading.user_code import load_user_code
 from forktune.engine.methods.base import build_method
 from forktune.engine.methods.loss_binding import needs_reference
@@ -32,7 +32,9 @@ def models_for(config, inputs, loss):
         plan = plan_training(config, inputs.location, inputs.renderer, loss)
         torch.manual_seed(config.seed)
         probe = inputs.train.representative()
-        models = load_models(plan, inputs.renderer, probe, train, ProcessGroup(), spec.samples_responses)
+        models = load_models(
+            plan, inputs.renderer, probe, train, ProcessGroup(), Uses(spec.samples_responses, spec.samples_responses)
+        )
         trained = [weight for weight in models.policy.scorer.parameters() if weight.requires_grad]
         _LOADED[key] = models, [(weight, weight.detach().clone()) for weight in trained]
     models, starts = _LOADED[key]

@@ -31,8 +31,10 @@ from forktune.models import attempt
 from forktune.models.files import locate
 from forktune.models.io.processors import build_renderer, load_processor
 from forktune.models.options import Trainable
-from forktune.models.sampling.continuous_batching import Capacity, decode_continuously
+from forktune.models.sampling.continuous_batching import Capacity, ContinuousBatch
 from forktune.models.sampling.interface import Stops
+from forktune.models.sampling.paged_cache import PagedCache
+from forktune.models.sampling.paged_decoder import PagedDecoder
 from forktune.models.sampling.samples import new_samples
 from forktune.models.sampling.static_batching import decode_static_batch
 from tests.tiny import MEDIA_FAMILIES
@@ -357,14 +359,30 @@ def assert_same_metrics(found, stored):
         assert {key: new[key] for key in old} == pytest.approx(old, rel=1e-3, abs=1e-4)
 
 
-def decoded(policy, requests, params, stops, rows=None, slots=2):
-    """Sample in slots for so many `rows`, or else in one wave."""
+def decoded(policy, requests, params, stops, rows=None, pages=100):
+    """Sample from a paged cache with so many `rows`, or else in one static batch."""
     groups = [new_samples(request, params) for request in requests]
     if rows is None:
         decode_static_batch(policy.scorer, groups, params, Stops(stops))
     else:
-        decode_continuously(policy, groups, params, Stops(stops), Capacity(rows, slots, prefill_tokens=512))
+        decoder = PagedDecoder(policy, PagedCache(policy))
+        decoder.grow_to(pages, states=2 * rows)
+        ContinuousBatch(decoder, Capacity(rows, prefill_tokens=512), params, Stops(stops)).finish(groups)
     return [[sample.completion() for sample in group] for group in groups]
+
+
+@contextlib.contextmanager
+def kept_for_backward():
+    """Yield a dict that gets the bytes of each storage that autograd keeps."""
+    storages, sizes = [], {}
+
+    def note(tensor):
+        storages.append(tensor.untyped_storage())  # so that no other takes its address
+        sizes[storages[-1].data_ptr()] = storages[-1].nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        yield sizes
 
 
 def with_tiny_models(code, tiny):

@@ -21,6 +21,9 @@ CASES = [
     ("paligemma",),
     ("qwen2_audio", *PPO, LORA),
     ("llama", *GRPO),
+    ("gemma2", *GRPO, LORA),
+    ("qwen3_5_text", *GRPO),
+    ("granite4_hybrid", LORA),
 ]
 
 
@@ -53,7 +56,16 @@ def test_float32_ends_at_the_cpus_weights(on_cuda, train, case):
     close(on_cuda(*case, *SGD, "model.dtype=float32").weights, on_cpu.weights)
 
 
-@pytest.mark.parametrize("quantize", ["null", "8bit", "4bit"])
-def test_bfloat16_starts_at_ln_2_and_learns(on_cuda, quantize):
-    metrics = on_cuda("wider", LORA, f"model.quantize={quantize}", "train.epochs=3").metrics
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "model.quantize=null",
+        "model.quantize=8bit",
+        "model.quantize=4bit",
+        "model.dtype=float16",
+        "train.optimizer=adamw_8bit",
+    ],
+)
+def test_16_bits_start_at_ln_2_and_learn(on_cuda, setting):
+    metrics = on_cuda("wider", LORA, setting, "train.epochs=3").metrics
     assert metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-3) and metrics[-1]["loss"] < 0.4

@@ -18,7 +18,7 @@ from forktune.engine.config import recipes, reference, reward_schema
 from forktune.engine.loading.memory import RowSizes, estimate
 from forktune.engine.loading.model_plan import plan_training
 from forktune.models.files import locate
-from tests.models.test_scoring import FAMILIES, PADDED_FAMILIES
+from tests.models.test_scoring import FAMILIES
 from tests.support import ROOT, plain_model, with_tiny_models, write_text
 from tests.tiny import MEDIA_FAMILIES
 from tests.twins import TWINS, Twin
@@ -88,7 +88,8 @@ TWINS_OF_ROW = {
     "Granite 4 hybrid": "granite4_hybrid",
     "OLMo 2 and 3": "olmo2 olmo3",
     "GPT-2": "gpt2",
-    "LFM2, BLOOM": "lfm2 bloom",
+    "LFM2": "lfm2",
+    "BLOOM": "bloom",
     "LLaVA, LLaVA-NeXT": "llava llava_next",
     "LLaVA-OneVision": "llava_onevision",
     "Idefics2, Idefics3, SmolVLM": "idefics2 idefics3",
@@ -107,9 +108,9 @@ TWINS_OF_ROW = {
 
 def test_the_table_of_families_is_what_the_twins_are_tested_for():
     tested = dict(TWINS)
-    for name in {*FAMILIES, *PADDED_FAMILIES} - {"qwen2_vl"}:  # that one has no processor
+    for name in {*FAMILIES, "bloom"} - {"qwen2_vl", *TWINS}:  # that one has no processor
         media = ("audio",) if name == "qwen2_audio" else ("image",) * (name in MEDIA_FAMILIES)
-        tested[name] = Twin(None, media, "padded" if name in PADDED_FAMILIES else "shared")
+        tested[name] = Twin(None, media, "padded" if name == "bloom" else "shared")
     words = {"image": "images", "audio": "audio"}
     extras = {"torchvision": "`vision`", "timm": "`vision`", "mistral_common": "`mistral`"}
 

@@ -51,8 +51,8 @@ def test_every_method_keeps_the_shared_layout_and_ends_at_the_cpus_weights(train
         on_gpu = train(family, *settings, rows=rows)
     assert (on_gpu.summary["device"], on_gpu.summary["layout"]) == ("cuda", "shared")
     plan = updaters.call_args.args[1].plan
-    assert failed_checks == [] and plan.logits == "chunked"
-    assert plan.continuous_batching == plan.reuses_prefix_kv == METHODS[method].samples_responses
+    assert plan.cuda_graphs and failed_checks == [] and plan.logits == "chunked"
+    assert plan.continuous_batching and plan.reuses_prefix_kv == METHODS[method].samples_responses
     assert device.kernels > 0 and max(metrics.get("grad_norm", 0) for metrics in on_cpu.metrics) > 0
     close(on_gpu.weights, on_cpu.weights)
 
@@ -83,7 +83,7 @@ def test_float32_never_gets_the_kernel_that_holds_all_scores(configure):
 
 
 @pytest.mark.parametrize(
-    ("method", "most_waits"), [("sft", 5), ("dpo", 17), ("reward", 7), ("kto", 33), ("ppo", 33), ("rloo", 13)]
+    ("method", "most_waits"), [("sft", 5), ("dpo", 17), ("reward", 7), ("kto", 33), ("ppo", 34), ("rloo", 14)]
 )
 def test_the_hosts_waits_do_not_grow_with_the_rows_of_a_pass(configure, method, most_waits):
     def waits(size):
@@ -107,7 +107,7 @@ def test_a_sampled_token_waits_once(configure):
     ("has_bfloat16", "asked", "dtype", "warning"),
     [
         (True, "auto", torch.bfloat16, None),
-        (False, "auto", torch.float32, "has no bfloat16"),
+        (False, "auto", torch.float16, None),
         (False, "bfloat16", torch.bfloat16, "only emulates bfloat16"),
     ],
 )

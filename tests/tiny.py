@@ -119,6 +119,51 @@ def widen(model):
             torch.nn.init.normal_(parameter, std=0.2)
 
 
+def large_keys():
+    config, tokens = text_model(tf.Qwen2Config, hidden_size=128, num_attention_heads=2)
+    config.rope_parameters["rope_theta"] = 1e6
+    return config, tokens
+
+
+def give_large_keys(model):
+    """Biases as large as Qwen2.5's, on the slowest rotary channels."""
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1:
+            torch.nn.init.normal_(weight, std=0.08)
+        elif name.endswith(("q_proj.bias", "k_proj.bias")):
+            weight.data.view(-1, 2, 32)[..., -1] = 170 if "k_proj" in name else 20
+
+
+@torch.no_grad()
+def enlarge(model):
+    """Activations as large as published weights give, from values that bfloat16 holds.
+
+    One channel of the residual stream is 4,096, which the norms' weights make up for. Where nothing norms or caps them,
+    it gives a channel of each key the value 170, and of each query 20. Those are constant, so a sound pass stays near
+    the truth, and one that rounds its scores does not.
+    """
+    widen(model)
+    config, decoder = model.config.get_text_config(), model.get_decoder()
+    if "rope_theta" in (config.rope_parameters or {}):
+        config.rope_parameters["rope_theta"] = 1e15  # so that the last channel does not turn
+    model.get_input_embeddings().weight[:, 0] = 4096
+    root_mean_square = 4096 * getattr(config, "embedding_multiplier", 1) / config.hidden_size**0.5
+    root_mean_square *= float(getattr(model.get_input_embeddings(), "embed_scale", 1))
+    for name, layer in decoder.named_modules():
+        reads_stream = "RMSNorm" in type(layer).__name__ and not name.endswith(("mamba.norm", "linear_attn.norm"))
+        follows_a_layer = config.model_type == "gemma2" and ".post_" in name
+        if reads_stream and len(layer.weight) == config.hidden_size and not follows_a_layer:
+            scales = root_mean_square / 2 * (1 + torch.rand_like(layer.weight))
+            scales[0] = config.hidden_size**-0.5 if "layers" in name else 0
+            layer.weight.add_(scales - 1)  # Gemma's and Qwen3.5's start at 0, and are added to 1
+        elif name.endswith("self_attn") and config.model_type in ("llama", "mistral", "gpt_oss", "granitemoehybrid"):
+            for projection, value in ((layer.k_proj, 170), (layer.q_proj, 20)):
+                last_channels = projection.weight.view(-1, layer.head_dim, config.hidden_size)[:, -1]
+                last_channels.zero_()[:, 0] = value
+    for weight in model.parameters():
+        weight.copy_(weight.bfloat16())
+
+
 def write_classifier(folder):
     """Its vocabulary is not that of the language models."""
     tokens = tokenizer("<a>", "<b>", "<c>")
@@ -150,6 +195,7 @@ _LANGUAGE_MODELS = {
     "gemma2": lambda: text_model(tf.Gemma2Config, head_dim=8, sliding_window=5, final_logit_softcapping=2.0),
     "mixtral": lambda: text_model(tf.MixtralConfig, num_local_experts=4, router_aux_loss_coef=0.1),
     "lfm2": lambda: text_model(tf.Lfm2Config, layer_types=["conv", "full_attention"]),
+    "lfm2_with_biases": lambda: text_model(tf.Lfm2Config, layer_types=["conv", "full_attention"], conv_bias=True),
     "bloom": lambda: (tf.BloomConfig(vocab_size=262, hidden_size=32, n_head=4), tokenizer()),
     **{build.__name__: build for build in (gpt2, pads_with_end, idefics2, idefics3, paligemma, gemma3, qwen2_vl)},
     **{name: twin.build for name, twin in TWINS.items()},
@@ -157,7 +203,11 @@ _LANGUAGE_MODELS = {
 
 
 def write(name, folder):
-    if name in _LANGUAGE_MODELS:
+    if name == "large_keys":
+        random_models.write(large_keys(), folder, give_large_keys)
+    elif name.startswith("enlarged_"):
+        random_models.write(_LANGUAGE_MODELS[name.removeprefix("enlarged_")](), folder, enlarge)
+    elif name in _LANGUAGE_MODELS:
         random_models.write(_LANGUAGE_MODELS[name](), folder, widen)
     else:
         torch.manual_seed(0)

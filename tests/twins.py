@@ -358,7 +358,7 @@ TWINS = {
     "qwen3": Twin(language_model("Qwen3", head_dim=16)),
     "qwen3_moe": Twin(language_model("Qwen3Moe", head_dim=16, **EXPERTS)),
     "qwen2_moe": Twin(language_model("Qwen2Moe", shared_expert_intermediate_size=32, mlp_only_layers=[0], **EXPERTS)),
-    "qwen3_5_text": Twin(language_model("Qwen3_5Text", **QWEN_3_5), layout="padded"),
+    "qwen3_5_text": Twin(language_model("Qwen3_5Text", **QWEN_3_5)),
     "gpt_oss": Twin(language_model("GptOss", num_local_experts=4, num_experts_per_tok=2, **WINDOW)),
     "phi4": Twin(language_model("Phi3")),
     "phi4_mini": Twin(
@@ -393,7 +393,6 @@ TWINS = {
             mamba_chunk_size=16,
             **GRANITE_4,
         ),
-        layout="padded",
     ),
     "olmo2": Twin(language_model("Olmo2")),
     "olmo3": Twin(language_model("Olmo3", **WINDOW)),
@@ -412,7 +411,7 @@ TWINS = {
         needs=TORCHVISION,
     ),
     "qwen3_5": Twin(
-        partial(qwen_vl, "Qwen3_5", "Qwen3VL", "Qwen3VL", QWEN_3_TOWER, **QWEN_3_5), PICTURES, "padded", TORCHVISION
+        partial(qwen_vl, "Qwen3_5", "Qwen3VL", "Qwen3VL", QWEN_3_TOWER, **QWEN_3_5), PICTURES, needs=TORCHVISION
     ),
     "qwen2_5_omni": Twin(qwen2_5_omni, BOTH, needs=TORCHVISION),
     "qwen2_5_omni_thinker": Twin(qwen2_5_omni_thinker, BOTH, needs=TORCHVISION),

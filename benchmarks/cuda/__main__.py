@@ -94,7 +94,7 @@ def main() -> None:
     record("agreement", [{"run": name} | on_device.pop(name) for name in kernels.NAMES])
     record("agreement", agreement.compared(on_device, on_cpu.result()))
     # In case the time runs out, text at every size comes first, and the largest models with towers last.
-    parts = [(size, kind) for size in given.sizes for kind in WORKLOADS]
+    parts = [(size, kind) for size in given.sizes for kind in WORKLOADS if (size, kind) != ("8b", "hybrid")]
     for size, kind in sorted(parts, key=lambda part: part[1] != "text"):
         measured = run_part(given.out, ["speed", size, kind], list(WORKLOADS[kind]), seconds_for_a_part())
         record("speed", [{"size": size, "workload": name} | result for name, result in measured.items()])

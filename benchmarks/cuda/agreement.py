@@ -1,4 +1,4 @@
-"""Two SGD steps of tiny models, on the device in both precisions, beside the CPU's in float32."""
+"""Two SGD steps of tiny models, on the device in each precision, beside the CPU's in float32."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,30 +9,32 @@ import torch
 
 from benchmarks import random_models
 from benchmarks.throughput.ours import config_tree
+from benchmarks.throughput.presets import BUILDERS
 from benchmarks.throughput.workloads import Reward, Workload, write_rows
 from forktune import load_config, run
 
-DTYPES = ("float32", "bfloat16")
-_TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}  # of each figure
+DTYPES = ("float32", "bfloat16", "float16")
+_TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1, "float16": 0.02}  # of each figure
 _METRICS = ("loss", "grad_norm", "logps/chosen", "logps/rejected", "reward/mean")
 _CASES = {
     "dpo on text": Workload("text", "dpo", 20, 10, rows=8),
     "mdpo on pictures": Workload("vision", "mdpo", 10, 10, rows=8),
     "dpo on sound": Workload("audio", "dpo", 10, 10, rows=8),
     "dapo on text": Workload("text", "dapo", 20, 3, rows=8, samples=4, new_tokens=8),
+    "dpo on a hybrid": Workload("hybrid", "dpo", 20, 10, rows=8),
+    "dapo on a hybrid": Workload("hybrid", "dapo", 20, 3, rows=8, samples=4, new_tokens=8),
 }
-_MODELS = {"text": random_models.llama, "vision": random_models.llava, "audio": random_models.qwen2_audio}
 
 Result = dict[str, Any]
 
 
 def _runs(dtypes: Sequence[str]) -> dict[str, tuple[Workload, str]]:
-    """Rounding changes what is sampled, so rollouts are compared only in float32."""
+    """Rounding changes what is sampled, so rollouts are compared only in float32. One case will do for float16."""
     return {
         f"{case}, {dtype}": (workload, dtype)
         for dtype in dtypes
         for case, workload in _CASES.items()
-        if dtype == "float32" or workload.method != "dapo"
+        if dtype == "float32" or (workload.method != "dapo" and (dtype == "bfloat16" or workload.model == "text"))
     }
 
 
@@ -45,7 +47,7 @@ def jobs(folder: Path, dtypes: Sequence[str]) -> dict[str, Callable[[], Result]]
 
 
 def _train(folder: Path, workload: Workload, dtype: str) -> Result:
-    parts = _MODELS[workload.model](random_models.Size(seconds=10))
+    parts = BUILDERS[workload.model](random_models.Size(seconds=10))
     model = random_models.write(parts, folder / "model", _widen)
     tree = config_tree(workload, model, write_rows(workload, folder))
     tree["model"]["dtype"] = dtype

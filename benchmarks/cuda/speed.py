@@ -12,18 +12,20 @@ from unittest.mock import patch
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.throughput.ours import config_tree
+from benchmarks.throughput.ours import config_tree, ending_as_in
 from benchmarks.throughput.presets import model_for
-from benchmarks.throughput.work import counting, matmul_flops
+from benchmarks.throughput.work import Work, counting, matmul_flops
 from benchmarks.throughput.workloads import MAIN, MORE, Reward, Workload, write_rows
 from forktune import load_config, run
 from forktune.engine.distributed.updater import Updater
 from forktune.engine.loading import memory
 from forktune.models.device import default_device, peak_memory_bytes
 
+_LONG_ROLLOUTS = dataclasses.replace(MORE["rollouts-full"], samples=4, new_tokens=512)  # each takes several pages
 # By the kind of model. A step has 16 prompts on a GPU.
 WORKLOADS = {
-    "text": {"dialogue": MAIN["dialogue"], "rollouts": MORE["rollouts"]},
+    "text": {"dialogue": MAIN["dialogue"], "rollouts": MORE["rollouts"], "long-rollouts": _LONG_ROLLOUTS},
+    "hybrid": {"hybrid": MORE["hybrid"]},
     "vision": {"vision": MAIN["vision"]},
     "audio": {"audio": MORE["audio"]},
 }
@@ -61,20 +63,23 @@ def _measure(workload: Workload, model: str, folder: Path, matmul_rate: float) -
     marks = []  # the clock and the counts at the end of each step
 
     def has_timed_enough(step: int, metrics: dict[str, float]) -> bool:
-        marks.append((time.perf_counter(), work.tokens, reward.sampled_tokens, work.flops))
+        marks.append((time.perf_counter(), work.tokens, reward.sampled_tokens, work.flops, work.sampling_seconds))
         return step > _MAX_TIMED_STEPS or marks[-1][0] - marks[0][0] > _ENOUGH_SECONDS
 
     with (
         counting() as work,
+        ending_as_in(workload),
         _attention_of_first_pass() as kernels,
         patch.object(memory, "compare", wraps=memory.compare) as comparison,
     ):
         summary = run(config, rewards=[reward] if "rollout" in tree else [], on_step=has_timed_enough)
     needs, *_ = comparison.call_args.args
-    seconds, tokens, sampled_tokens, flops = (last - first for first, last in zip(marks[0], marks[-1], strict=True))
+    changes = [last - first for first, last in zip(marks[0], marks[-1], strict=True)]
+    seconds, tokens, sampled_tokens, flops, sampling_seconds = changes
     return {
         "steps": len(marks) - 1,
         "tokens/s": round((sampled_tokens or tokens) / seconds),
+        **_of_sampler(work, sampled_tokens, sampling_seconds),
         "of matmul rate": f"{flops / seconds / matmul_rate:.1%}",
         "TFLOP/s of matmul": matmul_rate / 1e12,
         "peak GiB": peak_memory_bytes(device) / 2**30,
@@ -84,6 +89,14 @@ def _measure(workload: Workload, model: str, folder: Path, matmul_rate: float) -
     }
 
 
+def _of_sampler(work: Work, tokens: float, seconds: float) -> Result:
+    if work.sampling_plan is None:
+        return {}
+    ways = ("continuous_batching", "flash_decoding", "cuda_graphs")
+    used = [way.replace("_", " ") for way in ways if getattr(work.sampling_plan, way)]
+    return {"sampling alone, tokens/s": round(tokens / seconds), "sampler": ", ".join(used)}
+
+
 class _AttentionKernels(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
@@ -91,7 +104,7 @@ class _AttentionKernels(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
         name = operation.overloadpacket.__name__
-        if name == "_safe_softmax":  # the kernel that holds all the scores is made of plain operations
+        if name in ("_safe_softmax", "logsumexp"):  # torch's and our own formula, in plain operations
             self.seen.add("math")
         self.seen.update(kernel for kernel in ("flash", "efficient", "cudnn") if f"{kernel}_attention" in name)
         return operation(*arguments, **named or {})

@@ -104,7 +104,8 @@ def _table_rows(name: str, workload: Workload, trials: dict[str, list[Any]], rat
         return median(variant, "seconds")
 
     seconds, memory = median("forktune", "seconds"), median("forktune", "peak_mb")
-    ours = {"workload": name, "seconds": seconds, "peak MiB": round(memory), "rows/s": workload.rows / seconds}
+    ours = {"workload": name, "seconds": seconds, "start": median("forktune", "start_seconds")}
+    ours |= {"peak MiB": round(memory), "rows/s": workload.rows / seconds}
     ours["tokens/s"] = round(median("forktune", "tokens") / seconds)
     ours["of matmul rate"] = f"{median('forktune', 'flops') / seconds / rate:.0%}"
     if workload.method == "dapo":
@@ -113,6 +114,7 @@ def _table_rows(name: str, workload: Workload, trials: dict[str, list[Any]], rat
         {
             "baseline": f"TRL {own[0]['trl']}" if variant == "trl" else variant,
             "its seconds": median(variant, "seconds"),
+            "its start": median(variant, "start_seconds"),
             "its MiB": round(median(variant, "peak_mb")),
             "speed-up": cost(variant) / cost("forktune"),
             "memory ratio": memory / median(variant, "peak_mb"),

@@ -1,13 +1,16 @@
 """Forktune's side of a trial, whole or with one technique taken out."""
 
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 from benchmarks.throughput import workloads
 from benchmarks.throughput.work import counting
 from benchmarks.throughput.workloads import Workload
 from forktune import load_config
 from forktune.engine.trainer.start import train
+from forktune.models import families
 from forktune.models.options import Optimizations
 
 
@@ -24,6 +27,7 @@ VARIANTS = {
     "padded-full-logits": Variant("padded", Optimizations(scored_logits_only=False)),
     "plain-layers": Variant(optimizations=Optimizations(fused_lora=False, onednn=False)),
     "no-gate-recompute": Variant(optimizations=Optimizations(recompute_gate=False)),
+    "no-fused-kernels": Variant(optimizations=Optimizations(fused_kernels=False)),
     "no-stem": Variant(optimizations=Optimizations(common_prefix=False)),
     "no-onednn": Variant(optimizations=Optimizations(onednn=False)),
     "no-tower-cache": Variant(optimizations=Optimizations(tower_cache=False)),
@@ -56,16 +60,23 @@ def config_tree(workload: Workload, model: str, rows: Path) -> dict[str, Any]:
     return tree
 
 
+def ending_as_in(workload: Workload) -> AbstractContextManager[Any]:
+    """A sampler that is built within this has no stop tokens, if the workload's samples are of full length."""
+    return patch.object(families, "stop_ids", return_value=set()) if workload.full_length else nullcontext()
+
+
 def time_forktune(workload: Workload, model: str, rows: Path, folder: Path, variant: Variant) -> dict[str, Any]:
+    """`seconds` is the steps' time, and `setup_seconds` that of preparing the rows and checking the model."""
     tree = config_tree(workload, model, rows)
     tree["train"] |= {"layout": variant.layout, "micro_batch_tokens": variant.micro_batch_tokens}
     reward = workloads.Reward()
     rewards = [reward] if "rollout" in tree else []
     for number in range(2 if workload.warm else 1):
         config = load_config(tree, [f"output_dir={folder / f'run-{number}'}"])
-        with counting() as work:
+        with counting() as work, ending_as_in(workload):
             summary = train(config, more_rewards=rewards, optimizations=variant.optimizations)
     if summary["rows_skipped"]:
         raise ValueError(f"{summary['rows_skipped']} row(s) do not fit this model, so the time would mislead.")
     counts = {"tokens": work.tokens, "sampled_tokens": reward.sampled_tokens, "flops": work.flops}
-    return {"seconds": summary["train_seconds"], **counts}
+    times = {"seconds": work.seconds, "sampling_seconds": work.sampling_seconds}
+    return times | {"setup_seconds": summary["train_seconds"] - work.seconds} | counts

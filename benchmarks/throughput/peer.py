@@ -1,4 +1,4 @@
-"""TRL's side of a trial. Like Forktune's, its clock covers everything after the weights load, but for saving."""
+"""TRL's side of a trial. As on Forktune's, one clock covers the steps, and another the rest after the weights load."""
 
 import json
 import math
@@ -40,14 +40,25 @@ def time_trl(workload: Workload, name: str, rows: Path, folder: Path, options: d
     records = [json.loads(line) for line in rows.read_text(encoding="utf-8").splitlines()]
     reward = workloads.Reward()
     started = time.perf_counter()
+    clock = _StepClock()
     if workload.method == "ppo":
-        _ppo(workload, model, processor, records, reward, options)
+        _ppo(workload, model, processor, records, reward, options, clock)
     else:
-        _trainer(workload, model, processor, records, reward, folder, options).train()
-    if _CUDA:
-        torch.cuda.synchronize()
-    seconds = round(time.perf_counter() - started, 3)
-    return {"seconds": seconds, "sampled_tokens": reward.sampled_tokens, "trl": trl.__version__}
+        trainer = _trainer(workload, model, processor, records, reward, folder, options)
+        trainer.add_callback(clock)
+        trainer.train()
+    times = {"seconds": clock.ended - clock.begun, "setup_seconds": clock.begun - started}
+    return times | {"sampled_tokens": reward.sampled_tokens, "trl": trl.__version__}
+
+
+class _StepClock(transformers.TrainerCallback):
+    def on_train_begin(self, *arguments: Any, **named: Any) -> None:
+        self.begun = time.perf_counter()
+
+    def on_step_end(self, *arguments: Any, **named: Any) -> None:
+        if _CUDA:
+            torch.cuda.synchronize()
+        self.ended = time.perf_counter()
 
 
 def _default_micro_batch(workload: Workload, update_rows: int) -> int:
@@ -93,6 +104,8 @@ def _trainer(
         )
     rollout: dict[str, Any] = {"num_generations": workload.samples, "max_completion_length": workload.new_tokens}
     rollout |= {"epsilon_high": 0.28} if workload.method == "dapo" else {"beta": workloads.GRPO_KL}
+    if workload.full_length:
+        rollout["generation_kwargs"] = {"min_new_tokens": workload.new_tokens}
     return trl.GRPOTrainer(
         model,
         reward_funcs=reward,
@@ -103,7 +116,13 @@ def _trainer(
 
 
 def _ppo(
-    workload: Workload, model: Any, tokenizer: Any, records: list[Any], reward: Any, options: dict[str, Any]
+    workload: Workload,
+    model: Any,
+    tokenizer: Any,
+    records: list[Any],
+    reward: Any,
+    options: dict[str, Any],
+    clock: _StepClock,
 ) -> None:
     """TRL 0.11's API, the last that takes any reward."""
     # What TRL calls a mini-batch is one pass. Its update is that many rows times the accumulation steps.
@@ -118,6 +137,7 @@ def _ppo(
     policy = trl.AutoModelForCausalLMWithValueHead.from_pretrained(model)
     trainer = trl.PPOTrainer(config, policy, None, tokenizer)
     sampling = {"do_sample": True, "top_k": 0, "top_p": 1.0, "max_new_tokens": workload.new_tokens}
+    clock.on_train_begin()
     for start in range(0, len(records), workload.batch_size):
         chats = [record["prompt"] for record in records[start : start + workload.batch_size]]
         prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)["input_ids"]
@@ -125,3 +145,4 @@ def _ppo(
         responses = trainer.generate(queries, batch_size=len(queries), return_prompt=False, **sampling)
         scores = reward([ids.tolist() for ids in responses])
         trainer.step(queries, responses, list(torch.tensor(scores)))
+        clock.on_step_end()

@@ -20,6 +20,14 @@ _SIZES = {
     "1b": dataclasses.replace(_TOWERS, text=Stack(2048, 8192, 16, 32), key_value_heads=8, vocabulary=128_256),
     "8b": dataclasses.replace(_TOWERS, text=Stack(4096, 14336, 32, 32), key_value_heads=8, vocabulary=128_256),
 }
+_SMALL_HYBRID = Size(Stack(512, 1408, 24, 4), key_value_heads=1, vocabulary=49_152)  # 136M weights
+BUILDERS = {
+    "text": random_models.llama,
+    "large-vocabulary": random_models.llama,
+    "hybrid": random_models.qwen3_5,
+    "vision": random_models.llava,
+    "audio": random_models.qwen2_audio,
+}
 PRESETS = ("small", *_SIZES)
 
 
@@ -30,13 +38,14 @@ def model_for(preset: str, kind: str, folder: Path) -> str:
     if preset == "small" and kind == "audio":
         assemble("openai/whisper-tiny", _TEXT, seconds=10, folder=folder)
         return str(folder)
-    if preset == "small":
+    if preset == "small" and kind == "large-vocabulary":
         config = transformers.AutoConfig.from_pretrained(_TEXT, vocab_size=_LARGE_VOCABULARY)
         parts = config, transformers.AutoTokenizer.from_pretrained(_TEXT)
     else:
-        size = dataclasses.replace(_SIZES[preset], words=[f" {word}" for word in WORDS.split()])
+        size = _SMALL_HYBRID if preset == "small" else _SIZES[preset]
+        size = dataclasses.replace(size, words=[f" {word}" for word in WORDS.split()])
         size = dataclasses.replace(size, vocabulary=_LARGE_VOCABULARY) if kind == "large-vocabulary" else size
-        parts = {"vision": random_models.llava, "audio": random_models.qwen2_audio}.get(kind, random_models.llama)(size)
+        parts = BUILDERS[kind](size)
     name = random_models.write(
         parts, folder, device="cuda" if torch.cuda.is_available() else "cpu", dtype=torch.bfloat16
     )

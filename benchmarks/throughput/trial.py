@@ -1,6 +1,5 @@
 """One timed run, in a process of its own: `python -m benchmarks.throughput.trial SPEC.json`."""
 
-import dataclasses
 import gc
 import json
 import os
@@ -31,13 +30,15 @@ def main(spec_file: Path) -> None:
 
         return time_forktune(load, spec["model"], write_rows(load, folder, seed), folder, VARIANTS[spec["variant"]])
 
-    if cuda:  # a step on other rows loads the kernels; the timed run still starts with empty caches
-        with tempfile.TemporaryDirectory() as folder:
-            once(dataclasses.replace(workload, rows=workload.batch_size), 1, Path(folder))
-        gc.collect()
+    # A first run pays for what happens once, such as loading kernels. The timed one has other rows, and empty caches.
+    with tempfile.TemporaryDirectory() as folder:
+        start = once(workload.start, 1, Path(folder))
+    gc.collect()
+    if cuda:
         torch.cuda.reset_peak_memory_stats()
     with tempfile.TemporaryDirectory() as folder:
         result = once(workload, 0, Path(folder))
+    result["start_seconds"] = start["setup_seconds"] + start["seconds"]
     result["peak_mb"] = round(peak_memory_bytes(torch.device("cuda" if cuda else "cpu")) / 2**20)
     spec_file.with_suffix(".result").write_text(json.dumps(result), encoding="utf-8")
 

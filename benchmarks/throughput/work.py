@@ -11,16 +11,25 @@ import torch
 from torch import nn
 
 from forktune.data.fork import Fork
+from forktune.engine.rollouts.local_sampler import LocalSampler
+from forktune.engine.trainer.loop import TrainingLoop
 from forktune.models import families
 from forktune.models.patches import fused_linear
+from forktune.models.sampling.page_table import Context
+from forktune.models.sampling.paged_decoder import PagedDecoder
+from forktune.models.scoring.layouts import ModelInputs
 from forktune.models.scoring.plan import ScoringPlan
 from forktune.models.scoring.prefix_kv import ForkPart
 from forktune.models.scoring.scorer import ScoringModel
-from forktune.models.self_check.scoring import leaks
 
 
 @dataclass
 class Work:
+    """That of a run's steps. The checks at its start are left out."""
+
+    seconds: float = 0.0
+    sampling_seconds: float = 0.0
+    sampling_plan: ScoringPlan | None = None
     tokens: int = 0  # trained on, with each prompt counted once
     flops: int = 0  # of the base model's linear layers; attention and LoRA are left out
     largest_pass: int = 0  # the most tokens in one that took gradients
@@ -29,8 +38,8 @@ class Work:
 @contextlib.contextmanager
 def counting() -> Iterator[Work]:
     work, sizes = Work(), dict[str, int]()
-    forward, next_token = ScoringModel.forward, ScoringModel.next_token
-    read_prompts, decode_step = ScoringModel.read_prompts, ScoringModel.decode_step
+    step, forward, next_token = TrainingLoop.step, ScoringModel.forward, ScoringModel.next_token
+    read_prompts, decode_step = ScoringModel.read_prompts, PagedDecoder.step
 
     def count_tower_layer(layer: Any, inputs: Any, output: torch.Tensor) -> None:
         work.flops += 2 * output.numel() * layer.in_features
@@ -63,28 +72,35 @@ def counting() -> Iterator[Work]:
         count(scorer, inputs["input_ids"].numel(), len(inputs["input_ids"]))
         return next_token(scorer, inputs, *more)
 
-    def counted_read_prompts(scorer: ScoringModel, forks: Sequence[Fork], plan: ScoringPlan, **named: Any) -> Any:
-        count(scorer, scorer.lay_out(forks, plan).ids.numel(), len(forks))
-        return read_prompts(scorer, forks, plan, **named)
+    def counted_read_prompts(scorer: ScoringModel, inputs: ModelInputs, *more: Any, **named: Any) -> Any:
+        count(scorer, inputs.ids.numel(), len(inputs.last))
+        return read_prompts(scorer, inputs, *more, **named)
 
-    def counted_decode_step(
-        scorer: ScoringModel, network: Any, tokens: torch.Tensor, position_ids: torch.Tensor
-    ) -> Any:
-        count(scorer, len(tokens), len(tokens))
-        return decode_step(scorer, network, tokens, position_ids)
+    def counted_decode_step(decoder: PagedDecoder, contexts: Sequence[Context]) -> Any:
+        count(decoder.model.scorer, len(contexts), len(contexts))
+        return decode_step(decoder, contexts)
 
-    def check_for_leaks(scorer: ScoringModel, plan: ScoringPlan) -> str | None:
-        trained = work.tokens
-        reason = leaks(scorer, plan)
-        work.tokens = trained  # this check takes a gradient, but trains on nothing
-        return reason
+    def timed_sample(sampler: LocalSampler, *arguments: Any, sample: Any = LocalSampler.sample) -> Any:
+        started = time.perf_counter()
+        completions = sample(sampler, *arguments)
+        work.sampling_seconds += time.perf_counter() - started
+        work.sampling_plan = sampler.policy.plan
+        return completions
+
+    def timed_step(loop: TrainingLoop, number: int) -> None:
+        if not work.seconds:
+            work.tokens = work.flops = work.largest_pass = 0
+        before = loop.state.train_seconds
+        step(loop, number)
+        work.seconds += loop.state.train_seconds - before
 
     with (
         patch.object(ScoringModel, "forward", counted_forward),
         patch.object(ScoringModel, "next_token", counted_next_token),
         patch.object(ScoringModel, "read_prompts", counted_read_prompts),
-        patch.object(ScoringModel, "decode_step", counted_decode_step),
-        patch("forktune.models.self_check.scoring.leaks", check_for_leaks),
+        patch.object(PagedDecoder, "step", counted_decode_step),
+        patch.object(LocalSampler, "sample", timed_sample),
+        patch.object(TrainingLoop, "step", timed_step),
     ):
         yield work
 

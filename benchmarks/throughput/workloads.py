@@ -1,5 +1,6 @@
 """What is timed. Only lengths and media sizes matter, so words, pictures and clips are random, but for rankings."""
 
+import dataclasses
 import json
 import random
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ GRPO_KL = 0.2  # so that this workload has a reference's pass, which `dapo`'s la
 
 @dataclass(frozen=True)
 class Workload:
-    model: str  # text, large-vocabulary, vision or audio
+    model: str  # text, large-vocabulary, hybrid, vision or audio
     method: str
     prompt_words: int  # medians
     answer_words: int
@@ -31,6 +32,7 @@ class Workload:
     batch_size: int = 4
     samples: int = 1  # for each prompt
     new_tokens: int = 32
+    full_length: bool = False  # no token ends a sample
     trl_micro_batch: int | None = None  # where one was found to be its fastest on a CPU
     against: str | None = "trl"  # a key of VARIANTS, or None for no baseline
     warm: bool = False  # time a second epoch
@@ -42,6 +44,13 @@ class Workload:
     def minibatch_size(self) -> int:
         return self.batch_size // 2 if self.method == "ppo" else self.batch_size * self.samples
 
+    @property
+    def start(self) -> "Workload":
+        """One step on rows of a few words, whose time is nearly all what a run of any length pays once."""
+        return dataclasses.replace(
+            self, prompt_words=3, answer_words=3, rows=2, batch_size=2, new_tokens=2, warm=False, ranked=None
+        )
+
 
 MAIN = {
     "dialogue": Workload("text", "dpo", 300, 60, rows=8),
@@ -52,11 +61,15 @@ MAIN = {
 MORE = {
     "grpo": Workload("text", "grpo", 60, 200, rows=2, batch_size=2, samples=8, trl_micro_batch=2),
     "rollouts": Workload("text", "dapo", 165, 3, rows=4, samples=8, new_tokens=128, trl_micro_batch=2),
+    "rollouts-full": Workload(
+        "text", "dapo", 165, 3, rows=4, samples=8, new_tokens=128, full_length=True, trl_micro_batch=2
+    ),
     "rollouts-vision": Workload(
         "vision", "dapo", 15, 3, rows=2, batch_size=2, samples=4, new_tokens=64, trl_micro_batch=2
     ),
     "mdpo": Workload("vision", "mdpo", 15, 50, rows=4, against="padded-full-logits"),
     "audio": Workload("audio", "dpo", 15, 50, rows=4, against="padded-full-logits"),
+    "hybrid": Workload("hybrid", "dpo", 300, 60, rows=8, against="padded"),
     "dialogue-warm": Workload("text", "dpo", 300, 60, rows=8, against=None, warm=True),
     "vision-warm": Workload("vision", "dpo", 15, 50, rows=4, against=None, warm=True),
     "long-prompts": Workload("text", "dpo", 3000, 60, rows=1, against=None),

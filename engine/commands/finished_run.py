@@ -10,7 +10,7 @@ from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.distributed.run_models import Models
 from forktune.engine.loading import components
 from forktune.engine.loading.model_plan import find_reference, plan_model
-from forktune.engine.loading.models import load_models
+from forktune.engine.loading.models import Uses, load_models
 from forktune.engine.loading.user_code import UserCode
 from forktune.engine.rewards import Rewards
 from forktune.engine.store.opened_model import open_model
@@ -22,10 +22,9 @@ Stage = Literal["start", "tuned"]
 
 
 class FinishedRun:
-    def __init__(self, saved: SavedStep, config: Config, max_length: int | None, layout: str | None = None) -> None:
+    def __init__(self, saved: SavedStep, config: Config, max_length: int | None) -> None:
         self.folder = saved.folder
         self.config = config
-        self._layout = layout  # in place of the run's own
         self.processes = ProcessGroup(config.train.shard)
         self._pins = Pins.of(saved.folder)
         # The saved processor has the run's template and settings, so both models get the same ids.
@@ -47,8 +46,9 @@ class FinishedRun:
             self._pins.commits |= location.commits
             reference = find_reference(model, location, self.renderer, reference_name) if with_reference else None
             plan = plan_model(model, location, train.shard, head=spec.head, reference=reference, rewards=rewards)
-            probe, rolls_out = rows.representative(), spec.samples_responses
-            models = load_models(plan, self.renderer, probe, train, self.processes, rolls_out, layout=self._layout)
+            uses = Uses(spec.head != "reward", spec.samples_responses, began_in=self.folder.record.dtype)
+            probe = rows.representative()
+            models = load_models(plan, self.renderer, probe, train, self.processes, uses)
         if stage == "start":
             self.folder.check_started_from(location)
         return models

@@ -37,7 +37,6 @@ from forktune.engine.trainer import resume, schedule
 from forktune.engine.trainer.start import Start
 from forktune.models import families
 from forktune.models.build import dry_build
-from forktune.models.device import default_device, favours_bfloat16
 from forktune.models.io import quantization
 from forktune.models.io.processors import build_renderer
 from forktune.models.options import Runtime, Trainable
@@ -173,10 +172,7 @@ def _written(ids: list[int], renderer: Renderer) -> str:
 
 def _show_memory(config: Config, plan: ModelPlan, inputs: Inputs, devices: int | None, processes: ProcessGroup) -> None:
     on_gpu = devices is not None or torch.cuda.is_available()
-    # GPUs that are not here are taken to be recent ones.
-    half = config.model.computes_in_bfloat16(
-        favours_bfloat16(default_device()) if torch.cuda.is_available() else on_gpu
-    )
+    half = config.model.dtype_or("bfloat16" if on_gpu else "float32") != "float32"
     longest = memory.longest_fork(config, inputs.train, inputs.renderer.max_length)
     row = inputs.train.representative()
     rows = memory.RowSizes(longest, row.tokens, inputs.renderer.prompt_fork(row).media)

@@ -17,7 +17,7 @@ def idle_keys(config: Config) -> dict[str, str]:
 def _candidates(config: Config) -> Iterator[tuple[str, str]]:
     if config.train.steps is not None:
         yield "train.epochs", "train.steps is the run's length, so this would be ignored. Remove one of them."
-    if config.train.optimizer != "adamw":
+    if config.train.optimizer == "sgd":
         yield "train.adam_betas", f"the optimizer {config.train.optimizer} would ignore this. Remove it."
     if "crop" not in (config.corruption.image, config.corruption.audio):
         yield "corruption.crop_range", "nothing is cropped, so this would be ignored. Remove it."

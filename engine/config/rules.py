@@ -62,6 +62,8 @@ def check_rules(config: Config) -> None:
     _check_no_key_is_ignored(config)
     _check_model(config.model, config.train)
     _check_what_trains(config)
+    if config.train.optimizer == "adamw_8bit" and config.train.shard:
+        raise KeyMistake("train.optimizer", "adamw_8bit cannot be sharded. Use adamw, or remove train.shard.")
     _check_data(config.data, config.method)
     token_limit = config.rollout.max_new_tokens if config.spec.samples_responses else None
     _check_rewards("rewards", config.rewards, config.spec.has_margins, token_limit)
@@ -113,6 +115,8 @@ def check_complete(config: Config, has_data: bool = False, has_eval: bool = Fals
             )
     if config.rollout.server is not None:
         check_installed("rollout.server", "openai", "server")
+    if config.train.optimizer == "adamw_8bit":
+        check_installed("train.optimizer: adamw_8bit", "bitsandbytes", "quantize")
     check_rewards_can_load(config)
 
 

@@ -37,8 +37,9 @@ class Model(Section):
     """The starting model: a hub id, a model or adapter folder, an earlier run, or one of its checkpoints."""
     reference: Text | None = None
     """Another reference model. When null, the reference is the model as it was at step 0, adapter included."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The precision of the arithmetic. `auto` is `bfloat16` on a GPU that has it, from Ampere on, and otherwise
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The precision of the arithmetic. `auto` is `float32` on a CPU, and `bfloat16` on a GPU from Ampere on. On an
+    earlier one, such as the T4, it is `float16` with loss scaling if the model passes a check in that, and otherwise
     `float32`. Trained weights stay float32."""
     quantize: Literal["8bit", "4bit"] | None = None
     """Holds the frozen weights in `8bit` or `4bit` (NF4). It needs LoRA and the `quantize` extra."""
@@ -62,8 +63,8 @@ class Model(Section):
     trust_remote_code: bool = False
     """Lets transformers run the Python code that comes with a model."""
 
-    def computes_in_bfloat16(self, device_favours_it: bool) -> bool:
-        return self.dtype == "bfloat16" or (self.dtype == "auto" and device_favours_it)
+    def dtype_or(self, automatic: str) -> str:
+        return automatic if self.dtype == "auto" else self.dtype
 
     @property
     def trains_whole_language_model(self) -> bool:
@@ -283,8 +284,9 @@ class Train(Section):
     """The passes over the training data."""
     steps: Count | None = None
     """The length of the run in steps, in place of `epochs`."""
-    optimizer: Literal["adamw", "sgd"] = "adamw"
-    """Chooses `adamw` or `sgd`."""
+    optimizer: Literal["adamw", "adamw_8bit", "sgd"] = "adamw"
+    """`adamw`, `sgd`, or bitsandbytes' `adamw_8bit`, whose state takes 2 bytes for a weight in place of 8. That needs
+    the `quantize` extra, and cannot be sharded."""
     adam_betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = [0.9, 0.999]
     """The decay of AdamW's means of the gradient and of its square."""
     learning_rate: NonNegative | Literal["auto"] = "auto"

@@ -21,12 +21,12 @@ from forktune.models.scoring.prefix_kv import ForkPart, sharing_prefix_kv
 from forktune.models.scoring.scorer import Scores
 
 WEIGHTS_ADVICE = (
-    "Spread the run over more devices with train.shard=true. Or start a new one with model.lora, model.quantize or a "
-    "smaller reward model."
+    "Spread the run over more devices with train.shard=true. Or start a new one with model.lora, model.quantize, "
+    "train.optimizer=adamw_8bit or a smaller reward model."
 )
 MEMORY_ADVICE = (
-    "Set train.gradient_checkpointing=true or train.shard=true, with which the run resumes. Or start a new one with a "
-    "lower data.max_length, model.lora or model.quantize."
+    "Set train.gradient_checkpointing=true or, if nothing is quantised, train.shard=true, with which the run resumes. "
+    "Or start a new one with a lower data.max_length, model.lora or model.quantize."
 )
 
 

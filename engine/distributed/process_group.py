@@ -13,6 +13,7 @@ from accelerate.utils import gather_object
 from forktune.data import batching
 from forktune.data.errors import InputError, first_line
 from forktune.engine.errors import PeerFailure
+from forktune.models.device import use_expandable_segments
 
 Value = TypeVar("Value")
 
@@ -23,6 +24,7 @@ class ProcessGroup:
         for tracker in log_with:
             if tracker not in installed:
                 raise InputError(f"train.log_with: {tracker} is not installed. Run pip install {tracker}.")
+        use_expandable_segments()
         self.accelerator = Accelerator(
             cpu=not torch.cuda.is_available(),
             mixed_precision="no",  # the scorer does its own autocast

@@ -99,6 +99,13 @@ def _keys_in_pass(forks: Sequence[Fork]) -> dict[Fork, str]:
     return {fork: f"{of_pass} {fork.digest}" for fork in forks}
 
 
+class TokenBytes(NamedTuple):
+    """An estimate of what a token takes in sampling."""
+
+    cached: float  # its keys and values in all the layers
+    passing: float  # one block's activations, while its prompt is read
+
+
 @dataclass(frozen=True)
 class Models:
     policy: LoadedModel
@@ -106,7 +113,7 @@ class Models:
     reward_models: dict[FrozenRequest, FrozenModel]
     renderer: Renderer  # the policy's
     batcher: MicroBatcher
-    bytes_per_sampled_token: float
+    bytes_per_sampled_token: TokenBytes
     self_check_seconds: float
 
     @property

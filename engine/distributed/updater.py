@@ -1,21 +1,21 @@
 """One optimizer update: accumulate the gradient over micro-batches and ranks, clip it, and step."""
 
-import collections
 import contextlib
 import math
 import warnings
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from forktune.data.fork import Fork
 from forktune.engine.config import schema
+from forktune.engine.distributed import optimizers
 from forktune.engine.distributed.accumulator import MetricAccumulator
+from forktune.engine.distributed.loss_scale import GradientOverflow, LossScale
 from forktune.engine.distributed.micro_batches import ItemT, MicroBatch, MicroBatcher
 from forktune.engine.errors import NotFinite
-from forktune.models import families
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.scoring.plan import UNMODIFIED, Balance, Distribution
 from forktune.models.scoring.scorer import Scores
@@ -28,7 +28,8 @@ class Updater:
         self.processes = batcher.processes
         self.max_grad_norm = settings.max_grad_norm or math.inf
         self.parameters = {name: weight for name, weight in policy.scorer.named_parameters() if weight.requires_grad}
-        self.optimizer = _optimizer(policy, list(self.parameters.values()), settings)
+        self.optimizer = optimizers.build(policy, list(self.parameters.values()), settings)
+        self.loss_scale = LossScale() if policy.scorer.dtype == torch.float16 else None
         self.updates_begun = 0
         self.has_had_gradient = False  # in any step of the run
 
@@ -70,18 +71,24 @@ class Updater:
             loss = loss + router_loss
         metrics.add_normalized({"loss": loss})
         # DDP and FSDP average the ranks' gradients, where these losses need their sum.
-        (loss * self.processes.size).backward()
+        (loss * (self.processes.size * (self.loss_scale.factor if self.loss_scale else 1))).backward()
 
     def step(self, loss: float) -> float:
         """Clip the gradient and update the weights. Return the gradient's norm before clipping.
 
-        `loss` is the whole batch's. It is only checked to be finite.
+        `loss` is the whole batch's. It is only checked to be finite. In float16, call this under `retry_on_overflow`.
         """
         gradients = [weight.grad for weight in self.parameters.values() if weight.grad is not None]
+        if self.loss_scale and gradients:
+            torch._foreach_mul_(gradients, 1 / self.loss_scale.factor)
         total_norm = torch.nn.utils.get_total_norm(gradients)
         norm = float(total_norm.full_tensor() if isinstance(total_norm, DTensor) else total_norm)
+        if self.loss_scale and self.loss_scale.can_fall and math.isfinite(loss) and not math.isfinite(norm):
+            self.loss_scale = self.loss_scale.after_overflow()
+            raise GradientOverflow
         if not math.isfinite(loss) or not math.isfinite(norm):
             raise NotFinite(f"The loss is {loss:.4g} and the gradient norm {norm:.4g}, so this update was not made.")
+        self.loss_scale = self.loss_scale and self.loss_scale.after_update()
         if norm > self.max_grad_norm:
             torch.nn.utils.clip_grads_with_norm_(self.parameters.values(), self.max_grad_norm, total_norm)
         self.updates_begun += 1
@@ -93,18 +100,3 @@ class Updater:
         scores = self.forward(forks)
         zero = 0 * (scores.logprobs.sum() + scores.values.sum() + scores.rewards.sum())
         zero.backward()
-
-
-def _optimizer(policy: LoadedModel, parameters: list[nn.Parameter], settings: schema.Train) -> torch.optim.Optimizer:
-    of_projector = set(nn.ModuleList(families.projectors(policy.scorer.model)).parameters())
-    alike = collections.defaultdict(list)
-    for parameter in parameters:
-        decay = settings.weight_decay if parameter.ndim > 1 else 0.0  # biases and norms have none
-        factor = policy.trainable.projector_rate if parameter in of_projector else 1.0
-        alike[decay, factor].append(parameter)
-    groups = [
-        {"params": group, "weight_decay": decay, "rate_factor": factor} for (decay, factor), group in alike.items()
-    ]
-    if settings.optimizer == "adamw":
-        return torch.optim.AdamW(groups, betas=(settings.adam_betas[0], settings.adam_betas[1]), fused=True)
-    return torch.optim.SGD(groups)

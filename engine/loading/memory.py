@@ -16,6 +16,8 @@ from forktune.data.rows import Rows
 from forktune.engine.config import Config, schema
 from forktune.engine.distributed.micro_batches import WEIGHTS_ADVICE
 from forktune.engine.distributed.process_group import ProcessGroup
+from forktune.engine.distributed.run_models import TokenBytes
+from forktune.engine.loading.activations import token_bytes
 from forktune.engine.loading.model_plan import ModelPlan
 from forktune.engine.store.saved_step import find_model
 from forktune.models import families
@@ -31,7 +33,7 @@ WORKING_BYTES = 2 * 2**30  # the head's chunks, one gathered block and the libra
 # Bytes for each weight.
 _FLOAT32 = 4
 _QUANTIZED = {"8bit": 1, "4bit": 0.5625}  # 4 bits, and a float32 scale for each block of 64
-_GRADIENT_AND_STATE = {"adamw": 12, "sgd": 4}
+_GRADIENT_AND_STATE = {"adamw": 12, "adamw_8bit": 6 + 8 / 256, "sgd": 4}  # 8 bits have a scale for each block of 256
 _CPU_TOKENS = 512  # enough to keep a CPU's matrix products busy; more only takes memory
 _MIN_CUDA_TOKENS = 1024
 _MAX_CUDA_TOKENS = 16384
@@ -55,7 +57,7 @@ class Estimate:
     reference: float
     rewards: float
     per_token: float  # activations kept for the backward pass, with a token's share of its row's media
-    per_sampled_token: float  # keys and values, and one block's passing activations
+    per_sampled_token: TokenBytes
 
     @property
     def held(self) -> float:
@@ -104,6 +106,9 @@ def estimate(plan: ModelPlan, train: schema.Train, devices: int, value_bytes: in
     if quantize:
         weight_bytes += _QUANTIZED[quantize] * quantized
     training_bytes = _GRADIENT_AND_STATE[train.optimizer] * (trained_whole + lora)
+    if train.optimizer == "adamw_8bit" and trainable.language_model:  # the embeddings' state stays in float32
+        embeddings = sum(weight.numel() for weight in families.embedding_weights(families.decoder(policy)))
+        training_bytes += (_GRADIENT_AND_STATE["adamw"] - _GRADIENT_AND_STATE["adamw_8bit"]) * embeddings
     if devices > shards:  # DDP sends the gradients from buffers of its own
         training_bytes += _FLOAT32 * (trained_whole + lora)
     # One model may go by several names.
@@ -119,7 +124,7 @@ def estimate(plan: ModelPlan, train: schema.Train, devices: int, value_bytes: in
     # The rewards' language models are sharded with the policy, and their classifiers are not.
     scorer_bytes = sum(_frozen_bytes(plan, *scorer, value_bytes, trained_whole) for scorer in frozen_models)
 
-    per_token, per_sampled_token = _token_bytes(plan, train, len(blocks), value_bytes, rows.longest_tokens)
+    per_token, per_sampled_token = token_bytes(plan, train, value_bytes, rows.longest_tokens)
     media_bytes = value_bytes * _media_values(plan, train) * families.tower_positions(policy.config, rows.media)
     return Estimate(
         weights=weight_bytes / shards,
@@ -160,27 +165,6 @@ def _classifier_weights(plan: ModelPlan) -> int:
                 with torch.device("meta"):
                     weights += _count([transformers.AutoModel.from_config(shapes)])
     return weights
-
-
-def _token_bytes(
-    plan: ModelPlan, train: schema.Train, blocks: int, value_bytes: int, longest: int
-) -> tuple[float, float]:
-    """Return the bytes of a token that is trained on, and of one that is sampled."""
-    model = plan.adapters.model
-    width, feed_forward_width, key_width, heads = families.widths(model)
-    # For each token, a block keeps about 12 vectors of the model's width and 4 of the feed-forward layer's.
-    one_block = value_bytes * (12 * width + 4 * feed_forward_width)
-    sampled = 2 * value_bytes * blocks * key_width + one_block / 2
-    if model.config.get_text_config()._attn_implementation == "eager":
-        # It keeps each head's scores of all the keys, and their softmax in float32.
-        one_block += heads * longest * (value_bytes + _FLOAT32)
-
-    trained = one_block * max(blocks, 1)
-    if train.gradient_checkpointing:
-        # bitsandbytes' 8-bit layers hold on to their inputs in a way that checkpointing cannot undo.
-        kept_by_each = 4 * width + feed_forward_width if plan.settings.quantize == "8bit" else width
-        trained = one_block + value_bytes * kept_by_each * blocks
-    return trained, sampled
 
 
 def _media_values(plan: ModelPlan, train: schema.Train) -> float:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from forktune.data import progress
+from forktune.data.errors import InputError
 from forktune.data.fork import Fork
 from forktune.data.log import log
 from forktune.data.rendering.renderer import Renderer
@@ -20,20 +21,30 @@ from forktune.engine.loading import memory
 from forktune.engine.loading.model_plan import ModelPlan
 from forktune.engine.store import provenance
 from forktune.models.build import build_model
-from forktune.models.device import favours_bfloat16
+from forktune.models.device import favoured_dtype
 from forktune.models.files.locate import ModelLocation
 from forktune.models.io.processors import build_renderer, load_processor
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.options import ALL_OPTIMIZATIONS, Optimizations, Runtime, Trainable
 from forktune.models.scoring.plan import Head
+from forktune.models.self_check import float16
 from forktune.models.self_check.plan import with_checked_plan
 
-_NO_BFLOAT16 = (
-    "This GPU has no bfloat16, so the run computes in float32. If the weights do not fit, set model.quantize."
-)
-_EMULATED_BFLOAT16 = (
-    "This GPU only emulates bfloat16, and has no fused attention for it. model.dtype=auto would compute in float32."
-)
+_EMULATED_BFLOAT16 = "This GPU only emulates bfloat16, and has no fused attention for it. Use model.dtype=auto."
+
+
+@dataclass(frozen=True)
+class Uses:
+    """What will be asked of the policy, which decides the checks that are worth their time."""
+
+    samples: bool = False
+    scores_samples: bool = False  # many for each prompt, with gradients or without
+    longest_tokens: int = 0  # the size of the largest fork that will be trained on
+    began_in: str | None = None  # the dtype of a run that goes on
+
+
+class _Overflows(Exception):
+    """A model has failed its check in float16."""
 
 
 @progress.task("Loading the models")
@@ -44,27 +55,51 @@ def load_models(
     probe_row: Row,
     settings: schema.Train,
     processes: ProcessGroup,
-    rolls_out: bool,
-    longest_tokens: int = 0,
+    uses: Uses,
     optimizations: Optimizations = ALL_OPTIMIZATIONS,
-    layout: str | None = None,
 ) -> Models:
-    """Load the policy, the reference and the reward models, and check each one's shortcuts on `probe_row`.
+    """Load the policy, the reference and the reward models, and check each one's shortcuts on `probe_row`."""
 
-    `rolls_out` also tries those for sampling, and for scoring a prompt's many samples. `longest_tokens` is
-    the size of the largest fork that will be trained on.
-    """
-    runtime = _runtime(plan.settings, settings, processes, optimizations)
+    def load_in(dtype: str) -> Models:
+        runtime = _runtime(dtype, plan.settings, settings, processes, optimizations)
+        return _load(plan, renderer, probe_row, settings, processes, uses, runtime)
+
+    favoured = favoured_dtype(processes.device)
+    if favoured == "float16" and plan.settings.dtype == "bfloat16":
+        log.warning(_EMULATED_BFLOAT16)
+    if favoured == "float16" and uses.began_in == "float32":
+        favoured = "float32"
+    random_state = torch.get_rng_state()  # it gives LoRA's starting values
+    try:
+        return load_in(plan.settings.dtype_or(favoured))
+    except _Overflows as overflow:
+        reason = str(overflow)
+    if plan.settings.dtype == "float16":
+        raise InputError(f"model.dtype: float16 cannot hold this model, as {reason}. Use auto, or float32.")
+    log.warning(f"This GPU has no bfloat16, and {reason}. So the run computes in float32, which needs more memory.")
+    torch.set_rng_state(random_state)
+    return load_in("float32")
+
+
+def _load(
+    plan: ModelPlan,
+    renderer: Renderer,
+    probe_row: Row,
+    settings: schema.Train,
+    processes: ProcessGroup,
+    uses: Uses,
+    runtime: Runtime,
+) -> Models:
     probe = renderer.prompt_fork(probe_row)
-    rows = memory.RowSizes(max(longest_tokens, probe_row.tokens), probe_row.tokens, probe.media)
+    rows = memory.RowSizes(max(uses.longest_tokens, probe_row.tokens), probe_row.tokens, probe.media)
     needs = memory.estimate(plan, settings, processes.size, runtime.dtype.itemsize, rows)
     free_bytes = memory.least_free_bytes(processes)
-    if longest_tokens:
+    if uses.longest_tokens:
         memory.compare(needs, rows.longest_tokens, free_bytes, processes)
     batcher = MicroBatcher(processes, memory.token_budget(settings, needs, free_bytes, processes.device.type == "cuda"))
-    loader = _Loader(runtime, batcher, layout or settings.layout, probe_row)
+    loader = _Loader(runtime, batcher, settings.layout, probe_row)
 
-    policy = loader.policy(plan, renderer, probe, rolls_out)
+    policy = loader.policy(plan, renderer, probe, uses)
     reference = None if plan.reference is None else loader.frozen(plan.reference, None, policy, renderer)
     reward_models = {
         request: loader.frozen(found, request.head, policy, _reward_renderer(request, found, plan.location, renderer))
@@ -81,14 +116,14 @@ class _Loader:
     probe_row: Row
     check_seconds: float = 0.0
 
-    def policy(self, plan: ModelPlan, renderer: Renderer, probe: Fork, rolls_out: bool) -> LoadedModel:
+    def policy(self, plan: ModelPlan, renderer: Renderer, probe: Fork, uses: Uses) -> LoadedModel:
         may_share_weights = [found for request, found in plan.reward_models.items() if request.head is None]
         may_share_weights += filter(None, [plan.reference])
         model = build_model(plan.location, plan.trainable, self.runtime, plan.head, may_share_weights, plan.end_of_turn)
         if model.trainable.token_ids != plan.trainable.token_ids:
             token = renderer.tokenizer.convert_ids_to_tokens(renderer.end_of_turn)
             log.info(f"  and the rows of {token}, which ends each turn, and which the model has never learned")
-        return self._checked(model, probe, self.layout, rolls_out)
+        return self._checked(model, probe, self.layout, uses)
 
     def frozen(
         self, location: ModelLocation, head: Head | None, policy: LoadedModel, renderer: Renderer
@@ -101,15 +136,20 @@ class _Loader:
         model = build_model(location, Trainable(), runtime, head, frozen_models=[location])
         probe = renderer.first_prompt(self.probe_row.example.with_responses([]).with_media_of(renderer.placeholders))
         layout = "padded" if self.layout == "padded" else "auto"  # `shared` is a demand on the policy alone
-        return FrozenModel(location, self._checked(model, probe, layout), renderer, self.batcher)
+        return FrozenModel(location, self._checked(model, probe, layout, Uses()), renderer, self.batcher)
 
-    def _checked(self, model: LoadedModel, probe: Fork, layout: str, rolls_out: bool = False) -> LoadedModel:
+    def _checked(self, model: LoadedModel, probe: Fork, layout: str, uses: Uses) -> LoadedModel:
         started = time.perf_counter()
         with (
             explaining_a_lack_of_memory("on a single row, at start-up", MEMORY_ADVICE),
             torch.compiler.set_stance("force_eager"),  # the checks' passes are not worth graphs of their own
         ):
-            model = with_checked_plan(model, probe, layout, self.batcher.processes.on_any_rank, rolls_out)
+            on_any_rank = self.batcher.processes.on_any_rank
+            if model.scorer.dtype == torch.float16:
+                reason = float16.overflows(model.scorer, probe)
+                if on_any_rank(reason is not None):
+                    raise _Overflows(reason or "float16 failed its check in another process")
+            model = with_checked_plan(model, probe, layout, on_any_rank, uses.samples, uses.scores_samples)
         self.check_seconds += time.perf_counter() - started
         return model
 
@@ -124,15 +164,11 @@ def _reward_renderer(
 
 
 def _runtime(
-    model: schema.Model, train: schema.Train, processes: ProcessGroup, optimizations: Optimizations
+    dtype: str, model: schema.Model, train: schema.Train, processes: ProcessGroup, optimizations: Optimizations
 ) -> Runtime:
-    has_bfloat16 = favours_bfloat16(processes.device)
-    in_bfloat16 = model.computes_in_bfloat16(has_bfloat16)
-    if processes.device.type == "cuda" and not has_bfloat16 and model.dtype != "float32":
-        log.warning(_EMULATED_BFLOAT16 if in_bfloat16 else _NO_BFLOAT16)
     return Runtime(
         device=processes.device,
-        dtype=torch.bfloat16 if in_bfloat16 else torch.float32,
+        dtype=getattr(torch, dtype),
         quantize=model.quantize,
         shard=processes.sharded,
         gradient_checkpointing=train.gradient_checkpointing,

@@ -11,6 +11,7 @@ from forktune.data.loader import DataLoader, RowBatch
 from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.engine.distributed.accumulator import MetricAccumulator
+from forktune.engine.distributed.loss_scale import retry_on_overflow
 from forktune.engine.distributed.micro_batches import retry_on_oom
 from forktune.engine.distributed.updater import Updater
 from forktune.engine.methods.base import Method, Result, RowResult, SampleRecord, sources_of, with_sources
@@ -28,6 +29,7 @@ class OfflineMethod(Method):
     def loss(self, items: list[Item], scores: Scores, totals: Totals, metrics: MetricAccumulator) -> Tensor:
         """Return these items' part of the batch's loss, a sum divided by one of `totals`, and add their metrics."""
 
+    @retry_on_overflow
     @retry_on_oom
     def step(self, batch: Batch, updater: Updater, step_number: int) -> Result:
         items = self.with_frozen_scores(batch.items)  # the reference's log-probs

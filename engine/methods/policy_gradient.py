@@ -20,6 +20,7 @@ from forktune.data.log import WarnOnce
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
 from forktune.engine.distributed.accumulator import MetricAccumulator
+from forktune.engine.distributed.loss_scale import retry_on_overflow
 from forktune.engine.distributed.micro_batches import retry_on_oom
 from forktune.engine.distributed.run_models import Models
 from forktune.engine.distributed.updater import Updater
@@ -144,6 +145,7 @@ class PolicyGradient(Method):
                     break
         return updates
 
+    @retry_on_overflow
     @retry_on_oom
     def update(self, minibatch: Minibatch, updater: Updater, step_number: int, may_end_step: bool) -> UpdateResult:
         metrics = MetricAccumulator()

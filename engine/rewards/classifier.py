@@ -85,7 +85,8 @@ class SequenceClassifier(Reward):
         self.tokenizer.truncation_side = "left"  # keep the response
         runtime = context.runtime
         kind = transformers.AutoModelForSequenceClassification
-        self.model = load_whole(kind, location, "a sequence classifier", dtype=runtime.dtype).to(runtime.device)
+        dtype = torch.float32 if runtime.dtype == torch.float16 else runtime.dtype  # it has had no check for overflow
+        self.model = load_whole(kind, location, "a sequence classifier", dtype=dtype).to(runtime.device)
         self.target = label_index(settings, self.model.config.id2label)
         self.limit = min(self.tokenizer.model_max_length, getattr(self.model.config, "max_position_embeddings", 2**20))
         # Without a chat template, the policy's response continues its prompt directly.
@@ -93,7 +94,7 @@ class SequenceClassifier(Reward):
         self.dependencies = (location.dependencies() | processor_dependencies(self.tokenizer)).computed_with(
             target=self.target,
             text=(settings.with_prompt, settings.template, self.separator, self.template_kwargs, self.limit),
-            arithmetic=(runtime.device.type, runtime.dtype),
+            arithmetic=(runtime.device.type, dtype),
         )
 
     @torch.no_grad()

@@ -3,49 +3,77 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from forktune.data import progress
 from forktune.data.fork import Fork
 from forktune.data.log import log
 from forktune.engine.distributed.micro_batches import MEMORY_ADVICE, MicroBatcher
+from forktune.engine.distributed.run_models import TokenBytes
 from forktune.engine.errors import RunFailure
 from forktune.engine.interruptions import retrying
 from forktune.models import families, placement
 from forktune.models.device import free_memory_bytes
 from forktune.models.loaded_model import LoadedModel
-from forktune.models.sampling import sampling_weights
-from forktune.models.sampling.continuous_batching import Capacity, decode_continuously
+from forktune.models.sampling import sizing
+from forktune.models.sampling.continuous_batching import Capacity, ContinuousBatch
 from forktune.models.sampling.interface import Completion, Request, Sampler, SamplingParams, Stops
+from forktune.models.sampling.paged_cache import PagedCache
+from forktune.models.sampling.paged_decoder import PagedDecoder
 from forktune.models.sampling.samples import Sample, new_samples
+from forktune.models.sampling.sampling_weights import Copies
 from forktune.models.sampling.static_batching import decode_static_batch
 
 # Past these, a step's matrix products gain nothing more from a larger batch.
 _MAX_ROWS = {"cpu": 64, "cuda": 1024}
-_SHARE_OF_FREE_MEMORY = 0.5  # for each of the gathered weights, their copies and the cache, of what the one before left
-_BYTES_PER_LOGIT = 32  # in drawing a token
+_SHARE_FOR_WEIGHTS = 0.5  # of the free memory, for the gathered weights, and again for their copies
+_SHARE_FOR_CACHE = {"cpu": 0.5, "cuda": 0.9}  # of what is then left, less a pass over prompts. A CPU has other users.
 _STATIC_PREFILL_FACTOR = 16  # times the token budget: a pass without gradients keeps only one block's activations
 
 Groups = list[list[Sample]]
 
 
+@dataclass
+class _Session:
+    """What lasts from one call to the next, until the weights change or the memory is released."""
+
+    copies: Copies
+    decoder: PagedDecoder | None  # without one, batches are static
+    memory: float  # for the cache and the rows
+
+
 class LocalSampler(Sampler):
     def __init__(
-        self, policy: LoadedModel, batcher: MicroBatcher, stops: Stops, bytes_per_token: float, compiles: bool = False
+        self, policy: LoadedModel, batcher: MicroBatcher, stops: Stops, token_bytes: TokenBytes, compiles: bool = False
     ) -> None:
         self.policy = policy
         self.batcher = batcher
         self.stops = stops
-        self._bytes_per_token = bytes_per_token
+        self._token_bytes = token_bytes
         self._most_rows = _MAX_ROWS[policy.scorer.device.type]
+        self._share_for_cache = _SHARE_FOR_CACHE[policy.scorer.device.type]
         self._copies_weights = True
         self._network = torch.compile(policy.scorer.model, dynamic=True) if compiles else None
+        self._session: _Session | None = None
+
+    def release_memory(self) -> None:
+        self._session = None
+
+    def note_new_weights(self) -> None:
+        self.release_memory()  # the cached keys and the copies are of the old ones
+
+    def close(self) -> None:
+        self.release_memory()
 
     def sample(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
         scorer = self.policy.scorer
         processes = self.batcher.processes
-        stays_sharded = processes.sharded and processes.on_any_rank(not self._fits(placement.whole_bytes(scorer)))
+        # A cache that is still there was sized beside the gathered weights.
+        fits_whole = not processes.sharded or self._session is not None or self._fits(placement.whole_bytes(scorer))
+        stays_sharded = processes.sharded and processes.on_any_rank(not fits_whole)
         gathers = processes.sharded and not stays_sharded
         with placement.kept_whole(scorer) if gathers else contextlib.nullcontext():
             groups = retrying(
@@ -58,10 +86,7 @@ class LocalSampler(Sampler):
         scorer = self.policy.scorer
         groups = [new_samples(request, params) for request in requests]
         samples = [sample for group in groups for sample in group]
-        with (
-            progress.task("sampling tokens", params.max_new_tokens * len(samples)) as task,
-            contextlib.ExitStack() as stack,
-        ):
+        with progress.task("sampling tokens", params.max_new_tokens * len(samples)) as task:
 
             def count_up() -> None:
                 task.done = sum(params.max_new_tokens if one.finish_reason else len(one.ids) for one in samples)
@@ -69,15 +94,54 @@ class LocalSampler(Sampler):
             if stays_sharded:
                 self._decode_in_step_with_other_ranks(groups, params, count_up)
             elif groups:
-                if self._copies_weights and self._fits(sampling_weights.extra_bytes(scorer.model, scorer.dtype)):
-                    stack.enter_context(sampling_weights.prepared(scorer.model, scorer.dtype, self._network is None))
-                if self._can_batch_continuously(requests, params):
-                    capacity = self._capacity(groups, params)
-                    decode_continuously(self.policy, groups, params, self.stops, capacity, count_up, self._network)
-                else:
-                    for batch in self._static_batches(groups, params):
-                        decode_static_batch(scorer, batch, params, self.stops, count_up)
+                session = self._session_for(requests, params)
+                self._session = None  # a call that fails may leave its pages half written
+                with session.copies.in_use():
+                    if session.decoder is None:
+                        for batch in self._static_batches(groups, params):
+                            decode_static_batch(scorer, batch, params, self.stops, count_up)
+                    else:
+                        rows, pages, states = self._sizes(session.decoder.cache, requests, params, session.memory)
+                        session.decoder.grow_to(pages, states)
+                        capacity = Capacity(rows, self.batcher.budget)
+                        ContinuousBatch(session.decoder, capacity, params, self.stops).finish(groups, count_up)
+                self._session = session
         return groups
+
+    def _session_for(self, requests: Sequence[Request], params: SamplingParams) -> _Session:
+        policy, scorer = self.policy, self.policy.scorer
+        is_paged = self._can_batch_continuously(requests, params)
+        if self._session is not None and (self._session.decoder is not None) == is_paged:
+            return self._session
+        self._session = None
+        free = free_memory_bytes(scorer.device)
+        cache = PagedCache(policy) if is_paged else None
+
+        def memory_beside(weight_bytes: int) -> float:
+            return self._share_for_cache * (free - weight_bytes - self.batcher.budget * self._token_bytes.passing)
+
+        # The towers run once for a prompt, so only the language model is worth copying.
+        language_model = nn.ModuleList([families.decoder(scorer.model), scorer.model.get_output_embeddings()])
+        copies = Copies(language_model, scorer.dtype, whole_blocks=is_paged and policy.plan.prepares_blocks)
+        extra = copies.bytes
+        makes_copies = self._copies_weights and extra <= _SHARE_FOR_WEIGHTS * free
+        if makes_copies and cache is not None and not policy.trainable.language_model:
+            # Adding LoRA's update in gains less than more samples at once do.
+            with_copies, without = (self._sizes(cache, requests, params, memory_beside(size)) for size in (extra, 0))
+            makes_copies = with_copies == without
+        if makes_copies:
+            copies.make(may_pack=self._network is None)
+        decoder = None if cache is None else PagedDecoder(policy, cache, self._network)
+        return _Session(copies, decoder, memory_beside(extra if makes_copies else 0))
+
+    def _sizes(
+        self, cache: PagedCache, requests: Sequence[Request], params: SamplingParams, memory: float
+    ) -> sizing.Sizes:
+        return sizing.sizes(cache, requests, params.max_new_tokens, self._vocabulary, memory, self._most_rows)
+
+    @property
+    def _vocabulary(self) -> int:
+        return len(self.policy.scorer.model.get_output_embeddings().weight)
 
     def _decode_in_step_with_other_ranks(
         self, groups: Groups, params: SamplingParams, on_token: Callable[[], None]
@@ -97,16 +161,9 @@ class LocalSampler(Sampler):
         stays_short = max(len(request.prompt.prompt) for request in requests) + params.max_new_tokens <= threshold
         return self.policy.plan.continuous_batching and stays_short
 
-    def _capacity(self, groups: Groups, params: SamplingParams) -> Capacity:
-        group_size = max(len(group) for group in groups)
-        # Thrice the slots that the rows would fill, since a prompt keeps its slot until its last sample ends.
-        slots_per_row = min(1, 3 / group_size)
-        rows = self._rows(groups, params, prompts_per_row=slots_per_row)
-        return Capacity(rows, min(len(groups), math.ceil(rows * slots_per_row)), self.batcher.budget)
-
     def _static_batches(self, groups: Groups, params: SamplingParams) -> list[Groups]:
         """Prompts of like length go together, since a static batch is padded to its longest."""
-        rows = self._rows(groups, params, prompts_per_row=1)
+        rows = self._static_rows(groups, params)
         parts = [group[start : start + rows] for group in groups for start in range(0, len(group), rows)]
         batches: list[Groups] = []
         for part in sorted(parts, key=_prompt_length, reverse=True):
@@ -118,19 +175,16 @@ class LocalSampler(Sampler):
                 batches.append([part])
         return batches
 
-    def _rows(self, groups: Groups, params: SamplingParams, prompts_per_row: float) -> int:
-        """Return how many samples fit, even if each runs to its full length."""
-        scorer = self.policy.scorer
-        tokens = params.max_new_tokens + prompts_per_row * max(map(_prompt_length, groups))
-        vocabulary = len(scorer.model.get_output_embeddings().weight)
-        row_bytes = tokens * self._bytes_per_token + vocabulary * _BYTES_PER_LOGIT
-        fitting = max(1, _SHARE_OF_FREE_MEMORY * free_memory_bytes(scorer.device) / row_bytes)
-        # A batch's size decides how its sums round, so a small change in the free memory should not change it.
-        power_of_two = 2 ** int(math.log2(fitting))
-        return min(power_of_two, self._most_rows, sum(len(group) for group in groups))
+    def _static_rows(self, groups: Groups, params: SamplingParams) -> int:
+        """Return how many samples fit, each with a copy of its prompt's keys, even if all run to their full length."""
+        tokens = params.max_new_tokens + max(map(_prompt_length, groups))
+        row_bytes = tokens * self._token_bytes.cached + self._vocabulary * sizing.BYTES_PER_LOGIT
+        # The other half is for the pass over the prompts, and for the copies that the model's own attention makes.
+        fitting = sizing.rounded_down(free_memory_bytes(self.policy.scorer.device) / 2 / row_bytes, bits=2)
+        return min(fitting, self._most_rows, sum(len(group) for group in groups))
 
     def _fits(self, size: int) -> bool:
-        return size <= _SHARE_OF_FREE_MEMORY * free_memory_bytes(self.policy.scorer.device)
+        return size <= _SHARE_FOR_WEIGHTS * free_memory_bytes(self.policy.scorer.device)
 
     def _use_less_memory(self, samples: int, can_repeat: bool) -> None:
         rows = min(self._most_rows, samples)
@@ -142,6 +196,7 @@ class LocalSampler(Sampler):
             raise RunFailure(f"Out of memory on a single sample. {MEMORY_ADVICE}")
         self._copies_weights = rows > 1
         self._most_rows = max(1, rows // 2)
+        self._share_for_cache *= 0.75
         log.warning(f"Out of memory in sampling; repeating the work with {self._most_rows} sample(s) at a time.")
 
 

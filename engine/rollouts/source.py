@@ -68,6 +68,7 @@ class RolloutSource(DataLoader):
         prompts, requests = super().__next__()
         self._prompts = prompts
         sampled = self.sampler.sample(list(requests.values()), self._params())
+        self.sampler.release_memory()
         inputs = [self._for_rewards(prompts[index], own) for index, own in zip(requests, sampled, strict=True)]
         scores = self.rewards.score(inputs).split([len(own) for own in sampled])  # each [samples, rewards]
 

@@ -90,8 +90,9 @@ def save_sharded(root: Path, updater: Updater, state: dict[str, Any], keep: Keep
 
 
 def _slots(updater: Updater) -> dict[str, Tensor]:
+    """bitsandbytes counts steps in an int, and shares two tables among all weights, which safetensors refuses."""
     return {
-        f"{name}/{slot}": value
+        f"{name}/{slot}": torch.as_tensor(value).clone() if slot in ("step", "qmap1", "qmap2") else value
         for name, parameter in updater.parameters.items()
         for slot, value in updater.optimizer.state.get(parameter, {}).items()
         if value is not None
@@ -181,11 +182,16 @@ def restore(checkpoint: Checkpoint, updater: Updater) -> None:
     for key in sorted(reader.shapes.keys() - parameters.keys()):
         name, _, slot = key.rpartition("/")
         parameter = parameters[name]
-        is_scalar = slot == "step"  # which is not sharded
-        slots[key] = torch.zeros((), device=parameter.device) if is_scalar else torch.zeros_like(parameter)
-        updater.optimizer.state[parameter][slot] = slots[key]
+        shape, dtype = reader.shapes[key], reader.dtypes[key]
+        if slot != "step" and shape == parameter.shape:  # then it is sharded as its weight is
+            slots[key] = torch.zeros_like(parameter, dtype=dtype)
+        else:
+            slots[key] = torch.zeros(shape, dtype=dtype, device=parameter.device)
     with progress.task(f"Loading the optimizer from {checkpoint.folder}"):
         reader.read_into(slots)
+    for key, value in slots.items():
+        name, _, slot = key.rpartition("/")
+        updater.optimizer.state[parameters[name]][slot] = int(value) if value.dtype == torch.long else value
 
 
 def restore_weights(checkpoint: Checkpoint, parameters: Mapping[str, Tensor]) -> None:

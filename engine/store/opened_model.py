@@ -13,6 +13,7 @@ from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.pins import Pins
 from forktune.engine.store.saved_step import find_model
 from forktune.models import families
+from forktune.models.device import default_device, favoured_dtype
 from forktune.models.files import locate
 from forktune.models.files.locate import ModelLocation
 from forktune.models.io.processors import build_renderer, load_processor
@@ -75,3 +76,10 @@ def original_model(tuned: ModelLocation, revision: str | None, commits: Mapping[
                 found.config()
                 location = found
     return None if provenance.read(location.folder) else location
+
+
+def trained_dtype(folder: RunFolder) -> str:
+    """Return what the run's `model.dtype` came to. A run of a release says at most its device, once it has finished."""
+    device = folder.summary.get("device")
+    had_bfloat16 = device == "cuda" if device else favoured_dtype(default_device()) == "bfloat16"
+    return folder.record.dtype or folder.config().model.dtype_or("bfloat16" if had_bfloat16 else "float32")

@@ -35,6 +35,7 @@ class Reader:
         self._storage = checkpoint.HuggingFaceStorageReader(str(folder))
         stored: dict[str, Any] = self._storage.read_metadata().state_dict_metadata
         self.shapes = {key: tensor.size for key, tensor in stored.items()}  # of the whole tensors
+        self.dtypes = {key: tensor.properties.dtype for key, tensor in stored.items()}
 
     def read_into(self, tensors: dict[str, Tensor]) -> None:
         """A sharded tensor gets this rank's part, for which no other rank is needed."""

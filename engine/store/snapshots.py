@@ -11,11 +11,10 @@ from forktune.data.errors import InputError
 from forktune.data.log import log
 from forktune.data.storage import atomic, digest, read_json
 from forktune.engine.store import checkpoints, provenance
-from forktune.engine.store.opened_model import open_start
+from forktune.engine.store.opened_model import open_start, trained_dtype
 from forktune.engine.store.saved_step import SavedStep
 from forktune.engine.store.trainable import trainable_of
 from forktune.models.build import build_model
-from forktune.models.device import default_device, favours_bfloat16
 from forktune.models.io import saving
 from forktune.models.options import Runtime
 
@@ -53,8 +52,7 @@ def _write(saved: SavedStep, trust_remote_code: bool, start: str | None) -> None
     origin = folder.record.origin
     origin["start"] = start or origin["start"]
     location, renderer = open_start(folder, trust_remote_code, start)
-    in_bfloat16 = config.model.computes_in_bfloat16(favours_bfloat16(default_device()))
-    runtime = Runtime(torch.device("cpu"), torch.bfloat16 if in_bfloat16 else torch.float32)
+    runtime = Runtime(torch.device("cpu"), getattr(torch, trained_dtype(folder)))
     trainable = trainable_of(config, location, renderer, saved=checkpoints.trained_shapes(checkpoint))
     model = build_model(location, trainable, runtime, config.spec.head)
     folder.check_started_from(location)

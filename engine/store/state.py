@@ -6,6 +6,7 @@ import pydantic
 from typing_extensions import TypedDict
 
 from forktune.data.loader import Cursor
+from forktune.engine.distributed.loss_scale import LossScale
 
 FORMAT = 3
 
@@ -25,6 +26,7 @@ class RunRecord(pydantic.BaseModel):
     content: dict[str, str | None] = {}  # digests of the data and the models that the run began with
     origin: Origin = Origin(start="", reference="", chat_template=None)
     rendering: dict[str, Any] = {}  # how it tokenises its rows
+    dtype: str | None = None  # what `model.dtype` came to at its latest start; the releases did not say
     steps: int = 0  # that were asked for
     data: list[str] = []  # what became of each source's rows, in words
     code: dict[str, str] = {}  # a digest of each Python file that the config names
@@ -42,6 +44,7 @@ class RunState(pydantic.BaseModel):
     step: int = 0  # the last that is finished
     cursor: Cursor = Cursor()  # where the next step's rows begin
     method: dict[str, Any] = {}  # the method's own, such as PPO's KL coefficient
+    loss_scale: LossScale | None = None  # in float16
     train_seconds: float = 0.0
     eval_before: dict[str, float] = {}
     eval_after: dict[str, float] = {}

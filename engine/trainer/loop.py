@@ -72,6 +72,7 @@ class TrainingLoop:
         updater.processes.wait_for_device()
         state.train_seconds += time.perf_counter() - started
         state.step, state.cursor, state.method = step, self.source.cursor, self.method.state()
+        state.loss_scale = updater.loss_scale
         state.metrics = {"loss": result.metrics["loss"], **result.metrics, "learning_rate": rate}
         self.saver.note_finished_step()
         self.monitor.note_finished_step(result.samples)

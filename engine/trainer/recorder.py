@@ -23,7 +23,7 @@ from forktune.engine.store.folder import HELD_OUT_ROWS, RunFolder
 from forktune.engine.store.saved_step import SavedStep, lasting_name
 from forktune.engine.store.state import EarlyEnd, Origin, RunState, Summary
 from forktune.engine.trainer import trackers
-from forktune.models.device import peak_memory_bytes
+from forktune.models.device import dtype_name, peak_memory_bytes
 from forktune.models.io import saving
 
 _LIBRARIES = ("forktune", "torch", "transformers", "accelerate", "peft", "datasets", "safetensors")
@@ -60,6 +60,7 @@ class Recorder:
                 "code": consent.code_digests(self.config),
                 "mended_code": mended,
                 "rendering": self.inputs.rendering,
+                "dtype": dtype_name(self.policy.scorer.dtype),
                 "steps": steps,
                 "origin": self._origin(),
             }

@@ -42,7 +42,8 @@ def check_same_config(folder: RunFolder, config: Config) -> None:
         return
     before = _binding_keys(folder, folder.config())
     now = _binding_keys(folder, config)
-    if before["model.dtype"] == "auto":  # it depends on the device and on our version, so the user may have to name it
+    # `auto` depends on the device and on our version, so the user may have to name it. And float16 may overflow.
+    if before["model.dtype"] in ("auto", "float16"):
         before["model.dtype"] = now["model.dtype"]
     changes = [
         f"  {key} was {before.get(key)!r:.60}, and is now {now.get(key)!r:.60}\n"

@@ -9,8 +9,8 @@ from forktune.engine.store.folder import RunFolder
 
 _EVALUATIONS_FOR_THE_BEST = 10
 # AdamW moves each weight by about the rate, and most weights are under 0.1. SGD's step has the gradient as a factor.
-_HIGHEST_USUAL = {"adamw": 0.01, "sgd": 1.0}
-_HIGHEST = {"adamw": 1.0, "sgd": 100.0}
+_HIGHEST_USUAL = {"adamw": 0.01, "adamw_8bit": 0.01, "sgd": 1.0}
+_HIGHEST = {"adamw": 1.0, "adamw_8bit": 1.0, "sgd": 100.0}
 
 
 def total_steps(settings: schema.Train, rows: int) -> int:

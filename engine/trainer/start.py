@@ -22,7 +22,7 @@ from forktune.engine.inputs.splits import Inputs, load_inputs
 from forktune.engine.interruptions import StopRequest, explaining_a_full_disk, explaining_a_lack_of_memory
 from forktune.engine.loading import components, memory, model_plan
 from forktune.engine.loading.model_plan import ModelPlan
-from forktune.engine.loading.models import load_models
+from forktune.engine.loading.models import Uses, load_models
 from forktune.engine.loading.user_code import UserCode, load_user_code
 from forktune.engine.methods import trouble
 from forktune.engine.methods.base import Method, build_method
@@ -140,14 +140,21 @@ class Start:
         for line in model_plan.description(plan, float(config.train.learning_rate)):
             log.info(line)
         longest = memory.longest_fork(config, inputs.train, renderer.max_length)
-        probe_row, rolls_out = inputs.train.representative(), config.spec.samples_responses
+        probe_row = inputs.train.representative()
+        uses = Uses(
+            samples=config.spec.samples_responses or (inputs.held_out is not None and config.spec.head is None),
+            scores_samples=config.spec.samples_responses,
+            longest_tokens=longest,
+            began_in=None if saved is None else self.folder.record.dtype or "float32",
+        )
         torch.manual_seed(config.seed)  # LoRA's starting values, the same on every rank
-        return load_models(plan, renderer, probe_row, config.train, self.processes, rolls_out, longest, allowed)
+        return load_models(plan, renderer, probe_row, config.train, self.processes, uses, allowed)
 
     def restore(self, saved: Checkpoint, method: Method, updater: Updater, rows: int) -> RunState:
         state = RunState(**migrated.checkpoint_state(self.folder, saved.state, rows))
         checkpoints.restore(saved, updater)
         method.restore(state.method)
+        updater.loss_scale = updater.loss_scale and (state.loss_scale or updater.loss_scale)
         updater.has_had_gradient = trouble.has_had_gradient(self.folder, state)
         log.info(f"Resuming from step {state.step}.")
         return state
@@ -167,6 +174,8 @@ def _run_to_the_end(loop: TrainingLoop, is_unlogged: bool) -> dict[str, Any]:
         except BaseException as error:  # whatever ends the run, its finished steps are saved first
             error.add_note(saver.save_after(error))
             if isinstance(error, NotFinite | FloatingPointError):
+                if loop.updater.loss_scale:
+                    error.add_note("float16 may have overflowed. The run resumes with model.dtype=float32.")
                 error.add_note(divergence.mark(recorder.folder, loop.settings, state.step))
             raise
         with progress.task("Writing the model and the report"):

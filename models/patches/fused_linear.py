@@ -20,6 +20,7 @@ from transformers.pytorch_utils import Conv1D
 
 from forktune.models import families
 from forktune.models.options import Optimizations
+from forktune.models.patches.gating import PLAIN, Gating
 
 OptionalTensor = Tensor | None
 Product = Callable[..., Tensor]  # (left [N, K], right [M, K], bias=None) to left @ right.T + bias
@@ -44,6 +45,7 @@ def prefers_onednn() -> bool:
 
 def _forward(
     product: Product,
+    gating: Gating,
     x: Tensor,
     weight: Tensor,
     bias: OptionalTensor,
@@ -52,7 +54,7 @@ def _forward(
     gate: OptionalTensor,
 ) -> tuple[Tensor, OptionalTensor]:
     """Return x Wᵀ + bias + (x Aᵀ) Bᵀ, and x Aᵀ. A gate first scales x by silu(gate)."""
-    gated = x if gate is None else silu(gate).mul_(x)
+    gated = x if gate is None else gating.forward(gate, x)
     rows = gated.reshape(-1, x.shape[-1])  # [N, in]
     output = product(rows, weight, bias)  # [N, out]
     low_rank = None
@@ -65,19 +67,19 @@ def _forward(
 
 class _FusedFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, product: Product, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, product: Product, gating: Gating, *tensors: Any) -> Tensor:
         x, weight, _, a, b, gate = tensors
-        output, low_rank = _forward(product, *tensors)
-        _, _, trains_weight, _, trains_a, _, _ = ctx.needs_input_grad
+        output, low_rank = _forward(product, gating, *tensors)
+        _, trains_weight, _, trains_a, _, _ = ctx.needs_input_grad[2:]
         needs_x = trains_weight or trains_a or gate is not None
         ctx.save_for_backward(x if needs_x else None, weight, a, b, gate, low_rank)
-        ctx.product = product
+        ctx.product, ctx.gating = product, gating
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[OptionalTensor, ...]:
         x, weight, a, b, gate, low_rank = ctx.saved_tensors
-        _, needs_x, needs_weight, needs_bias, needs_a, needs_b, needs_gate = ctx.needs_input_grad
+        needs_x, needs_weight, needs_bias, needs_a, needs_b, needs_gate = ctx.needs_input_grad[2:]
         product = ctx.product
         grad_rows = grad_output.reshape(-1, grad_output.shape[-1])  # [N, out]
         grad_low_rank = None if b is None else product(grad_rows, b.T)  # [N, r]
@@ -90,34 +92,33 @@ class _FusedFunction(torch.autograd.Function):
             grad_x = grad_x.view(*grad_output.shape[:-1], -1)
 
         grad_gate = None
-        if gate is not None:
-            activation = silu(gate)  # recomputed, instead of kept
-            if grad_x is not None:
-                grad_gate = torch.ops.aten.silu_backward(grad_x * x, gate)
-                grad_x.mul_(activation)
-            x = activation.mul_(x)  # what the layer saw
+        if gate is not None and grad_x is not None:
+            grad_gate, grad_x, x = ctx.gating.backward(gate, x, grad_x)  # x is now what the layer saw
+        elif gate is not None:
+            x = ctx.gating.forward(gate, x)
 
         rows: Any = None if x is None else x.reshape(len(grad_rows), -1)  # [N, in]
         grad_weight = product(grad_rows.T, rows.T) if needs_weight else None
         grad_bias = grad_rows.sum(0) if needs_bias else None
         grad_a = product(grad_low_rank.T, rows.T) if needs_a and grad_low_rank is not None else None
         grad_b = product(low_rank.T, grad_rows.T).T if needs_b else None
-        return None, grad_x, grad_weight, grad_bias, grad_a, grad_b, grad_gate
+        return None, None, grad_x, grad_weight, grad_bias, grad_a, grad_b, grad_gate
 
 
 def _apply(
     layer: Any, x: Tensor, a: OptionalTensor = None, b: OptionalTensor = None, gate: OptionalTensor = None
 ) -> Tensor:
     product = onednn_product if uses_onednn(layer) else nn.functional.linear
+    gating = vars(layer).get("gating", PLAIN)
     weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight  # GPT-2 stores it transposed
     tensors: list[Any] = [x, weight, layer.bias, a, b, gate]
     if torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
         tensors = [None if tensor is None else tensor.to(dtype) for tensor in tensors]
     if torch.is_grad_enabled():
-        return _FusedFunction.apply(product, *tensors)
+        return _FusedFunction.apply(product, gating, *tensors)
     # In sampling, a step's products are so small that autograd's bookkeeping would show.
-    output, _ = _forward(product, *tensors)
+    output, _ = _forward(product, gating, *tensors)
     return output
 
 
@@ -173,6 +174,12 @@ def install(model: nn.Module, device: torch.device, optimizations: Optimizations
         for module in modules:
             if type(module) in onednn_classes:
                 module.__class__ = onednn_classes[type(module)]
+
+
+def gated_layers(model: nn.Module) -> list[Any]:
+    """Return the layers that apply a gate themselves. Each does so by its `gating`, if it is given one."""
+    modules: list[Any] = [module for module in model.modules() if families.is_silu_gated(module)]
+    return [module.down_proj.base_layer for module in modules if isinstance(module.down_proj, _FusedLora)]
 
 
 def is_plain_linear(module: nn.Module) -> bool:

@@ -1,165 +1,150 @@
-"""Continuous batching, for the models whose attention we can replace: a finished sample's row goes to a waiting one."""
+"""Continuous batching over a paged KV cache: a finished sample's row and pages go to a waiting one.
+
+    unread ──read──▶ waiting ──a row is free──▶ running ──▶ finished
+      ▲                                            │
+      └────────────── pages run out ───────────────┘
+
+A sample that is set aside keeps its tokens, and its random numbers. Those of its keys that are gone are computed again.
+"""
 
 import collections
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
 
-from forktune.data.fork import Answer, Fork
-from forktune.models.attention.slot_attention import LayerCache, Step, attending_to
-from forktune.models.device import to_device
-from forktune.models.loaded_model import LoadedModel
+from forktune.data.fork import Fork, common_length, tensor_digest
+from forktune.data.storage import digest
+from forktune.models import families
 from forktune.models.sampling.interface import SamplingParams, Stops
-from forktune.models.sampling.samples import Sample, closing_gaps, draw
+from forktune.models.sampling.page_table import Context
+from forktune.models.sampling.paged_decoder import PagedDecoder, Reading
+from forktune.models.sampling.samples import Sample, draw
+from forktune.models.scoring.layouts import SHORTEST_COMMON_PREFIX
+
+_HELD_TOKENS_FACTOR = 16  # times a pass's own tokens: one layer's keys of those before them are copied for it
 
 
 class Capacity(NamedTuple):
     rows: int  # samples that decode together
-    slots: int  # prompts whose keys are kept
     prefill_tokens: int  # in one pass over new prompts; a longer one goes alone
 
 
-class DecodingRow(NamedTuple):
-    slot: int
-    ids: list[int]  # those of its sample so far. The cache lacks only the last.
+class _Unread(NamedTuple):
+    samples: list[Sample]  # all of a prompt's, or one that was set aside
+    tokens: list[int]  # as a context has them
 
 
-class SlotBatch:
-    """The cache, and the passes that fill it. It is allocated in the first, which shows each layer's shapes."""
-
-    def __init__(
-        self, model: LoadedModel, capacity: Capacity, prompt_tokens: int, new_tokens: int, network: Any = None
-    ) -> None:
-        """`network` is the compiled model, where there is one."""
-        self._model = model
-        self._network = network
-        # The compiler makes a new graph for a size of 1, and for a slice that takes all, so none of these is either.
-        self._own_size = (capacity.rows + 1, new_tokens + 2)
-        self._prompts_size = (max(2, capacity.slots), max(2, prompt_tokens))
-        self._caches: dict[nn.Module, LayerCache] = {}
-        self._prompt_lengths = [0] * self._prompts_size[0]
-        self._first_positions: Tensor  # [slots], or [axes, slots] under M-RoPE
-
-    @property
-    def windows(self) -> set[int | None]:
-        return {cache.window for cache in self._caches.values()}
-
-    def prefill(self, prompts: dict[int, Fork]) -> Tensor:
-        """Put each prompt in its slot, and return the logits of their next tokens, [prompts, V]."""
-        scorer = self._model.scorer
-        forks = [prompt.with_answers([Answer([scorer.pad_id])]) for prompt in prompts.values()]
-        states = scorer.read_prompts(forks, self._model.plan, with_logits=True)
-        if not self._caches:
-            for layer, like in states.layers.items():
-                self._caches[layer] = LayerCache(like, scorer.dtype, self._own_size, self._prompts_size)
-            axes = states.next_positions.shape[:-1]
-            self._first_positions = states.next_positions.new_zeros(*axes, len(self._prompt_lengths))
-        for number, slot in enumerate(prompts):
-            places = to_device(states.places[number], scorer.device)
-            for layer, cache in self._caches.items():
-                cache.store_prompt(slot, states.layers[layer], places)
-            self._prompt_lengths[slot] = len(places)
-            self._first_positions[..., slot] = states.next_positions[..., number]
-        return states.logits
-
-    def step(self, rows: Sequence[DecodingRow]) -> Tensor:
-        """Return the logits of each row's next token, [rows, V]."""
-        scorer = self._model.scorer
-        seated: list[list[int]] = [[] for _ in self._prompt_lengths]
-        table = []
-        for number, row in enumerate(rows):
-            seat = len(seated[row.slot])
-            seated[row.slot].append(number)
-            table.append((number, row.ids[-1], len(row.ids) - 1, row.slot, seat, self._prompt_lengths[row.slot]))
-        numbers, tokens, columns, slots, seats, prompt_lengths = to_device(
-            torch.tensor(table).T.contiguous(), scorer.device
-        )
-        most_seats = max(2, *map(len, seated))
-        rows_by_seat = torch.tensor([taken + [0] * (most_seats - len(taken)) for taken in seated])
-
-        biases = self._biases(columns, prompt_lengths, width=max(2, *(len(row.ids) for row in rows)))
-        step = Step(numbers, columns, slots, seats, to_device(rows_by_seat, scorer.device), biases)
-        positions = self._first_positions[..., slots] + columns
-        network = scorer.model if self._network is None or len(rows) == 1 else self._network
-        with attending_to(scorer.model, self._caches, step):
-            return scorer.decode_step(network, tokens[:, None], positions[..., None])
-
-    def move_rows(self, moves: dict[int, int], width: int) -> None:
-        """`moves` gives each target row its source."""
-        if moves:
-            targets, sources = to_device(torch.tensor(list(moves.items())).T, self._model.scorer.device)
-            for cache in self._caches.values():
-                cache.move_rows(sources, targets, width)
-
-    def _biases(self, columns: Tensor, prompt_lengths: Tensor, width: int) -> dict[int | None, Tensor]:
-        """Return, for each window that a layer has, which of the cache's keys each row's new token may see."""
-        prompt_columns = torch.arange(self._prompts_size[1], device=columns.device)
-        own_ages = columns[:, None] - torch.arange(width, device=columns.device)  # [B, W]: how far back each key is
-        prompt_ages = (columns + prompt_lengths)[:, None] - prompt_columns  # [B, L]
-        exists = torch.cat([prompt_columns < prompt_lengths[:, None], own_ages >= 0], dim=1)
-        biases = {}
-        for window in self.windows:
-            is_seen = exists if window is None else exists & (torch.cat([prompt_ages, own_ages], dim=1) < window)
-            biases[window] = is_seen.float().log()[:, None, None, :]
-        return biases
+class _Row(NamedTuple):
+    sample: Sample
+    context: Context  # it lacks the sample's last token
 
 
-@torch.no_grad()
-def decode_continuously(
-    model: LoadedModel,
-    groups: Sequence[list[Sample]],
-    params: SamplingParams,
-    stops: Stops,
-    capacity: Capacity,
-    on_token: Callable[[], None] = lambda: None,
-    network: Any = None,
-) -> None:
-    """Finish every sample. Each of `groups` has those of one prompt."""
-    longest_prompt = max(len(group[0].request.prompt.prompt) for group in groups)
-    batch = SlotBatch(model, capacity, longest_prompt, params.max_new_tokens, network)
-    unread = collections.deque(groups)
-    waiting: collections.deque[Sample] = collections.deque()  # these have their first token, but no row
-    rows: list[Sample] = []
-    slot_of: dict[Sample, int] = {}
+@dataclasses.dataclass
+class ContinuousBatch:
+    decoder: PagedDecoder
+    capacity: Capacity
+    params: SamplingParams
+    stops: Stops
 
-    def read_more_prompts(free_rows: int) -> bool:
-        """Read as many as can begin at once, and draw their samples' first tokens. Say whether there were any."""
-        taken_slots = {slot_of[sample] for sample in (*rows, *waiting) if not sample.finish_reason}
-        by_slot: dict[int, list[Sample]] = {}
-        tokens = 0
-        for slot in sorted(set(range(capacity.slots)) - taken_slots):
-            if not unread or free_rows <= 0:
+    def __post_init__(self) -> None:
+        self._table = self.decoder.cache.table
+        self._unread: collections.deque[_Unread] = collections.deque()
+        self._rows: list[_Row] = []  # the oldest first. Those past the capacity are waiting.
+
+    @torch.no_grad()
+    def finish(self, groups: Sequence[list[Sample]], on_token: Callable[[], None] = lambda: None) -> None:
+        """Each of `groups` has the samples of one prompt."""
+        self._unread += [_Unread(group, self._marked(group[0].request.prompt)) for group in groups]
+        while self._unread or self._rows:
+            if not self._read_more():
+                self._decode()
+                on_token()
+
+    def _decode(self) -> None:
+        while not self._table.make_room([row.context for row in self._rows[: self.capacity.rows]], new_tokens=1):
+            sample, context = self._rows.pop()
+            self._unread.appendleft(_Unread([sample], context.tokens + sample.ids[-1:]))
+            self._table.keep(context)
+        running = self._rows[: self.capacity.rows]
+        if not running:
+            raise MemoryError("The KV cache cannot hold one sample.")
+        for sample, context in running:
+            self._table.extend(context, sample.ids[-1:])
+        logits = self.decoder.step([row.context for row in running])
+        draw([row.sample for row in running], logits, self.params, self.stops)
+        self._let_finished_go()
+
+    def _let_finished_go(self) -> None:
+        for sample, context in self._rows:
+            if sample.finish_reason:
+                self._table.keep(context)
+        self._rows = [row for row in self._rows if not row.sample.finish_reason]
+
+    def _read_more(self) -> bool:
+        """Read as many prompts as can begin at once, and draw their samples' next tokens. Say whether any could."""
+        readings: list[Reading] = []
+        groups: list[list[Sample]] = []
+        while self._unread and (samples := len(self._rows) + sum(map(len, groups))) < self.capacity.rows:
+            reading = self._admit(self._unread[0], readings, samples)
+            if reading is None:
                 break
-            tokens += len(unread[0][0].request.prompt.prompt)
-            if by_slot and tokens > capacity.prefill_tokens:
-                break
-            by_slot[slot] = unread.popleft()
-            free_rows -= len(by_slot[slot])
-        if not by_slot:
+            readings.append(reading)
+            groups.append(self._unread.popleft().samples)
+        if not readings:
             return False
-        logits = batch.prefill({slot: group[0].request.prompt for slot, group in by_slot.items()})
-        begun = {sample: slot for slot, group in by_slot.items() for sample in group}
-        by_sample = [of_prompt for group, of_prompt in zip(by_slot.values(), logits, strict=True) for _ in group]
-        draw(list(begun), torch.stack(by_sample), params, stops)
-        slot_of.update(begun)
-        waiting.extend(sample for sample in begun if not sample.finish_reason)
+
+        logits = self.decoder.read(readings)
+        by_sample = [own for group, own in zip(groups, logits, strict=True) for _ in group]
+        draw([sample for group in groups for sample in group], torch.stack(by_sample), self.params, self.stops)
+        for group, (_, _, context, _, _) in zip(groups, readings, strict=True):
+            self._rows += [_Row(sample, self._table.fork(context, len(context.tokens))) for sample in group]
+            self._table.keep(context)
+        self._let_finished_go()
         return True
 
-    while True:
-        live = sum(not sample.finish_reason for sample in rows)
-        if unread and live + len(waiting) < capacity.rows and read_more_prompts(capacity.rows - live - len(waiting)):
-            continue
-        # A new sample has no keys of its own yet, so it takes over a row as it is.
-        rows = [waiting.popleft() if sample.finish_reason and waiting else sample for sample in rows]
-        rows += [waiting.popleft() for _ in range(min(len(waiting), capacity.rows - len(rows)))]
-        order = closing_gaps([not sample.finish_reason for sample in rows])
-        if not order:
-            return
-        rows = [rows[source] for source in order]
-        moves = {target: source for target, source in enumerate(order) if target != source}
-        batch.move_rows(moves, width=max(len(sample.ids) for sample in rows))
+    def _admit(self, unread: _Unread, same_pass: list[Reading], samples: int) -> Reading | None:
+        """Give it pages, if it can join this pass. So many `samples` have pages already."""
+        table, tokens = self._table, unread.tokens
+        source, common = table.longest_prefix(tokens[:-1])  # the last is always run, for its logits
+        shared = held = common if self._can_go_on_from(source, common, tokens) else 0
+        if not held:  # it is computed whole, but may still share whole pages, even those that this pass will write
+            candidates = [source, *(one.context for one in same_pass)]
+            source = max(candidates, key=lambda context: common_length(context.tokens, tokens))
+            shared = common_length(source.tokens, tokens[:-1]) // table.page_tokens * table.page_tokens
 
-        draw(rows, batch.step([DecodingRow(slot_of[sample], sample.ids) for sample in rows]), params, stops)
-        on_token()
+        own_tokens = len(tokens) - held + sum(len(one.context.tokens) - one.held for one in same_pass)
+        held_tokens = held + sum(one.held for one in same_pass)
+        is_too_large = max(own_tokens, held_tokens / _HELD_TOKENS_FACTOR) > self.capacity.prefill_tokens
+        if same_pass and (is_too_large or bool(held) != bool(same_pass[0].held)):
+            return None
+
+        context = table.fork(source, shared)
+        # With a page to spare for each sample, what is read now is not set aside a few tokens later.
+        spare = samples + len(unread.samples) if samples else 0
+        if not table.make_room([context], len(tokens) - shared, spare):
+            table.release(context)
+            return None
+        table.extend(context, tokens[shared:])
+        sample = unread.samples[0]
+        return Reading(sample.request.prompt, list(sample.ids), context, held, shared)
+
+    def _can_go_on_from(self, source: Context, length: int, tokens: list[int]) -> bool:
+        """Media must be computed whole, and a recurrent state is there only at a sequence's end."""
+        config = self.decoder.model.scorer.model.config
+        return (
+            length >= SHORTEST_COMMON_PREFIX
+            and min(tokens[length - 1 :] + source.tokens[length - 1 :]) >= 0
+            and (length == len(source.tokens) or not self._table.has_states)
+            and not families.prompt_attends_both_ways(config)
+        )
+
+    def _marked(self, prompt: Fork) -> list[int]:
+        """Return its ids, with a negative number that stands for the content wherever equal ids may have other keys."""
+        scorer = self.decoder.model.scorer
+        media = {name: tensor_digest(tensor) for name, tensor in prompt.media.items()}
+        has_placeholders = any(token in scorer.media_ids for token in prompt.prompt)
+        is_all_one = families.prompt_attends_both_ways(scorer.model.config) or (media and not has_placeholders)
+        mark = -int.from_bytes(digest(media, prompt.prompt if is_all_one else None).encode())
+        return [mark if is_all_one or token in scorer.media_ids else token for token in prompt.prompt]

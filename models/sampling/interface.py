@@ -69,7 +69,11 @@ class Sampler(ABC):
         """
 
     def note_new_weights(self) -> None:
-        """The policy has been updated. A sampler that has a copy of its weights must renew that."""
+        """The policy has been updated. A sampler that has a copy of its weights, or their keys, must renew those."""
+        return
+
+    def release_memory(self) -> None:
+        """No prompt that comes later will go on from those so far, and the device's memory is needed for other work."""
         return
 
     def close(self) -> None:

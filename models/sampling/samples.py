@@ -10,6 +10,8 @@ from torch import Tensor
 from forktune.models.device import to_device
 from forktune.models.sampling.interface import Completion, FinishReason, Request, SamplingParams, Stops
 
+_BLOCK = 256  # tokens
+
 
 @dataclass(eq=False)
 class Sample:
@@ -33,18 +35,15 @@ def new_samples(request: Request, params: SamplingParams) -> list[Sample]:
 def draw(samples: Sequence[Sample], logits: Tensor, params: SamplingParams, stops: Stops) -> None:
     """Add a token to each sample, from its row of `logits`, [samples, V]. The host waits for the device once."""
     logits = params.distribution.apply(logits)
-    probabilities = logits.softmax(-1)
+    probabilities, all_logprobs = logits.softmax(-1), logits.log_softmax(-1)
     if params.greedy:
-        tokens = logits.argmax(-1, keepdim=True)
+        tokens = all_logprobs.argmax(-1, keepdim=True)
     else:
         uniforms = torch.tensor([sample.uniforms[len(sample.ids)] for sample in samples], dtype=torch.float64)
-        # In float32 the sum would lose the tail of a large vocabulary.
-        cumulative = probabilities.cumsum(-1, dtype=torch.float64)
-        targets = to_device(uniforms, logits.device)[:, None] * cumulative[:, -1:]
-        tokens = torch.searchsorted(cumulative, targets, right=True).clamp(max=logits.shape[1] - 1)  # past it on NaN
-    logprobs = probabilities.gather(-1, tokens).log()
-    # A banned token's logit is −inf, and its term must be 0.
-    entropies = -(probabilities * logits.log_softmax(-1).clamp(min=-1e4)).sum(-1, keepdim=True)
+        tokens = _at_quantiles(probabilities, to_device(uniforms, logits.device)[:, None])
+    logprobs = all_logprobs.gather(-1, tokens)
+    # A banned token's log-prob is −inf, and its term must be 0.
+    entropies = -probabilities.mul_(all_logprobs.clamp_(min=-1e4)).sum(-1, keepdim=True)
 
     drawn = torch.cat([tokens.double(), logprobs.double(), entropies.double()], dim=1).tolist()  # float64 holds any id
     for sample, (token, logprob, entropy) in zip(samples, drawn, strict=True):
@@ -54,6 +53,29 @@ def draw(samples: Sequence[Sample], logits: Tensor, params: SamplingParams, stop
         sample.logprobs.append(logprob)
         sample.entropies.append(entropy)
         sample.finish_reason = stops.finish_reason(sample.ids, sample.request, params)
+
+
+def _at_quantiles(probabilities: Tensor, quantiles: Tensor) -> Tensor:
+    """From [B, V] and [B, 1] to the tokens at which the running sums pass the quantiles, [B, 1].
+
+    Those sums need float64, or they would lose the tail of a large vocabulary. To spare most of them, this finds a
+    block of tokens first, and then the token within it.
+    """
+    vocabulary = probabilities.shape[1]
+    if vocabulary % _BLOCK:
+        probabilities = torch.nn.functional.pad(probabilities, (0, -vocabulary % _BLOCK))
+    blocks = probabilities.unflatten(1, (-1, _BLOCK))
+    block, within = _passing(blocks.sum(-1), quantiles)
+    token, _ = _passing(blocks.take_along_dim(block[..., None], 1)[:, 0], within)
+    return (block * _BLOCK + token).clamp(max=vocabulary - 1)
+
+
+def _passing(weights: Tensor, quantiles: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the entry in which each quantile lies, and how far into it, from 0 to under 1."""
+    sums = weights.cumsum(-1, dtype=torch.float64)
+    targets = quantiles * sums[:, -1:]
+    index = torch.searchsorted(sums, targets, right=True).clamp(max=sums.shape[1] - 1)  # past it on NaN
+    return index, (1 - (sums.gather(1, index) - targets) / weights.gather(1, index)).clamp(0, 1 - 1e-12)
 
 
 def closing_gaps(is_live: Sequence[bool]) -> list[int]:

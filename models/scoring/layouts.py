@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from forktune.data.fork import Answer, Fork, stack_media
-from forktune.models.attention.schedule import Packing, Segment
+from forktune.models.attention.packing import Packing, Segment
 
 SHORTEST_COMMON_PREFIX = 8  # tokens; a shorter one saves less than its masks cost
 
@@ -102,6 +102,7 @@ def shared(forks: Sequence[Fork], common_prefix: int = 0) -> ModelInputs:
         ids += fork.prompt[left_out:]
         prompt_end = len(ids)
         prompt_positions = [*range(left_out), *range(start, prompt_end)]
+        prompt_runs = [range(left_out)] * bool(left_out) + [range(start, prompt_end)]
         is_answer += [False] * (prompt_end - start)
         unpacked_positions += range(start, prompt_end)
 
@@ -117,9 +118,9 @@ def shared(forks: Sequence[Fork], common_prefix: int = 0) -> ModelInputs:
             predicting += [before_each_token[position] for position in answer.scored_positions]
             last.append(tokens[-1])
             if not answer_positions:  # the first follows its prompt directly, so the two are one causal sequence
-                segments.append(Segment(range(start, tokens.stop), prefix=list(range(left_out))))
+                segments.append(Segment(range(start, tokens.stop), prefix=prompt_runs[:-1]))
             else:
-                segments.append(Segment(tokens, prefix=prompt_positions + shared_positions))
+                segments.append(Segment(tokens, prefix=prompt_runs + _as_runs(shared_positions)))
             answer_positions.append([*shared_positions, *tokens])
 
         fork_starts += [start] * (len(ids) - start)
@@ -148,14 +149,23 @@ def shared(forks: Sequence[Fork], common_prefix: int = 0) -> ModelInputs:
     )
 
 
-def after_prefix_kv(fork: Fork) -> ModelInputs:
-    """The shared layout of one fork, less all but the last token of its prompt, whose keys an earlier pass kept."""
-    inputs = shared([Fork(fork.prompt[-1:], fork.answers)])
+def _as_runs(positions: list[int]) -> list[range]:
+    starts = [index for index, position in enumerate(positions) if not index or position != positions[index - 1] + 1]
+    edges = itertools.pairwise([*starts, len(positions)])
+    return [range(positions[start], positions[stop - 1] + 1) for start, stop in edges]
+
+
+def after_held(forks: Sequence[Fork], lengths: Sequence[int]) -> ModelInputs:
+    """The shared layout, less so many leading tokens of each prompt, which an earlier pass computed with any media."""
+    inputs = shared([Fork(fork.prompt[length:], fork.answers) for fork, length in zip(forks, lengths, strict=True)])
     assert inputs.packing is not None
-    held = range(1 - len(fork.prompt), 0)
-    segments = [Segment(segment.tokens, [*held, *segment.prefix]) for segment in inputs.packing.segments]
-    packing = dataclasses.replace(inputs.packing, segments=segments, prefix_length=len(held))
-    return dataclasses.replace(inputs, packing=packing)
+    held = list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(lengths, initial=-sum(lengths)))))
+    by_answer = [tokens for fork, tokens in zip(forks, held, strict=True) for _ in fork.answers]
+    segments = [
+        Segment(segment.tokens, [tokens, *segment.prefix])
+        for segment, tokens in zip(inputs.packing.segments, by_answer, strict=True)
+    ]
+    return dataclasses.replace(inputs, packing=dataclasses.replace(inputs.packing, segments=segments, held=held))
 
 
 def shared_among_alike(forks: Sequence[Fork], kind: Callable[[Fork, Answer], object]) -> ModelInputs:

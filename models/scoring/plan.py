@@ -26,9 +26,12 @@ class ScoringPlan:
     # all:     the model does, at every position. This is the benchmarks' baseline.
     logits: Literal["chunked", "scored", "all"] = "chunked"
     head: Head | None = None
-    # These two are tried only for the online methods.
+    # These are tried only where they would be used.
     reuses_prefix_kv: bool = False  # a prompt is computed once, even if its samples take several passes
-    continuous_batching: bool = False  # sampling replaces the model's attention, and keeps one copy of a prompt's keys
+    continuous_batching: bool = False  # sampling replaces the model's attention, and has a paged KV cache
+    flash_decoding: bool = False  # which FlashAttention reads
+    prepares_blocks: bool = False  # it may use our own code for a whole block
+    cuda_graphs: bool = False  # and its step has a few fixed shapes, each of which is captured
 
     @property
     def layout(self) -> str:

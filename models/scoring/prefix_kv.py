@@ -1,7 +1,7 @@
 """Scoring a prompt's answers in several passes, with the prompt computed once for them all.
 
-The first pass computes the prompt and keeps its keys and values. Each pass attends to those, and its backward pass
-leaves a gradient on them. The last pass carries the sum of those gradients on through the prompt.
+The first pass computes the prompt and keeps its keys, values and recurrent states. Each pass goes on from those, and
+its backward pass leaves a gradient on them. The last pass carries the sum of those gradients on through the prompt.
 """
 
 from collections.abc import Callable
@@ -11,43 +11,44 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from forktune.data.fork import Answer, Fork
-from forktune.models.attention.packed_attention import LayerKeys
+from forktune.models.attention.packing import Carried, LayerKeys, map_tensors
+
+Record = Callable[[nn.Module, Carried], None]
 
 
-class PromptStates(NamedTuple):
-    """What a packed pass over some prompts leaves for the tokens that follow them."""
+class Held(NamedTuple):
+    """What an earlier pass left of the leading tokens of each fork in this one."""
 
-    layers: dict[nn.Module, LayerKeys]  # by attention layer, for the whole packed row
-    places: list[Tensor]  # where each prompt's tokens are in that row
-    next_positions: Tensor  # [prompts], or [axes, prompts] under M-RoPE: the position id of the token after each
-    logits: Tensor  # [prompts, V] for that token, if they were asked for
+    layers: Callable[[nn.Module], Carried]
+    next_positions: Tensor  # [forks], or [axes, forks] under M-RoPE: the position id of the token after them
 
 
 class PrefixKv:
     def __init__(self, fork: Fork) -> None:
         # Its last token predicts each answer's first, so that one is left to the answers' passes.
         self._fork = Fork(fork.prompt[:-1], [Answer(fork.prompt[-1:])], fork.media)
-        self._attached: PromptStates | None = None
-        self._detached: dict[nn.Module, LayerKeys] = {}
+        self._attached: dict[nn.Module, Carried] = {}
+        self._detached: dict[nn.Module, Carried] = {}
 
-    def states(self, read: Callable[[Fork], PromptStates], is_last: bool) -> PromptStates:
+    def held(self, read: Callable[[Fork, Record], Tensor], is_last: bool) -> Held:
         """Return the keys for one pass. `read` computes the prompt, and is called only for the first."""
-        if self._attached is None:
-            states = read(self._fork)
-            length = len(self._fork.prompt)
-            layers = {layer: own.map(lambda tensor: tensor[:, :, :length]) for layer, own in states.layers.items()}
-            self._attached = states._replace(layers=layers)
-            self._detached = {layer: own.map(_as_leaf) for layer, own in layers.items()}
+        if not self._detached:
+            self._next_positions = read(self._fork, self._record)
+            self._detached = {layer: map_tensors(_as_leaf, own) for layer, own in self._attached.items()}
         attached = self._attached
         if not is_last:
-            return attached._replace(layers=self._detached)
+            return Held(self._detached.__getitem__, self._next_positions)
 
-        for layer, own in attached.layers.items():
-            _add_gradient(own.keys, self._detached[layer].keys.grad)
-            _add_gradient(own.values, self._detached[layer].values.grad)
-        self._attached = None  # the parts outlive their passes, and must not keep the memory
-        self._detached = {}
-        return attached
+        for layer, own in attached.items():
+            for tensor, leaf in zip(own, self._detached[layer], strict=True):
+                if isinstance(tensor, Tensor) and isinstance(leaf, Tensor):
+                    _add_gradient(tensor, leaf.grad)
+        self._attached, self._detached = {}, {}  # the parts outlive their passes, and must not keep the memory
+        return Held(attached.__getitem__, self._next_positions)
+
+    def _record(self, layer: nn.Module, carried: Carried) -> None:
+        is_by_token = isinstance(carried, LayerKeys)
+        self._attached[layer] = map_tensors(lambda tensor: tensor[:-1], carried) if is_by_token else carried
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

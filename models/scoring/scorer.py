@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from forktune.data.fork import Answer, Fork
 from forktune.models import families
-from forktune.models.attention import packed_attention
-from forktune.models.attention.packed_attention import KeyExchange, LayerKeys
-from forktune.models.attention.schedule import Packing
+from forktune.models.attention import packed_attention, recurrent_layers
+from forktune.models.attention.packing import Exchange, Packing
 from forktune.models.device import to_device
 from forktune.models.patches import long_rope
 from forktune.models.patches.hooks import forward_hooks
@@ -21,7 +20,10 @@ from forktune.models.scoring import layouts
 from forktune.models.scoring.head import token_logprobs
 from forktune.models.scoring.layouts import ModelInputs
 from forktune.models.scoring.plan import UNMODIFIED, Balance, Distribution, Head, ScoringPlan
-from forktune.models.scoring.prefix_kv import ForkPart, PromptStates
+from forktune.models.scoring.prefix_kv import ForkPart, Held, Record
+
+# After a common prefix, each prompt takes a call of its own in each recurrent layer. A shorter one is not worth those.
+_RECURRENT_PREFIX_ON_CUDA = 256
 
 
 class Scores(NamedTuple):
@@ -60,6 +62,11 @@ class NextToken(NamedTuple):
     positions: Tensor  # [B, 1], or [axes, B, 1] under M-RoPE: those of the last tokens that went in
 
 
+class ReadPrompts(NamedTuple):
+    next_positions: Tensor  # [forks], or [axes, forks] under M-RoPE: the position id of the token after each
+    logits: Tensor  # [forks, V] for that token, if they were asked for
+
+
 class ScoringModel(nn.Module):
     """A model with an optional scalar head. DDP and FSDP wrap this, so the head's chunks run inside their forward."""
 
@@ -70,6 +77,10 @@ class ScoringModel(nn.Module):
         self.dtype = dtype
         self.media_ids = tuple(families.media_token_ids(model.config))
         self.pad_id = min({0, 1, 2, 3} - set(self.media_ids))  # padding is masked, so any plain id does
+        recurrent = nn.ModuleList(families.recurrent_layers(model))
+        self.has_recurrent_layers = bool(recurrent)
+        # With a bias, masked padding would still reach the convolution.
+        self._may_pad_left = all(layer.bias is None for layer in recurrent.modules() if isinstance(layer, nn.Linear))
         self.head = None
         if head is not None:
             self.head = nn.Linear(model.get_output_embeddings().weight.shape[1], 1, bias=head == "value")
@@ -96,10 +107,10 @@ class ScoringModel(nn.Module):
         # The pass keeps N positions: the one before each scored token, or for a reward each answer's last.
         positions = inputs.last if plan.head == "reward" else inputs.predicting
         router_weight = families.router_loss_weight(self.model.config) if torch.is_grad_enabled() else 0
-        prefix = None
+        held = None
         if isinstance(forks[0], ForkPart):
-            prefix = forks[0].prefix.states(lambda prompt: self.read_prompts([prompt], plan), forks[0].is_last)
-        hidden, output, _ = self._run_model(inputs, positions, plan, bool(router_weight), prefix)  # [N, H]
+            held = forks[0].prefix.held(functools.partial(self._read_prefix, plan), forks[0].is_last)
+        hidden, output, _ = self._run_model(inputs, positions, plan, bool(router_weight), held)  # [N, H]
 
         if router_weight:
             token_sets = inputs.fork_tokens if balance == "fork" else inputs.answer_tokens
@@ -128,7 +139,7 @@ class ScoringModel(nn.Module):
         if not plan.shared:
             return layouts.padded(forks, self.pad_id)
         if isinstance(forks[0], ForkPart):
-            return layouts.after_prefix_kv(forks[0])
+            return layouts.after_held(forks, [len(forks[0].prompt) - 1])
         threshold = families.long_rope_threshold(self.model.config)
         has_answer_media = any(answer.media for fork in forks for answer in fork.answers)
         media_stand_alone = has_answer_media and families.media_move_other_tokens(self.model)
@@ -143,7 +154,10 @@ class ScoringModel(nn.Module):
         # Where a prompt attends both ways, its first tokens depend on the rest, and cannot serve another prompt.
         if not plan.common_prefix or families.prompt_attends_both_ways(self.model.config):
             return layouts.shared(forks)
-        return layouts.shared(forks, layouts.common_prefix_length(forks, self.media_ids))
+        common_prefix = layouts.common_prefix_length(forks, self.media_ids)
+        if self.has_recurrent_layers and self.device.type == "cuda" and common_prefix < _RECURRENT_PREFIX_ON_CUDA:
+            common_prefix = 0
+        return layouts.shared(forks, common_prefix)
 
     def can_reuse_prefix_kv(self, fork: Fork) -> bool:
         """Say whether all but the last token of a prompt can be computed apart from the rest of the fork."""
@@ -158,19 +172,24 @@ class ScoringModel(nn.Module):
             and not families.router_loss_weight(config)  # an answer's balance loss covers its prompt too
         )
 
-    def read_prompts(self, forks: Sequence[Fork], plan: ScoringPlan, with_logits: bool = False) -> PromptStates:
-        """Run a packed pass, and keep its keys. Each fork has one answer of one token, which shows its position id."""
-        inputs = self.lay_out(forks, plan)
-        plan = dataclasses.replace(plan, logits="scored" if with_logits else "chunked", head=None)
-        recorded: dict[nn.Module, LayerKeys] = {}
-        _, output, position_ids = self._run_model(inputs, inputs.predicting, plan, recorded=recorded)
-        next_positions = position_ids[..., 0, to_device(inputs.last, self.device)]
-        return PromptStates(recorded, [tokens[:-1] for tokens in inputs.answer_tokens], next_positions, output.logits)
+    def read_prompts(
+        self, inputs: ModelInputs, plan: ScoringPlan, record: Record, held: Held | None = None, with_logits: bool = True
+    ) -> ReadPrompts:
+        """Run a packed pass, and give each layer's keys or states to `record`.
 
-    def decode_step(self, network: Any, tokens: Tensor, position_ids: Tensor) -> Tensor:
-        """From [B, 1] to the next logits, [B, V], under `slot_attention`. `network` is the model, perhaps compiled."""
+        Each fork has one answer, of which only the last token is scored. That one is there to show its position id.
+        """
+        plan = dataclasses.replace(plan, logits="scored" if with_logits else "chunked", head=None)
+        _, output, position_ids = self._run_model(inputs, inputs.predicting, plan, held=held, record=record)
+        return ReadPrompts(position_ids[..., 0, to_device(inputs.last, self.device)], output.logits)
+
+    def _read_prefix(self, plan: ScoringPlan, fork: Fork, record: Record) -> Tensor:
+        return self.read_prompts(self.lay_out([fork], plan), plan, record, with_logits=False).next_positions
+
+    def decode_step(self, network: Any, arguments: dict[str, Any]) -> Tensor:
+        """From ids of [B, 1] to logits of [B, V], under `paged_attention`. `network` is the model, perhaps compiled."""
         with self.autocast():
-            return network(input_ids=tokens, position_ids=position_ids, use_cache=False).logits[:, -1]
+            return network(**arguments, use_cache=False).logits[:, -1]
 
     def next_token(self, arguments: dict[str, Any], positions: Tensor) -> NextToken:
         """Run one left-padded step of decoding. It is a method of this module so that FSDP gathers weights for it."""
@@ -200,8 +219,8 @@ class ScoringModel(nn.Module):
         positions: Tensor,
         plan: ScoringPlan,
         with_router: bool = False,
-        prefix: PromptStates | None = None,
-        recorded: dict[nn.Module, LayerKeys] | None = None,
+        held: Held | None = None,
+        record: Record | None = None,
     ) -> tuple[Tensor, Any, Tensor]:
         """Return the last hidden states at `positions`, [N, H]; the output, with logits as [N, V]; and position ids.
 
@@ -209,15 +228,18 @@ class ScoringModel(nn.Module):
         Hooks change only the position ids, and what reaches the output embeddings.
         """
         seen: dict[str, Any] = {}  # what the hooks learn during the pass
+        exchange = Exchange(held and held.layers, record, ends=[] if record is None else positions.tolist())
 
         def set_positions(options: dict[str, Any]) -> None:
             mask = options.get("attention_mask")
             seen["mask"] = mask if isinstance(mask, Tensor) else None
             if inputs.packing is not None:
                 options["position_ids"] = self._packed_position_ids(inputs.packing, options.get("position_ids"))
-            if prefix is not None:  # the row goes on from where its prompt stopped
-                from_start = options["position_ids"] - options["position_ids"][..., :1]
-                options["position_ids"] = from_start + prefix.next_positions[..., None]
+                if held is not None:
+                    options["position_ids"] = self._going_on_from(held, inputs.packing, options["position_ids"])
+                if self.has_recurrent_layers:
+                    route = recurrent_layers.PackedRoute(inputs.packing, exchange, self.device, self._may_pad_left)
+                    options[recurrent_layers.KEYWORD] = route
             seen["position_ids"] = options.get("position_ids")
 
         def select_positions(hidden: Tensor) -> Tensor:  # [rows, T, H]
@@ -229,14 +251,13 @@ class ScoringModel(nn.Module):
             return seen["hidden"][None] if plan.logits == "scored" else hidden
 
         arguments = {"input_ids": inputs.ids, "attention_mask": inputs.mask.long(), **inputs.media}
-        if inputs.packing is not None and inputs.packing.prefix_length:
-            length = inputs.packing.prefix_length + inputs.ids.shape[1]
+        if inputs.packing is not None and inputs.packing.held:
+            length = inputs.packing.held_length + inputs.ids.shape[1]
             arguments |= families.token_types_after_prompt(self.model.config, length)
         else:
             arguments |= families.token_types(self.model, inputs.ids, inputs.is_answer)
         arguments = {name: to_device(tensor, self.device) for name, tensor in arguments.items()}
         router = {"output_router_logits": True} if with_router else {}
-        exchange = KeyExchange({} if prefix is None else prefix.layers, recorded)
         with (
             forward_hooks(self.model, set_positions, select_positions, self._add_dummy_media_gradient),
             packed_attention.packed(inputs.packing, exchange),
@@ -245,7 +266,7 @@ class ScoringModel(nn.Module):
         ):
             output = self.enter_model(**arguments, **router, use_cache=False)
         # Checkpointed blocks keep the exchange for their second run, so their graph would otherwise hold on to itself.
-        exchange.recorded = None
+        exchange.record = None
         output.logits = output.logits.flatten(0, 1)
         if plan.logits == "all" and plan.head != "reward":
             output.logits = output.logits[seen["index"]]
@@ -263,13 +284,19 @@ class ScoringModel(nn.Module):
         first_id = as_one_sequence[..., :1]  # PaliGemma counts from 1
         return unpacked - fork_starts + first_id + to_device(packing.prefix_offsets, self.device)
 
+    def _going_on_from(self, held: Held, packing: Packing, position_ids: Tensor) -> Tensor:
+        """Have each fork's position ids begin where its held tokens' stopped."""
+        _, forks = packing.fork_starts.unique_consecutive(return_inverse=True)  # [T]
+        return position_ids - position_ids[..., :1] + held.next_positions[..., None, to_device(forks, self.device)]
+
     def enter_model(self, **arguments: Any) -> Any:
         return self.model(**arguments)
 
     def autocast(self) -> AbstractContextManager[Any]:
         # Its cache would keep a bfloat16 copy of every trained weight through the pass, and undo the sharding.
-        enabled = self.dtype == torch.bfloat16
-        return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=False)
+        if self.dtype == torch.float32:
+            return torch.autocast(self.device.type, enabled=False)
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
 
     def _scalars(self, hidden: Tensor) -> Tensor:
         """Apply the value or reward head: [N, H] to [N]."""

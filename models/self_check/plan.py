@@ -3,6 +3,9 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
+
+from torch import nn
 
 from forktune.data.errors import InputError
 from forktune.data.fork import Fork
@@ -10,24 +13,37 @@ from forktune.data.log import log
 from forktune.models import families
 from forktune.models.attempt import Objection, attempt
 from forktune.models.attention import packed_attention
+from forktune.models.attention.packing import Carried, LayerKeys
+from forktune.models.attention.paged_attention import FlashPages, LayerPages, PlainPages
 from forktune.models.loaded_model import LoadedModel
+from forktune.models.sampling.paged_cache import carried_by_layer
 from forktune.models.scoring.plan import ScoringPlan
 from forktune.models.scoring.scorer import ScoringModel
-from forktune.models.self_check import rollouts, scoring
+from forktune.models.self_check import attention, rollouts, scoring
+
+ObjectionTo = Callable[[Callable[[], str | None]], Objection | None]
 
 
 def with_checked_plan(
-    model: LoadedModel, fork: Fork, layout: str, on_any_rank: Callable[[bool], bool], rolls_out: bool = False
+    model: LoadedModel,
+    fork: Fork,
+    layout: str,
+    on_any_rank: Callable[[bool], bool],
+    samples: bool = False,
+    scores_samples: bool = False,
 ) -> LoadedModel:
     """Return the model with the fastest plan that is right. `fork` has a real prompt; `layout` is `train.layout`.
 
-    `rolls_out` also tries the shortcuts for sampling and for scoring a prompt's many samples.
+    The last two also try the shortcuts for sampling, and for scoring a prompt's many samples.
     """
     plan, plain = checked_plan(model.scorer, model.plan, fork, layout, on_any_rank)
     model = dataclasses.replace(model, plan=plan)
-    if rolls_out and plan.shared:
-        return _with_rollout_shortcuts(model, plain, functools.partial(_objection_on_any_rank, on_any_rank))
-    return model
+    threshold = families.long_rope_threshold(model.scorer.model.config)
+    if not plan.shared or (threshold is not None and plain.forks[-1].tokens > threshold):  # neither is for such rows
+        return model
+    objection_to = functools.partial(_objection_on_any_rank, on_any_rank)
+    model = _with_paged_cache(model, plain, objection_to) if samples else model
+    return _with_prefix_kv(model, plain, objection_to) if scores_samples else model
 
 
 def _objection_on_any_rank(on_any_rank: Callable[[bool], bool], check: Callable[[], str | None]) -> Objection | None:
@@ -57,7 +73,8 @@ def checked_plan(
     known_reason = families.why_not_shared(scorer.model)
     if known_reason is None:
         packed_attention.install(scorer.model)
-        objection = objection_on_any_rank(lambda: scoring.leaks(scorer, shared))
+        objection = objection_on_any_rank(lambda: attention.tiles_differ(scorer.device, scorer.dtype))
+        objection = objection or objection_on_any_rank(lambda: scoring.leaks(scorer, shared))
         objection = objection or objection_on_any_rank(lambda: scoring.differs_from(plain, scorer, shared))
         if objection is None:
             return shared, plain
@@ -76,22 +93,54 @@ def checked_plan(
     return plan, plain
 
 
-def _with_rollout_shortcuts(
-    model: LoadedModel, plain: scoring.Pass, objection_to: Callable[[Callable[[], str | None]], Objection | None]
-) -> LoadedModel:
-    threshold = families.long_rope_threshold(model.scorer.model.config)
-    if threshold is not None and plain.forks[-1].tokens > threshold:  # neither shortcut is for rows that long
-        return model
-    objection = objection_to(lambda: rollouts.slots_differ(plain, model))
-    objection = objection or objection_to(lambda: rollouts.slot_attention_differs(model.scorer))
-    if objection is not None:
-        log.warning(f"Sampling will keep a copy of a prompt's keys for each sample, because {objection.reason}.")
-    plan = dataclasses.replace(model.plan, continuous_batching=objection is None)
+def _with_paged_cache(model: LoadedModel, plain: scoring.Pass, objection_to: ObjectionTo) -> LoadedModel:
+    device, dtype = model.scorer.device, model.scorer.dtype
+    carried: dict[nn.Module, Carried] = {}
+    if objection := objection_to(lambda: carried.update(carried_by_layer(model))):
+        return _with_static_batches(model, objection)
+    model = dataclasses.replace(model, carried=carried)
+    layers = [own for own in carried.values() if isinstance(own, LayerKeys)]
+    has_sinks = any(own.kind.has_sinks for own in layers)
 
+    def objection_to_pages(kind: type[LayerPages]) -> Objection | None:
+        return objection_to(lambda: attention.pages_differ(kind, device, dtype, has_sinks))
+
+    by_flash = all(FlashPages.can_serve(own, dtype) for own in layers)
+    if by_flash and (objection := objection_to_pages(FlashPages)):
+        log.warning(f"Sampling will not use FlashAttention, and will be slower, because {objection.reason}.")
+        by_flash = False
+    paged = _with(model, continuous_batching=True, flash_decoding=by_flash)
+    objection = None if by_flash else objection_to_pages(PlainPages)
+    if objection := objection or objection_to(lambda: rollouts.decoding_differs(plain, paged)):
+        return _with_static_batches(model, objection)
+
+    if objection := objection_to(lambda: rollouts.prepared_block_differs(plain, paged)):
+        log.warning(f"Sampling will use the model's own blocks, and will be slower, because {objection.reason}.")
+    paged = _with(paged, prepares_blocks=objection is None)
+
+    if device.type != "cuda" or model.runtime.shard:  # FSDP waits on streams of its own
+        return paged
+    captured = _with(paged, cuda_graphs=True)
+    if objection := objection_to(lambda: rollouts.graphs_differ(plain, captured)):
+        log.warning(f"Sampling will not use CUDA graphs, and will be slower, because {objection.reason}.")
+        return paged
+    return captured
+
+
+def _with_static_batches(model: LoadedModel, objection: Objection) -> LoadedModel:
+    log.warning(f"Sampling will keep a copy of a prompt's keys for each sample, because {objection.reason}.")
+    return model
+
+
+def _with_prefix_kv(model: LoadedModel, plain: scoring.Pass, objection_to: ObjectionTo) -> LoadedModel:
     # Under FSDP the ranks' forward and backward passes must pair up, and a reused prefix's would not.
-    if not model.runtime.shard and model.scorer.can_reuse_prefix_kv(plain.forks[-1]):
-        objection = objection_to(lambda: rollouts.prefix_kv_differs(plain, model))
-        if objection is not None:
-            log.warning(f"A prompt will be computed for each pass over its samples, because {objection.reason}.")
-        plan = dataclasses.replace(plan, reuses_prefix_kv=objection is None)
-    return dataclasses.replace(model, plan=plan)
+    if model.runtime.shard or not model.scorer.can_reuse_prefix_kv(plain.forks[-1]):
+        return model
+    if objection := objection_to(lambda: rollouts.prefix_kv_differs(plain, model)):
+        log.warning(f"A prompt will be computed for each pass over its samples, because {objection.reason}.")
+        return model
+    return _with(model, reuses_prefix_kv=True)
+
+
+def _with(model: LoadedModel, **shortcuts: Any) -> LoadedModel:
+    return dataclasses.replace(model, plan=dataclasses.replace(model.plan, **shortcuts))

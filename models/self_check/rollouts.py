@@ -1,26 +1,29 @@
-"""Checks of the two shortcuts that keep a prompt's keys. Each returns a reason against its shortcut, or None.
+"""Checks of the shortcuts that keep a prompt's keys. Each returns a reason against its shortcut, or None.
 
-Both rest on the shared layout, whose own checks have shown that tokens meet only in attention.
+They rest on the shared layout, whose own checks have shown that tokens meet only where they should.
 """
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from forktune.models import families
-from forktune.models.attention import slot_attention
-from forktune.models.attention.packed_attention import LayerKeys
-from forktune.models.device import to_device
+from forktune.models import families, placement
 from forktune.models.loaded_model import LoadedModel
-from forktune.models.sampling.continuous_batching import Capacity, DecodingRow, SlotBatch
+from forktune.models.sampling import cuda_graphs
+from forktune.models.sampling.page_table import Context
+from forktune.models.sampling.paged_cache import PagedCache
+from forktune.models.sampling.paged_decoder import PagedDecoder, Reading
+from forktune.models.sampling.prepared_block import can_prepare_block
+from forktune.models.sampling.sampling_weights import Copies
 from forktune.models.scoring.prefix_kv import sharing_prefix_kv
-from forktune.models.scoring.scorer import ScoringModel
 from forktune.models.self_check.scoring import FLOAT32_TOLERANCE, Pass, rounds_finely
 
 _LOW_PRECISION_TOLERANCE = 0.25  # the mean gap, in nats a token. It finds only gross faults.
-_DECODED_TOKENS = 3
-_LARGE_KEY, _LARGE_QUERY = 170.0, 20.0  # in a few channels, as in Qwen2.5
-_ATTENTION_TOLERANCE = 0.02  # relative. bfloat16 gives about 0.003, and scores that are rounded to it over 0.3.
+_REPLAY_TOLERANCE = 0.05  # the largest gap. A wider page table may change the order of a sum.
+_DECODED_TOKENS = 4  # by reading the prompt, and then by a step that is warmed up, one captured and one only replayed
 
 
 @torch.no_grad()
@@ -31,53 +34,66 @@ def prefix_kv_differs(plain: Pass, model: LoadedModel) -> str | None:
     return _gap(logprobs, plain.logprobs[-len(logprobs) :], model)
 
 
-@torch.no_grad()
-def slot_attention_differs(scorer: ScoringModel) -> str | None:
-    """Give the slots' attention known inputs with large keys, on this device and in this dtype, and ask the formula.
-
-    A few tokens' log-probs could not show rounded scores: in bfloat16 a sound model's own noise can be as large.
-    """
-    heads, group, size, half = 2, 2, 64, 32  # one row, with `half` keys of its prompt and as many of its own
-    generator = torch.Generator().manual_seed(0)
-    query = torch.randn(1, heads * group, 1, size, generator=generator)
-    key, value = torch.randn(2, 1, heads, 2 * half, size, generator=generator)
-    query[..., :2] += _LARGE_QUERY
-    key[..., :2] += _LARGE_KEY
-    query, key, value = (tensor.bfloat16().double() for tensor in (query, key, value))  # so every dtype holds them
-    expected = scaled_dot_product_attention(query, key, value, enable_gqa=True).transpose(1, 2)
-
-    query, key, value = (to_device(tensor.to(scorer.dtype), scorer.device) for tensor in (query, key, value))
-    states = LayerKeys(key, value, window=None)
-    cache = slot_attention.LayerCache(states, scorer.dtype, own=(1, half), prompts=(1, half))
-    cache.store_prompt(0, states, torch.arange(half, device=scorer.device))
-    cache.keys[:, :, :-1] = key[:, :, half:-1]
-    cache.values[:, :, :-1] = value[:, :, half:-1]
-    first = torch.zeros(1, dtype=torch.long, device=scorer.device)
-    sees_all = torch.zeros(1, 1, 1, 2 * half, device=scorer.device)
-    cache.step = slot_attention.Step(first, first + half - 1, first, first, first[None], {None: sees_all})
-    with scorer.autocast():
-        found = slot_attention.attend(cache, query, key[:, :, -1:], value[:, :, -1:])
-
-    error = float((found.cpu().double() - expected).norm() / expected.norm())
-    return None if error <= _ATTENTION_TOLERANCE else f"attention to large keys is then off by {error:.0%}"
-
-
-@torch.no_grad()
-def slots_differ(plain: Pass, model: LoadedModel) -> str | None:
-    fork = plain.forks[-1]
-    answers = torch.tensor([answer.ids for answer in fork.answers])  # [2, tokens]
-    expected = plain.logprobs[-answers.numel() :].view_as(answers)[:, :_DECODED_TOKENS]
-    answers = answers[:, :_DECODED_TOKENS]
-
-    batch = SlotBatch(model, Capacity(rows=2, slots=1, prefill_tokens=0), len(fork.prompt), _DECODED_TOKENS)
-    logits = [batch.prefill({0: fork}).expand(2, -1)]
+def decoding_differs(plain: Pass, model: LoadedModel) -> str | None:
     # The window is longer than this check's tokens, so missing it would not show below.
-    if families.has_sliding_layers(model.scorer.model.config) and not any(batch.windows):
+    has_window = any(pages.kind.window for pages in PagedCache(model).pages.values())
+    if families.has_sliding_layers(model.scorer.model.config) and not has_window:
         return "this model does not tell its attention the size of its sliding window"
-    for length in range(1, answers.shape[1]):
-        logits.append(batch.step([DecodingRow(0, ids[:length]) for ids in answers.tolist()]))
+    answers = plain.forks[-1].answers
+    expected = plain.logprobs[-sum(map(len, answers)) :].view(len(answers), -1)
+    return _gap(_decoded(plain, model), expected[:, :_DECODED_TOKENS], model)
+
+
+def prepared_block_differs(plain: Pass, model: LoadedModel) -> str | None:
+    """Decode with the first block in our own code. The others are of its class, and copying them all takes long."""
+    scorer = model.scorer
+    first = families.blocks(families.decoder(scorer.model), scorer.model)[:1]
+    if not any(map(can_prepare_block, first)):
+        return None
+    with placement.kept_whole(first[0]):
+        copies = Copies(first[0], scorer.dtype, whole_blocks=True)
+        copies.make()
+    with copies.in_use():
+        return decoding_differs(plain, model)
+
+
+def graphs_differ(plain: Pass, model: LoadedModel) -> str | None:
+    """A replay runs the very kernels of a plain step, so the two agree closely in any dtype."""
+    eager = dataclasses.replace(model, plan=dataclasses.replace(model.plan, cuda_graphs=False))
+    try:
+        expected = _decoded(plain, eager, cuda_graphs.refusing_waits)
+    except RuntimeError as error:
+        if "synchronizing" not in str(error):
+            raise
+        return "this model waits for the device within a step, as some mixtures of experts do"
+    gap = float((_decoded(plain, model) - expected).abs().max())
+    return None if gap <= _REPLAY_TOLERANCE else f"a replayed step's log-probs are off by {gap:.2g}"
+
+
+@torch.no_grad()
+def _decoded(
+    plain: Pass,
+    model: LoadedModel,
+    around_step: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+) -> Tensor:
+    """Return the log-probs of the first tokens of the last fork's two answers, [2, tokens]."""
+    fork = plain.forks[-1]
+    answers = torch.tensor([answer.ids[:_DECODED_TOKENS] for answer in fork.answers])
+    decoder = PagedDecoder(model, PagedCache(model))
+    table = decoder.cache.table
+    decoder.grow_to(table.pages_for(len(fork.prompt)) + 2 * len(answers), states=1 + len(answers))
+
+    prompt = Context()
+    table.extend(prompt, fork.prompt)
+    logits = [decoder.read([Reading(fork, [], prompt, held=0, shared=0)]).expand(len(answers), -1)]
+    contexts = [table.fork(prompt, len(fork.prompt)) for _ in answers]
+    for tokens in answers.T[:-1].tolist():
+        for context, token in zip(contexts, tokens, strict=True):
+            table.extend(context, [token])
+        with around_step():
+            logits.append(decoder.step(contexts).clone())
     all_logprobs = torch.stack(logits, dim=1).float().log_softmax(-1)  # [2, tokens, V]
-    return _gap(all_logprobs.gather(-1, answers[..., None].to(all_logprobs.device))[..., 0], expected, model)
+    return all_logprobs.gather(-1, answers[..., None].to(all_logprobs.device))[..., 0]
 
 
 def _gap(found: Tensor, expected: Tensor, model: LoadedModel) -> str | None:

@@ -9,7 +9,10 @@ import torch
 from benchmarks.cuda import agreement, kernels, part, speed
 from benchmarks.cuda.__main__ import run_part
 from forktune.data.log import log
+from forktune.models.attention.paged_attention import PlainPages
+from forktune.models.attention.tiled_attention import Schedule
 from tests import support
+from tests.simulated_cuda import simulated_cuda
 
 pytestmark = pytest.mark.slow
 
@@ -19,8 +22,10 @@ def test_the_tiny_size_checks_and_measures_everything():
     assert done.returncode == 0, done.stdout + done.stderr
     results = support.read_json("out/results.json")
     differences = {(row["run"], row["dtype"]): row["largest difference"] for row in results["agreement"]}
-    assert len(differences) == 9 and differences["dpo on text", "float32"] < differences["dpo on text", "bfloat16"]
-    assert [row["workload"] for row in results["speed"]] == ["dialogue", "rollouts", "vision", "audio"]
+    assert len(differences) == 17 and differences["dpo on text", "float32"] < differences["dpo on text", "bfloat16"]
+    rows = {row["workload"]: row for row in results["speed"]}
+    assert list(rows) == ["dialogue", "rollouts", "long-rollouts", "hybrid", "vision", "audio"]
+    assert rows["rollouts"]["sampler"] == "continuous batching" and rows["rollouts"]["sampling alone, tokens/s"] > 0
     for row in results["speed"]:
         assert row["tokens/s"] > 0 and row["estimated GiB"] > 0 and row["attention"] == "flash"  # the CPU has one too
     assert "| tiny | rollouts |" in Path("out/results.md").read_text()
@@ -41,12 +46,23 @@ def test_a_device_that_disagrees_is_reported(change, error):
     assert row.get("error") == error
 
 
-def test_a_kernel_that_aligns_its_mask_with_the_first_key_is_reported(monkeypatch):
-    def upper_left(query, key, value, scale):
-        return torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+def test_kernels_that_miss_a_mask_are_reported(monkeypatch):
+    def without_bias(pages, *arguments, sound=PlainPages.reading):
+        reading = sound(pages, *arguments)
+        return reading._replace(bias=reading.bias.clamp(min=0))
 
-    monkeypatch.setattr(kernels, "causal_attention", upper_left)
-    assert ["error" in job() for job in kernels.jobs().values()] == [True, True]
+    monkeypatch.setattr(kernels, "_HEAD_SIZES", [8])
+    monkeypatch.setattr(PlainPages, "reading", without_bias)
+    monkeypatch.setattr(Schedule, "_bias", lambda *_: None)
+    assert ["error" in job() for job in kernels.jobs().values()] == [True] * 6
+
+
+def test_the_checks_of_the_kernels_pass_on_the_simulated_device(monkeypatch):
+    monkeypatch.setattr(kernels, "_HEAD_SIZES", [8])
+    monkeypatch.setattr(kernels, "default_device", lambda: torch.device("cuda"))
+    with simulated_cuda() as device:
+        assert not any("error" in job() for job in kernels.jobs().values())
+    assert set(device.attention) == {"flash", "efficient", "flash decoding"}
 
 
 def test_a_failure_is_written_and_the_next_process_goes_on_after_it(monkeypatch):

@@ -185,18 +185,18 @@ def test_generate_needs_no_reference(train, tiny):
     assert forktune(["generate", str(run.path), "--prompt", "Why?", "--max-new-tokens", "2"]) == 0
 
 
-def test_generate_holds_the_media_of_two_batches_and_asks_nothing_of_the_runs_layout(train, monkeypatch):
-    trained = train("llava", "train.steps=1", "train.layout=shared", rows=pairs("llava"))
+def test_generate_holds_the_media_of_two_batches(train, monkeypatch):
+    trained = train("llava", "train.steps=1", rows=pairs("llava"))
     support.write_jsonl("prompts.jsonl", [pairs("llava")[0] | {"prompt": f"Row {number}"} for number in range(8)])
     monkeypatch.setattr(source, "_MEDIA_PROMPTS_A_CALL", 1)
     forks, seen, sample = weakref.WeakSet(), [], LocalSampler.sample
 
     def noting(self, requests, params):
         gc.collect()
-        seen.append((len(forks), self.policy.plan.layout))
+        seen.append(len(forks))
         forks.update(request.prompt for request in requests)
         return sample(self, requests, params)
 
     monkeypatch.setattr(LocalSampler, "sample", noting)
     assert forktune(["generate", str(trained.path), "--data=prompts.jsonl", "--tuned-only", "--max-new-tokens=1"]) == 0
-    assert seen == [(0, "padded")] * 8  # of the batches before, none is left
+    assert seen == [0] * 8  # of the batches before, none is left

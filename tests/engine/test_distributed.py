@@ -24,6 +24,7 @@ from forktune.engine.store import checkpoints
 from forktune.models.placement import local
 from tests import support
 from tests.engine.ranks import free_port, on_two_ranks
+from tests.engine.test_precision import starting_at
 from tests.support import (
     GRPO,
     LORA,
@@ -51,6 +52,7 @@ CASES = {
     "reward": ("llava", "method=reward", LORA),
     "ppo": ("qwen2_audio", *PPO, VARIED_REWARD, LORA, "model.train_projector=true"),
     "grpo": ("llama", *GRPO, "rollout.max_new_tokens=24"),
+    "hybrid": ("qwen3_5_text", *GRPO, LORA, "train.gradient_checkpointing=true"),
     "experts": ("mixtral", "model.lora={r: 4, experts: true}"),
     "tokens": ("llama3", "model.lora={r: 4, tokens: [y, '</s>']}", "train.gradient_checkpointing=true"),
     "tower": ("llava", "model.lora={r: 4, encoder: true, tokens: [y]}"),
@@ -283,3 +285,15 @@ def test_in_bfloat16_sharded_weights_are_gathered_in_it_and_trained_in_float32(c
         assert two.metrics[0]["loss"] == pytest.approx(one.metrics[0]["loss"], abs=0.02)
         if name != "ppo":  # whose samples differ with the rounding
             assert two.metrics[0]["grad_norm"] == pytest.approx(one.metrics[0]["grad_norm"], rel=0.1)
+
+
+@pytest.mark.parametrize("shard", ["false", "true"])
+def test_in_float16_the_ranks_lower_their_loss_scale_together(configure, shard):
+    file, settings = configure(), [*SGD, "train.learning_rate=1e-3", LORA]
+    run(load_config(file, [*settings, "output_dir=one"]))
+    config = load_config(file, [*settings, "model.dtype=float16", f"train.shard={shard}", "output_dir=two"])
+    with starting_at(2.0**24):
+        assert on_two_ranks(lambda rank: run(config)) == [0, 0]
+    one, two = ([line["grad_norm"] for line in Run(name).metrics] for name in ("one", "two"))
+    assert two == pytest.approx(one, rel=0.02)
+    assert support.read_json("two/checkpoints/step-2/state.json")["loss_scale"][0] < 2**24

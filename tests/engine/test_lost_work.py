@@ -214,10 +214,10 @@ def test_a_group_of_samples_that_does_not_fit_in_memory_is_split(train, monkeypa
             raise torch.OutOfMemoryError
         return forward(self, forks, *more, **named)
 
-    def limited_decode_step(self, network, tokens, positions):
-        if len(tokens) > 4:
+    def limited_decode_step(self, network, arguments):
+        if len(arguments["input_ids"]) > 4:
             raise torch.OutOfMemoryError
-        return decode_step(self, network, tokens, positions)
+        return decode_step(self, network, arguments)
 
     monkeypatch.setattr(
         ScoringModel, *(("decode_step", limited_decode_step) if where == "sampling" else ("forward", limited_forward))

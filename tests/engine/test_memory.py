@@ -1,20 +1,27 @@
 """The estimate of memory against real tensors, and what `train` does with it."""
 
 import os
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 import torch
 import transformers
 
+from benchmarks import random_models
+from benchmarks.random_models import Size, Stack
+from forktune.data.fork import Fork
 from forktune.engine import load_config
 from forktune.engine.loading.memory import RowSizes, estimate
 from forktune.engine.loading.model_plan import plan_training
 from forktune.engine.loading.user_code import load_user_code
 from forktune.models import families
 from forktune.models.files import locate
+from forktune.models.options import LoraOptions, Trainable
 from tests import support
+from tests.models.test_scoring import EVERYTHING, policy_for
 from tests.support import LORA, PPO, plain_model
+from tests.tiny import text_model
 
 
 def estimated(name, *overrides, rows=None, value_bytes=4, devices=1):
@@ -69,7 +76,7 @@ def test_eager_attention_costs_a_token_more_in_a_longer_row(tiny):
         return long - short
 
     bloom = transformers.AutoConfig.from_pretrained(tiny("bloom"))
-    assert growth("llama") == 0
+    assert growth("llama") == growth("gemma2") == 0  # the shared layout has no need of Gemma 2's eager code
     assert growth("bloom") == 1000 * bloom.n_layer * bloom.n_head * (4 + 4)
 
 
@@ -110,3 +117,62 @@ def test_a_cpu_that_seems_too_small_gets_a_warning(train, monkeypatch, capsys):
     monkeypatch.setattr("forktune.engine.loading.memory.free_memory_bytes", lambda device: 1000)
     assert train("llama").summary["steps"] == 2
     assert "of the machine's memory is free" in capsys.readouterr().err
+
+
+def in_proportion(kind, **settings):
+    """A 32nd of Llama 3 8B's widths."""
+    sizes = Stack(128, 448, 2, 4).settings | {"num_key_value_heads": 1}
+    return lambda: text_model(kind, **sizes | settings)
+
+
+EXPERTS = {"num_experts": 16, "num_experts_per_tok": 8, "moe_intermediate_size": 48}
+MAMBA = {
+    "num_experts_per_tok": 0,
+    "mamba_n_heads": 4,
+    "mamba_d_head": 64,
+    "mamba_d_state": 128,
+    "shared_intermediate_size": 448,
+}
+SHAPES = {
+    "llama": in_proportion(transformers.LlamaConfig),
+    "no grouped keys": in_proportion(transformers.LlamaConfig, num_key_value_heads=4),
+    "wide heads": in_proportion(transformers.Qwen3Config, head_dim=64, num_key_value_heads=2),
+    "soft cap": in_proportion(transformers.Gemma2Config, head_dim=32, sliding_window=64),
+    "experts": in_proportion(transformers.Qwen3MoeConfig, head_dim=64, **EXPERTS),
+    "delta rule": lambda: random_models.qwen3_5(Size(Stack(256, 896, 2, 2), key_value_heads=1)),
+    "mamba": in_proportion(
+        transformers.GraniteMoeHybridConfig, layer_types=["mamba", "attention"], num_local_experts=0, **MAMBA
+    ),
+}
+
+
+@pytest.mark.parametrize("with_lora", [True, False], ids=["lora", "full"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_tokens_estimate_is_near_the_bytes_that_a_pass_keeps(shape, with_lora):
+    folder = random_models.write(SHAPES[shape](), Path("model"))
+    trainable = Trainable(LoraOptions(r=1, alpha=1)) if with_lora else EVERYTHING
+    policy = policy_for(folder, Fork([1, 20], []), "shared", trainable, torch.bfloat16)
+
+    def kept(length):
+        with support.kept_for_backward() as sizes:
+            policy.score([Fork([20] * 2 * length, support.answers(*[[30] * length] * 2))])
+        return sum(sizes.values())
+
+    counted = (kept(512) - kept(256)) / (4 * 256)  # the difference leaves out the weights
+    estimate = estimated(folder, *["model.lora={r: 1}"] * with_lora, value_bytes=2).per_token
+    assert 0.65 < counted / estimate < 1.1
+
+    def kept_by_short_rows(count):
+        with support.kept_for_backward() as sizes:
+            policy.score([Fork([20 + own] * 50, support.answers([30] * 20, [31] * 20)) for own in range(count)])
+        return sum(sizes.values())
+
+    # A recurrent layer pads each prompt and each answer to a whole chunk, and keeps a state for it.
+    counted = (kept_by_short_rows(8) - kept_by_short_rows(4)) / (4 * 90)
+    assert 0.65 < counted / estimate < (1.5 if shape in ("delta rule", "mamba") else 1.1)
+
+
+def test_a_sampled_token_is_charged_its_keys_and_values_alone():
+    settings = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}  # Qwen3 0.6B's
+    transformers.Qwen3Config(hidden_size=1024, num_hidden_layers=28, **settings).save_pretrained("qwen")
+    assert estimated("qwen", LORA, value_bytes=2).per_sampled_token.cached == 112 * 2**10

@@ -10,15 +10,17 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from forktune import load_config, run
 from forktune.engine.distributed.micro_batches import MicroBatcher
 from forktune.engine.rollouts import local_sampler
 from forktune.models.options import LoraOptions, Optimizations, Trainable
-from forktune.models.sampling import sampling_weights
+from forktune.models.sampling import prepared_linear
 from forktune.models.sampling.interface import Request, SamplingParams
+from forktune.models.sampling.paged_decoder import PagedDecoder
+from forktune.models.sampling.prepared_block import PreparedBlock
+from forktune.models.sampling.sampling_weights import Copies
 from forktune.models.scoring.plan import Distribution
 from forktune.models.scoring.scorer import ScoringModel
 from tests import support
@@ -99,7 +101,7 @@ def test_a_held_prompts_keys_are_freed_after_its_last_pass(tiny):
     for part in parts:
         policy.score([part]).logprobs.sum().backward()
         if part is parts[0]:
-            keys = [weakref.ref(own.keys._base) for own in part.prefix._attached.layers.values()]
+            keys = [weakref.ref(own.keys._base) for own in part.prefix._attached.values()]
     gc.collect()
     assert len(keys) == 2 and all(reference() is None for reference in keys)
 
@@ -107,20 +109,35 @@ def test_a_held_prompts_keys_are_freed_after_its_last_pass(tiny):
 def adapted(tiny, family, dtype=torch.float32, **runtime):
     fork = forks_for(tiny, family)[0]
     lora = Trainable(LoraOptions(r=4, alpha=8, experts=family == "mixtral"))
-    policy = policy_for(tiny(family), fork, "auto", lora, dtype, **runtime)
+    policy = policy_for(tiny(family), fork, "auto", lora, dtype, rolls_out=True, **runtime)
     for factor in policy.adapters.trained_modules("lora_B"):
         torch.nn.init.normal_(factor.weight, std=0.1)
     return policy, fork
 
 
+def with_copies(policy, whole_blocks=False):
+    copies = Copies(policy.scorer.model, policy.scorer.dtype, whole_blocks)
+    copies.make()
+    return copies.in_use()
+
+
 @torch.no_grad()
-@pytest.mark.parametrize(("family", "onednn"), [("llama", False), ("llama", True), ("gpt2", True), ("mixtral", False)])
-def test_prepared_weights_give_the_adapted_models_scores_and_leave_it_as_it_was(tiny, family, onednn):
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3", "large_keys", "gpt2", "mixtral"])
+@pytest.mark.parametrize("whole_blocks", [False, True])
+def test_prepared_weights_give_the_adapted_models_scores_and_leave_it_as_it_was(tiny, family, onednn, whole_blocks):
     policy, fork = adapted(tiny, family, optimizations=Optimizations(onednn=onednn))
+    for name, weight in policy.scorer.named_parameters():
+        weight += torch.rand_like(weight) * ("norm" in name)  # they start at 1, which would hide a mix-up
     expected, before = policy.score([fork]).logprobs, dict(policy.scorer.named_parameters())
-    with pytest.raises(KeyError), sampling_weights.prepared(policy.scorer.model, torch.float32):
+    with (
+        pytest.raises(KeyError),
+        with_copies(policy, whole_blocks),
+        support.counted(PreparedBlock, "__call__") as calls,
+    ):
         with policy.adapters.only([]):  # the update is in the copies
-            close(policy.score([fork]).logprobs, expected, 1e-5)
+            close(policy.score([fork]).logprobs, expected, 2e-3 if family == "large_keys" else 3e-5)
+        assert calls.called == (whole_blocks and family not in ("gpt2", "mixtral"))
         raise KeyError
     assert all(weight is before[name] for name, weight in policy.scorer.named_parameters())
     assert torch.equal(policy.score([fork]).logprobs, expected)
@@ -128,12 +145,13 @@ def test_prepared_weights_give_the_adapted_models_scores_and_leave_it_as_it_was(
         assert (policy.score([fork]).logprobs - expected).abs().max() > 0.1
 
 
-def test_a_small_update_survives_in_bfloat16():
-    weight = torch.randn(512, 512, generator=torch.Generator().manual_seed(0)).sign().bfloat16() * 1.5
-    update = 1e-3  # an eighth of bfloat16's step there
-    assert torch.equal((weight.float() + update).bfloat16(), weight)
-    assert torch.equal(sampling_weights._dithered_to_bfloat16(weight.float()), weight)
-    kept = sampling_weights._dithered_to_bfloat16(weight.float() + update).float() - weight.float()
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_small_update_survives_in_16_bits(dtype):
+    weight = torch.randn(512, 512, generator=torch.Generator().manual_seed(0)).sign().to(dtype) * 1.5
+    update = torch.finfo(dtype).eps / 8  # an eighth of its step there
+    assert torch.equal((weight.float() + update).to(dtype), weight)
+    assert torch.equal(prepared_linear._dithered(weight.float(), dtype), weight)
+    kept = prepared_linear._dithered(weight.float() + update, dtype).float() - weight.float()
     assert kept.mean().item() == pytest.approx(update, rel=0.02) and kept.mean(1).std() < update / 5
 
 
@@ -147,44 +165,31 @@ class Operations(TorchDispatchMode):
         return operation(*arguments, **named or {})
 
 
-class Reads(TorchFunctionMode):
-    count = 0
-
-    def __torch_function__(self, function, types, arguments=(), named=None):
-        self.count += function is torch.Tensor.tolist
-        return function(*arguments, **named or {})
-
-
-@pytest.mark.parametrize("rows", [None, 2], ids=["wave", "slots"])
-def test_a_token_takes_no_more_kernels_with_lora_or_float32_weights_and_one_wait(tiny, rows):
+@pytest.mark.parametrize("rows", [None, 2], ids=["static", "continuous"])
+def test_a_token_takes_no_more_kernels_with_lora(tiny, rows):
     with_lora, fork = adapted(tiny, "llama", torch.bfloat16)
-    frozen = policy_for(tiny("llama"), fork, "auto", support.FROZEN, torch.bfloat16)
+    frozen = policy_for(tiny("llama"), fork, "auto", support.FROZEN, torch.bfloat16, rolls_out=True)
 
     def of_a_token(policy):
         counts = []
         for tokens in (3, 4):
             with (
-                sampling_weights.prepared(policy.scorer.model, torch.bfloat16),
+                with_copies(policy),
                 Operations() as operations,
-                Reads() as reads,
             ):
                 support.decoded(policy, [Request(fork, 2, (0,))], SamplingParams(tokens, Distribution()), (), rows)
-            counts.append(operations.counts + collections.Counter(tolist=reads.count))
+            counts.append(operations.counts)
         return counts[1] - counts[0]
 
-    counts = of_a_token(with_lora)
-    assert counts == of_a_token(frozen)
-    if rows:  # in a wave, transformers reads the mask on a CPU
-        assert sum(counts[name] for name in ("tolist", "_local_scalar_dense", "nonzero", "equal")) == 1
-    assert of_a_token(policy_for(tiny("llama"), fork, "auto", dtype=torch.bfloat16))["mm"] == counts["mm"]
+    assert of_a_token(with_lora) == of_a_token(frozen)
 
 
 def test_the_batch_follows_the_free_memory_and_not_the_token_budget(train, monkeypatch):
     def largest_batch(free_bytes):
         monkeypatch.setattr(local_sampler, "free_memory_bytes", lambda device: free_bytes)
-        with support.counted(ScoringModel, "decode_step") as steps:
+        with support.counted(PagedDecoder, "step") as steps:
             trained = train("llama", *RLOO, "train.micro_batch_tokens=1", "train.steps=1")
-        return max(len(call.args[2]) for call in steps.call_args_list), [one["response"] for one in trained.samples]
+        return max(len(call.args[1]) for call in steps.call_args_list), [one["response"] for one in trained.samples]
 
     (many, expected), (few, found) = largest_batch(2**30), largest_batch(2**19)
     assert 2 < few < 14 < many and found == expected

@@ -11,7 +11,6 @@ from PIL import Image
 
 from forktune.data.errors import InputError
 from forktune.data.fork import Answer, Fork
-from forktune.models.attention.causal_attention import _in_one_kernel, causal_attention
 from forktune.models.build import build_model
 from forktune.models.files import locate
 from forktune.models.io import saving
@@ -22,13 +21,15 @@ from tests.support import answers, close, plain_logprobs, plain_model
 from tests.tiny import MEDIA_FAMILIES
 
 EVERYTHING = Trainable(language_model=True, towers=True, projectors=True)
-FAMILIES = ("llama", "gpt2", "mistral", "gemma2", "mixtral", "qwen2_vl", *MEDIA_FAMILIES)
-PADDED_FAMILIES = ("lfm2", "bloom")
+HYBRIDS = ("qwen3_5_text", "lfm2", "granite4_hybrid")
+FAMILIES = ("llama", "gpt2", "mistral", "gemma2", "mixtral", "qwen2_vl", *HYBRIDS, *MEDIA_FAMILIES)
 
 
-def policy_for(folder, fork, layout, trainable=EVERYTHING, dtype=torch.float32, rolls_out=False, **runtime):
-    policy = build_model(locate.find(folder), trainable, Runtime(torch.device("cpu"), dtype, **runtime))
-    return with_checked_plan(policy, fork, layout, bool, rolls_out)
+def policy_for(
+    folder, fork, layout, trainable=EVERYTHING, dtype=torch.float32, rolls_out=False, device="cpu", **runtime
+):
+    policy = build_model(locate.find(folder), trainable, Runtime(torch.device(device), dtype, **runtime))
+    return with_checked_plan(policy, fork, layout, bool, samples=rolls_out, scores_samples=rolls_out)
 
 
 def qwen2_vl_forks():
@@ -119,7 +120,7 @@ def test_onednn_does_not_keep_a_kernel_for_every_length():
     assert int(done.stdout) < 150  # MiB
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "paligemma"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss", "paligemma", *HYBRIDS])
 def test_long_forks_match_plain_passes(tiny, family):
     rows = [{"prompt": "long text " * n, "chosen": "an answer " * 30, "rejected": "another " * 41} for n in (47, 2, 30)]
     forks = support.forks_of(tiny(family), rows)
@@ -145,8 +146,7 @@ def test_only_the_marked_tokens_of_an_answer_are_scored(tiny, family, layout):
     assert_matches(policy, plain_model(tiny(family)), forks)
 
 
-@pytest.mark.parametrize("family", PADDED_FAMILIES)
-def test_a_family_that_cannot_share_falls_back_and_says_so(tiny, family, capsys):
+def test_a_family_that_cannot_share_falls_back_and_says_so(tiny, capsys, family="bloom"):
     forks = forks_for(tiny, family)
     policy = policy_for(tiny(family), forks[0], "auto")
     assert not policy.plan.shared and "Using the padded layout" in capsys.readouterr().err
@@ -191,43 +191,3 @@ def test_bfloat16_log_probs_are_taken_and_summed_in_float32(tiny):
     assert logprobs.dtype == torch.float32 and (logprobs != logprobs.bfloat16()).float().mean() > 0.9
     # A bfloat16 sum near -6,000 moves in steps of 32.
     assert abs(logprobs.sum() - plain_logprobs(plain_model(tiny("llama")), fork, fork.answers[0]).sum()) < 3
-
-
-@pytest.mark.parametrize(("queries", "keys"), [(5, 5), (300, 300), (1100, 1100), (1, 40), (7, 300), (290, 420)])
-@pytest.mark.parametrize("attend", [causal_attention, _in_one_kernel], ids=["as on a CPU", "as on a GPU"])
-def test_attention_after_a_prefix_matches_the_formula(attend, queries, keys):
-    generator = torch.Generator().manual_seed(0)
-    shapes = [(2, 4, queries, 8), (2, 2, keys, 8), (2, 2, keys, 8)]
-    query, key, value = inputs = [torch.randn(shape, generator=generator).requires_grad_() for shape in shapes]
-    is_later = torch.arange(keys) > torch.arange(keys - queries, keys)[:, None]
-    scores = 0.3 * query @ key.repeat_interleave(2, 1).mT
-    expected = scores.masked_fill(is_later, -torch.inf).softmax(-1) @ value.repeat_interleave(2, 1)
-    found = attend(query, key, value, 0.3)
-    close(found, expected)
-    weights = torch.randn(found.shape, generator=generator)
-    close(torch.autograd.grad(found, inputs, weights), torch.autograd.grad(expected, inputs, weights))
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_forks_of_any_sizes_can_be_attended_in_one_call_as_on_a_gpu(tiny, family, monkeypatch):
-    monkeypatch.setattr("forktune.models.attention.schedule._CPU_PADDING_SLACK", 1024**2)
-    forks = [dataclasses.replace(fork, prompt=[*range(30, 42), *fork.prompt]) for fork in forks_for(tiny, family)]
-    assert_matches(policy_for(tiny(family), forks[0], "shared"), plain_model(tiny(family)), forks)
-
-
-def test_what_is_kept_for_the_backward_pass_is_linear_in_the_length(tiny):
-    def kept_bytes(length):
-        # Two prompts with a long common prefix, and answers as long as that.
-        forks = [Fork([20] * length + [own] * length, answers([50] * length, [51] * length)) for own in (30, 31)]
-        storages = {}
-
-        def note(tensor):
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            policy.score(forks)
-        return sum(storage.nbytes() for storage in storages.values())
-
-    policy = policy_for(tiny("llama"), Fork([1, 20], []), "shared")
-    assert kept_bytes(1024) < 2.02 * kept_bytes(512)

@@ -11,7 +11,7 @@ import torch
 from forktune import InputError
 from forktune.engine.errors import RunFailure
 from forktune.models.attention import packed_attention
-from forktune.models.attention.schedule import Segment
+from forktune.models.attention.packing import Segment
 from forktune.models.options import LoraOptions, Trainable
 from forktune.models.patches import fused_linear
 from forktune.models.scoring import layouts
@@ -49,11 +49,15 @@ def plant(monkeypatch, change):
         return dataclasses.replace(inputs, packing=dataclasses.replace(inputs.packing, segments=segments))
 
     monkeypatch.setattr(layouts, "shared", shared)
+    monkeypatch.setattr("forktune.models.self_check.attention.tiles_differ", lambda *_: None)  # it would see it first
 
 
 def one_token_of_the_answer_before(segment):
     """The faintest leak: the token before the segment takes the place of its prefix's first."""
-    return Segment(segment.tokens, [segment.tokens[0] - 1, *segment.prefix[1:]] if segment.prefix else [])
+    if not segment.prefix:
+        return segment
+    first, *others = segment.prefix
+    return Segment(segment.tokens, [range(segment.tokens[0] - 1, segment.tokens[0]), first[1:], *others])
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -120,7 +124,8 @@ def test_running_out_of_memory_is_reported_as_that(train, monkeypatch):
         train("llama")
 
 
-def test_a_model_that_cannot_share_says_why(train, capsys):
+def test_a_model_that_cannot_share_says_why(train, capsys, monkeypatch):
+    monkeypatch.setattr("forktune.models.families.recurrent_layers", lambda model: [])  # as for an unknown kind
     train("qwen3_5_text")
     assert "linear attention layers carry a state along the row" in capsys.readouterr().err
     with pytest.raises(InputError, match="attention code of its own"):
@@ -150,7 +155,7 @@ def test_a_wrong_fused_layer_is_not_used(train, monkeypatch, capsys, fault, dtyp
         return *before, None if of_a is None else of_a * 0.99, of_b, of_gate
 
     if fault == "gate":
-        monkeypatch.setattr(fused_linear, "silu", lambda x: torch.nn.functional.gelu(x))
+        monkeypatch.setattr("forktune.models.patches.gating.silu", lambda x: torch.nn.functional.gelu(x))
     else:
         monkeypatch.setattr(fused_linear._FusedFunction, "backward", staticmethod(backward_without_a))
     metrics = train("llama", LORA, f"model.dtype={dtype}").metrics

@@ -1,0 +1,83 @@
+"""What the layers that mix tokens must know of a packed row, and what they hand from one pass to another."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+
+class Segment(NamedTuple):
+    """Positions of a packed row that attend among themselves and to `prefix`, and to nothing else.
+
+    row        p p p a a b b b        a prompt with two answers
+    segments   Segment(range(0, 5), prefix=[]), Segment(range(5, 8), prefix=[range(0, 3)])
+    """
+
+    tokens: range
+    prefix: list[range]  # the tokens that come before these in their own sequence, in order
+
+    @property
+    def depth(self) -> int:
+        return sum(map(len, self.prefix))
+
+
+@dataclass(frozen=True)
+class Packing:
+    """The tensors are [T]. The segments follow one another, and cover the row."""
+
+    # Where each token would be if its answer came directly after its prompt, with the fork left at its place.
+    # The model's own mask function and position ids are read there, which keeps sliding windows and M-RoPE right.
+    unpacked_positions: Tensor
+    fork_starts: Tensor  # where each token's fork begins
+    prefix_offsets: Tensor  # the length of the common prefix, in the forks that leave it out, and otherwise 0
+    segments: list[Segment]
+    # For each fork, the tokens before it that an earlier pass computed. They lie side by side at positions below 0.
+    held: Sequence[range] = ()
+
+    @property
+    def held_length(self) -> int:
+        return sum(map(len, self.held))
+
+
+class Scoring(NamedTuple):
+    scale: float
+    soft_cap: float | None = None  # Gemma 2's
+
+
+class AttentionKind(NamedTuple):
+    heads: int  # of the query
+    scoring: Scoring
+    window: int | None = None  # how many tokens the layer sees, if not all
+    has_sinks: bool = False
+
+
+class LayerKeys(NamedTuple):
+    """What an attention layer keeps of some tokens."""
+
+    keys: Tensor  # [T, key heads, D]
+    values: Tensor
+    kind: AttentionKind
+
+
+class LayerState(NamedTuple):
+    """What a convolution or recurrent layer carries out of each of some sequences."""
+
+    convolution: Tensor  # [sequences, channels, kernel size − 1]: the last inputs
+    recurrent: Tensor | None  # [sequences, ...]
+
+
+Carried = LayerKeys | LayerState
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], carried: Any) -> Any:
+    return type(carried)(*(change(part) if isinstance(part, Tensor) else part for part in carried))
+
+
+@dataclass
+class Exchange:
+    """What goes into a pass or comes out of it, a layer at a time."""
+
+    held: Callable[[nn.Module], Any] | None = None  # gives the keys of `Packing.held`, or the state after each
+    record: Callable[[nn.Module, Any], None] | None = None  # takes the row's keys, or the state after each of `ends`
+    ends: Sequence[int] = ()  # positions in the row
