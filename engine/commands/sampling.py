@@ -3,8 +3,12 @@
 import contextlib
 import datetime
 import itertools
+import math
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from forktune.data.cache import file_digest
 from forktune.data.cache.dependencies import Digests
@@ -23,11 +27,13 @@ from forktune.engine.inputs.splits import prompts_to_sample
 from forktune.engine.interruptions import explaining_a_full_disk
 from forktune.engine.loading import components
 from forktune.engine.loading.model_plan import plan_model
-from forktune.engine.loading.models import load_models
+from forktune.engine.loading.models import Uses, load_models
 from forktune.engine.loading.user_code import load_user_code
 from forktune.engine.rewards import Rewards, build_rewards
+from forktune.engine.rewards.base import RewardInput
+from forktune.engine.rewards.combined import total_rewards
 from forktune.engine.rollouts.source import RolloutSource, Sampling, prompts_per_batch
-from forktune.engine.rollouts.trajectory import Trajectory
+from forktune.engine.rollouts.trajectory import Group, Trajectory
 from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.opened_model import open_model
 from forktune.engine.store.pins import Pins
@@ -35,6 +41,8 @@ from forktune.engine.store.pins import Pins
 _ANSWERS = "answers.jsonl"
 _IDENTITY = "identity.json"
 _CODE = "code"  # it may change, since a reward that failed has to be mended
+
+Records = Iterator[dict[str, Any]]  # one for each prompt
 
 
 @explaining_a_full_disk()
@@ -56,12 +64,13 @@ def sample_to_file(config: SampleConfig, out: Path, keep: Keep, include_cut: boo
         log.info("\n".join(line for report in rows.reports for line in report.lines()))
         with pins.applied(location):
             plan = plan_model(config.model, location, config.train.shard, rewards=config.rewards)
-            models = load_models(plan, renderer, rows.representative(), config.train, processes, rolls_out=True)
+            models = load_models(plan, renderer, rows.representative(), config.train, processes, Uses(samples=True))
             context = components.reward_context(models, config.model, config.rollout)
             rewards = build_rewards(config.rewards, context, user_code.reward_functions)
         of_models = components.dependencies_of(models, rewards).content | pins.content
 
-        done = _resume(work, _identity(config, rows, of_models, renderer.options.date), processes)
+        identity = _identity(config, rows, of_models, renderer.options.date)
+        done = _resume(work, identity, processes, lambda: _scored_again(config, rewards, rows, work))
         try:
             _sample_the_rest(config, models, rewards, rows, work, done)
         except BaseException as error:
@@ -92,7 +101,9 @@ def _identity(config: SampleConfig, rows: Rows, of_models: Digests, date: dateti
     return {name: digest(value) for name, value in settings.items()} | of_models | {"date": date.isoformat()}
 
 
-def _resume(work: RunFolder, identity: dict[str, Any], processes: ProcessGroup) -> int:
+def _resume(
+    work: RunFolder, identity: dict[str, Any], processes: ProcessGroup, scored_again: Callable[[], Records]
+) -> int:
     """Return the number of prompts that have their answers already."""
     done = sum(1 for _ in work.records(_ANSWERS))
     stored = work.read(_IDENTITY)
@@ -102,18 +113,34 @@ def _resume(work: RunFolder, identity: dict[str, Any], processes: ProcessGroup) 
             f"{work.path} holds answers that were sampled before a change of the {changed[0]}. Undo the change to go "
             "on from them, or remove that folder, or name another file."
         )
-    if done and stored[_CODE] != identity[_CODE]:
-        log.warning(
-            f"The rewards' code has changed, and the first {done} prompts keep the scores of the old. To have them "
-            f"scored by the new, remove {work.path} and start again."
-        )
     processes.barrier()  # every rank has read the folder before one changes it
     if processes.is_main:
+        is_stale = done and stored[_CODE] != identity[_CODE]
+        # Either way, this drops a line that a kill cut short.
+        work.write_records(_ANSWERS, scored_again() if is_stale else work.records(_ANSWERS))
         work.write(_IDENTITY, identity)
-        work.write_records(_ANSWERS, work.records(_ANSWERS))  # without a line that a kill cut short
     if done:
         log.info(f"Going on after {done} prompts.")
     return done
+
+
+def _scored_again(config: SampleConfig, rewards: Rewards, rows: Rows, work: RunFolder) -> Records:
+    """Yield the finished prompts with new scores from the user's own rewards. The others' scores still hold."""
+    log.info("The rewards' code has changed, so it scores the answers so far again.")
+    mended = rewards.only([index for index, reward in enumerate(config.rewards) if reward.type == "python"])
+    for row, record in zip(rows, work.records(_ANSWERS), strict=False):
+        answers = record["answers"]
+        new = mended.score([RewardInput(row, [one["answer"] for one in answers], record["ids"])])
+        for answer, scores in zip(answers, new.tolist(), strict=True):
+            answer["rewards"] |= {
+                label: None if math.isnan(score) else score for label, score in zip(mended.labels, scores, strict=True)
+            }
+        table = [[math.nan if score is None else score for score in one["rewards"].values()] for one in answers]
+        for answer, total in zip(
+            answers, total_rewards(torch.tensor([table]), rewards.scales)[0].tolist(), strict=True
+        ):
+            answer["score"] = total
+        yield record
 
 
 def _sample_the_rest(
@@ -124,7 +151,11 @@ def _sample_the_rest(
     source = RolloutSource(batches, models, sampler, Sampling.of(config.rollout, config.seed), rewards)
     for groups in models.each_batch(source, "sampling prompts", len(rows), done):
         if models.processes.is_main:
-            work.append(_ANSWERS, ({"answers": [_answer(one, rewards.labels) for one in group]} for group in groups))
+            work.append(_ANSWERS, (_record(group, rewards.labels) for group in groups))
+
+
+def _record(group: Group, labels: list[str]) -> dict[str, Any]:
+    return {"answers": [_answer(one, labels) for one in group], "ids": [one.answer.ids for one in group]}
 
 
 def _answer(sampled: Trajectory, labels: list[str]) -> SampledAnswer:

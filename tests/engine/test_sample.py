@@ -167,10 +167,19 @@ def test_it_resumes_without_scoring_a_finished_batch_again(configure, monkeypatc
     assert forktune(["sample", config, "out.jsonl", ROLLOUT, reward, "seed=1"]) == 2
     assert "before a change of the seed" in capsys.readouterr().err
     Path("calls").unlink()
-    support.write_text("r.py", f"{FAILS_ONCE}# mended")
     assert sample(config, "out.jsonl", reward) == expected and len(Path("calls").read_text()) == 4 * 3
-    assert "the first 4 prompts keep the scores of the old" in capsys.readouterr().err
     assert not list(Path().glob(".*partial")) and forktune(["sample", config, "out.jsonl"]) == 2
+
+
+def test_a_mended_reward_scores_the_earlier_answers_again(configure, monkeypatch):
+    monkeypatch.setitem(_SAMPLES_A_CALL, "cpu", 6)
+    config, reward = configure(), "rewards=[{type: python, function: 'r.py:score'}, {type: length, scale: 0.5}]"
+    support.write_text("r.py", FAILS_ONCE)
+    Path("down").touch()
+    assert forktune(["sample", config, "out.jsonl", ROLLOUT, reward]) == 2
+    assert len(support.read_jsonl(".out.jsonl.partial/answers.jsonl")) == 4
+    support.write_text("r.py", "def score(completion_ids):\n    return [ids[0] % 5 or None for ids in completion_ids]")
+    assert sample(config, "out.jsonl", reward) == sample(config, "whole.jsonl", reward)
 
 
 def sample_on_a_rank(config, rank):
