@@ -67,13 +67,81 @@ def _clock(seconds: float) -> str:
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
 
 
-_lock = threading.RLock()
-_tasks: list[Task] = []  # the outermost first
-_displays: list[Live] = []  # at most one. It is new each time, as a restarted one erases the lines that it once had.
-# A child that was forked while the thread was writing would inherit stderr locked. It has none of our tasks.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
-os.register_at_fork(after_in_child=_tasks.clear)
-os.register_at_fork(after_in_child=_displays.clear)
+class _Display:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._tasks: list[Task] = []  # the outermost first
+        self._bars: Live | None = None  # it is new each time, as a restarted one erases the lines that it once had
+        self._last_line = 0.0
+        self._all_closed = threading.Event()
+
+    def open(self, task: Task) -> None:
+        with self.lock:
+            if not self._tasks:
+                self._last_line = time.monotonic()
+                self._all_closed = threading.Event()
+                threading.Thread(target=self._keep_showing, args=(self._all_closed,), daemon=True).start()
+            self._tasks.append(task)
+
+    def close(self, task: Task) -> None:
+        with self.lock:
+            self._tasks.remove(task)
+            if not self._tasks:
+                self._all_closed.set()
+            if self._bars is not None and all(other.total is None for other in self._tasks):
+                self._bars.stop()  # at once, since the caller may go on to print
+                self._bars = None
+
+    def _keep_showing(self, all_closed: threading.Event) -> None:
+        while not all_closed.wait(min(_SECONDS_BETWEEN_DRAWS, SECONDS_BETWEEN_LINES)):
+            with self.lock:
+                self._show()
+
+    def _show(self) -> None:
+        # Of the waits only the innermost is news, since the others are waiting for it.
+        shown = [task for task in self._tasks if task.total is not None or task is self._tasks[-1]]
+        lasting = [task for task in shown if task.seconds >= _SECONDS_BEFORE_A_BAR]
+        has_bar = any(task.total is not None for task in lasting)
+        if has_bar and is_main_process() and terminal(stderr=True).is_terminal:
+            self._draw_bars(lasting)
+        elif shown and time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES:
+            self._write_line(shown)
+
+    def _draw_bars(self, tasks: list[Task]) -> None:
+        table = Table.grid(padding=(0, 1))
+        for task in tasks:
+            table.add_row(ProgressBar(task.total, task.done, _BAR_WIDTH), Text(printable(str(task)), no_wrap=True))
+        if self._bars is None:
+            self._bars = Live(console=terminal(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
+            self._bars.start()
+        self._bars.update(table, refresh=True)
+        self._last_line = time.monotonic()
+
+    def _write_line(self, tasks: list[Task]) -> None:
+        innermost = tasks[-1]
+        if is_main_process():
+            log.info("; ".join(map(str, tasks)))
+        elif innermost.on_every_rank and innermost.seconds >= SECONDS_BETWEEN_LINES:
+            print(printable(f"Rank {os.environ['RANK']}: {innermost}"), file=sys.stderr, flush=True)
+        else:
+            return
+        self._last_line = time.monotonic()
+
+
+_display = _Display()
+
+
+def _start_afresh() -> None:
+    global _display
+    _display = _Display()
+
+
+# A child that was forked while the thread was writing would inherit stderr locked.
+os.register_at_fork(
+    before=lambda: _display.lock.acquire(),
+    after_in_parent=lambda: _display.lock.release(),
+    after_in_child=_start_afresh,
+)
 
 
 @contextlib.contextmanager
@@ -82,51 +150,13 @@ def task(label: str, total: int | None = None, done: int = 0, on_every_rank: boo
 
     Only rank 0 shows anything, unless `on_every_rank` says that this work may be stuck on one rank alone.
     """
+    display = _display
     opened = Task(label, total, done, on_every_rank)
-    closed = threading.Event()
-    with _lock:
-        if not _tasks:
-            threading.Thread(target=_heartbeat, args=(closed,), daemon=True).start()
-        _tasks.append(opened)
+    display.open(opened)
     try:
         yield opened
     finally:
-        with _lock:
-            closed.set()
-            _tasks[:] = [other for other in _tasks if other is not opened]
-            if _displays and all(other.total is None for other in _tasks):
-                _displays.pop().stop()  # at once, since the caller may go on to print
-
-
-def _heartbeat(closed: threading.Event) -> None:
-    last_shown = time.monotonic()
-    has_bars = is_main_process() and terminal(stderr=True).is_terminal
-    while not closed.wait(min(_SECONDS_BETWEEN_DRAWS, SECONDS_BETWEEN_LINES)):
-        with _lock:
-            # Of the waits only the innermost is news, since the others are waiting for it.
-            shown = [one for one in _tasks if one.total is not None or one is _tasks[-1]]
-            lasting = [one for one in shown if one.seconds >= _SECONDS_BEFORE_A_BAR]
-            if has_bars and any(one.total is not None for one in lasting):
-                _draw(lasting)
-            elif not shown or time.monotonic() - last_shown < SECONDS_BETWEEN_LINES:
-                continue
-            elif is_main_process():
-                log.info("; ".join(map(str, shown)))
-            elif shown[-1].on_every_rank and shown[-1].seconds >= SECONDS_BETWEEN_LINES:
-                print(printable(f"Rank {os.environ['RANK']}: {shown[-1]}"), file=sys.stderr, flush=True)
-            else:
-                continue
-            last_shown = time.monotonic()
-
-
-def _draw(tasks: list[Task]) -> None:
-    if not _displays:
-        _displays.append(Live(console=terminal(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False))
-        _displays[0].start()
-    bars = Table.grid(padding=(0, 1))
-    for one in tasks:
-        bars.add_row(ProgressBar(one.total, one.done, _BAR_WIDTH), Text(printable(str(one)), no_wrap=True))
-    _displays[0].update(bars, refresh=True)
+        display.close(opened)
 
 
 def report(current: Task) -> None:
@@ -137,5 +167,5 @@ def report(current: Task) -> None:
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     """Show nothing within this, as while the user is asked a question."""
-    with _lock:
+    with _display.lock:
         yield

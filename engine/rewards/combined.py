@@ -102,7 +102,9 @@ def total_rewards(scores: Tensor, scales: Tensor) -> Tensor:
     """
     parts = scaled_scores(scores, scales)
     totals = parts.sum(-1)
-    rounding = 4 * (len(scales) - 1) * torch.finfo(parts.dtype).eps * parts.abs().sum(-1).amax(1)  # [prompts]
+    # Each addition rounds, and so did each of its terms, in being stored and scaled. One reward alone is left exact.
+    additions, roundings_for_each = len(scales) - 1, 4
+    rounding = additions * roundings_for_each * torch.finfo(parts.dtype).eps * parts.abs().sum(-1).amax(1)  # [prompts]
     is_tied = totals.amax(1) - totals.amin(1) <= rounding
     return torch.where(is_tied[:, None], totals[:, :1], totals)
 

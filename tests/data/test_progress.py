@@ -81,7 +81,7 @@ def test_a_terminal_gets_a_bar_in_which_a_files_name_stays_text(monkeypatch, cap
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(progress, "_SECONDS_BEFORE_A_BAR", 0)
     drawn = threading.Event()
-    support.before_each_call(monkeypatch, "forktune.data.progress._draw", drawn.set)
+    support.before_each_call(monkeypatch, "forktune.data.progress._display._draw_bars", drawn.set)
     with progress.task("Preparing [bold]\x1b[2J", total=10, done=5):
         assert drawn.wait(30)
     shown = capsys.readouterr().err
@@ -94,7 +94,7 @@ def test_a_new_bar_erases_nothing_that_was_printed_after_the_last(monkeypatch, c
 
     def lines_erased_by(count):
         with contextlib.ExitStack() as stack:
-            progress._draw([stack.enter_context(progress.task("rows", total=2)) for _ in range(count)])
+            progress._display._draw_bars([stack.enter_context(progress.task("rows", total=2)) for _ in range(count)])
         return capsys.readouterr().err.count("\x1b[1A")  # which moves up a line
 
     alone = lines_erased_by(1)
