@@ -51,8 +51,9 @@ def test_every_method_keeps_the_shared_layout_and_ends_at_the_cpus_weights(train
         on_gpu = train(family, *settings, rows=rows)
     assert (on_gpu.summary["device"], on_gpu.summary["layout"]) == ("cuda", "shared")
     plan = updaters.call_args.args[1].plan
-    assert plan.cuda_graphs and failed_checks == [] and plan.logits == "chunked"
-    assert plan.continuous_batching and plan.reuses_prefix_kv == METHODS[method].samples_responses
+    assert failed_checks == [] and plan.logits == "chunked"
+    assert plan.continuous_batching == plan.cuda_graphs == (method != "reward")  # the others answer held-out rows
+    assert plan.reuses_prefix_kv == METHODS[method].samples_responses
     assert device.kernels > 0 and max(metrics.get("grad_norm", 0) for metrics in on_cpu.metrics) > 0
     close(on_gpu.weights, on_cpu.weights)
 

@@ -52,7 +52,8 @@ CASES = {
     "reward": ("llava", "method=reward", LORA),
     "ppo": ("qwen2_audio", *PPO, VARIED_REWARD, LORA, "model.train_projector=true"),
     "grpo": ("llama", *GRPO, "rollout.max_new_tokens=24"),
-    "hybrid": ("qwen3_5_text", *GRPO, LORA, "train.gradient_checkpointing=true"),
+    # At the usual rate this twin makes rounding a hundred times larger in two steps, in either layout.
+    "hybrid": ("qwen3_5_text", *GRPO, LORA, "train.gradient_checkpointing=true", "train.learning_rate=1e-3"),
     "experts": ("mixtral", "model.lora={r: 4, experts: true}"),
     "tokens": ("llama3", "model.lora={r: 4, tokens: [y, '</s>']}", "train.gradient_checkpointing=true"),
     "tower": ("llava", "model.lora={r: 4, encoder: true, tokens: [y]}"),

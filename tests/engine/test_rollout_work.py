@@ -191,7 +191,7 @@ def test_the_batch_follows_the_free_memory_and_not_the_token_budget(train, monke
             trained = train("llama", *RLOO, "train.micro_batch_tokens=1", "train.steps=1")
         return max(len(call.args[1]) for call in steps.call_args_list), [one["response"] for one in trained.samples]
 
-    (many, expected), (few, found) = largest_batch(2**30), largest_batch(2**19)
+    (many, expected), (few, found) = largest_batch(2**30), largest_batch(2**20)
     assert 2 < few < 14 < many and found == expected
 
 

@@ -1,6 +1,8 @@
 """The paged KV cache: what it shares, what it does when it is full, its size, and its CUDA graphs."""
 
 import dataclasses
+import gc
+import weakref
 from pathlib import Path
 from unittest.mock import patch
 
@@ -190,6 +192,19 @@ def test_llama_3_8b_on_80_gb_has_150_samples_of_2000_tokens_at_once():
         admitted += 1
     assert 150 <= admitted <= batch.capacity.rows
     assert needs.held + table.pages.size * batch.decoder.cache.page_bytes < 0.9 * 80e9
+
+
+def test_the_cache_is_freed_at_once_for_the_update(tiny):
+    policy, forks = sampling(tiny, "llama")
+    sampler = sampler_for(policy)
+    gc.disable()  # a cycle would keep most of a GPU's memory until the collector came by
+    try:
+        sampler.sample([Request(fork, 2, (0,)) for fork in forks * 2], params_for(policy, 3))
+        keys = [weakref.ref(pages.keys) for pages in sampler._session.decoder.cache.pages.values()]
+        sampler.release_memory()
+        assert [reference() for reference in keys] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_a_step_has_few_shapes_and_little_padding():
