@@ -32,6 +32,8 @@ _ONEDNN_CACHE_LIMITS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPA
 
 def onednn_product(left: Tensor, right: Tensor, bias: OptionalTensor = None) -> Tensor:
     if left.is_cpu and left.dtype == torch.float32 and left.numel():
+        if not right.T.is_contiguous():  # given rows with gaps between them, oneDNN is a hundred times slower
+            right = right.contiguous()
         return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
     return nn.functional.linear(left, right, bias)
 
