@@ -1,7 +1,8 @@
 """Try every chat template in a folder, and compare what would be trained with what `apply_chat_template` writes.
 
 Each template gets a byte-level tokenizer, in which the tags that it writes are special tokens. Each chat is then
-exact, refused (with a message that names the fix), or wrong.
+exact, refused (with a message that names the fix), or wrong. So is an episode that is played on the template, in which
+a tool is called twice and an environment then asks for a second answer. A template without tools gets `with_tools`.
 """
 
 import argparse
@@ -15,11 +16,20 @@ from typing import Any
 
 from benchmarks import random_models, reporting
 from forktune.data.errors import BadRow, InputError, SkipRow
-from forktune.data.example import Example
+from forktune.data.example import Example, text_message
+from forktune.data.fork import Fork
+from forktune.data.formats.messages import to_messages
 from forktune.data.formats.options import ReadOptions
 from forktune.data.formats.reader import Reader
+from forktune.data.rendering.bridges import tool_call
 from forktune.data.rendering.renderer import Renderer
+from forktune.data.rendering.template import with_tools
 from forktune.data.sources.opening import from_rows
+from forktune.engine.config import Config
+from forktune.engine.rollouts.environments import Harness
+from forktune.engine.rollouts.episode import Rules
+from forktune.engine.rollouts.rehearsal import rehearse
+from forktune.engine.rollouts.trajectory import Group
 
 Message = dict[str, Any]
 
@@ -66,6 +76,7 @@ CHATS: dict[str, dict[str, Any]] = {
     "long": {"messages": _exchanges(range(1, 13))},
     "long with tools": {"messages": _exchanges(range(1, 7), with_calls=(2, 3, 5)), "tools": [_TOOL]},
 }
+COLUMNS = (*CHATS, "episode", "episode, or with_tools")
 
 
 def try_template(template: str) -> dict[str, tuple[str, str]]:
@@ -74,8 +85,13 @@ def try_template(template: str) -> dict[str, tuple[str, str]]:
     try:
         renderer = Renderer(tokenizer, max_length=100_000)
     except InputError as error:
-        return dict.fromkeys(CHATS, ("refused", str(error)))
-    return {name: _try_chat(renderer, chat) for name, chat in CHATS.items()}
+        return dict.fromkeys(COLUMNS, ("refused", str(error)))
+    verdicts = {name: _try_chat(renderer, chat) for name, chat in CHATS.items()}
+    verdicts["episode"] = verdicts["episode, or with_tools"] = _try_episode(renderer)
+    if verdicts["episode"][0] == "refused":
+        tokenizer.chat_template = with_tools(template)
+        verdicts["episode, or with_tools"] = _try_episode(Renderer(tokenizer, max_length=100_000))
+    return verdicts
 
 
 def _try_chat(renderer: Renderer, chat: dict[str, Any]) -> tuple[str, str]:
@@ -86,8 +102,54 @@ def _try_chat(renderer: Renderer, chat: dict[str, Any]) -> tuple[str, str]:
     except (BadRow, SkipRow) as problem:
         return "refused", str(problem)
 
+    return _verdict(renderer, chat, row.forks)
+
+
+def _try_episode(renderer: Renderer) -> tuple[str, str]:
+    """Its turns are written as the template writes them. They must then be parsed, answered and joined again."""
+    asked = []
+
+    def tide_1(port: str) -> str:
+        """The tide.
+
+        Args:
+            port: A port.
+        """
+        asked.append(port)
+        return f"metres_{len(asked)}"
+
+    class Doubter:
+        def reset(self) -> None:
+            self.answers = 0
+
+        def step(self, text: str) -> tuple[str, float, bool]:
+            self.answers += 1
+            return "Ask ask_2?", 0.0, self.answers == 2
+
+    def calling(number: int, **more: str) -> list[Message]:
+        call = tool_call(number, "tide_1", {"port": f"brest_{number}"})
+        result = _RESULT | {"tool_call_id": call["id"], "content": f"metres_{number + 1}"}
+        return [_assistant("", tool_calls=[call], **more), result]
+
+    is_reasoner = _try_chat(renderer, CHATS["reasoning"])[0] == "exact"
+    reasoning = {"reasoning_content": "Muse why_1."} if is_reasoner else {}
+    messages = [_user("Ask ask_1?"), *calling(0, **reasoning), *calling(1), _assistant("Say reply_1.", **reasoning)]
+    messages += [_user("Ask ask_2?"), _assistant("Say reply_2.")]
+    turns = [one for one in to_messages(messages, "user", "chat") if one["role"] == "assistant"]
+    harness = Harness([tide_1], Doubter, Config.model_validate({"model": {"name": "any"}}))
+    row = renderer.row("episode", Example([text_message("user", "Ask ask_1?")], []))
+    try:
+        played = rehearse(Rules(harness, renderer), row, turns)
+    except InputError as problem:
+        return "refused", str(problem)
+    if asked != ["brest_0", "brest_1"]:
+        return "wrong", f"the tool was called with {asked}"
+    return _verdict(renderer, {"messages": messages, "tools": harness.schemas_for(row)}, [Group([played]).fork])
+
+
+def _verdict(renderer: Renderer, chat: dict[str, Any], forks: list[Fork]) -> tuple[str, str]:
     spans = []  # the ids before each run of scored tokens, and that run
-    for fork in row.forks:
+    for fork in forks:
         for answer in fork.answers:
             positions = set(answer.scored_positions)
             for start in sorted(position for position in positions if position - 1 not in positions):
@@ -141,8 +203,13 @@ def _words_in(value: Any) -> set[str]:
 def _rendered(tokenizer: Any, messages: list[Message], tools: Any, generation_prompt: bool) -> str | None:
     """Render with strings and objects, or else with the parts or the JSON text that some templates need."""
     as_parts = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
-    call_as_text = {**_CALL, "function": {"name": "tide_1", "arguments": json.dumps({"port": "brest_1"})}}
-    as_text = [message | {"tool_calls": [call_as_text]} if "tool_calls" in message else message for message in messages]
+
+    def with_text(call: dict[str, Any]) -> dict[str, Any]:
+        return call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+
+    as_text = [
+        one | {"tool_calls": [*map(with_text, one["tool_calls"])]} if "tool_calls" in one else one for one in messages
+    ]
     for form in (messages, as_text, as_parts):
         try:
             text = tokenizer.apply_chat_template(
@@ -188,7 +255,7 @@ def main() -> int:
         for chat, (verdict, reason) in result.items():
             if verdict == "wrong" or (verdict == "refused" and given.reasons):
                 print(f"{name}, {chat}: {verdict}: {reason}")
-    counts = {chat: collections.Counter(row[chat] for row in table) for chat in CHATS}
+    counts = {chat: collections.Counter(row[chat] for row in table) for chat in COLUMNS}
     for chat, count in counts.items():
         print(f"{chat}: {count['exact']} exact, {count['refused']} refused, {count['wrong']} wrong")
     return 1 if any(count["wrong"] for count in counts.values()) else 0

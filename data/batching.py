@@ -1,5 +1,6 @@
 """Which rank takes each row, and how a rank's rows are split into micro-batches."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -39,11 +40,16 @@ def computed_tokens(forks: Sequence[Fork], shared: bool) -> int:
     return size.tokens if shared else size.sequences * size.longest
 
 
-def within_budget(fork: Fork, budget: int) -> list[Fork]:
-    """Divide a prompt's samples, in order, among as few forks as the token budget allows."""
-    longest = max(len(answer) for answer in fork.answers)
+def within_budget(fork: Fork, budget: int, counts: Sequence[int] | None = None) -> list[Fork]:
+    """Divide a prompt's samples, in order, among as few forks as the token budget allows.
+
+    `counts` has the number of each sample's answers, which stay together, where that is not 1.
+    """
+    edges = itertools.pairwise(itertools.accumulate(counts or [1] * len(fork.answers), initial=0))
+    samples = [fork.answers[start:stop] for start, stop in edges]
+    longest = max(fork.with_answers(answers).tokens for answers in samples) - len(fork.prompt)
     size = max(1, (budget - len(fork.prompt)) // longest)
-    return [fork.with_answers(fork.answers[start : start + size]) for start in range(0, len(fork.answers), size)]
+    return [fork.with_answers(itertools.chain(*samples[at : at + size])) for at in range(0, len(samples), size)]
 
 
 def pack(items: Sequence[Sequence[Fork]], budget: int, shared: bool) -> list[list[int]]:

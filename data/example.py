@@ -1,8 +1,9 @@
 """A row in our own form, before it is tokenised. This module is light enough to import before torch."""
 
+import copy
 import dataclasses
 import json
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
@@ -148,6 +149,19 @@ def reasoning_of(message: Message) -> str:
 
 def parts_of(messages: list[Message], kind: str) -> list[dict[str, Any]]:
     return [part for message in messages for part in message["content"] if part["type"] == kind]
+
+
+def with_media(messages: list[Message], media: Mapping[str, Iterable[Any]]) -> list[Message]:
+    """Return the messages as people write them: a lone text as a string, and each of `media` in its part."""
+    queues = {kind: iter(values) for kind, values in media.items()}
+
+    def content(message: Message) -> Any:
+        parts = message["content"]
+        if all(part["type"] == "text" for part in parts):
+            return text_of(message)
+        return [one | {one["type"]: next(queues[one["type"]])} if one["type"] in queues else {**one} for one in parts]
+
+    return [copy.deepcopy(message) | {"content": content(message)} for message in messages]
 
 
 def text_with_calls(message: Message) -> str:

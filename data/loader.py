@@ -29,27 +29,40 @@ def in_order(rows: "Rows", size: int, start: int = 0) -> Iterator[RowBatch]:
         yield RowBatch([rows[position] for position in range(begin, end)], Cursor(0, end))
 
 
-def for_steps(rows: "Rows", size: int, steps: range, start: Cursor, shuffle_seed: int | None) -> Iterator[RowBatch]:
-    """Yield a batch for each step. An epoch's last may be short."""
+class StepBatches(Iterator[RowBatch]):
+    """A batch for each step, epoch after epoch. An epoch's last may be short."""
 
-    def batches() -> Iterator[tuple[Any, Cursor]]:
-        for epoch in itertools.count(start.epoch):
-            order: Any = range(len(rows))
-            if shuffle_seed is not None:
-                order = random_stream(shuffle_seed, "order", epoch).permutation(len(rows))
-            for begin in range(start.position if epoch == start.epoch else 0, len(rows), size):
-                yield order[begin : begin + size], Cursor(epoch, min(begin + size, len(rows)))
+    def __init__(self, rows: "Rows", size: int, steps: range, start: Cursor, shuffle_seed: int | None) -> None:
+        self._rows = rows
+        self._size = size
+        self._steps = iter(steps)
+        self._cursor = start
+        self._shuffle_seed = shuffle_seed
+        self._order = self._order_in(start.epoch)
 
-    for step, (positions, end) in zip(steps, batches(), strict=False):
-        yield RowBatch([rows[position] for position in positions], end, step)
+    def __next__(self) -> RowBatch:
+        return self.more(self._size, next(self._steps))
+
+    def more(self, count: int, step: int) -> RowBatch:
+        """Take up to so many of the next rows."""
+        epoch, begin = self._cursor
+        if begin >= len(self._rows):
+            epoch, begin, self._order = epoch + 1, 0, self._order_in(epoch + 1)
+        self._cursor = Cursor(epoch, min(begin + count, len(self._rows)))
+        return RowBatch([self._rows[position] for position in self._order[begin : begin + count]], self._cursor, step)
+
+    def _order_in(self, epoch: int) -> Any:
+        if self._shuffle_seed is None:
+            return range(len(self._rows))
+        return random_stream(self._shuffle_seed, "order", epoch).permutation(len(self._rows))
 
 
 class DataLoader(Iterator[Any]):
     """Gives `load(batch)` for each batch, while a thread loads the next. `cursor` is the end of the last one given."""
 
-    def __init__(self, batches: Iterable[RowBatch], load: Callable[[RowBatch], Any]) -> None:
+    def __init__(self, batches: Iterable[RowBatch], load: Callable[[RowBatch], Any], ahead: bool = True) -> None:
         self.cursor = Cursor()
-        self._loaded = _prefetched(batches, load)
+        self._loaded = _prefetched(batches, load) if ahead else ((load(batch), batch.end) for batch in batches)
 
     def __next__(self) -> Any:
         loaded, self.cursor = next(self._loaded)

@@ -13,15 +13,16 @@ import re
 from typing import Any
 
 from forktune.data.errors import BadRow, SkipRow
-from forktune.data.example import Example, Message, text_message, text_with_calls
+from forktune.data.example import Example, Message, reasoning_of, text_message, text_of, text_with_calls, with_text
 from forktune.data.rendering.renderer import Renderer
+from forktune.data.rendering.tokens import CLOSE_REASONING, OPEN_REASONING
 
 _TEXT, _REASONING, _NAME = "ForktuneText", "ForktuneReasoning", "ForktuneName"
 _ARGUMENTS = {"ForktuneArgument": 1}
 _GROUPS = {_TEXT: "text", _REASONING: "reasoning", _NAME: "name", json.dumps(_ARGUMENTS): "arguments"}
 _PLACE = re.compile(f"({'|'.join(map(re.escape, _GROUPS))})")
 _PROBE_TOKENS = 2**20  # the run's own max_length might cut a probe
-_INLINE_TAGS = ("<think>", "</think>")  # the renderer reads these in an answer's text
+_INLINE_TAGS = (OPEN_REASONING, CLOSE_REASONING)  # the renderer reads these in an answer's text
 # gpt-oss names a call's recipient after the channel, where its template names it before.
 _RECIPIENT_AFTER_CHANNEL = re.compile(r"(<\|channel\|>commentary)( to=[^\s<]++) ?(?:<\|constrain\|>)?json")
 
@@ -59,6 +60,15 @@ class ResponseParser:
     def parse_or_quote(self, text: str) -> Message:
         """For a response that must be scored whatever its form. Misplaced special tokens become plain text."""
         return self.parse(text) or text_message("assistant", text)
+
+    def parse_turn(self, text: str) -> Message:
+        """For a turn that becomes history. Inline reasoning gets its field, as a server would give it back."""
+        message = self.parse_or_quote(text)
+        reasoning, closing, reply = text_of(message).partition(CLOSE_REASONING)
+        if closing and self._writes_reasoning and not reasoning_of(message):
+            reasoning = reasoning.strip().removeprefix(OPEN_REASONING).strip()
+            return with_text(message, reply.lstrip()) | ({"reasoning_content": reasoning} if reasoning else {})
+        return message
 
     def adopt(self, message: Message) -> Message:
         """Return another model's parsed response as this template can write it, which may be without the reasoning."""

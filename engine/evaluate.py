@@ -8,12 +8,12 @@ from forktune.engine.commands import parsing
 from forktune.engine.config import check_complete
 from forktune.engine.store import evaluation_files
 from forktune.engine.store.folder import PYTHON_REWARDS
-from forktune.engine.store.opening import explaining_damage, make_ready, open_run
+from forktune.engine.store.opening import explaining_damage, make_ready, open_run, require_episode_code
 
 _READS = (
     "seed", "data", "loss", "corruption", "rewards", "rollout", "kl.estimator", "model.name", "model.reference",
     "model.dtype", "model.quantize", "train.batch_size", "train.micro_batch_tokens", "train.layout", "train.shard",
-    "eval_rewards", "train.eval_max_new_tokens", "train.eval_temperature",
+    "eval_rewards", "train.eval_max_new_tokens", "train.eval_temperature", "tools", "environment",
 )  # fmt: skip
 
 
@@ -32,6 +32,7 @@ def main(arguments: parsing.Arguments = None) -> None:
             f"The run also had the reward functions {functions}, which are not in its config. Name all its rewards: "
             '"rewards=[{type: python, function: FILE.py:NAME}]".'
         )
+    require_episode_code(saved, given.overrides)
     check_complete(config, has_data=True, has_eval=True)
     make_ready(saved, config, given.trust_code, plugin_overrides=given.overrides)
     from forktune.engine.commands.evaluation import evaluate_run

@@ -9,12 +9,12 @@ from forktune.data.log import log
 from forktune.data.storage import atomic, numbered
 from forktune.engine import console
 from forktune.engine.commands import parsing
-from forktune.engine.store.opening import explaining_damage, make_ready, open_run
+from forktune.engine.store.opening import explaining_damage, make_ready, open_run, require_episode_code
 
 _READS = (
     "seed", "data.columns", "data.prompt", "data.system", "data.map", "data.ignore", "data.max_pixels",
     "data.media_root", "data.on_bad_row", "model.name", "model.dtype", "model.quantize",
-    "train.batch_size", "train.micro_batch_tokens", "train.shard",
+    "train.batch_size", "train.micro_batch_tokens", "train.shard", "tools", "environment",
 )  # fmt: skip
 _SHOWN_ROWS = 10
 
@@ -39,7 +39,8 @@ def main(arguments: parsing.Arguments = None) -> None:
     saved, config = open_run(given.run, given.overrides, _READS)
     if given.tuned_only and config.spec.head == "reward":
         raise InputError("--tuned-only: a reward model writes nothing, and scores the starting model's answers.")
-    # Of the run's own Python files, only that of data.map runs here, and only on a file's rows.
+    require_episode_code(saved, given.overrides)
+    # Of the run's own Python files, only its tools and environment run here, and data.map on a file's rows.
     not_run = ["loss", "rewards", "eval_rewards", "data.train", "data.eval", *([] if given.data else ["data"])]
     make_ready(saved, config, given.trust_code, [*not_run, *given.overrides])
     from forktune.engine.commands.comparison import compare_answers, read_prompts

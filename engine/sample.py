@@ -28,7 +28,7 @@ def main(arguments: parsing.Arguments = None) -> None:
     config = as_its_models_were_trained(load_for_sampling(given.config, given.overrides))
     if config.data.train is None:
         raise InputError("data.train is missing. Set it to the prompts: a file, a folder, a hub id or demo:<name>.")
-    if given.keep != "all" and not config.rewards:
+    if given.keep != "all" and not (config.rewards or config.environment):
         raise InputError(f"--keep {given.keep} needs rewards to rank the answers by. Set rewards, or use --keep all.")
     if given.keep == "pairs" and config.rollout.samples_per_prompt < 2:
         raise InputError("--keep pairs needs two answers to a prompt. Raise rollout.samples_per_prompt.")

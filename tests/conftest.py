@@ -75,8 +75,8 @@ def steps(tiny):
     """As `train`, where a test needs only the metrics, samples and weights. The model is loaded once for all tests."""
     config_file = support.config_writer(tiny, "steps")
 
-    def stepped(family="llama", *overrides, rows=None, rewards=()):
-        return take_steps(load_config(config_file(family, rows), overrides), rewards)
+    def stepped(family="llama", *overrides, rows=None, rewards=(), **episodes):
+        return take_steps(load_config(config_file(family, rows), overrides), rewards, **episodes)
 
     return stepped
 

@@ -5,14 +5,14 @@ from unittest.mock import Mock
 
 import torch
 
-from forktune.data.loader import for_steps
+from forktune.data.loader import StepBatches
 from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.distributed.updater import Updater
 from forktune.engine.inputs.splits import load_inputs
 from forktune.engine.loading import components
 from forktune.engine.loading.model_plan import plan_training
 from forktune.engine.loading.models import Uses, load_models
-from forktune.engine.loading.user_code import load_user_code
+from forktune.engine.loading.user_code import FromPython, load_user_code
 from forktune.engine.methods.base import build_method
 from forktune.engine.methods.loss_binding import needs_reference
 from forktune.engine.store.state import RunState
@@ -46,25 +46,25 @@ def models_for(config, inputs, loss):
     return models
 
 
-def loop_for(config, rewards=()):
+def loop_for(config, rewards=(), **episodes):
     """Return the real loop, with nothing that saves, evaluates or logs."""
-    user_code = load_user_code(config, rewards)
-    inputs = load_inputs(config, more_rewards=bool(rewards))
+    user_code = load_user_code(config, FromPython(rewards, **episodes))
+    inputs = load_inputs(config, more_rewards=bool(rewards), has_environment=user_code.has_environment)
     models = models_for(config, inputs, user_code.loss)
     own_rewards, _ = components.load_rewards(config, models, user_code)
     sampler = components.build_sampler(config.rollout, models, run_folder=None)
-    method = build_method(config, models, sampler, own_rewards, user_code.loss)
+    method = build_method(config, models, sampler, own_rewards, user_code.loss, user_code.harness)
     state, last_step = RunState(), schedule.total_steps(config.train, len(inputs.train))
     shuffle_seed = config.seed if config.data.shuffle else None
-    batches = for_steps(inputs.train, config.train.batch_size, range(1, last_step + 1), state.cursor, shuffle_seed)
+    batches = StepBatches(inputs.train, config.train.batch_size, range(1, last_step + 1), state.cursor, shuffle_seed)
     updater = Updater(models.policy, models.batcher, config.train)
     source = method.source(batches, inputs.train)
     return TrainingLoop(config.train, config.seed, state, last_step, source, method, updater, Mock(), Mock())
 
 
-def take_steps(config, rewards=()):
+def take_steps(config, rewards=(), **episodes):
     """Return the `metrics`, `samples` and `weights` that a `support.Run` of this config would have."""
-    loop = loop_for(config, rewards)
+    loop = loop_for(config, rewards, **episodes)
     metrics, samples = [], []
     for step in range(1, loop.last_step + 1):
         loop.method.rewards.state.move_to(step - 1, loop.last_step)

@@ -9,6 +9,7 @@ from benchmarks.throughput import workloads
 from benchmarks.throughput.work import counting
 from benchmarks.throughput.workloads import Workload
 from forktune import load_config
+from forktune.engine.loading.user_code import FromPython
 from forktune.engine.trainer.start import train
 from forktune.models import families
 from forktune.models.options import Optimizations
@@ -74,7 +75,7 @@ def time_forktune(workload: Workload, model: str, rows: Path, folder: Path, vari
     for number in range(2 if workload.warm else 1):
         config = load_config(tree, [f"output_dir={folder / f'run-{number}'}"])
         with counting() as work, ending_as_in(workload):
-            summary = train(config, more_rewards=rewards, optimizations=variant.optimizations)
+            summary = train(config, more=FromPython(rewards), optimizations=variant.optimizations)
     if summary["rows_skipped"]:
         raise ValueError(f"{summary['rows_skipped']} row(s) do not fit this model, so the time would mislead.")
     counts = {"tokens": work.tokens, "sampled_tokens": reward.sampled_tokens, "flops": work.flops}

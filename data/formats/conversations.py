@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from forktune.data.errors import BadRow, SkipRow, Unaccounted
-from forktune.data.example import Candidate, Message, Need, text_of
+from forktune.data.example import Candidate, Message, Need, text_message, text_of
 from forktune.data.formats import marks, prompts, rankings, templated
 from forktune.data.formats.columns import Columns
 from forktune.data.formats.options import ReadOptions
@@ -49,7 +49,9 @@ def read_conversation(row: Columns, need: Need, options: ReadOptions) -> Convers
     question = None
     if options.prompt is not None:
         prompt, question = prompts.asked_by_template(options.prompt, row, prompt)
-    if all(message["role"] == "system" for message in prompt):
+    if all(message["role"] == "system" for message in prompt) and options.has_environment:
+        prompt = [*prompt, text_message("user", "")]
+    elif all(message["role"] == "system" for message in prompt):
         row.require("prompt")  # a missing column has the better message
         raise BadRow("the prompt has no user turn. Add one.")
     was_chat |= not (own.messages or question is not None) or sum(turn["role"] != "system" for turn in prompt) > 1

@@ -67,10 +67,11 @@ def corrupted_media(kind: str, row: Columns, count: int, locate: Locate) -> list
     return [locate(value, kind) for value in values]
 
 
-def has_media_slot(message: Message, placeholders: Mapping[str, str]) -> bool:
+def has_empty_slot(message: Message, placeholders: Mapping[str, str]) -> bool:
+    """Say whether it has a place for media that a column must fill."""
     message = functools.reduce(_with_tagged_files, MODALITIES, message) if placeholders else message
     marked = [_with_slots(message, kind, placeholder) for kind, placeholder in placeholders.items()]
-    return any(part["type"] != "text" for one in (message, *marked) for part in one["content"])
+    return any(part["type"] != "text" and "source" not in part for one in (message, *marked) for part in one["content"])
 
 
 def _listed(value: Any, kind: str) -> list[Any]:

@@ -42,6 +42,7 @@ class ReadOptions:
     template: TemplateFacts = field(default_factory=TemplateFacts)
     use_corrupted: bool = False
     keep_columns: bool = False  # for rewards
+    has_environment: bool = False  # which is given every column, and may write the prompt itself
     reward_columns: dict[str, bool] = field(default_factory=dict)  # columns that rewards read: must it be a number?
     held_out_columns: tuple[str, ...] = ()  # those that eval_rewards read, which only held-out rows need
     train_on: TrainOn = "last"

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from forktune.data import groups, limits
+from forktune.data import column_values, groups, limits
 from forktune.data.column_names import as_number, is_empty, lookup, normalise
 from forktune.data.errors import BadRow, InputError, SkipRow
 from forktune.data.example import Candidate, Example, MediaFile, Message, Need, parts_of, text_message, text_of
 from forktune.data.formats import conversations, marks, rankings, thumbs
 from forktune.data.formats.accounting import Accountant
 from forktune.data.formats.columns import Columns
-from forktune.data.formats.media_columns import attach_media, corrupted_media, has_media_slot
+from forktune.data.formats.media_columns import attach_media, corrupted_media, has_empty_slot
 from forktune.data.formats.options import ReadOptions
 from forktune.data.formats.published import published_format
 from forktune.data.formats.tool_calls import with_clean_tools
@@ -152,16 +152,22 @@ class Reader:
 
         example = self._with_media(Example(conversation.prompt, candidates), row, raw)
         has_text = any(text_of(message).strip() for message in example.prompt if message["role"] != "system")
-        if not example.media and not has_text:
+        if not (example.media or has_text or options.has_environment):
             raise BadRow("the prompt is empty. Fill it in, or name the right column with data.columns.prompt=NAME.")
         chat = example.prompt + [message for candidate in example.candidates[:1] for message in candidate.messages]
-        keys = groups.keys_of(chat, example.media_digests, conversation.question, self._group_of(row))
+        group = self._group_of(row)
+        if options.has_environment:  # rows with one prompt may still be different tasks
+            row.used |= dict.fromkeys(row.unused, "environment")
+            task = digest(chat, column_values.to_json(_for_rewards(row)))
+            keys = groups.keys_of([text_message("user", task)], example.media_digests, None, group)
+        else:
+            keys = groups.keys_of(chat, example.media_digests, conversation.question, group)
         needs_system = options.system is not None and example.prompt[0]["role"] != "system"
         example = dataclasses.replace(
             example,
             prompt=[text_message("system", str(options.system)), *example.prompt] if needs_system else example.prompt,
             tools=conversation.tools,
-            columns=_for_rewards(row) if options.keep_columns else {},
+            columns=_for_rewards(row) if options.keep_columns or options.has_environment else {},
             ranked_pairs=conversation.ranked_pairs,
             was_chat=conversation.was_chat,
         )
@@ -261,9 +267,10 @@ def _check_messages(
     unscored = [message for candidate in candidates for message in _unscored(candidate)]
     if any(parts_of(scored, kind) for kind in MODALITIES):
         raise BadRow("an answer contains media, but only text can be learned. Move them to the prompt.")
-    if len(candidates) > 1 and any(has_media_slot(message, placeholders) for message in unscored):
+    if len(candidates) > 1 and any(has_empty_slot(message, placeholders) for message in unscored):
         raise BadRow(
-            "an image or audio clip comes after the two chats part. In a pair, put them in the turns before that."
+            "an image or audio clip comes after the two chats part, and a column cannot say which is whose. Name its "
+            'file in its own part, as in {"type": "image", "image": "a.png"}.'
         )
     text = "".join(_all_text(message) for message in prompt + scored + unscored) + (_as_text(tools) if tools else "")
     if len(text) > limits.TEXT_CHARACTERS:

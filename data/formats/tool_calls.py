@@ -25,7 +25,7 @@ def with_clean_tools(example: Example, from_table: bool) -> Example:
             Candidate([clean_message(m) for m in candidate.messages], candidate.scored)
             for candidate in example.candidates
         ],
-        tools=_without_nulls(example.tools) if from_table else example.tools,
+        tools=without_nulls(example.tools) if from_table else example.tools,
     )
 
 
@@ -36,13 +36,13 @@ def _clean_call(call: dict[str, Any], from_table: bool) -> dict[str, Any]:
     if not isinstance(arguments, dict):
         raise BadRow(f"a tool call's arguments must be an object with named values, not {arguments!r:.40}.")
     if from_table:
-        arguments = _without_nulls(arguments)
+        arguments = without_nulls(arguments)
     return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
+        return [without_nulls(item) for item in value]
     return value

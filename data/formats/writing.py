@@ -8,7 +8,7 @@ from typing import Any
 
 from forktune.data.column_names import ROLES, known_names, normalise
 from forktune.data.errors import BadRow
-from forktune.data.example import Example, MediaFile, Message, parts_of, text_message, text_of
+from forktune.data.example import Example, MediaFile, Message, parts_of, text_message, text_of, with_media
 from forktune.data.formats.messages import to_messages
 
 _PROMPT_ROLES = ("prompt", "messages", "system", "tools")
@@ -42,6 +42,11 @@ def as_row(example: Example, roles: Mapping[str, str], answers: dict[str, Any] |
         taken.add(normalise(name))
         row[name] = value
     return row
+
+
+def as_chat(messages: list[Message], media: Mapping[str, list[MediaFile]]) -> list[Message]:
+    """Each of the media is named in its own part."""
+    return with_media(messages, {kind: map(_reference_to, files) for kind, files in media.items()})
 
 
 def as_cell(text: str, role: str) -> str | list[Message]:

@@ -100,6 +100,12 @@ class TemplateWriter:
         return self._check_coverage(example)
 
     def ids(self, turn: ScoredTurn, tools: list[Any] | None, dialect: Dialect, is_sampled: bool) -> list[int]:
+        return self._tokens.encode_after(*self.written(turn, tools, dialect, is_sampled))
+
+    def written(
+        self, turn: ScoredTurn, tools: list[Any] | None, dialect: Dialect, is_sampled: bool = False
+    ) -> tuple[str, str]:
+        """Return the text of the turn's prompt, and its own."""
         answer = turn.message
         written = all_text(answer)
         if self._tokens.has_structural(written, is_assistant=True):
@@ -124,7 +130,7 @@ class TemplateWriter:
                 text = self._through_first_stop(continuation.verbatim(answer), continuation, answer)
         except TEMPLATE_ERRORS as error:
             raise BadRow(f"the chat template refuses this answer: {first_line(error)}") from None
-        return self._tokens.encode_after(continuation.prompt, text)
+        return continuation.prompt, text
 
     def text(self, ids: list[int]) -> str:
         return self._tokens.decode(ids, special=True).removeprefix(self._answer_lead)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from forktune.data.errors import BadRow
-from forktune.data.example import Candidate, Example, Message, ScoredTurn, text_message
+from forktune.data.example import Candidate, Example, Message, ScoredTurn, parts_of, text_message
 from forktune.data.media.decoding import Decoded
 from forktune.data.rendering import windows
 from forktune.data.rendering.answers import AnswerWriter, RawWriter, TemplateWriter
@@ -26,6 +26,16 @@ class Chat:
     media: Decoded
     is_sampled: bool = False
     first_prompt: Prompt | None = None  # kept once it is known, since its media are costly to process
+
+    def media_of(self, candidate: int) -> Decoded:
+        """Return the prompt's and then the candidate's own, without those of the candidates between."""
+        example = self.example
+        between = [message for earlier in example.candidates[:candidate] for message in earlier.messages]
+        own = {}
+        for kind, values in self.media.items():
+            start = len(parts_of(example.prompt, kind))
+            own[kind] = values[:start] + values[start + len(parts_of(between, kind)) :]
+        return own
 
 
 class _DoesNotAppend(Exception):
@@ -74,7 +84,7 @@ class CandidateEncoder:
         turn = windows.real_turn(example, candidate, number)
         is_first = len(turn.context) == len(example.prompt)
         prompt = chat.first_prompt if is_first else None
-        prompt = prompt or self._prompts.encode(turn.context, example.tools, chat.dialect, chat.media)
+        prompt = prompt or self._prompts.encode(turn.context, example.tools, chat.dialect, chat.media_of(candidate))
         if is_first:
             chat.first_prompt = prompt
         return self._answered(chat, turn, prompt)

@@ -29,8 +29,9 @@ _REASONING_FIX = (
     "If it has a switch for thinking, set that in model.chat_template_kwargs. Otherwise write the reasoning in the "
     "text, as <think>...</think>, remove it, or set model.chat_template."
 )
+WITH_TOOLS_FIX = "Set model.chat_template=with_tools, which adds them to the model's own template."
 _TOOLS_FIX = (
-    "Give a model.chat_template that writes them. To train without tools, set data.columns.tools=null, and "
+    f"{WITH_TOOLS_FIX} To train without tools, set data.columns.tools=null, and "
     "data.on_bad_row=skip to leave out the chats that call one."
 )
 _FIX = "Remove that part, or give a model.chat_template that writes it."

@@ -9,13 +9,13 @@ from PIL import Image
 from torch import Tensor
 
 from forktune.data.errors import BadRow, SkipRow, first_line
-from forktune.data.example import Message, parts_of
+from forktune.data.example import Message, parts_of, text_of
 from forktune.data.media.decoding import Decoded, longer_than_window
 from forktune.data.media.modalities import MODALITIES
 from forktune.data.rendering.backend import is_standard
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.template import TEMPLATE_ERRORS, ChatTemplate, Dialect
-from forktune.data.rendering.tokens import Tokens, all_text
+from forktune.data.rendering.tokens import Tokens, all_text, any_of
 
 _PER_TOKEN_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "labels")
 _STRUCTURAL_TOKEN = (
@@ -36,6 +36,8 @@ class PromptEncoder:
         self._tokens = tokens
         self._template = template
         self._is_standard = is_standard(processor) and not processor.split_special_tokens
+        source = "".join(template.sources) if template and options.writer is None else ""  # a stored run keeps its ids
+        self._markup = any_of(token for token in tokens.added if token in source)
         self._two_starts = [tokens.tokenizer.bos_token_id] * 2
         self._image_processor: Any = getattr(processor, "image_processor", None)
         self._longest_clip = options.longest_clip
@@ -51,6 +53,9 @@ class PromptEncoder:
     def has_structural(self, messages: list[Message], tools: list[Any] | None) -> bool:
         """Say whether the user wrote a structural token anywhere: in text, reasoning, a tool call or a tool."""
         found_in = self._tokens.has_structural
+        # Markup such as Qwen's </tool_response> is a token without being special, and a result may be anybody's text.
+        if any(self._markup.search(text_of(message)) for message in messages if message["role"] == "tool"):
+            return True
         if not found_in(all_text([messages, tools])):  # as in nearly every row
             return False
         others = [message for message in messages if message["role"] != "assistant"]

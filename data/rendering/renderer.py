@@ -11,7 +11,8 @@ from forktune.data.example import Candidate, Example, text_message
 from forktune.data.fork import Fork
 from forktune.data.media import modalities
 from forktune.data.media.decoding import Decoded
-from forktune.data.rendering.answers import answer_writer
+from forktune.data.rendering.answers import TemplateWriter, answer_writer
+from forktune.data.rendering.bridges import Bridges
 from forktune.data.rendering.candidates import CandidateEncoder, Chat
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.prompts import PromptEncoder
@@ -36,10 +37,11 @@ class Renderer:
 
         self._template = ChatTemplate(processor, self.template_source, self.options) if self.template_source else None
         self._tokens = Tokens(self.tokenizer, structural_tokens(processor, self._template, self.options))
+        self.lock = self._tokens.lock  # to be held by whoever uses the tokenizer directly
         self._prompts = PromptEncoder(processor, self._tokens, self._template, self.options)
         self.placeholders = self._prompts.placeholders
         self.sampling_rate = self._prompts.sampling_rate
-        self._media_ids = set(self.tokenizer.convert_tokens_to_ids(list(self.placeholders.values())))
+        self.media_ids = set(self.tokenizer.convert_tokens_to_ids(list(self.placeholders.values())))
         make_writer = self.options.writer or answer_writer
         self._answers = make_writer(self._template, self._tokens, self.options.stop_ids, self.placeholders.values())
         self.end_of_turn = self._answers.end_of_turn
@@ -114,7 +116,7 @@ class Renderer:
             for answer in fork.answers:
                 tokens += answer.ids
         # Some models give their placeholders no row on purpose.
-        largest = max(set(tokens) - self._media_ids if self._media_ids else tokens, default=0)
+        largest = max(set(tokens) - self.media_ids if self.media_ids else tokens, default=0)
         if largest >= self.options.embedding_rows:
             raise BadRow(
                 f"the tokenizer gives the token {self.text([largest], special=True)}, for which the model has no "
@@ -191,6 +193,13 @@ class Renderer:
         self._check_embedded(forks)
         return forks, was_cut
 
+    def bridges(self, tools: list[Any] | None) -> Bridges:
+        """Return what joins the turns of an episode with these tools."""
+        if self._template is None or self.options.bidirectional_prompt:
+            raise BadRow("the model takes no chat of several turns. Choose a chat model, or set model.chat_template.")
+        writer = TemplateWriter(self._template, self._tokens, self.options.stop_ids, self.placeholders.values())
+        return Bridges(self._template, self._tokens, self._prompts, writer, tools)
+
     def room_after(self, row: Row) -> int:
         """Return how many tokens the row's prompt leaves for an answer."""
         return self.max_length - len(row.prompt_ids)
@@ -212,7 +221,7 @@ class Renderer:
 
     def _to_forks(self, candidates: list[list[RenderedTurn]]) -> list[Fork]:
         turns = [turn for turns in candidates for turn in turns]
-        return to_forks(turns, self._media_ids, self.options.bidirectional_prompt)
+        return to_forks(turns, self.media_ids, self.options.bidirectional_prompt)
 
 
 def processor_dependencies(processor: Any) -> Dependencies:

@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import operator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
@@ -109,6 +110,11 @@ class ChatTemplate:
         if dialect.arguments_as_text and "tool_calls" in message:
             message["tool_calls"] = [_with_arguments_as_text(call) for call in message["tool_calls"]]
         return message
+
+
+def with_tools(source: str) -> str:
+    """Return a template that writes tools, calls and results as text within the turns of this one."""
+    return Path(__file__).with_name("with_tools.jinja").read_text(encoding="utf-8") + source
 
 
 def _as_strings(messages: list[Message]) -> list[dict[str, str]] | None:

@@ -14,6 +14,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from forktune.data.errors import InputError, nearest
+from forktune.data.sources import rings
 
 DemoRows = list[dict[str, Any]]
 
@@ -26,6 +27,7 @@ _QUESTIONS = ("How do I learn to {}?", "Any tips on how to {}?", "I want to {}. 
 _ADVICE = ("start small and keep at it", "practise a little each day", "find a good teacher", "learn the basics first")
 _COLOURS = {"red": (220, 40, 40), "green": (40, 160, 60), "blue": (40, 80, 220), "yellow": (240, 210, 40)}
 _SHAPES = ("circle", "square", "triangle")
+_NAMES = "Anna Ben Carl Dora Emma Fred Gina Hugo Ida Jack Kate Liam Mary Nina Oscar Paul Rita Sam Tom Vera"
 _SOUNDS = ("hum", "whistle", "hiss", "beeps")
 
 
@@ -142,6 +144,43 @@ def _sums() -> DemoRows:
     return [{"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a in range(10) for b in range(10)]
 
 
+def _episodes() -> DemoRows:
+    """Rows that have only a number, for an environment that makes up its own tasks."""
+    return [{"episode": number} for number in range(1000)]
+
+
+def _lookups() -> DemoRows:
+    """For `demo:Lookups`: a worked example, and then a question on the row's own directory."""
+    rng = random.Random(0)
+    rules = "Write boss(NAME) to look up a boss, and room(NAME) to look up a room. Then answer with the number."
+    example = ("In which room is the boss of Zoe?", "boss(Zoe)", "Yves", "room(Yves)", "12", "12")
+    chat = [{"role": role, "content": text} for role, text in zip(("user", "assistant") * 3, example, strict=True)]
+    rows = []
+    for _ in range(300):
+        names = rng.sample(_NAMES.split(), 4)
+        question = {"role": "user", "content": f"In which room is the boss of {names[0]}?"}
+        directory = {
+            "bosses": dict(itertools.pairwise(names)),
+            "rooms": dict(zip(names, rng.sample(range(20, 100), 4), strict=True)),
+        }
+        rows.append(
+            {"prompt": [{"role": "system", "content": rules}, *chat, question], "person": names[0], **directory}
+        )
+    return rows
+
+
+def _zoom() -> DemoRows:
+    """Episodes of `demo:Zoom` that show the form of an answer, and not which side to choose."""
+    rng = random.Random(0)
+    rows = []
+    for side in rings.SIDES * 16:
+        scene = rings.Rings.drawn(rng)
+        texts = (f"<image>{rings.WHICH_SIDE}", side.title(), f"<image>{rings.WHICH_DIGIT}", str(scene.digits[side]))
+        chat = [{"role": role, "content": text} for role, text in zip(("user", "assistant") * 2, texts, strict=True)]
+        rows.append({"messages": chat, "images": [scene.whole(), scene.close_up(side)]})
+    return rows
+
+
 def _thumbs() -> DemoRows:
     """The answers of `pirate`, each a row of its own: a thumb up for the pirate, and a thumb down for the other."""
     return [
@@ -170,6 +209,9 @@ _DEMOS = {
     "sounds": _sounds,
     "reviews": _reviews,
     "sums": _sums,
+    "episodes": _episodes,
+    "lookups": _lookups,
+    "zoom": _zoom,
 }
 
 

@@ -20,7 +20,7 @@ from forktune.engine.store import evaluation_files
 from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.saved_step import SavedStep
 
-_OF_ONE_MODEL = ("response", "figures")
+_OF_ONE_MODEL = ("response", "messages", "failure")
 
 
 def evaluate_run(saved: SavedStep, config: Config, include_trained: bool = False, out: Path | None = None) -> None:
@@ -51,7 +51,7 @@ def evaluate_run(saved: SavedStep, config: Config, include_trained: bool = False
         in_use = dependencies_of(models, rewards, eval_rewards)
         if stage == "start" and (changed := in_use.changed_since(folder.record.content)):
             log.warning(f"Not as they were in the run, so its own metrics may differ: {', '.join(changed)}.")
-        method = build_method(config, models, run.sampler(models), rewards, user_code.loss)
+        method = build_method(config, models, run.sampler(models), rewards, user_code.loss, user_code.harness)
         return Evaluator(method, eval_rewards).run(rows, at_start)
 
     start = measure("start")
@@ -78,7 +78,7 @@ def evaluate_run(saved: SavedStep, config: Config, include_trained: bool = False
 
 def _side_by_side(start: RowRecord, tuned: RowRecord) -> RowRecord:
     def own(record: RowRecord) -> RowRecord:
-        return ({"response": record["response"]} if "response" in record else {}) | record["figures"]
+        return {key: record[key] for key in _OF_ONE_MODEL if key in record} | record["figures"]
 
-    of_row = {key: value for key, value in start.items() if key not in (*_OF_ONE_MODEL, "prompt_id")}
+    of_row = {key: value for key, value in start.items() if key not in (*_OF_ONE_MODEL, "figures", "prompt_id")}
     return of_row | {"start": own(start), "tuned": own(tuned)}

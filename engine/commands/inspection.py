@@ -16,6 +16,7 @@ from forktune.data.rendering.renderer import Renderer
 from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
+from forktune.engine.config.reward_schema import ENVIRONMENT_LABEL
 from forktune.engine.console import print_table
 from forktune.engine.distributed.micro_batches import WEIGHTS_ADVICE
 from forktune.engine.distributed.process_group import ProcessGroup
@@ -29,6 +30,10 @@ from forktune.engine.loading.user_code import UserCode
 from forktune.engine.metrics.definitions import as_choice
 from forktune.engine.rewards import build_rewards, clip
 from forktune.engine.rewards.base import RewardContext
+from forktune.engine.rollouts.environments import EnvironmentKind, Harness
+from forktune.engine.rollouts.episode import Rules
+from forktune.engine.rollouts.rehearsal import rehearse
+from forktune.engine.rollouts.trajectory import Group
 from forktune.engine.store.best_step import BestStep
 from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.pins import Pins
@@ -45,6 +50,7 @@ _PERCENTILES = (50, 90, 99, 100)
 _SHOWN_SKIPS = 5
 _LONGEST_SHOWN_RUN = 3
 _NO_LIMIT = 2**40  # tokens
+_BROKEN_ADVICE = "It must take whatever the model writes, and may answer nonsense with a message or a low reward."
 _LARGEST_GPU_BYTES = 288 * 2**30
 
 
@@ -63,7 +69,10 @@ def inspect_run(config: Config, devices: int | None) -> None:
     _show_lengths(config, _uncut(config, inputs), families.context_length(inputs.location.config()))
     if inputs.held_out is not None:
         _say(f"{len(inputs.held_out)} rows are held out.")
-    _show_example(config, _row_to_show(inputs.train), inputs.renderer)
+    if user_code.harness is None:
+        _show_example(config, _row_to_show(inputs.train), inputs.renderer)
+    else:
+        _show_episodes(user_code.harness, inputs.train, inputs.renderer)
     with Pins.of(folder).applied():
         plan = start.plan(inputs, user_code)
     _say("", *model_plan.description(plan, float(config.train.learning_rate)))
@@ -106,6 +115,9 @@ def _show_lengths(config: Config, rows: Rows, context: int) -> None:
     table = [[name, *np.percentile(part, _PERCENTILES, method="higher")] for name, part in parts.items()]
     print_table(("tokens, uncut", "median", "90%", "99%", "longest"), table)
 
+    if config.tools or config.environment:
+        _say("An episode's tools and observations add to these, so leave room for them in data.max_length.")
+        return
     rounded_up = 64 * math.ceil(np.percentile(longest, 99, method="higher") / 64)
     suggestion = min(rounded_up, int(longest.max()), context)
     _say(
@@ -135,6 +147,28 @@ def _show_example(config: Config, row: Row, renderer: Renderer) -> None:
             terminal().print(Text.assemble(label, *_spans(answer, shared.length, renderer)), soft_wrap=True)
     if config.spec.samples_responses:
         _say(f"⟦up to {min(config.rollout.max_new_tokens, renderer.room_after(row))} sampled tokens⟧")
+
+
+def _show_episodes(harness: Harness, rows: Rows, renderer: Renderer) -> None:
+    """Play one in each kind of environment. The tools and the environment are real, and the model's turns made up."""
+    first_rows: dict[EnvironmentKind, Row] = {}
+    for row in rows:
+        first_rows.setdefault(harness.kind_for(row), row)
+    for row in first_rows.values():
+        played = rehearse(Rules(harness, renderer), row)
+        if played.failure is not None:
+            raise InputError(f"{row.place}: the environment failed: {played.failure}. {_BROKEN_ADVICE}")
+        _say("", f"{row.place}, played with made-up turns. Its trained tokens are in ⟦ ⟧:")
+        fork = Group([played]).fork
+        _say(_written(fork.prompt, renderer))
+        for answer, shared in zip(fork.answers, fork.shared_starts, strict=True):
+            label = "" if answer is fork.answers[0] else f"(with history rewritten after {shared.length} tokens) "
+            terminal().print(Text.assemble(label, *_spans(answer, shared.length, renderer)), soft_wrap=True)
+        assert played.episode is not None
+        _say(*(f"A made-up call gave: {error}" for error in played.episode.tool_errors))
+        if harness.gives_rewards:
+            reward = played.rewards_by([ENVIRONMENT_LABEL])[ENVIRONMENT_LABEL]
+            _say(f"The environment's reward for it is {reward}.")
 
 
 def _candidate_names(example: Example) -> list[str]:
@@ -243,14 +277,23 @@ def check_can_start(
 def _check_keep_best(config: Config, folder: RunFolder, inputs: Inputs, user_code: UserCode) -> None:
     choosing, reporting = choosing_rows.split(folder, config, inputs.held_out)
     if choosing is not None and reporting is not None:
-        of_choice = map(as_choice, metric_names(config, user_code.loss, choosing))
-        BestStep(config).check_is_measured([*metric_names(config, user_code.loss, reporting), *of_choice])
+        of_choice = map(as_choice, metric_names(config, user_code.loss, choosing, user_code.harness))
+        BestStep(config).check_is_measured(
+            [*metric_names(config, user_code.loss, reporting, user_code.harness), *of_choice]
+        )
 
 
 def _check_rewards(config: Config, processes: ProcessGroup, inputs: Inputs, user_code: UserCode) -> None:
     """Build those that have no model. None is called, since a call may cost money."""
     runtime = Runtime(processes.device, torch.float32)
-    context = RewardContext(inputs.renderer, runtime, config.model.trust_remote_code, {}, config.rollout.max_new_tokens)
+    context = RewardContext(
+        inputs.renderer,
+        runtime,
+        config.model.trust_remote_code,
+        {},
+        config.rollout.max_new_tokens,
+        config.model.response_template,
+    )
     for key, reward in config.all_rewards.items():
         if reward.type == "clip":
             classes = None if reward.images is None else clip.images_by_class(reward.images, count=1)

@@ -2,7 +2,8 @@
 
 import statistics
 from collections import Counter
-from typing import Any, Literal, NamedTuple, TypedDict
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from forktune.data.example import Message, text_with_calls
 from forktune.data.formats.writing import as_answer_cell
@@ -14,12 +15,19 @@ from forktune.engine.rewards.reasoning import after_leading_reasoning
 
 Keep = Literal["all", "best", "pairs"]
 
-_CHECKERS = ("math", "match")  # they give a right answer 1
+_CHECKERS = ("math", "match", "tool_call")  # they give a right answer 1
 _GRADERS = ("python", "judge", "coverage")  # their scale is not known, but 0 is what a wrong answer gets
 
 
+class Played(TypedDict):
+    chat: list[Message]  # the turns after the prompt
+    has_failed: bool
+    is_well_formed: bool
+
+
 class SampledAnswer(TypedDict):
-    answer: str
+    answer: str  # of an episode, its last turn
+    episode: NotRequired[Played]
     score: float  # the total of the scaled rewards
     rewards: dict[str, float | None]
     finished: bool
@@ -38,16 +46,22 @@ class Keeper:
     """It counts all that it leaves out."""
 
     def __init__(
-        self, keep: Keep, rewards: list[RewardSettings], renderer: Renderer, include_cut: bool = False
+        self,
+        keep: Keep,
+        rewards: list[RewardSettings],
+        renderer: Renderer,
+        include_cut: bool = False,
+        more_graders: Sequence[str] = (),
     ) -> None:
+        """`more_graders` has the label of the environment's reward, if there is one."""
         self._keep = keep
         self._include_cut = include_cut
         self._parser = ResponseParser(renderer)
-        self._has_scores = bool(rewards)
+        self._has_scores = bool(rewards or more_graders)
         labelled = zip(labels_of(rewards), rewards, strict=True)
         paying = {label: reward.type for label, reward in labelled if reward.scale > 0}
         self._checkers = [label for label, kind in paying.items() if kind in _CHECKERS]
-        self._graders = [label for label, kind in paying.items() if kind in _GRADERS]
+        self._graders = [label for label, kind in paying.items() if kind in _GRADERS] + [*more_graders]
         self._scores: list[float] = []
         self._notes: Counter[str] = Counter()
         self.rows_written = 0
@@ -84,15 +98,21 @@ class Keeper:
     def _usable(self, answer: SampledAnswer) -> _Usable | None:
         text = answer["answer"]
         message = self._parser.parse(text)
-        if not (answer["finished"] or self._include_cut):  # training would put an end-of-turn after it
+        episode = answer.get("episode")
+        if episode is not None and episode["has_failed"]:
+            fault = "are of an environment that failed"
+        elif not (answer["finished"] or self._include_cut):  # training would put an end-of-turn after it
             fault = "are cut at rollout.max_new_tokens"
-        elif message is None:  # training would spell them out
+        elif (message is None) if episode is None else not episode["is_well_formed"]:  # training would spell them out
             fault = "have special tokens where the chat template writes none"
-        elif not after_leading_reasoning(text_with_calls(message)).strip():
+        elif not after_leading_reasoning(text if message is None else text_with_calls(message)).strip():
             fault = "are empty"
         elif self._has_scores and not _is_scored(answer):
             fault = "have no score"
+        elif episode is not None:
+            return _Usable(answer, episode["chat"])
         else:
+            assert message is not None
             return _Usable(answer, as_answer_cell(message))
         self._notes[f"answer(s) {fault}, and are left out"] += 1
         return None
@@ -114,7 +134,11 @@ class Keeper:
             scores = {"chosen_score": best.score, "rejected_score": worst.score}
             return [{"chosen": best.cell, "rejected": worst.cell, **scores}]
         # The pair methods and KTO read the list, and SFT the completion.
-        return [{"completion": best.cell, "answers": [{**one.sampled, "answer": one.cell} for one in ranked]}]
+        listed = [
+            {key: value for key, value in one.sampled.items() if key != "episode"} | {"answer": one.cell}
+            for one in ranked
+        ]
+        return [{"completion": best.cell, "answers": listed}]
 
 
 def _is_scored(answer: SampledAnswer) -> bool:

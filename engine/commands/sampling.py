@@ -1,6 +1,7 @@
 """What `sample` does. It keeps each finished batch in a hidden folder beside its file, and so can resume."""
 
 import contextlib
+import dataclasses
 import datetime
 import itertools
 import math
@@ -13,14 +14,16 @@ import torch
 from forktune.data.cache import file_digest
 from forktune.data.cache.dependencies import Digests
 from forktune.data.errors import InputError
+from forktune.data.example import Example
 from forktune.data.formats import writing
 from forktune.data.loader import in_order
 from forktune.data.log import log
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rows import Rows
 from forktune.data.storage import atomic_new, digest, remove
-from forktune.engine.commands.keeping import Keep, Keeper, SampledAnswer
+from forktune.engine.commands.keeping import Keep, Keeper, Played, SampledAnswer
 from forktune.engine.config import SampleConfig, plugin_files
+from forktune.engine.config.schema import EPISODE_LIMITS
 from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.distributed.run_models import Models
 from forktune.engine.inputs.splits import prompts_to_sample
@@ -32,8 +35,9 @@ from forktune.engine.loading.user_code import load_user_code
 from forktune.engine.rewards import Rewards, build_rewards
 from forktune.engine.rewards.base import RewardInput
 from forktune.engine.rewards.combined import total_rewards
+from forktune.engine.rollouts.environments import Harness
 from forktune.engine.rollouts.source import RolloutSource, Sampling, prompts_per_batch
-from forktune.engine.rollouts.trajectory import Group, Trajectory
+from forktune.engine.rollouts.trajectory import Group, Prompt, Trajectory
 from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.opened_model import open_model
 from forktune.engine.store.pins import Pins
@@ -61,23 +65,26 @@ def sample_to_file(config: SampleConfig, out: Path, keep: Keep, include_cut: boo
             location, renderer = open_model(config.model, _render_options(config, work), config.data.max_length)
         rows, held_out = prompts_to_sample(config, renderer)
         user_code.check_columns(config.rewards, rows)
+        user_code.check_episodes(renderer, rows)
+        if keep != "all" and not (config.rewards or user_code.environment_pays):
+            raise InputError(f"--keep {keep} needs rewards to rank the answers by. Set rewards, or use --keep all.")
         log.info("\n".join(line for report in rows.reports for line in report.lines()))
         with pins.applied(location):
             plan = plan_model(config.model, location, config.train.shard, rewards=config.rewards)
             models = load_models(plan, renderer, rows.representative(), config.train, processes, Uses(samples=True))
             context = components.reward_context(models, config.model, config.rollout)
-            rewards = build_rewards(config.rewards, context, user_code.reward_functions)
+            rewards = build_rewards(config.rewards, context, user_code.reward_functions, (), user_code.environment_pays)
         of_models = components.dependencies_of(models, rewards).content | pins.content
 
         identity = _identity(config, rows, of_models, renderer.options.date)
         done = _resume(work, identity, processes, lambda: _scored_again(config, rewards, rows, work))
         try:
-            _sample_the_rest(config, models, rewards, rows, work, done)
+            _sample_the_rest(config, models, rewards, user_code.harness, rows, work, done)
         except BaseException as error:
             error.add_note("The finished batches are kept, and the same command goes on from them.")
             raise
         if processes.is_main:
-            keeper = Keeper(keep, config.rewards, renderer, include_cut)
+            keeper = Keeper(keep, config.rewards, renderer, include_cut, rewards.labels[len(config.rewards) :])
             with atomic_new(out) as draft:
                 notes = _write_answers(rows, work, draft, keeper)
                 if held_out is not None:  # only now, so that a refusal leaves no file in the next try's way
@@ -95,9 +102,13 @@ def _render_options(config: SampleConfig, work: RunFolder) -> RenderOptions:
 
 def _identity(config: SampleConfig, rows: Rows, of_models: Digests, date: datetime.date) -> Digests:
     rewards = [reward.model_dump(exclude=set(reward.movable_keys)) for reward in config.rewards]
-    rollout = config.rollout.model_dump(exclude={"compile", "mask_truncated"})  # neither changes a sample
+    plays_episodes = bool(config.tools or config.environment)
+    idle = {"compile", "mask_truncated", "refill", "tool_timeout", *(() if plays_episodes else EPISODE_LIMITS)}
+    rollout = config.rollout.model_dump(exclude=idle)  # those change no finished sample
     settings = {"seed": config.seed, "rollout": rollout, "rewards": rewards, "data.max_length": config.data.max_length}
     settings |= {"prompts": rows.content, _CODE: [file_digest(path) for path in plugin_files(config).values()]}
+    if plays_episodes:  # their environments have closed, so they cannot be scored again
+        settings["code of the episodes or their rewards"] = config.tools, config.environment, settings[_CODE]
     return {name: digest(value) for name, value in settings.items()} | of_models | {"date": date.isoformat()}
 
 
@@ -144,25 +155,51 @@ def _scored_again(config: SampleConfig, rewards: Rewards, rows: Rows, work: RunF
 
 
 def _sample_the_rest(
-    config: SampleConfig, models: Models, rewards: Rewards, rows: Rows, work: RunFolder, done: int
+    config: SampleConfig,
+    models: Models,
+    rewards: Rewards,
+    harness: Harness | None,
+    rows: Rows,
+    work: RunFolder,
+    done: int,
 ) -> None:
-    batches = in_order(rows, prompts_per_batch(rows, models.processes, config.rollout.samples_per_prompt), start=done)
+    size = prompts_per_batch(rows, models.processes, config.rollout.samples_per_prompt, episodes=harness is not None)
     sampler = components.build_sampler(config.rollout, models, work.path)
-    source = RolloutSource(batches, models, sampler, Sampling.of(config.rollout, config.seed), rewards)
+    sampling = Sampling.of(config.rollout, config.seed)
+    source = RolloutSource(in_order(rows, size, start=done), models, sampler, sampling, rewards, harness)
     for groups in models.each_batch(source, "sampling prompts", len(rows), done):
         if models.processes.is_main:
             work.append(_ANSWERS, (_record(group, rewards.labels) for group in groups))
 
 
 def _record(group: Group, labels: list[str]) -> dict[str, Any]:
-    return {"answers": [_answer(one, labels) for one in group], "ids": [one.answer.ids for one in group]}
+    answers = [_answer(one, labels) for one in group]
+    if group[0].episode is None:
+        return {"answers": answers, "ids": [one.turns[0].ids for one in group]}
+    # Only episodes that began alike can be compared.
+    by_prompt: dict[Prompt, list[SampledAnswer]] = {}
+    for trajectory, answer in zip(group, answers, strict=True):
+        by_prompt.setdefault(trajectory.prompt, []).append(answer)
+    return {"openings": [_opening(prompt.row.example) | {"answers": own} for prompt, own in by_prompt.items()]}
+
+
+def _opening(example: Example) -> dict[str, Any]:
+    return {"prompt": writing.as_chat(example.prompt, example.media), "tools": example.tools}
 
 
 def _answer(sampled: Trajectory, labels: list[str]) -> SampledAnswer:
-    scores = sampled.rewards_by(labels)
-    return SampledAnswer(
-        answer=sampled.text, score=sampled.total_reward, rewards=scores, finished=not sampled.is_truncated
+    answer = SampledAnswer(
+        answer=sampled.text,
+        score=sampled.total_reward,
+        rewards=sampled.rewards_by(labels),
+        finished=not sampled.is_truncated,
     )
+    if (episode := sampled.episode) is not None:
+        chat = writing.as_chat(episode.messages, episode.files)
+        while chat and chat[-1]["role"] != "assistant":  # the model never saw what came after its last turn
+            chat.pop()
+        answer["episode"] = Played(chat=chat, has_failed=bool(episode.failure), is_well_formed=episode.is_well_formed)
+    return answer
 
 
 def _roles(rows: Rows) -> list[dict[str, str]]:
@@ -177,13 +214,23 @@ def _write_held_out(rows: Rows, path: Path) -> None:
     log.info(f"The {len(rows)} held-out rows were not sampled. They are in {path}, for data.eval.")
 
 
+def _rows_for(example: Example, roles: dict[str, str], record: dict[str, Any], keeper: Keeper) -> Records:
+    for opening in record.get("openings", [record]):
+        for answers in keeper.columns_for(opening["answers"]):
+            if "prompt" not in opening:
+                yield writing.as_row(example, roles, answers)
+                continue
+            # An episode has its own prompt and tools, and each of its media is in its part.
+            bare = dataclasses.replace(example, tools=opening["tools"], media={}, corrupted={}, was_chat=True)
+            yield writing.as_row(bare, roles, answers) | {"prompt": opening["prompt"]}
+
+
 def _write_answers(rows: Rows, work: RunFolder, draft: Path, keeper: Keeper) -> list[str]:
     """Return the lines that say what was left out or renamed."""
     renamed: set[str] = set()
     with draft.open("w", encoding="utf-8") as file:
         for row, roles, record in zip(rows, _roles(rows), work.records(_ANSWERS), strict=True):
-            for answers in keeper.columns_for(record["answers"]):
-                written = writing.as_row(row.example, roles, answers)
+            for written in _rows_for(row.example, roles, record, keeper):
                 new_names = itertools.filterfalse(row.example.columns.__contains__, written)
                 renamed.update(name for name in new_names if name.startswith(writing.RENAMED_PREFIX))
                 file.write(writing.to_line(written))

@@ -5,25 +5,26 @@ from collections.abc import Sequence
 from forktune.data.errors import InputError
 from forktune.engine.config import rules
 from forktune.engine.config.loading import Given, is_under
-from forktune.engine.config.schema import Config, SampleConfig
+from forktune.engine.config.schema import EPISODE_LIMITS, Config, SampleConfig
 
+_WHOLE_KEYS = ("seed", "rewards", "tools", "environment")
 _READS = {
     "model": (
         "name", "dtype", "quantize", "chat_template", "chat_template_kwargs", "processor", "revision",
-        "trust_remote_code",
+        "trust_remote_code", "response_template",
     ),
     "data": (
         "train", "eval", "columns", "prompt", "system", "map", "ignore", "group_by", "max_pixels", "media_root",
         "max_length", "on_bad_row",
     ),
-    "rollout": ("max_new_tokens", "temperature", "samples_per_prompt", "stop", "compile"),
+    "rollout": ("max_new_tokens", "temperature", "samples_per_prompt", "stop", "compile", *EPISODE_LIMITS),
     "train": ("micro_batch_tokens", "layout", "shard", "encoder_cache_gb"),
 }  # fmt: skip
 
 
 def load_for_sampling(source: str, overrides: Sequence[str]) -> SampleConfig:
     config = Given.read(source).overridden(overrides).completed(_reduced)
-    keys = ["seed", "rewards", *(f"{section}.{name}" for section, names in _READS.items() for name in names)]
+    keys = [*_WHOLE_KEYS, *(f"{section}.{name}" for section, names in _READS.items() for name in names)]
     for override in overrides:
         key, _, _ = override.partition("=")
         if key not in _READS and not is_under(key, keys):
@@ -37,6 +38,6 @@ def _reduced(given: Config, name: str) -> SampleConfig:
     tree["data"]["columns"].pop("label", None)
     if not isinstance(given.data.eval, float):  # a fraction says which prompts are not to be sampled
         tree["data"]["eval"] = None
-    config = SampleConfig.model_validate(tree | {"seed": given.seed, "rewards": whole["rewards"]})
+    config = SampleConfig.model_validate(tree | {key: whole[key] for key in _WHOLE_KEYS})
     rules.check_for_sampling(config)
     return config

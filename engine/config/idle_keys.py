@@ -34,6 +34,8 @@ def _of_online_methods(config: Config) -> Iterator[tuple[str, str]]:
     is_built_in = config.loss.name in POLICY_LOSSES  # the user's own loss may read the reference and the ratio
     if config.rollout.server is None:
         yield "rollout.max_sampler_gap", "this limit is for a server, and there is no rollout.server. Remove it."
+    if config.rollout.refill and not config.ppo.drop_tied_groups:
+        yield "rollout.refill", "this replaces the groups that ppo.drop_tied_groups drops, and none are. Remove it."
     if config.kl.target is None:
         yield "kl.horizon", "the KL coefficient is fixed unless you set kl.target. Set it, or remove this."
     if config.kl.coef == 0:

@@ -53,7 +53,7 @@ _PAIR_KEYS = (*_OFFLINE_KEYS, "data.pairs")
 _OFFLINE_LOSS_KEYS = ("loss", "loss.sft_weight", "model.reference")
 _PREFERENCE_KEYS = (*_PAIR_KEYS, *_OFFLINE_LOSS_KEYS)
 _CORRUPTION_KEYS = ("corruption", "data.columns.corrupted_images", "data.columns.corrupted_audios")
-_ONLINE_KEYS = ("rewards", "rollout", "kl", "ppo", "loss", "model.reference")
+_ONLINE_KEYS = ("rewards", "tools", "environment", "rollout", "kl", "ppo", "loss", "model.reference")
 _GROUP_KEYS = ("ppo.advantage", "ppo.drop_tied_groups")
 _VALUE_HEAD_KEYS = (
     "ppo.value_clip", "ppo.value_coef", "ppo.gamma", "ppo.lam",
@@ -66,6 +66,9 @@ _ONLINE_CURVES = (
     "reward/tied_groups",
     "kl/mean",
     "response/length",
+    "episode/turns",
+    "tools/calls",
+    "tools/errors",
     "entropy",
     "ppo/clip_fraction",
     "rollout/sampler_gap",
@@ -166,7 +169,8 @@ METHODS = {
     ),
     "grpo": _GRPO,
     "dapo": _successor_of_grpo(
-        "clipped", {"ppo.clip_high": 0.28, "ppo.drop_tied_groups": True, "rollout.mask_truncated": True}
+        "clipped",
+        {"ppo.clip_high": 0.28, "ppo.drop_tied_groups": True, "rollout.mask_truncated": True, "rollout.refill": 3},
     ),
     "dr_grpo": _successor_of_grpo("clipped", {"ppo.advantage": "centered", "ppo.average": "constant"}),
     "gspo": _successor_of_grpo("gspo", {"ppo.clip": 3e-4, "ppo.clip_high": 4e-4, "ppo.average": "responses"}),

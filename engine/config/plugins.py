@@ -11,6 +11,8 @@ from forktune.data.errors import InputError, first_line
 from forktune.data.storage import digest
 from forktune.engine.errors import RunFailure
 
+_DEMO_FILE = Path(__file__).parents[1] / "recipes" / "environments.py"  # for demo:NAME
+
 
 class FunctionName(NamedTuple):
     """`file.py:name`, taken apart. The file is empty where the text has no colon."""
@@ -25,7 +27,7 @@ class FunctionName(NamedTuple):
 
     @property
     def path(self) -> Path:
-        return Path(self.file).expanduser()
+        return _DEMO_FILE if self.file == "demo" else Path(self.file).expanduser()
 
 
 class Plugins:
@@ -40,10 +42,17 @@ class Plugins:
             self._modules[path] = _run_file(path, function.file)
         return self._modules[path]
 
+    def functions(self, function: FunctionName, holder: type) -> Any:
+        """As `function`, where the name may also be that of a list or a dict of them."""
+        found = getattr(self.module(function), function.name, None)
+        members = found.values() if isinstance(found, dict) else found
+        is_collection = isinstance(found, holder) and members and all(map(callable, members))
+        return found if is_collection else self.function(function)
+
     def function(self, function: FunctionName) -> Any:
         found = getattr(self.module(function), function.name, None)
         if not callable(found):
-            raise InputError(f"{function.file} has no function named {function.name}.")
+            raise InputError(f"{function.file} has no function or class named {function.name}.")
         return found
 
 
@@ -66,10 +75,10 @@ def _run_file(path: Path, as_written: str) -> ModuleType:
 def failure(opening: str, error: BaseException) -> Exception:
     """Return what to raise for an error in the user's code. A `sys.exit()` there must not pass for success."""
     kind = RunFailure if isinstance(error, SystemExit) else InputError
-    return kind(f"{opening} {_describe(error)}")
+    return kind(f"{opening} {describe(error)}")
 
 
-def _describe(error: BaseException) -> str:
+def describe(error: BaseException) -> str:
     """Say what the user's code raised and where, in place of a traceback."""
     description = f"{type(error).__name__}: {first_line(error)}" if str(error) else type(error).__name__
     for frame, line in traceback.walk_tb(error.__traceback__):

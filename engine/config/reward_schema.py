@@ -15,6 +15,7 @@ from forktune.engine.config.section import Count, Positive, Section, Text
 
 # As in two metrics under reward/, and a sweep's first objective.
 RESERVED_LABELS = ("mean", "tied_groups", "preference")
+ENVIRONMENT_LABEL = "environment"
 
 JUDGE_KEY_VARIABLE = "OPENAI_API_KEY"
 _OPENAI_URL = re.compile(r"https://([a-z]+\.)?api\.openai\.com(:443)?(/.*)?")  # perhaps with a region, as eu.
@@ -121,6 +122,16 @@ class MathReward(RewardBase):
     """The score is 1 when the response's final answer equals the right one, as mathematics, and otherwise 0."""
     column: Text
     """The column that holds the right answer, a worked solution that ends with it, or a list of right answers."""
+
+    def columns(self) -> dict[str, bool]:
+        return {self.column: False}
+
+
+class ToolCallReward(RewardBase):
+    type: Literal["tool_call"]
+    """The score is 1 when the response's tool calls are the expected ones, in any order, and otherwise 0."""
+    column: Text
+    """The column that lists the expected calls, each with its `name` and `arguments`. It may be empty."""
 
     def columns(self) -> dict[str, bool]:
         return {self.column: False}
@@ -249,6 +260,7 @@ RewardSettings = Annotated[
     | LengthReward
     | MatchReward
     | MathReward
+    | ToolCallReward
     | HallucinationReward
     | CoverageReward
     | OverlongReward

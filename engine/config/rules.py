@@ -20,7 +20,18 @@ from forktune.engine.config.reward_schema import (
     OverlongReward,
     RewardSettings,
 )
-from forktune.engine.config.schema import SERVER_KEY_VARIABLE, Config, Data, Lora, Model, SampleConfig, Templates, Train
+from forktune.engine.config.schema import (
+    EPISODE_LIMITS,
+    NUMBERED_ROWS,
+    SERVER_KEY_VARIABLE,
+    Config,
+    Data,
+    Lora,
+    Model,
+    SampleConfig,
+    Templates,
+    Train,
+)
 from forktune.loss_keywords import KEYWORDS
 
 # Arguments of `apply_chat_template` itself, which would change more than a variable of the template.
@@ -40,7 +51,7 @@ class KeyMistake(Exception):
 
 def with_defaults(config: Config, name: str) -> Config:
     """Fill in the defaults that depend on other keys. `name` is the config's own."""
-    spec = config.spec
+    spec, given_rollout = config.spec, set(config.rollout.model_fields_set)
     config = config.model_copy(update={"output_dir": config.output_dir or f"runs/{name}"})
     if spec.loss is not None and config.loss.name is None:
         config = config.updated("loss", name=spec.loss)
@@ -50,6 +61,10 @@ def with_defaults(config: Config, name: str) -> Config:
             config = config.updated(section, **{field: value})
     if "pairs" not in config.data.model_fields_set and any(reward.type == "column" for reward in config.rewards):
         config = config.updated("data", pairs="extremes")
+    if "refill" not in given_rollout and not config.ppo.drop_tied_groups:
+        config = config.updated("rollout", refill=0)
+    if config.environment is not None and config.data.train is None:
+        config = config.updated("data", train=NUMBERED_ROWS)
     if config.train.learning_rate == "auto":
         model = config.model
         trains_full_weights = model.lora is None and (model.train_language_model or model.train_encoder)
@@ -73,6 +88,8 @@ def check_rules(config: Config) -> None:
         _check_server(config, config.rollout.server)
     _check_rewards("eval_rewards", config.eval_rewards, False, config.eval_answer_tokens)
     _check_comparisons(config)
+    for key, name in _episode_code(config).items():
+        _check_function_name(key, name)
     if config.train.patience and not config.train.keep_best:
         raise KeyMistake("train.patience", "this needs a metric to watch. Set train.keep_best, such as to eval/loss.")
     if config.loss.name is not None:
@@ -85,9 +102,18 @@ def check_for_sampling(config: SampleConfig) -> None:
     _check_model(config.model, config.train)
     _check_data(config.data, "grpo")  # any online method reads its rows as `sample` does
     _check_rewards("rewards", config.rewards, False, config.rollout.max_new_tokens)
+    for key, name in _episode_code(config).items():
+        _check_function_name(key, name)
 
 
-def check_complete(config: Config, has_data: bool = False, has_eval: bool = False, more_rewards: int = 0) -> None:
+def check_complete(
+    config: Config,
+    has_data: bool = False,
+    has_eval: bool = False,
+    more_rewards: int = 0,
+    has_tools: bool = False,
+    has_environment: bool = False,
+) -> None:
     """Check what a Python caller may supply in place of the config, and so cannot be checked on loading it."""
     if config.data.train is None and not has_data:
         raise InputError("data.train is missing. Set it to a file, a folder, a hub id or demo:<name>.")
@@ -101,7 +127,8 @@ def check_complete(config: Config, has_data: bool = False, has_eval: bool = Fals
         if value and config.data.eval is None and not has_eval:
             raise InputError(f"{key}: there is no held-out data. Set data.eval, for example to 0.05.")
     rewards = len(config.rewards) + more_rewards
-    if config.spec.samples_responses and not rewards:
+    _check_episodes(config, has_tools or has_environment)
+    if config.spec.samples_responses and not (rewards or config.environment or has_environment):
         raise InputError(f"rewards: method {config.method} needs at least one, such as [{{type: length}}].")
     if more_rewards and "rewards" not in config.spec.reads:
         readers = ", ".join(methods_that_read("rewards"))
@@ -118,6 +145,25 @@ def check_complete(config: Config, has_data: bool = False, has_eval: bool = Fals
     if config.train.optimizer == "adamw_8bit":
         check_installed("train.optimizer: adamw_8bit", "bitsandbytes", "quantize")
     check_rewards_can_load(config)
+
+
+def _check_episodes(config: Config, has_them_from_python: bool) -> None:
+    if has_them_from_python and not config.spec.samples_responses:
+        readers = ", ".join(methods_that_read("tools"))
+        raise InputError(f"Method {config.method} would ignore tools and an environment; they are for {readers}.")
+    if has_them_from_python or _episode_code(config):
+        return
+    for name in EPISODE_LIMITS:
+        if config.is_changed(f"rollout.{name}"):
+            raise InputError(f"rollout.{name}: this is for episodes. Set tools or environment, or remove it.")
+    reads_calls = any(reward.type == "tool_call" for reward in config.all_rewards.values())
+    if config.model.response_template is not None and not reads_calls:
+        raise InputError("model.response_template: this reads tool calls, and the run has no tools. Remove it.")
+
+
+def _episode_code(config: Config | SampleConfig) -> dict[str, str]:
+    names = {f"tools.{number}": name for number, name in enumerate(config.tools)}
+    return names | ({"environment": config.environment} if config.environment else {})
 
 
 def check_rewards_can_load(config: Config | SampleConfig) -> None:
@@ -150,7 +196,7 @@ def check_trainable(config: Config) -> None:
 def plugin_files(config: Config | SampleConfig) -> dict[str, Path]:
     """Return the user's Python files that the config names, by the key that names each."""
     texts = {"loss.name": config.loss.name or ""} if isinstance(config, Config) else {}
-    texts |= _data_settings(config.data, "map")
+    texts |= _data_settings(config.data, "map") | _episode_code(config)
     for key, reward in config.all_rewards.items():
         if reward.type == "python":
             texts[f"{key}.function"] = reward.function

@@ -52,7 +52,11 @@ class Model(Section):
     train_projector: bool = False
     """Trains what lies between the tower and the language model."""
     chat_template: Text | None = None
-    """Jinja text, or a file of it, in place of the model's own template. It is saved with the model."""
+    """Jinja text, or a file of it, in place of the model's own template. It is saved with the model. `with_tools` adds
+    tools and their calls to a template that has none."""
+    response_template: dict[str, Any] | None = None
+    """How tool calls are read, as transformers' `parse_response` takes it. When null, it is the tokenizer's, or else
+    the built-in format that fits the chat template."""
     chat_template_kwargs: dict[str, Any] = {}
     """Variables for the chat template, such as `{enable_thinking: false}`. Training, sampling, `generate` and the
     rewards all use them, and they are saved with the run."""
@@ -205,12 +209,14 @@ class Corruption(Section):
     """The least and the most that a crop keeps, as a fraction of the area or of the time."""
 
 
+EPISODE_LIMITS = ("max_turns", "tool_timeout", "max_observation_chars")  # keys of `rollout`
+NUMBERED_ROWS = "demo:episodes"  # the data of an environment that makes up its own tasks
 SERVER_KEY_VARIABLE = "VLLM_API_KEY"  # the one that the server itself reads
 
 
 class Rollout(Section):
     max_new_tokens: Count = 512
-    """The most tokens in a response. It also ends at `data.max_length`."""
+    """The most tokens in a response, or in one turn of an episode. Either also ends at `data.max_length`."""
     temperature: Positive = 1.0
     """The temperature of sampling and of scoring alike. It must be above 0."""
     samples_per_prompt: Count = 8
@@ -219,6 +225,14 @@ class Rollout(Section):
     """Strings that end a response, beside the model's stop tokens. The string is a part of the response."""
     mask_truncated: bool = False
     """A response that is cut at `max_new_tokens` gives no gradient. Its score still counts in the advantages."""
+    refill: Annotated[int, Field(ge=0)] = 0
+    """The rounds in which a step samples further prompts, in place of those that `ppo.drop_tied_groups` drops."""
+    max_turns: Count = 10
+    """The most turns that the model takes in an episode."""
+    tool_timeout: Positive = 60.0
+    """The seconds that a tool, or a method of the environment, may take."""
+    max_observation_chars: Count = 8000
+    """Of a longer result or observation, the model is shown only so many characters, from its two ends."""
     server: Text | None = None
     """The address of a `vllm serve` that samples in place of this process. It needs LoRA and the `server` extra."""
     max_sampler_gap: Positive = 0.15
@@ -362,6 +376,11 @@ class Config(Section):
     reads them for any method."""
     eval_rewards: list[RewardSettings] = []
     """Rewards that are never trained on. They score the answers that the model writes for the held-out prompts."""
+    tools: list[Text] = []
+    """Functions that the model may call, each as `file.py:name`. A name may also be that of a list of functions."""
+    environment: Text | None = None
+    """What the model acts in, as `file.py:name`: a class, a factory, or a dict of those by the rows' `environment`
+    column. Without `data.train`, its `reset` gives the prompts."""
     rollout: Rollout = Rollout()
     """How responses are sampled. `forktune sample` reads it for any method."""
     kl: Kl = Kl()
@@ -412,6 +431,8 @@ class SampleConfig(Section):
     model: Model
     data: Data
     rewards: list[RewardSettings]
+    tools: list[str]
+    environment: str | None
     rollout: Rollout
     train: Train
 

@@ -72,12 +72,12 @@ class MicroBatcher:
         yield
         self._running = None
 
-    def divide(self, fork: Fork, model: LoadedModel) -> list[Fork]:
+    def divide(self, fork: Fork, model: LoadedModel, counts: Sequence[int] | None = None) -> list[Fork]:
         """Divide a prompt's samples among forks that fit the budget. Where they can, those compute it only once."""
         if not (model.plan.reuses_prefix_kv and model.scorer.can_reuse_prefix_kv(fork)):
-            return batching.within_budget(fork, self.budget)
+            return batching.within_budget(fork, self.budget, counts)
         # A long prompt must not leave the passes after it too small to keep the device busy.
-        parts = batching.within_budget(fork, max(self.budget, len(fork.prompt) + self.budget // 2))
+        parts = batching.within_budget(fork, max(self.budget, len(fork.prompt) + self.budget // 2), counts)
         return sharing_prefix_kv(parts) if len(parts) > 1 else parts
 
     def split(self, items: Sequence[ItemT], shared: bool) -> list[MicroBatch[ItemT]]:

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from forktune.data import column_values
 from forktune.data.column_names import lookup
 from forktune.data.row import Row
 from forktune.data.rows import Rows
+from forktune.data.storage import digest
 from forktune.engine.config import Config
 from forktune.engine.evaluation import generated
 from forktune.engine.inputs.splits import question_of
@@ -33,6 +35,8 @@ class Evaluator:
         for row, prompt_hash in zip(rows, rows.index["prompt_hash"], strict=True):
             results = [result.by_row.get(row.index, RowResult({})) for result in (own, written)]
             asked, prompt_id = question_of(config, method.models.renderer, row, prompt_hash)
+            if method.harness is not None and method.harness.has_environment:  # its reset may make any row a new task
+                prompt_id = digest(prompt_id, column_values.to_json(row.example.columns))
             record = {"prompt_id": prompt_id, **(_description(config, asked) if at_start is None else _places(row))}
             for result in results:
                 record |= result.details

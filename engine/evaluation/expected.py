@@ -2,19 +2,20 @@
 
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
-from forktune.engine.config.reward_schema import labels_of
+from forktune.engine.config.reward_schema import ENVIRONMENT_LABEL, labels_of
 from forktune.engine.methods.base import sources_of
 from forktune.engine.methods.loss_binding import BoundLoss, needs_reference
+from forktune.engine.rollouts.environments import Harness
 
 _OF_PAIRS = ("loss", "rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies")
 _OF_CORRUPTED = ("logps/corrupted", "rewards/corrupted", "rewards/corrupted_margins", "rewards/corrupted_accuracies")
 
 
-def metric_names(config: Config, loss: BoundLoss | None, rows: Rows) -> list[str]:
+def metric_names(config: Config, loss: BoundLoss | None, rows: Rows, harness: Harness | None = None) -> list[str]:
     """A reward is taken to score some answer, and a row with media to have another row to swap them with."""
-    names = _names(config, loss, rows)
+    names = _names(config, loss, rows) + _of_episodes(harness)
     for label, of_source in sources_of(rows).items() if len(rows.files) > 1 else ():
-        names += [f"sources/{label}/{name}" for name in _names(config, loss, of_source)]
+        names += [f"sources/{label}/{name}" for name in _names(config, loss, of_source) + _of_episodes(harness)]
     return [f"eval/{name}" for name in names]
 
 
@@ -38,6 +39,13 @@ def _of_rollouts(config: Config, loss: BoundLoss | None) -> list[str]:
     if needs_reference(config, loss):
         names.append("kl/mean")
     return names
+
+
+def _of_episodes(harness: Harness | None) -> list[str]:
+    if harness is None:
+        return []
+    names = ["episode/turns", "episode/failed", *([f"reward/{ENVIRONMENT_LABEL}"] if harness.gives_rewards else [])]
+    return names + (["tools/calls", "tools/errors"] if any(kind.schemas for kind in harness.kinds.values()) else [])
 
 
 def _of_given_answers(config: Config, rows: Rows) -> list[str]:

@@ -5,7 +5,7 @@ A reward model writes nothing. It is judged by the answer that it picks among a 
 
 import statistics
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypedDict
+from typing import Any
 
 from forktune.data.loader import DataLoader, in_order
 from forktune.data.response_parser import ResponseParser
@@ -23,9 +23,7 @@ from forktune.engine.rollouts.trajectory import Trajectory
 _CANDIDATES = 4
 
 
-class ScoredAnswer(TypedDict):
-    response: str
-    figures: Metrics  # a run stores these, so the name is fixed
+ScoredAnswer = dict[str, Any]  # a trajectory's description and its "figures". A run stores these.
 
 
 def evaluate(method: Method, rewards: Rewards, rows: Rows, at_start: Callable[[], list[RowRecord]] | None) -> Result:
@@ -44,7 +42,7 @@ def evaluate(method: Method, rewards: Rewards, rows: Rows, at_start: Callable[[]
         answers = [group[own.index(max(own))] for group, own in zip(candidates, scores, strict=True)]
 
     by_row = {
-        int(index): RowResult(answer["figures"], {"response": answer["response"], **more})
+        int(index): RowResult(answer["figures"], {key: answer[key] for key in answer if key != "figures"} | more)
         for index, answer, more in zip(rows.index["identity"], answers, details, strict=True)
     }
 
@@ -60,10 +58,10 @@ def _scored_answers(
 ) -> Iterator[list[ScoredAnswer]]:
     """Yield `count` for each row, on every rank."""
     config, models = method.config, method.models
-    batches = in_order(rows, prompts_per_batch(rows, models.processes, count))
+    batches = in_order(rows, prompts_per_batch(rows, models.processes, count, episodes=method.harness is not None))
     questions = (batch._replace(rows=[*map(models.renderer.last_question, batch.rows)]) for batch in batches)
     sampling = Sampling(config.seed, config.eval_answer_tokens, temperature, count, config.rollout.stop)
-    source = RolloutSource(questions, models, method.sampler, sampling, rewards)
+    source = RolloutSource(questions, models, method.sampler, sampling, rewards, method.harness)
     for groups in models.each_batch(source, "answering the held-out prompts", len(rows)):
         for group in groups:
             yield [_scored(trajectory, rewards.labels) for trajectory in group]
@@ -72,8 +70,9 @@ def _scored_answers(
 def _scored(trajectory: Trajectory, labels: list[str]) -> ScoredAnswer:
     scores = trajectory.rewards_by(labels)
     metrics: Metrics = {f"generated/{label}": score for label, score in scores.items() if score is not None}
-    metrics |= {"generation/length": len(trajectory), "generation/finished": float(not trajectory.is_truncated)}
-    return ScoredAnswer(response=trajectory.text, figures=metrics)
+    if trajectory.failure is None:
+        metrics |= {"generation/length": len(trajectory), "generation/finished": float(not trajectory.is_truncated)}
+    return trajectory.description() | {"figures": metrics}
 
 
 def rewards_of_texts(models: Models, rows: Rows, texts: list[list[str]], batch_size: int) -> list[list[float]]:

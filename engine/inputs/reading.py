@@ -38,7 +38,9 @@ def read_options(
     )
 
 
-def reading_for(config: Config, renderer: Renderer, more_rewards: bool = False) -> "Reading":
+def reading_for(
+    config: Config, renderer: Renderer, more_rewards: bool = False, has_environment: bool = False
+) -> "Reading":
     """`more_rewards` says that a reward which is not in the config may read the rows' columns."""
     spec = config.spec
     options = read_options(
@@ -48,6 +50,7 @@ def reading_for(config: Config, renderer: Renderer, more_rewards: bool = False) 
         config.rewards,
         use_corrupted=spec.corrupts_media,
         keep_columns=bool(config.rewards) or more_rewards,
+        has_environment=has_environment or config.environment is not None,
         last_turn_only=spec.head == "reward",
     )
     return Reading(config.data, renderer, options)

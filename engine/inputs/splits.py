@@ -1,6 +1,7 @@
 """A run's processor and rows: everything that can be checked before any weights load."""
 
 import contextlib
+import dataclasses
 import time
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -84,14 +85,15 @@ def load_inputs(
     eval_data: Any = None,
     more_rewards: bool = False,
     resumed: RunFolder | None = None,
+    has_environment: bool = False,
 ) -> Inputs:
-    """`train_data`, `eval_data` and `more_rewards` stand for what a Python caller passed to `run`."""
+    """A Python caller may have passed the rows, more rewards and an environment to `run`."""
     rendering = records.rendering_to_resume(resumed.record.rendering) if resumed else None
     rendering = rendering or provenance.new_rendering()
     options = provenance.render_options(rendering, config.model.chat_template_kwargs)
     with Pins.of(resumed).applied():
         location, renderer = open_model(config.model, options, config.data.max_length)
-    reading = reading_for(config, renderer, more_rewards)
+    reading = reading_for(config, renderer, more_rewards, has_environment)
     if resumed:
         reading = migrated.reading_to_resume(resumed, reading)
 
@@ -196,6 +198,7 @@ def prompts_to_sample(config: SampleConfig, renderer: Renderer) -> tuple[Rows, R
     """Return those of `data.train` with all that their rows hold, and any fraction of them that is held out."""
     sources = listed(config.data, "train")
     options = read_options(config.data, renderer, "prompt", config.rewards, keep_columns=True, use_corrupted=True)
+    options = dataclasses.replace(options, has_environment=config.environment is not None)
     rows = Reading(config.data, renderer, options).rows(sources, "train")
     held_out = None
     if isinstance(config.data.eval, float):

@@ -24,7 +24,9 @@ def load_rewards(config: Config, models: Models, user_code: UserCode) -> tuple[R
     context = reward_context(models, config.model, config.rollout)
     eval_context = dataclasses.replace(context, max_new_tokens=config.eval_answer_tokens)
     return (
-        build_rewards(config.rewards, context, user_code.reward_functions, user_code.more_rewards),
+        build_rewards(
+            config.rewards, context, user_code.reward_functions, user_code.more_rewards, user_code.environment_pays
+        ),
         build_rewards(config.eval_rewards, eval_context, user_code.reward_functions),
     )
 
@@ -32,7 +34,12 @@ def load_rewards(config: Config, models: Models, user_code: UserCode) -> tuple[R
 def reward_context(models: Models, model: schema.Model, rollout: schema.Rollout) -> RewardContext:
     runtime = models.policy.runtime
     return RewardContext(
-        models.renderer, runtime, model.trust_remote_code, models.reward_models, rollout.max_new_tokens
+        models.renderer,
+        runtime,
+        model.trust_remote_code,
+        models.reward_models,
+        rollout.max_new_tokens,
+        model.response_template,
     )
 
 

@@ -72,6 +72,8 @@ class Estimate:
 def most_sampled_tokens(config: Config, rows: Rows, max_length: int) -> np.ndarray:
     """Return how long a response to each row can be. An offline method samples none."""
     limit = config.rollout.max_new_tokens if config.spec.samples_responses else 0
+    if config.tools or config.environment:  # observations are not known, and the turns seldom all run to their limit
+        limit *= config.rollout.max_turns
     return np.minimum(limit, max_length - rows.index["prompt_tokens"])
 
 

@@ -14,6 +14,7 @@ from forktune.engine.distributed.updater import Updater
 from forktune.engine.methods.loss_binding import BoundLoss
 from forktune.engine.metrics.definitions import Metrics
 from forktune.engine.rewards import Rewards
+from forktune.engine.rollouts.environments import Harness
 from forktune.models.sampling.interface import Sampler
 
 SampleRecord = dict[str, Any]  # a line of samples.jsonl, without its step
@@ -44,6 +45,7 @@ class Method(ABC):
     sampler: Sampler
     rewards: Rewards
     bound_loss: BoundLoss | None
+    harness: Harness | None = None  # the tools and the environment of an online method
 
     def __post_init__(self) -> None:
         self.processes, self.batcher = self.models.processes, self.models.batcher
@@ -94,7 +96,14 @@ def with_sources(overall: Metrics, by_source: dict[str, Metrics], rows: Rows) ->
     }
 
 
-def build_method(config: Config, models: Models, sampler: Sampler, rewards: Rewards, loss: BoundLoss | None) -> Method:
+def build_method(
+    config: Config,
+    models: Models,
+    sampler: Sampler,
+    rewards: Rewards,
+    loss: BoundLoss | None,
+    harness: Harness | None = None,
+) -> Method:
     module_name, class_name = config.spec.implementation.split(":")
     module = importlib.import_module(f"forktune.engine.methods.{module_name}")
-    return getattr(module, class_name)(config, models, sampler, rewards, loss)
+    return getattr(module, class_name)(config, models, sampler, rewards, loss, harness)

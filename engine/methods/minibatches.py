@@ -1,8 +1,9 @@
 """Which trajectories make each update, how their losses are averaged, and which rank computes each.
 
-A trajectory may be left out in four ways, which differ in what the loss is then divided by:
+A trajectory may be left out in five ways, which differ in what the loss is then divided by:
 
                                            counts as a response   its tokens count
+    its environment failed                          no                  no
     in a tied group, with drop_tied_groups          no                  no
     cut, with mask_truncated                        yes                 no
     without a reward                                yes                 yes
@@ -50,12 +51,16 @@ class Minibatch:
             return (sums / mask.sum(-1)).sum() / self.size
         return sums.sum() / (self.size * self._max_new_tokens)
 
-    def local_items(self, processes: ProcessGroup, divide: Callable[[Fork], list[Fork]]) -> list[GroupItem]:
+    def local_items(self, processes: ProcessGroup, divide: Callable[[Group], list[Fork]]) -> list[GroupItem]:
         """Return this rank's trajectories, in the forks into which `divide` puts each prompt's."""
         items = []
         for group in grouped(_share_of_rank(self.computed, processes)):
             remaining = iter(group)
-            items += [GroupItem([next(remaining) for _ in fork.answers], [fork]) for fork in divide(group.fork)]
+            for fork in divide(group):
+                own: list[Trajectory] = []
+                while sum(trajectory.branches for trajectory in own) < len(fork.answers):
+                    own.append(next(remaining))
+                items.append(GroupItem(own, [fork]))
         return items
 
 
@@ -76,7 +81,9 @@ def _share_of_rank(trajectories: list[Trajectory], processes: ProcessGroup) -> l
     Only a prompt at a cut is computed by two ranks, and a minibatch of a single prompt still keeps them all at work.
     """
     costs = [
-        len(trajectory) + len(group.prompt.row.prompt_ids) / len(group)
+        len(trajectory)
+        + sum(len(turn.context_ids) for turn in trajectory.turns)
+        + len(group.prompt.row.prompt_ids) / len(group)
         for group in grouped(trajectories)
         for trajectory in group
     ]

@@ -7,7 +7,7 @@ successors of GRPO are only settings for it, in `engine/config/method_specs.py`.
 import dataclasses
 import statistics
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from forktune import losses
-from forktune.data.loader import RowBatch
+from forktune.data.fork import Fork
+from forktune.data.loader import RowBatch, StepBatches
 from forktune.data.log import WarnOnce
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
@@ -32,7 +33,7 @@ from forktune.engine.methods.rollout_tensors import Padded, pad, rollout_metrics
 from forktune.engine.methods.trouble import TroubleWatch
 from forktune.engine.metrics.definitions import Metrics
 from forktune.engine.rollouts.source import RolloutSource, Sampling
-from forktune.engine.rollouts.trajectory import Group, Trajectory, trajectories_of
+from forktune.engine.rollouts.trajectory import Group, Trajectory, sound_groups, trajectories_of
 from forktune.loss_keywords import POLICY_LOSSES
 from forktune.losses.policy import bounded_ratio
 from forktune.models import families
@@ -68,13 +69,19 @@ class PolicyGradient(Method):
         self.warn_once = WarnOnce()
 
     def source(self, batches: Iterable[RowBatch], all_rows: Rows) -> RolloutSource:
-        return RolloutSource(batches, self.models, self.sampler, self.sampling, self.rewards)
+        refill = self.config.rollout.refill if isinstance(batches, StepBatches) else 0  # and not in an evaluation
+        return RolloutSource(batches, self.models, self.sampler, self.sampling, self.rewards, self.harness, refill)
 
     def step(self, batch: list[Group], updater: Updater, step_number: int) -> Result:
-        groups, trajectories = batch, trajectories_of(batch)  # sampled and rewarded already, by `source`
+        # The batch is sampled and rewarded already, by `source`. A failed episode counts in nothing that follows.
+        groups = sound_groups(batch)
+        trajectories = trajectories_of(groups)
+        samples = sample_records(batch, self.rewards.labels, "train")
+        if not groups:
+            return Result(self._measured(batch) | _update_metrics([]), samples)
         self.trouble.require_rewards(step_number, groups)
         self.add_logprobs(self._groups_needing_old_logprobs(groups))
-        self.add_advantages(trajectories)
+        self.add_advantages(groups)
         if not updater.has_had_gradient:
             self.trouble.require_advantages(step_number, trajectories)
 
@@ -82,13 +89,16 @@ class PolicyGradient(Method):
         if updates:
             self.sampler.note_new_weights()
 
-        metrics = rollout_metrics(groups, self.rewards.labels, self.config.kl.estimator)
+        metrics = self._measured(batch)
         if self.config.has_kl_term:
             metrics["kl/coef"] = self.kl.coef
             self.kl.update(metrics["kl/mean"], len(trajectories))
         metrics |= _update_metrics(updates)
         self.trouble.check(step_number, trajectories, metrics)
-        return Result(metrics, sample_records(groups, self.rewards.labels, "train"))
+        return Result(metrics, samples)
+
+    def _measured(self, groups: list[Group]) -> Metrics:
+        return rollout_metrics(groups, self.rewards.labels, self.config.kl.estimator)
 
     def add_logprobs(self, groups: list[Group]) -> None:
         if groups:
@@ -101,7 +111,7 @@ class PolicyGradient(Method):
         if self._has_other_logprobs or self.config.spec.head == "value":
             return groups
         settings = self.config.ppo
-        step_size = sum(map(len, groups))
+        step_size = sum(len(group) for group in groups if not (settings.drop_tied_groups and group.is_tied))
         if settings.epochs == 1 and (settings.minibatch_size or step_size) >= step_size:
             return []
         leaves_out_ties = self.skips_zero_advantages or settings.drop_tied_groups
@@ -112,7 +122,8 @@ class PolicyGradient(Method):
         """Say whether the policy's are compared with a reference's, or with a server's."""
         return self.models.reference is not None or self.config.rollout.server is not None
 
-    def add_advantages(self, trajectories: list[Trajectory]) -> None:
+    def add_advantages(self, groups: list[Group]) -> None:
+        trajectories = trajectories_of(groups)
         has_reward = torch.tensor([one.has_reward for one in trajectories])
         padded = pad(trajectories)
         padded = padded._replace(mask=padded.mask & has_reward[:, None])  # the others must not move PPO's whitening
@@ -122,14 +133,14 @@ class PolicyGradient(Method):
         if self.config.has_kl_term:
             penalties = losses.kl_penalty(padded.old_logprobs, padded.ref_logprobs, estimator=self.config.kl.estimator)
 
-        advantages, returns = self.estimate_advantages(padded, total_rewards, penalties)
+        advantages, returns = self.estimate_advantages(padded, total_rewards.split([*map(len, groups)]), penalties)
         for row, trajectory in enumerate(trajectories):
             trajectory.advantages = advantages[row, : len(trajectory)]
             trajectory.returns = None if returns is None else returns[row, : len(trajectory)]
 
     @abstractmethod
-    def estimate_advantages(self, padded: Padded, total_rewards: Tensor, penalties: Tensor) -> Targets:
-        """`total_rewards` is [trajectories], with a prompt's samples together, and `penalties` each token's KL penalty.
+    def estimate_advantages(self, padded: Padded, rewards: Sequence[Tensor], penalties: Tensor) -> Targets:
+        """`rewards` has each group's totals, and `penalties` each token's KL penalty, [trajectories, T].
 
         The penalties have no other way into the loss, so this must apply them, times `self.kl.coef`.
         """
@@ -150,11 +161,12 @@ class PolicyGradient(Method):
     def update(self, minibatch: Minibatch, updater: Updater, step_number: int, may_end_step: bool) -> UpdateResult:
         metrics = MetricAccumulator()
         drift = MetricAccumulator()  # decides on early stopping, and is not logged
-        items = minibatch.local_items(self.processes, lambda fork: self.batcher.divide(fork, self.models.policy))
+        items = minibatch.local_items(self.processes, self._divided)
         for micro_batch in updater.micro_batches(items, are_samples=True):
             # Which samples share a fork depends on the budget and the ranks, so experts are balanced over each alone.
             scores = updater.forward(micro_batch.forks, self.distribution, balance="answer")
             trajectories = [trajectory for item in micro_batch.items for trajectory in item.trajectories]
+            scores = scores.merged([trajectory.branches for trajectory in trajectories])
             token_losses = self.token_losses(trajectories, scores, metrics, drift)
             loss = minibatch.aggregate(token_losses, scores.mask, self.config.ppo.average)
             updater.backward(loss, scores.router_losses.sum() / len(minibatch.unmasked), metrics)
@@ -170,6 +182,9 @@ class PolicyGradient(Method):
             self.warn_once("ratio", f"Step {step_number} skipped a minibatch whose mean ratio passed {_RATIO_GUARD:g}.")
             return UpdateResult(means)
         return UpdateResult(means, grad_norm=updater.step(means["loss"]))
+
+    def _divided(self, group: Group) -> list[Fork]:
+        return self.batcher.divide(group.fork, self.models.policy, group.branches)
 
     def token_losses(
         self, trajectories: list[Trajectory], scores: Scores, metrics: MetricAccumulator, drift: MetricAccumulator
@@ -214,22 +229,22 @@ class PolicyGradient(Method):
 
     def evaluate(self, rows: Rows, samples: int = 0) -> Result:
         def measured(groups: list[Group]) -> Metrics:
-            metrics = rollout_metrics(groups, self.rewards.labels, self.config.kl.estimator)
+            metrics = self._measured(groups)
             metrics.pop("rollout/sampler_gap", None)  # it says nothing of the model
             return metrics
 
         by_source: dict[str, list[Group]] = {label: [] for label in sources_of(rows)}
         for label, source_rows in sources_of(rows).items():
             for groups in self.batches(source_rows):
-                self.add_logprobs(groups if self._has_other_logprobs else [])
+                self.add_logprobs(sound_groups(groups) if self._has_other_logprobs else [])
                 by_source[label] += groups
         everything = [group for groups in by_source.values() for group in groups]
 
         by_row = {}
         for group in everything:
             values = measured([group])
-            del values["entropy"]  # the metric weighs tokens, so it is not the mean of the rows'
-            by_row[group.prompt.row.index] = RowResult(values, {"response": group[0].text})
+            values.pop("entropy", None)  # the metric weighs tokens, so it is not the mean of the rows'
+            by_row[group.prompt.row.index] = RowResult(values, group[0].description())
         metrics = with_sources(measured(everything), {label: measured(own) for label, own in by_source.items()}, rows)
         return Result(metrics, sample_records(everything, self.rewards.labels, "eval"), by_row)
 
@@ -263,10 +278,12 @@ def _update_metrics(updates: list[UpdateResult]) -> Metrics:
 class PpoMethod(PolicyGradient):
     """As in Ziegler et al. (2019): a KL-shaped reward on each token, and advantages by GAE from a value head."""
 
-    def estimate_advantages(self, padded: Padded, total_rewards: Tensor, penalties: Tensor) -> Targets:
+    def estimate_advantages(self, padded: Padded, rewards: Sequence[Tensor], penalties: Tensor) -> Targets:
         settings = self.config.ppo
         mask = padded.mask
-        shaped = losses.shaped_rewards(total_rewards, penalties, mask, kl_coef=self.kl.coef)  # [trajectories, T]
+        shaped = losses.shaped_rewards(
+            torch.cat([*rewards]), penalties, mask, kl_coef=self.kl.coef
+        )  # [trajectories, T]
         if settings.whiten_rewards:
             shaped = losses.whiten(shaped, mask, shift_mean=False)
         advantages, returns = losses.gae(shaped, padded.old_values, mask, gamma=settings.gamma, lam=settings.lam)
@@ -280,7 +297,11 @@ class GrpoMethod(PolicyGradient):
     the group's normalisation just the same, and lets PPO's estimators and KL controller serve both methods.
     """
 
-    def estimate_advantages(self, padded: Padded, total_rewards: Tensor, penalties: Tensor) -> Targets:
-        by_group = total_rewards.view(-1, self.config.rollout.samples_per_prompt)  # [prompts, samples]
-        relative = losses.group_advantages(by_group, estimator=self.config.ppo.advantage).flatten()
+    def estimate_advantages(self, padded: Padded, rewards: Sequence[Tensor], penalties: Tensor) -> Targets:
+        def compared(group: Tensor) -> Tensor:
+            if len(group) == 1:  # the others' environments failed
+                return torch.zeros(1)
+            return losses.group_advantages(group[None], estimator=self.config.ppo.advantage)[0]
+
+        relative = torch.cat([compared(group) for group in rewards])  # [trajectories]
         return Targets(relative[:, None] - self.kl.coef * penalties, returns=None)

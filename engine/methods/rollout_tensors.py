@@ -11,7 +11,7 @@ from forktune import losses
 from forktune.engine.distributed.micro_batches import score_forks
 from forktune.engine.distributed.run_models import Models
 from forktune.engine.metrics.definitions import Metrics
-from forktune.engine.rollouts.trajectory import Group, Trajectory, trajectories_of
+from forktune.engine.rollouts.trajectory import Group, Trajectory, grouped, sound_groups, trajectories_of
 from forktune.models.scoring.plan import Distribution
 from forktune.models.scoring.scorer import Scores
 
@@ -44,6 +44,7 @@ def add_logprobs(groups: list[Group], models: Models, distribution: Distribution
 
     They are computed again, and not taken from the sampler, so that old, new and reference log-probs round alike.
     """
+    groups = grouped(trajectories_of(groups))  # by their prompts, which an environment may have made differ
     lacks_entropy = groups[0][0].entropy is None
     local = [index for index, group in enumerate(groups) if group.prompt.is_local]
     forks = [groups[index].fork for index in local]
@@ -53,6 +54,7 @@ def add_logprobs(groups: list[Group], models: Models, distribution: Distribution
         of_reference = models.reference.score(forks, are_samples=True, distribution=distribution)
 
     for index, old, reference in models.processes.all_gather(list(zip(local, of_policy, of_reference, strict=True))):
+        old, reference = old.merged(groups[index].branches), reference and reference.merged(groups[index].branches)
         for row, trajectory in enumerate(groups[index]):
             tokens = row, slice(len(trajectory))
             trajectory.old_logprobs = old.logprobs[tokens]
@@ -64,8 +66,12 @@ def add_logprobs(groups: list[Group], models: Models, distribution: Distribution
 
 def rollout_metrics(groups: list[Group], labels: Sequence[str], kl_estimator: str) -> Metrics:
     """Return the means over the trajectories. The ties are a mean over prompts, the entropy and the gap over tokens."""
+    measured = _of_episodes(trajectories_of(groups))
+    groups = sound_groups(groups)
     trajectories = trajectories_of(groups)
-    measured = {"reward/mean": torch.tensor([one.total_reward for one in trajectories if one.has_reward])}
+    if not trajectories:
+        return _means(measured)
+    measured = {"reward/mean": torch.tensor([one.total_reward for one in trajectories if one.has_reward])} | measured
     scores = torch.stack([one.rewards for one in trajectories])  # [trajectories, rewards]
     for label, of_reward in zip(labels, scores.T, strict=True):
         measured[f"reward/{label}"] = of_reward[~of_reward.isnan()]
@@ -85,11 +91,28 @@ def rollout_metrics(groups: list[Group], labels: Sequence[str], kl_estimator: st
         "response/length": torch.tensor([len(one) for one in trajectories]),
         "response/finished": torch.tensor([not one.is_truncated for one in trajectories]),
     }
+    return _means(measured)
+
+
+def _of_episodes(trajectories: list[Trajectory]) -> dict[str, Tensor]:
+    played = [(one, one.episode) for one in trajectories if one.episode is not None]
+    sound = [(one, log) for one, log in played if log.failure is None]
+    with_tools = [log for one, log in sound if one.prompt.row.example.tools]
+    return {
+        "episode/turns": torch.tensor([len(one.turns) for one, _ in sound]),
+        "episode/failed": torch.tensor([log.failure is not None for _, log in played]),
+        "tools/calls": torch.tensor([log.tool_calls for log in with_tools]),
+        "tools/errors": torch.tensor([len(log.tool_errors) for log in with_tools]),
+    }
+
+
+def _means(measured: dict[str, Tensor]) -> Metrics:
     return {name: float(values.float().mean()) for name, values in measured.items() if len(values)}
 
 
 def sample_records(groups: list[Group], labels: Sequence[str], split: str) -> list[dict[str, Any]]:
     return [
         one.prompt.row.sample_record(split, one.text, reward=one.total_reward, rewards=one.rewards_by(labels))
+        | one.description()
         for one in trajectories_of(groups)
     ]

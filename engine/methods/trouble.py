@@ -69,6 +69,18 @@ class TroubleWatch:
         self._check_lengths(step, metrics)
         self._check_entropy(step, metrics)
         self._check_kl(step, metrics)
+        self._check_tools(step, trajectories, metrics)
+
+    def _check_tools(self, step: int, trajectories: list[Trajectory], metrics: Metrics) -> None:
+        if metrics.get("tools/calls") == 0:
+            self._warn_once(
+                "no calls",
+                f"No episode of step {step} called a tool, so none can learn to. Show a call in the prompt, or "
+                "teach the format by SFT first.",
+            )
+        elif metrics.get("tools/errors", 0) == metrics.get("tools/calls"):
+            error = next(error for one in trajectories if one.episode for error in one.episode.tool_errors)
+            self._warn_once("errors", f"Every tool call of step {step} failed. The first gave: {error:.300}")
 
     def _check_ties(self, step: int, trajectories: list[Trajectory], metrics: Metrics) -> None:
         if self._compares_samples:

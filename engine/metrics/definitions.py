@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from forktune.engine.config import Config, RewardSettings
 from forktune.engine.config.plugins import FunctionName
-from forktune.engine.config.reward_schema import labels_of, reward_types
+from forktune.engine.config.reward_schema import ENVIRONMENT_LABEL, labels_of, reward_types
 
 Metrics = dict[str, float]
 
@@ -68,11 +68,19 @@ _DEFINITIONS = {
     "response/finished": Definition("share of finished samples", "The others were cut at the limit.", HIGHER, True),
     "generation/length": Definition("answer length", "The mean tokens of the answers that eval_rewards score."),
     "generation/finished": Definition("share of finished answers", "The others were cut at the limit.", HIGHER, True),
+    "episode/turns": Definition("number of turns", "The mean turns that the model takes in an episode."),
+    "episode/failed": Definition(
+        "share of failed episodes", "Their environment broke, and they count in no other metric.", LOWER, True
+    ),
+    "tools/calls": Definition("number of tool calls", "The mean calls in an episode, the failed ones too."),
+    "tools/errors": Definition(
+        "number of tool errors", "The mean calls in an episode that were malformed, raised or timed out.", LOWER
+    ),
     "rollout/sampler_gap": Definition("sampler gap", "How far the sampler's log-probs are from the trainer's.", LOWER),
     "ppo/clip_fraction": Definition("share of clipped tokens", "A clipped token gives no gradient.", NEITHER, True),
     "ppo/value_loss": Definition("value loss", "How far the value head is from the returns.", LOWER),
 }
-_SHARES = ("match", "math", "hallucination", "coverage")
+_SHARES = ("match", "math", "tool_call", "hallucination", "coverage")
 _USERS_SCORES = ("python", "classifier", "judge")
 
 
@@ -95,6 +103,8 @@ def describe(key: str, config: Config) -> Definition:
             scale = scale_of(reward, config) if kind == "generated" else reward.scale
             better = HIGHER if scale >= 0 else LOWER
             return Definition(title, meaning, better, reward.type in _SHARES, reward.type in _USERS_SCORES)
+    if name == f"reward/{ENVIRONMENT_LABEL}":
+        return Definition(title, "The sum of the rewards that the environment gave in an episode.", HIGHER)
     if kind == "reward":
         return Definition(title, "The score of a function that was passed to run.", HIGHER)
     return Definition(name, "")

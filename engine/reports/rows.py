@@ -1,11 +1,11 @@
 """The held-out rows that a report shows: some from all over, and those that changed the most."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from forktune.engine.config import Config
 from forktune.engine.metrics.changes import RowRecord
 from forktune.engine.metrics.definitions import NEITHER, describe, written
-from forktune.engine.reports.samples import Pair
+from forktune.engine.reports.samples import Pair, ShownTurn, turns_of
 
 _MOST_CHANGED = 4
 # Without eval_rewards, rows are ranked by the first of these that the method has.
@@ -14,7 +14,7 @@ _RANKED_BY = ("eval/reward/mean", "eval/rewards/margins", "eval/loss", "eval/rew
 
 class Cell(NamedTuple):
     label: str
-    text: str
+    turns: list[ShownTurn]
 
 
 class ShownRow(NamedTuple):
@@ -71,10 +71,10 @@ def most_changed(config: Config, start: list[RowRecord], tuned: list[RowRecord])
 def _shown(before: RowRecord, after: RowRecord, note: str = "") -> ShownRow:
     row = before | after  # the later record has the media's present places
     if "response" in row:
-        cells = _cells(expected=row.get("expected"), start=before["response"], tuned=after["response"])
+        cells = _cells(expected=row.get("expected"), start=before, tuned=after)
     elif "labels" in row:
         cells = [
-            Cell("good" if good else "bad", text) for good, text in zip(row["labels"], row["answers"], strict=True)
+            _cell("good" if good else "bad", text) for good, text in zip(row["labels"], row["answers"], strict=True)
         ]
     elif len(row["answers"]) > 1:
         cells = _cells(chosen=row["answers"][0], rejected=row["answers"][-1])
@@ -83,5 +83,9 @@ def _shown(before: RowRecord, after: RowRecord, note: str = "") -> ShownRow:
     return ShownRow(row["prompt"], row.get("images", []), row.get("audios", []), cells, note)
 
 
-def _cells(**texts: str | None) -> list[Cell]:
-    return [Cell(label, text) for label, text in texts.items() if text is not None]
+def _cells(**answers: str | RowRecord | None) -> list[Cell]:
+    return [_cell(label, answer) for label, answer in answers.items() if answer not in (None, {})]
+
+
+def _cell(label: str, answer: Any) -> Cell:
+    return Cell(label, turns_of({"response": answer} if isinstance(answer, str) else answer))

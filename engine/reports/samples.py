@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import soundfile
 
 from forktune.data.errors import BadRow
+from forktune.data.example import Message, reasoning_of, text_with_calls
 from forktune.data.media import decoding
 from forktune.engine.store.folder import RunFolder
 
@@ -19,8 +20,8 @@ class Pair(NamedTuple):
     prompt: str
     images: list[str]
     audios: list[str]
-    before: str | None
-    after: str | None
+    before: dict[str, Any]  # a line of samples.jsonl, or empty
+    after: dict[str, Any]
     place: str | None  # at the start
 
 
@@ -42,7 +43,7 @@ def side_by_side(folder: RunFolder, count: int, step: int) -> list[Pair]:
     pairs: list[tuple[dict[str, Any], dict[str, Any]]]
     if not at_start:
         pairs = [({}, sample) for sample in latest["train"]]
-    elif [sample["prompt"] for sample in at_start] == [sample["prompt"] for sample in latest["eval"]]:
+    elif [*map(_question, at_start)] == [*map(_question, latest["eval"])]:
         pairs = list(zip(at_start, latest["eval"], strict=True))
     else:
         pairs = [(sample, {}) for sample in at_start]
@@ -52,14 +53,44 @@ def side_by_side(folder: RunFolder, count: int, step: int) -> list[Pair]:
     for before, after in pairs[::stride][:count]:
         row = after or before  # the data and its media may have moved since the start
         media = row.get("images", []), row.get("audios", [])
-        shown.append(Pair(row["prompt"], *media, _text(before), _text(after), before.get("place")))
+        shown.append(Pair(row["prompt"], *media, before, after, before.get("place")))
     return shown
 
 
-def _text(sample: dict[str, Any]) -> str | None:
-    if not sample:
-        return None
-    return sample["response"] + (f"\n[reward {sample['reward']:.3g}]" if "reward" in sample else "")
+def _question(sample: dict[str, Any]) -> str:
+    return sample["place"] if "messages" in sample else sample["prompt"]  # an environment may word it anew
+
+
+class ShownTurn(NamedTuple):
+    role: str | None  # None for a plain answer
+    text: str
+    media: list[tuple[str, str]]  # each one's kind and path
+
+
+def turns_of(sample: dict[str, Any]) -> list[ShownTurn]:
+    """Return a logged answer or a whole episode, and then its reward."""
+    turns = [_shown_turn(message) for message in sample.get("messages", [])]
+    if "messages" not in sample:
+        turns = [ShownTurn(None, sample["response"], [])]
+    if "failure" in sample:
+        return [*turns, ShownTurn(None, f"[the environment failed: {sample['failure']}]", [])]
+    return turns + ([ShownTurn(None, f"[reward {sample['reward']:.3g}]", [])] if "reward" in sample else [])
+
+
+def _shown_turn(message: Message) -> ShownTurn:
+    content = message["content"]
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    media = [(part["type"], part[part["type"]]) for part in parts if part["type"] != "text"]
+    text = "\n".join(filter(None, [reasoning_of(message), text_with_calls(message | {"content": parts})]))
+    return ShownTurn(message["role"], text, media)
+
+
+def written_out(sample: dict[str, Any]) -> str:
+    """Return the same as plain text."""
+    lines = []
+    for role, text, media in turns_of(sample):
+        lines.append("".join([f"{role}: " if role else "", *(f"[{kind}] " for kind, _ in media), text]))
+    return "\n".join(lines)
 
 
 def embedded(path: str, kind: str) -> str | None:

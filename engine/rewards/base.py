@@ -1,6 +1,7 @@
 """What a reward is given and must return."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 from abc import ABC, abstractmethod
@@ -15,7 +16,7 @@ from torch import Tensor
 from forktune.data.cache import Dependencies
 from forktune.data.column_names import lookup
 from forktune.data.errors import BadRow, InputError, SkipRow
-from forktune.data.example import Example
+from forktune.data.example import Candidate, Example, MediaFile, Message
 from forktune.data.fork import Fork
 from forktune.data.log import WarnOnce
 from forktune.data.rendering.renderer import Renderer
@@ -32,13 +33,22 @@ Input = TypeVar("Input")
 LARGEST_SCORE = 1e15  # advantages and value losses sum its squares, in float32
 
 
+class PlayedEpisode(NamedTuple):
+    messages: list[Message]  # those after the prompt
+    files: dict[str, list[MediaFile]]  # their media
+    turns: list[tuple[list[int], list[int]]]  # the ids that the model was shown, and those that it then sampled
+    environment: Any  # the user's object, if there is one
+    reward: float | None  # the sum of that one's
+
+
 class RewardInput(NamedTuple):
-    """The responses to one prompt."""
+    """The responses to one prompt. An episode's text is that of its last turn, and its ids are all that it sampled."""
 
     row: Row
     texts: list[str]
     ids: list[list[int]]  # the policy's tokens, end-of-turn included
     is_sampled: bool = True  # or else they are the row's own answers
+    episodes: list[PlayedEpisode] | None = None
 
     @classmethod
     def given_in(cls, row: Row) -> "RewardInput":
@@ -52,7 +62,15 @@ class RewardInput(NamedTuple):
     @property
     def example(self) -> Example:
         """The row's example, with these responses as its answers."""
+        if self.episodes is not None:
+            candidates = [Candidate(one.messages, scored=[]) for one in self.episodes]
+            return dataclasses.replace(self.row.example, candidates=candidates)
         return self.row.example.with_responses(self.texts) if self.is_sampled else self.row.example
+
+    @property
+    def turns(self) -> list[list[tuple[list[int], list[int]]]]:
+        """Each response's, as `PlayedEpisode` has them."""
+        return [[([], ids)] for ids in self.ids] if self.episodes is None else [one.turns for one in self.episodes]
 
     def parsed(self, policy: ResponseParser, scorer: ResponseParser | None = None) -> Example:
         """As `example`, with the responses' reasoning and tool calls as fields, which `scorer`'s template can write."""
@@ -83,6 +101,7 @@ class RewardContext:
     trust_remote_code: bool
     frozen_models: dict[FrozenRequest, FrozenModel]  # those that the rewards asked for in `combined.frozen_requests`
     max_new_tokens: int
+    response_template: dict[str, Any] | None = None  # the user's
     state: TrainerState = field(default_factory=TrainerState)
     warn_once: WarnOnce = field(default_factory=WarnOnce)
 

@@ -24,6 +24,7 @@ from forktune.engine.rewards import (
     classifier,
     clip,
     column,
+    environment,
     implicit,
     judge,
     length,
@@ -32,6 +33,7 @@ from forktune.engine.rewards import (
     mentions,
     overlong,
     python,
+    tool_call,
 )
 from forktune.engine.rewards.base import LARGEST_SCORE, Reward, RewardContext, RewardInput, TrainerState
 from forktune.engine.rewards.signatures import RewardFunction
@@ -48,6 +50,7 @@ _BUILDERS: dict[str, Callable[[Any, RewardContext], Reward]] = {
     "coverage": mentions.Coverage,
     "overlong": overlong.Overlong,
     "judge": judge.Judge,
+    "tool_call": tool_call.ToolCall,
     "column": lambda settings, context: column.Column(settings),
 }
 
@@ -68,6 +71,7 @@ def build_rewards(
     context: RewardContext,
     functions: dict[str, RewardFunction],
     more: Sequence[RewardFunction] = (),
+    with_environment: bool = False,
 ) -> "Rewards":
     """`functions` are those of the config, by their `file.py:name`, and `more` those that were passed to `run`."""
     each = [
@@ -77,8 +81,12 @@ def build_rewards(
         for settings in listed
     ]
     each += [python.Function(function, context) for function in more]
-    labels = reward_schema.labels_of(listed, [function.name.strip("<>") for function in more])  # as in <lambda>
-    scales = [settings.scale for settings in listed] + [1.0] * len(more)
+    names = [function.name.strip("<>") for function in more]  # as in <lambda>
+    if with_environment:
+        each.append(environment.FromEnvironment())
+        names.append(reward_schema.ENVIRONMENT_LABEL)
+    labels = reward_schema.labels_of(listed, names)
+    scales = [settings.scale for settings in listed] + [1.0] * len(names)
     return Rewards(each, labels, torch.tensor(scales), context.state)
 
 

@@ -16,5 +16,6 @@ class Overlong(Reward):
         for group in groups:
             limit = min(self.context.max_new_tokens, self.context.renderer.room_after(group.row))
             ramp = min(self.tokens or limit / 5, limit)  # the paper's is 4,096 of 20,480 tokens
-            scores += [min(0.0, (limit - ramp - len(ids)) / ramp) for ids in group.ids]
+            longest = [max(len(ids) for _, ids in turns) for turns in group.turns]  # the limit is each turn's
+            scores += [min(0.0, (limit - ramp - length) / ramp) for length in longest]
         return scores

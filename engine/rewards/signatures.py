@@ -1,13 +1,14 @@
 """The two ways in which a user's reward is called, ours and TRL's, and the arguments of each."""
 
-import copy
 import inspect
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from forktune.data.column_names import lookup, normalise
 from forktune.data.errors import InputError
-from forktune.data.example import Message, text_of
+from forktune.data.example import text_of, with_media
+from forktune.data.media import modalities
 from forktune.data.media.decoding import Decoded
 from forktune.data.media.modalities import MODALITIES
 from forktune.engine.config import plugins
@@ -15,9 +16,10 @@ from forktune.engine.rewards.base import RewardContext, RewardInput
 
 _OURS = ("prompts", "responses", "rows")
 _TRL_MARKS = {"completions", "completion_ids"}
+_OF_EPISODES = {"messages", "environments", "completion_mask"}  # either kind of function may name these
 _TRL_MEDIA = {name for kind in MODALITIES for name in (kind, f"{kind}s")}
 _TRL_LOGGERS = ("log_extra", "log_metric")
-_TRL_BESIDE_COLUMNS = {"prompts", "trainer_state", *_TRL_MARKS, *_TRL_LOGGERS}
+_TRL_BESIDE_COLUMNS = {"prompts", "trainer_state", *_TRL_MARKS, *_TRL_LOGGERS, "environments", "completion_mask"}
 
 
 class RewardFunction:
@@ -33,9 +35,11 @@ class RewardFunction:
         self._required = {parameter.name for parameter in named if parameter.default is parameter.empty}
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
         self._expected_columns: set[str] = set()
-        self._is_for_trl = bool(self._declared & _TRL_MARKS) and "responses" not in self._declared
+        marks = _TRL_MARKS if "rows" in self._declared else _TRL_MARKS | _OF_EPISODES
+        self._is_for_trl = bool(self._declared & marks) and "responses" not in self._declared
+        ours = [*filter(self._takes, _OURS), *self._declared & {*_OF_EPISODES, "completion_ids"}]
         try:
-            signature.bind(**dict.fromkeys(self._required if self._is_for_trl else filter(self._takes, _OURS)))
+            signature.bind(**dict.fromkeys(self._required if self._is_for_trl else ours))
         except TypeError as error:
             raise InputError(
                 f"The reward {self.name} is called with prompts, responses and rows, but is {error}. "
@@ -44,7 +48,7 @@ class RewardFunction:
 
     @property
     def required_columns(self) -> list[str]:
-        return sorted(self._required - _TRL_BESIDE_COLUMNS - _TRL_MEDIA) if self._is_for_trl else []
+        return sorted(self._required - _TRL_BESIDE_COLUMNS - _TRL_MEDIA - _OF_EPISODES) if self._is_for_trl else []
 
     def expect_columns(self, names: Iterable[str]) -> None:
         """Its `**kwargs` will have these, even for a batch in which no row does."""
@@ -56,7 +60,8 @@ class RewardFunction:
         by_response = []
         for group in groups:
             media = context.renderer.media_of(group.row) if wants_media else {}
-            by_response += self._for_trl(group, media) if self._is_for_trl else _ours(group, media)
+            usual = self._for_trl(group, media, context) if self._is_for_trl else _ours(group, media)
+            by_response += map(operator.or_, usual, self._on_request(group, context))
         names = dict.fromkeys(name for values in by_response for name in values)
         arguments: dict[str, Any] = {name: [values.get(name) for values in by_response] for name in names}
         if self._is_for_trl:
@@ -68,7 +73,28 @@ class RewardFunction:
     def _takes(self, name: str) -> bool:
         return self._takes_any or name in self._declared
 
-    def _for_trl(self, group: RewardInput, media: Decoded) -> list[dict[str, Any]]:
+    def _on_request(self, group: RewardInput, context: RewardContext) -> list[dict[str, Any]]:
+        """Return what a function gets only by naming it. TRL's `**kwargs` has the ids and the environments too."""
+        has_environments = any(one.environment is not None for one in group.episodes or ())
+        wanted = set(self._declared)
+        if self._is_for_trl:
+            wanted |= {"completion_ids", *(["environments"] if has_environments else [])}
+            if group.episodes is None and lookup(group.row.example.columns, "messages") is not None:
+                wanted.discard("messages")  # it means that column
+        by_response = [
+            {
+                "completion_ids": [token for shown, sampled in turns for token in shown + sampled],
+                "completion_mask": [
+                    on for shown, sampled in turns for on in [False] * len(shown) + [True] * len(sampled)
+                ],
+                "environments": None if group.episodes is None else group.episodes[number].environment,
+                "messages": _messages(group, number, context) if "messages" in wanted else None,
+            }
+            for number, turns in enumerate(group.turns)
+        ]
+        return [{name: value for name, value in values.items() if name in wanted} for values in by_response]
+
+    def _for_trl(self, group: RewardInput, media: Decoded, context: RewardContext) -> list[dict[str, Any]]:
         example = group.example
         columns = {str(name): value for name, value in example.columns.items()}
         for name in self._declared - _TRL_BESIDE_COLUMNS:  # whatever its case, and None where this row lacks it
@@ -79,13 +105,12 @@ class RewardFunction:
             columns |= {f"{kind}s": items, kind: items[0]}
 
         by_response = []
-        for candidate, ids in zip(example.candidates, group.ids, strict=True):
-            values = columns | {"completion_ids": list(ids)}
+        for number, candidate in enumerate(example.candidates):
             if example.was_chat:
-                values |= {"prompts": _as_given(example.prompt), "completions": _as_given(candidate.messages)}
+                values = {"prompts": with_media(example.prompt, {}), "completions": _messages(group, number, context)}
+                by_response.append(columns | values)
             else:
-                values |= {"prompts": text_of(example.prompt[-1]), "completions": candidate.text}
-            by_response.append(values)
+                by_response.append(columns | {"prompts": text_of(example.prompt[-1]), "completions": candidate.text})
         return by_response
 
     def _trl_helpers(self, context: RewardContext) -> dict[str, Any]:
@@ -103,10 +128,9 @@ def _ours(group: RewardInput, media: Decoded) -> list[dict[str, Any]]:
     return [{"prompts": example.prompt_text, "responses": text, "rows": dict(columns)} for text in group.texts]
 
 
-def _as_given(messages: list[Message]) -> list[Message]:
-    """Return a copy in which a content that is only text is a string, as data sets have it."""
-    copies = copy.deepcopy(messages)
-    for message in copies:
-        if all(part["type"] == "text" for part in message["content"]):
-            message["content"] = text_of(message)
-    return copies
+def _messages(group: RewardInput, number: int, context: RewardContext) -> list[dict[str, Any]]:
+    """Return one response's turns, with its observations' media decoded in their parts."""
+    if group.episodes is None:
+        return with_media(group.example.candidates[number].messages, {})
+    episode = group.episodes[number]
+    return with_media(episode.messages, modalities.decode(episode.files, context.renderer.sampling_rate))

@@ -1,8 +1,10 @@
 """The built-in sampler: the policy itself decodes, in as large a batch as the free memory holds."""
 
 import contextlib
+import dataclasses
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,7 +22,15 @@ from forktune.models.device import free_memory_bytes
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.sampling import sizing
 from forktune.models.sampling.continuous_batching import Capacity, ContinuousBatch
-from forktune.models.sampling.interface import Completion, Request, Sampler, SamplingParams, Stops
+from forktune.models.sampling.interface import (
+    Completion,
+    Request,
+    Sampler,
+    SamplingParams,
+    Stops,
+    TurnQueue,
+    play_in_waves,
+)
 from forktune.models.sampling.paged_cache import PagedCache
 from forktune.models.sampling.paged_decoder import PagedDecoder
 from forktune.models.sampling.samples import Sample, new_samples
@@ -32,6 +42,7 @@ _MAX_ROWS = {"cpu": 64, "cuda": 1024}
 _SHARE_FOR_WEIGHTS = 0.5  # of the free memory, for the gathered weights, and again for their copies
 _SHARE_FOR_CACHE = {"cpu": 0.5, "cuda": 0.9}  # of what is then left, less a pass over prompts. A CPU has other users.
 _STATIC_PREFILL_FACTOR = 16  # times the token budget: a pass without gradients keeps only one block's activations
+_PASSES_BETWEEN_TURNS = 4  # later turns that become ready meanwhile are then read in one pass
 
 Groups = list[list[Sample]]
 
@@ -69,6 +80,25 @@ class LocalSampler(Sampler):
         self.release_memory()
 
     def sample(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
+        with self._with_whole_weights() as stays_sharded:
+            return self._sample(requests, params, stays_sharded)
+
+    def play(self, queue: TurnQueue, params: SamplingParams) -> None:
+        has_long_rope = families.long_rope_threshold(self.policy.scorer.model.config) is not None
+        with self._with_whole_weights() as stays_sharded:
+            if stays_sharded or has_long_rope or not self.policy.plan.continuous_batching:
+                in_step = self.batcher.processes.on_any_rank if stays_sharded else bool
+                play_in_waves(queue, lambda requests: self._sample(requests, params, stays_sharded), in_step)
+            elif openings := queue.take(wait=True):
+                turns = _turns_of(openings, params)
+                retrying(
+                    lambda: self._play_continuously(queue, openings, turns, params),
+                    lambda _: self._use_less_memory(sum(request.count for request in openings), can_repeat=True),
+                )
+
+    @contextlib.contextmanager
+    def _with_whole_weights(self) -> Iterator[bool]:
+        """Gather sharded weights if they fit on every rank. Yield whether they stay sharded."""
         scorer = self.policy.scorer
         processes = self.batcher.processes
         # A cache that is still there was sized beside the gathered weights.
@@ -76,11 +106,49 @@ class LocalSampler(Sampler):
         stays_sharded = processes.sharded and processes.on_any_rank(not fits_whole)
         gathers = processes.sharded and not stays_sharded
         with placement.kept_whole(scorer) if gathers else contextlib.nullcontext():
-            groups = retrying(
-                lambda: self._decode(requests, params, stays_sharded),
-                lambda _: self._use_less_memory(sum(request.count for request in requests), not stays_sharded),
-            )
+            yield stays_sharded
+
+    def _sample(
+        self, requests: Sequence[Request], params: SamplingParams, stays_sharded: bool
+    ) -> list[list[Completion]]:
+        groups = retrying(
+            lambda: self._decode(requests, params, stays_sharded),
+            lambda _: self._use_less_memory(sum(request.count for request in requests), not stays_sharded),
+        )
         return [[sample.completion() for sample in group] for group in groups]
+
+    def _play_continuously(
+        self, queue: TurnQueue, openings: list[Request], turns: dict[Sample, int], params: SamplingParams
+    ) -> None:
+        """A later turn joins the batch while others decode. `turns` has those begun, and outlasts a lack of memory."""
+        session = self._session_for(openings, params)
+        self._session = None
+        decoder = session.decoder
+        assert decoder is not None
+        batch = ContinuousBatch(decoder, Capacity(0, self.batcher.budget), params, self.stops)
+        shortest_opening = min(len(request.prompt.prompt) for request in openings)
+        new = [sample for sample in turns if not sample.finish_reason]
+        sized_for = 0  # the tokens that an episode may add to its prompt
+        with session.copies.in_use():
+            while turns or not queue.is_empty:
+                later = (len(one.request.prompt.prompt) for one in new if one.request not in openings)
+                needed = params.max_new_tokens + max(later, default=shortest_opening) - shortest_opening
+                if needed > sized_for:  # the cache grows seldom, since that copies it
+                    sized_for = max(needed, 2 * sized_for)
+                    longer = dataclasses.replace(params, max_new_tokens=sized_for)
+                    rows, pages, states = self._sizes(decoder.cache, openings, longer, session.memory)
+                    decoder.grow_to(pages, states)
+                    batch.capacity = Capacity(rows, self.batcher.budget)
+                batch.add([list(own) for _, own in itertools.groupby(new, lambda one: (one.request, one.ids))])
+
+                for _ in range(_PASSES_BETWEEN_TURNS):
+                    batch.advance()
+                for sample in [sample for sample in turns if sample.finish_reason]:
+                    queue.finish(sample.request, turns.pop(sample), sample.completion())
+                begun = _turns_of(queue.take(wait=not turns), params)
+                turns |= begun
+                new = list(begun)
+        self._session = session
 
     def _decode(self, requests: Sequence[Request], params: SamplingParams, stays_sharded: bool) -> Groups:
         scorer = self.policy.scorer
@@ -202,3 +270,8 @@ class LocalSampler(Sampler):
 
 def _prompt_length(group: list[Sample]) -> int:
     return len(group[0].request.prompt.prompt)
+
+
+def _turns_of(requests: Sequence[Request], params: SamplingParams) -> dict[Sample, int]:
+    """Return each request's samples, with their numbers within it."""
+    return {sample: number for request in requests for number, sample in enumerate(new_samples(request, params))}

@@ -41,6 +41,8 @@ class ServerSampler(Sampler):
         self._is_stale = True
 
     def sample(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
+        if any(request.prompt.media for request in requests):
+            raise InputError("rollout.server takes only text, but an observation has an image or audio. Remove it.")
         with progress.task("Waiting for the server", len(requests), on_every_rank=True) as task:
             self._check_context(requests, params)
             if self._is_stale:
@@ -98,7 +100,7 @@ class ServerSampler(Sampler):
             "max_tokens": _limit(request, params),
             "temperature": 0 if params.greedy else params.distribution.temperature,
             "logit_bias": dict.fromkeys(map(str, params.distribution.banned_ids), _BAN),
-            "stop_token_ids": sorted(self._stops.ids),
+            "stop_token_ids": sorted({*self._stops.ids, *params.stop_ids}),
             "stop": list(params.stop_strings),
             "skip_special_tokens": False,  # a stop string may be one
             "logprobs": 0,

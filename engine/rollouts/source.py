@@ -1,28 +1,35 @@
 """The one way from rows to rewarded trajectories, for training, evaluation, `generate`, `sample` and a sweep."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from forktune.data.loader import DataLoader, RowBatch
+from forktune.data.loader import DataLoader, RowBatch, StepBatches
+from forktune.data.log import WarnOnce
 from forktune.data.randomness import derive_seed
 from forktune.data.rows import Rows
 from forktune.engine.config import schema
 from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.distributed.run_models import Models
+from forktune.engine.errors import RunFailure
 from forktune.engine.rewards import Rewards
-from forktune.engine.rewards.base import RewardInput
+from forktune.engine.rewards.base import PlayedEpisode, RewardInput
 from forktune.engine.rewards.combined import NO_REWARDS, total_rewards
-from forktune.engine.rollouts.trajectory import Group, Prompt, Trajectory, Turn
+from forktune.engine.rollouts.environments import Harness
+from forktune.engine.rollouts.episode import Episode, Rules
+from forktune.engine.rollouts.episode_queue import EpisodeQueue
+from forktune.engine.rollouts.trajectory import Group, Prompt, Trajectory, Turn, grouped, trajectories_of
 from forktune.models import families
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.sampling.interface import Completion, Request, Sampler, SamplingParams
 from forktune.models.scoring.plan import Distribution
 
 _SAMPLES_A_CALL = {"cpu": 256, "cuda": 4096}  # on each rank
+_EPISODES_A_CALL = 256  # each has an environment and a thread
 _MEDIA_PROMPTS_A_CALL = 32  # their processed images and audio are in memory at once, and so are the next call's
 
 
@@ -45,6 +52,13 @@ class Sampling:
         return Distribution(self.temperature or 1.0, banned_ids=policy.scorer.media_ids)
 
 
+@dataclass(frozen=True)
+class _Loaded:
+    prompts: list[Prompt]
+    requests: dict[int, Request]  # for those that this rank samples, by their index
+    step: int
+
+
 @dataclass
 class RolloutSource(DataLoader):
     """Gives a group for each row of a batch, on every rank. Each rank samples and rewards its share of them.
@@ -57,48 +71,126 @@ class RolloutSource(DataLoader):
     sampler: Sampler
     sampling: Sampling
     rewards: Rewards = NO_REWARDS
+    harness: Harness | None = None  # with one, each sample is an episode
+    refill: int = 0  # rounds of further rows in place of tied groups. It needs `StepBatches`.
 
     def __post_init__(self) -> None:
-        super().__init__(self.batches, self._load)
-        self._prompts: list[Prompt] = []
+        super().__init__(self.batches, self._load, ahead=not self.refill)  # a refill moves the next batch's start
+        self._rules = self.harness and Rules(self.harness, self.models.renderer)
+        self._last: list[Group] = []
+        self._failing_rows = 0  # in the batches since the last that mostly worked
+        self._warn_once = WarnOnce()
 
     def __next__(self) -> list[Group]:
-        for prompt in self._prompts:  # a caller may keep the last batch's groups
-            prompt.release_media()
-        prompts, requests = super().__next__()
-        self._prompts = prompts
-        sampled = self.sampler.sample(list(requests.values()), self._params())
-        self.sampler.release_memory()
-        inputs = [self._for_rewards(prompts[index], own) for index, own in zip(requests, sampled, strict=True)]
-        scores = self.rewards.score(inputs).split([len(own) for own in sampled])  # each [samples, rewards]
+        for trajectory in trajectories_of(self._last):  # a caller may keep the last batch's groups
+            trajectory.release_media()
+        loaded = super().__next__()
+        groups = self._last = self._rollouts(loaded)
+        for attempt in range(1, self.refill + 1):
+            missing = len(loaded.prompts) - sum(not group.sound.is_tied for group in groups)
+            if missing:
+                assert isinstance(self.batches, StepBatches)
+                batch = self.batches.more(missing, loaded.step)
+                self.cursor = batch.end
+                groups += self._rollouts(self._load(batch, attempt))
+        return groups
 
-        local = zip(requests, sampled, (one.texts for one in inputs), (own.clone() for own in scores), strict=True)
-        gathered = sorted(self.models.processes.all_gather(list(local)), key=lambda part: part[0])
-        totals = total_rewards(torch.stack([own for *_, own in gathered]), self.rewards.scales).tolist()
-        return [
-            Group(
-                _one_turn(prompts[index], *parts) for parts in zip(completions, texts, own, totals[index], strict=True)
-            )
-            for index, completions, texts, own in gathered
-        ]
-
-    def _load(self, batch: RowBatch) -> tuple[list[Prompt], dict[int, Request]]:
-        """Return all the prompts, and by its index a request for each that this rank samples. This decodes media."""
+    def _load(self, batch: RowBatch, *attempt: int) -> _Loaded:
+        """This decodes media. A row may come twice in a step that refills, so the attempt is a part of its seed."""
         local = set(self.models.processes.indices_for_rank([len(row.prompt_ids) for row in batch.rows]))
         prompts = [Prompt(row, self.models.renderer, index in local) for index, row in enumerate(batch.rows)]
-        return prompts, {index: self._request(prompts[index], batch.step) for index in sorted(local)}
+        requests = {index: self._request(prompts[index], batch.step, *attempt) for index in sorted(local)}
+        return _Loaded(prompts, requests, batch.step)
 
-    def _request(self, prompt: Prompt, step: int) -> Request:
+    def _request(self, prompt: Prompt, step: int, *attempt: int) -> Request:
         sampling, row = self.sampling, prompt.row
         if sampling.as_in_training:
-            seed = derive_seed(sampling.seed, "sample", step, row.index)
+            seed = derive_seed(sampling.seed, "sample", step, row.index, *attempt)
             room = self.models.renderer.room_after(row)
         else:
             seed = derive_seed(sampling.seed, "answer", row.index)
             room = max(1, self._context_length - len(row.prompt_ids))
-        return Request(prompt.fork, sampling.samples_per_prompt, seed, room)
+        # An episode's prompt is known only after its reset.
+        return Request(row.forks[0] if self.harness else prompt.fork, sampling.samples_per_prompt, seed, room)
 
-    def _params(self) -> SamplingParams:
+    def _rollouts(self, loaded: _Loaded) -> list[Group]:
+        local = self._answers(loaded) if self._rules is None else self._episodes(loaded, self._rules)
+        groups = self._on_all_ranks(loaded.prompts, dict(zip(loaded.requests, local, strict=True)))
+        scores = torch.stack([torch.stack([one.rewards for one in group]) for group in groups])
+        totals = total_rewards(scores, self.rewards.scales).flatten().tolist()
+        for trajectory, total in zip(trajectories_of(groups), totals, strict=True):
+            trajectory.total_reward = total
+        self._check_failures(groups)
+        return groups
+
+    def _answers(self, loaded: _Loaded) -> list[Group]:
+        sampled = self.sampler.sample(list(loaded.requests.values()), self._params())
+        self.sampler.release_memory()
+        groups = [
+            Group(self._trajectory(loaded.prompts[index], [Turn(**vars(one))], self._text(one)) for one in completions)
+            for index, completions in zip(loaded.requests, sampled, strict=True)
+        ]
+        self._add_rewards(groups, [_for_rewards(group) for group in groups])
+        return groups
+
+    def _episodes(self, loaded: _Loaded, rules: Rules) -> list[Group]:
+        queue = EpisodeQueue(rules, self._text, self._warn_once)
+        starts = [(loaded.prompts[at], one, _reset_seed(one)) for at, one in loaded.requests.items()]
+        with queue.playing(len(starts) * self.sampling.samples_per_prompt):
+            played = queue.begin(starts)
+            self.sampler.play(queue, self._params(stop_ids=(rules.calls.stop_id,) if rules.calls else ()))
+            self.sampler.release_memory()
+            episodes = {self._trajectory(one.prompt, one.turns, one.text): one for one in itertools.chain(*played)}
+            for trajectory, episode in episodes.items():
+                trajectory.episode = episode.log
+            # The environments are still open, since a reward may read them.
+            sound = grouped(Group(episodes).sound)
+            self._add_rewards(sound, [_for_rewards(group, [episodes[one] for one in group]) for group in sound])
+        remaining = iter(episodes)
+        return [Group(itertools.islice(remaining, len(group))) for group in played]
+
+    def _trajectory(self, prompt: Prompt, turns: list[Turn], text: str) -> Trajectory:
+        entropies = [turn.entropies for turn in turns if turn.entropies is not None]
+        entropy = torch.tensor(list(itertools.chain(*entropies))) if entropies else None
+        return Trajectory(prompt, turns, text, torch.full([len(self.rewards.labels)], torch.nan), entropy=entropy)
+
+    def _add_rewards(self, groups: list[Group], inputs: list[RewardInput]) -> None:
+        for trajectory, scores in zip(trajectories_of(groups), self.rewards.score(inputs), strict=True):
+            trajectory.rewards = scores.clone()  # a view would take all the others' to each rank
+
+    def _on_all_ranks(self, prompts: list[Prompt], local: dict[int, Group]) -> list[Group]:
+        """Every rank has the batch's rows, so a prompt is sent only where an episode's reset has changed it."""
+
+        def sent(index: int, trajectory: Trajectory) -> tuple[int, Any, dict[str, Any]]:
+            row = None if trajectory.prompt is prompts[index] else trajectory.prompt.row
+            return index, row, vars(trajectory) | {"prompt": None}
+
+        groups = {index: Group() for index in range(len(prompts))} | local
+        changed: dict[int, Prompt] = {}  # by the id of the row, which the trajectories of one rank share
+        outgoing = [sent(index, trajectory) for index, group in local.items() for trajectory in group]
+        gathered = self.models.processes.all_gather(outgoing)
+        for index, row, fields in gathered:
+            if index not in local:
+                own = row and changed.setdefault(id(row), Prompt(row, self.models.renderer, is_local=False))
+                groups[index].append(Trajectory(**fields | {"prompt": own or prompts[index]}))
+        return list(groups.values())
+
+    def _check_failures(self, groups: list[Group]) -> None:
+        failures = [(one.prompt.row.place, one.failure) for one in trajectories_of(groups) if one.failure]
+        are_most = len(failures) > sum(map(len, groups)) / 2
+        self._failing_rows = self._failing_rows + len(dict(failures)) if are_most else 0
+        if not failures:
+            return
+        place, failure = failures[0]
+        # One row that always fails may be alone in its step, and would stop the run there on every resumption.
+        if self._failing_rows > 1:
+            raise RunFailure(
+                f"The environment failed in {len(failures)} of {sum(map(len, groups))} episodes. The first was at "
+                f"{place}: {failure}. Mend it, or what it depends on."
+            )
+        self._warn_once("failed", f"{place}: the environment failed, so such episodes are left out: {failure}.")
+
+    def _params(self, stop_ids: tuple[int, ...] = ()) -> SamplingParams:
         sampling = self.sampling
         limit = sampling.max_new_tokens
         return SamplingParams(
@@ -106,14 +198,12 @@ class RolloutSource(DataLoader):
             sampling.distribution(self.models.policy),
             greedy=sampling.temperature is None,
             stop_strings=tuple(sampling.stop),
+            stop_ids=stop_ids,
         )
 
     @property
     def _context_length(self) -> int:
         return families.context_length(self.models.policy.scorer.model.config)
-
-    def _for_rewards(self, prompt: Prompt, completions: list[Completion]) -> RewardInput:
-        return RewardInput(prompt.row, [self._text(one) for one in completions], [one.ids for one in completions])
 
     def _text(self, completion: Completion) -> str:
         """Return what the model wrote, less a stop token, or through a stop string, which may end within a token."""
@@ -122,14 +212,29 @@ class RolloutSource(DataLoader):
         return text[: min(ends, default=None)]
 
 
-def _one_turn(prompt: Prompt, completion: Completion, text: str, rewards: Tensor, total: float) -> Trajectory:
-    entropy = None if completion.entropies is None else torch.tensor(completion.entropies)
-    return Trajectory(prompt, [Turn(**vars(completion))], text, rewards, total, entropy)
+def _reset_seed(request: Request) -> int:
+    return int(np.random.default_rng([1, *request.seed]).integers(2**31))
 
 
-def prompts_per_batch(rows: Rows, processes: ProcessGroup, samples_per_prompt: int = 1) -> int:
+def _for_rewards(group: Group, episodes: list[Episode] | None = None) -> RewardInput:
+    sampled = [[token for turn in one.turns for token in turn.ids] for one in group]
+    played = episodes and [
+        PlayedEpisode(
+            episode.log.messages,
+            episode.log.files,
+            [(turn.context_ids, turn.ids) for turn in episode.turns],
+            episode.environment.instance,
+            episode.reward,
+        )
+        for episode in episodes
+    ]
+    return RewardInput(group.prompt.row, [one.text for one in group], sampled, episodes=played)
+
+
+def prompts_per_batch(rows: Rows, processes: ProcessGroup, samples_per_prompt: int = 1, episodes: bool = False) -> int:
     """Return how many prompts keep the sampler's batch full."""
-    prompts = max(1, _SAMPLES_A_CALL[processes.device.type] // samples_per_prompt)
-    if rows.index["has_media"].any():
+    samples = _EPISODES_A_CALL if episodes else _SAMPLES_A_CALL[processes.device.type]
+    prompts = max(1, samples // samples_per_prompt)
+    if episodes or rows.index["has_media"].any():
         prompts = min(prompts, _MEDIA_PROMPTS_A_CALL)
     return prompts * processes.size

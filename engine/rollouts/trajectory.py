@@ -1,15 +1,19 @@
 """What a rollout gives: for each prompt a group of trajectories, each of them one or more sampled turns."""
 
+import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from forktune.data.example import MediaFile, Message, with_media
 from forktune.data.fork import Answer, Fork, stack_media
+from forktune.data.media.locating import path_for_logs
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.row import Row
 from forktune.models.sampling.interface import Completion
@@ -24,7 +28,22 @@ class Turn(Completion):
     """
 
     context_ids: list[int] = field(default_factory=list)
-    media: dict[str, Tensor] = field(default_factory=dict)  # the processor's tensors for the media in `context_ids`
+    media: dict[str, Tensor] = field(default_factory=dict)  # the processor's tensors for the observation's media
+    # Where the template has rewritten history: `context_ids` follow only so many of the earlier ids, the prompt's too.
+    kept: int | None = None
+
+
+@dataclass
+class EpisodeLog:
+    """An episode as a chat, for rewards, logs and people. Training goes by the turns' ids alone."""
+
+    messages: list[Message] = field(default_factory=list)  # those after the prompt
+    files: dict[str, list[MediaFile]] = field(default_factory=dict)  # their media, by kind
+    tool_calls: int = 0
+    tool_errors: list[str] = field(default_factory=list)
+    failure: str | None = None  # the environment's
+    ran_out_of_room: bool = False
+    is_well_formed: bool = True  # the chat template can write all of its turns
 
 
 @dataclass(eq=False)
@@ -61,16 +80,37 @@ class Trajectory:
     old_values: Tensor | None = None
     advantages: Tensor | None = None
     returns: Tensor | None = None  # the value head's targets
+    episode: EpisodeLog | None = None
 
     def __len__(self) -> int:
         return sum(len(turn.ids) for turn in self.turns)
 
     @property
-    def answer(self) -> Answer:
-        """All that follows the prompt, with a loss mask that is true on the sampled tokens."""
-        ids = [token for turn in self.turns for token in turn.context_ids + turn.ids]
-        mask = [flag for turn in self.turns for flag in [False] * len(turn.context_ids) + [True] * len(turn.ids)]
-        return Answer(ids, None if all(mask) else mask, media=stack_media([turn.media for turn in self.turns]))
+    def branches(self) -> int:
+        """The number of its answers. A turn after a rewriting of history begins another."""
+        return 1 + sum(turn.kept is not None for turn in self.turns)
+
+    def answers(self, start: int, prompt_media: dict[str, Tensor]) -> list[Answer]:
+        """Return its ids from `start` on, with each turn in the context that it was sampled in, and scored only there.
+
+        `prompt_media` are for the prompt's own ids from `start` on.
+        """
+        answers = []
+        ids = list(self.prompt.row.prompt_ids)
+        mask = [False] * len(ids)
+        media = [prompt_media]
+        for turn, following in itertools.pairwise([*self.turns, None]):
+            assert turn is not None
+            ids += turn.context_ids + turn.ids
+            mask += [False] * len(turn.context_ids) + [True] * len(turn.ids)
+            media.append(turn.media)
+            if following is None or following.kept is not None:
+                answers.append(
+                    Answer(ids[start:], None if all(mask[start:]) else mask[start:], media=stack_media(media))
+                )
+            if following is not None and following.kept is not None:
+                ids, mask = ids[: following.kept], [False] * following.kept
+        return answers
 
     @property
     def sampler_logprobs(self) -> Tensor:
@@ -83,7 +123,13 @@ class Trajectory:
 
     @property
     def is_truncated(self) -> bool:
-        return self.turns[-1].finish_reason == "length"
+        ran_out_of_room = self.episode is not None and self.episode.ran_out_of_room
+        return ran_out_of_room or any(turn.finish_reason == "length" for turn in self.turns)
+
+    @property
+    def failure(self) -> str | None:
+        """What went wrong in its environment. Such a trajectory has no rewards, and may have no turns."""
+        return None if self.episode is None else self.episode.failure
 
     @property
     def has_reward(self) -> bool:
@@ -98,9 +144,21 @@ class Trajectory:
         scores = [None if math.isnan(score) else score for score in self.rewards.tolist()]
         return dict(zip(labels, scores, strict=True))
 
+    def description(self) -> dict[str, Any]:
+        """Return what the logs show of it. An episode's prompt is its own, since a reset may have added to it."""
+        if self.episode is None:
+            return {"response": self.text}
+        paths = {kind: map(path_for_logs, files) for kind, files in self.episode.files.items()}
+        record = {"response": self.text, "messages": with_media(self.episode.messages, paths)}
+        return self.prompt.row.description() | record | ({"failure": self.failure} if self.failure else {})
+
+    def release_media(self) -> None:
+        self.prompt.release_media()
+        self.turns = [dataclasses.replace(turn, media={}) if turn.media else turn for turn in self.turns]
+
 
 class Group(list[Trajectory]):
-    """Trajectories of one prompt."""
+    """Trajectories of one row. They have one prompt, unless an environment began them differently."""
 
     @property
     def prompt(self) -> Prompt:
@@ -108,12 +166,29 @@ class Group(list[Trajectory]):
 
     @property
     def fork(self) -> Fork:
-        return self.prompt.fork.with_answers(trajectory.answer for trajectory in self)
+        """Of trajectories that have one prompt. It has each one's `branches` answers, in order."""
+        prompt = self.prompt.fork
+        start = min([len(prompt.prompt), *(turn.kept for one in self for turn in one.turns if turn.kept is not None)])
+        placeholders = [at for at, token in enumerate(prompt.prompt) if token in self.prompt.renderer.media_ids]
+        if placeholders and start <= placeholders[-1]:  # history was rewritten before the prompt's last medium
+            start, shared_media, own_media = min(start, placeholders[0]), {}, prompt.media
+        else:
+            shared_media, own_media = prompt.media, {}
+        return Fork(prompt.prompt[:start], [own for one in self for own in one.answers(start, own_media)], shared_media)
+
+    @property
+    def branches(self) -> list[int]:
+        return [trajectory.branches for trajectory in self]
+
+    @property
+    def sound(self) -> "Group":
+        """Those whose environment did not fail."""
+        return Group(trajectory for trajectory in self if trajectory.failure is None)
 
     @property
     def is_tied(self) -> bool:
         """Such a group has zero variance, so comparing its trajectories teaches nothing."""
-        return len({trajectory.total_reward for trajectory in self}) == 1
+        return len({trajectory.total_reward for trajectory in self}) <= 1
 
 
 def trajectories_of(groups: Iterable[Group]) -> list[Trajectory]:
@@ -123,3 +198,7 @@ def trajectories_of(groups: Iterable[Group]) -> list[Trajectory]:
 def grouped(trajectories: Iterable[Trajectory]) -> list[Group]:
     """Those of a prompt must be neighbours."""
     return [Group(own) for _, own in itertools.groupby(trajectories, key=lambda trajectory: trajectory.prompt)]
+
+
+def sound_groups(groups: Iterable[Group]) -> list[Group]:
+    return [sound for group in groups if (sound := group.sound)]

@@ -39,6 +39,7 @@ _LOGS = ("metrics.jsonl", "samples.jsonl", HELD_OUT_ROWS)
 # The names under which run.json holds what a run began with. They are stored, so their spelling is fixed.
 TRAINING_DATA = "training data"
 HELD_OUT_DATA = "held-out data"
+PYTHON_EPISODES = "list of tools and environments from Python"
 PYTHON_REWARDS = "list of reward functions from Python"
 STARTING_MODEL = "starting model"
 REFERENCE = "reference model"

@@ -12,6 +12,7 @@ from forktune.data.log import log
 from forktune.engine.config import Config
 from forktune.engine.config.loading import is_under
 from forktune.engine.store import consent, provenance
+from forktune.engine.store.folder import PYTHON_EPISODES
 from forktune.engine.store.saved_step import SavedStep, step_at
 
 
@@ -46,6 +47,16 @@ def open_run(path: str, overrides: Sequence[str] = (), allowed: Sequence[str] = 
         if not is_under(key, allowed):
             raise InputError(f"override: {key}: this command would ignore it. It reads {', '.join(allowed)}.")
     return saved, config
+
+
+def require_episode_code(saved: SavedStep, overrides: Sequence[str]) -> None:
+    """Without its tools and its environment, an agent would be measured on a task that it was not trained for."""
+    names = saved.folder.record.content.get(PYTHON_EPISODES)
+    if names and not any(override.startswith(("tools=", "environment=")) for override in overrides):
+        raise InputError(
+            f"The run played episodes with {names}, which are not in its config. Name them all, as in "
+            '"tools=[FILE.py:NAME]" and environment=FILE.py:NAME.'
+        )
 
 
 def make_ready(

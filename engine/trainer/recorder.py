@@ -16,7 +16,7 @@ from forktune.engine.inputs.splits import Inputs
 from forktune.engine.methods.base import Result, SampleRecord
 from forktune.engine.metrics import changes
 from forktune.engine.reports.page import write_run_report
-from forktune.engine.reports.samples import side_by_side
+from forktune.engine.reports.samples import side_by_side, written_out
 from forktune.engine.store import checkpoints, consent, divergence, outcome, provenance
 from forktune.engine.store.best_step import BestStep, reported
 from forktune.engine.store.folder import HELD_OUT_ROWS, RunFolder
@@ -174,8 +174,8 @@ class Recorder:
         if pairs:
             columns: dict[str, list[Any]] = {
                 "prompt": [pair.prompt[-_SHOWN_PROMPT_CHARACTERS:] for pair in pairs],
-                "start": [pair.before for pair in pairs],
-                "tuned": [pair.after for pair in pairs],
+                "start": [written_out(pair.before) if pair.before else None for pair in pairs],
+                "tuned": [written_out(pair.after) if pair.after else None for pair in pairs],
             }
             filled = {name: cells for name, cells in columns.items() if cells[0] is not None}
             console.print_table([*filled], [*zip(*filled.values(), strict=True)], lines=True)

@@ -3,7 +3,6 @@
 import itertools
 import math
 import shlex
-from collections.abc import Sequence
 from typing import Any
 
 from forktune.data.cache import Dependencies
@@ -14,9 +13,17 @@ from forktune.engine.config.loading import flattened, is_under
 from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.errors import AlreadyFinished
 from forktune.engine.inputs.splits import Inputs
+from forktune.engine.loading.user_code import UserCode
 from forktune.engine.store import checkpoints, divergence
 from forktune.engine.store.checkpoints import Checkpoint
-from forktune.engine.store.folder import HELD_OUT_DATA, PYTHON_REWARDS, STARTING_MODEL, TRAINING_DATA, RunFolder
+from forktune.engine.store.folder import (
+    HELD_OUT_DATA,
+    PYTHON_EPISODES,
+    PYTHON_REWARDS,
+    STARTING_MODEL,
+    TRAINING_DATA,
+    RunFolder,
+)
 from forktune.engine.store.state import EarlyEnd
 from forktune.models.files.locate import ModelLocation
 
@@ -28,7 +35,7 @@ _FREE_KEYS = (
     "train.steps", "train.epochs", "train.micro_batch_tokens", "train.gradient_checkpointing", "train.layout",
     "train.shard", "train.save_every", "train.keep_checkpoints", "train.eval_every", "train.eval_samples",
     "train.patience", "train.compile", "train.encoder_cache_gb", "train.log_with",
-    "rollout.compile", "rollout.server", "rollout.max_sampler_gap",
+    "rollout.compile", "rollout.server", "rollout.max_sampler_gap", "rollout.tool_timeout",
 )  # fmt: skip
 
 _STARTING_WEIGHTS = f"{STARTING_MODEL}'s weights"
@@ -71,15 +78,14 @@ def _binding_keys(folder: RunFolder, config: Config) -> dict[str, Any]:
     return {key: value for key, value in flattened(tree | rewards).items() if not is_under(key, free)}
 
 
-def check_same_data(
-    folder: RunFolder, processes: ProcessGroup, inputs: Inputs, python_rewards: Sequence[str]
-) -> Digests:
+def check_same_data(folder: RunFolder, processes: ProcessGroup, inputs: Inputs, code: UserCode) -> Digests:
     """Return the digests of the rows for the run to store, and refuse any that are not those that it began with."""
     reading = inputs.reading
     content = {
         TRAINING_DATA: reading.content(inputs.train),
         HELD_OUT_DATA: None if inputs.held_out is None else reading.content(inputs.held_out),
-        PYTHON_REWARDS: ", ".join(python_rewards) or None,
+        PYTHON_REWARDS: ", ".join(reward.name for reward in code.more_rewards) or None,
+        PYTHON_EPISODES: ", ".join(code.episode_code_from_python) or None,
     }
     if any(other != content for other in processes.all_gather([content])):
         raise InputError(

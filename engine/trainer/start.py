@@ -1,7 +1,6 @@
 """From a config to a finished run: check, read, load, restore, loop and finish, in that order."""
 
 import contextlib
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ from forktune.engine.interruptions import StopRequest, explaining_a_full_disk, e
 from forktune.engine.loading import components, memory, model_plan
 from forktune.engine.loading.model_plan import ModelPlan
 from forktune.engine.loading.models import Uses, load_models
-from forktune.engine.loading.user_code import UserCode, load_user_code
+from forktune.engine.loading.user_code import NOTHING_MORE, FromPython, UserCode, load_user_code
 from forktune.engine.methods import trouble
 from forktune.engine.methods.base import Method, build_method
 from forktune.engine.methods.loss_binding import needs_reference
@@ -49,7 +48,7 @@ def train(
     config: Config,
     train_data: Any = None,
     eval_data: Any = None,
-    more_rewards: Sequence[Callable[..., Any]] = (),
+    more: FromPython = NOTHING_MORE,
     optimizations: Optimizations = ALL_OPTIMIZATIONS,
     on_step: OnStep | None = None,
 ) -> dict[str, Any]:
@@ -60,7 +59,7 @@ def train(
         stack.callback(processes.close)
 
         # All that can be refused without weights comes first.
-        user_code = start.check_and_load_code(more_rewards)
+        user_code = start.check_and_load_code(more)
         inputs, digests = start.read_inputs(user_code, train_data, eval_data)
         log.info("\n".join(inputs.description(config)))
         last_step = schedule.total_steps(settings, len(inputs.train))
@@ -79,14 +78,14 @@ def train(
         stack.callback(sampler.close)
 
         # What takes a step, as it was after the last one.
-        method = build_method(config, models, sampler, rewards, user_code.loss)
+        method = build_method(config, models, sampler, rewards, user_code.loss, user_code.harness)
         updater = Updater(models.policy, models.batcher, settings)
         state = RunState() if saved is None else start.restore(saved, method, updater, len(inputs.train))
         state.train_seconds += inputs.seconds + models.self_check_seconds
         rewards.state.move_to(state.step, last_step)
         steps = range(state.step + 1, last_step + 1)
         shuffle_seed = config.seed if config.data.shuffle else None
-        batches = loader.for_steps(inputs.train, settings.batch_size, steps, state.cursor, shuffle_seed)
+        batches = loader.StepBatches(inputs.train, settings.batch_size, steps, state.cursor, shuffle_seed)
         source = method.source(batches, inputs.train)
 
         # What follows a step. Only now is the run's folder written to.
@@ -109,11 +108,13 @@ class Start:
         self.folder = RunFolder(str(config.output_dir))
         self.processes = ProcessGroup(config.train.shard, config.train.log_with, str(self.folder.path))
 
-    def check_and_load_code(self, more_rewards: Sequence[Callable[..., Any]] = ()) -> UserCode:
+    def check_and_load_code(self, more: FromPython = NOTHING_MORE) -> UserCode:
         config = self.config
         resume.check_same_config(self.folder, config)
         schedule.refuse_absurd_rate(config.train, self.folder)
-        code = load_user_code(config, more_rewards)
+        code = load_user_code(config, more)
+        if config.spec.samples_responses and not (config.rewards or more.rewards or code.environment_pays):
+            raise InputError("rewards: the environment has neither step nor get_reward, so the run needs a reward.")
         if config.model.reference and not needs_reference(config, code.loss) and not self.folder.has_progress:
             fix = "Set kl.coef, or remove this." if config.spec.samples_responses else "Remove it."
             raise InputError(f"model.reference: the loss {config.loss.name} takes no reference's log-probs. {fix}")
@@ -122,8 +123,10 @@ class Start:
     def read_inputs(self, code: UserCode, train: Any = None, held_out: Any = None) -> tuple[Inputs, Digests]:
         """Return the renderer and the rows, and the rows' digests. A Python caller may have given the rows."""
         config, folder = self.config, self.folder
-        inputs = load_inputs(config, train, held_out, bool(code.more_rewards), folder if folder.has_progress else None)
-        digests = resume.check_same_data(folder, self.processes, inputs, [one.name for one in code.more_rewards])
+        resumed = folder if folder.has_progress else None
+        inputs = load_inputs(config, train, held_out, bool(code.more_rewards), resumed, code.has_environment)
+        digests = resume.check_same_data(folder, self.processes, inputs, code)
+        code.check_episodes(inputs.renderer, inputs.train, inputs.held_out)
         code.check_columns(config.rewards, inputs.train)
         if inputs.held_out is not None:
             code.check_columns(config.rewards + config.eval_rewards, inputs.held_out)

@@ -61,6 +61,9 @@ def config_tree(folder: "RunFolder", stored: dict[str, Any]) -> dict[str, Any]:
         for reward in (*tree.get("rewards", ()), *tree.get("eval_rewards", ())):
             if reward["type"] == "judge":
                 reward.setdefault("media", ["image"])
+        if config.spec.samples_responses:
+            tree.setdefault("rollout", {}).setdefault("refill", 0)
+            config = config.updated("rollout", refill=tree["rollout"]["refill"])
         for key in idle_keys(rules.with_defaults(config, "")):
             section, name = key.split(".")
             del tree[section][name]

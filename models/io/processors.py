@@ -9,6 +9,7 @@ import transformers
 from forktune.data.errors import InputError, first_line, nearest
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.renderer import Renderer
+from forktune.data.rendering.template import with_tools
 from forktune.models import families
 from forktune.models.adapters import stored
 from forktune.models.families import stop_ids
@@ -43,7 +44,7 @@ def load_processor(location: ModelLocation, settings: dict[str, Any], chat_templ
     if chat_template is not None:
         if isinstance(processor, tekken.VoxtralChat):
             raise InputError("model.chat_template: Voxtral's processor would not use it afterwards. Remove it.")
-        processor.chat_template = _template_text(chat_template)
+        processor.chat_template = _template_text(chat_template, processor)
         getattr(processor, "tokenizer", processor).chat_template = processor.chat_template
     return processor
 
@@ -140,7 +141,12 @@ def _load_with_settings(location: ModelLocation, source: str | Path, as_stored: 
     return processor
 
 
-def _template_text(text_or_file: str) -> str:
+def _template_text(text_or_file: str, processor: Any) -> str:
+    if text_or_file == "with_tools":
+        own = processor.chat_template or getattr(processor, "tokenizer", processor).chat_template
+        if not own:
+            raise InputError("model.chat_template: with_tools adds to the model's own, and it has none. Give a file.")
+        return with_tools(own["default"] if isinstance(own, dict) else own)
     if "{{" in text_or_file or "{%" in text_or_file:
         return text_or_file
     if not Path(text_or_file).is_file():

@@ -9,15 +9,17 @@ A sample that is set aside keeps its tokens, and its random numbers. Those of it
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from forktune.data.fork import Fork, common_length, tensor_digest
+from forktune.data.fork import Fork, common_length, stack_media, tensor_digest
 from forktune.data.storage import digest
 from forktune.models import families
-from forktune.models.sampling.interface import SamplingParams, Stops
+from forktune.models.sampling.interface import MediaPart, Request, SamplingParams, Stops
 from forktune.models.sampling.page_table import Context
 from forktune.models.sampling.paged_decoder import PagedDecoder, Reading
 from forktune.models.sampling.samples import Sample, draw
@@ -50,17 +52,28 @@ class ContinuousBatch:
 
     def __post_init__(self) -> None:
         self._table = self.decoder.cache.table
+        self._model = self.decoder.model.scorer.model
         self._unread: collections.deque[_Unread] = collections.deque()
         self._rows: list[_Row] = []  # the oldest first. Those past the capacity are waiting.
 
-    @torch.no_grad()
     def finish(self, groups: Sequence[list[Sample]], on_token: Callable[[], None] = lambda: None) -> None:
-        """Each of `groups` has the samples of one prompt."""
-        self._unread += [_Unread(group, self._marked(group[0].request.prompt)) for group in groups]
-        while self._unread or self._rows:
-            if not self._read_more():
-                self._decode()
-                on_token()
+        self.add(groups)
+        while self.advance():
+            on_token()
+
+    def add(self, groups: Sequence[list[Sample]]) -> None:
+        """Each has samples of one prompt. They go first, since a later turn's keys are cached only for a while."""
+        unread = [_Unread(group, self._marked(group[0].request) + group[0].ids) for group in groups]
+        self._unread.extendleft(reversed(unread))
+
+    @torch.no_grad()
+    def advance(self) -> bool:
+        """Run one pass, over prompts if any can begin. Say whether there was anything left to do."""
+        if not (self._unread or self._rows):
+            return False
+        if not self._read_more():
+            self._decode()
+        return True
 
     def _decode(self) -> None:
         while not self._table.make_room([row.context for row in self._rows[: self.capacity.rows]], new_tokens=1):
@@ -108,7 +121,9 @@ class ContinuousBatch:
         """Give it pages, if it can join this pass. So many `samples` have pages already."""
         table, tokens = self._table, unread.tokens
         source, common = table.longest_prefix(tokens[:-1])  # the last is always run, for its logits
-        shared = held = common if self._can_go_on_from(source, common, tokens) else 0
+        sample = unread.samples[0]
+        media = self._media_after(source, common, tokens, sample.request)
+        shared = held = 0 if media is None else common
         if not held:  # it is computed whole, but may still share whole pages, even those that this pass will write
             candidates = [source, *(one.context for one in same_pass)]
             source = max(candidates, key=lambda context: common_length(context.tokens, tokens))
@@ -127,24 +142,48 @@ class ContinuousBatch:
             table.release(context)
             return None
         table.extend(context, tokens[shared:])
-        sample = unread.samples[0]
-        return Reading(sample.request.prompt, list(sample.ids), context, held, shared)
-
-    def _can_go_on_from(self, source: Context, length: int, tokens: list[int]) -> bool:
-        """Media must be computed whole, and a recurrent state is there only at a sequence's end."""
-        config = self.decoder.model.scorer.model.config
-        return (
-            length >= SHORTEST_COMMON_PREFIX
-            and min(tokens[length - 1 :] + source.tokens[length - 1 :]) >= 0
-            and (length == len(source.tokens) or not self._table.has_states)
-            and not families.prompt_attends_both_ways(config)
+        prompt = sample.request.prompt
+        return Reading(
+            prompt if media is None else Fork(prompt.prompt, [], media), [*sample.ids], context, held, shared
         )
 
-    def _marked(self, prompt: Fork) -> list[int]:
+    def _media_after(
+        self, source: Context, length: int, tokens: list[int], request: Request
+    ) -> dict[str, Tensor] | None:
+        """Return the media that are left if so many tokens are taken from the cache, or None if they cannot be."""
+        has_state = length == len(source.tokens) or not self._table.has_states  # it is there only at a sequence's end
+        if length < SHORTEST_COMMON_PREFIX or not has_state or families.prompt_attends_both_ways(self._model.config):
+            return None
+        if not any(map(_is_media, tokens[length - 1 :] + source.tokens[length - 1 :])):
+            return {}
+        if families.media_move_other_tokens(self._model):
+            return None
+        parts = self._media_parts(request)
+        starts = list(itertools.accumulate((part.placeholders for part in parts), initial=0))
+        cached = sum(map(_is_media, tokens[:length]))
+        if cached not in starts:  # a part's tensors cannot be divided
+            return None
+        return stack_media([part.tensors for part in parts[starts.index(cached) :]])
+
+    def _marked(self, request: Request) -> list[int]:
         """Return its ids, with a negative number that stands for the content wherever equal ids may have other keys."""
-        scorer = self.decoder.model.scorer
-        media = {name: tensor_digest(tensor) for name, tensor in prompt.media.items()}
-        has_placeholders = any(token in scorer.media_ids for token in prompt.prompt)
-        is_all_one = families.prompt_attends_both_ways(scorer.model.config) or (media and not has_placeholders)
-        mark = -int.from_bytes(digest(media, prompt.prompt if is_all_one else None).encode())
-        return [mark if is_all_one or token in scorer.media_ids else token for token in prompt.prompt]
+        ids, media_ids = request.prompt.prompt, self.decoder.model.scorer.media_ids
+        parts = self._media_parts(request)
+        if families.prompt_attends_both_ways(self._model.config) or not all(part.placeholders for part in parts):
+            return [_mark(request.prompt.media, ids)] * len(ids)
+        marks = itertools.chain(*([_mark(part.tensors)] * part.placeholders for part in parts))
+        return [next(marks, token) if token in media_ids else token for token in ids]
+
+    def _media_parts(self, request: Request) -> Sequence[MediaPart]:
+        prompt, media_ids = request.prompt, self.decoder.model.scorer.media_ids
+        if request.media_parts or not prompt.media:
+            return request.media_parts
+        return [MediaPart(sum(token in media_ids for token in prompt.prompt), prompt.media)]
+
+
+def _mark(media: dict[str, Tensor], ids: list[int] | None = None) -> int:
+    return -int.from_bytes(digest({name: tensor_digest(tensor) for name, tensor in media.items()}, ids).encode())
+
+
+def _is_media(token: int) -> bool:
+    return token < 0

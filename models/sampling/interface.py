@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+from torch import Tensor
 
 from forktune.data.fork import Fork
 from forktune.data.randomness import Seed
@@ -12,12 +14,19 @@ from forktune.models.scoring.plan import Distribution
 FinishReason = Literal["stop", "stop_string", "length"]  # "stop" is for a stop token
 
 
+class MediaPart(NamedTuple):
+    placeholders: int  # the tokens that stand for it
+    tensors: dict[str, Tensor]
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: Fork  # its ids and media; any answers are ignored
     count: int  # how many completions
     seed: Seed  # all the randomness there is, so the completions do not depend on the other requests
     room: int | None = None  # the tokens that the context leaves, which may be fewer than `max_new_tokens`
+    # The prompt's media again, in the parts in which an episode came by them. A later turn computes only the new ones.
+    media_parts: Sequence[MediaPart] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,7 @@ class SamplingParams:
     distribution: Distribution
     greedy: bool = False  # take the likeliest tokens
     stop_strings: tuple[str, ...] = ()
+    stop_ids: tuple[int, ...] = ()  # beside the model's own
 
 
 @dataclass(frozen=True)
@@ -49,7 +59,7 @@ class Stops:
 
     def finish_reason(self, ids: list[int], request: Request, params: SamplingParams) -> FinishReason | None:
         """Say why a completion ends with the last of `ids`, given that it did not end before."""
-        if ids[-1] in self.ids:
+        if ids[-1] in self.ids or ids[-1] in params.stop_ids:
             return "stop"
         if params.stop_strings:
             # Only the end can be new. A token has at least one byte, and the first may lose a space in decoding.
@@ -60,6 +70,20 @@ class Stops:
         return "length" if len(ids) in (params.max_new_tokens, request.room) else None
 
 
+class TurnQueue(Protocol):
+    """Episodes, as a sampler sees them: a completion may lead to another request, once a tool has answered it."""
+
+    @property
+    def is_empty(self) -> bool:
+        """Say whether no request is left or being prepared. Those that were taken do not count."""
+
+    def take(self, wait: bool) -> list[Request]:
+        """Return the requests that are ready. With `wait` that is at least one, unless the queue ends up empty."""
+
+    def finish(self, request: Request, number: int, completion: Completion) -> None:
+        """Take one of the request's completions."""
+
+
 class Sampler(ABC):
     @abstractmethod
     def sample(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
@@ -67,6 +91,10 @@ class Sampler(ABC):
 
         Every rank calls this at the same time with its own requests, even a rank that has none.
         """
+
+    def play(self, queue: TurnQueue, params: SamplingParams) -> None:
+        """Sample until every episode has ended. Every rank calls this at the same time."""
+        play_in_waves(queue, lambda requests: self.sample(requests, params))
 
     def note_new_weights(self) -> None:
         """The policy has been updated. A sampler that has a copy of its weights, or their keys, must renew those."""
@@ -79,3 +107,18 @@ class Sampler(ABC):
     def close(self) -> None:
         """The run has ended, in whatever way."""
         return
+
+
+def play_in_waves(
+    queue: TurnQueue,
+    sample: Callable[[list[Request]], list[list[Completion]]],
+    any_rank_continues: Callable[[bool], bool] = bool,
+) -> None:
+    """Finish all the turns that are ready, and then take those that have become so. The first wave may be empty."""
+    while True:
+        requests = queue.take(wait=True)
+        for request, completions in zip(requests, sample(requests), strict=True):
+            for number, completion in enumerate(completions):
+                queue.finish(request, number, completion)
+        if not any_rank_continues(not queue.is_empty):
+            return

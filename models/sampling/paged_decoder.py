@@ -22,7 +22,7 @@ from forktune.models.scoring.prefix_kv import Held
 class Reading(NamedTuple):
     """A prompt, and any tokens that were sampled after it, on their way into a context that has their pages."""
 
-    prompt: Fork
+    prompt: Fork  # without the media of its held tokens
     sampled: list[int]
     context: Context
     held: int  # so many leading tokens need not be computed
@@ -47,7 +47,9 @@ class PagedDecoder:
         cache.make_due_copies()
         slots = to_device(torch.tensor([one.context.state_slot for one in readings]), cache.device)
         if readings[0].held:
-            forks = [Fork(one.prompt.prompt + one.sampled, [Answer([scorer.pad_id])]) for one in readings]
+            forks = [
+                Fork(one.prompt.prompt + one.sampled, [Answer([scorer.pad_id])], one.prompt.media) for one in readings
+            ]
             inputs = layouts.after_held(forks, [one.held for one in readings])
         else:
             inputs = scorer.lay_out([self._as_fork(one) for one in readings], self.model.plan)

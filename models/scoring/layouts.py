@@ -102,7 +102,7 @@ def shared(forks: Sequence[Fork], common_prefix: int = 0) -> ModelInputs:
         ids += fork.prompt[left_out:]
         prompt_end = len(ids)
         prompt_positions = [*range(left_out), *range(start, prompt_end)]
-        prompt_runs = [range(left_out)] * bool(left_out) + [range(start, prompt_end)]
+        prompt_runs = [run for run in (range(left_out), range(start, prompt_end)) if run]
         is_answer += [False] * (prompt_end - start)
         unpacked_positions += range(start, prompt_end)
 
@@ -156,8 +156,11 @@ def _as_runs(positions: list[int]) -> list[range]:
 
 
 def after_held(forks: Sequence[Fork], lengths: Sequence[int]) -> ModelInputs:
-    """The shared layout, less so many leading tokens of each prompt, which an earlier pass computed with any media."""
-    inputs = shared([Fork(fork.prompt[length:], fork.answers) for fork, length in zip(forks, lengths, strict=True)])
+    """The shared layout, less so many leading tokens of each prompt, which an earlier pass computed.
+
+    Each fork has only the media of the tokens that are left.
+    """
+    inputs = shared([Fork(one.prompt[at:], one.answers, one.media) for one, at in zip(forks, lengths, strict=True)])
     assert inputs.packing is not None
     held = list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(lengths, initial=-sum(lengths)))))
     by_answer = [tokens for fork, tokens in zip(forks, held, strict=True) for _ in fork.answers]

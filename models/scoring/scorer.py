@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -44,6 +44,24 @@ class Scores(NamedTuple):
         *per_answer, router_losses = (tensor.cpu() for tensor in self)
         sizes = [len(fork.answers) for fork in forks]
         return list(map(Scores, *(tensor.split(sizes) for tensor in per_answer), router_losses.split(1)))
+
+    def merged(self, counts: Sequence[int]) -> "Scores":
+        """Return one row for each run of so many answers, with their tokens side by side."""
+        if len(counts) == len(self.mask):
+            return self
+
+        def by_run(values: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+            return torch.stack([reduce(run) for run in values.split(list(counts))])
+
+        lengths = by_run(self.mask, torch.sum)
+        mask = torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
+        per_token = (self.logprobs, self.values, self.entropy)
+        logprobs, values, entropy = (
+            one.new_zeros(mask.shape).masked_scatter(mask, one[self.mask]) for one in per_token
+        )
+        is_by_answer = len(self.router_losses) == len(self.mask)
+        router_losses = by_run(self.router_losses, torch.mean) if is_by_answer else self.router_losses
+        return Scores(mask, logprobs, values, entropy, by_run(self.rewards, torch.sum), router_losses)
 
     @classmethod
     def joined(cls, parts: Sequence["Scores"]) -> "Scores":
@@ -166,7 +184,7 @@ class ScoringModel(nn.Module):
         return (
             len(fork.prompt) > 1
             and fork.prompt[-1] not in self.media_ids
-            and not any(answer.media for answer in fork.answers)
+            and not (any(answer.media for answer in fork.answers) and families.media_move_other_tokens(self.model))
             and longest <= (families.long_rope_threshold(config) or longest)
             and not families.prompt_attends_both_ways(config)
             and not families.router_loss_weight(config)  # an answer's balance loss covers its prompt too

@@ -8,7 +8,7 @@ import pytest
 from forktune.data import batching
 from forktune.data.batching import computed_tokens, indices_for_rank, pack
 from forktune.data.fork import Answer, Fork
-from forktune.data.loader import Cursor, DataLoader, for_steps, in_order
+from forktune.data.loader import Cursor, DataLoader, StepBatches, in_order
 from forktune.models.scoring import layouts
 
 SEEDS = pytest.mark.parametrize("seed", range(25))
@@ -66,11 +66,11 @@ def test_ranks_get_every_item_once_in_indices_for_ranks(seed):
 
 
 def test_each_epoch_visits_every_row_once_in_an_order_of_its_own_and_a_cursor_goes_on_from_any_step():
-    batches = list(for_steps(range(10), 4, range(1, 7), Cursor(), shuffle_seed=0))
+    batches = list(StepBatches(range(10), 4, range(1, 7), Cursor(), shuffle_seed=0))
     first, second = ([row for batch in epoch for row in batch.rows] for epoch in (batches[:3], batches[3:]))
     assert sorted(first) == sorted(second) == list(range(10)) and first != second
     for done, batch in enumerate(batches, 1):
-        assert list(for_steps(range(10), 4, range(done + 1, 7), batch.end, shuffle_seed=0)) == batches[done:]
+        assert list(StepBatches(range(10), 4, range(done + 1, 7), batch.end, shuffle_seed=0)) == batches[done:]
 
 
 def test_a_loaders_cursor_is_at_the_end_of_what_it_gave_and_not_of_what_it_has_loaded():

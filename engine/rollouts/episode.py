@@ -1,0 +1,227 @@
+"""One episode while it is played: each sampled turn is read, answered by tools or by `step`, and given its bridge."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from forktune.data.call_parser import CallParser, MalformedCall
+from forktune.data.errors import BadRow, InputError, SkipRow
+from forktune.data.example import Example, MediaFile, Message
+from forktune.data.fork import Fork, common_length, stack_media
+from forktune.data.media import modalities
+from forktune.data.media.decoding import Decoded
+from forktune.data.rendering.bridges import Bridges, Observation, stand_in_for, tool_result
+from forktune.data.rendering.renderer import Renderer
+from forktune.data.response_parser import ResponseParser
+from forktune.data.storage import digest
+from forktune.engine.rollouts.environments import Broken, Environment, Harness, Step, ToolResult
+from forktune.engine.rollouts.observations import content_of
+from forktune.engine.rollouts.trajectory import EpisodeLog, Prompt, Turn
+from forktune.models.sampling.interface import Completion, MediaPart, Request
+
+Files = dict[str, list[MediaFile]]
+
+
+class Rules:
+    """What all episodes of a model have in common. Building it refuses a template that cannot play them."""
+
+    def __init__(self, harness: Harness, renderer: Renderer) -> None:
+        self.harness = harness
+        self.renderer = renderer
+        self.responses = ResponseParser(renderer)
+        has_tools = any(kind.schemas for kind in harness.kinds.values())
+        self.calls = CallParser(renderer, harness.response_template) if has_tools else None
+        self._bridges: dict[str, Bridges] = {}
+        self._observations: dict[str, Observation] = {}
+        for kind in harness.kinds.values():
+            self.bridges(kind.schemas or None)
+
+    def bridges(self, tools: list[Any] | None) -> Bridges:
+        key = digest(tools)
+        if key not in self._bridges:
+            try:
+                self._bridges[key] = self.renderer.bridges(tools)
+            except BadRow as problem:
+                raise InputError(f"Episodes cannot be played: {problem}") from None
+        return self._bridges[key]
+
+    def observation(
+        self, tools: list[Any] | None, answer: Message, messages: list[Message], files: Files
+    ) -> Observation:
+        """A group's episodes often see the same, whose media are then processed and held once."""
+        key = digest(tools, stand_in_for(answer), messages, _keys_of(files))
+        if key not in self._observations:
+            self._observations[key] = self.bridges(tools).observation(answer, messages, self.decode(files))
+        return self._observations[key]
+
+    def decode(self, files: Files) -> Decoded:
+        return modalities.decode(files, self.renderer.sampling_rate, self.renderer.options.longest_clip)
+
+    def end_batch(self) -> None:
+        self._observations.clear()
+
+
+class Reply(NamedTuple):
+    """What came of a turn."""
+
+    results: list[ToolResult]  # one for each call
+    step: Step | None = None  # where it had none
+
+
+@dataclasses.dataclass(eq=False)
+class Episode:
+    rules: Rules
+    prompt: Prompt
+    environment: Environment
+    turns: list[Turn] = dataclasses.field(default_factory=list)
+    log: EpisodeLog = dataclasses.field(default_factory=EpisodeLog)
+    text: str = ""  # of its last turn
+    reward: float | None = None  # the environment's sum
+
+    def __post_init__(self) -> None:
+        self._unread: str | None = None  # why the last turn's call could not be read
+        self._next_turn: Callable[..., Turn] = Turn
+
+    @functools.cached_property
+    def _context(self) -> list[int]:
+        """The ids that the turn now being sampled follows."""
+        return self.prompt.fork.prompt
+
+    @functools.cached_property
+    def _media(self) -> list[MediaPart]:
+        fork = self.prompt.fork
+        return [self._media_part(fork.prompt, fork.media)] if fork.media else []
+
+    @property
+    def _tools(self) -> list[Any] | None:
+        return self.prompt.row.example.tools
+
+    def add_turn(self, completion: Completion, text: str) -> None:
+        self.turns.append(self._next_turn(**vars(completion)))
+        self.text = text
+        self._unread = None
+        calls = None
+        # A turn that was cut may end within a call, which is then not made.
+        if self.rules.calls and self.environment.kind.schemas and completion.finish_reason != "length":
+            try:
+                parsed = self.rules.calls.parse(completion.content_ids, self._context, self._tools, self.log.tool_calls)
+                calls = parsed.get("tool_calls")
+            except MalformedCall as error:
+                self._unread = str(error)
+        self.log.messages.append(parsed if calls else self.rules.responses.parse_turn(text))
+        self.log.is_well_formed &= bool(calls) or self.rules.responses.parse(text) is not None
+        self._calls: list[dict[str, Any]] = calls or []
+
+    async def reply(self) -> Reply:
+        """Have the user's code answer the last turn, even if no turn can follow: it may be the one that submits."""
+        if self._unread is not None:
+            return Reply([ToolResult(f"Error: the tool call cannot be read: {self._unread}.", is_error=True)])
+        if self._calls:
+            offered = [tool["function"]["name"] for tool in self._tools or ()]
+            calls = copy.deepcopy([call["function"] for call in self._calls])  # a tool may change its arguments
+            return Reply([await self.environment.use_tool(one["name"], one["arguments"], offered) for one in calls])
+        if self.environment.kind.has_step:
+            return Reply([], await self.environment.step(self.text))
+        return Reply([], Step(None, None, is_done=True))
+
+    def observe(self, reply: Reply, seed: tuple[int, ...]) -> Request | None:
+        """Return the request for the next turn, or None if the episode has ended. Raises `Broken`."""
+        log, answer = self.log, self.log.messages[-1]
+        log.tool_calls += len(reply.results)
+        log.tool_errors += [str(result.value) for result in reply.results if result.is_error]
+        if reply.step is not None:
+            self._add_reward(reply.step.reward)
+            if reply.step.is_done:
+                return None
+        is_last = len(self.turns) == self.rules.harness.limits.max_turns
+        try:
+            messages, files = self._messages(reply)
+            observation = None if is_last else self.rules.observation(self._tools, answer, messages, files)
+        except (BadRow, SkipRow) as problem:
+            raise Broken(f"the model cannot be shown an observation: {str(problem).rstrip('.')}") from None
+
+        history = self.prompt.row.example.prompt + log.messages[:-1]
+        log.messages += messages if observation is None else observation.messages
+        log.files = _joined(log.files, files)
+        return None if observation is None else self._request_after(history, answer, observation, seed)
+
+    async def add_final_reward(self) -> None:
+        self._add_reward(await self.environment.final_reward())
+
+    def _add_reward(self, reward: float | None) -> None:
+        if reward is not None:
+            self.reward = (self.reward or 0.0) + reward
+
+    def _messages(self, reply: Reply) -> tuple[list[Message], Files]:
+        harness = self.rules.harness
+        values = [result.value for result in reply.results]
+        if reply.step is not None:
+            values = ["" if reply.step.observation is None else reply.step.observation]
+        most = harness.limits.max_observation_chars
+        contents = [content_of(value, self.rules.renderer, harness.max_pixels, most) for value in values]
+        files = functools.reduce(_joined, [content.files for content in contents])
+        if reply.step is not None or self._unread is not None:  # templates refuse a result that follows no call
+            return [{"role": "user", "content": contents[0].parts}], files
+        return [tool_result(call, one.parts) for call, one in zip(self._calls, contents, strict=True)], files
+
+    def _request_after(
+        self, history: list[Message], answer: Message, observation: Observation, seed: tuple[int, ...]
+    ) -> Request | None:
+        rules = self.rules
+        files = _joined(self.prompt.row.example.media, self.log.files)
+        try:
+            context = rules.bridges(self._tools).next_context(
+                self._context + self.turns[-1].content_ids, history, answer, observation, lambda: rules.decode(files)
+            )
+        except BadRow:  # the template refuses what the model wrote, as it would at inference
+            self.log.is_well_formed = False
+            return None
+        room = rules.renderer.max_length - len(context)
+        if room <= 0:  # an observation is shown whole or not at all
+            self.log.ran_out_of_room = True
+            return None
+
+        before = self._context + self.turns[-1].ids
+        kept = common_length(before, context)
+        self._next_turn = functools.partial(
+            Turn, context_ids=context[kept:], media=observation.media, kept=None if kept == len(before) else kept
+        )
+        self._context = context
+        if observation.media:
+            self._media = [*self._media, self._media_part(observation.ids, observation.media)]
+        fork = Fork(context, [], stack_media([part.tensors for part in self._media]))
+        return Request(fork, 1, seed, room, self._media)
+
+    def _media_part(self, ids: list[int], tensors: dict[str, Any]) -> MediaPart:
+        return MediaPart(sum(token in self.rules.renderer.media_ids for token in ids), tensors)
+
+
+def opening(rules: Rules, example: Example, tools: list[Any] | None, from_reset: Any) -> Example:
+    """Return the example as its episode begins: with the tools, and with what `reset` adds to its last message."""
+    example = dataclasses.replace(example, tools=tools, was_chat=True)
+    if from_reset is None:
+        return example
+    content = content_of(from_reset, rules.renderer, rules.harness.max_pixels)
+    *earlier, last = example.prompt
+    parts = [part for part in last["content"] if part.get("text") != ""]
+    for part in content.parts:
+        if parts and parts[-1]["type"] == part["type"] == "text":  # some templates put a break between parts
+            part = {"type": "text", "text": parts.pop()["text"] + part["text"]}
+        parts.append(part)
+    return dataclasses.replace(
+        example, prompt=[*earlier, last | {"content": parts}], media=_joined(example.media, content.files)
+    )
+
+
+def identity_of(example: Example) -> str:
+    return digest(example.prompt, _keys_of(example.media))
+
+
+def _joined(earlier: Files, later: Files) -> Files:
+    return {kind: earlier.get(kind, []) + later.get(kind, []) for kind in earlier | later}
+
+
+def _keys_of(files: Files) -> dict[str, list[str]]:
+    return {kind: [file.decoded_key for file in own] for kind, own in files.items()}
