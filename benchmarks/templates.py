@@ -133,7 +133,7 @@ def _try_episode(renderer: Renderer) -> tuple[str, str]:
 
     is_reasoner = _try_chat(renderer, CHATS["reasoning"])[0] == "exact"
     reasoning = {"reasoning_content": "Muse why_1."} if is_reasoner else {}
-    messages = [_user("Ask ask_1?"), *calling(0, **reasoning), *calling(1), _assistant("Say reply_1.", **reasoning)]
+    messages = [_user("Ask ask_1?"), *calling(0), *calling(1, **reasoning), _assistant("Say reply_1.", **reasoning)]
     messages += [_user("Ask ask_2?"), _assistant("Say reply_2.")]
     turns = [one for one in to_messages(messages, "user", "chat") if one["role"] == "assistant"]
     harness = Harness([tide_1], Doubter, Config.model_validate({"model": {"name": "any"}}))

@@ -36,7 +36,9 @@ class CallParser:
         example = example.with_responses([text_message("assistant", "") | {"tool_calls": expected}])
         try:
             (fork,), _ = Renderer(renderer.processor, _PROBE_TOKENS, renderer.options).render(example, is_sampled=False)
-        except (BadRow, SkipRow):
+        except (BadRow, SkipRow) as refusal:
+            if "tool" not in str(refusal):
+                raise InputError(f"A tool call cannot be written: {refusal}") from None
             raise InputError(
                 f"The model's chat template does not write tools and their calls. {WITH_TOOLS_FIX}"
             ) from None
@@ -78,7 +80,9 @@ class CallParser:
         except _PARSING_ERRORS as error:
             # transformers words a missing name or arguments for the author of the format.
             raise MalformedCall(
-                "it needs a name and arguments" if isinstance(error, KeyError) else first_line(error).rstrip(".")
+                "it needs a name and arguments"
+                if isinstance(error, KeyError) or "placeholder" in str(error)
+                else first_line(error).rstrip(".")
             ) from None
         message = text_message("assistant", str(parsed.get("content") or "").strip())
         if reasoning := next(filter(None, map(parsed.get, REASONING_KEYS)), None):

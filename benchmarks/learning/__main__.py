@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from benchmarks import reporting
 from benchmarks.learning import (
+    agents,
     clip_descriptions,
     digits,
     fashion,
@@ -37,6 +38,8 @@ _EXPERIMENTS = {
     "recipes": Experiment(recipes.run_all),
     "sentiment-ppo": Experiment(text.sentiment),
     "online-methods": Experiment(online.five_methods),
+    "lookups": Experiment(agents.lookups),
+    "zoom": Experiment(agents.zoom),
     "modpo-front": Experiment(text.front),
     "qa-reward": Experiment(text.reward_model, "FineGrainedRLHF's qa_feedback data, which holds dev_feedback.json"),
     "tool-calls": Experiment(tools.calls, _TOOLS),

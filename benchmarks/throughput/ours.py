@@ -54,6 +54,7 @@ def config_tree(workload: Workload, model: str, rows: Path) -> dict[str, Any]:
             "max_new_tokens": workload.new_tokens,
             "samples_per_prompt": workload.samples,
             "mask_truncated": False,
+            "refill": 0,
         }
         tree["ppo"] = {"epochs": epochs, "minibatch_size": workload.minibatch_size}
     if workload.method == "grpo":

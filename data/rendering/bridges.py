@@ -22,6 +22,7 @@ from forktune.data.rendering.template import TEMPLATE_ERRORS, ChatTemplate, Dial
 from forktune.data.rendering.tokens import CLOSE_REASONING, OPEN_REASONING, Tokens
 
 _MARKER = "ForktuneTurn"
+_REASONING = "Why."
 _QUESTION = text_message("user", "?")
 _SEE_BELOW = "It follows."
 
@@ -134,16 +135,15 @@ def tool_result(call: dict[str, Any], content: list[dict[str, Any]]) -> Message:
 
 def stand_in_for(answer: Message, marker: str = _MARKER) -> Message:
     """Return a turn of the same shape. Its calls keep their names, which a result's header may repeat."""
-    calls = [{**call, "function": {**call["function"], "arguments": {"value": marker}}} for call in _calls(answer)]
+    calls = [
+        {**call, "function": {**call["function"], "arguments": {"value": f"{marker}{number}"}}}
+        for number, call in enumerate(answer.get("tool_calls", []))
+    ]
     text = "" if calls else marker
     if CLOSE_REASONING in text_of(answer):
-        text = f"{OPEN_REASONING}\n{marker}\n{CLOSE_REASONING}\n\n{text}"
+        text = f"{OPEN_REASONING}\n{_REASONING}\n{CLOSE_REASONING}\n\n{text}"
     stand_in = text_message("assistant", text) | ({"tool_calls": calls} if calls else {})
-    return stand_in | ({"reasoning_content": marker} if reasoning_of(answer) else {})
-
-
-def _calls(message: Message) -> list[dict[str, Any]]:
-    return message.get("tool_calls", [])
+    return stand_in | ({"reasoning_content": _REASONING} if reasoning_of(answer) else {})
 
 
 def _with_media_in_a_user_turn(results: list[Message]) -> list[Message]:

@@ -61,7 +61,7 @@ def with_defaults(config: Config, name: str) -> Config:
             config = config.updated(section, **{field: value})
     if "pairs" not in config.data.model_fields_set and any(reward.type == "column" for reward in config.rewards):
         config = config.updated("data", pairs="extremes")
-    if "refill" not in given_rollout and not config.ppo.drop_tied_groups:
+    if config.rollout.refill and "refill" not in given_rollout and not config.ppo.drop_tied_groups:
         config = config.updated("rollout", refill=0)
     if config.environment is not None and config.data.train is None:
         config = config.updated("data", train=NUMBERED_ROWS)

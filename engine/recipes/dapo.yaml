@@ -8,7 +8,7 @@ data:
   eval: 0.16
 rewards:
   - {type: match, column: answer}
-rollout: {max_new_tokens: 16, stop: ["\n"]}
+rollout: {max_new_tokens: 16, stop: ["\n"], refill: 0}
 ppo: {minibatch_size: 16}
 train:
   batch_size: 4

@@ -11,4 +11,4 @@ rollout: {max_new_tokens: 12, max_turns: 4, mask_truncated: false, refill: 1}
 train:
   batch_size: 4
   learning_rate: 3e-4
-  steps: 16
+  steps: 8

@@ -5,7 +5,7 @@ model:
   name: runs/zoom-sft
   lora: {}
 data:
-  eval: 0.05
+  eval: 0.04
 environment: demo:Zoom
 rollout: {max_new_tokens: 6, max_turns: 2, refill: 0}
 train:

@@ -37,6 +37,7 @@ class PlayedEpisode(NamedTuple):
     messages: list[Message]  # those after the prompt
     files: dict[str, list[MediaFile]]  # their media
     turns: list[tuple[list[int], list[int]]]  # the ids that the model was shown, and those that it then sampled
+    calls: int  # with those that could not be read, and so are in no message
     environment: Any  # the user's object, if there is one
     reward: float | None  # the sum of that one's
 

@@ -30,7 +30,9 @@ class ToolCall(Reward):
         return scores
 
     def _turns(self, group: RewardInput) -> Sequence[list[Message] | None]:
-        if group.episodes is not None or not group.is_sampled:
+        if group.episodes is not None:  # None stands for a call that could not be read
+            return [one.messages if one.calls == len(_comparable(one.messages)) else None for one in group.episodes]
+        if not group.is_sampled:
             return [candidate.messages for candidate in group.example.candidates]
         return [self._parsed(ids, group.row) for ids in group.ids]
 

@@ -1,5 +1,6 @@
 """An episode without a model: the tools and the environment are real, and each turn is written for it."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,7 +11,7 @@ from forktune.data.errors import BadRow, InputError
 from forktune.data.example import Message, ScoredTurn, text_message
 from forktune.data.fork import Fork
 from forktune.data.log import WarnOnce
-from forktune.data.rendering.bridges import tool_call
+from forktune.data.rendering.bridges import Bridges, tool_call
 from forktune.data.row import Row
 from forktune.engine.rollouts.episode import Rules
 from forktune.engine.rollouts.episode_queue import EpisodeQueue
@@ -30,15 +31,21 @@ def rehearse(rules: Rules, row: Row, turns: Iterable[Message] | None = None) -> 
         example = episode.prompt.row.example
         for message in _made_up_turns(example.tools if rules.calls else None) if turns is None else turns:
             for request in queue.take(wait=True):
-                turn = ScoredTurn(0, example.prompt + episode.log.messages, message)
-                try:
-                    ids = rules.bridges(example.tools).ids_of(turn)
-                except BadRow as problem:
-                    raise InputError(f"{row.place}: {problem}") from None
+                ids = _ids_of(message, example.prompt + episode.log.messages, rules.bridges(example.tools))
                 queue.finish(request, 0, Completion(ids, [0.0] * len(ids), "stop"))
         queue.take(wait=True)
     reward = torch.tensor([torch.nan if episode.reward is None else episode.reward], dtype=torch.float64)
     return Trajectory(episode.prompt, episode.turns, episode.text, reward, episode=episode.log)
+
+
+def _ids_of(message: Message, context: list[Message], bridges: Bridges) -> list[int]:
+    """Some templates can write a turn only with reasoning."""
+    with contextlib.suppress(BadRow):
+        return bridges.ids_of(ScoredTurn(0, context, message))
+    try:
+        return bridges.ids_of(ScoredTurn(0, context, {"reasoning_content": "Some reasoning."} | message))
+    except BadRow as problem:
+        raise InputError(f"Episodes cannot be played: {problem}") from None
 
 
 def _made_up_turns(tools: list[Any] | None) -> Iterator[Message]:

@@ -223,6 +223,7 @@ def _for_rewards(group: Group, episodes: list[Episode] | None = None) -> RewardI
             episode.log.messages,
             episode.log.files,
             [(turn.context_ids, turn.ids) for turn in episode.turns],
+            episode.log.tool_calls,
             episode.environment.instance,
             episode.reward,
         )

@@ -159,7 +159,8 @@ def test_every_rank_has_a_part_of_a_minibatch_of_one_prompt(ranks):
     responses = [Trajectory(prompt, [turn], "", torch.zeros(1)) for turn in turns]
     minibatch = Minibatch(responses, schema.Rollout(), skips_zero_advantages=False)
     shares = [
-        minibatch.local_items(SimpleNamespace(rank=rank, size=ranks), lambda fork: [fork]) for rank in range(ranks)
+        minibatch.local_items(SimpleNamespace(rank=rank, size=ranks), lambda group: [group.fork])
+        for rank in range(ranks)
     ]
     assert [len(item.trajectories) for (item,) in shares] == [8 // ranks] * ranks
     assert [response for (item,) in shares for response in item.trajectories] == responses
