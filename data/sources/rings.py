@@ -1,4 +1,4 @@
-"""The scenes of the zoom demo: two rings, one of them red, each around a digit that only a close-up shows."""
+"""The scenes of the zoom demo: a red and a blue ring, each around a digit that only a close-up shows."""
 
 import random
 from typing import NamedTuple, Self
@@ -11,33 +11,27 @@ WHICH_DIGIT = "Which digit is this?"
 
 _SIZE = 256
 _RED = (220, 30, 30)
-_OTHER_COLOURS = ((40, 80, 220), (40, 160, 60), (60, 60, 60))
+_BLUE = (40, 80, 220)
 
 
 class Rings(NamedTuple):
     red_side: str
     digits: dict[str, int]  # by side
-    colours: dict[str, tuple[int, int, int]]
     centres: dict[str, tuple[int, int]]
 
     @classmethod
     def drawn(cls, rng: random.Random) -> Self:
-        red_side, other_colour = rng.choice(SIDES), rng.choice(_OTHER_COLOURS)
-        return cls(
-            red_side,
-            digits=dict(zip(SIDES, rng.sample(range(10), 2), strict=True)),
-            colours={side: _RED if side == red_side else other_colour for side in SIDES},
-            centres={
-                side: (x + rng.randint(-12, 12), rng.randint(70, 186)) for side, x in zip(SIDES, (64, 192), strict=True)
-            },
-        )
+        red_side = rng.choice(SIDES)
+        digits = rng.sample(range(10), 2)
+        centres = [(x + rng.randint(-6, 6), _SIZE // 2 + rng.randint(-15, 15)) for x in (64, 192)]
+        return cls(red_side, dict(zip(SIDES, digits, strict=True)), dict(zip(SIDES, centres, strict=True)))
 
     def whole(self) -> Image.Image:
         """From here a digit is only a dot."""
         image = Image.new("RGB", (_SIZE, _SIZE), "white")
         pen = ImageDraw.Draw(image)
         for side in SIDES:
-            pen.circle(self.centres[side], 44, outline=self.colours[side], width=12)
+            pen.circle(self.centres[side], 54, outline=_RED if side == self.red_side else _BLUE, width=26)
             pen.circle(self.centres[side], 2, fill="black")
         return image
 

@@ -7,8 +7,8 @@ model:
 data:
   eval: 0.04
 environment: demo:Zoom
-rollout: {max_new_tokens: 6, max_turns: 2, refill: 0}
+rollout: {max_new_tokens: 6, max_turns: 2, samples_per_prompt: 4, refill: 0}
 train:
-  batch_size: 4
-  learning_rate: 3e-4
+  batch_size: 8
+  learning_rate: 1e-4
   steps: 16
