@@ -180,11 +180,15 @@ def token_types(model: Any, ids: Tensor, is_answer: Tensor) -> dict[str, Tensor]
     return {}
 
 
-def media_move_other_tokens(model: Any) -> bool:
-    """Say whether media change the positions or the mask, as under M-RoPE, or where an image attends both ways."""
-    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+def has_mrope(config: Any) -> bool:
+    """An image then takes fewer positions than tokens."""
+    return "mrope_section" in (getattr(config.get_text_config(), "rope_parameters", None) or {})
+
+
+def media_change_the_mask(model: Any) -> bool:
+    """As where an image attends both ways. Such a model takes token types, and has no other use for them."""
     takes_types = {"token_type_ids", "mm_token_type_ids"} & inspect.signature(model.forward).parameters.keys()
-    return "mrope_section" in rope or bool(takes_types)
+    return bool(takes_types) and not has_mrope(model.config)
 
 
 def token_types_after_prompt(config: Any, length: int) -> dict[str, Tensor]:

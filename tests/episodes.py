@@ -79,6 +79,11 @@ class UnseededGame(Game):
         return super().reset(seed + UnseededGame.resets % 2)
 
 
+def lasting(game):
+    """Its episodes all have three turns."""
+    return type("Lasting", (game,), {"step": lambda self, text: (*game.step(self, text)[:2], self.turns == 3)})
+
+
 class Counter:
     """TRL's kind, with its task drawn from the global generator."""
 

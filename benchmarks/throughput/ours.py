@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-from benchmarks.throughput import workloads
+from transformers import AutoTokenizer
+
+from benchmarks.throughput import episodes, workloads
 from benchmarks.throughput.work import counting
 from benchmarks.throughput.workloads import Workload
 from forktune import load_config
@@ -57,6 +59,9 @@ def config_tree(workload: Workload, model: str, rows: Path) -> dict[str, Any]:
             "refill": 0,
         }
         tree["ppo"] = {"epochs": epochs, "minibatch_size": workload.minibatch_size}
+    if workload.turns > 1:
+        tree["model"]["chat_template"] = "with_tools"
+        tree["rollout"]["max_new_tokens"] = episodes.TURN_TOKENS
     if workload.method == "grpo":
         tree["kl"] = {"coef": workloads.GRPO_KL}
     return tree
@@ -73,10 +78,12 @@ def time_forktune(workload: Workload, model: str, rows: Path, folder: Path, vari
     tree["train"] |= {"layout": variant.layout, "micro_batch_tokens": variant.micro_batch_tokens}
     reward = workloads.Reward()
     rewards = [reward] if "rollout" in tree else []
+    script = episodes.Script(workload, AutoTokenizer.from_pretrained(model)) if workload.turns > 1 else None
+    code = FromPython(rewards, tools=[episodes.search] if script else [])
     for number in range(2 if workload.warm else 1):
         config = load_config(tree, [f"output_dir={folder / f'run-{number}'}"])
-        with counting() as work, ending_as_in(workload):
-            summary = train(config, more=FromPython(rewards), optimizations=variant.optimizations)
+        with counting() as work, ending_as_in(workload), script.in_forktune() if script else nullcontext():
+            summary = train(config, more=code, optimizations=variant.optimizations)
     if summary["rows_skipped"]:
         raise ValueError(f"{summary['rows_skipped']} row(s) do not fit this model, so the time would mislead.")
     counts = {"tokens": work.tokens, "sampled_tokens": reward.sampled_tokens, "flops": work.flops}

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,11 @@ import torch
 import transformers
 import trl
 
-from benchmarks.throughput import workloads
+from benchmarks.throughput import episodes, workloads
 from benchmarks.throughput.rankings import as_pairs
 from benchmarks.throughput.workloads import Workload
+from forktune.data.call_formats import CALL_FORMATS, response_template
+from forktune.data.rendering.template import with_tools
 
 _CUDA = torch.cuda.is_available()
 
@@ -106,9 +109,19 @@ def _trainer(
     rollout |= {"epsilon_high": 0.28} if workload.method == "dapo" else {"beta": workloads.GRPO_KL}
     if workload.full_length:
         rollout["generation_kwargs"] = {"min_new_tokens": workload.new_tokens}
+    tools = None
+    if workload.turns > 1:
+        tools = [episodes.search]
+        rollout["max_completion_length"] = workload.turns * episodes.TURN_TOKENS  # its limit is the whole episode's
+        processor.chat_template = with_tools(processor.chat_template)
+        processor.response_template = response_template(CALL_FORMATS["Hermes and Qwen"])
+        processor.response_template["fields"]["content"]["close_pattern"] = re.escape(processor.eos_token)
+        processor.response_template["defaults"] = {"role": "assistant"}
+        episodes.Script(workload, processor).put_into(model)
     return trl.GRPOTrainer(
         model,
         reward_funcs=reward,
+        tools=tools,
         args=trl.GRPOConfig(**rollout, **settings),
         train_dataset=dataset.remove_columns(["chosen", "rejected"]),
         processing_class=processor,

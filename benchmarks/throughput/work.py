@@ -80,12 +80,15 @@ def counting() -> Iterator[Work]:
         count(decoder.model.scorer, len(contexts), len(contexts))
         return decode_step(decoder, contexts)
 
-    def timed_sample(sampler: LocalSampler, *arguments: Any, sample: Any = LocalSampler.sample) -> Any:
-        started = time.perf_counter()
-        completions = sample(sampler, *arguments)
-        work.sampling_seconds += time.perf_counter() - started
-        work.sampling_plan = sampler.policy.plan
-        return completions
+    def timed(sample: Any) -> Any:
+        def timed_sample(sampler: LocalSampler, *arguments: Any) -> Any:
+            started = time.perf_counter()
+            completions = sample(sampler, *arguments)
+            work.sampling_seconds += time.perf_counter() - started
+            work.sampling_plan = sampler.policy.plan
+            return completions
+
+        return timed_sample
 
     def timed_step(loop: TrainingLoop, number: int) -> None:
         if not work.seconds:
@@ -99,7 +102,8 @@ def counting() -> Iterator[Work]:
         patch.object(ScoringModel, "next_token", counted_next_token),
         patch.object(ScoringModel, "read_prompts", counted_read_prompts),
         patch.object(PagedDecoder, "step", counted_decode_step),
-        patch.object(LocalSampler, "sample", timed_sample),
+        patch.object(LocalSampler, "sample", timed(LocalSampler.sample)),
+        patch.object(LocalSampler, "play", timed(LocalSampler.play)),
         patch.object(TrainingLoop, "step", timed_step),
     ):
         yield work

@@ -32,6 +32,7 @@ class Workload:
     batch_size: int = 4
     samples: int = 1  # for each prompt
     new_tokens: int = 32
+    turns: int = 1  # of an episode, each with `new_tokens` and, but for the last, a tool call
     full_length: bool = False  # no token ends a sample
     trl_micro_batch: int | None = None  # where one was found to be its fastest on a CPU
     against: str | None = "trl"  # a key of VARIANTS, or None for no baseline
@@ -47,8 +48,9 @@ class Workload:
     @property
     def start(self) -> "Workload":
         """One step on rows of a few words, whose time is nearly all what a run of any length pays once."""
+        short = self if self.turns == 1 else dataclasses.replace(self, turns=2, samples=2)
         return dataclasses.replace(
-            self, prompt_words=3, answer_words=3, rows=2, batch_size=2, new_tokens=2, warm=False, ranked=None
+            short, prompt_words=3, answer_words=3, rows=2, batch_size=2, new_tokens=2, warm=False, ranked=None
         )
 
 
@@ -63,6 +65,9 @@ MORE = {
     "rollouts": Workload("text", "dapo", 165, 3, rows=4, samples=8, new_tokens=128, trl_micro_batch=2),
     "rollouts-full": Workload(
         "text", "dapo", 165, 3, rows=4, samples=8, new_tokens=128, full_length=True, trl_micro_batch=2
+    ),
+    "episodes": Workload(
+        "text", "dapo", 165, 3, rows=2, batch_size=2, samples=8, new_tokens=16, turns=4, trl_micro_batch=2
     ),
     "rollouts-vision": Workload(
         "vision", "dapo", 15, 3, rows=2, batch_size=2, samples=4, new_tokens=64, trl_micro_batch=2

@@ -27,10 +27,12 @@ class Packing:
     """The tensors are [T]. The segments follow one another, and cover the row."""
 
     # Where each token would be if its answer came directly after its prompt, with the fork left at its place.
-    # The model's own mask function and position ids are read there, which keeps sliding windows and M-RoPE right.
+    # The model's own mask function is read there, which keeps sliding windows right.
     unpacked_positions: Tensor
     fork_starts: Tensor  # where each token's fork begins
-    prefix_offsets: Tensor  # the length of the common prefix, in the forks that leave it out, and otherwise 0
+    prompt_ends: Tensor  # where that fork's first answer begins
+    answer_starts: Tensor  # where each token's own answer does. For a prompt's token, that is the first.
+    prefix_offsets: Tensor  # how many text tokens before it are left to an earlier fork or answer
     segments: list[Segment]
     # For each fork, the tokens before it that an earlier pass computed. They lie side by side at positions below 0.
     held: Sequence[range] = ()

@@ -156,7 +156,9 @@ class ContinuousBatch:
             return None
         if not any(map(_is_media, tokens[length - 1 :] + source.tokens[length - 1 :])):
             return {}
-        if families.media_move_other_tokens(self._model):
+        # Under M-RoPE a context knows only the position at its end, which its later media have moved.
+        has_lost_position = families.has_mrope(self._model.config) and any(map(_is_media, source.tokens[length - 1 :]))
+        if has_lost_position or families.media_change_the_mask(self._model):
             return None
         parts = self._media_parts(request)
         starts = list(itertools.accumulate((part.placeholders for part in parts), initial=0))

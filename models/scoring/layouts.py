@@ -88,6 +88,8 @@ def shared(forks: Sequence[Fork], common_prefix: int = 0) -> ModelInputs:
     is_answer: list[bool] = []
     unpacked_positions: list[int] = []
     fork_starts: list[int] = []
+    prompt_ends: list[int] = []
+    answer_starts: list[int] = []
     prefix_offsets: list[int] = []
     lengths: list[int] = []
 
@@ -105,6 +107,8 @@ def shared(forks: Sequence[Fork], common_prefix: int = 0) -> ModelInputs:
         prompt_runs = [run for run in (range(left_out), range(start, prompt_end)) if run]
         is_answer += [False] * (prompt_end - start)
         unpacked_positions += range(start, prompt_end)
+        answer_starts += [prompt_end] * (prompt_end - start)
+        prefix_offsets += [left_out] * (prompt_end - start)
 
         answer_positions: list[list[int]] = []  # where each answer's tokens are, those that it shares included
         for answer, (earlier, shared_length) in zip(fork.answers, fork.shared_starts, strict=True):
@@ -114,6 +118,8 @@ def shared(forks: Sequence[Fork], common_prefix: int = 0) -> ModelInputs:
             ids += own_ids
             is_answer += [True] * len(own_ids)
             unpacked_positions += range(prompt_end + shared_length, prompt_end + len(answer))
+            answer_starts += [tokens.start] * len(own_ids)
+            prefix_offsets += [left_out + shared_length] * len(own_ids)
             before_each_token = [prompt_positions[-1], *shared_positions, *tokens]
             predicting += [before_each_token[position] for position in answer.scored_positions]
             last.append(tokens[-1])
@@ -124,7 +130,7 @@ def shared(forks: Sequence[Fork], common_prefix: int = 0) -> ModelInputs:
             answer_positions.append([*shared_positions, *tokens])
 
         fork_starts += [start] * (len(ids) - start)
-        prefix_offsets += [left_out] * (len(ids) - start)
+        prompt_ends += [prompt_end] * (len(ids) - start)
         lengths += [len(fork.prompt) + max(len(answer) for answer in fork.answers)] * (len(ids) - start)
         fork_tokens.append(torch.tensor([*range(left_out), *range(start, len(ids))]))
         answer_tokens += [torch.tensor(prompt_positions + positions) for positions in answer_positions]
@@ -132,6 +138,8 @@ def shared(forks: Sequence[Fork], common_prefix: int = 0) -> ModelInputs:
     packing = Packing(
         unpacked_positions=torch.tensor(unpacked_positions),
         fork_starts=torch.tensor(fork_starts),
+        prompt_ends=torch.tensor(prompt_ends),
+        answer_starts=torch.tensor(answer_starts),
         prefix_offsets=torch.tensor(prefix_offsets),
         segments=segments,
     )

@@ -160,7 +160,7 @@ class ScoringModel(nn.Module):
             return layouts.after_held(forks, [len(forks[0].prompt) - 1])
         threshold = families.long_rope_threshold(self.model.config)
         has_answer_media = any(answer.media for fork in forks for answer in fork.answers)
-        media_stand_alone = has_answer_media and families.media_move_other_tokens(self.model)
+        media_stand_alone = has_answer_media and families.media_change_the_mask(self.model)
 
         def kind(fork: Fork, answer: Answer) -> object:
             if media_stand_alone and answer.media:
@@ -184,7 +184,7 @@ class ScoringModel(nn.Module):
         return (
             len(fork.prompt) > 1
             and fork.prompt[-1] not in self.media_ids
-            and not (any(answer.media for answer in fork.answers) and families.media_move_other_tokens(self.model))
+            and not (any(answer.media for answer in fork.answers) and families.media_change_the_mask(self.model))
             and longest <= (families.long_rope_threshold(config) or longest)
             and not families.prompt_attends_both_ways(config)
             and not families.router_loss_weight(config)  # an answer's balance loss covers its prompt too
@@ -269,7 +269,7 @@ class ScoringModel(nn.Module):
             return seen["hidden"][None] if plan.logits == "scored" else hidden
 
         arguments = {"input_ids": inputs.ids, "attention_mask": inputs.mask.long(), **inputs.media}
-        if inputs.packing is not None and inputs.packing.held:
+        if inputs.packing is not None and inputs.packing.held and not inputs.media:
             length = inputs.packing.held_length + inputs.ids.shape[1]
             arguments |= families.token_types_after_prompt(self.model.config, length)
         else:
@@ -297,10 +297,14 @@ class ScoringModel(nn.Module):
         """
         if as_one_sequence is None:
             as_one_sequence = torch.arange(len(packing.fork_starts), device=self.device)[None]
-        unpacked = as_one_sequence[..., to_device(packing.unpacked_positions, self.device)]
-        fork_starts = as_one_sequence[..., to_device(packing.fork_starts, self.device)]
+
+        def at(positions: Tensor) -> Tensor:
+            return as_one_sequence[..., to_device(positions, self.device)]
+
+        in_prompt = at(packing.prompt_ends) - at(packing.fork_starts)
+        in_answer = as_one_sequence - at(packing.answer_starts)  # negative for the prompt's own tokens
         first_id = as_one_sequence[..., :1]  # PaliGemma counts from 1
-        return unpacked - fork_starts + first_id + to_device(packing.prefix_offsets, self.device)
+        return first_id + in_prompt + in_answer + to_device(packing.prefix_offsets, self.device)
 
     def _going_on_from(self, held: Held, packing: Packing, position_ids: Tensor) -> Tensor:
         """Have each fork's position ids begin where its held tokens' stopped."""

@@ -16,7 +16,7 @@ from forktune.engine.rollouts.trajectory import trajectories_of
 from forktune.models.scoring.scorer import ScoringModel
 from tests import episodes, support
 from tests.engine.ranks import on_two_ranks
-from tests.episodes import Game, PictureGame, SoundGame, UnseededGame, sampled_turns, speaking
+from tests.episodes import Game, PictureGame, SoundGame, UnseededGame, lasting, sampled_turns, speaking
 from tests.steps import loop_for
 from tests.support import SGD, Run, assert_same_run, bot, close, user
 
@@ -42,11 +42,6 @@ def prompts(family):
 def loop_with(tiny, family, *overrides, **code):
     config = load_config(support.config_writer(tiny)(family, prompts(family)), [*SETTINGS, *PLAIN, *overrides])
     return loop_for(config, **code)
-
-
-def lasting(game):
-    """Its episodes all have three turns."""
-    return type("Lasting", (game,), {"step": lambda self, text: (*game.step(self, text)[:2], self.turns == 3)})
 
 
 def rewards_in(samples, size=3):

@@ -1,5 +1,6 @@
 """Every family against plain passes, whose inputs come from transformers' own processor and from nothing of ours."""
 
+import dataclasses
 import json
 from pathlib import Path
 from unittest.mock import Mock
@@ -12,12 +13,15 @@ from PIL import Image
 
 from forktune.data.errors import InputError
 from forktune.data.fork import Answer, Fork
-from forktune.engine import check, export, generate
+from forktune.engine import check, export, generate, load_config
 from forktune.engine.distributed.micro_batches import MicroBatcher
 from forktune.models.sampling.interface import Request, SamplingParams
 from forktune.models.scoring.plan import Distribution
+from forktune.models.scoring.scorer import Scores
 from tests import support
+from tests.episodes import PictureGame, SoundGame, lasting
 from tests.models.test_scoring import EVERYTHING, assert_same_gradients, policy_for
+from tests.steps import loop_for
 from tests.support import GRPO, LORA, close, plain_model
 from tests.twins import TWINS
 
@@ -221,3 +225,28 @@ def test_answers_with_media_of_their_own_are_scored_as_their_chats_are_in_plain_
     close(policy.score([fork]).logprobs, torch.stack(expected).log_softmax(-1)[:, range(2), reply])
     if layout == "shared" and name in ("llava", "idefics3", "qwen2_audio"):  # the prompt is there once
         assert policy.scorer.lay_out([fork], policy.plan).ids.numel() == len(prompt) + sum(map(len, answers))
+
+
+@pytest.mark.parametrize("name", [name for name, twin in TWINS.items() if twin.media])
+def test_an_episode_with_media_is_sampled_and_scored_alike_from_a_prompt_that_is_computed_once(tiny, name):
+    """The trainer's padded layout is the model's own pass over each whole episode."""
+    TWINS[name].skip_unless_installed()
+    game = lasting({"image": PictureGame, "audio": SoundGame}[TWINS[name].media[0]])
+    rows = [{key: row[key] for key in row if key not in ("chosen", "rejected")} for row in rows_of(name)[:1]]
+    settings = ["method=grpo", "rollout={samples_per_prompt: 3, max_new_tokens: 3}"]
+    loop = loop_for(load_config(support.config_writer(tiny)(name, rows), settings), environment=game)
+    (group,) = next(loop.source)
+    policy, distribution = loop.method.models.policy, loop.method.distribution
+    assert all(answer.media for answer in group.fork.answers)
+
+    def logprobs(forks, plan):
+        scores = Scores.joined([policy.scorer([fork], plan, distribution) for fork in forks])
+        return scores.logprobs[scores.mask]
+
+    with torch.no_grad():
+        expected = logprobs([group.fork], dataclasses.replace(policy.plan, shared=False))
+        close(torch.cat([one.sampler_logprobs for one in group]), expected)
+        close(logprobs([group.fork], policy.plan), expected)
+        close(logprobs(MicroBatcher(processes=None, budget=1).divide(group.fork, policy), policy.plan), expected)
+    if policy.plan.shared and "gemma" not in name:  # where an image attends both ways, an answer gets a copy
+        assert policy.scorer.lay_out([group.fork], policy.plan).ids.numel() == group.fork.tokens
