@@ -23,6 +23,7 @@ from benchmarks.throughput.workloads import MORE, Reward, Workload, write_rows
 from forktune import load_config
 from forktune.data.fork import Fork
 from forktune.engine.loading.components import build_sampler
+from forktune.engine.loading.user_code import FromPython
 from forktune.engine.openai_client import headers_without_account
 from forktune.engine.trainer.start import Start
 from forktune.models.options import ALL_OPTIMIZATIONS
@@ -47,7 +48,7 @@ def _load(workload: Workload, preset: str, folder: Path) -> tuple[Sampler, Promp
     tree = config_tree(workload, model_for(preset, workload.model, folder / "model"), write_rows(workload, folder))
     config = load_config(tree | {"output_dir": str(folder / "run")})
     start = Start(config)
-    code = start.check_and_load_code([Reward()])
+    code = start.check_and_load_code(FromPython([Reward()]))
     inputs, _ = start.read_inputs(code)
     models = start.load_models(inputs, code, None, ALL_OPTIMIZATIONS)
     with ending_as_in(workload):

@@ -100,7 +100,8 @@ def _checked(number: int, function: dict[str, Any], tools: list[Any] | None) -> 
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("its name must be text, and its arguments an object")
     schemas = [tool.get("function", tool) for tool in tools or ()]
-    declared = next((one.get("parameters", {}).get("properties", {}) for one in schemas if one["name"] == name), {})
+    parameters: Any = next((one.get("parameters") for one in schemas if one["name"] == name), None)
+    declared = (parameters or {}).get("properties") or {}
     for key, value in arguments.items():
         # Some templates print a list as Python does, which transformers leaves as text.
         if isinstance(value, str) and declared.get(key, {}).get("type") in ("array", "object"):

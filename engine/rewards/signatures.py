@@ -57,7 +57,7 @@ class RewardFunction:
     def arguments(self, groups: Sequence[RewardInput], context: RewardContext) -> dict[str, Any]:
         """Return its keywords. Each list has an entry for each response."""
         wants_media = any(map(self._takes, _TRL_MEDIA if self._is_for_trl else ["rows"]))
-        by_response = []
+        by_response: list[dict[str, Any]] = []
         for group in groups:
             media = context.renderer.media_of(group.row) if wants_media else {}
             usual = self._for_trl(group, media, context) if self._is_for_trl else _ours(group, media)

@@ -76,7 +76,7 @@ class RolloutSource(DataLoader):
 
     def __post_init__(self) -> None:
         super().__init__(self.batches, self._load, ahead=not self.refill)  # a refill moves the next batch's start
-        self._rules = self.harness and Rules(self.harness, self.models.renderer)
+        self._rules = None if self.harness is None else Rules(self.harness, self.models.renderer)
         self._last: list[Group] = []
         self._failing_rows = 0  # in the batches since the last that mostly worked
         self._warn_once = WarnOnce()
@@ -163,7 +163,7 @@ class RolloutSource(DataLoader):
 
         def sent(index: int, trajectory: Trajectory) -> tuple[int, Any, dict[str, Any]]:
             row = None if trajectory.prompt is prompts[index] else trajectory.prompt.row
-            return index, row, vars(trajectory) | {"prompt": None}
+            return index, row, {name: value for name, value in vars(trajectory).items() if name != "prompt"}
 
         groups = {index: Group() for index in range(len(prompts))} | local
         changed: dict[int, Prompt] = {}  # by the id of the row, which the trajectories of one rank share
@@ -172,7 +172,7 @@ class RolloutSource(DataLoader):
         for index, row, fields in gathered:
             if index not in local:
                 own = row and changed.setdefault(id(row), Prompt(row, self.models.renderer, is_local=False))
-                groups[index].append(Trajectory(**fields | {"prompt": own or prompts[index]}))
+                groups[index].append(Trajectory(own or prompts[index], **fields))
         return list(groups.values())
 
     def _check_failures(self, groups: list[Group]) -> None:
@@ -218,7 +218,7 @@ def _reset_seed(request: Request) -> int:
 
 def _for_rewards(group: Group, episodes: list[Episode] | None = None) -> RewardInput:
     sampled = [[token for turn in one.turns for token in turn.ids] for one in group]
-    played = episodes and [
+    played = [
         PlayedEpisode(
             episode.log.messages,
             episode.log.files,
@@ -227,9 +227,9 @@ def _for_rewards(group: Group, episodes: list[Episode] | None = None) -> RewardI
             episode.environment.instance,
             episode.reward,
         )
-        for episode in episodes
+        for episode in episodes or ()
     ]
-    return RewardInput(group.prompt.row, [one.text for one in group], sampled, episodes=played)
+    return RewardInput(group.prompt.row, [one.text for one in group], sampled, episodes=played or None)
 
 
 def prompts_per_batch(rows: Rows, processes: ProcessGroup, samples_per_prompt: int = 1, episodes: bool = False) -> int:

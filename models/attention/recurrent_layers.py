@@ -24,8 +24,6 @@ KEYWORD = "forktune_route"
 # The tokens of padding that are worth one call less. A kernel launch costs a GPU far more than a CPU.
 _PADDING_SLACK = {"cpu": 32, "cuda": 1024}
 
-Route = Callable[[nn.Module, Callable[..., Tensor], Tensor], Tensor]  # (layer, its forward, hidden states) to output
-
 
 def install(model: Any) -> None:
     for layer in families.recurrent_layers(model):

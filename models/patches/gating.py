@@ -30,7 +30,7 @@ PLAIN = Gating(_gated, _gated_backward)
 
 @functools.cache
 def compiled() -> Gating:
-    """Each of the two as one kernel, which a GPU runs in under half the time. It needs Triton and a C compiler."""
+    """Each of the two as one kernel, which reads and writes the activations once. It needs Triton and a C compiler."""
     return Gating(_in_one_kernel(_gated), _in_one_kernel(_gated_backward))
 
 
