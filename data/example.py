@@ -67,6 +67,7 @@ class Example:
     ranked_pairs: list[tuple[int, int]] | None = None  # of more than two candidates: each better one with a worse
     labels: list[bool] | None = None  # for KTO: whether each candidate is good
     was_chat: bool = False  # the data had the prompt as messages, and not as one string
+    teacher_media: dict[str, list[MediaFile]] = field(default_factory=dict)  # shown to a teacher in place of `media`
 
     @property
     def pairs(self) -> list[tuple[int, int]]:
@@ -111,12 +112,17 @@ class Example:
         return dataclasses.replace(self, prompt=prompt, media=media)
 
     def with_each_file(self, change: Callable[[MediaFile], MediaFile]) -> Self:
-        """Return the example with `change` applied to its media and to their corruptions."""
+        """Return the example with `change` applied to each of its files."""
 
         def changed(media: dict[str, list[MediaFile]]) -> dict[str, list[MediaFile]]:
             return {kind: [change(file) for file in files] for kind, files in media.items()}
 
-        return dataclasses.replace(self, media=changed(self.media), corrupted=changed(self.corrupted))
+        return dataclasses.replace(
+            self,
+            media=changed(self.media),
+            corrupted=changed(self.corrupted),
+            teacher_media=changed(self.teacher_media),
+        )
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"columns": column_values.to_json(self.columns)}
@@ -126,7 +132,7 @@ class Example:
         fields = {**stored, "candidates": [Candidate(*candidate) for candidate in stored["candidates"]]}
         fields["columns"] = column_values.from_json(stored["columns"])
         fields["ranked_pairs"] = stored["ranked_pairs"] and [tuple(pair) for pair in stored["ranked_pairs"]]
-        for key in ("media", "corrupted"):
+        for key in ("media", "corrupted", "teacher_media"):
             fields[key] = {kind: [MediaFile(*file) for file in files] for kind, files in stored[key].items()}
         return cls(**fields)
 

@@ -190,7 +190,9 @@ def _prompt_digest(row: Row) -> str:
 def _content_digest(row: Row) -> str:
     """Hash all of a row that decides what is learned, but for its columns."""
     example = row.example
-    corruptions = [file.digest for files in example.corrupted.values() for file in files]
+    other_media = [
+        file.digest for files in (*example.corrupted.values(), *example.teacher_media.values()) for file in files
+    ]
     ids = array.array("i")  # as JSON, they would take longer than all the rest
     layout = []
     for fork in row.forks:
@@ -201,7 +203,7 @@ def _content_digest(row: Row) -> str:
             [len(fork.prompt), *((len(one), one.loss_mask, one.candidate, one.weights) for one in fork.answers)]
         )
     feedback = example.ranked_pairs, example.labels
-    return digest(bytes_digest(memoryview(ids)), layout, example.media_digests, corruptions, feedback)
+    return digest(bytes_digest(memoryview(ids)), layout, example.media_digests, other_media, feedback)
 
 
 def _index_entry(row: Row) -> IndexEntry:

@@ -136,7 +136,7 @@ def with_inline_media(example: Example, file: IO[bytes]) -> Example:
     def fetched(media: MediaFile) -> MediaFile:
         return media if media.offset is None else media._replace(content=read_record(file, media.offset))
 
-    return example.with_each_file(fetched) if example.media else example
+    return example.with_each_file(fetched) if example.media or example.teacher_media else example
 
 
 def _size_and_date(file: IO[bytes]) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from forktune.engine.store.opening import explaining_damage, make_ready, open_ru
 _READS = (
     "seed", "data", "loss", "corruption", "rewards", "rollout", "kl.estimator", "model.name", "model.reference",
     "model.dtype", "model.quantize", "train.batch_size", "train.micro_batch_tokens", "train.layout", "train.shard",
-    "eval_rewards", "train.eval_max_new_tokens", "train.eval_temperature", "tools", "environment",
+    "eval_rewards", "train.eval_max_new_tokens", "train.eval_temperature", "tools", "environment", "teacher",
 )  # fmt: skip
 
 

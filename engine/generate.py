@@ -41,7 +41,15 @@ def main(arguments: parsing.Arguments = None) -> None:
         raise InputError("--tuned-only: a reward model writes nothing, and scores the starting model's answers.")
     require_episode_code(saved, given.overrides)
     # Of the run's own Python files, only its tools and environment run here, and data.map on a file's rows.
-    not_run = ["loss", "rewards", "eval_rewards", "data.train", "data.eval", *([] if given.data else ["data"])]
+    not_run = [
+        "loss",
+        "teacher",
+        "rewards",
+        "eval_rewards",
+        "data.train",
+        "data.eval",
+        *([] if given.data else ["data"]),
+    ]
     make_ready(saved, config, given.trust_code, [*not_run, *given.overrides])
     from forktune.engine.commands.comparison import compare_answers, read_prompts
     from forktune.engine.commands.finished_run import FinishedRun

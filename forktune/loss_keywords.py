@@ -26,7 +26,8 @@ def _is_not_negative(value: float) -> bool:
 
 KEYWORDS = {
     "beta": Keyword(
-        "The scale of the log-ratios. A higher one keeps the policy closer to the reference.",
+        "The scale of the log-ratios. A higher one keeps the policy closer to the reference. For `jsd`, it is the "
+        "teacher's share of the mixture, and must be below 1.",
         float,
         "a number greater than 0",
         _is_positive,

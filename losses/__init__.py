@@ -1,8 +1,9 @@
 """Alignment losses as pure functions of tensors. This package imports torch and nothing else."""
 
+from forktune.losses.distillation import forward_kl, jsd, reverse_kl
 from forktune.losses.multimodal import mdpo
 from forktune.losses.multiobjective import modpo
-from forktune.losses.outputs import MediaPreferenceLoss, PolicyLoss, PreferenceLoss, UnpairedLoss
+from forktune.losses.outputs import DivergenceLoss, MediaPreferenceLoss, PolicyLoss, PreferenceLoss, UnpairedLoss
 from forktune.losses.pairwise import (
     apo_down,
     apo_zero,
@@ -22,6 +23,7 @@ from forktune.losses.registry import get, names, register
 from forktune.losses.unpaired import kto
 
 __all__ = [
+    "DivergenceLoss",
     "MediaPreferenceLoss",
     "PolicyLoss",
     "PreferenceLoss",
@@ -34,12 +36,14 @@ __all__ = [
     "discopop",
     "dpo",
     "exo_pair",
+    "forward_kl",
     "gae",
     "get",
     "group_advantages",
     "gspo",
     "hinge",
     "ipo",
+    "jsd",
     "kl_penalty",
     "kto",
     "mdpo",
@@ -48,6 +52,7 @@ __all__ = [
     "nca_pair",
     "orpo",
     "register",
+    "reverse_kl",
     "robust",
     "shaped_rewards",
     "simpo",

@@ -37,3 +37,9 @@ class PolicyLoss(NamedTuple):
 
     losses: Tensor
     is_clipped: Tensor | None = None  # true where a clip took effect
+
+
+class DivergenceLoss(NamedTuple):
+    """One value per token, [B, T]."""
+
+    losses: Tensor

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 Loss = TypeVar("Loss", bound=Callable[..., Any])
 
-# What a loss takes: two answers to a prompt, one answer with its label, or the tokens of a sampled response.
-_KINDS = ("pair", "unpaired", "policy")
+# What a loss takes: two answers, one answer with its label, a sampled response's tokens, or two models' logits.
+_KINDS = ("pair", "unpaired", "policy", "divergence")
 
 _registered: dict[str, dict[str, Callable[..., Any]]] = {kind: {} for kind in _KINDS}
 

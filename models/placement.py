@@ -36,7 +36,7 @@ def place(scorer: ScoringModel, shard: bool) -> None:
     for buffer in scorer.buffers():
         buffer.data = buffer.data.to(scorer.device)
     if shard:
-        for method in ("next_token", "read_prompts", "decode_step"):
+        for method in ("next_token", "read_prompts", "decode_step", "final_states", "head_weights"):
             register_fsdp_forward_method(scorer, method)
 
 

@@ -67,6 +67,13 @@ def corrupted_media(kind: str, row: Columns, count: int, locate: Locate) -> list
     return [locate(value, kind) for value in values]
 
 
+def teacher_media(row: Columns, locate: Locate) -> dict[str, list[MediaFile]]:
+    """Return those of the columns `teacher_images` and `teacher_audios`."""
+    columns = {kind: f"teacher_{kind}s" for kind in MODALITIES if f"teacher_{kind}s" in row.by_name}
+    values = {kind: _listed(row.take(column, column), kind) for kind, column in columns.items()}
+    return {kind: [locate(value, kind) for value in own] for kind, own in values.items() if own}
+
+
 def has_empty_slot(message: Message, placeholders: Mapping[str, str]) -> bool:
     """Say whether it has a place for media that a column must fill."""
     message = functools.reduce(_with_tagged_files, MODALITIES, message) if placeholders else message

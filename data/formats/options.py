@@ -42,6 +42,7 @@ class ReadOptions:
     template: TemplateFacts = field(default_factory=TemplateFacts)
     use_corrupted: bool = False
     keep_columns: bool = False  # for rewards
+    teacher_columns: tuple[str, ...] | None = None  # with a teacher, those that its prompt reads
     has_environment: bool = False  # which is given every column, and may write the prompt itself
     reward_columns: dict[str, bool] = field(default_factory=dict)  # columns that rewards read: must it be a number?
     held_out_columns: tuple[str, ...] = ()  # those that eval_rewards read, which only held-out rows need
@@ -53,4 +54,5 @@ class ReadOptions:
     def known_columns(self) -> set[str]:
         """The names of the columns that may be read, which also mark the header of a CSV file or a sheet."""
         named = (*prompt_template.columns_in(self.prompt or ""), *self.reward_columns, *self.held_out_columns)
+        named += self.teacher_columns or ()
         return known_names(self.columns) | set(map(normalise, named))

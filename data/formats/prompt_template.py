@@ -21,21 +21,21 @@ def columns_in(template: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(normalise(_as_path(field).partition(".")[0]) for field in fields))
 
 
-def fill(template: str, fields: Mapping[str, Any]) -> tuple[str, str]:
-    """Return the turn's text, and the part of it that came from the row."""
+def fill(template: str, fields: Mapping[str, Any], section: str = "data") -> tuple[str, str]:
+    """Return the turn's text, and the part of it that came from the row. The template is `section`'s `prompt`."""
     present = set(map(normalise, fields))
     for column in columns_in(template):
         if column not in present:
             listing = ", ".join(f'"{name}"' for name in fields)
             raise BadRow(
-                f"data.prompt has {{{column}}}, but the row has only {listing}. Name one of those, or write "
+                f"{section}.prompt has {{{column}}}, but the row has only {listing}. Name one of those, or write "
                 f"{{{{{column}}}}} for the braces themselves."
             )
     formatter = _Formatter()
     try:
         text = formatter.vformat(template, (), fields)
     except (ValueError, TypeError) as error:
-        raise BadRow(f"data.prompt cannot be filled in: {error}. Change the template.") from None
+        raise BadRow(f"{section}.prompt cannot be filled in: {error}. Change the template.") from None
     return text, "\n".join(formatter.values)
 
 

@@ -14,7 +14,7 @@ from forktune.data.example import Candidate, Example, MediaFile, Message, Need, 
 from forktune.data.formats import conversations, marks, rankings, thumbs
 from forktune.data.formats.accounting import Accountant
 from forktune.data.formats.columns import Columns
-from forktune.data.formats.media_columns import attach_media, corrupted_media, has_empty_slot
+from forktune.data.formats.media_columns import attach_media, corrupted_media, has_empty_slot, teacher_media
 from forktune.data.formats.options import ReadOptions
 from forktune.data.formats.published import published_format
 from forktune.data.formats.tool_calls import with_clean_tools
@@ -173,6 +173,7 @@ class Reader:
         )
 
         self._check_reward_columns(row)
+        row.used |= {column: "teacher" for column in options.teacher_columns or () if column in row.unused}
         self._accountant.check(row, example)
         self.formats.add(format_name or conversation.format_name)
         self.used.update(row.used)
@@ -199,7 +200,9 @@ class Reader:
             corruptions = corrupted_media(kind, row, len(files), locate) if options.use_corrupted else []
             if corruptions:
                 corrupted[kind] = corruptions
-        return Example(*_put_back(context, len(example.prompt), example.candidates), media=media, corrupted=corrupted)
+        for_teacher = {} if options.teacher_columns is None else teacher_media(row, locate)
+        prompt, candidates = _put_back(context, len(example.prompt), example.candidates)
+        return Example(prompt, candidates, media=media, corrupted=corrupted, teacher_media=for_teacher)
 
     def _group_of(self, row: Columns) -> Any:
         name = self.options.group_by

@@ -20,7 +20,7 @@ from forktune.engine.store import evaluation_files
 from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.saved_step import SavedStep
 
-_OF_ONE_MODEL = ("response", "messages", "failure")
+_OF_ONE_MODEL = ("response", "messages", "failure", "disagreement")
 
 
 def evaluate_run(saved: SavedStep, config: Config, include_trained: bool = False, out: Path | None = None) -> None:
@@ -45,7 +45,9 @@ def evaluate_run(saved: SavedStep, config: Config, include_trained: bool = False
     out.parent.mkdir(parents=True, exist_ok=True)  # now, so that a bad place costs no work
 
     def measure(stage: Stage, at_start: AtStart | None = None) -> Result:
-        models = run.load(stage, rows, needs_reference(config, user_code.loss), list(config.all_rewards.values()))
+        models = run.load(
+            stage, rows, needs_reference(config, user_code.loss), list(config.all_rewards.values()), with_teacher=True
+        )
         rewards, eval_rewards = run.rewards(models, user_code)
         rewards.state.move_to(0 if stage == "start" else saved.step, folder.record.steps)
         in_use = dependencies_of(models, rewards, eval_rewards)

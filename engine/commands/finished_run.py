@@ -11,6 +11,7 @@ from forktune.engine.distributed.run_models import Models
 from forktune.engine.loading import components
 from forktune.engine.loading.model_plan import find_reference, plan_model
 from forktune.engine.loading.models import Uses, load_models
+from forktune.engine.loading.teacher import plan_teacher
 from forktune.engine.loading.user_code import UserCode
 from forktune.engine.rewards import Rewards
 from forktune.engine.store.opened_model import open_model
@@ -32,7 +33,12 @@ class FinishedRun:
         self._tuned, self.renderer = open_model(tuned, saved.folder.render_options(config), max_length)
 
     def load(
-        self, stage: Stage, rows: Rows, with_reference: bool = False, rewards: Sequence[RewardSettings] = ()
+        self,
+        stage: Stage,
+        rows: Rows,
+        with_reference: bool = False,
+        rewards: Sequence[RewardSettings] = (),
+        with_teacher: bool = False,
     ) -> Models:
         """Load one of the two models to work on `rows`, perhaps with the reference that the run trained against."""
         gc.collect()  # a model that was loaded before holds on to itself through its patches
@@ -45,7 +51,13 @@ class FinishedRun:
                 reference_name = model.reference
             self._pins.commits |= location.commits
             reference = find_reference(model, location, self.renderer, reference_name) if with_reference else None
-            plan = plan_model(model, location, train.shard, head=spec.head, reference=reference, rewards=rewards)
+            teacher = None
+            if with_teacher and self.config.teacher is not None:
+                start = find_model(model.name, model.revision, model.trust_remote_code)
+                teacher = plan_teacher(self.config, start, self.renderer)
+            plan = plan_model(
+                model, location, train.shard, head=spec.head, reference=reference, rewards=rewards, teacher=teacher
+            )
             uses = Uses(spec.head != "reward", spec.samples_responses, began_in=self.folder.record.dtype)
             probe = rows.representative()
             models = load_models(plan, self.renderer, probe, train, self.processes, uses)

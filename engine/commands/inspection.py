@@ -33,6 +33,7 @@ from forktune.engine.rewards.base import RewardContext
 from forktune.engine.rollouts.environments import EnvironmentKind, Harness
 from forktune.engine.rollouts.episode import Rules
 from forktune.engine.rollouts.rehearsal import rehearse
+from forktune.engine.rollouts.teacher_view import TeacherView
 from forktune.engine.rollouts.trajectory import Group
 from forktune.engine.store.best_step import BestStep
 from forktune.engine.store.folder import RunFolder
@@ -75,6 +76,8 @@ def inspect_run(config: Config, devices: int | None) -> None:
         _show_episodes(user_code.harness, inputs.train, inputs.renderer)
     with Pins.of(folder).applied():
         plan = start.plan(inputs, user_code)
+    if plan.teacher is not None:
+        _show_teacher(plan.teacher.view, inputs.train.representative())
     _say("", *model_plan.description(plan, float(config.train.learning_rate)))
     _show_memory(config, plan, inputs, devices, processes)
     check_can_start(config, folder, processes, inputs, user_code)
@@ -149,6 +152,12 @@ def _show_example(config: Config, row: Row, renderer: Renderer) -> None:
         _say(f"⟦up to {min(config.rollout.max_new_tokens, renderer.room_after(row))} sampled tokens⟧")
 
 
+def _show_teacher(view: TeacherView, row: Row) -> None:
+    _say("", f"For {row.place}, the teacher reads:", _written(view.prompt(row).fork.prompt, view.renderer))
+    if unshared := len(view.vocabulary.only_students):
+        _say(f"{unshared} of the student's tokens are left out of the comparison, and are never sampled.")
+
+
 def _show_episodes(harness: Harness, rows: Rows, renderer: Renderer) -> None:
     """Play one in each kind of environment. The tools and the environment are real, and the model's turns made up."""
     first_rows: dict[EnvironmentKind, Row] = {}
@@ -218,7 +227,7 @@ def _show_memory(config: Config, plan: ModelPlan, inputs: Inputs, devices: int |
     parts = {
         "weights": needs.weights,
         "gradients and optimizer": needs.training + needs.casts,
-        "reference": needs.reference,
+        "reference" + (" and teacher" if plan.local_teacher else ""): needs.reference,
         "reward models": needs.rewards,
         f"activations for {tokens} tokens": needs.per_token * tokens,
         "working space": memory.WORKING_BYTES,

@@ -28,6 +28,13 @@ def _candidates(config: Config) -> Iterator[tuple[str, str]]:
         yield "model.reference", f"the loss {config.loss.name} uses no reference model. Remove it."
     if config.spec.samples_responses:
         yield from _of_online_methods(config)
+    if config.method == "distill":
+        yield "rollout.mask_truncated", "an answer that was cut is as good to learn on as any. Remove it."
+        if config.spec.samples_responses:
+            yield "data.train_on", "the student samples its answers. Remove this, or set teacher.answers=given."
+        else:
+            for name in type(config.rollout).model_fields:
+                yield f"rollout.{name}", "with teacher.answers=given, nothing is sampled. Remove one of them."
 
 
 def _of_online_methods(config: Config) -> Iterator[tuple[str, str]]:

@@ -35,6 +35,10 @@ class MethodSpec:
         return self.rows == "prompt"
 
     @property
+    def needs_rewards(self) -> bool:
+        return self.loss_kind == "policy"
+
+    @property
     def accepts_reference(self) -> bool:
         return "model.reference" in self.reads
 
@@ -53,7 +57,7 @@ _PAIR_KEYS = (*_OFFLINE_KEYS, "data.pairs")
 _OFFLINE_LOSS_KEYS = ("loss", "loss.sft_weight", "model.reference")
 _PREFERENCE_KEYS = (*_PAIR_KEYS, *_OFFLINE_LOSS_KEYS)
 _CORRUPTION_KEYS = ("corruption", "data.columns.corrupted_images", "data.columns.corrupted_audios")
-_ONLINE_KEYS = ("rewards", "tools", "environment", "rollout", "kl", "ppo", "loss", "model.reference")
+_ONLINE_KEYS = ("rewards", "tools", "environment", "rollout", "teacher", "kl", "ppo", "loss", "model.reference")
 _GROUP_KEYS = ("ppo.advantage", "ppo.drop_tied_groups")
 _VALUE_HEAD_KEYS = (
     "ppo.value_clip", "ppo.value_coef", "ppo.gamma", "ppo.lam",
@@ -65,6 +69,7 @@ _PREFERENCE_CURVES = (*_PAIR_CURVES, "logps/chosen", "logps/rejected", "media_re
 _ONLINE_CURVES = (
     "reward/tied_groups",
     "kl/mean",
+    "distill/kl",
     "response/length",
     "episode/turns",
     "tools/calls",
@@ -176,7 +181,21 @@ METHODS = {
     "gspo": _successor_of_grpo("gspo", {"ppo.clip": 3e-4, "ppo.clip_high": 4e-4, "ppo.average": "responses"}),
     "cispo": _successor_of_grpo("cispo", {"ppo.clip_high": 4.0}),
     "rloo": _successor_of_grpo("clipped", {"ppo.advantage": "leave_one_out"}),
+    "distill": MethodSpec(
+        implementation="distillation:OnSamples",
+        rows="prompt",
+        learning_rates=LearningRates(lora=2e-4, full=2e-5),  # SFT's, since each token has a target
+        reads=("teacher", "tools", "environment", "rollout", "loss", "data.train_on"),
+        curves=("loss", "distill/kl", "response/length", "entropy", "episode/turns", "rollout/sampler_gap"),
+        loss="reverse_kl",
+        loss_kind="divergence",
+        loss_inputs=("student_logits", "teacher_logits"),
+        defaults={"data.train_on": "all", "rollout.samples_per_prompt": 1},
+    ),
 }
+DISTILL_ON_GIVEN_ANSWERS = dataclasses.replace(
+    METHODS["distill"], implementation="distillation:OnGivenAnswers", rows="completion"
+)
 
 
 def methods_that_read(key: str) -> list[str]:

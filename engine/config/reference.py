@@ -53,6 +53,8 @@ def page() -> str:
             parts += [f"## {name}", _paragraph(name, field), *_rewards()]
         elif name == "eval_rewards":
             parts += [f"## {name}", _paragraph(name, field), "Each takes the keys of one of the [rewards](#rewards)."]
+        elif name == "teacher":
+            parts += [f"## {name}", _paragraph(name, field), _table(_KEY_HEADER, _rows(schema.Teacher, "teacher."))]
         elif isinstance(kind, type) and issubclass(kind, Section):
             parts += [f"## {name}", _paragraph(name, field), _table(_KEY_HEADER, _rows(kind, f"{name}."))]
         if kind is schema.Data:
@@ -92,7 +94,7 @@ def _rewards() -> list[str]:
 
 
 def _loss_keywords() -> list[str]:
-    names = sorted([*losses.names(), *losses.names("unpaired")])
+    names = sorted([*losses.names(), *losses.names("unpaired"), *losses.names("divergence")])
     built_in = [name for name in names if losses.get(name).__module__.startswith("forktune.losses.")]
     rows = []
     for name, keyword in KEYWORDS.items():
@@ -131,7 +133,7 @@ def _text(field: FieldInfo) -> str:
 
 def _readers(key: str, subject: str = "It") -> str:
     readers = methods_that_read(key)
-    online = methods_that_read("rollout")
+    online = methods_that_read("ppo")
     names = [f"`{name}`" for name in readers]
     if set(online) <= set(readers):
         names = [f"`{name}`" for name in readers if name not in online] + ["the online methods"]

@@ -51,7 +51,7 @@ class KeyMistake(Exception):
 
 def with_defaults(config: Config, name: str) -> Config:
     """Fill in the defaults that depend on other keys. `name` is the config's own."""
-    spec, given_rollout = config.spec, set(config.rollout.model_fields_set)
+    spec, given_rollout, given_ppo = config.spec, config.rollout.model_fields_set, config.ppo.model_fields_set
     config = config.model_copy(update={"output_dir": config.output_dir or f"runs/{name}"})
     if spec.loss is not None and config.loss.name is None:
         config = config.updated("loss", name=spec.loss)
@@ -61,6 +61,10 @@ def with_defaults(config: Config, name: str) -> Config:
             config = config.updated(section, **{field: value})
     if "pairs" not in config.data.model_fields_set and any(reward.type == "column" for reward in config.rewards):
         config = config.updated("data", pairs="extremes")
+    if config.method == "distill" and config.teacher is None:
+        config = config.model_copy(update={"teacher": Teacher()})
+    if config.teacher is not None and config.ppo.drop_tied_groups and "drop_tied_groups" not in given_ppo:
+        config = config.updated("ppo", drop_tied_groups=False)  # they still learn from the teacher
     if config.rollout.refill and "refill" not in given_rollout and not config.ppo.drop_tied_groups:
         config = config.updated("rollout", refill=0)
     if config.environment is not None and config.data.train is None:
@@ -88,6 +92,8 @@ def check_rules(config: Config) -> None:
         _check_server(config, config.rollout.server)
     _check_rewards("eval_rewards", config.eval_rewards, False, config.eval_answer_tokens)
     _check_comparisons(config)
+    if config.teacher is not None:
+        _check_teacher(config, config.teacher)
     for key, name in _episode_code(config).items():
         _check_function_name(key, name)
     if config.train.patience and not config.train.keep_best:
@@ -128,7 +134,7 @@ def check_complete(
             raise InputError(f"{key}: there is no held-out data. Set data.eval, for example to 0.05.")
     rewards = len(config.rewards) + more_rewards
     _check_episodes(config, has_tools or has_environment)
-    if config.spec.samples_responses and not (rewards or config.environment or has_environment):
+    if config.spec.needs_rewards and not (rewards or config.environment or has_environment):
         raise InputError(f"rewards: method {config.method} needs at least one, such as [{{type: length}}].")
     if more_rewards and "rewards" not in config.spec.reads:
         readers = ", ".join(methods_that_read("rewards"))
@@ -142,6 +148,8 @@ def check_complete(
             )
     if config.rollout.server is not None:
         check_installed("rollout.server", "openai", "server")
+    if config.teacher is not None and config.teacher.server is not None:
+        check_installed("teacher.server", "openai", "server")
     if config.train.optimizer == "adamw_8bit":
         check_installed("train.optimizer: adamw_8bit", "bitsandbytes", "quantize")
     check_rewards_can_load(config)
@@ -263,6 +271,38 @@ def _check_comparisons(config: Config) -> None:
         raise KeyMistake("rollout.samples_per_prompt", problem)
 
 
+def _check_prompt_template(key: str, text: str) -> None:
+    try:
+        prompt_template.columns_in(text)
+    except ValueError as error:
+        raise KeyMistake(key, f"{error}. Write a column as {{name}}, and a brace itself as {{{{ or }}}}.") from None
+
+
+def _check_teacher(config: Config, teacher: Teacher) -> None:
+    _check_prompt_template("teacher.prompt", teacher.prompt or "")
+    is_distill, has_server = config.method == "distill", teacher.server is not None
+    if has_server:
+        _check_url("teacher.server", str(teacher.server), SERVER_KEY_VARIABLE)
+    only_sampled = "a server gives only the log-prob of each sampled token"
+    mistakes = [
+        ("teacher.answers", teacher.answers == "given" and not is_distill, "only distill takes given answers. Remove it."),
+        ("teacher.weight", teacher.weight != 1 and is_distill, "distill has no rewards to weigh it against. Remove it."),
+        ("ppo.drop_tied_groups", config.ppo.drop_tied_groups, "a tied group still learns from the teacher. Remove it."),
+        ("teacher.quantize", teacher.quantize and config.train.shard, "quantised weights cannot be sharded. Remove one."),
+        ("teacher.quantize", teacher.quantize and has_server, "the server holds the weights. Remove it."),
+        ("teacher.name", has_server and not teacher.name, "name the server's model, for its tokenizer and template."),
+        ("teacher.answers", has_server and teacher.answers == "given", f"{only_sampled}. Remove this or teacher.server."),
+        ("loss.name", has_server and is_distill and config.loss.name != "reverse_kl", f"{only_sampled}. Use reverse_kl."),
+        ("rollout.temperature", has_server and config.rollout.temperature != 1, "a teacher's server scores at 1. Use that."),
+    ]  # fmt: skip
+    for key, is_made, problem in mistakes:
+        if is_made:
+            raise KeyMistake(key, problem)
+    for key in ("tools", "environment") if teacher.answers == "given" else ():
+        if getattr(config, key):
+            raise KeyMistake(key, "with teacher.answers=given, no episode is played. Remove one of them.")
+
+
 def _check_server(config: Config, address: str) -> None:
     _check_url("rollout.server", address, SERVER_KEY_VARIABLE)
     model = config.model
@@ -287,10 +327,7 @@ def _check_data(data: Data, method: str) -> None:
     for key, text in _data_settings(data, "map").items():
         _check_function_name(key, text)
     for key, text in _data_settings(data, "prompt").items():
-        try:
-            prompt_template.columns_in(text)
-        except ValueError as error:
-            raise KeyMistake(key, f"{error}. Write a column as {{name}}, and a brace itself as {{{{ or }}}}.") from None
+        _check_prompt_template(key, text)
     for key, source in (data.sources("train") | data.sources("eval")).items():
         if isinstance(source, Templates):
             _check_templates(method, key, source)

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag, TypeAdapter
 
-from forktune.engine.config.method_specs import METHODS, MethodSpec
+from forktune.data.formats import prompt_template
+from forktune.engine.config.method_specs import DISTILL_ON_GIVEN_ANSWERS, METHODS, MethodSpec
 from forktune.engine.config.reward_schema import RewardSettings
 from forktune.engine.config.section import Count, NonNegative, Positive, Section, Text, UnitInterval
 from forktune.loss_keywords import KEYWORDS
@@ -191,7 +192,8 @@ class Loss(Section):
 
     name: Text | None = None
     """A registered loss, or your own as `file.py:name`. When null, it is the method's own. The online methods take
-    `clipped`, `gspo` or `cispo`, whose clips are in the `ppo` section."""
+    `clipped`, `gspo` or `cispo`, whose clips are in the `ppo` section, and `distill` takes `reverse_kl`, `forward_kl`
+    or `jsd`."""
     sft_weight: NonNegative = 0.0
     """Adds this multiple of the mean negative log-likelihood of the chosen, or good, answers' tokens."""
 
@@ -209,6 +211,7 @@ class Corruption(Section):
     """The least and the most that a crop keeps, as a fraction of the area or of the time."""
 
 
+TEACHER_COLUMNS = ("teacher_prompt", "privileged_context")  # ms-swift's for its turn, and TRL's for a hint
 EPISODE_LIMITS = ("max_turns", "tool_timeout", "max_observation_chars")  # keys of `rollout`
 NUMBERED_ROWS = "demo:episodes"  # the data of an environment that makes up its own tasks
 SERVER_KEY_VARIABLE = "VLLM_API_KEY"  # the one that the server itself reads
@@ -239,6 +242,30 @@ class Rollout(Section):
     """The run stops when the server's log-probs differ from its own by more than this, in nats a token."""
     compile: bool = False
     """Compiles the decoding step with `torch.compile`, which is meant for CUDA. The first step takes minutes longer."""
+
+
+class Teacher(Section):
+    name: Text | None = None
+    """A hub id, a model or adapter folder, or a run, with the student's tokenizer. When null, it is the starting model."""
+    prompt: Text | None = None
+    """The teacher's own user turn, with columns in braces, where `{prompt}` is the student's. When null, it is a row's
+    `teacher_prompt`, or else the student's, followed by any `privileged_context`."""
+    media: bool = True
+    """When false, the teacher gets no image or audio clip."""
+    answers: Literal["sampled", "given"] = "sampled"
+    """`distill` learns on answers that are `sampled` by the student, or `given` in the data."""
+    quantize: Literal["8bit", "4bit"] | None = None
+    """Holds its weights in `8bit` or `4bit`. When null, it is `model.quantize`."""
+    server: Text | None = None
+    """The address of a `vllm serve` that has the teacher, whose weights are then not loaded. It needs the `server`
+    extra."""
+    weight: Positive = 1.0
+    """With an online method, the factor of the teacher's term beside the rewards' advantage."""
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Those that it reads, where a row has them."""
+        return TEACHER_COLUMNS if self.prompt is None else prompt_template.columns_in(self.prompt)
 
 
 class Kl(Section):
@@ -383,6 +410,8 @@ class Config(Section):
     column. Without `data.train`, its `reset` gives the prompts."""
     rollout: Rollout = Rollout()
     """How responses are sampled. `forktune sample` reads it for any method."""
+    teacher: Teacher | None = None
+    """The model that `distill` learns from. An online method learns from it beside its rewards."""
     kl: Kl = Kl()
     """The penalty for moving away from the reference."""
     ppo: Ppo = Ppo()
@@ -392,7 +421,8 @@ class Config(Section):
 
     @property
     def spec(self) -> MethodSpec:
-        return METHODS[self.method]
+        has_given_answers = self.method == "distill" and self.teacher is not None and self.teacher.answers == "given"
+        return DISTILL_ON_GIVEN_ANSWERS if has_given_answers else METHODS[self.method]
 
     @property
     def has_kl_term(self) -> bool:

@@ -162,3 +162,17 @@ def score_forks(
         per_fork = model.score(micro_batch.forks, distribution, entropy).by_fork(micro_batch.forks)
         scored.update(zip(micro_batch.forks, per_fork, strict=True))
     return [Scores.joined([scored[part] for part in own]) for own in parts]
+
+
+@retry_on_oom
+@torch.no_grad()
+def final_states(batcher: MicroBatcher, model: LoadedModel, forks: Sequence[Fork]) -> list[torch.Tensor]:
+    """As `score_forks` for samples, but return the last hidden states before each fork's scored tokens, [tokens, H]."""
+    parts = [batcher.divide(fork, model) for fork in forks]
+    items = [_Alone([part]) for own in parts for part in own]
+    states: dict[Fork, torch.Tensor] = {}
+    for micro_batch in batcher.iterate(batcher.split(items, model.plan.shared), model, are_samples=True):
+        sizes = [sum(answer.scored_count for answer in fork.answers) for fork in micro_batch.forks]
+        flat = model.scorer.final_states(micro_batch.forks, model.plan).cpu()
+        states.update(zip(micro_batch.forks, flat.split(sizes), strict=True))
+    return [torch.cat([states[part] for part in own]) for own in parts]

@@ -1,4 +1,4 @@
-"""A run's loaded models: the policy, and the frozen ones, which are the reference and those behind rewards."""
+"""A run's loaded models: the policy, and the frozen ones, which are the reference, a teacher and the rewards'."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -115,6 +115,8 @@ class Models:
     batcher: MicroBatcher
     bytes_per_sampled_token: TokenBytes
     self_check_seconds: float
+    teacher: FrozenModel | None = None  # unless it is behind a server
+    teacher_view: Any = None  # a `TeacherView`, of `engine/rollouts/`
 
     @property
     def processes(self) -> ProcessGroup:
@@ -123,7 +125,7 @@ class Models:
     def end_batch(self) -> None:
         """Let go of the tower outputs that were kept for this batch."""
         self.policy.tower_cache.end_batch()
-        for frozen in filter(None, (self.reference, *self.reward_models.values())):
+        for frozen in filter(None, (self.reference, self.teacher, *self.reward_models.values())):
             frozen.backbone.tower_cache.end_batch()
 
     def each_batch(self, loader: DataLoader, label: str, rows: int, done: int = 0) -> Iterator[Any]:

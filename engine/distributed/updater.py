@@ -17,6 +17,7 @@ from forktune.engine.distributed.loss_scale import GradientOverflow, LossScale
 from forktune.engine.distributed.micro_batches import ItemT, MicroBatch, MicroBatcher
 from forktune.engine.errors import NotFinite
 from forktune.models.loaded_model import LoadedModel
+from forktune.models.scoring.head import TokenTerm
 from forktune.models.scoring.plan import UNMODIFIED, Balance, Distribution
 from forktune.models.scoring.scorer import Scores
 
@@ -59,10 +60,14 @@ class Updater:
                         self._run_idle_pass(micro_batch.forks)
 
     def forward(
-        self, forks: Sequence[Fork], distribution: Distribution = UNMODIFIED, balance: Balance = "fork"
+        self,
+        forks: Sequence[Fork],
+        distribution: Distribution = UNMODIFIED,
+        balance: Balance = "fork",
+        token_term: TokenTerm | None = None,
     ) -> Scores:
         """Score with the policy, with gradients."""
-        return self._scorer(forks, self.policy.plan, distribution, balance=balance)
+        return self._scorer(forks, self.policy.plan, distribution, balance=balance, token_term=token_term)
 
     def backward(self, loss: Tensor, router_loss: Tensor, metrics: MetricAccumulator) -> None:
         """Add a micro-batch's gradient. Both losses are sums that are already divided by counts over all ranks."""

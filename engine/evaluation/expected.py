@@ -8,6 +8,7 @@ from forktune.engine.methods.loss_binding import BoundLoss, needs_reference
 from forktune.engine.rollouts.environments import Harness
 
 _OF_PAIRS = ("loss", "rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies")
+_OF_SAMPLES = ("entropy", "response/length", "response/finished")
 _OF_CORRUPTED = ("logps/corrupted", "rewards/corrupted", "rewards/corrupted_margins", "rewards/corrupted_accuracies")
 
 
@@ -21,7 +22,9 @@ def metric_names(config: Config, loss: BoundLoss | None, rows: Rows, harness: Ha
 
 def _names(config: Config, loss: BoundLoss | None, rows: Rows) -> list[str]:
     names = []
-    if config.spec.samples_responses:
+    if config.method == "distill":
+        names += ["loss", "distill/kl", *(_OF_SAMPLES if config.spec.samples_responses else ())]
+    elif config.spec.samples_responses:
         names += _of_rollouts(config, loss)
     elif rows.have_answers:
         names += _of_given_answers(config, rows)
@@ -32,7 +35,7 @@ def _names(config: Config, loss: BoundLoss | None, rows: Rows) -> list[str]:
 
 
 def _of_rollouts(config: Config, loss: BoundLoss | None) -> list[str]:
-    names = ["reward/mean", "entropy", "response/length", "response/finished"]
+    names = ["reward/mean", *_OF_SAMPLES, *(["distill/kl"] if config.teacher else [])]
     names += [f"reward/{label}" for label in labels_of(config.rewards)]
     if config.rollout.samples_per_prompt > 1:
         names.append("reward/tied_groups")

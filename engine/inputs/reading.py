@@ -49,7 +49,8 @@ def reading_for(
         spec.rows,
         config.rewards,
         use_corrupted=spec.corrupts_media,
-        keep_columns=bool(config.rewards) or more_rewards,
+        keep_columns=bool(config.rewards) or more_rewards or config.teacher is not None,
+        teacher_columns=config.teacher and config.teacher.columns,
         has_environment=has_environment or config.environment is not None,
         last_turn_only=spec.head == "reward",
     )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from forktune.data.cache import Dependencies
 from forktune.data.errors import InputError
+from forktune.data.rendering.renderer import processor_dependencies
 from forktune.engine.config import Config, schema
 from forktune.engine.distributed.run_models import Models
 from forktune.engine.loading.user_code import UserCode
@@ -47,6 +48,9 @@ def dependencies_of(models: Models, rewards: Rewards, eval_rewards: Rewards = NO
     """Return what a run's results depend on among its models."""
     together = models.policy.location.dependencies().owned_by(STARTING_MODEL) | rewards.dependencies
     together |= eval_rewards.dependencies.owned_by("evaluation")
+    if models.teacher_view is not None:
+        of_weights = Dependencies() if models.teacher is None else models.teacher.location.dependencies()
+        together |= (of_weights | processor_dependencies(models.teacher_view.renderer.processor)).owned_by("teacher")
     return together if models.reference is None else together | models.reference.dependencies.owned_by(REFERENCE)
 
 

@@ -120,6 +120,13 @@ def estimate(plan: ModelPlan, train: schema.Train, devices: int, value_bytes: in
         reference_bytes = _frozen_bytes(plan, plan.reference, None, value_bytes, trained_whole)
         frozen_models.discard((plan.reference, None))
 
+    teacher_bytes = 0.0
+    if (teacher := plan.local_teacher) is not None and plan.teacher_may_share_weights:
+        if teacher.location != plan.reference:
+            teacher_bytes = _frozen_bytes(plan, teacher.location, None, value_bytes, trained_whole)
+    elif teacher is not None:
+        teacher_bytes = _count([skeleton(teacher.location)]) * _QUANTIZED[str(teacher.quantize)]
+
     # Autocast's bfloat16 copies are kept for the backward pass. Sharded weights are gathered in bfloat16 instead.
     keeps_casts = value_bytes == 2 and shards == 1 and not train.gradient_checkpointing
     cast_bytes = value_bytes * trained_whole if keeps_casts else 0
@@ -132,7 +139,7 @@ def estimate(plan: ModelPlan, train: schema.Train, devices: int, value_bytes: in
         weights=weight_bytes / shards,
         training=training_bytes / shards,
         casts=cast_bytes,
-        reference=reference_bytes / shards,
+        reference=(reference_bytes + teacher_bytes) / shards,
         rewards=scorer_bytes / shards + value_bytes * _classifier_weights(plan),
         per_token=per_token + media_bytes / rows.tokens,
         per_sampled_token=per_sampled_token,

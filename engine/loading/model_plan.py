@@ -7,6 +7,7 @@ from forktune.data.errors import InputError
 from forktune.data.rendering.renderer import Renderer
 from forktune.engine.config import Config, RewardSettings, schema
 from forktune.engine.distributed.run_models import FrozenRequest
+from forktune.engine.loading.teacher import TeacherPlan, plan_teacher
 from forktune.engine.methods.loss_binding import BoundLoss, needs_reference
 from forktune.engine.rewards.combined import frozen_requests
 from forktune.engine.store import provenance
@@ -37,7 +38,16 @@ class ModelPlan:
     reference: ModelLocation | None
     rewards: Sequence[RewardSettings]
     reward_models: dict[FrozenRequest, ModelLocation]  # those that score forks
+    teacher: TeacherPlan | None = None
     end_of_turn: int | None = None  # which trains too, if the weights show that it never has
+
+    @property
+    def local_teacher(self) -> TeacherPlan | None:
+        return self.teacher if self.teacher is not None and self.teacher.is_local else None
+
+    @property
+    def teacher_may_share_weights(self) -> bool:
+        return self.local_teacher is not None and self.local_teacher.quantize == self.settings.quantize
 
 
 def plan_model(
@@ -48,11 +58,12 @@ def plan_model(
     head: Head | None = None,
     reference: ModelLocation | None = None,
     rewards: Sequence[RewardSettings] = (),
+    teacher: TeacherPlan | None = None,
 ) -> ModelPlan:
     quantization.check(location.config(), location.base, model.quantize, shard and not trainable.language_model)
     reward_models = find_reward_models(model, location, rewards)
     adapters = dry_build(location, trainable)
-    return ModelPlan(model, location, trainable, adapters, head, reference, rewards, reward_models)
+    return ModelPlan(model, location, trainable, adapters, head, reference, rewards, reward_models, teacher)
 
 
 def plan_training(
@@ -68,7 +79,8 @@ def plan_training(
     reference = find_reference(model, location, renderer, model.reference) if needs_reference(config, loss) else None
     trainable = trainable_of(config, location, renderer, has_media, saved)
     rewards = list(config.all_rewards.values())
-    plan = plan_model(model, location, config.train.shard, trainable, config.spec.head, reference, rewards)
+    teacher = plan_teacher(config, location, renderer)
+    plan = plan_model(model, location, config.train.shard, trainable, config.spec.head, reference, rewards, teacher)
 
     plan.adapters.check_can_merge()
     if trainable.towers and not families.towers(plan.adapters.model):

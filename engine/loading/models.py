@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -19,6 +20,7 @@ from forktune.engine.distributed.run_models import FrozenModel, FrozenRequest, M
 from forktune.engine.interruptions import explaining_a_lack_of_memory
 from forktune.engine.loading import memory
 from forktune.engine.loading.model_plan import ModelPlan
+from forktune.engine.loading.teacher import TeacherPlan
 from forktune.engine.store import provenance
 from forktune.models.build import build_model
 from forktune.models.device import favoured_dtype
@@ -105,7 +107,19 @@ def _load(
         request: loader.frozen(found, request.head, policy, _reward_renderer(request, found, plan.location, renderer))
         for request, found in plan.reward_models.items()
     }
-    return Models(policy, reference, reward_models, renderer, batcher, needs.per_sampled_token, loader.check_seconds)
+    teacher = plan.local_teacher and loader.teacher(plan.local_teacher, policy, plan.teacher_may_share_weights, uses)
+    token_bytes = needs.per_sampled_token
+    return Models(
+        policy,
+        reference,
+        reward_models,
+        renderer,
+        batcher,
+        token_bytes,
+        loader.check_seconds,
+        teacher,
+        plan.teacher and plan.teacher.view,
+    )
 
 
 @dataclass
@@ -119,6 +133,7 @@ class _Loader:
     def policy(self, plan: ModelPlan, renderer: Renderer, probe: Fork, uses: Uses) -> LoadedModel:
         may_share_weights = [found for request, found in plan.reward_models.items() if request.head is None]
         may_share_weights += filter(None, [plan.reference])
+        may_share_weights += [plan.teacher.location] if plan.teacher and plan.teacher_may_share_weights else []
         model = build_model(plan.location, plan.trainable, self.runtime, plan.head, may_share_weights, plan.end_of_turn)
         if model.trainable.token_ids != plan.trainable.token_ids:
             token = renderer.tokenizer.convert_ids_to_tokens(renderer.end_of_turn)
@@ -132,11 +147,26 @@ class _Loader:
             return FrozenModel(location, policy, renderer, self.batcher)
         # A reward model keeps the precision that it was saved in, whatever the policy is quantised to.
         quantize = self.runtime.quantize if head is None else None
+        probe = renderer.first_prompt(self.probe_row.example.with_responses([]).with_media_of(renderer.placeholders))
+        return self._apart(location, head, renderer, quantize, probe, Uses())
+
+    def teacher(self, plan: TeacherPlan, policy: LoadedModel, may_share_weights: bool, uses: Uses) -> FrozenModel:
+        location, view = plan.location, plan.view
+        if may_share_weights and location in policy.switchable:
+            return FrozenModel(location, policy, view.renderer, self.batcher)
+        probe = view.prompt(self.probe_row).fork
+        return self._apart(
+            location, None, view.renderer, plan.quantize, probe, Uses(scores_samples=uses.scores_samples)
+        )
+
+    def _apart(
+        self, location: ModelLocation, head: Head | None, renderer: Renderer, quantize: Any, probe: Fork, uses: Uses
+    ) -> FrozenModel:
+        """Load a frozen model with weights of its own."""
         runtime = dataclasses.replace(self.runtime, gradient_checkpointing=False, compile=False, quantize=quantize)
         model = build_model(location, Trainable(), runtime, head, frozen_models=[location])
-        probe = renderer.first_prompt(self.probe_row.example.with_responses([]).with_media_of(renderer.placeholders))
         layout = "padded" if self.layout == "padded" else "auto"  # `shared` is a demand on the policy alone
-        return FrozenModel(location, self._checked(model, probe, layout, Uses()), renderer, self.batcher)
+        return FrozenModel(location, self._checked(model, probe, layout, uses), renderer, self.batcher)
 
     def _checked(self, model: LoadedModel, probe: Fork, layout: str, uses: Uses) -> LoadedModel:
         started = time.perf_counter()

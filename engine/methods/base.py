@@ -12,6 +12,7 @@ from forktune.engine.config import Config
 from forktune.engine.distributed.run_models import Models
 from forktune.engine.distributed.updater import Updater
 from forktune.engine.methods.loss_binding import BoundLoss
+from forktune.engine.methods.teacher import Teacher
 from forktune.engine.metrics.definitions import Metrics
 from forktune.engine.rewards import Rewards
 from forktune.engine.rollouts.environments import Harness
@@ -49,6 +50,8 @@ class Method(ABC):
 
     def __post_init__(self) -> None:
         self.processes, self.batcher = self.models.processes, self.models.batcher
+        view, temperature = self.models.teacher_view, self.config.rollout.temperature
+        self.teacher = None if view is None else Teacher(view, self.models.teacher, temperature)
 
     @property
     def loss_function(self) -> BoundLoss:

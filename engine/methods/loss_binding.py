@@ -63,6 +63,17 @@ class BoundLoss:
             raise InputError(f"The loss {self.name} has no gradient. Compute it from logprobs, without detaching them.")
         return losses.PolicyLoss(token_losses, is_clipped)
 
+    def for_logits(self, student_logits: Tensor, teacher_logits: Tensor) -> Tensor:
+        """The same, for a divergence: from [N, V] each to [N]."""
+        result = self._call({"student_logits": student_logits[None], "teacher_logits": teacher_logits[None]}, {})
+        token_losses = getattr(result, "losses", result)
+        if not (isinstance(token_losses, Tensor) and token_losses.shape == (1, len(student_logits))):
+            raise InputError(
+                f"The loss {self.name} must return losses.DivergenceLoss(losses), with one value per token: [B, T] "
+                "for logits of [B, T, V]. Leave the averaging to the engine."
+            )
+        return token_losses[0]
+
     def _call(self, tensors: dict[str, Tensor], keywords: dict[str, Any]) -> Any:
         arguments = {name: tensors[name] for name in self.inputs} | self.keywords | keywords
         try:
@@ -89,6 +100,11 @@ def bind_loss(name: str, config: Config, plugins: Plugins) -> BoundLoss:
             fix = "Set ppo.clip and ppo.clip_high for its clips, and kl.coef for a KL term."
             raise InputError(f"loss.{keyword}: the loss {name} takes no keywords here. {fix}")
         keywords = _clips(name, config, parameters.keys() - keywords.keys()) | keywords
+    elif config.spec.loss_kind == "divergence":
+        if inputs != method_inputs:
+            raise InputError(f"The loss {name} must take student_logits and teacher_logits, as losses.reverse_kl does.")
+        if name == "jsd" and isinstance(keywords.get("beta"), int | float) and not 0 < keywords["beta"] < 1:
+            raise InputError("loss.beta: jsd needs it between 0 and 1. TRL's 0 is forward_kl, and its 1 reverse_kl.")
     elif method_inputs and not inputs & method_inputs:
         raise InputError(f"The loss {name} takes neither {' nor '.join(sorted(method_inputs))}. Use method dpo for it.")
     accepted_keywords = parameters.keys() - inputs
@@ -135,6 +151,7 @@ def _registered(name: str, method: str) -> Callable[..., Any]:
     spec = METHODS[method]
     if any(name in losses.names(other.loss_kind) for other in METHODS.values()) and _is_built_in(losses.get(name)):
         home = next((other for other in METHODS if METHODS[other].loss == name), "dpo")
+        home = "distill" if name in losses.names("divergence") else home
         if METHODS[home].loss_inputs != spec.loss_inputs:
             goes_with = "an online method, such as dapo" if name in POLICY_LOSSES else f"method {home}"
             raise InputError(f"loss.name: the loss {name} goes with {goes_with}, not {method}.")

@@ -53,15 +53,20 @@ class Minibatch:
 
     def local_items(self, processes: ProcessGroup, divide: Callable[[Group], list[Fork]]) -> list[GroupItem]:
         """Return this rank's trajectories, in the forks into which `divide` puts each prompt's."""
-        items = []
-        for group in grouped(_share_of_rank(self.computed, processes)):
-            remaining = iter(group)
-            for fork in divide(group):
-                own: list[Trajectory] = []
-                while sum(trajectory.branches for trajectory in own) < len(fork.answers):
-                    own.append(next(remaining))
-                items.append(GroupItem(own, [fork]))
-        return items
+        groups = grouped(share_of_rank(self.computed, processes))
+        return [item for group in groups for item in divided(group, divide(group))]
+
+
+def divided(group: Group, forks: list[Fork]) -> list[GroupItem]:
+    """Give each part of a group's fork the trajectories whose answers it has."""
+    items = []
+    remaining = iter(group)
+    for fork in forks:
+        own: list[Trajectory] = []
+        while sum(trajectory.branches for trajectory in own) < len(fork.answers):
+            own.append(next(remaining))
+        items.append(GroupItem(own, [fork]))
+    return items
 
 
 def shuffled_batches(groups: list[Group], settings: schema.Ppo, seed: int, step: int) -> Iterator[list[Trajectory]]:
@@ -75,7 +80,7 @@ def shuffled_batches(groups: list[Group], settings: schema.Ppo, seed: int, step:
             yield shuffled[start : start + size]
 
 
-def _share_of_rank(trajectories: list[Trajectory], processes: ProcessGroup) -> list[Trajectory]:
+def share_of_rank(trajectories: list[Trajectory], processes: ProcessGroup) -> list[Trajectory]:
     """Cut the trajectories, in order, into a run of about equal cost for each rank.
 
     Only a prompt at a cut is computed by two ranks, and a minibatch of a single prompt still keeps them all at work.

@@ -30,7 +30,7 @@ from forktune.engine.methods.base import Method, Result, RowResult, sources_of, 
 from forktune.engine.methods.controllers import KlController, RunningMoments, adjusted_scores
 from forktune.engine.methods.minibatches import Minibatch, shuffled_batches
 from forktune.engine.methods.rollout_tensors import Padded, pad, rollout_metrics, sample_records
-from forktune.engine.methods.trouble import TroubleWatch
+from forktune.engine.methods.trouble import TroubleWatch, require_same_model
 from forktune.engine.metrics.definitions import Metrics
 from forktune.engine.rollouts.source import RolloutSource, Sampling
 from forktune.engine.rollouts.trajectory import Group, Trajectory, sound_groups, trajectories_of
@@ -60,12 +60,13 @@ class PolicyGradient(Method):
     def __post_init__(self) -> None:
         super().__post_init__()
         config, models = self.config, self.models
-        self.sampling = Sampling.of(config.rollout, config.seed)
+        banned_ids = () if self.teacher is None else self.teacher.banned_ids
+        self.sampling = dataclasses.replace(Sampling.of(config.rollout, config.seed), banned_ids=banned_ids)
         self.distribution = self.sampling.distribution(models.policy)  # which every pass scores too
         self.skips_zero_advantages = _learns_only_from_advantages(config, models)
         self.kl = KlController(config.kl.coef, config.kl.target, config.kl.horizon)
         self.score_moments = RunningMoments()
-        self.trouble = TroubleWatch(config.rollout, config.kl, config.spec.compares_samples)
+        self.trouble = TroubleWatch(config.rollout, config.kl, config.spec.compares_samples, self.teacher is not None)
         self.warn_once = WarnOnce()
 
     def source(self, batches: Iterable[RowBatch], all_rows: Rows) -> RolloutSource:
@@ -81,6 +82,8 @@ class PolicyGradient(Method):
             return Result(self._measured(batch) | _update_metrics([]), samples)
         self.trouble.require_rewards(step_number, groups)
         self.add_logprobs(self._groups_needing_old_logprobs(groups))
+        if self.teacher is not None:
+            self.teacher.add_logprobs(groups, self.processes)
         self.add_advantages(groups)
         if not updater.has_had_gradient:
             self.trouble.require_advantages(step_number, trajectories)
@@ -103,8 +106,9 @@ class PolicyGradient(Method):
     def add_logprobs(self, groups: list[Group]) -> None:
         if groups:
             rollout_tensors.add_logprobs(groups, self.models, self.distribution)
-        if self.config.rollout.server is not None:
-            self.trouble.require_same_model(trajectories_of(groups), self.models.policy.location.base)
+        if groups and self.config.rollout.server is not None:
+            gap = torch.cat([one.sampler_log_ratio for one in trajectories_of(groups)]).abs().mean()
+            require_same_model(float(gap), self.config.rollout, self.models.policy.location.base)
 
     def _groups_needing_old_logprobs(self, groups: list[Group]) -> list[Group]:
         """Usually none: in a step's only update the policy is still the old one, so `token_losses` uses that pass."""
@@ -199,12 +203,17 @@ class PolicyGradient(Method):
             sampled = torch.cat([one.sampler_logprobs for one in trajectories])
             metrics.add({"rollout/sampler_gap": (old_logprobs[mask] - to_device(sampled, mask.device)).abs()})
 
+        advantages = rollout.advantages
+        if self.config.teacher is not None:  # this term's expected gradient is that of the reverse KL
+            advantages = advantages + self.config.teacher.weight * (rollout.teacher_logprobs - old_logprobs) * mask
+            metrics.add({"distill/kl": (old_logprobs - rollout.teacher_logprobs)[mask]})
+
         policy_loss, is_clipped = self.loss_function.for_tokens(
             {
                 "logprobs": scores.logprobs,
                 "old_logprobs": old_logprobs,
                 "ref_logprobs": rollout.ref_logprobs,
-                "advantages": rollout.advantages,
+                "advantages": advantages,
                 "mask": mask,
             }
         )
@@ -236,7 +245,9 @@ class PolicyGradient(Method):
         by_source: dict[str, list[Group]] = {label: [] for label in sources_of(rows)}
         for label, source_rows in sources_of(rows).items():
             for groups in self.batches(source_rows):
-                self.add_logprobs(sound_groups(groups) if self._has_other_logprobs else [])
+                self.add_logprobs(sound_groups(groups) if self._has_other_logprobs or self.teacher else [])
+                if self.teacher is not None:
+                    self.teacher.add_logprobs(sound_groups(groups), self.processes)
                 by_source[label] += groups
         everything = [group for groups in by_source.values() for group in groups]
 
@@ -244,9 +255,15 @@ class PolicyGradient(Method):
         for group in everything:
             values = measured([group])
             values.pop("entropy", None)  # the metric weighs tokens, so it is not the mean of the rows'
-            by_row[group.prompt.row.index] = RowResult(values, group[0].description())
+            by_row[group.prompt.row.index] = RowResult(values, group[0].description() | self._disagreement(group[0]))
         metrics = with_sources(measured(everything), {label: measured(own) for label, own in by_source.items()}, rows)
         return Result(metrics, sample_records(everything, self.rewards.labels, "eval"), by_row)
+
+    def _disagreement(self, one: Trajectory) -> dict[str, Any]:
+        if self.teacher is None or one.old_logprobs is None or one.teacher_logprobs is None:
+            return {}
+        ids = [token for turn in one.turns for token in turn.ids]
+        return {"disagreement": self.teacher.disagreement(ids, one.old_logprobs - one.teacher_logprobs)}
 
     def state(self) -> dict[str, Any]:
         return {"kl_coef": self.kl.coef, "score_moments": dataclasses.asdict(self.score_moments)}
@@ -259,7 +276,7 @@ class PolicyGradient(Method):
 def _learns_only_from_advantages(config: Config, models: Models) -> bool:
     """Say whether a trajectory whose advantage is 0 is sure to give no gradient."""
     has_router_loss = bool(families.router_loss_weight(models.policy.scorer.model.config))
-    has_other_terms = config.has_kl_term or config.spec.head == "value" or has_router_loss
+    has_other_terms = config.has_kl_term or config.spec.head == "value" or has_router_loss or config.teacher is not None
     return config.loss.name in POLICY_LOSSES and not has_other_terms
 
 

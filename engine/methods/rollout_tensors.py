@@ -22,6 +22,7 @@ class Padded(NamedTuple):
     mask: Tensor
     old_logprobs: Tensor
     ref_logprobs: Tensor
+    teacher_logprobs: Tensor
     old_values: Tensor
     advantages: Tensor
     returns: Tensor
@@ -84,6 +85,9 @@ def rollout_metrics(groups: list[Group], labels: Sequence[str], kl_estimator: st
         padded = pad(trajectories)
         penalties = losses.kl_penalty(padded.old_logprobs, padded.ref_logprobs, estimator=kl_estimator)
         measured["kl/mean"] = penalties.sum(-1)
+    if trajectories[0].teacher_logprobs is not None and trajectories[0].old_logprobs is not None:
+        padded = pad(trajectories)
+        measured["distill/kl"] = (padded.old_logprobs - padded.teacher_logprobs)[padded.mask]
     if log_ratios := [one.sampler_log_ratio for one in trajectories if one.old_logprobs is not None]:
         measured["rollout/sampler_gap"] = torch.cat(log_ratios).abs()
     measured |= {
@@ -112,7 +116,8 @@ def _means(measured: dict[str, Tensor]) -> Metrics:
 
 def sample_records(groups: list[Group], labels: Sequence[str], split: str) -> list[dict[str, Any]]:
     return [
-        one.prompt.row.sample_record(split, one.text, reward=one.total_reward, rewards=one.rewards_by(labels))
+        one.prompt.row.sample_record(split, one.text)
+        | ({"reward": one.total_reward, "rewards": one.rewards_by(labels)} if labels else {})
         | one.description()
         for one in trajectories_of(groups)
     ]

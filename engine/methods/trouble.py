@@ -1,7 +1,5 @@
 """Signs that a run cannot learn, or is learning the wrong thing, at the first step that shows them."""
 
-import torch
-
 from forktune.data.errors import InputError
 from forktune.data.log import WarnOnce, log
 from forktune.engine.config import schema
@@ -20,7 +18,10 @@ _CUT = "cut at rollout.max_new_tokens or data.max_length"
 
 
 class TroubleWatch:
-    def __init__(self, rollout: schema.Rollout, kl: schema.Kl, compares_samples: bool) -> None:
+    def __init__(
+        self, rollout: schema.Rollout, kl: schema.Kl, compares_samples: bool, has_teacher: bool = False
+    ) -> None:
+        self._has_teacher = has_teacher  # from which a run learns even when its rewards teach nothing
         self._rollout = rollout
         self._kl = kl
         self._compares_samples = compares_samples
@@ -42,7 +43,9 @@ class TroubleWatch:
     def require_advantages(self, step: int, trajectories: list[Trajectory]) -> None:
         """Stop before the last step that may bring a first gradient is spent, so that a mended reward can take it."""
         masks_cut = self._rollout.mask_truncated
-        if any(one.has_advantage and not (masks_cut and one.is_truncated) for one in trajectories):
+        if any(
+            (one.has_advantage or self._has_teacher) and not (masks_cut and one.is_truncated) for one in trajectories
+        ):
             return
         if all(one.is_truncated for one in trajectories):
             advice = f"Every response was {_CUT}, so raise that limit, or end responses with rollout.stop."
@@ -50,18 +53,6 @@ class TroubleWatch:
             advice = "If the rewards are right, the prompts are too hard or too easy for this model."
         way_on = "Only a mended reward can resume this run. Other settings or prompts need a new output_dir."
         stop_if_no_gradient(step, f"Read the responses and their scores in samples.jsonl. {advice} {way_on}")
-
-    def require_same_model(self, trajectories: list[Trajectory], base: str) -> None:
-        """A server has its own copy of the weights, which may be another model than `base`."""
-        settings = self._rollout
-        gap = float(torch.cat([one.sampler_log_ratio for one in trajectories]).abs().mean())
-        if not gap <= settings.max_sampler_gap:  # true for NaN too
-            raise InputError(
-                f"The server at {settings.server} samples from another model than the one that trains: their log-probs "
-                f"differ by {gap:.2f} nats a token, past rollout.max_sampler_gap={settings.max_sampler_gap:g}. Start "
-                f"it on {base}, with --logprobs-mode processed_logprobs. If the two differ only in precision or "
-                "quantisation, raise that limit."
-            )
 
     def check(self, step: int, trajectories: list[Trajectory], metrics: Metrics) -> None:
         if "reward/mean" in metrics:
@@ -97,7 +88,7 @@ class TroubleWatch:
             "too hard or too easy for this model."
         )
         self._warn_once("ties", f"{what} at step {step}, so the rewards taught nothing. {advice}")
-        if self._tied_steps % _STEPS_BETWEEN_REMINDERS == 0:
+        if self._tied_steps % _STEPS_BETWEEN_REMINDERS == 0 and not self._has_teacher:
             log.warning(f"{what} in each of the last {self._tied_steps} steps, so the run is not learning. {advice}")
 
     def _check_lengths(self, step: int, metrics: Metrics) -> None:
@@ -130,6 +121,17 @@ class TroubleWatch:
                 f"KL is {metrics['kl/mean']:.1f} at step {step}, past {limit:g}: the policy is running away from the "
                 "reference. Read samples.jsonl; raise kl.coef or lower train.learning_rate.",
             )
+
+
+def require_same_model(gap: float, settings: schema.Rollout, base: str) -> None:
+    """A server has its own copy of the weights, which may be another model than `base`."""
+    if not gap <= settings.max_sampler_gap:  # true for NaN too
+        raise InputError(
+            f"The server at {settings.server} samples from another model than the one that trains: their log-probs "
+            f"differ by {gap:.2f} nats a token, past rollout.max_sampler_gap={settings.max_sampler_gap:g}. Start "
+            f"it on {base}, with --logprobs-mode processed_logprobs. If the two differ only in precision or "
+            "quantisation, raise that limit."
+        )
 
 
 def has_had_gradient(folder: RunFolder, state: RunState) -> bool:

@@ -16,7 +16,7 @@ NEITHER = 0
 GENERATED = "eval/generated/"
 CHOICE = "choice/"  # in place of eval/, for a metric of the held-out rows that choose the best step
 # Of the methods' own metrics, those that say whether it has learned what it was shown.
-_TRAINED_FOR = ("eval/reward/mean", "eval/rewards/accuracies", "eval/loss")
+_TRAINED_FOR = ("eval/reward/mean", "eval/distill/kl", "eval/rewards/accuracies", "eval/loss")
 
 
 class Definition(NamedTuple):
@@ -63,6 +63,9 @@ _DEFINITIONS = {
         "share of tied prompts", "A prompt whose samples all score alike teaches nothing.", NEITHER, True
     ),
     "kl/mean": Definition("KL", "How far a response has moved from the reference, in nats.", LOWER),
+    "distill/kl": Definition(
+        "KL from the teacher", "The reverse KL at a token, in nats. At 0 the student agrees with its teacher.", LOWER
+    ),
     "entropy": Definition("entropy", "The model's uncertainty at a token, in nats. Near 0, it has stopped exploring."),
     "response/length": Definition("sampled length", "The mean tokens of a sampled response."),
     "response/finished": Definition("share of finished samples", "The others were cut at the limit.", HIGHER, True),
@@ -133,7 +136,8 @@ def as_choice(key: str) -> str:
 
 
 def trained_for(keys: Collection[str]) -> list[str]:
-    return [key for key in _TRAINED_FOR if key in keys]
+    """A distillation's loss says what its KL does."""
+    return [key for key in _TRAINED_FOR if key in keys and not (key == "eval/loss" and "eval/distill/kl" in keys)]
 
 
 def deciding(keys: Collection[str]) -> list[str]:

@@ -29,7 +29,7 @@ def findings(config: Config, changes: dict[str, Change]) -> list[Finding]:
 
     if not generated and config.eval_rewards:
         found.append(Finding("note", "No prompt got a score from eval_rewards for both models' answers."))
-    elif not generated and config.spec.samples_responses:
+    elif not generated and config.spec.needs_rewards:
         found.append(Finding("note", "A model can game the reward that it trains on. Check it with eval_rewards."))
     elif not generated and config.spec.head != "reward":
         found.append(Finding("note", "Nothing has scored what the model writes, which may be worse. Set eval_rewards."))

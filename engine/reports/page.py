@@ -61,6 +61,7 @@ def write_run_report(folder: RunFolder, summary: Summary) -> Path:
         metrics_by_source=[row for row in metrics if row["key"].startswith("eval/sources/")],
         charts=_curves(config, [{"step": 0, **before}, *records]),
         most_changed=rows.most_changed(config, start, tuned) if are_paired else None,
+        disagreements=rows.disagreements(start, tuned) if are_paired else [],
         answers=answers,
         data=folder.record.data,
         config=(folder.path / "config.yaml").read_text(encoding="utf-8"),

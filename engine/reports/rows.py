@@ -9,7 +9,7 @@ from forktune.engine.reports.samples import Pair, ShownTurn, turns_of
 
 _MOST_CHANGED = 4
 # Without eval_rewards, rows are ranked by the first of these that the method has.
-_RANKED_BY = ("eval/reward/mean", "eval/rewards/margins", "eval/loss", "eval/rewards/chosen")
+_RANKED_BY = ("eval/reward/mean", "eval/distill/kl", "eval/rewards/margins", "eval/loss", "eval/rewards/chosen")
 
 
 class Cell(NamedTuple):
@@ -66,6 +66,12 @@ def most_changed(config: Config, start: list[RowRecord], tuned: list[RowRecord])
     better = [row for gain, row in reversed(gains) if gain > 0]
     worse = [row for gain, row in gains if gain < 0]
     return MostChanged(metric.title, better[:_MOST_CHANGED], worse[:_MOST_CHANGED])
+
+
+def disagreements(start: list[RowRecord], tuned: list[RowRecord]) -> list[RowRecord]:
+    """Return the rows at which the tuned model is furthest from its teacher, each with its marked answer."""
+    marked = [before | after for before, after in zip(start, tuned, strict=True) if "disagreement" in after]
+    return sorted(marked, key=lambda row: -row["figures"].get("eval/distill/kl", 0))[:_MOST_CHANGED]
 
 
 def _shown(before: RowRecord, after: RowRecord, note: str = "") -> ShownRow:

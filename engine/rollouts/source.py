@@ -42,6 +42,7 @@ class Sampling:
     stop: Sequence[str] = ()
     # Such samples end at `data.max_length`, and each step draws others. Otherwise they may fill the model's context.
     as_in_training: bool = False
+    banned_ids: tuple[int, ...] = ()  # those that a teacher lacks
 
     @classmethod
     def of(cls, rollout: schema.Rollout, seed: int) -> Self:
@@ -49,7 +50,7 @@ class Sampling:
 
     def distribution(self, policy: LoadedModel) -> Distribution:
         """Media placeholders are banned: one that was sampled would ask for media that are not there."""
-        return Distribution(self.temperature or 1.0, banned_ids=policy.scorer.media_ids)
+        return Distribution(self.temperature or 1.0, tuple(dict.fromkeys((*policy.scorer.media_ids, *self.banned_ids))))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from forktune.data.example import MediaFile, Message, with_media
-from forktune.data.fork import Answer, Fork, stack_media
+from forktune.data.fork import Answer, Fork, common_length, stack_media
 from forktune.data.media.locating import path_for_logs
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.row import Row
@@ -31,6 +31,13 @@ class Turn(Completion):
     media: dict[str, Tensor] = field(default_factory=dict)  # the processor's tensors for the observation's media
     # Where the template has rewritten history: `context_ids` follow only so many of the earlier ids, the prompt's too.
     kept: int | None = None
+
+    def after(self, before: list[int], context: list[int], media: dict[str, Tensor]) -> "Turn":
+        """Return it as sampled in `context`, where `before` was the last turn's context and its ids."""
+        kept = common_length(before, context)
+        return dataclasses.replace(
+            self, context_ids=context[kept:], media=media, kept=None if kept == len(before) else kept
+        )
 
 
 @dataclass
@@ -77,6 +84,7 @@ class Trajectory:
     # A method adds those of these that it needs.
     old_logprobs: Tensor | None = None  # under the policy that sampled it, as the trainer computes them
     ref_logprobs: Tensor | None = None
+    teacher_logprobs: Tensor | None = None
     old_values: Tensor | None = None
     advantages: Tensor | None = None
     returns: Tensor | None = None  # the value head's targets

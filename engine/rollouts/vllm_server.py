@@ -1,5 +1,6 @@
-"""The four calls that a run makes to a stock `vllm serve`, and what each kind of failure means."""
+"""The calls that a run makes to a stock `vllm serve`, and what each kind of failure means."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,10 @@ class UnknownAdapter(RunFailure):
 
 
 class VllmServer:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, setting: str = "rollout.server") -> None:
         self.title = f"The server at {address}"
+        self._setting = setting
+        self._way_without = ", or to null" if setting == "rollout.server" else ""
         key = os.environ.get(SERVER_KEY_VARIABLE) or "none"  # never the client's default, which is OpenAI's key
         self._client = openai.AsyncOpenAI(
             base_url=f"{address.rstrip('/').removesuffix('/v1')}/v1",
@@ -34,11 +37,31 @@ class VllmServer:
             timeout=_SECONDS_FOR_A_REPLY,
         )
 
-    async def context_length(self) -> int:
+    async def models(self) -> list[dict[str, Any]]:
+        """Return its base models and its adapters."""
         try:
-            return min(model["max_model_len"] for model in (await self._call("/models"))["data"] if not model["parent"])
+            models = (await self._call("/models"))["data"]
+            if any(model["max_model_len"] for model in models):
+                return models
         except (openai.APIStatusError, LookupError, TypeError, ValueError):
-            raise InputError(f"{self.title} does not answer as vLLM does. Check rollout.server.") from None
+            pass
+        raise InputError(f"{self.title} does not answer as vLLM does. Check {self._setting}.")
+
+    async def context_length(self) -> int:
+        return min(model["max_model_len"] for model in await self.models() if not model.get("parent"))
+
+    async def prompt_logprobs(self, request: dict[str, Any]) -> Any:
+        """Return those of its one choice, or None."""
+        try:
+            reply = await self._call("/completions", request)
+        except openai.APIStatusError as error:
+            raise InputError(
+                f"{self.title} refused a request: {first_line(error):.300}. Its --max-model-len must hold a prompt, "
+                "its answer and one token more."
+            ) from None
+        with contextlib.suppress(LookupError, TypeError):
+            return reply["choices"][0]["prompt_logprobs"]
+        return None
 
     async def load_adapter(self, name: str, folder: Path) -> None:
         try:
@@ -85,5 +108,5 @@ class VllmServer:
         except (openai.APIConnectionError, openai.InternalServerError, openai.RateLimitError) as error:
             raise RunFailure(
                 f"{self.title} still fails after {self._client.max_retries} more tries ({first_line(error):.300}). "
-                "Start it again, or set rollout.server to another, or to null."
+                f"Start it again, or set {self._setting} to another{self._way_without}."
             ) from None

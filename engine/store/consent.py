@@ -20,6 +20,7 @@ from forktune.data.log import log, printable
 from forktune.data.storage import digest
 from forktune.engine.config import Config, plugin_files
 from forktune.engine.config.loading import is_under
+from forktune.engine.config.schema import SERVER_KEY_VARIABLE
 from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.saved_step import SavedStep
 
@@ -80,6 +81,11 @@ def _own_files(config: Config, except_under: Sequence[str] = ()) -> list[_Code]:
 def _judges(config: Config, except_under: Sequence[str] = ()) -> list[_Code]:
     """A judge is no code, but it is sent the user's rows, and whichever of their variables the run names."""
     judges = []
+    if config.teacher and config.teacher.server and not is_under("teacher.server", except_under):
+        address = config.teacher.server
+        judges.append(
+            _Code(f"calls to {address}, with the rows and ${SERVER_KEY_VARIABLE}", digest("teacher", address))
+        )
     for key, reward in config.all_rewards.items():
         if reward.type != "judge":
             continue
@@ -98,6 +104,7 @@ def _remote_code(saved: SavedStep | None, config: Config) -> list[_Code]:
     patterns = ("forktune.json", "*config.json", "*.py")
     files = [path for pattern in patterns for path in saved.model.glob(pattern)] if saved else []
     reward_models = [name for reward in config.all_rewards.values() for name in reward.models()]
+    reward_models += [config.teacher.name] if config.teacher and config.teacher.name else []
     named = reward_models
     if saved is None or not saved.is_final:  # a checkpoint's model may have no files yet
         named = [*reward_models, model.name, model.reference or model.name]

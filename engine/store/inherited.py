@@ -35,6 +35,8 @@ def _check_quantization(config: Config | SampleConfig) -> None:
     """An adapter learns to fit its base's rounded weights, and computes something else on any others."""
     model = config.model
     loaded_in = {"model.name": (model.name, model.quantize), "model.reference": (model.reference, model.quantize)}
+    if isinstance(config, Config) and config.teacher is not None and config.teacher.server is None:
+        loaded_in["teacher.name"] = config.teacher.name or model.name, config.teacher.quantize or model.quantize
     for key, reward in config.all_rewards.items():
         if reward.type in ("implicit", "classifier"):
             loaded_in[key] = reward.name, model.quantize if reward.type == "implicit" else None

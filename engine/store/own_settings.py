@@ -14,7 +14,13 @@ from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.inherited import as_its_models_were_trained
 
 # The folder may be somebody else's, so it cannot by itself have code run or a server called.
-_NEVER_INHERITED = ("output_dir", "model.trust_remote_code", "rollout.server", "rollout.max_sampler_gap")
+_NEVER_INHERITED = (
+    "output_dir",
+    "model.trust_remote_code",
+    "rollout.server",
+    "rollout.max_sampler_gap",
+    "teacher.server",
+)
 _FUNCTION_NAME = re.compile(r"[^\n]*\.pyc?:[^\n:]+")
 _SECTIONS = (
     "model",
@@ -24,6 +30,7 @@ _SECTIONS = (
     "loss",
     "corruption",
     "rollout",
+    "teacher",
     "kl",
     "ppo",
     "train",

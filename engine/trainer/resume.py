@@ -35,7 +35,7 @@ _FREE_KEYS = (
     "train.steps", "train.epochs", "train.micro_batch_tokens", "train.gradient_checkpointing", "train.layout",
     "train.shard", "train.save_every", "train.keep_checkpoints", "train.eval_every", "train.eval_samples",
     "train.patience", "train.compile", "train.encoder_cache_gb", "train.log_with",
-    "rollout.compile", "rollout.server", "rollout.max_sampler_gap", "rollout.tool_timeout",
+    "rollout.compile", "rollout.server", "rollout.max_sampler_gap", "rollout.tool_timeout", "teacher.name",
 )  # fmt: skip
 
 _STARTING_WEIGHTS = f"{STARTING_MODEL}'s weights"
@@ -73,6 +73,8 @@ def _binding_keys(folder: RunFolder, config: Config) -> dict[str, Any]:
     if _STARTING_WEIGHTS in folder.record.content:  # a model may move only if the run holds its digest
         free.append("model.reference")
         free += [f"{key}.{name}" for key, reward in config.all_rewards.items() for name in reward.movable_keys]
+    if tree.get("teacher"):  # a server may move, but its estimate is another loss than a local teacher's
+        tree["teacher"]["server"] = tree["teacher"]["server"] and "a server"
     if divergence.is_marked(folder):
         free.append("train.learning_rate")
     return {key: value for key, value in flattened(tree | rewards).items() if not is_under(key, free)}

@@ -19,7 +19,7 @@ from forktune.engine.evaluation.evaluator import Evaluator
 from forktune.engine.inputs import choosing_rows
 from forktune.engine.inputs.splits import Inputs, load_inputs
 from forktune.engine.interruptions import StopRequest, explaining_a_full_disk, explaining_a_lack_of_memory
-from forktune.engine.loading import components, memory, model_plan
+from forktune.engine.loading import components, memory, model_plan, teacher
 from forktune.engine.loading.model_plan import ModelPlan
 from forktune.engine.loading.models import Uses, load_models
 from forktune.engine.loading.user_code import NOTHING_MORE, FromPython, UserCode, load_user_code
@@ -113,7 +113,7 @@ class Start:
         resume.check_same_config(self.folder, config)
         schedule.refuse_absurd_rate(config.train, self.folder)
         code = load_user_code(config, more)
-        if config.spec.samples_responses and not (config.rewards or more.rewards or code.environment_pays):
+        if config.spec.needs_rewards and not (config.rewards or more.rewards or code.environment_pays):
             raise InputError("rewards: the environment has neither step nor get_reward, so the run needs a reward.")
         if config.model.reference and not needs_reference(config, code.loss) and not self.folder.has_progress:
             fix = "Set kl.coef, or remove this." if config.spec.samples_responses else "Remove it."
@@ -135,7 +135,10 @@ class Start:
     def plan(self, inputs: Inputs, code: UserCode, saved: Checkpoint | None = None) -> ModelPlan:
         shapes = None if saved is None else checkpoints.trained_shapes(saved)
         has_media = bool(inputs.train.index["has_media"].any())
-        return model_plan.plan_training(self.config, inputs.location, inputs.renderer, code.loss, has_media, shapes)
+        plan = model_plan.plan_training(self.config, inputs.location, inputs.renderer, code.loss, has_media, shapes)
+        if plan.teacher is not None:
+            teacher.check_rows(plan.teacher, self.config, inputs.location, inputs.train, inputs.held_out)
+        return plan
 
     def load_models(self, inputs: Inputs, code: UserCode, saved: Checkpoint | None, allowed: Optimizations) -> Models:
         config, renderer = self.config, inputs.renderer

@@ -9,8 +9,11 @@ from torch.utils.checkpoint import checkpoint
 
 # Logits alive at once. A GPU needs large chunks to stay busy; a CPU gains little from them.
 _CHUNK_LOGITS = {"cpu": 6 * 2**20, "cuda": 2**27}
+_TERM_COPIES = 2  # a term's chunks are so many times smaller
 
 LogitsOf = Callable[[Tensor], Tensor]  # hidden states [N, H] to float32 logits [N, V]
+# A chunk's logits [N, V], and which of the pass's scored tokens those are, to a value for each that depends on no other.
+TokenTerm = Callable[[Tensor, slice], Tensor]
 
 
 def token_logprobs(
@@ -20,8 +23,7 @@ def token_logprobs(
 
     `hidden` is [N, H]. `frozen` says that `logits_of` has no trainable weights.
     """
-    chunk_rows = max(1, _CHUNK_LOGITS.get(hidden.device.type, 2**25) // vocabulary)
-    chunks = math.ceil(len(hidden) / chunk_rows)
+    chunks = _chunk_count(hidden, vocabulary)
     results = []
     for states, tokens in zip(hidden.tensor_split(chunks), targets.tensor_split(chunks), strict=True):
         if torch.is_grad_enabled() and not frozen:
@@ -33,6 +35,32 @@ def token_logprobs(
             results.append(_score(logits_of, states, tokens, entropy))
     logprobs, entropies = zip(*results, strict=True)
     return torch.cat(logprobs), torch.cat(entropies)
+
+
+def token_terms(logits_of: LogitsOf, hidden: Tensor, term: TokenTerm, *, vocabulary: int, frozen: bool) -> Tensor:
+    """As `token_logprobs`, for any function of a token's logits, which may hold several tensors of their size."""
+
+    def of_chunk(states: Tensor, tokens: slice) -> Tensor:
+        return term(logits_of(states), tokens)
+
+    values = []
+    start = 0
+    for states in hidden.tensor_split(min(len(hidden), _chunk_count(hidden, _TERM_COPIES * vocabulary))):
+        tokens = slice(start, start := start + len(states))
+        if torch.is_grad_enabled() and not frozen:
+            values.append(checkpoint(of_chunk, states, tokens, use_reentrant=False))
+        elif states.requires_grad:
+            leaf = states.detach().requires_grad_()
+            value = of_chunk(leaf, tokens)
+            (gradient,) = torch.autograd.grad(value.sum(), leaf)
+            values.append(value.detach() + ((states - leaf.detach()) * gradient).sum(-1))
+        else:
+            values.append(of_chunk(states, tokens))
+    return torch.cat(values)
+
+
+def _chunk_count(hidden: Tensor, logits_a_token: int) -> int:
+    return math.ceil(len(hidden) / max(1, _CHUNK_LOGITS.get(hidden.device.type, 2**25) // logits_a_token))
 
 
 def _score(logits_of: LogitsOf, states: Tensor, tokens: Tensor, entropy: bool) -> tuple[Tensor, Tensor]:

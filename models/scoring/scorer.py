@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from forktune.data.fork import Answer, Fork
 from forktune.models import families
@@ -17,7 +18,7 @@ from forktune.models.device import to_device
 from forktune.models.patches import long_rope
 from forktune.models.patches.hooks import forward_hooks
 from forktune.models.scoring import layouts
-from forktune.models.scoring.head import token_logprobs
+from forktune.models.scoring.head import TokenTerm, token_logprobs, token_terms
 from forktune.models.scoring.layouts import ModelInputs
 from forktune.models.scoring.plan import UNMODIFIED, Balance, Distribution, Head, ScoringPlan
 from forktune.models.scoring.prefix_kv import ForkPart, Held, Record
@@ -112,7 +113,9 @@ class ScoringModel(nn.Module):
         distribution: Distribution = UNMODIFIED,
         entropy: bool = False,
         balance: Balance = "fork",
+        token_term: TokenTerm | None = None,
     ) -> Scores:
+        """With a `token_term`, such as a divergence from a teacher, its values take the place of the log-probs."""
         inputs = self.lay_out(forks, plan)
         scored_ids = [answer.scored_ids for fork in forks for answer in fork.answers]
         lengths = torch.tensor([len(ids) for ids in scored_ids])
@@ -125,10 +128,9 @@ class ScoringModel(nn.Module):
         # The pass keeps N positions: the one before each scored token, or for a reward each answer's last.
         positions = inputs.last if plan.head == "reward" else inputs.predicting
         router_weight = families.router_loss_weight(self.model.config) if torch.is_grad_enabled() else 0
-        held = None
-        if isinstance(forks[0], ForkPart):
-            held = forks[0].prefix.held(functools.partial(self._read_prefix, plan), forks[0].is_last)
-        hidden, output, _ = self._run_model(inputs, positions, plan, bool(router_weight), held)  # [N, H]
+        hidden, output, _ = self._run_model(
+            inputs, positions, plan, bool(router_weight), self._held(forks, plan)
+        )  # [N, H]
 
         if router_weight:
             token_sets = inputs.fork_tokens if balance == "fork" else inputs.answer_tokens
@@ -145,13 +147,50 @@ class ScoringModel(nn.Module):
                 states, logits_of = output.logits, functools.partial(Distribution.apply, distribution)
             lm_head = self.model.get_output_embeddings()
             frozen = not any(parameter.requires_grad for parameter in lm_head.parameters())
-            flat_logprobs, flat_entropies = token_logprobs(
-                logits_of, states, targets, vocabulary=len(lm_head.weight), frozen=frozen, entropy=entropy
-            )
-            logprobs = zeros.masked_scatter(mask, flat_logprobs)
-            if entropy:
-                entropies = zeros.masked_scatter(mask, flat_entropies)
+            head: dict[str, Any] = {"vocabulary": len(lm_head.weight), "frozen": frozen}
+            if token_term is not None:
+                logprobs = zeros.masked_scatter(mask, token_terms(logits_of, states, token_term, **head).float())
+            else:
+                flat_logprobs, flat_entropies = token_logprobs(logits_of, states, targets, **head, entropy=entropy)
+                logprobs = zeros.masked_scatter(mask, flat_logprobs)
+                entropies = zeros.masked_scatter(mask, flat_entropies) if entropy else zeros
         return Scores(mask, logprobs, values, entropies, rewards, router_losses)
+
+    def final_states(self, forks: Sequence[Fork], plan: ScoringPlan) -> Tensor:
+        """Return what `frozen_head` turns into each scored token's logits: [N, H], or those themselves if it must."""
+        inputs = self.lay_out(forks, plan)
+        hidden, output, _ = self._run_model(inputs, inputs.predicting, plan, held=self._held(forks, plan))
+        return hidden if plan.logits == "chunked" else output.logits
+
+    @torch.no_grad()
+    def frozen_head(self, plan: ScoringPlan) -> Callable[[Tensor], Tensor]:
+        """Return the output embeddings as they are now, as a function that needs neither FSDP nor an adapter's state."""
+        if plan.logits != "chunked":
+            return Tensor.float
+        weight, bias = self.head_weights()
+
+        def logits_of(states: Tensor) -> Tensor:
+            with self.autocast():
+                return families.finish_logits(self.model.config, nn.functional.linear(states, weight, bias).float())
+
+        return logits_of
+
+    def head_weights(self) -> tuple[Tensor, Tensor | None]:
+        """Return [V, H] and [V]. They are a copy, unless the layer is plain, whole and never changes."""
+        layer = self.model.get_output_embeddings()
+        is_plain = type(layer) is nn.Linear and not layer._forward_hooks and not isinstance(self, FSDPModule)
+        if is_plain and not layer.weight.requires_grad:
+            return layer.weight, layer.bias
+        # The layer is linear whatever adapts it, so its outputs at 0 and at the unit vectors say all of it.
+        basis = torch.eye(layer.weight.shape[1] + 1, device=self.device, dtype=self.dtype)[:, :-1]
+        with self.autocast():
+            outputs = layer(basis)
+        return (outputs[:-1] - outputs[-1]).T, outputs[-1].clone()
+
+    def _held(self, forks: Sequence[Fork], plan: ScoringPlan) -> Held | None:
+        if not isinstance(forks[0], ForkPart):
+            return None
+        return forks[0].prefix.held(functools.partial(self._read_prefix, plan), forks[0].is_last)
 
     def lay_out(self, forks: Sequence[Fork], plan: ScoringPlan) -> ModelInputs:
         if not plan.shared:

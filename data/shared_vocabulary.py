@@ -1,0 +1,54 @@
+"""Which of a teacher's tokens each of its student's stands for. Their ids are compared, and not the two sizes."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from forktune.data.errors import InputError
+from forktune.data.rendering.renderer import Renderer
+
+UNSHARED = -1
+
+
+@dataclass(frozen=True)
+class SharedVocabulary:
+    """Both distributions are taken over the tokens that the two have in common, less any media placeholders."""
+
+    teacher_ids: list[int]  # by the student's id
+    teacher_size: int
+
+    @classmethod
+    def of(cls, student: Renderer, teacher: Renderer, teacher_name: str) -> Self:
+        own, theirs = student.tokenizer.get_vocab(), teacher.tokenizer.get_vocab()
+        added = student.tokenizer.get_added_vocab().keys() | teacher.tokenizer.get_added_vocab().keys()
+        if any(own.get(token) != theirs.get(token) for token in (own.keys() | theirs.keys()) - added):
+            raise InputError(
+                f"teacher.name: {teacher_name} has another tokenizer than the student, so their tokens cannot be "
+                "compared. Choose a teacher of the student's family. Or have it write answers with `forktune sample`, "
+                "and train on those with method: sft."
+            )
+        teacher_size = teacher.options.embedding_rows
+        token_of, is_named = {token_id: token for token, token_id in own.items()}, set(theirs.values())
+
+        def teacher_id(token_id: int) -> int:
+            if token_id in token_of:
+                return theirs.get(token_of[token_id], UNSHARED)
+            return UNSHARED if token_id in is_named else token_id  # a row that only pads both heads
+
+        ids = [teacher_id(token_id) for token_id in range(student.options.embedding_rows)]
+        # The two may end a turn with different tokens, and the teacher would otherwise punish every stop.
+        if teacher.end_of_turn in ids:
+            ids[ids.index(teacher.end_of_turn)] = ids[student.end_of_turn]
+        ids[student.end_of_turn] = teacher.end_of_turn
+
+        for own_id, their_id in enumerate(ids):
+            if their_id >= teacher_size or own_id in student.media_ids or their_id in teacher.media_ids:
+                ids[own_id] = UNSHARED
+        return cls(ids, teacher_size)
+
+    @property
+    def only_students(self) -> tuple[int, ...]:
+        return tuple(own_id for own_id, their_id in enumerate(self.teacher_ids) if their_id == UNSHARED)
+
+    @property
+    def only_teachers(self) -> tuple[int, ...]:
+        return tuple(sorted(set(range(self.teacher_size)) - set(self.teacher_ids)))
