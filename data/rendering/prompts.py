@@ -1,7 +1,7 @@
 """A prompt's ids and media tensors, from the model's own processor, exactly as at inference."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
 import torch
@@ -81,7 +81,7 @@ class PromptEncoder:
         media = {kind: values[: len(parts_of(messages, kind))] for kind, values in chat_media.items()}
         media = {kind: values for kind, values in media.items() if values}
         for clip in media.get("audio", []):
-            self._check_audio_length(len(clip))
+            self.check_clip(clip)
         has_structural = self.has_structural(messages, tools)
         try:
             with self._tokens.lock:
@@ -142,7 +142,8 @@ class PromptEncoder:
             return self._tokenizer(text, split_special_tokens=False, verbose=False)
         return {"input_ids": self._tokens.encode_raw_prompt(text)}
 
-    def _check_audio_length(self, samples: int) -> None:
+    def check_clip(self, clip: Sized) -> None:
+        samples = len(clip)
         seconds = samples / self.sampling_rate
         window = self._longest_clip or samples
         if samples > window:  # the extractor would cut it without a word

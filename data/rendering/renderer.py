@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections import Counter
 from typing import Any
 
@@ -18,7 +19,7 @@ from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.prompts import PromptEncoder
 from forktune.data.rendering.structure import structural_tokens
 from forktune.data.rendering.template import ChatTemplate
-from forktune.data.rendering.tokens import Tokens
+from forktune.data.rendering.tokens import Tokens, any_of
 from forktune.data.rendering.turns import RenderedTurn, first_scored, to_forks, within_length
 from forktune.data.row import Row
 from forktune.data.storage import bytes_digest, digest
@@ -41,6 +42,7 @@ class Renderer:
         self._prompts = PromptEncoder(processor, self._tokens, self._template, self.options)
         self.placeholders = self._prompts.placeholders
         self.sampling_rate = self._prompts.sampling_rate
+        self.check_clip = self._prompts.check_clip
         self.media_ids = set(self.tokenizer.convert_tokens_to_ids(list(self.placeholders.values())))
         make_writer = self.options.writer or answer_writer
         self._answers = make_writer(self._template, self._tokens, self.options.stop_ids, self.placeholders.values())
@@ -199,6 +201,17 @@ class Renderer:
             raise BadRow("the model takes no chat of several turns. Choose a chat model, or set model.chat_template.")
         writer = TemplateWriter(self._template, self._tokens, self.options.stop_ids, self.placeholders.values())
         return Bridges(self._template, self._tokens, self._prompts, writer, tools)
+
+    def as_plain_text(self, text: str) -> str:
+        """Some processors take no structural token as text, so each gets an invisible word joiner after its start."""
+        if not self.placeholders:
+            return text
+        return self._tokens_and_placeholders.sub(lambda token: f"{token[0][0]}\u2060{token[0][1:]}", text)
+
+    @functools.cached_property
+    def _tokens_and_placeholders(self) -> re.Pattern[str]:
+        in_data = [f"<{kind}>" for kind in self.placeholders]  # as a file of sampled episodes would read them
+        return any_of({*self._tokens.structural, *self.placeholders.values(), *in_data})
 
     def room_after(self, row: Row) -> int:
         """Return how many tokens the row's prompt leaves for an answer."""

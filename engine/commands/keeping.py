@@ -105,7 +105,7 @@ class Keeper:
             fault = "are cut at rollout.max_new_tokens"
         elif (message is None) if episode is None else not episode["is_well_formed"]:  # training would spell them out
             fault = "have special tokens where the chat template writes none"
-        elif not after_leading_reasoning(text if message is None else text_with_calls(message)).strip():
+        elif _is_empty(message, episode):
             fault = "are empty"
         elif self._has_scores and not _is_scored(answer):
             fault = "have no score"
@@ -139,6 +139,12 @@ class Keeper:
             for one in ranked
         ]
         return [{"completion": best.cell, "answers": listed}]
+
+
+def _is_empty(message: Message | None, episode: Played | None) -> bool:
+    if episode is not None:
+        return not any(one["content"] or "tool_calls" in one for one in episode["chat"] if one["role"] == "assistant")
+    return message is None or not after_leading_reasoning(text_with_calls(message)).strip()
 
 
 def _is_scored(answer: SampledAnswer) -> bool:

@@ -19,12 +19,12 @@ from forktune.data.errors import InputError, first_line, nearest
 from forktune.data.row import Row
 from forktune.engine.config import plugins, schema
 from forktune.engine.rewards import event_loop
-from forktune.engine.rollouts.user_thread import CallFailed, UserThread
+from forktune.engine.rollouts.user_thread import CallFailed, UserThread, message_of, result_of
 
 Tool = Callable[..., Any]
 Factory = Callable[[], Any]
 
-_NOT_TOOLS = ("reset", "get_reward", "close")
+_NOT_TOOLS = ("reset", "get_reward")
 _CHOOSING_COLUMN = "environment"
 
 
@@ -53,7 +53,7 @@ class Environment:
 
     async def create(self) -> None:
         if self.kind.factory is not None and self.instance is None:
-            self.instance = await self._call("its constructor", self.kind.factory, {}, seconds=None)
+            self.instance = await self._call("its constructor", self.kind.factory, None)
 
     async def reset(self, columns: dict[str, Any], seed: int) -> Any:
         """Return what extends the prompt. It gets the columns that it takes, and a seed if it names one."""
@@ -64,7 +64,7 @@ class Environment:
         arguments = {str(name): value for name, value in columns.items() if takes_any or name in parameters}
         if "seed" in parameters and arguments.get("seed") is None:
             arguments["seed"] = seed
-        result = await self._call("reset", self.instance.reset, arguments, self.kind.seconds)
+        result = await self._call("reset", self.instance.reset, self.kind.seconds, **arguments)
         # Gymnasium and SkyRL give a tuple, and OpenEnv a result.
         return result[0] if isinstance(result, tuple) and result else getattr(result, "observation", result)
 
@@ -74,14 +74,14 @@ class Environment:
             return ToolResult(f"Error: there is no tool named {name}. The tools are {', '.join(offered)}.", True)
         tool = self.kind.tools.get(name) or getattr(self.instance, name)
         try:
-            return ToolResult(await self.thread.call(tool, arguments, self.kind.seconds))
+            return ToolResult(await self.thread.call(tool, self.kind.seconds, **arguments))
         except CallFailed as failure:
             if failure.error is None:
                 return ToolResult(f"Error: {name} did not answer within {self.kind.seconds:g} seconds.", True)
-            return ToolResult(f"Error: {type(failure.error).__name__}: {failure.error}", True)
+            return ToolResult(f"Error: {type(failure.error).__name__}: {message_of(failure.error)}", True)
 
     async def step(self, text: str) -> Step:
-        result = await self._call("step", lambda: self.instance.step(text), {}, self.kind.seconds)
+        result = await self._call("step", self.instance.step, self.kind.seconds, text)
         match result:
             case (observation, reward, is_done) | (observation, reward, is_done, _):  # the second is ms-swift's
                 pass
@@ -92,7 +92,9 @@ class Environment:
             case object(observation=observation, reward=reward, done=is_done):  # OpenEnv's
                 pass
             case _:
-                raise Broken(f"step returned {result!r:.60}, and not (observation, reward, done)")
+                raise Broken(
+                    f"step returned {result!r:.60}, and not (observation, reward, done). If it is a tool, rename it"
+                )
         if is_done not in (True, False):
             raise Broken(f"step returned {is_done!r:.40} where it is to say whether the episode is done")
         return Step(observation, _as_reward(reward, "step"), bool(is_done))
@@ -100,18 +102,18 @@ class Environment:
     async def final_reward(self) -> float | None:
         if not hasattr(self.instance, "get_reward"):
             return None
-        return _as_reward(await self._call("get_reward", self.instance.get_reward, {}, self.kind.seconds), "get_reward")
+        return _as_reward(await self._call("get_reward", self.instance.get_reward, self.kind.seconds), "get_reward")
 
     async def release(self, is_sound: bool) -> None:
         """Close it, or keep it for another episode, as TRL does, if nothing says that it serves only one."""
-        if hasattr(self.instance, "close"):
-            await self._call("close", self.instance.close, {}, self.kind.seconds)
+        if _can_be_closed(self.instance):
+            await self._call("close", self.instance.close, self.kind.seconds)
         elif is_sound and not (self.kind.has_step or self.thread.has_hung):
             self.kind.idle.append(self)
 
-    async def _call(self, name: str, function: Tool, arguments: dict[str, Any], seconds: float | None) -> Any:
+    async def _call(self, name: str, function: Tool, seconds: float | None, /, *arguments: Any, **named: Any) -> Any:
         try:
-            return await self.thread.call(function, arguments, seconds)
+            return await self.thread.call(function, seconds, *arguments, **named)
         except CallFailed as failure:
             if failure.error is None:
                 raise Broken(f"{name} took longer than rollout.tool_timeout, {seconds:g} seconds") from None
@@ -135,7 +137,7 @@ class EnvironmentKind:
 
         first = Environment(self)
         try:
-            event_loop.start(first.create()).result()
+            result_of(event_loop.start(first.create()))
         except Broken as problem:
             raise InputError(f"environment: {problem}. It is called without arguments.") from None
         instance = first.instance
@@ -152,7 +154,7 @@ class EnvironmentKind:
         for name in {name for name in names if names.count(name) > 1}:
             raise InputError(f"tools: two are named {name}. Rename one.")
         with contextlib.suppress(Broken):  # it may not expect to be closed before its first reset
-            event_loop.start(first.release(is_sound=True)).result()
+            result_of(event_loop.start(first.release(is_sound=True)))
 
     def take(self) -> Environment:
         return self.idle.pop() if self.idle else Environment(self)
@@ -160,7 +162,17 @@ class EnvironmentKind:
 
 def _public_methods(instance: Any) -> list[Tool]:
     names = [name for name, _ in inspect.getmembers(type(instance), inspect.isfunction)]  # properties do not run
-    return [getattr(instance, name) for name in names if not name.startswith("_") and name not in _NOT_TOOLS]
+    not_tools = (*_NOT_TOOLS, *(["close"] if _can_be_closed(instance) else []))
+    return [getattr(instance, name) for name in names if not name.startswith("_") and name not in not_tools]
+
+
+def _can_be_closed(instance: Any) -> bool:
+    """A `close` that needs arguments, such as a door, is a tool."""
+    try:
+        inspect.signature(instance.close).bind()
+    except (AttributeError, TypeError):
+        return False
+    return True
 
 
 def tool_schema(tool: Tool) -> dict[str, Any]:
@@ -177,7 +189,7 @@ def tool_schema(tool: Tool) -> dict[str, Any]:
 
 
 class Harness:
-    """All that a run's episodes are played with."""
+    """A run's tools and environments, with the limits on their episodes. It knows nothing of the model."""
 
     def __init__(
         self,

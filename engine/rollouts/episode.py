@@ -1,14 +1,15 @@
 """One episode while it is played: each sampled turn is read, answered by tools or by `step`, and given its bridge."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from forktune.data.call_parser import CallParser, MalformedCall
 from forktune.data.errors import BadRow, InputError, SkipRow
-from forktune.data.example import Example, MediaFile, Message
+from forktune.data.example import Example, MediaFile, Message, text_of
 from forktune.data.fork import Fork, common_length, stack_media
 from forktune.data.media import modalities
 from forktune.data.media.decoding import Decoded
@@ -17,7 +18,7 @@ from forktune.data.rendering.renderer import Renderer
 from forktune.data.response_parser import ResponseParser
 from forktune.data.storage import digest
 from forktune.engine.rollouts.environments import Broken, Environment, Harness, Step, ToolResult
-from forktune.engine.rollouts.observations import content_of
+from forktune.engine.rollouts.observations import Content, NotTaken, content_of, without_messages
 from forktune.engine.rollouts.trajectory import EpisodeLog, Prompt, Turn
 from forktune.models.sampling.interface import Completion, MediaPart, Request
 
@@ -25,7 +26,7 @@ Files = dict[str, list[MediaFile]]
 
 
 class Rules:
-    """What all episodes of a model have in common. Building it refuses a template that cannot play them."""
+    """How one model's turns are parsed and joined. Building it refuses a template that cannot play episodes."""
 
     def __init__(self, harness: Harness, renderer: Renderer) -> None:
         self.harness = harness
@@ -56,6 +57,10 @@ class Rules:
             self._observations[key] = self.bridges(tools).observation(answer, messages, self.decode(files))
         return self._observations[key]
 
+    def check_media(self, files: Files) -> None:
+        for clip in self.decode(files).get("audio", []):
+            self.renderer.check_clip(clip)
+
     def decode(self, files: Files) -> Decoded:
         return modalities.decode(files, self.renderer.sampling_rate, self.renderer.options.longest_clip)
 
@@ -77,11 +82,14 @@ class Episode:
     environment: Environment
     turns: list[Turn] = dataclasses.field(default_factory=list)
     log: EpisodeLog = dataclasses.field(default_factory=EpisodeLog)
-    text: str = ""  # of its last turn
+    text: str = ""  # of its last turn, less any call, which is no answer
     reward: float | None = None  # the environment's sum
 
     def __post_init__(self) -> None:
-        self._unread: str | None = None  # why the last turn's call could not be read
+        if self.environment.kind.has_step:  # or else never to take a step would be no worse than the others' mean
+            self.reward = 0.0
+        self._calls: list[dict[str, Any]] = []  # the last turn's
+        self._unread: str | None = None  # why they could not be read
         self._next_turn: Callable[..., Turn] = Turn
 
     @functools.cached_property
@@ -100,7 +108,6 @@ class Episode:
 
     def add_turn(self, completion: Completion, text: str) -> None:
         self.turns.append(self._next_turn(**vars(completion)))
-        self.text = text
         self._unread = None
         calls = None
         # A turn that was cut may end within a call, which is then not made.
@@ -112,7 +119,8 @@ class Episode:
                 self._unread = str(error)
         self.log.messages.append(parsed if calls else self.rules.responses.parse_turn(text))
         self.log.is_well_formed &= bool(calls) or self.rules.responses.parse(text) is not None
-        self._calls: list[dict[str, Any]] = calls or []
+        self._calls = calls or []
+        self.text = text_of(parsed) if calls else "" if self._unread else text
 
     async def reply(self) -> Reply:
         """Have the user's code answer the last turn, even if no turn can follow: it may be the one that submits."""
@@ -129,23 +137,39 @@ class Episode:
     def observe(self, reply: Reply, seed: tuple[int, ...]) -> Request | None:
         """Return the request for the next turn, or None if the episode has ended. Raises `Broken`."""
         log, answer = self.log, self.log.messages[-1]
-        log.tool_calls += len(reply.results)
-        log.tool_errors += [str(result.value) for result in reply.results if result.is_error]
         if reply.step is not None:
             self._add_reward(reply.step.reward)
             if reply.step.is_done:
                 return None
-        is_last = len(self.turns) == self.rules.harness.limits.max_turns
-        try:
-            messages, files = self._messages(reply)
-            observation = None if is_last else self.rules.observation(self._tools, answer, messages, files)
-        except (BadRow, SkipRow) as problem:
-            raise Broken(f"the model cannot be shown an observation: {str(problem).rstrip('.')}") from None
+        results = [self._readable(result) for result in reply.results]
+        log.tool_calls += len(results)
+        log.tool_errors += [str(result.value) for result in results if result.is_error]
+        with as_broken("an observation"):
+            messages, files = self._messages(reply._replace(results=results))
+            is_at_limit = len(self.turns) == self.rules.harness.limits.max_turns
+            observation = None if is_at_limit else self.rules.observation(self._tools, answer, messages, files)
 
         history = self.prompt.row.example.prompt + log.messages[:-1]
         log.messages += messages if observation is None else observation.messages
         log.files = _joined(log.files, files)
         return None if observation is None else self._request_after(history, answer, observation, seed)
+
+    def _readable(self, result: ToolResult) -> ToolResult:
+        """The model chose the arguments, so a crop without pixels is its own mistake, and goes back to it."""
+        with as_broken("a tool's result"):
+            try:
+                content = self._content(result.value)
+                self.rules.check_media(content.files)
+            except (BadRow, SkipRow) as problem:
+                reason = str(problem).replace("the row's inline", "its").partition(". ")[0].rstrip(".")
+                return ToolResult(f"Error: the result cannot be shown: {reason}.", is_error=True)
+        return result._replace(value=result.value if result.is_error else content)
+
+    def _content(self, value: Any) -> Content:
+        if isinstance(value, Content):
+            return value
+        harness = self.rules.harness
+        return content_of(value, self.rules.renderer, harness.max_pixels, harness.limits.max_observation_chars)
 
     async def add_final_reward(self) -> None:
         self._add_reward(await self.environment.final_reward())
@@ -155,12 +179,10 @@ class Episode:
             self.reward = (self.reward or 0.0) + reward
 
     def _messages(self, reply: Reply) -> tuple[list[Message], Files]:
-        harness = self.rules.harness
         values = [result.value for result in reply.results]
         if reply.step is not None:
-            values = ["" if reply.step.observation is None else reply.step.observation]
-        most = harness.limits.max_observation_chars
-        contents = [content_of(value, self.rules.renderer, harness.max_pixels, most) for value in values]
+            values = ["" if reply.step.observation is None else without_messages(reply.step.observation)]
+        contents = [self._content(value) for value in values]
         files = functools.reduce(_joined, [content.files for content in contents])
         if reply.step is not None or self._unread is not None:  # templates refuse a result that follows no call
             return [{"role": "user", "content": contents[0].parts}], files
@@ -198,12 +220,20 @@ class Episode:
         return MediaPart(sum(token in self.rules.renderer.media_ids for token in ids), tensors)
 
 
+@contextlib.contextmanager
+def as_broken(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (BadRow, SkipRow, NotTaken) as problem:
+        raise Broken(f"the model cannot be shown {what}: {str(problem).rstrip('.')}") from None
+
+
 def opening(rules: Rules, example: Example, tools: list[Any] | None, from_reset: Any) -> Example:
     """Return the example as its episode begins: with the tools, and with what `reset` adds to its last message."""
     example = dataclasses.replace(example, tools=tools, was_chat=True)
     if from_reset is None:
         return example
-    content = content_of(from_reset, rules.renderer, rules.harness.max_pixels)
+    content = content_of(without_messages(from_reset), rules.renderer, rules.harness.max_pixels)
     *earlier, last = example.prompt
     parts = [part for part in last["content"] if part.get("text") != ""]
     for part in content.parts:

@@ -1,6 +1,5 @@
 """A batch's episodes, side by side. The sampler takes each one's next turn when its tools have answered."""
 
-import concurrent.futures
 import contextlib
 import copy
 import dataclasses
@@ -14,15 +13,16 @@ import numpy as np
 import torch
 
 from forktune.data import progress
-from forktune.data.errors import BadRow, SkipRow
+from forktune.data.errors import BadRow
 from forktune.data.example import Example, text_of
 from forktune.data.fork import Fork
 from forktune.data.log import WarnOnce
 from forktune.data.randomness import Seed
 from forktune.engine.rewards import event_loop
 from forktune.engine.rollouts.environments import Broken
-from forktune.engine.rollouts.episode import Episode, Rules, identity_of, opening
+from forktune.engine.rollouts.episode import Episode, Rules, as_broken, identity_of, opening
 from forktune.engine.rollouts.trajectory import Prompt
+from forktune.engine.rollouts.user_thread import result_of, wait_for
 from forktune.models.sampling.interface import Completion, Request
 
 # Calls that answer within this rejoin the batch at fixed points. Its sums then round alike in every run.
@@ -33,7 +33,7 @@ _GRACE_SECONDS = 0.1
 class _Call:
     episode: Episode
     future: Future[Any]
-    is_last: bool  # it asks for the final reward
+    has_ended: bool  # the episode has, and this asks for the final reward
     deadline: float = dataclasses.field(default_factory=lambda: time.monotonic() + _GRACE_SECONDS)
     is_new: bool = True
 
@@ -87,7 +87,7 @@ class EpisodeQueue:
         if environment.kind.resets_side_by_side:
             return event_loop.start(reset())
         with _own_global_generators(seed):  # TRL's environments draw their tasks from these
-            concurrent.futures.wait([future := event_loop.start(reset())])
+            wait_for([future := event_loop.start(reset())])
         return future
 
     def _open(self, group: list[Episode], resets: list[Future[Any]], seed: Seed) -> None:
@@ -96,18 +96,16 @@ class EpisodeQueue:
         tools = self._rules.harness.schemas_for(row)
         alike: dict[str, list[Episode]] = {}
         for episode, reset in zip(group, resets, strict=True):
-            with self._noting_failure(episode):
-                try:
-                    example = opening(self._rules, row.example, tools, reset.result())
-                    others = alike.setdefault(identity_of(example), [])
-                    episode.prompt = others[0].prompt if others else self._prompt(episode.prompt, example)
-                except (BadRow, SkipRow) as problem:
-                    raise Broken(f"the model cannot be shown the prompt: {str(problem).rstrip('.')}") from None
+            with self._noting_failure(episode), as_broken("the prompt"):
+                example = opening(self._rules, row.example, tools, result_of(reset))
+                others = alike.setdefault(identity_of(example), [])
+                episode.prompt = others[0].prompt if others else self._prompt(episode.prompt, example)
                 others.append(episode)
         for number, episodes in enumerate(filter(None, alike.values())):
             fork = episodes[0].prompt.fork
             room = self._rules.renderer.max_length - len(fork.prompt)
-            self._ask(Request(fork, len(episodes), (*seed, 0, 0, number) if number else seed, room), episodes)
+            own_seed = (*seed, 0, 0, number) if number else seed  # longer than a later turn's, and so like no other
+            self._ask(Request(fork, len(episodes), own_seed, room), episodes)
 
     def _prompt(self, of_row: Prompt, example: Example) -> Prompt:
         renderer = self._rules.renderer
@@ -133,13 +131,13 @@ class EpisodeQueue:
         if request.count == 1:
             del self._sampling[request]  # with its copy of all the episode's media
         episode.add_turn(completion, self._text_of(completion))
-        self._call(episode, episode.reply(), is_last=False)
+        self._call(episode, episode.reply(), has_ended=False)
 
     def take(self, wait: bool) -> list[Request]:
         # A busy sampler leaves the newest calls until its next visit, and so seldom waits even for the grace.
         self._collect([call for call in self._calls if wait or not call.is_new])
         while wait and self._calls and not self._ready:
-            concurrent.futures.wait([call.future for call in self._calls], return_when="FIRST_COMPLETED")
+            wait_for([call.future for call in self._calls])
             self._collect(list(self._calls))
         for call in self._calls:
             call.is_new = False
@@ -148,11 +146,11 @@ class EpisodeQueue:
 
     def _collect(self, calls: list[_Call]) -> None:
         for call in calls:
-            concurrent.futures.wait([call.future], timeout=max(0, call.deadline - time.monotonic()))
+            wait_for([call.future], until=call.deadline)
             if call.future.done():
                 self._calls.remove(call)
                 with self._noting_failure(call.episode):
-                    self._go_on(call.episode, call.future.result(), call.is_last)
+                    self._go_on(call.episode, call.future.result(), call.has_ended)
 
     def _go_on(self, episode: Episode, reply: Any, has_ended: bool) -> None:
         if has_ended:
@@ -160,10 +158,10 @@ class EpisodeQueue:
         elif request := episode.observe(reply, seed=(*self._seeds[episode], len(episode.turns))):
             self._ask(request, [episode])
         else:
-            self._call(episode, episode.add_final_reward(), is_last=True)
+            self._call(episode, episode.add_final_reward(), has_ended=True)
 
-    def _call(self, episode: Episode, coroutine: Coroutine[Any, Any, Any], is_last: bool) -> None:
-        self._calls.append(_Call(episode, event_loop.start(coroutine), is_last))
+    def _call(self, episode: Episode, coroutine: Coroutine[Any, Any, Any], has_ended: bool) -> None:
+        self._calls.append(_Call(episode, event_loop.start(coroutine), has_ended))
 
     @contextlib.contextmanager
     def _noting_failure(self, episode: Episode) -> Iterator[None]:
@@ -181,7 +179,7 @@ class EpisodeQueue:
         ]
         for release in releases:
             try:
-                release.result()
+                result_of(release)
             except Broken as problem:  # its episode is whole, and counts
                 self._warn_once("close", f"An environment may still be open, as its {problem}.")
         self._rules.end_batch()

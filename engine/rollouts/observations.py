@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from forktune.data.errors import BadRow
+from forktune.data.errors import BadRow, first_line
 from forktune.data.example import MediaFile
 from forktune.data.media.locating import MediaStore, locate
 from forktune.data.media.modalities import MODALITIES
@@ -19,41 +19,55 @@ class Content(NamedTuple):
     files: dict[str, list[MediaFile]]  # by kind, one for each such part
 
 
+class NotTaken(Exception):
+    """The model takes no media of a part's kind, so the fault is never the model's own."""
+
+
 def content_of(value: Any, renderer: Renderer, max_pixels: int | None, most_characters: int | None = None) -> Content:
-    """Raises `BadRow` for media that cannot be read, or that the model does not take."""
+    """Raises `NotTaken`, and `BadRow` for a value that cannot be read."""
     content = Content([], {})
     for part in _as_parts(value):
         kind = part["type"]
         if kind == "text":
-            text = _shortened(str(part.get("text", "")), most_characters)
+            text = _shortened(_printed(part["text"]), most_characters)
             most_characters = None if most_characters is None else max(0, most_characters - len(text))
-            # Output that was cut or badly decoded may hold half of a character.
-            content.parts.append({"type": "text", "text": text.encode(errors="replace").decode()})
+            content.parts.append({"type": "text", "text": renderer.as_plain_text(text)})
             continue
         if kind not in renderer.placeholders:
-            raise BadRow(f"it has a part of the type {kind}, which the model does not take")
+            raise NotTaken(f"it has a part of the type {kind}, which the model does not take")
         file = locate(_source(part, renderer.sampling_rate), kind, Path(), MediaStore())
         content.parts.append({"type": kind})
         content.files.setdefault(kind, []).append(file._replace(max_pixels=max_pixels) if kind == "image" else file)
     return content
 
 
+def without_messages(observation: Any) -> Any:
+    """SkyRL gives an observation as a list of messages."""
+    items = observation if isinstance(observation, list) else []
+    if not items or not all(isinstance(item, Mapping) and item.keys() == {"role", "content"} for item in items):
+        return observation
+    return [part for message in items for part in _as_parts(message["content"])]
+
+
 def _as_parts(value: Any) -> list[Mapping[str, Any]]:
-    """Anything else is shown as Python prints it, as in TRL."""
-    if isinstance(value, Image.Image):
-        return [{"type": "image", "image": value}]
-    items = value if isinstance(value, list) else [value]
-    if items and all(isinstance(item, Mapping) for item in items):
-        if all(_is_part(item) for item in items):
-            return items
-        if all(item.keys() == {"role", "content"} for item in items):  # SkyRL's messages
-            return [part for message in items for part in _as_parts(message["content"])]
-    return [{"type": "text", "text": str(value)}]
+    """What has no part and no image in it is shown as Python prints it, as in TRL."""
+    items = value if isinstance(value, list | tuple) else [value]
+    parts = [{"type": "image", "image": item} if isinstance(item, Image.Image) else item for item in items]
+    if not any(map(_is_part, parts)):
+        return [{"type": "text", "text": value}]
+    return [part if _is_part(part) else {"type": "text", "text": part} for part in parts]
 
 
-def _is_part(item: Mapping[str, Any]) -> bool:
-    kind = item.get("type")
+def _is_part(item: Any) -> bool:
+    kind = item.get("type") if isinstance(item, Mapping) else None
     return kind in ("text", "video", *MODALITIES) and kind in item
+
+
+def _printed(value: Any) -> str:
+    try:
+        return str(value).encode(errors="replace").decode()  # output that was cut may hold half of a character
+    except Exception as error:  # as for a number of too many digits
+        raise BadRow(f"it cannot be printed ({first_line(error)})") from None
 
 
 def _source(part: Mapping[str, Any], sampling_rate: int) -> Any:

@@ -93,6 +93,7 @@ class RolloutSource(DataLoader):
                 batch = self.batches.more(missing, loaded.step)
                 self.cursor = batch.end
                 groups += self._rollouts(self._load(batch, attempt))
+        self._check_failures(groups)
         return groups
 
     def _load(self, batch: RowBatch, *attempt: int) -> _Loaded:
@@ -120,7 +121,6 @@ class RolloutSource(DataLoader):
         totals = total_rewards(scores, self.rewards.scales).flatten().tolist()
         for trajectory, total in zip(trajectories_of(groups), totals, strict=True):
             trajectory.total_reward = total
-        self._check_failures(groups)
         return groups
 
     def _answers(self, loaded: _Loaded) -> list[Group]:

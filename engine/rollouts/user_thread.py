@@ -1,16 +1,27 @@
 """Calling a tool or an environment, plain or async, so that it holds up nothing else and cannot hang the run."""
 
 import asyncio
+import concurrent.futures
 import functools
 import inspect
+import math
 import queue
+import re
 import threading
+import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from typing import Any
 
 _Job = tuple[Callable[[], Any], "Future[Any]"]
+
+# What Python and sqlite3 say to code that is tied to the main thread, on which TRL calls its tools.
+_WRONG_THREAD = re.compile("only works in main thread|can only be used in that same thread")
+_POLL_SECONDS = 0.002
+
+_for_the_main_thread: "queue.SimpleQueue[_Job]" = queue.SimpleQueue()
+_tied_functions: set[Any] = set()  # their code
 
 
 class CallFailed(Exception):
@@ -19,6 +30,13 @@ class CallFailed(Exception):
     def __init__(self, error: BaseException | None) -> None:
         super().__init__()
         self.error = error
+
+
+def message_of(error: BaseException | None) -> str:
+    try:
+        return str(error)
+    except ValueError:  # it holds a number too long to print
+        return ""
 
 
 class UserThread:
@@ -31,10 +49,24 @@ class UserThread:
         self.has_hung = False
         self._start()
 
-    async def call(self, function: Callable[..., Any], arguments: dict[str, Any], seconds: float | None) -> Any:
-        """An async function is awaited on the caller's event loop. Raises `CallFailed`."""
+    async def call(self, function: Callable[..., Any], seconds: float | None, /, *arguments: Any, **named: Any) -> Any:
+        """An async function is awaited on the caller's event loop. Raises `CallFailed`.
+
+        One that turns out to need the main thread is called there from then on, without a time limit.
+        """
+        bound, code = functools.partial(function, *arguments, **named), getattr(function, "__code__", None)
+        if code not in _tied_functions:
+            try:
+                return await self._call(bound, self._jobs, seconds)
+            except CallFailed as failure:
+                if not _WRONG_THREAD.search(message_of(failure.error)):
+                    raise
+            _tied_functions.update(filter(None, [code]))
+        return await self._call(bound, _for_the_main_thread, seconds=None)
+
+    async def _call(self, function: Callable[[], Any], jobs: "queue.SimpleQueue[Any]", seconds: float | None) -> Any:
         future: Future[Any] = Future()
-        self._jobs.put((functools.partial(function, **arguments), future))
+        jobs.put((function, future))
         try:
             async with asyncio.timeout(seconds) as limit:
                 result = await asyncio.shield(asyncio.wrap_future(future))
@@ -56,9 +88,28 @@ class UserThread:
         threading.Thread(target=_work, args=(self._jobs,), name="forktune-environment", daemon=True).start()
 
 
+def wait_for(futures: Collection[Future[Any]], until: float = math.inf) -> None:
+    """Wait for any of them, at most `until` a time of the monotonic clock. Meanwhile, make the main thread's calls."""
+    while True:
+        while not _for_the_main_thread.empty():
+            _run(*_for_the_main_thread.get(), failures=(Exception, SystemExit))
+        seconds = min(_POLL_SECONDS, until - time.monotonic())
+        if concurrent.futures.wait(futures, max(0, seconds), return_when="FIRST_COMPLETED").done or seconds <= 0:
+            return
+
+
+def result_of(future: Future[Any]) -> Any:
+    wait_for([future])
+    return future.result()
+
+
 def _work(jobs: "queue.SimpleQueue[_Job | None]") -> None:
     for function, future in iter(jobs.get, None):
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(CallFailed(error))
+        _run(function, future, failures=(BaseException,))
+
+
+def _run(function: Callable[[], Any], future: "Future[Any]", failures: tuple[type[BaseException], ...]) -> None:
+    try:
+        future.set_result(function())
+    except failures as error:
+        future.set_exception(CallFailed(error))

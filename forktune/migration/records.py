@@ -48,9 +48,11 @@ def run_record(folder: "RunFolder") -> dict[str, Any]:
 
 def config_tree(folder: "RunFolder", stored: dict[str, Any]) -> dict[str, Any]:
     """Return config.yaml, with each newer key set to what the run did, and without the keys that did nothing."""
-    if folder.read("run.json").get("format") != _OLD_FORMAT:
-        return stored
     tree = copy.deepcopy(stored)
+    if tree.get("method") == "dapo" and isinstance(tree.get("rollout"), dict):
+        tree["rollout"].setdefault("refill", 0)
+    if folder.read("run.json").get("format") != _OLD_FORMAT:
+        return tree
     with contextlib.suppress(pydantic.ValidationError):  # loading it will name the mistake
         config = Config.model_validate(tree)
         for name, value in _FIRST_RELEASE_DATA.items():
@@ -61,9 +63,6 @@ def config_tree(folder: "RunFolder", stored: dict[str, Any]) -> dict[str, Any]:
         for reward in (*tree.get("rewards", ()), *tree.get("eval_rewards", ())):
             if reward["type"] == "judge":
                 reward.setdefault("media", ["image"])
-        if config.spec.samples_responses:
-            tree.setdefault("rollout", {}).setdefault("refill", 0)
-            config = config.updated("rollout", refill=tree["rollout"]["refill"])
         for key in idle_keys(rules.with_defaults(config, "")):
             section, name = key.split(".")
             del tree[section][name]

@@ -1,6 +1,7 @@
 """The contracts of tools and environments, and what happens when they fail."""
 
 import asyncio
+import signal
 import sqlite3
 import sys
 import threading
@@ -11,6 +12,7 @@ import pytest
 
 from forktune import load_config
 from forktune.data.errors import InputError
+from forktune.data.example import text_of
 from forktune.engine.errors import RunFailure
 from forktune.engine.rollouts.trajectory import trajectories_of
 from tests import episodes, support
@@ -280,7 +282,7 @@ def test_a_picture_that_the_template_would_lose_in_a_result_moves_to_a_user_turn
     [
         (lambda: 1 / 0, r"step raised ZeroDivisionError: division by zero \(.*test_environments.py, line"),
         (lambda: time.sleep(2), "step took longer than rollout.tool_timeout, 0.3 seconds"),
-        (lambda: "ok", r"step returned 'ok', and not \(observation, reward, done\)"),
+        (lambda: "ok", r"step returned 'ok', and not \(observation, reward, done\). If it is a tool, rename it"),
         (lambda: ("ok", float("nan"), True), "step gave the reward nan"),
         (lambda: ("ok", True, 0.5), "step returned 0.5 where it is to say whether"),
         (lambda: (noise(0), 0, False), "a part of the type image, which the model does not take"),
@@ -361,3 +363,63 @@ def test_the_tool_call_reward_compares_the_calls_in_any_order(play, is_played):
         tools=[add] if is_played else [],
     )
     assert [one.total_reward for one in played] == [1, 1, 0, 0, 0, 0, *[0, 0, 0, 0, 0, 1]]
+
+
+def test_an_episode_that_only_calls_tools_gets_nothing_from_step_nor_for_its_last_call(play):
+    rows = [{"prompt": "Go.", "answer": "3"}]
+    settings = ("rollout.max_turns=2", "rewards=[{type: match, column: answer}]")
+    looping, _ = play([ADDING], *settings, environment=Game, tools=[add], rows=rows, rewards=())
+    assert looping.rewards.tolist() == [0, 0]
+
+
+def test_tools_that_need_the_main_thread_run_there(play):
+    connection = sqlite3.connect(":memory:")
+
+    def query() -> int:
+        """Ask."""
+        return connection.execute("select 7").fetchone()[0]
+
+    class Doors(Counter):
+        def close(self, door: int) -> str:
+            """Close a door.
+
+            Args:
+                door: Which.
+            """
+            signal.signal(signal.SIGUSR2, signal.signal(signal.SIGUSR2, signal.SIG_IGN))
+            return f"closed {door}"
+
+    played = play([calling("query", "{}") + calling("close", '{"door": 2}'), "."], tools=[query], environment=Doors)
+    assert [said(one)[1:3] for one in played] == [[("tool", "7"), ("tool", "closed 2")]] * 2
+
+
+@pytest.mark.parametrize(
+    ("family", "value", "text", "images"),
+    [
+        ("llama", lambda: 2**20000, "Error: the result cannot be shown: it cannot be printed", 0),
+        ("llama", lambda: [support.user("hi")], "[{'role': 'user', 'content': 'hi'}]", 0),
+        ("llava", lambda: noise(0).crop((0, 0, 0, 0)), "Error: the result cannot be shown: its image", 0),
+        ("llava", lambda: ["Two:", noise(0), noise(1)], "Two:", 2),
+        ("idefics3", lambda: ["<image><s>", noise(0)], "<\u2060image><\u2060s>", 1),
+        ("qwen2_audio", lambda: {"type": "audio", "audio": episodes.tone(0)[:0]}, "Error: the result cannot be", 0),
+    ],
+)
+def test_no_result_of_a_tool_fails_its_episode_or_loses_a_picture(play, family, value, text, images):
+    def fetch():
+        """Fetch."""
+        return value()
+
+    first, _ = play([calling("fetch", "{}"), "."], family=family, tools=[fetch])
+    assert (first.failure, len(first.turns), len(first.episode.files.get("image", []))) == (None, 2, images)
+    assert text_of(first.episode.messages[1]).startswith(text)
+
+
+def test_failures_are_counted_over_a_step_with_its_refills(tiny):
+    class SomeBroken(Game):
+        def reset(self, number, seed):
+            return 1 / 0 if number >= 3 else super().reset(seed)
+
+    settings = ["method=dapo", "rollout={samples_per_prompt: 4, max_new_tokens: 3, refill: 1}", "data.shuffle=false"]
+    config = load_config(support.config_writer(tiny)("llama", [{"number": n} for n in range(9)]), settings)
+    groups = next(loop_for(config.updated("train", batch_size=4), environment=SomeBroken).source)
+    assert [bool(group.sound) for group in groups] == [True, True, True, False, False]
