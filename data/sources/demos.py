@@ -174,7 +174,7 @@ def _zoom() -> DemoRows:
     rng = random.Random(0)
     rows = []
     for side in rings.SIDES * 16:
-        scene = rings.Rings.drawn(rng)
+        scene = rings.Rings.drawn(rng, red_side=rng.choice(rings.SIDES))
         texts = (f"<image>{rings.WHICH_SIDE}", side.title(), f"<image>{rings.WHICH_DIGIT}", str(scene.digits[side]))
         chat = [{"role": role, "content": text} for role, text in zip(("user", "assistant") * 2, texts, strict=True)]
         rows.append({"messages": chat, "images": [scene.whole(), scene.close_up(side)]})

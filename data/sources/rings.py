@@ -20,8 +20,7 @@ class Rings(NamedTuple):
     centres: dict[str, tuple[int, int]]
 
     @classmethod
-    def drawn(cls, rng: random.Random) -> Self:
-        red_side = rng.choice(SIDES)
+    def drawn(cls, rng: random.Random, red_side: str) -> Self:
         digits = rng.sample(range(10), 2)
         centres = [(x + rng.randint(-6, 6), _SIZE // 2 + rng.randint(-15, 15)) for x in (64, 192)]
         return cls(red_side, dict(zip(SIDES, digits, strict=True)), dict(zip(SIDES, centres, strict=True)))

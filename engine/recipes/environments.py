@@ -6,7 +6,7 @@ from typing import Any
 
 from PIL import Image
 
-from forktune.data.sources.rings import WHICH_DIGIT, WHICH_SIDE, Rings
+from forktune.data.sources.rings import SIDES, WHICH_DIGIT, WHICH_SIDE, Rings
 
 Outcome = tuple[Any, float, bool]  # the observation, the reward, and whether the episode is done
 
@@ -35,8 +35,9 @@ class Lookups:
 class Zoom:
     """The model names a side, is shown it close up, and must then give the red ring's digit. Only that is paid."""
 
-    def reset(self, seed: int) -> list[dict[str, Any]]:
-        self.rings = Rings.drawn(random.Random(seed))
+    def reset(self, episode: int, seed: int) -> list[dict[str, Any]]:
+        # The sides take turns. In a small batch with more of one, the model learns only to name that one.
+        self.rings = Rings.drawn(random.Random(seed), red_side=SIDES[episode % 2])
         self.has_zoomed = False
         return [{"type": "image", "image": self.rings.whole()}, {"type": "text", "text": WHICH_SIDE}]
 

@@ -4,11 +4,14 @@ method: dapo
 model:
   name: runs/zoom-sft
   lora: {}
+  train_projector: true
 data:
-  eval: 0.04
+  eval: 0.03
+  shuffle: false # so that each batch has the red ring about as often on each side
 environment: demo:Zoom
-rollout: {max_new_tokens: 6, max_turns: 2, samples_per_prompt: 4, refill: 0}
+rollout: {max_new_tokens: 6, max_turns: 2, refill: 0}
 train:
-  batch_size: 8
+  batch_size: 4
   learning_rate: 1e-4
-  steps: 16
+  schedule: constant
+  steps: 12
