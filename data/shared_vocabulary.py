@@ -1,4 +1,4 @@
-"""Which of a teacher's tokens each of its student's stands for. Their ids are compared, and not the two sizes."""
+"""Which of a teacher's tokens each of its student's stands for. The tokens are compared, and not the two sizes."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -20,7 +20,7 @@ class SharedVocabulary:
     def of(cls, student: Renderer, teacher: Renderer, teacher_name: str) -> Self:
         own, theirs = student.tokenizer.get_vocab(), teacher.tokenizer.get_vocab()
         added = student.tokenizer.get_added_vocab().keys() | teacher.tokenizer.get_added_vocab().keys()
-        if any(own.get(token) != theirs.get(token) for token in (own.keys() | theirs.keys()) - added):
+        if (own.keys() ^ theirs.keys()) - added:
             raise InputError(
                 f"teacher.name: {teacher_name} has another tokenizer than the student, so their tokens cannot be "
                 "compared. Choose a teacher of the student's family. Or have it write answers with `forktune sample`, "

@@ -29,6 +29,7 @@ from forktune.engine.config.schema import (
     Lora,
     Model,
     SampleConfig,
+    Teacher,
     Templates,
     Train,
 )
@@ -280,27 +281,36 @@ def _check_prompt_template(key: str, text: str) -> None:
 
 def _check_teacher(config: Config, teacher: Teacher) -> None:
     _check_prompt_template("teacher.prompt", teacher.prompt or "")
-    is_distill, has_server = config.method == "distill", teacher.server is not None
-    if has_server:
-        _check_url("teacher.server", str(teacher.server), SERVER_KEY_VARIABLE)
-    only_sampled = "a server gives only the log-prob of each sampled token"
-    mistakes = [
-        ("teacher.answers", teacher.answers == "given" and not is_distill, "only distill takes given answers. Remove it."),
-        ("teacher.weight", teacher.weight != 1 and is_distill, "distill has no rewards to weigh it against. Remove it."),
-        ("ppo.drop_tied_groups", config.ppo.drop_tied_groups, "a tied group still learns from the teacher. Remove it."),
-        ("teacher.quantize", teacher.quantize and config.train.shard, "quantised weights cannot be sharded. Remove one."),
-        ("teacher.quantize", teacher.quantize and has_server, "the server holds the weights. Remove it."),
-        ("teacher.name", has_server and not teacher.name, "name the server's model, for its tokenizer and template."),
-        ("teacher.answers", has_server and teacher.answers == "given", f"{only_sampled}. Remove this or teacher.server."),
-        ("loss.name", has_server and is_distill and config.loss.name != "reverse_kl", f"{only_sampled}. Use reverse_kl."),
-        ("rollout.temperature", has_server and config.rollout.temperature != 1, "a teacher's server scores at 1. Use that."),
-    ]  # fmt: skip
-    for key, is_made, problem in mistakes:
-        if is_made:
-            raise KeyMistake(key, problem)
+    is_distill = config.method == "distill"
+    if teacher.server is not None:
+        _check_teachers_server(config, teacher, teacher.server)
+    if teacher.answers == "given" and not is_distill:
+        raise KeyMistake("teacher.answers", "only distill learns on given answers. Remove it.")
+    if teacher.weight != 1 and is_distill:
+        raise KeyMistake("teacher.weight", "distill has no rewards to weigh the teacher against. Remove it.")
+    if config.ppo.drop_tied_groups:
+        raise KeyMistake("ppo.drop_tied_groups", "a tied group still learns from its teacher. Remove it.")
+    if teacher.quantize and config.train.shard:
+        raise KeyMistake("teacher.quantize", "quantised weights cannot be sharded. Remove this or train.shard.")
     for key in ("tools", "environment") if teacher.answers == "given" else ():
         if getattr(config, key):
             raise KeyMistake(key, "with teacher.answers=given, no episode is played. Remove one of them.")
+
+
+def _check_teachers_server(config: Config, teacher: Teacher, address: str) -> None:
+    _check_url("teacher.server", address, SERVER_KEY_VARIABLE)
+    if teacher.name is None:
+        raise KeyMistake("teacher.name", "name the server's model, whose tokenizer and chat template are needed.")
+    beyond_the_server = {
+        "teacher.answers": teacher.answers == "given",
+        "teacher.quantize": teacher.quantize,
+        "loss.name": config.method == "distill" and config.loss.name != "reverse_kl",
+        "rollout.temperature": config.rollout.temperature != 1,
+    }
+    for key, is_set in beyond_the_server.items():
+        if is_set:
+            problem = "a server gives only its own log-prob of each sampled token. Remove this or teacher.server."
+            raise KeyMistake(key, problem)
 
 
 def _check_server(config: Config, address: str) -> None:

@@ -246,7 +246,8 @@ class Rollout(Section):
 
 class Teacher(Section):
     name: Text | None = None
-    """A hub id, a model or adapter folder, or a run, with the student's tokenizer. When null, it is the starting model."""
+    """A hub id, a model or adapter folder, or a run, with the student's tokenizer. When null, it is the starting
+    model."""
     prompt: Text | None = None
     """The teacher's own user turn, with columns in braces, where `{prompt}` is the student's. When null, it is a row's
     `teacher_prompt`, or else the student's, followed by any `privileged_context`."""

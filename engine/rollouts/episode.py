@@ -4,13 +4,13 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from forktune.data.call_parser import CallParser, MalformedCall
 from forktune.data.errors import BadRow, InputError, SkipRow
 from forktune.data.example import Example, MediaFile, Message, text_of
-from forktune.data.fork import Fork, common_length, stack_media
+from forktune.data.fork import Fork, stack_media
 from forktune.data.media import modalities
 from forktune.data.media.decoding import Decoded
 from forktune.data.rendering.bridges import Bridges, Observation, stand_in_for, tool_result
@@ -90,7 +90,8 @@ class Episode:
             self.reward = 0.0
         self._calls: list[dict[str, Any]] = []  # the last turn's
         self._unread: str | None = None  # why they could not be read
-        self._next_turn: Callable[..., Turn] = Turn
+        self._before: list[int] = []  # the last turn's context and ids, once a next one has been asked for
+        self._new_media: dict[str, Any] = {}  # the tensors of the observation between the two
 
     @functools.cached_property
     def _context(self) -> list[int]:
@@ -107,7 +108,8 @@ class Episode:
         return self.prompt.row.example.tools
 
     def add_turn(self, completion: Completion, text: str) -> None:
-        self.turns.append(self._next_turn(**vars(completion)))
+        turn = Turn(**vars(completion))
+        self.turns.append(turn.after(self._before, self._context, self._new_media) if self.turns else turn)
         self._unread = None
         calls = None
         # A turn that was cut may end within a call, which is then not made.
@@ -205,12 +207,7 @@ class Episode:
             self.log.ran_out_of_room = True
             return None
 
-        before = self._context + self.turns[-1].ids
-        kept = common_length(before, context)
-        self._next_turn = functools.partial(
-            Turn, context_ids=context[kept:], media=observation.media, kept=None if kept == len(before) else kept
-        )
-        self._context = context
+        self._before, self._context, self._new_media = self._context + self.turns[-1].ids, context, observation.media
         if observation.media:
             self._media = [*self._media, self._media_part(observation.ids, observation.media)]
         fork = Fork(context, [], stack_media([part.tensors for part in self._media]))

@@ -102,8 +102,8 @@ class TeacherView:
         for kind in media:
             if kind not in self.renderer.placeholders or self.settings.server is not None:
                 raise BadRow(
-                    f"it takes no {kind}{' through a server' if self.settings.server else ''}. Set teacher.media=false, "
-                    'and tell it what the student is shown, as in teacher.prompt="{transcript} {prompt}".'
+                    f"it takes no {kind}{' through a server' if self.settings.server else ''}. Set "
+                    'teacher.media=false, and give it the content, as in teacher.prompt="{transcript} {prompt}".'
                 )
 
     def _replayed(

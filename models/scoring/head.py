@@ -12,7 +12,7 @@ _CHUNK_LOGITS = {"cpu": 6 * 2**20, "cuda": 2**27}
 _TERM_COPIES = 2  # a term's chunks are so many times smaller
 
 LogitsOf = Callable[[Tensor], Tensor]  # hidden states [N, H] to float32 logits [N, V]
-# A chunk's logits [N, V], and which of the pass's scored tokens those are, to a value for each that depends on no other.
+# A chunk's logits [N, V], and which of the pass's scored tokens those are, to a value for each of them alone.
 TokenTerm = Callable[[Tensor, slice], Tensor]
 
 

@@ -164,7 +164,7 @@ class ScoringModel(nn.Module):
 
     @torch.no_grad()
     def frozen_head(self, plan: ScoringPlan) -> Callable[[Tensor], Tensor]:
-        """Return the output embeddings as they are now, as a function that needs neither FSDP nor an adapter's state."""
+        """Return the output embeddings as they are now, as a function that needs neither FSDP nor an adapter."""
         if plan.logits != "chunked":
             return Tensor.float
         weight, bias = self.head_weights()
