@@ -112,7 +112,6 @@ def load_inputs(
         held_out = reading.without_trained(_read_held_out(config, reading, listed(data, "eval", eval_data)), trained)
 
     train = _repeated(train, sources)
-    _check_media_are_present(config, train)
     for rows in filter(None, (train, held_out)):
         if config.rollout.server is not None and rows.index["has_media"].any():
             raise InputError(f"rollout.server takes only text, but {rows.name} has images or audio. Remove it.")
@@ -240,7 +239,7 @@ def _check_columns_of_eval_rewards(config: Config, held_out: Rows) -> None:
                 raise InputError(f'{row.place}: eval_rewards need a value in the column "{name}"; it has {present}.')
 
 
-def _check_media_are_present(config: Config, train: Rows) -> None:
+def check_media_are_present(config: Config, train: Rows) -> None:
     if config.spec.corrupts_media:
         what = config.method
     elif config.model.train_encoder or config.model.train_projector:

@@ -63,7 +63,7 @@ def plan_training(
     has_media: bool = True,
     saved: Shapes | None = None,
 ) -> ModelPlan:
-    """`has_media` is of the training rows. A run that goes on from a checkpoint trains just what is `saved` there."""
+    """`has_media` is of the rows or episodes. A run resumed from a checkpoint trains just what is `saved` there."""
     model = config.model
     reference = find_reference(model, location, renderer, model.reference) if needs_reference(config, loss) else None
     trainable = trainable_of(config, location, renderer, has_media, saved)

@@ -17,7 +17,7 @@ from forktune.engine.distributed.updater import Updater
 from forktune.engine.errors import NotFinite
 from forktune.engine.evaluation.evaluator import Evaluator
 from forktune.engine.inputs import choosing_rows
-from forktune.engine.inputs.splits import Inputs, load_inputs
+from forktune.engine.inputs.splits import Inputs, check_media_are_present, load_inputs
 from forktune.engine.interruptions import StopRequest, explaining_a_full_disk, explaining_a_lack_of_memory
 from forktune.engine.loading import components, memory, model_plan
 from forktune.engine.loading.model_plan import ModelPlan
@@ -125,6 +125,8 @@ class Start:
         config, folder = self.config, self.folder
         resumed = folder if folder.has_progress else None
         inputs = load_inputs(config, train, held_out, bool(code.more_rewards), resumed, code.has_environment)
+        if code.harness is None:  # or else they may come in observations
+            check_media_are_present(config, inputs.train)
         digests = resume.check_same_data(folder, self.processes, inputs, code)
         code.check_episodes(inputs.renderer, inputs.train, inputs.held_out)
         code.check_columns(config.rewards, inputs.train)
@@ -134,7 +136,7 @@ class Start:
 
     def plan(self, inputs: Inputs, code: UserCode, saved: Checkpoint | None = None) -> ModelPlan:
         shapes = None if saved is None else checkpoints.trained_shapes(saved)
-        has_media = bool(inputs.train.index["has_media"].any())
+        has_media = code.harness is not None or bool(inputs.train.index["has_media"].any())
         return model_plan.plan_training(self.config, inputs.location, inputs.renderer, code.loss, has_media, shapes)
 
     def load_models(self, inputs: Inputs, code: UserCode, saved: Checkpoint | None, allowed: Optimizations) -> Models:

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.slow
 FAMILIES = {
     "vision": "idefics3",
     "mdpo": "idefics3",
+    "zoom": "idefics3",
     "idefics2": "idefics2",
     "llava": "llava",
     "paligemma": "paligemma",
@@ -37,7 +38,7 @@ def twin(name, tiny):
     config = load_config(name)
     family = next((FAMILIES[word] for word in name.split("-") if word in FAMILIES), "llama")
     overrides = [f"model.name={tiny(family)}", *SMALL[: 2 if config.spec.samples_responses else 3]]
-    if name == "mdpo":
+    if name in ("mdpo", "zoom-sft"):
         overrides.append("model.processor={do_image_splitting: false}")
     if name.startswith("safety"):
         labels = {"better_response_id": 0, "safer_response_id": 1}
