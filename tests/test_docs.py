@@ -42,6 +42,7 @@ def examples(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and page not in TESTED_ELSEWHERE])
 def test_examples_run(page, tiny, monkeypatch):
     twins = {"HuggingFaceTB/SmolLM2-135M-Instruct": tiny("llama"), "google/siglip-base-patch16-224": tiny("clip")}
+    twins["HuggingFaceTB/SmolLM2-360M-Instruct"] = tiny("wider")
     find = locate.find
     monkeypatch.setattr(locate, "find", lambda name, *args, **more: find(twins.get(name, name), *args, **more))
     for number, (language, code) in enumerate(examples(page)):

@@ -58,7 +58,7 @@ def _train(folder: Path, workload: Workload, dtype: str) -> Result:
         figures.update({f"{name} at step {step}": metrics[name] for name in _METRICS if name in metrics})
 
     config = load_config(tree | {"output_dir": str(folder / "run")})
-    summary = run(config, rewards=[Reward()] if "rollout" in tree else [], on_step=note)
+    summary = run(config, rewards=[Reward()] if "ppo" in tree else [], on_step=note)
     return {"device": summary["device"], "layout": summary["layout"], "figures": figures}
 
 

@@ -72,7 +72,7 @@ def _measure(workload: Workload, model: str, folder: Path, matmul_rate: float) -
         _attention_of_first_pass() as kernels,
         patch.object(memory, "compare", wraps=memory.compare) as comparison,
     ):
-        summary = run(config, rewards=[reward] if "rollout" in tree else [], on_step=has_timed_enough)
+        summary = run(config, rewards=[reward] if "ppo" in tree else [], on_step=has_timed_enough)
     needs, *_ = comparison.call_args.args
     changes = [last - first for first, last in zip(marks[0], marks[-1], strict=True)]
     seconds, tokens, sampled_tokens, flops, sampling_seconds = changes

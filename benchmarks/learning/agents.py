@@ -6,11 +6,10 @@ The measure is the environment's held-out reward, before and after. Zoom also ha
 import statistics
 from typing import Any
 
-from benchmarks.learning.runs import before_and_after, held_out_samples, train
+from benchmarks.learning.runs import before_and_after, held_out_samples, over_seeds, train
 from forktune.engine.store.folder import RunFolder
 
 _SEEDS = (0, 1)
-_T_FOR_TWO_SEEDS = 12.706  # the 97.5th percentile of Student's t, with one degree of freedom
 
 
 def lookups() -> dict[str, Any]:
@@ -32,9 +31,7 @@ def zoom() -> dict[str, Any]:
 def _changes(runs: list[RunFolder]) -> dict[str, Any]:
     by_seed = [_of_run(folder) for folder in runs]
     changes = [after - before for before, after in (one["reward/mean"] for one in by_seed)]
-    mean, margin = statistics.fmean(changes), _T_FOR_TWO_SEEDS * statistics.stdev(changes) / len(changes) ** 0.5
-    over_seeds = {"change": round(mean, 3), "interval over seeds": [round(mean - margin, 3), round(mean + margin, 3)]}
-    return over_seeds | {"by seed": by_seed}
+    return {"change": over_seeds(changes), "by seed": by_seed}
 
 
 def _of_run(folder: RunFolder) -> dict[str, Any]:

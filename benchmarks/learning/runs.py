@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from forktune.engine import load_config, run
 from forktune.engine.errors import AlreadyFinished
 from forktune.engine.reports.page import curve
 from forktune.engine.store.folder import RunFolder
+
+_T_FOR_TWO_SEEDS = 12.706  # the 97.5th percentile of Student's t, with one degree of freedom
 
 
 def train(name: str, config: Any, overrides: Sequence[str] = (), rows: Any = None, held_out: Any = None) -> RunFolder:
@@ -23,6 +26,13 @@ def train(name: str, config: Any, overrides: Sequence[str] = (), rows: Any = Non
 def before_and_after(folder: RunFolder, *keys: str) -> dict[str, list[float]]:
     summary = folder.read("summary.json")
     return {key: [round(summary[when][f"eval/{key}"], 4) for when in ("eval_before", "eval_after")] for key in keys}
+
+
+def over_seeds(values: Sequence[float]) -> dict[str, Any]:
+    """Return the mean of two seeds' figures, with its 95% interval."""
+    first, second = values
+    mean, margin = statistics.fmean(values), _T_FOR_TWO_SEEDS * abs(first - second) / 2
+    return {"mean": round(mean, 3), "interval over seeds": [round(mean - margin, 3), round(mean + margin, 3)]}
 
 
 def held_out_samples(folder: RunFolder) -> tuple[list[Any], list[Any]]:

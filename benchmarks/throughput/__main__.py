@@ -16,7 +16,7 @@ import torch
 
 from benchmarks import reporting
 from benchmarks.throughput.ours import VARIANTS
-from benchmarks.throughput.presets import PRESETS, model_for
+from benchmarks.throughput.presets import PRESETS, model_for, teacher_for
 from benchmarks.throughput.work import matmul_flops, usual_dtype
 from benchmarks.throughput.workloads import MAIN, MORE, Workload
 
@@ -85,6 +85,8 @@ def _measure(name: str, workload: Workload, given: argparse.Namespace) -> dict[s
     trials: dict[str, list[dict[str, Any]]] = {variant: [] for variant in ("forktune", *baselines)}
     with tempfile.TemporaryDirectory() as folder:
         model = model_for(given.preset, workload.model, Path(folder, "model"))
+        if workload.method == "distill":
+            workload = dataclasses.replace(workload, teacher=teacher_for(given.preset, Path(folder, "teacher")))
         spec = {"workload": vars(workload), "model": model, "trl_options": given.trl_options}
         for _ in range(given.runs):
             for variant, own in trials.items():

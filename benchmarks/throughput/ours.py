@@ -39,7 +39,7 @@ VARIANTS = {
 
 
 def config_tree(workload: Workload, model: str, rows: Path) -> dict[str, Any]:
-    """One that has a `rollout` section needs a reward."""
+    """One that has a `ppo` section needs a reward."""
     tree: dict[str, Any] = {
         "method": workload.method,
         "model": {"name": model, "lora": workloads.LORA, "dtype": workload.dtype},
@@ -50,7 +50,9 @@ def config_tree(workload: Workload, model: str, rows: Path) -> dict[str, Any]:
         tree["model"]["processor"] = {"do_image_splitting": False}
     if workload.ranked:
         tree["data"]["pairs"] = "all"
-    if workload.method not in ("dpo", "mdpo"):
+    if workload.method == "distill":
+        tree |= {"teacher": {"name": workload.teacher}, "rollout": {"max_new_tokens": workload.new_tokens}}
+    elif workload.method not in ("dpo", "mdpo"):
         epochs = workloads.PPO_EPOCHS if workload.method == "ppo" else 1
         tree["rollout"] = {
             "max_new_tokens": workload.new_tokens,
@@ -77,7 +79,7 @@ def time_forktune(workload: Workload, model: str, rows: Path, folder: Path, vari
     tree = config_tree(workload, model, rows)
     tree["train"] |= {"layout": variant.layout, "micro_batch_tokens": variant.micro_batch_tokens}
     reward = workloads.Reward()
-    rewards = [reward] if "rollout" in tree else []
+    rewards = [reward] if "ppo" in tree else []
     script = episodes.Script(workload, AutoTokenizer.from_pretrained(model)) if workload.turns > 1 else None
     code = FromPython(rewards, tools=[episodes.search] if script else [])
     for number in range(2 if workload.warm else 1):

@@ -105,10 +105,20 @@ def _trainer(
         return trl.DPOTrainer(
             model, args=trl.DPOConfig(max_length=None, **settings), train_dataset=dataset, processing_class=processor
         )
-    rollout: dict[str, Any] = {"num_generations": workload.samples, "max_completion_length": workload.new_tokens}
-    rollout |= {"epsilon_high": 0.28} if workload.method == "dapo" else {"beta": workloads.GRPO_KL}
+    dataset = dataset.remove_columns(["chosen", "rejected"])
+    rollout: dict[str, Any] = {"max_completion_length": workload.new_tokens}
     if workload.full_length:
         rollout["generation_kwargs"] = {"min_new_tokens": workload.new_tokens}
+    if workload.method == "distill":
+        return trl.DistillationTrainer(
+            model,
+            transformers.AutoModelForCausalLM.from_pretrained(str(workload.teacher), dtype=workload.dtype),
+            args=trl.DistillationConfig(**rollout, **settings),
+            train_dataset=dataset,
+            processing_class=processor,
+        )
+    rollout["num_generations"] = workload.samples
+    rollout |= {"epsilon_high": 0.28} if workload.method == "dapo" else {"beta": workloads.GRPO_KL}
     tools = None
     if workload.turns > 1:
         tools = [episodes.search]
@@ -123,7 +133,7 @@ def _trainer(
         reward_funcs=reward,
         tools=tools,
         args=trl.GRPOConfig(**rollout, **settings),
-        train_dataset=dataset.remove_columns(["chosen", "rejected"]),
+        train_dataset=dataset,
         processing_class=processor,
     )
 

@@ -12,6 +12,7 @@ from benchmarks.throughput.workloads import WORDS
 from forktune.models.io.assemble import assemble
 
 _TEXT, _VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+_TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _LARGE_VOCABULARY = 150_000
 # Llama 3.2 1B and Llama 3.1 8B, with LLaVA 1.5's CLIP-L/14 and Qwen2-Audio's Whisper-large encoder.
 _TOWERS = Size(vision=Stack(1024, 4096, 24, 16), image=336, patch=14, audio=Stack(1280, 5120, 32, 20), seconds=30)
@@ -51,3 +52,8 @@ def model_for(preset: str, kind: str, folder: Path) -> str:
     )
     torch.cuda.empty_cache()
     return name
+
+
+def teacher_for(preset: str, folder: Path) -> str:
+    """With random weights, it is as large as its student."""
+    return _TEACHER if preset == "small" else model_for(preset, "text", folder)

@@ -39,6 +39,7 @@ class Workload:
     warm: bool = False  # time a second epoch
     ranked: Literal["questions", "passages"] | None = None  # real rows of four answers, with this much of their prompt
     rankings_file: str | None = None  # where those rows are
+    teacher: str | None = None  # the preset's, for `distill`
     dtype: str = "auto"  # as `model.dtype`
 
     @property
@@ -68,6 +69,9 @@ MORE = {
     ),
     "episodes": Workload(
         "text", "dapo", 165, 3, rows=2, batch_size=2, samples=8, new_tokens=16, turns=4, trl_micro_batch=2
+    ),
+    "distill": Workload(
+        "text", "distill", 60, 3, rows=16, batch_size=16, new_tokens=128, full_length=True, trl_micro_batch=2
     ),
     "rollouts-vision": Workload(
         "vision", "dapo", 15, 3, rows=2, batch_size=2, samples=4, new_tokens=64, trl_micro_batch=2

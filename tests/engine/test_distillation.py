@@ -315,7 +315,7 @@ def test_a_run_is_evaluated_reported_and_resumed(configure, tiny, capsys):
     assert (
         forktune(["train", file, *settings, f"teacher.name={tiny('deep')}", "train.steps=7", "output_dir=whole"]) == 2
     )
-    assert "whose teacher's" in capsys.readouterr().err
+    assert "teacher.name" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("quantize", [(), ("teacher.quantize=8bit",)])

@@ -59,6 +59,10 @@ def twin(name, tiny):
         overrides.append(
             f"data.train={support.write_jsonl('rows.jsonl', [row | {'answer': 'a'} for row in pairs(family)])}"
         )
+    if name == "audio-distill":
+        support.write_jsonl(config.data.train, [row | {"transcript": "7"} for row in pairs(family) if row["audios"]])
+    if config.teacher:
+        overrides.append(f"teacher.name={tiny('wider')}")
     if config.eval_rewards:
         overrides.append("train.eval_max_new_tokens=2")
     else:

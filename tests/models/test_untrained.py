@@ -10,6 +10,7 @@ from forktune import InputError
 from forktune.engine import assemble, check, export
 from tests import support
 from tests.engine.ranks import on_two_ranks
+from tests.episodes import SoundGame, lasting
 from tests.support import GRPO, LORA, SGD, close, forks_of, pairs, plain_logprobs, plain_model, summed_logprobs
 from tests.tiny import SIZE
 
@@ -149,3 +150,11 @@ def test_a_run_with_an_untrained_projector_is_announced_and_resumes(train, confi
     train("qwen2_audio", *settings, "train.steps=1", "output_dir=out")
     resumed = train("qwen2_audio", *settings, "train.steps=2", "output_dir=out")
     support.assert_same_run(resumed, train("qwen2_audio", *settings, "train.steps=2"))
+
+
+@pytest.mark.parametrize("named", [[], ["model.train_projector=true"]])
+def test_a_projector_trains_on_clips_that_only_an_environment_plays(configure, assembled, named):
+    settings = ["method=grpo", "rollout={samples_per_prompt: 3, max_new_tokens: 3, mask_truncated: false}"]
+    config = forktune.load_config(configure("llama"), [assembled, LORA, *settings, *named, "train.steps=1"])
+    forktune.run(config, environment=lasting(SoundGame))
+    assert largest_move(support.Run(config.output_dir), "assembled") > 1e-4

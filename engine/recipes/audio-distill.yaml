@@ -1,0 +1,18 @@
+# A text teacher reads each clip's transcript, and teaches the audio model to answer what it hears. The data has no answers.
+# First run: forktune assemble whisper-smollm2
+# A row is like {"prompt": "What is that plus 1?", "audios": ["7.wav"], "transcript": "7"}.
+method: distill
+model:
+  name: ./whisper-smollm2
+  lora: {}
+teacher:
+  name: HuggingFaceTB/SmolLM2-360M-Instruct
+  prompt: "{transcript} {prompt}"
+  media: false
+data:
+  train: spoken-questions.jsonl
+rollout: {max_new_tokens: 12}
+train:
+  batch_size: 8
+  learning_rate: 2e-4
+  epochs: 2
