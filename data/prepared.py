@@ -155,8 +155,10 @@ class _Preparation:
             row = renderer.row(places[0], with_inline_media(example, file))
         except (BadRow, SkipRow) as problem:
             return problem
-        if example.media:
-            row = row.with_example(media=example.media, corrupted=example.corrupted)  # without the bytes again
+        if example.media or example.teacher_media:  # without the bytes again
+            row = row.with_example(
+                media=example.media, corrupted=example.corrupted, teacher_media=example.teacher_media
+            )
         notes = notes_on(row.example, self.options.train_on)
         return _Checked(row, _index_entry(row), renderer.notes + notes, _content_digest(row))
 

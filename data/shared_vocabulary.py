@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Self
 
-from forktune.data.errors import InputError
+from forktune.data.errors import BadRow, InputError, SkipRow
+from forktune.data.example import Example, text_message
 from forktune.data.rendering.renderer import Renderer
 
 UNSHARED = -1
+_SPACES = "Ġ▁"  # as byte-level BPE and SentencePiece spell one
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,7 @@ class SharedVocabulary:
 
     teacher_ids: list[int]  # by the student's id
     teacher_size: int
+    opening_ids: list[int]  # the same, for a turn's first token
 
     @classmethod
     def of(cls, student: Renderer, teacher: Renderer, teacher_name: str) -> Self:
@@ -43,7 +46,15 @@ class SharedVocabulary:
         for own_id, their_id in enumerate(ids):
             if their_id >= teacher_size or own_id in student.media_ids or their_id in teacher.media_ids:
                 ids[own_id] = UNSHARED
-        return cls(ids, teacher_size)
+
+        # After "Assistant:" a word has a space before it, and after a newline it has none.
+        opening_ids = ids.copy()
+        if _opens_with_space(student) != _opens_with_space(teacher):
+            for token, spaced in own.items():
+                bare = own.get(token[1:]) if token[0] in _SPACES and token[1:2] not in _SPACES else None
+                if bare is not None and token[1:] not in added and max(spaced, bare) < len(ids):
+                    opening_ids[spaced], opening_ids[bare] = ids[bare], ids[spaced]
+        return cls(ids, teacher_size, opening_ids)
 
     @property
     def only_students(self) -> tuple[int, ...]:
@@ -52,3 +63,12 @@ class SharedVocabulary:
     @property
     def only_teachers(self) -> tuple[int, ...]:
         return tuple(sorted(set(range(self.teacher_size)) - set(self.teacher_ids)))
+
+
+def _opens_with_space(renderer: Renderer) -> bool:
+    """Say whether its template leaves the space before an answer for the model to write."""
+    try:
+        (fork,), _ = renderer.render(Example([text_message("user", "Hi")], []).with_responses(["Yes"]), False)
+    except (BadRow, SkipRow):  # as for a model that always needs an image
+        return False
+    return renderer.tokenizer.convert_ids_to_tokens(fork.answers[0].scored_ids[0])[0] in _SPACES

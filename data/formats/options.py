@@ -43,6 +43,7 @@ class ReadOptions:
     use_corrupted: bool = False
     keep_columns: bool = False  # for rewards
     teacher_columns: tuple[str, ...] | None = None  # with a teacher, those that its prompt reads
+    has_teacher_prompt: bool = False  # which needs a value in each of those
     has_environment: bool = False  # which is given every column, and may write the prompt itself
     reward_columns: dict[str, bool] = field(default_factory=dict)  # columns that rewards read: must it be a number?
     held_out_columns: tuple[str, ...] = ()  # those that eval_rewards read, which only held-out rows need

@@ -11,7 +11,7 @@ from forktune.data import column_values, groups, limits
 from forktune.data.column_names import as_number, is_empty, lookup, normalise
 from forktune.data.errors import BadRow, InputError, SkipRow
 from forktune.data.example import Candidate, Example, MediaFile, Message, Need, parts_of, text_message, text_of
-from forktune.data.formats import conversations, marks, rankings, thumbs
+from forktune.data.formats import conversations, marks, prompt_template, rankings, thumbs
 from forktune.data.formats.accounting import Accountant
 from forktune.data.formats.columns import Columns
 from forktune.data.formats.media_columns import attach_media, corrupted_media, has_empty_slot, teacher_media
@@ -173,7 +173,7 @@ class Reader:
         )
 
         self._check_reward_columns(row)
-        row.used |= {column: "teacher" for column in options.teacher_columns or () if column in row.unused}
+        self._check_teacher_columns(row)
         self._accountant.check(row, example)
         self.formats.add(format_name or conversation.format_name)
         self.used.update(row.used)
@@ -213,6 +213,14 @@ class Reader:
         if normalise(name) in row.unused:
             row.take(normalise(name), "group")
         return value
+
+    def _check_teacher_columns(self, row: Columns) -> None:
+        for column in self.options.teacher_columns or ():
+            is_needed = self.options.has_teacher_prompt and column != prompt_template.OWN_TURN
+            if is_needed and column in map(normalise, row.fields) and is_empty(lookup(row.fields, column)):
+                raise BadRow(f'teacher.prompt needs a value in the column "{column}", which is empty in this row.')
+            if column in row.unused:
+                row.used[column] = "teacher"
 
     def _check_reward_columns(self, row: Columns) -> None:
         for name, must_be_number in self.options.reward_columns.items():

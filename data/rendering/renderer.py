@@ -71,6 +71,7 @@ class Renderer:
     def row(self, place: str, example: Example) -> Row:
         """Check and tokenise an example. One without answers must leave room for a token."""
         media = self.decode(example)
+        modalities.decode(example.teacher_media, self.sampling_rate)  # so that a bad file makes a bad row
         with self._prompts.for_ids_only():
             if example.corrupted:
                 self.first_prompt(example, media | modalities.decode(example.corrupted, self.sampling_rate))

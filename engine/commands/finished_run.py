@@ -11,7 +11,7 @@ from forktune.engine.distributed.run_models import Models
 from forktune.engine.loading import components
 from forktune.engine.loading.model_plan import find_reference, plan_model
 from forktune.engine.loading.models import Uses, load_models
-from forktune.engine.loading.teacher import plan_teacher
+from forktune.engine.loading.teacher import check_rows, plan_teacher
 from forktune.engine.loading.user_code import UserCode
 from forktune.engine.rewards import Rewards
 from forktune.engine.store.opened_model import open_model
@@ -55,6 +55,8 @@ class FinishedRun:
             if with_teacher and self.config.teacher is not None:
                 start = find_model(model.name, model.revision, model.trust_remote_code)
                 teacher = plan_teacher(self.config, start, self.renderer)
+                assert teacher is not None
+                check_rows(teacher, self.config, start, rows)
             plan = plan_model(
                 model, location, train.shard, head=spec.head, reference=reference, rewards=rewards, teacher=teacher
             )

@@ -71,13 +71,14 @@ def inspect_run(config: Config, devices: int | None) -> None:
     if inputs.held_out is not None:
         _say(f"{len(inputs.held_out)} rows are held out.")
     if user_code.harness is None:
-        _show_example(config, _row_to_show(inputs.train), inputs.renderer)
+        shown = _row_to_show(inputs.train)
+        _show_example(config, shown, inputs.renderer)
     else:
-        _show_episodes(user_code.harness, inputs.train, inputs.renderer)
+        shown = _show_episodes(user_code.harness, inputs.train, inputs.renderer)
     with Pins.of(folder).applied():
         plan = start.plan(inputs, user_code)
     if plan.teacher is not None:
-        _show_teacher(plan.teacher.view, inputs.train.representative())
+        _show_teacher(plan.teacher.view, shown)
     _say("", *model_plan.description(plan, float(config.train.learning_rate)))
     _show_memory(config, plan, inputs, devices, processes)
     check_can_start(config, folder, processes, inputs, user_code)
@@ -153,13 +154,15 @@ def _show_example(config: Config, row: Row, renderer: Renderer) -> None:
 
 
 def _show_teacher(view: TeacherView, row: Row) -> None:
-    _say("", f"For {row.place}, the teacher reads:", _written(view.prompt(row).fork.prompt, view.renderer))
+    fork = view.of_given(row).fork if row.example.candidates else view.prompt(row).fork
+    ids = fork.prompt + (fork.answers[-1].ids if fork.answers else [])
+    _say("", f"For {row.place}, the teacher reads:", _written(ids, view.renderer))
     if unshared := len(view.vocabulary.only_students):
         _say(f"{unshared} of the student's tokens are left out of the comparison, and are never sampled.")
 
 
-def _show_episodes(harness: Harness, rows: Rows, renderer: Renderer) -> None:
-    """Play one in each kind of environment. The tools and the environment are real, and the model's turns made up."""
+def _show_episodes(harness: Harness, rows: Rows, renderer: Renderer) -> Row:
+    """Play one in each kind of environment, with made-up turns. Return the last one's row, as its reset left it."""
     first_rows: dict[EnvironmentKind, Row] = {}
     for row in rows:
         first_rows.setdefault(harness.kind_for(row), row)
@@ -178,6 +181,7 @@ def _show_episodes(harness: Harness, rows: Rows, renderer: Renderer) -> None:
         if harness.gives_rewards:
             reward = played.rewards_by([ENVIRONMENT_LABEL])[ENVIRONMENT_LABEL]
             _say(f"The environment's reward for it is {reward}.")
+    return played.prompt.row
 
 
 def _candidate_names(example: Example) -> list[str]:

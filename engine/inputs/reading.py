@@ -51,6 +51,7 @@ def reading_for(
         use_corrupted=spec.corrupts_media,
         keep_columns=bool(config.rewards) or more_rewards or config.teacher is not None,
         teacher_columns=config.teacher and config.teacher.columns,
+        has_teacher_prompt=config.teacher is not None and config.teacher.prompt is not None,
         has_environment=has_environment or config.environment is not None,
         last_turn_only=spec.head == "reward",
     )

@@ -1,6 +1,5 @@
 """A teacher without its weights: where it is, how it reads a row, and whether it can read them all."""
 
-import itertools
 from typing import NamedTuple
 
 from forktune.data import progress
@@ -46,6 +45,8 @@ def plan_teacher(config: Config, start: ModelLocation, student: Renderer) -> Tea
     else:
         # With tools in the student's template only by `with_tools`, the teacher must read calls in that form too.
         processor = load_processor(location, {}, "with_tools" if model.chat_template == "with_tools" else None)
+        if not getattr(processor, "chat_template", None) and model.chat_template is not None:
+            processor = load_processor(location, {}, model.chat_template)
         if location.adapter is None and location.base == start.base:
             processor = student.processor
         renderer = build_renderer(location, processor, provenance.options_for_reward(location.folder, student.options))
@@ -53,16 +54,28 @@ def plan_teacher(config: Config, start: ModelLocation, student: Renderer) -> Tea
 
 
 def check_rows(teacher: TeacherPlan, config: Config, start: ModelLocation, *sources: Rows | None) -> None:
-    """Refuse now a row that would stop the run later. Of those with media, only the first is decoded."""
-    view, sampled = teacher.view, config.spec.samples_responses
+    """Refuse now a row that would stop the run later, and rows on which there is nothing to teach or to measure."""
+    is_the_student = config.method == "distill" and teacher.location == start and teacher.is_local
+    for rows in filter(None, sources):
+        if not _reads_more(teacher.view, config, rows) and is_the_student:
+            raise InputError(
+                f"teacher: it is the starting model and reads just what the student does in {rows.name}, so it has "
+                'nothing to teach. Set teacher.name to another model, or give it a hint, as in teacher.prompt="{prompt}'
+                ' It is {answer}."'
+            )
+
+
+def _reads_more(view: TeacherView, config: Config, rows: Rows) -> bool:
+    """Say whether the teacher reads any row otherwise than the student. Of those with media, only one is decoded."""
+    sampled = config.spec.samples_responses
     knows_more = has_decoded = False
     with progress.task("Checking the teacher's prompts"):
-        for row in itertools.chain(*filter(None, sources)):
+        for row in rows:
             try:
                 example = view.example(row.example)
             except BadRow as problem:
                 raise InputError(f"{row.place}: the teacher cannot read this row: {problem}") from None
-            knows_more |= example.prompt != row.example.prompt or bool(row.example.teacher_media)
+            knows_more |= example.messages != row.example.messages or bool(row.example.teacher_media)
             if example.media and has_decoded:
                 continue
             has_decoded |= bool(example.media)
@@ -73,8 +86,4 @@ def check_rows(teacher: TeacherPlan, config: Config, start: ModelLocation, *sour
             tokens = len(view.prompt(row).fork.prompt) + room
             if tokens > view.renderer.max_length:
                 raise InputError(too_long(row, tokens, view.renderer))
-    if config.method == "distill" and teacher.location == start and teacher.is_local and not knows_more:
-        raise InputError(
-            "teacher: it is the starting model and reads just what the student does, so it has nothing to teach. Set "
-            'teacher.name to another model, or give it a hint, as in teacher.prompt="{prompt} It is {answer}."'
-        )
+    return knows_more

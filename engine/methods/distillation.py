@@ -72,6 +72,8 @@ class Divergence:
         self._from_teacher = to_device(
             torch.cat([one.from_teacher for one in lessons if one.from_teacher is not None]), device
         )
+        turns = [turn for lesson in lessons for one in lesson.view for turn in one.turns]
+        self._opens_turn = to_device(torch.tensor([at == 0 for turn in turns for at in range(len(turn.ids))]), device)
         self.logprobs = torch.zeros(len(self._ids), device=device)
         self.kl = torch.zeros_like(self.logprobs)
         self.preferred = self._ids.clone()  # the teacher's likeliest tokens
@@ -84,7 +86,7 @@ class Divergence:
             # This has the sampled token's estimate of the reverse KL as its value, and on average that KL's gradient.
             self.kl[tokens] = log_ratio = logprobs.detach() - self._from_teacher[tokens]
             return log_ratio * (1 + logprobs - logprobs.detach())
-        of_teacher = self._teacher.logits(self._from_teacher[tokens])
+        of_teacher = self._teacher.logits(self._from_teacher[tokens], self._opens_turn[tokens])
         token_losses = self._loss.for_logits(logits, of_teacher)
         is_reverse_kl = self._loss.function is losses.reverse_kl
         self.kl[tokens] = (

@@ -49,16 +49,20 @@ class Teacher:
         with model.backbone.as_frozen(model.location):
             if self._head is None:  # later, the weights may be sharded again, or be the student's own
                 self._head = model.backbone.scorer.frozen_head(model.backbone.plan)
-                ids = to_device(torch.tensor(self.view.vocabulary.teacher_ids), model.backbone.scorer.device)
-                self._is_unshared, self._ids = ids == UNSHARED, ids.clamp(min=0)
-                self._has_same_ids = self.view.vocabulary.teacher_ids == list(range(self.view.vocabulary.teacher_size))
+                vocabulary = self.view.vocabulary
+                both = torch.tensor([vocabulary.teacher_ids, vocabulary.opening_ids])
+                self._ids = to_device(both, model.backbone.scorer.device)  # [2, the student's V]
+                self._has_same_ids = all(ids == list(range(vocabulary.teacher_size)) for ids in both.tolist())
             return _by_trajectory(views, final_states(model.batcher, model.backbone, [group.fork for group in views]))
 
     @torch.no_grad()
-    def logits(self, states: Tensor) -> Tensor:
-        """From [N, H] to float32 logits in the order of the student's ids, [N, its V]."""
+    def logits(self, states: Tensor, opens_turn: Tensor) -> Tensor:
+        """From [N, H] and [N] to float32 logits in the order of the student's ids, [N, its V]."""
         logits = Distribution(self._distribution.temperature).apply(self._head(states))
-        return logits if self._has_same_ids else logits[:, self._ids].masked_fill_(self._is_unshared, -torch.inf)
+        if self._has_same_ids:
+            return logits
+        ids = self._ids[opens_turn.long()]
+        return logits.gather(-1, ids.clamp(min=0)).masked_fill_(ids == UNSHARED, -torch.inf)
 
     def add_logprobs(self, groups: Sequence[Group], processes: ProcessGroup) -> None:
         """For the student's own groups, which every rank has. Each rank scores those that it sampled."""

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from forktune.data.column_names import is_empty, lookup
 from forktune.data.errors import BadRow, InputError, SkipRow
-from forktune.data.example import Example, MediaFile, Message, parts_of, text_of
+from forktune.data.example import Candidate, Example, MediaFile, Message, parts_of, text_of
 from forktune.data.fork import Fork
 from forktune.data.formats import prompt_template
 from forktune.data.media import modalities
@@ -23,6 +24,7 @@ from forktune.engine.config import schema
 from forktune.engine.rollouts.trajectory import Group, Prompt, Trajectory, Turn
 
 Files = dict[str, list[MediaFile]]
+_SLOT = re.compile(rf"<({'|'.join(modalities.MODALITIES)})>\n?")  # the media go before the text in any case
 
 
 class TeacherView:
@@ -47,7 +49,9 @@ class TeacherView:
 
     def of_given(self, row: Row) -> Group:
         """For a row's own answer, which may be the rest of a chat."""
-        (candidate,) = row.example.candidates
+        prompt = self.prompt(row)
+        example = prompt.row.example
+        (candidate,) = example.candidates
         turns = [
             [token for token, _ in run]
             for answer in row.answers
@@ -56,8 +60,8 @@ class TeacherView:
             )
             if is_scored
         ]
-        later = {kind: files[len(parts_of(row.example.prompt, kind)) :] for kind, files in row.example.media.items()}
-        return Group([self._replayed(self.prompt(row), turns, candidate.messages, candidate.scored, later)])
+        later = {kind: files[len(parts_of(example.prompt, kind)) :] for kind, files in example.media.items()}
+        return Group([self._replayed(prompt, turns, candidate.messages, candidate.scored, later)])
 
     def prompt(self, row: Row) -> Prompt:
         try:
@@ -70,16 +74,20 @@ class TeacherView:
         return prompt
 
     def example(self, example: Example) -> Example:
-        """Return the teacher's prompt, without answers. Raises `BadRow`."""
-        messages = list(example.prompt)
-        media = {kind: files[: len(parts_of(messages, kind))] for kind, files in example.media.items()}
-        kept = [kind for kind in media if self.settings.media and kind not in example.teacher_media]
-        messages = _with_only(kept, messages)
-        media = {kind: media[kind] for kind in kept if media[kind]}
+        """Return the example as the teacher reads it. It has at most one candidate. Raises `BadRow`."""
+        kept = [kind for kind in example.media if self.settings.media and kind not in example.teacher_media]
+        messages = _with_only(kept, example.messages)
+        media = {kind: example.media[kind] for kind in kept if example.media[kind]}
 
         place = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=-1)
         turn = messages[place]
         text = self._text(text_of(turn), example.columns)
+        if example.media_digests and not self.settings.media and text in text_of(turn):
+            raise BadRow(
+                "it would get neither the row's media nor any text that the student lacks. Give it their content, as "
+                'in teacher.prompt="{transcript} {prompt}". If the student reads that column as its prompt, set '
+                "data.columns.prompt=null."
+            )
         parts = turn["content"]
         if text != text_of(turn):
             parts = [*(part for part in parts if part["type"] != "text"), {"type": "text", "text": text}]
@@ -88,14 +96,18 @@ class TeacherView:
             media |= example.teacher_media
         messages[place] = turn | {"content": parts}
         self._check_takes(media)
-        return Example(messages, [], example.tools, media)
+        end = len(example.prompt)
+        candidates = [Candidate(messages[end:], one.scored) for one in example.candidates]
+        return Example(messages[:end], candidates, example.tools, media)
 
     def _text(self, own: str, columns: dict[str, Any]) -> str:
         if self.settings.prompt is not None:
             fields = {name: value for name, value in columns.items() if name != prompt_template.OWN_TURN}
             return prompt_template.fill(self.settings.prompt, fields | {prompt_template.OWN_TURN: own}, "teacher")[0]
         replacement, hint = (lookup(columns, name) for name in schema.TEACHER_COLUMNS)
-        text = own if is_empty(replacement) else str(replacement)
+        if isinstance(replacement, list | dict) and replacement:
+            raise BadRow("teacher_prompt must be the text of one user turn, and not messages. Give just that text.")
+        text = own if is_empty(replacement) else _SLOT.sub("", str(replacement))
         return text if is_empty(hint) else f"{text}\n\n{hint}"
 
     def _check_takes(self, media: Files) -> None:
@@ -111,6 +123,7 @@ class TeacherView:
     ) -> Trajectory:
         """`messages` follow the prompt and have `files`, and each of `turns` has the ids of the one at its place."""
         example = prompt.row.example
+        opening = {kind: own[: len(parts_of(example.prompt, kind))] for kind, own in example.media.items()}
         if not self.settings.media:
             messages, files = _with_only([], messages), {}
         replayed = [Turn(self._mapped(turns[0], prompt.row), [], "stop")]
@@ -120,9 +133,7 @@ class TeacherView:
             for ids, (last, place) in zip(turns[1:], itertools.pairwise(places), strict=False):
                 so_far = {kind: own[: len(parts_of(messages[:place], kind))] for kind, own in files.items()}
                 new = {kind: own[len(parts_of(messages[:last], kind)) :] for kind, own in so_far.items()}
-                everything = {
-                    kind: example.media.get(kind, []) + so_far.get(kind, []) for kind in example.media | so_far
-                }
+                everything = {kind: opening.get(kind, []) + so_far.get(kind, []) for kind in opening | so_far}
                 bridges = self._bridges_for(example.tools)
                 observation = bridges.observation(messages[last], messages[last + 1 : place], self._decoded(new))
 
@@ -146,6 +157,7 @@ class TeacherView:
 
     def _mapped(self, ids: list[int], row: Row) -> list[int]:
         mapped = [self.vocabulary.teacher_ids[token] for token in ids]
+        mapped[:1] = [self.vocabulary.opening_ids[token] for token in ids[:1]]
         if UNSHARED in mapped:  # none is ever sampled
             token = self.student.text([ids[mapped.index(UNSHARED)]], special=True)
             raise InputError(f"{row.place}: the answer has the token {token}, which the teacher lacks. Remove it.")

@@ -136,7 +136,7 @@ def test_the_starting_model_stays_the_teacher_while_the_student_moves(tiny, lora
     for (view,), states in zip(views, teacher.states(views), strict=True):
         ids = view.turns[0].ids
         close(
-            teacher.logits(states),
+            teacher.logits(states, torch.arange(len(ids)) == 0),
             support.plain_pass(start, view.prompt.fork, ids).logits[0, -len(ids) - 1 : -1].detach(),
         )
 
@@ -312,10 +312,8 @@ def test_a_run_is_evaluated_reported_and_resumed(configure, tiny, capsys):
     assert (again["start"], again["tuned"]) == tuple(
         pytest.approx(whole.summary[key], abs=1e-4) for key in ("eval_before", "eval_after")
     )
-    assert (
-        forktune(["train", file, *settings, f"teacher.name={tiny('deep')}", "train.steps=7", "output_dir=whole"]) == 2
-    )
-    assert "teacher.name" in capsys.readouterr().err
+    assert forktune(["train", "whole/config.yaml", f"teacher.name={tiny('deep')}", "train.steps=7"]) == 2
+    assert "whose teacher's" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("quantize", [(), ("teacher.quantize=8bit",)])
@@ -379,6 +377,7 @@ def test_two_ranks_match_one(configure, tiny, shard):
             "line 1: the teacher cannot read this row: it takes no image. Set teacher.media",
         ),
         ("llama", ["teacher.prompt='{cleu}'"], "teacher.prompt has {cleu}, but the row has only"),
+        ("llava", ["teacher.name=TEXT", "teacher.media=false"], "neither the row's media nor any text"),
         ("llama", [HINT, "loss={name: jsd, beta: 1}"], "its 1 reverse_kl"),
         ("llama", [HINT, "loss.name=dpo"], "the loss dpo goes with method dpo"),
         ("llama", [HINT, "teacher.weight=2"], "no rewards to weigh"),
@@ -399,3 +398,67 @@ def test_check_refuses_what_could_not_teach(configure, tiny, capsys, family, ove
     overrides = [one.replace("OTHER", "other").replace("TEXT", tiny("llama")) for one in overrides]
     assert forktune(["check", configure(family, rows_of(family)), *SAMPLED, *overrides]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("columns", "held_out", "overrides", "message"),
+    [
+        ({"clue": None}, {"clue": "a"}, [HINT], 'teacher.prompt needs a value in the column "clue"'),
+        ({"privileged_context": "a"}, {}, [], "the student does in held.jsonl"),
+        ({}, {"privileged_context": "a"}, [], "the student does in rows.jsonl"),
+        ({"teacher_prompt": [user("a")]}, {}, [], "must be the text of one user turn"),
+        ({"teacher_images": ["held.jsonl"]}, {}, [], "rows.jsonl, line 2"),
+    ],
+)
+def test_check_refuses_rows_that_give_the_teacher_nothing(configure, capsys, columns, held_out, overrides, message):
+    first = {"teacher_images": [support.picture(1)]} if "teacher_images" in columns else {}
+    support.write_jsonl("rows.jsonl", [{"prompt": "A?"} | columns | first, {"prompt": "B?"} | columns])
+    support.write_jsonl("held.jsonl", [{"prompt": "C?"} | held_out])
+    data = ["data.train=rows.jsonl", "data.eval=held.jsonl"]
+    assert forktune(["check", configure("llava"), *SAMPLED, *data, *overrides]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_given_chats_hint_goes_into_its_last_question(tiny):
+    chat = [user("Hi"), bot("One"), user("And?"), bot("Two")]
+    loop = loop_with(
+        tiny, "llama", "method=distill", "teacher.answers=given", HINT, rows=[{"messages": chat, "clue": "2"}]
+    )
+    (lesson,) = next(loop.source).local
+    fork = lesson.view.fork
+    hinted = asked(tiny("llama"), *chat[:2], user("And? Hint: 2")).prompt
+    assert (fork.prompt + fork.answers[0].ids)[: -len("Two") - 1] == hinted
+
+
+def test_a_space_that_only_the_students_template_wants_is_not_held_against_it(tiny):
+    def with_words(source, folder, opening):
+        """Two rare bytes become the words "Yes" and " Yes"."""
+        shutil.copytree(source, folder)
+        tokenizer = json.loads(Path(folder, "tokenizer.json").read_text())
+        vocabulary = tokenizer["model"]["vocab"]
+        vocabulary["Yes"], vocabulary["ĠYes"] = vocabulary.pop("~"), vocabulary.pop("^")
+        tokenizer["model"]["ignore_merges"] = True
+        Path(folder, "tokenizer.json").write_text(json.dumps(tokenizer))
+        turns = "{% for m in messages %}<|{{ m.role }}|>" + opening + "{{ m.content }}</s>{% endfor %}"
+        Path(folder, "chat_template.jinja").write_text(turns + "{{ '<|assistant|>' if add_generation_prompt }}")
+        return str(Path(folder).absolute()), vocabulary["Yes"], vocabulary["ĠYes"]
+
+    student, bare, spaced = with_words(tiny("llama"), "student", " ")
+    teacher, *_ = with_words(tiny("wider"), "teacher", "")
+    settings = ("method=distill", f"model.name={student}", f"teacher={{name: {teacher}, answers: given}}")
+    loop = loop_with(tiny, "llama", *settings, rows=[{"messages": [user("Well?"), bot("Yes Yes")]}])
+    metrics = loop.method.step(next(loop.source), loop.updater, 1).metrics
+
+    log_p, log_q = (
+        support.plain_pass(plain_model(one), asked(one, user("Well?")), [first, spaced, 2]).logits[0, -4:-1]
+        for one, first in ((student, spaced), (teacher, bare))
+    )
+    log_q[0, [bare, spaced]] = log_q[0, [spaced, bare]]
+    expected = kl(log_p.log_softmax(-1), log_q.log_softmax(-1)).mean()
+    assert metrics["loss"] == pytest.approx(expected.item(), rel=1e-4)
+
+
+def test_check_shows_the_teacher_what_an_environment_wrote(configure, capsys):
+    file = configure("llama", rows_of("llama"))
+    assert forktune(["check", file, *SAMPLED, HINT, f"environment={support.ROOT}/tests/episodes.py:Game"]) == 0
+    assert " Task " in capsys.readouterr().out.partition("the teacher reads:")[2]
