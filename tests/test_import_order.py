@@ -10,10 +10,10 @@ from tests.support import ROOT
 ORDER = {
     "losses": ["*"],
     "data": [
-        "batching column_names column_values errors example fork groups limits log progress randomness report "
-        "storage workers",
+        "batching call_formats column_names column_values errors example fork groups limits log progress randomness "
+        "report storage workers",
         *("cache", "media", "row", "sources", "rendering", "formats"),
-        "loader prepared response_parser row_file rows",
+        "call_parser loader prepared response_parser row_file rows shared_vocabulary",
     ],
     "models": [
         "attempt device families options untrained",

@@ -28,6 +28,7 @@ CASES = {
     "gspo": ("gemma2", *GROUPS),
     "cispo": ("idefics3", *GROUPS, LORA),
     "rloo": ("llama3", *GROUPS, "model.lora={r: 4, tokens: [y]}"),
+    "distill": ("llava", LORA, "rollout.max_new_tokens=4", "teacher.prompt='{prompt} Say yes.'"),
 }
 
 

@@ -15,4 +15,3 @@ rollout: {max_new_tokens: 12}
 train:
   batch_size: 8
   learning_rate: 2e-4
-  epochs: 2

@@ -154,7 +154,8 @@ def test_the_router_loss_is_each_responses_own_whatever_the_micro_batch(steps, t
 @pytest.mark.parametrize("ranks", [2, 4, 8])
 def test_every_rank_has_a_part_of_a_minibatch_of_one_prompt(ranks):
     fork = Fork([1] * 50, [])
-    prompt = Prompt(SimpleNamespace(prompt_ids=fork.prompt), SimpleNamespace(prompt_fork=lambda row: fork), True)
+    renderer = SimpleNamespace(prompt_fork=lambda row: fork, media_ids=())
+    prompt = Prompt(SimpleNamespace(prompt_ids=fork.prompt), renderer, True)
     turns = [Turn([n] * (9 + n % 2), [], "stop") for n in range(8)]
     responses = [Trajectory(prompt, [turn], "", torch.zeros(1)) for turn in turns]
     minibatch = Minibatch(responses, schema.Rollout(), skips_zero_advantages=False)

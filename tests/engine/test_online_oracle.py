@@ -141,6 +141,7 @@ SUCCESSORS = {
 SUCCESSORS_SETTINGS = (
     *("model.name=./model", "data.shuffle=false", *SGD, f"train.steps={STEPS}", f"train.learning_rate={RATE}"),
     f"rollout={{max_new_tokens: {NEW_TOKENS}, samples_per_prompt: {SAMPLES}, temperature: {TEMPERATURE}}}",
+    "rollout.refill=0",
 )
 SEVERAL_UPDATES = f"ppo={{epochs: {EPOCHS}, minibatch_size: 4}}"  # so a minibatch takes a part of a prompt's samples
 

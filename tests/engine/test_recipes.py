@@ -3,12 +3,14 @@
 import json
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
+from forktune.data.fork import stack_media
 from forktune.data.sources.demos import shape_classes
 from forktune.engine import assemble, load_config, run
 from forktune.engine.cli import main as forktune
@@ -91,8 +93,13 @@ def test_a_recipe_trains_from_its_methods_known_start(name, tiny):
         assert first.get("kl/mean", 0) == 0 and first["response/length"] > 0
     elif config.method == "sft":
         forks = first_forks(config)
-        tokens = sum(len(fork.answers[0]) for fork in forks)
-        support.close(first["loss"], -support.summed_logprobs(config.model.name, forks)[:, 0].sum().item() / tokens)
+        model = support.plain_model(config.model.name)
+        scored = [
+            support.plain_logprobs(model, replace(fork, media=stack_media(fork.all_media)), answer)[answer.scored_positions]
+            for fork in forks
+            for (answer,) in [fork.answers]
+        ]
+        support.close(first["loss"], -torch.cat(scored).mean().item())
     elif config.method == "modpo":
         forks, (preference_weight, margin_weight) = first_forks(config), config.loss.keywords["weights"]
         (reward,) = config.rewards

@@ -277,7 +277,7 @@ def test_after_the_data_moved_the_report_still_has_the_tuned_answers(train):
     Path("here").rename("there")
     resumed = train(*settings, "data.train=there/rows.jsonl", "train.steps=2")
     tuned = [sample["response"] for sample in resumed.samples if sample["step"] == 2]
-    assert [pair.after for pair in side_by_side(RunFolder("out"), 9, step=2)] == tuned and all(tuned)
+    assert [pair.after["response"] for pair in side_by_side(RunFolder("out"), 9, step=2)] == tuned and all(tuned)
     assert '<img src="data:image' in Path("out/report.html").read_text()
 
 
