@@ -8,10 +8,11 @@ from typing import Any
 
 from forktune.data.call_formats import CALL_FORMATS, response_template
 from forktune.data.errors import BadRow, InputError, SkipRow, first_line
-from forktune.data.example import REASONING_KEYS, Example, Message, text_message
+from forktune.data.example import REASONING_KEYS, Example, Message, text_message, text_of
 from forktune.data.rendering.bridges import tool_call
 from forktune.data.rendering.coverage import WITH_TOOLS_FIX
 from forktune.data.rendering.renderer import Renderer
+from forktune.data.rendering.tokens import CLOSE_REASONING
 
 _ARGUMENTS = {"place": "Le Havre", "code": "7", "days": 7, "hours": [6, 18]}
 _TYPES = {"place": "string", "code": "string", "days": "integer", "hours": "array"}
@@ -49,6 +50,7 @@ class CallParser:
             self._template = template
             try:
                 if self.parse(ids, fork.prompt, [_TOOL]).get("tool_calls") == expected:
+                    self._check_reads_reasoning(renderer)
                     return
             except MalformedCall as error:
                 problem = str(error)
@@ -59,6 +61,22 @@ class CallParser:
             f"No known format reads the chat template's tool calls, such as {written!r}. Describe them in "
             f"model.response_template, as transformers' parse_response takes it. Or: {WITH_TOOLS_FIX}"
         )
+
+    def _check_reads_reasoning(self, renderer: Renderer) -> None:
+        """Reasoning that is taken for text would stay in later turns, from which the template may drop it."""
+        answer = text_message("assistant", "Yes.") | {"reasoning_content": "Hence."}
+        example = Example([text_message("user", "?")], []).with_responses([answer])
+        try:
+            (fork,), _ = Renderer(renderer.processor, _PROBE_TOKENS, renderer.options).render(example, is_sampled=False)
+        except (BadRow, SkipRow):  # the template has no place for it
+            return
+        ids = fork.answers[0].ids[:-1]
+        text = text_of(self.parse(ids, fork.prompt, None))
+        if "Hence." in text and CLOSE_REASONING not in text:
+            raise InputError(
+                f"The reasoning in the chat template's {renderer.text(ids, special=True)!r} cannot be told from the "
+                "answer. Describe it in model.response_template, as transformers' parse_response takes it."
+            )
 
     def _candidates(self, own_template: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
         if own_template is not None:

@@ -24,6 +24,7 @@ ORDER = {
     ],
     "engine": [
         "console errors interruptions openai_client",
+        "recipes",
         *("config", "metrics", "distributed", "store", "inputs", "rewards", "rollouts", "methods", "evaluation"),
         *("reports", "loading", "trainer", "api __init__", "commands"),
         "assemble check cli evaluate export generate report sample sweep train",

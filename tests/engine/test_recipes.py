@@ -93,12 +93,11 @@ def test_a_recipe_trains_from_its_methods_known_start(name, tiny):
         assert first.get("kl/mean", 0) == 0 and first["response/length"] > 0
     elif config.method == "sft":
         forks = first_forks(config)
-        model = support.plain_model(config.model.name)
-        scored = [
-            support.plain_logprobs(model, replace(fork, media=stack_media(fork.all_media)), answer)[answer.scored_positions]
-            for fork in forks
-            for (answer,) in [fork.answers]
-        ]
+        model, scored = support.plain_model(config.model.name), []
+        for fork in forks:
+            (answer,) = fork.answers
+            logprobs = support.plain_logprobs(model, replace(fork, media=stack_media(fork.all_media)), answer)
+            scored.append(logprobs[answer.scored_positions])
         support.close(first["loss"], -torch.cat(scored).mean().item())
     elif config.method == "modpo":
         forks, (preference_weight, margin_weight) = first_forks(config), config.loss.keywords["weights"]
