@@ -1,4 +1,5 @@
-# A text teacher reads each clip's transcript, and teaches the audio model to answer what it hears. The data has no answers.
+# A text teacher reads each clip's transcript, and judges the audio model's answers to what it hears. The data has no answers.
+# From a new projector, one epoch of this does no better than a guess: see docs/results.md.
 # First run: forktune assemble whisper-smollm2
 # A row is like {"prompt": "What is that plus 1?", "audios": ["7.wav"], "transcript": "7"}.
 method: distill
