@@ -22,6 +22,7 @@ ROLES = {
     "audios": ("audios", "audio", "audio_path", "audio_filepath"),
     "corrupted_images": ("corrupted_images", "rejected_images"),
     "corrupted_audios": ("corrupted_audios", "rejected_audios"),
+    "corrupted_videos": ("corrupted_videos", "rejected_videos"),
 }
 _OF_OTHER_FORMATS = {"response_0", "response_1", "human_ref_a", "human_ref_b", "conversation_a", "conversation_b"}
 

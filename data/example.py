@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple, Self
 
 from forktune.data import column_values
 
-# {"role": ..., "content": [{"type": "text", "text": ...} | {"type": "image"} | {"type": "audio"}]}, and any other
-# keys that the data had, such as "tool_calls".
+# {"role": ..., "content": [{"type": "text", "text": ...} | {"type": "image" | "audio" | "video"}]}, and any
+# other keys that the data had, such as "tool_calls".
 Message = dict[str, Any]
 
 # The keys under which transformers finds a message's reasoning. The first is the standard one.
@@ -21,19 +21,49 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 Need = Literal["pair", "completion", "labelled", "prompt", "answers"]
 
 
-class MediaFile(NamedTuple):
-    """An image or audio clip: in a file of the user's, or inline, as bytes that the row itself held."""
+class Stretch(NamedTuple):
+    """The part of a clip or a video that a row uses, in seconds."""
 
-    path: str  # empty where it is inline
+    offset: float
+    duration: float | None  # None goes to the end
+
+
+class FrameSampling(NamedTuple):
+    fps: float = 2.0
+    max_frames: int = 32
+
+
+class MediaFile(NamedTuple):
+    """An image, audio clip or video: in a file of the user's, or inline, as bytes that the row itself held."""
+
+    path: str  # empty where it is inline, or a list of frames
     digest: str
     offset: int | None = None  # where inline bytes are in the file of prepared rows
     content: bytes | None = None  # those bytes, while the row is in use
-    max_pixels: int | None = None  # an image is scaled down to this on decoding
+    max_pixels: int | None = None  # an image or a frame is scaled down to this on decoding
+    stretch: Stretch | None = None
+    sampling: FrameSampling | None = None  # of a video
+    frames: Sequence["MediaFile"] = ()  # of a video that is given as images
+
+    @property
+    def identity(self) -> str:
+        """Names what the row shows or plays. `digest` names the file, of which two rows may use different parts."""
+        return self.digest if self.stretch is None else f"{self.digest} {tuple(self.stretch)}"
 
     @property
     def decoded_key(self) -> str:
-        """Names what decoding gives, for results that are cached. `digest` names the file."""
-        return self.digest if self.max_pixels is None else f"{self.digest} within {self.max_pixels}"
+        """Names what decoding gives, for results that are cached."""
+        key = self.identity if self.max_pixels is None else f"{self.identity} within {self.max_pixels}"
+        return key if self.sampling is None else f"{key} at {tuple(self.sampling)}"
+
+    @classmethod
+    def from_json(cls, stored: list[Any]) -> "MediaFile":
+        file = cls(*stored)
+        return file._replace(
+            stretch=file.stretch and Stretch(*file.stretch),
+            sampling=file.sampling and FrameSampling(*file.sampling),
+            frames=tuple(map(cls.from_json, stored[-1])),
+        )
 
 
 class Candidate(NamedTuple):
@@ -61,7 +91,7 @@ class Example:
     prompt: list[Message]
     candidates: list[Candidate]  # [chosen, rejected], ranked answers from the best, [completion] or []
     tools: list[Any] | None = None
-    media: dict[str, list[MediaFile]] = field(default_factory=dict)  # by "image" and "audio", in the chat's order
+    media: dict[str, list[MediaFile]] = field(default_factory=dict)  # by their kind, in the chat's order
     corrupted: dict[str, list[MediaFile]] = field(default_factory=dict)  # the user's own, for mDPO
     columns: dict[str, Any] = field(default_factory=dict)  # the row as it was read, for rewards
     ranked_pairs: list[tuple[int, int]] | None = None  # of more than two candidates: each better one with a worse
@@ -87,7 +117,7 @@ class Example:
 
     @property
     def media_digests(self) -> list[str]:
-        return [file.digest for files in self.media.values() for file in files]
+        return [file.identity for files in self.media.values() for file in files]
 
     def scored_turns(self) -> Iterator[ScoredTurn]:
         for number, candidate in enumerate(self.candidates):
@@ -112,10 +142,13 @@ class Example:
         return dataclasses.replace(self, prompt=prompt, media=media)
 
     def with_each_file(self, change: Callable[[MediaFile], MediaFile]) -> Self:
-        """Return the example with `change` applied to each of its files."""
+        """Return the example with `change` applied to each of its files, and to each frame that is one."""
+
+        def with_frames(file: MediaFile) -> MediaFile:
+            return change(file)._replace(frames=tuple(map(change, file.frames)))
 
         def changed(media: dict[str, list[MediaFile]]) -> dict[str, list[MediaFile]]:
-            return {kind: [change(file) for file in files] for kind, files in media.items()}
+            return {kind: [with_frames(file) for file in files] for kind, files in media.items()}
 
         return dataclasses.replace(
             self,
@@ -133,7 +166,7 @@ class Example:
         fields["columns"] = column_values.from_json(stored["columns"])
         fields["ranked_pairs"] = stored["ranked_pairs"] and [tuple(pair) for pair in stored["ranked_pairs"]]
         for key in ("media", "corrupted", "teacher_media"):
-            fields[key] = {kind: [MediaFile(*file) for file in files] for kind, files in stored[key].items()}
+            fields[key] = {kind: [*map(MediaFile.from_json, files)] for kind, files in stored[key].items()}
         return cls(**fields)
 
 

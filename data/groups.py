@@ -1,4 +1,4 @@
-"""Which rows belong together, so that held-out rows share no prompt, image or audio clip with training rows.
+"""Which rows belong together, so that held-out rows share no prompt, image, clip or video with training rows.
 
 Each row has a few keys, which are hashes of its text and media and so are the same for every model and method. Rows
 that share a key are one group, and a group is held out or trained on as a whole.

@@ -16,7 +16,7 @@ from forktune.data import progress
 from forktune.data.cache import Cache, Dependencies
 from forktune.data.column_names import normalise
 from forktune.data.errors import BadRow, InputError, NoUsableRow, SkipRow
-from forktune.data.example import Example
+from forktune.data.example import Example, FrameSampling
 from forktune.data.fork import CHOSEN, REJECTED
 from forktune.data.formats.notes import notes_on
 from forktune.data.formats.options import ReadOptions
@@ -240,7 +240,9 @@ def _unmet_settings(name: str, options: ReadOptions, reader: Reader) -> dict[str
     if options.group_by and not reader.has_groups:
         unmet["group_by"] = f'data.group_by is "{options.group_by}", but {name} has: {", ".join(sorted(reader.seen))}.'
     if options.media_root and not reader.media_kinds:
-        unmet["media_root"] = f"data.media_root has no effect on {name}, which has no images or audio. Remove it."
-    if options.max_pixels and "image" not in reader.media_kinds:
-        unmet["max_pixels"] = f"data.max_pixels has no effect on {name}, which has no images. Remove it."
+        unmet["media_root"] = f"data.media_root has no effect on {name}, which has no media. Remove it."
+    if options.max_pixels and not reader.media_kinds & {"image", "video"}:
+        unmet["max_pixels"] = f"data.max_pixels has no effect on {name}, which has no images or video. Remove it."
+    if options.video != FrameSampling() and "video" not in reader.media_kinds:
+        unmet["video"] = f"data.video has no effect on {name}, which has no video. Remove it."
     return unmet

@@ -13,27 +13,31 @@ from forktune.engine.store.opening import explaining_damage, make_ready, open_ru
 
 _READS = (
     "seed", "data.columns", "data.prompt", "data.system", "data.map", "data.ignore", "data.max_pixels",
-    "data.media_root", "data.on_bad_row", "model.name", "model.dtype", "model.quantize",
+    "data.video", "data.media_root", "data.on_bad_row", "model.name", "model.dtype", "model.quantize",
     "train.batch_size", "train.micro_batch_tokens", "train.shard", "tools", "environment",
 )  # fmt: skip
+_MEDIA = ("image", "audio", "video")
 _SHOWN_ROWS = 10
 
 
 def main(arguments: parsing.Arguments = None) -> None:
     parser = parsing.parser("generate", __doc__, takes="run")
-    source = parser.add_mutually_exclusive_group(required=True)
+    source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", metavar="TEXT")
     source.add_argument("--data", metavar="FILE", help="answer every prompt in a file of any form that training reads")
-    parser.add_argument("--image", metavar="FILE", action="append", default=[], help="may be repeated")
-    parser.add_argument("--audio", metavar="FILE", action="append", default=[], help="may be repeated")
+    for kind in _MEDIA:
+        parser.add_argument(f"--{kind}", metavar="FILE", action="append", default=[], help="may be repeated")
     parser.add_argument("--max-new-tokens", metavar="N", type=parsing.positive(int), default=128, help="default: 128")
     parser.add_argument("--temperature", type=parsing.positive(float), help="sample; default: the likeliest tokens")
     parser.add_argument("--tuned-only", action="store_true", help="leave out the starting model")
     parser.add_argument("--out", metavar="FILE", type=Path, help="a new JSONL file; with --data, RUN/generations.jsonl")
     parsing.add_trust_code(parser)
     given = parser.parse_intermixed_args(arguments)
-    if given.data and (given.image or given.audio):
-        raise InputError("--image and --audio go with --prompt. With --data, put the media in the file's rows.")
+    media = {f"{kind}s": getattr(given, kind) for kind in _MEDIA}
+    if given.data and any(media.values()):
+        raise InputError("--image, --audio and --video go with --prompt. With --data, put the media in its rows.")
+    if given.prompt is None and not (given.data or any(media.values())):
+        raise InputError("There is nothing to answer. Give --prompt TEXT or --data FILE.")
     if given.out and given.out.exists():
         raise InputError(f"{given.out} exists already. Name a new file.")
     saved, config = open_run(given.run, given.overrides, _READS)
@@ -56,7 +60,7 @@ def main(arguments: parsing.Arguments = None) -> None:
 
     with explaining_damage(saved.model):
         run = FinishedRun(saved, config, max_length=None)
-        rows = read_prompts(run, given.data or {"prompt": given.prompt, "images": given.image, "audios": given.audio})
+        rows = read_prompts(run, given.data or {"prompt": given.prompt or "", **media})
         records = compare_answers(run, rows, given.max_new_tokens, given.temperature, given.tuned_only)
     shown = [key for key in ("prompt", "start", "tuned", "reward") if key in records[0]]
     console.print_table(shown, [[record[key] for key in shown] for record in records[:_SHOWN_ROWS]], lines=True)

@@ -11,6 +11,12 @@ from torch import Tensor, nn
 from forktune.data.media.modalities import MODALITIES
 from forktune.models.options import Trainable
 
+# Those whose videos of different lengths and sizes are known to be scored rightly in one pass.
+_VIDEO_FAMILIES = (
+    "smolvlm", "internvl", "llava_onevision", "qwen2_vl", "qwen2_5_vl", "qwen2_5_omni_thinker",
+    "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe",
+)  # fmt: skip
+
 
 class Widths(NamedTuple):
     hidden: int
@@ -36,7 +42,7 @@ def decoder(model: Any) -> Any:
 
 def towers(model: Any) -> list[nn.Module]:
     """Return the vision and audio encoders. Some models, such as Gemma 4 12B, take media without any."""
-    found = [model.get_encoder(modality=modality) for modality in MODALITIES]
+    found = dict.fromkeys(model.get_encoder(modality=modality) for modality in MODALITIES)
     return [tower for tower in found if tower not in (None, model, model.base_model)]
 
 
@@ -82,8 +88,7 @@ def widths(model: Any) -> Widths:
 def tower_positions(config: Any, media: dict[str, Tensor]) -> int:
     """Return about how many patches and frames a fork's media are to the towers, for estimates."""
     positions = 0
-    pixels = media.get("pixel_values")
-    if pixels is not None:
+    for pixels in (tensor for name, tensor in media.items() if name.startswith("pixel_values")):
         patch = getattr(getattr(config, "vision_config", None), "patch_size", None) or 16
         patch_pixels = patch**2 if isinstance(patch, int) else math.prod(patch)  # InternVL gives both sides
         is_cut_into_patches = pixels.ndim < 4
@@ -156,7 +161,17 @@ def processor_needs_image(config: Any) -> bool:
 
 def missing_media(config: Any) -> tuple[str, ...]:
     """Return the kinds of media that the family's processor takes but this model does not, as Gemma 4 31B is deaf."""
-    return tuple(kind for kind, one in MODALITIES.items() if getattr(config, one.tower_config, True) is None)
+    missing = [kind for kind, one in MODALITIES.items() if getattr(config, one.tower_config, True) is None]
+    return (*missing, *([] if config.model_type in _VIDEO_FAMILIES else ["video"]))
+
+
+def frames_are_images(config: Any) -> bool:
+    return config.model_type in ("smolvlm", "internvl")
+
+
+def pads_videos(config: Any) -> bool:
+    """Say whether its videos are [videos, frames, …], of which it would take a frame of padding for a real one."""
+    return config.model_type == "llava_onevision"
 
 
 def longest_clip(config: Any, processor: Any) -> int | None:
@@ -176,7 +191,8 @@ def token_types(model: Any, ids: Tensor, is_answer: Tensor) -> dict[str, Tensor]
     if config.model_type == "gemma3":  # each image attends both ways
         return {"token_type_ids": (ids == config.image_token_id).long()}
     if "mm_token_type_ids" in inspect.signature(model.forward).parameters:  # M-RoPE places images on a grid
-        return {"mm_token_type_ids": (ids == config.image_token_id).long()}
+        is_video = ids == (getattr(config, "video_token_id", None) or -1)
+        return {"mm_token_type_ids": (ids == config.image_token_id).long() + 2 * is_video}
     return {}
 
 

@@ -32,9 +32,10 @@ _PART_OF_ANSWER = re.compile(
 _FEEDBACK = re.compile(r"(user_)?(feedback|thumbs?|rating|vote|verdict|quality)")
 _YES_OR_NO = re.compile(r"(is_)?(correct|good|accepted|desirable|preferred|chosen_answer)|liked")
 _SCORE = re.compile(r"(.*_)?(score|rank|rating|reward)|helpfulness")
+_PLACEHOLDER = re.compile(f"<({'|'.join(MODALITIES)})>")
 _ROW_WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_scale", "loss_mask")
 _TEMPLATE_SETTINGS = ("chat_template_kwargs", "enable_thinking", "reasoning_effort")
-_STARTS_OF_CLIP = ("offset", "start", "start_time", "audio_start", "audio_offset")
+_STARTS_OF_CLIP = ("start", "start_time", "audio_start", "audio_offset", "video_start")
 
 
 class Accountant:
@@ -45,9 +46,6 @@ class Accountant:
     def check_before_reading(self, row: Columns) -> None:
         """These columns would otherwise be reported as something else that is missing."""
         problems = {}
-        videos = row.column_for("videos")
-        if videos is not None and not is_empty(row.by_name[videos]):
-            problems[videos] = _of_video(videos)
         if self._options.need == "pair" and not self._options.use_corrupted:
             for column in ("rejected_images", "rejected_audios"):
                 if not is_empty(row.by_name.get(column)):
@@ -124,8 +122,6 @@ def _holds_media(column: str, value: Any, read: _Read) -> str | None:
     row = read.row
     if kind is None or row.is_left_out(f"{kind}s"):
         return None
-    if kind == "video":
-        return _of_video(column)
     if column in ROLES[f"corrupted_{kind}s"]:  # only mDPO needs them
         return None
     claimed = row.column_for(f"{kind}s")
@@ -138,10 +134,6 @@ def _holds_media(column: str, value: Any, read: _Read) -> str | None:
     if claimed:
         return f'the column "{column}" seems to hold {plural}, beside "{claimed}". Join them with data.map.'
     return f'the column "{column}" seems to hold {plural}. Use it with data.columns.{kind}s={column}.'
-
-
-def _of_video(column: str) -> str:
-    return f'the column "{column}" holds video, which Forktune does not take. Give its frames as images instead.'
 
 
 def _holds_chat(column: str, value: Any, read: _Read) -> str | None:
@@ -204,10 +196,10 @@ def _is_setting(column: str, value: Any, read: _Read) -> str | None:
         )
     if column in _ROW_WEIGHTS and read.has_answers and as_number(value) not in (None, 1):
         return f'the column "{column}" seems to weigh the row. For SFT, move it to the "weight" of the answer\'s turn.'
-    if column in _STARTS_OF_CLIP and "audio" in read.example.media:
+    if column in _STARTS_OF_CLIP and read.example.media.keys() - {"image"}:
         return (
-            f'the column "{column}" names a stretch of the clip, but the whole clip would be heard. Cut the clips, '
-            "and then ignore the column."
+            f'the column "{column}" names a stretch of the file, but the whole file would be used. Give that stretch '
+            'as "offset" and "duration", in seconds, with data.map. If the files are cut already, ignore the column.'
         )
     if column == "objects" and ("<bbox>" in read.text or "<ref-object>" in read.text):
         return (
@@ -230,4 +222,4 @@ def _texts_in(value: Any) -> Iterator[str]:
 
 def _squeezed(text: str) -> str:
     """Compare text without its spacing and its media placeholders, which reading changes."""
-    return "".join(text.replace("<image>", "").replace("<audio>", "").split())
+    return "".join(_PLACEHOLDER.sub("", text).split())

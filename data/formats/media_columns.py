@@ -1,18 +1,22 @@
-"""Finding a row's images and audio, and giving each its place among the messages."""
+"""Finding a row's images, audio and video, and giving each its place among the messages."""
 
 import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from forktune.data.column_names import as_number, is_empty
 from forktune.data.errors import BadRow, Unaccounted
-from forktune.data.example import MediaFile, Message, parts_of
+from forktune.data.example import MediaFile, Message, Stretch, parts_of
 from forktune.data.formats.columns import Columns
 from forktune.data.formats.json_text import parse_json
-from forktune.data.formats.media_values import kind_of
+from forktune.data.formats.media_values import items_of, kind_of
 from forktune.data.media.modalities import MODALITIES
 
 _TAGGED_FILE = {kind: re.compile(rf"<{one.file_tag}>([^<>\n]+)</{one.file_tag}>") for kind, one in MODALITIES.items()}
+
+_ENDS_OF_STRETCH = ("end", "end_time", "stop", "length")
+_AS_TEXT = " If <video> is only text there, set data.columns.videos=null."
 
 Locate = Callable[[Any, str], MediaFile]  # takes what the row gives, and its kind
 
@@ -37,7 +41,7 @@ def attach_media(
         return messages, []
     if placeholder is None and (values or any("source" in slot for slot in slots)):
         raise Unaccounted(
-            f"the row has an {kind}, but the model takes none. Choose a model that does, or set "
+            f"the row has {MODALITIES[kind].plural}, but the model takes none. Choose a model that does, or set "
             f"data.columns.{role}=null to train without."
         )
 
@@ -52,11 +56,29 @@ def attach_media(
         raise BadRow(
             f"the prompt has {len(slots)} {kind} placeholder(s), but the row has "
             f"{len(values) or len(slots) - empty_slots} {kind}(s). Make them match, or name the column with "
-            f"data.columns.{role}=NAME."
+            f"data.columns.{role}=NAME.{_AS_TEXT if kind == 'video' else ''}"
         )
     for slot in slots:
         slot.pop("source", None)
     return messages, [locate(value, kind) for value in values]
+
+
+def with_stretch(row: Columns, media: dict[str, list[MediaFile]]) -> dict[str, list[MediaFile]]:
+    """Apply a manifest's `offset` and `duration`. Without an offset, a duration only describes the whole file."""
+    timed = [kind for kind in media if kind != "image"]
+    if not timed or is_empty(row.unused.get("offset")):
+        return media
+    fix = "or set data.ignore=[offset] to use whole files"
+    if sum(len(media[kind]) for kind in timed) > 1:
+        raise BadRow(f'the row has one "offset" for several clips or videos. Cut those beforehand, {fix}.')
+    if other_end := next((name for name in _ENDS_OF_STRETCH if not is_empty(row.unused.get(name))), None):
+        raise BadRow(f'"offset" goes with "duration", and not "{other_end}". Work that out with data.map, {fix}.')
+    offset = as_number(row.take("offset", "stretch"))
+    has_duration = not is_empty(row.unused.get("duration"))
+    duration = as_number(row.take("duration", "stretch")) if has_duration else None
+    if offset is None or offset < 0 or (has_duration and (duration or 0) <= 0):
+        raise BadRow(f'"offset" must be 0 or more seconds, and "duration" more than 0. Fix them, {fix}.')
+    return media | {kind: [media[kind][0]._replace(stretch=Stretch(offset, duration))] for kind in timed}
 
 
 def corrupted_media(kind: str, row: Columns, count: int, locate: Locate) -> list[MediaFile]:
@@ -68,7 +90,7 @@ def corrupted_media(kind: str, row: Columns, count: int, locate: Locate) -> list
 
 
 def teacher_media(row: Columns, locate: Locate) -> dict[str, list[MediaFile]]:
-    """Return those of the columns `teacher_images` and `teacher_audios`."""
+    """Return those of the columns `teacher_images`, `teacher_audios` and `teacher_videos`."""
     columns = {kind: f"teacher_{kind}s" for kind in MODALITIES if f"teacher_{kind}s" in row.by_name}
     values = {kind: _listed(row.take(column, column), kind) for kind, column in columns.items()}
     return {kind: [locate(value, kind) for value in own] for kind, own in values.items() if own}
@@ -82,12 +104,9 @@ def has_empty_slot(message: Message, placeholders: Mapping[str, str]) -> bool:
 
 
 def _listed(value: Any, kind: str) -> list[Any]:
-    if isinstance(value, str) and value.lstrip().startswith(('["', "['", "[]")):  # a list in a CSV cell
+    if isinstance(value, str) and value.lstrip().startswith(('["', "['", "[[", "[]")):  # a list in a CSV cell
         value = parse_json(value, f"{kind}s")
-    if isinstance(value, list | tuple):
-        return list(value)
-    is_empty = value is None or (isinstance(value, str) and not value.strip())
-    return [] if is_empty else [value]
+    return items_of(value, kind)
 
 
 def _without_parts(message: Message, kind: str) -> Message:
@@ -104,7 +123,7 @@ def _with_tagged_files(message: Message, kind: str) -> Message:
 
 
 def _with_slots(message: Message, kind: str, placeholder: str) -> Message:
-    """Turn each <image> or <audio> in the text, and the model's own placeholder, into a part of that type."""
+    """Turn each <image>, <audio> or <video> in the text, and the model's own placeholder, into a part of that type."""
     return _split_text(message, re.compile(f"<{kind}>|{re.escape(placeholder)}"), lambda _: {"type": kind})
 
 

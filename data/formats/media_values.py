@@ -9,9 +9,9 @@ from PIL import Image
 from forktune.data.media.modalities import MODALITIES
 
 _ENDINGS = {
-    "image": (*MODALITIES["image"].endings, ".heic", ".heif", ".jp2", ".jxl", ".pgm", ".ppm", ".dcm"),
-    "audio": (*MODALITIES["audio"].endings, ".m4a", ".aac", ".aif", ".aiff", ".caf", ".wma", ".amr", ".sph"),
-    "video": (".mp4", ".m4v", ".mov", ".mkv", ".avi", ".webm", ".mpg", ".mpeg"),
+    "image": (*MODALITIES["image"].endings, ".jp2", ".jxl", ".pgm", ".ppm", ".dcm"),
+    "audio": (*MODALITIES["audio"].endings, ".aif", ".aiff", ".caf", ".wma", ".amr", ".sph"),
+    "video": MODALITIES["video"].endings,
 }
 _SIGNATURES = {
     "image": re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP|II\*\0|MM\0\*|BM|....ftyp(?:hei|avif|mif1)", re.S),
@@ -29,7 +29,28 @@ _NAMES = {
 
 
 def kind_of(column: str, cell: Any) -> str | None:
-    """Return "image", "audio", "video" or None. The column's name decides only for a URL or for encoded bytes."""
+    """Return "image", "audio", "video" or None. The column's name decides only where the value could be several."""
+    kind, by_name = _kind_of_cell(column, cell), _by_name(column)
+    is_frames = (kind, by_name) == ("image", "video") and isinstance(cell, list | tuple)
+    is_sound_track = (kind, by_name) == ("video", "audio")  # as of WebM or MP4
+    return by_name if is_frames or is_sound_track else kind
+
+
+def items_of(cell: Any, kind: str) -> list[Any]:
+    """Return the media in a cell that holds none, one or a list. A list of images is one video's frames."""
+    if not isinstance(cell, list | tuple):
+        return [] if cell is None or (isinstance(cell, str) and not cell.strip()) else [cell]
+    if kind == "video" and cell and all(map(_is_frame, cell)):
+        return [list(cell)]
+    return list(cell)
+
+
+def _is_frame(value: Any) -> bool:
+    is_animation = isinstance(value, str) and value.lower().endswith(".gif")
+    return not isinstance(value, list | tuple) and not is_animation and _kind_of_cell("", value) == "image"
+
+
+def _kind_of_cell(column: str, cell: Any) -> str | None:
     value = cell
     while isinstance(value, list | tuple) and value:
         value = next((item for item in value if item is not None), None)

@@ -14,6 +14,7 @@ from forktune.data.errors import BadRow
 from forktune.data.example import REASONING_KEYS, Message, text_message
 from forktune.data.formats import marks
 from forktune.data.formats.json_text import parse_json
+from forktune.data.formats.media_values import items_of
 from forktune.data.media.modalities import MODALITIES
 
 _ROLES = {
@@ -22,8 +23,8 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "observation", "function"), "tool"),
 }
-_MEDIA_PARTS = {"image": "image", "image_url": "image", "audio": "audio", "audio_url": "audio", "input_audio": "audio"}
-_PART_TYPES = "text, image, audio, reasoning or tool_call"
+_MEDIA_PARTS = {name: kind for kind in MODALITIES for name in (kind, f"{kind}_url")} | {"input_audio": "audio"}
+_PART_TYPES = "text, image, audio, video, reasoning or tool_call"
 _KEYS_FOR_TEMPLATES = ("name", "tool_call_id", *REASONING_KEYS)
 # What logs and published data sets record of a message, and no model is shown.
 _HARMLESS_KEY = re.compile(
@@ -207,8 +208,8 @@ def _transcript(text: str) -> list[Message]:
 
 
 def _with_media(parts: list[dict[str, Any]], kind: str, value: Any) -> list[dict[str, Any]]:
-    """Put a message's own images or audio at its placeholders, or else before its text."""
-    sources = [] if is_empty(value) else list(value) if isinstance(value, list | tuple) else [value]
+    """Put a message's own media at its placeholders, or else before its text."""
+    sources = [] if is_empty(value) else items_of(value, kind)
     placed = []
     for part in parts:
         if part["type"] != "text":

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from forktune.data.column_names import known_names, normalise
-from forktune.data.example import Need
+from forktune.data.example import FrameSampling, Need
 from forktune.data.formats import prompt_template
 
 TrainOn = Literal["last", "all"]
@@ -38,6 +38,7 @@ class ReadOptions:
     prefer_by: str | None = None
     media_root: str | None = None
     max_pixels: int | None = None
+    video: FrameSampling = field(default_factory=FrameSampling)
     placeholders: dict[str, str] = field(default_factory=dict)  # the model's own, for each kind of media it takes
     template: TemplateFacts = field(default_factory=TemplateFacts)
     use_corrupted: bool = False

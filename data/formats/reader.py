@@ -14,7 +14,13 @@ from forktune.data.example import Candidate, Example, MediaFile, Message, Need, 
 from forktune.data.formats import conversations, marks, prompt_template, rankings, thumbs
 from forktune.data.formats.accounting import Accountant
 from forktune.data.formats.columns import Columns
-from forktune.data.formats.media_columns import attach_media, corrupted_media, has_empty_slot, teacher_media
+from forktune.data.formats.media_columns import (
+    attach_media,
+    corrupted_media,
+    has_empty_slot,
+    teacher_media,
+    with_stretch,
+)
 from forktune.data.formats.options import ReadOptions
 from forktune.data.formats.published import published_format
 from forktune.data.formats.tool_calls import with_clean_tools
@@ -187,14 +193,17 @@ class Reader:
 
         def locate(value: Any, kind: str) -> MediaFile:
             file = locating.locate(value, kind, folder, self._media_store)
-            return file._replace(max_pixels=options.max_pixels) if kind == "image" else file
+            return locating.with_settings(file, kind, options.max_pixels, options.video)
 
+        placeholders = dict(options.placeholders)
+        if row.is_left_out("videos"):  # <video> is then text, as in HTML
+            placeholders.pop("video", None)
         # Media may stand in any message but a scored one, where <image> is only text.
         context = example.prompt + [message for candidate in example.candidates for message in _unscored(candidate)]
         media: dict[str, list[MediaFile]] = {}
         corrupted: dict[str, list[MediaFile]] = {}
         for kind in MODALITIES:
-            context, files = attach_media(kind, row, context, options.placeholders.get(kind), locate)
+            context, files = attach_media(kind, row, context, placeholders.get(kind), locate)
             if files:
                 media[kind] = files
             corruptions = corrupted_media(kind, row, len(files), locate) if options.use_corrupted else []
@@ -202,7 +211,9 @@ class Reader:
                 corrupted[kind] = corruptions
         for_teacher = {} if options.teacher_columns is None else teacher_media(row, locate)
         prompt, candidates = _put_back(context, len(example.prompt), example.candidates)
-        return Example(prompt, candidates, media=media, corrupted=corrupted, teacher_media=for_teacher)
+        return Example(
+            prompt, candidates, media=with_stretch(row, media), corrupted=corrupted, teacher_media=for_teacher
+        )
 
     def _group_of(self, row: Columns) -> Any:
         name = self.options.group_by
@@ -280,7 +291,7 @@ def _check_messages(
         raise BadRow("an answer contains media, but only text can be learned. Move them to the prompt.")
     if len(candidates) > 1 and any(has_empty_slot(message, placeholders) for message in unscored):
         raise BadRow(
-            "an image or audio clip comes after the two chats part, and a column cannot say which is whose. Name its "
+            "an image, clip or video comes after the two chats part, and a column cannot say which is whose. Name its "
             'file in its own part, as in {"type": "image", "image": "a.png"}.'
         )
     text = "".join(_all_text(message) for message in prompt + scored + unscored) + (_as_text(tools) if tools else "")

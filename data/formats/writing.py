@@ -12,7 +12,7 @@ from forktune.data.example import Example, MediaFile, Message, parts_of, text_me
 from forktune.data.formats.messages import to_messages
 
 _PROMPT_ROLES = ("prompt", "messages", "system", "tools")
-_MEDIA_ROLES = ("images", "audios", "videos", "corrupted_images", "corrupted_audios")
+_MEDIA_ROLES = ("images", "audios", "videos", "corrupted_images", "corrupted_audios", "corrupted_videos")
 # Names that the reader would take for a part of the prompt. Other names for the prompt itself lose to "prompt".
 _OF_PROMPT = {"prompt", "history", *ROLES["messages"], *ROLES["system"], *ROLES["tools"]}
 # The same for the answers, where other names for the completion lose to "completion".
@@ -91,7 +91,10 @@ def _with_plain_text(message: Message) -> Message:
     return {**message, "content": text_of(message)} if is_one_text else message
 
 
-def _reference_to(file: MediaFile) -> str:
+def _reference_to(file: MediaFile) -> str | list[Any]:
+    """A stretch of it stays in the row's own `offset` and `duration`."""
+    if file.frames:
+        return [_reference_to(frame) for frame in file.frames]
     return file.path or f"data:application/octet-stream;base64,{base64.b64encode(file.content or b'').decode()}"
 
 

@@ -1,1 +1,1 @@
-"""Images and audio: finding, decoding and corrupting them."""
+"""Images, audio and video: finding, decoding and corrupting them."""

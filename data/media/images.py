@@ -20,7 +20,7 @@ _MIN_BRIGHTNESS = 1 / 16
 
 def upright_rgb(image: Image.Image, name: str, max_pixels: int | None = None) -> Image.Image:
     """Return a new RGB image with any transparency laid on white. `name` is what messages call it."""
-    _check_size(image.size, name, max_pixels)
+    check_size(image.size, name, max_pixels)
     _check_single_frame(image, name)
     # Pillow forgets these two once it has decoded or turned the image.
     tiff_tags = dict(getattr(image, "tag_v2", {}))
@@ -51,7 +51,7 @@ def too_large(name: str) -> BadRow:
     return BadRow(f"{name} has more than {limits.IMAGE_PIXELS_BEFORE_SCALING:,} pixels. Scale it down.")
 
 
-def _check_size(size: tuple[int, int], name: str, max_pixels: int | None) -> None:
+def check_size(size: tuple[int, int], name: str, max_pixels: int | None) -> None:
     width, height = size
     if width * height > limits.IMAGE_PIXELS_BEFORE_SCALING:
         raise too_large(name)
@@ -87,8 +87,8 @@ def _check_single_frame(image: Image.Image, name: str) -> None:
             has_several = getattr(image, "is_animated", False)
         if has_several:
             raise BadRow(
-                f"{name} has several pages or frames, of which the model would see only one. Give each that it should "
-                'see as an image of its own: [frame.convert("RGB") for frame in PIL.ImageSequence.Iterator(image)].'
+                f"{name} has several pages or frames, of which the model would see only one. Give an animation under "
+                '"videos", or each page as an image of its own: [frame.convert("RGB") for frame in PIL.ImageSequence.Iterator(image)].'
             )
 
 

@@ -1,4 +1,4 @@
-"""From what a row gives for an image or audio clip to a `MediaFile`. Nothing here touches the network."""
+"""From what a row gives for an image, a clip or a video to a `MediaFile`. Nothing here touches the network."""
 
 import base64
 import binascii
@@ -15,15 +15,16 @@ from PIL import Image
 from forktune.data import limits
 from forktune.data.cache import Cache, file_digest
 from forktune.data.errors import BadRow
-from forktune.data.example import MediaFile
+from forktune.data.example import FrameSampling, MediaFile, Stretch
 from forktune.data.media.decoding import image_errors
 from forktune.data.media.images import upright_rgb
-from forktune.data.storage import bytes_digest
+from forktune.data.storage import bytes_digest, digest
 
 _LOUDEST_FLOAT = 4.0  # a decoder may overshoot 1 a little, but more than this is integers that were never scaled
 _BASE64 = re.compile(r"[A-Za-z0-9+/\r\n]+={0,2}\s*")  # a path has a dot, before its ending
 _BASE64_SIGNATURES = ("iVBORw0K", "/9j/4", "R0lGOD", "UklGR")  # how PNG, JPEG, GIF, and WebP or WAV begin
 _LONGEST_FILE_NAME = 255
+_FRAGMENT = re.compile(r"(.*)#t=([\d.]+)(?:,([\d.]+))?", re.S)
 
 
 class MediaStore:
@@ -38,6 +39,9 @@ class MediaStore:
 
 def locate(value: Any, kind: str, folder: Path, store: MediaStore) -> MediaFile:
     """Return the file behind a path. Media that are inline are given to the store."""
+    if kind == "video" and isinstance(value, list | tuple) and value:
+        frames = tuple(locate(frame, "image", folder, store) for frame in value)
+        return MediaFile("", digest([frame.digest for frame in frames]), frames=frames)
     if isinstance(value, Mapping) and value.get("array") is not None:
         value = _wav_bytes(value)
     elif isinstance(value, Mapping):  # how `datasets` stores its Image and Audio features
@@ -52,7 +56,7 @@ def locate(value: Any, kind: str, folder: Path, store: MediaStore) -> MediaFile:
     if isinstance(value, bytes):
         return store.hold(value)
     if not isinstance(value, str | Path):
-        raise BadRow(f"an {kind} must be a path or the bytes of a file, not {value!r:.40}.")
+        raise BadRow(f"the {kind} must be a path or the bytes of a file, not {value!r:.40}.")
     if "://" in str(value):
         raise BadRow(f'{kind} "{value}" is a URL, and nothing is fetched. Download it and give its path.')
     try:
@@ -65,6 +69,13 @@ def locate(value: Any, kind: str, folder: Path, store: MediaStore) -> MediaFile:
     except OSError as error:
         raise BadRow(f'{kind} "{value!s:.80}" cannot be read: {error.strerror}.') from None
     raise BadRow(f'{kind} "{value}" was not found in {folder.absolute()}. Fix the path or set data.media_root.')
+
+
+def with_settings(file: MediaFile, kind: str, max_pixels: int | None, sampling: FrameSampling) -> MediaFile:
+    """Give a file those of the data's settings that bear on decoding its kind."""
+    return file._replace(
+        max_pixels=None if kind == "audio" else max_pixels, sampling=sampling if kind == "video" else None
+    )
 
 
 def _is_bare_base64(text: str) -> bool:
@@ -110,8 +121,29 @@ def _scaled(samples: np.ndarray) -> np.ndarray:
     return samples
 
 
-def path_for_logs(file: MediaFile) -> str:
-    """Return a path by which a log can name the media. Inline ones are written to the cache, where that is possible."""
+def path_for_logs(file: MediaFile) -> str | list[str]:
+    """Return how a log names the media: by a path, by a path and a stretch as in a.wav#t=2,3.5, or by its frames."""
+    if file.frames:
+        return [_path_on_disk(frame) for frame in file.frames]
+    if file.stretch is None:
+        return _path_on_disk(file)
+    start, duration = file.stretch
+    times = [start] if duration is None else [start, start + duration]
+    return f"{_path_on_disk(file)}#t={','.join(np.format_float_positional(time, 6, trim='-') for time in times)}"
+
+
+def from_logs(logged: str | list[str], kind: str) -> MediaFile:
+    """Find the media that `path_for_logs` named, as they are now. Raises `BadRow` if they have gone."""
+    fragment = _FRAGMENT.fullmatch(logged) if isinstance(logged, str) and not Path(logged).is_file() else None
+    if fragment is None:
+        return locate(logged, kind, Path(), MediaStore())
+    path, start, end = fragment.groups()
+    stretch = Stretch(float(start), float(end) - float(start) if end else None)
+    return locate(path, kind, Path(), MediaStore())._replace(stretch=stretch)
+
+
+def _path_on_disk(file: MediaFile) -> str:
+    """Inline media are written to the cache, where that is possible."""
     if file.content is None:
         return file.path
     cache = Cache("media")

@@ -1,8 +1,10 @@
 """The kinds of media that a row may have, in one table. Reading, rendering and scoring go through its rows.
 
-mDPO's corruptions keep an image's size and a clip's length, so the prompt keeps its tokens.
+mDPO's corruptions keep an image's size, a clip's length and a video's frames and times, so the prompt keeps its tokens.
 """
 
+import copy
+import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -11,7 +13,9 @@ import numpy as np
 from PIL import Image
 
 from forktune.data.example import MediaFile
-from forktune.data.media.decoding import Decoded, load_audio, load_image
+from forktune.data.media.audio import load_audio
+from forktune.data.media.decoding import Decoded, load_image
+from forktune.data.media.video import Video, load_video
 
 
 def corrupt_image(
@@ -43,6 +47,30 @@ def corrupt_audio(
     return silent
 
 
+def corrupt_video(video: Video, method: str, crop_range: tuple[float, float], random: np.random.Generator) -> Video:
+    if method == "reverse":
+        return dataclasses.replace(video, frames=video.frames[::-1].copy())
+    # A crop takes the same part of every frame.
+    streams = [copy.deepcopy(random) if method == "crop" else random for _ in video.frames[1:]] + [random]
+    frames = zip(video.images, streams, strict=True)
+    return video.with_images([corrupt_image(frame, method, crop_range, stream) for frame, stream in frames])
+
+
+def _image_in_size_of(own: Image.Image, other: Image.Image) -> Image.Image:
+    return other.resize(own.size, Image.Resampling.BILINEAR)
+
+
+def _video_in_size_of(own: Video, other: Video) -> Video:
+    size, frames = own.images[0], other.images
+    picked = np.linspace(0, len(frames) - 1, len(own.frames)).round().astype(int)
+    return own.with_images([_image_in_size_of(size, frames[index]) for index in picked])
+
+
+def video_options(videos: list[Video]) -> dict[str, Any]:
+    """Tell a processor that the frames have been sampled, and when."""
+    return {"do_sample_frames": False, "video_metadata": [video.metadata() for video in videos]}
+
+
 class Modality(NamedTuple):
     plural: str  # in messages. Its column is the kind's name with an s.
     endings: tuple[str, ...]  # of the files that decode
@@ -58,18 +86,18 @@ class Modality(NamedTuple):
 MODALITIES = {
     "image": Modality(
         plural="images",
-        endings=(".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif"),
+        endings=(".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".heic", ".heif"),
         file_tag="img",
         processor_part="image_processor",
         tower_config="vision_config",
         decode=lambda file, *_: load_image(file),
         processor_arguments=lambda images, _: {"images": [images]},
         corrupt=corrupt_image,
-        in_size_of=lambda own, other: other.resize(own.size, Image.Resampling.BILINEAR),
+        in_size_of=_image_in_size_of,
     ),
     "audio": Modality(
         plural="audio clips",
-        endings=(".wav", ".flac", ".mp3", ".ogg", ".opus"),
+        endings=(".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac"),
         file_tag="audio",
         processor_part="feature_extractor",
         tower_config="audio_config",
@@ -77,6 +105,17 @@ MODALITIES = {
         processor_arguments=lambda clips, rate: {"audio": clips, "sampling_rate": rate},
         corrupt=corrupt_audio,
         in_size_of=lambda own, other: np.pad(other[: len(own)], (0, max(0, len(own) - len(other)))),
+    ),
+    "video": Modality(
+        plural="videos",
+        endings=(".mp4", ".m4v", ".mov", ".mkv", ".avi", ".webm", ".mpg", ".mpeg"),
+        file_tag="video",
+        processor_part="video_processor",
+        tower_config="vision_config",
+        decode=lambda file, *_: load_video(file),
+        processor_arguments=lambda videos, _: {"videos": [[one.frames for one in videos]], **video_options(videos)},
+        corrupt=corrupt_video,
+        in_size_of=_video_in_size_of,
     ),
 }
 
@@ -95,7 +134,7 @@ def corrupt(
     random: np.random.Generator,
     others: Decoded,
 ) -> Decoded:
-    """Corrupt each image and audio clip by the method named for its kind.
+    """Corrupt each of the media by the method named for its kind.
 
     `others` has as many of another row's, for each kind whose method is "other".
     """

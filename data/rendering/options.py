@@ -22,4 +22,5 @@ class RenderOptions:
     bidirectional_prompt: bool = False  # the model reads a prompt both ways, so no turn can continue another
     processor_needs_image: bool = False  # it refuses a prompt without an image, but its tokenizer does not
     missing_media: tuple[str, ...] = ()  # the kinds that the processor takes, and the model does not
+    frames_are_images: bool = False  # a video has no tokens or tensors of its own, and takes those of images
     longest_clip: int | None = None  # in samples

@@ -1,6 +1,7 @@
 """A prompt's ids and media tensors, from the model's own processor, exactly as at inference."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from forktune.data.errors import BadRow, SkipRow, first_line
 from forktune.data.example import Message, parts_of, text_of
-from forktune.data.media.decoding import Decoded, longer_than_window
-from forktune.data.media.modalities import MODALITIES
+from forktune.data.media.audio import longer_than_window
+from forktune.data.media.decoding import Decoded
+from forktune.data.media.modalities import MODALITIES, video_options
 from forktune.data.rendering.backend import is_standard
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.template import TEMPLATE_ERRORS, ChatTemplate, Dialect
@@ -49,6 +51,15 @@ class PromptEncoder:
             token = getattr(processor, f"{kind}_token", None)
             if token and hasattr(processor, modality.processor_part) and kind not in options.missing_media:
                 self.placeholders[kind] = str(token)
+        self._frames_are_images = options.frames_are_images
+
+    @functools.cached_property
+    def media_tokens(self) -> dict[str, str]:
+        """The token that stands in a prompt's ids for each kind. SmolVLM's `<video>` is only text, and never does."""
+        return {
+            kind: self.placeholders["image"] if kind == "video" and self._frames_are_images else placeholder
+            for kind, placeholder in self.placeholders.items()
+        }
 
     def has_structural(self, messages: list[Message], tools: list[Any] | None) -> bool:
         """Say whether the user wrote a structural token anywhere: in text, reasoning, a tool call or a tool."""
@@ -83,6 +94,8 @@ class PromptEncoder:
         for clip in media.get("audio", []):
             self.check_clip(clip)
         has_structural = self.has_structural(messages, tools)
+        if self._frames_are_images and {"image", "video"} <= media.keys():
+            raise BadRow("this model takes either images or videos in a row, and not both. Leave one kind out.")
         try:
             with self._tokens.lock:
                 if self._template is None:
@@ -106,13 +119,15 @@ class PromptEncoder:
         if not ids:
             raise BadRow("the prompt has no tokens. Fill it in.")
         for kind in media:
-            if self._tokenizer.convert_tokens_to_ids(self.placeholders[kind]) not in ids:
+            if self._tokenizer.convert_tokens_to_ids(self.media_tokens[kind]) not in ids:
                 raise BadRow(f"the chat template leaves out the {kind}. Give a model.chat_template that shows it.")
         tensors = {key: torch.as_tensor(value) for key, value in inputs.items() if key not in _PER_TOKEN_OUTPUTS}
         return Prompt(ids, tensors)
 
     def _templated(self, arguments: dict[str, Any], media: Decoded, has_structural: bool) -> Any:
         text_only = self._processor is self._tokenizer or (not media and self._needs_image)
+        if "video" in media:
+            arguments["processor_kwargs"] = video_options(media["video"])
         with self._tokens.sparing_live_tokens() if has_structural else contextlib.nullcontext():
             return (self._tokenizer if text_only else self._processor).apply_chat_template(
                 **arguments,

@@ -43,9 +43,10 @@ class Renderer:
         self.placeholders = self._prompts.placeholders
         self.sampling_rate = self._prompts.sampling_rate
         self.check_clip = self._prompts.check_clip
-        self.media_ids = set(self.tokenizer.convert_tokens_to_ids(list(self.placeholders.values())))
+        self._media_tokens = list(self._prompts.media_tokens.values())
+        self.media_ids = set(self.tokenizer.convert_tokens_to_ids(self._media_tokens))
         make_writer = self.options.writer or answer_writer
-        self._answers = make_writer(self._template, self._tokens, self.options.stop_ids, self.placeholders.values())
+        self._answers = make_writer(self._template, self._tokens, self.options.stop_ids, self._media_tokens)
         self.end_of_turn = self._answers.end_of_turn
         may_join = not self.options.bidirectional_prompt
         self._candidates = CandidateEncoder(self._template, self._tokens, self._prompts, self._answers, may_join)
@@ -200,7 +201,7 @@ class Renderer:
         """Return what joins the turns of an episode with these tools."""
         if self._template is None or self.options.bidirectional_prompt:
             raise BadRow("the model takes no chat of several turns. Choose a chat model, or set model.chat_template.")
-        writer = TemplateWriter(self._template, self._tokens, self.options.stop_ids, self.placeholders.values())
+        writer = TemplateWriter(self._template, self._tokens, self.options.stop_ids, self._media_tokens)
         return Bridges(self._template, self._tokens, self._prompts, writer, tools)
 
     def as_plain_text(self, text: str) -> str:

@@ -42,6 +42,8 @@ class ChatTemplate:
         named = source if isinstance(source, dict) else {"default": source}
         self._sources = {name: _with_fixed_date(text, options.date) for name, text in named.items()}
         self._kwargs = options.template_kwargs
+        # SmolVLM2's passes over a video, and its processor then takes another template that writes this text.
+        self._video_text = options.frames_are_images and not any("video" in text for text in named.values())
         self._last_prompt = _Rendered([], "")
 
     @property
@@ -104,12 +106,19 @@ class ChatTemplate:
         has_media = any(part["type"] != "text" for part in message["content"])
         takes_parts = self._is_multimodal != dialect.other_content
         if takes_parts or has_media:
-            message["content"] = [_filled(part, media_queues) for part in message["content"]]
+            message["content"] = [one for part in message["content"] for one in self._filled(part, media_queues)]
         else:
             message["content"] = text_of(message)
         if dialect.arguments_as_text and "tool_calls" in message:
             message["tool_calls"] = [_with_arguments_as_text(call) for call in message["tool_calls"]]
         return message
+
+    def _filled(self, part: dict[str, Any], media_queues: dict[str, Any]) -> list[dict[str, Any]]:
+        kind = part["type"]
+        if kind in media_queues:
+            value = next(media_queues[kind])
+            part = {**part, kind: value.frames if kind == "video" else value}
+        return [part, {"type": "text", "text": "<video>"}] if kind == "video" and self._video_text else [part]
 
 
 def with_tools(source: str) -> str:
@@ -126,11 +135,6 @@ def _as_strings(messages: list[Message]) -> list[dict[str, str]] | None:
             return None
         as_strings.append({**message, "content": str(parts[0]["text"])})
     return as_strings
-
-
-def _filled(part: dict[str, Any], media_queues: dict[str, Any]) -> dict[str, Any]:
-    kind = part["type"]
-    return {**part, kind: next(media_queues[kind])} if kind in media_queues else part
 
 
 def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:

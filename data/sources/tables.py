@@ -115,7 +115,7 @@ def undecoded(dataset: Any, name: str) -> Any:
 
 def _keep_media_encoded(feature: Any) -> None:
     """Have media arrive as paths or bytes: `datasets` would fetch URLs, and needs torchcodec for audio."""
-    if isinstance(feature, datasets.Image | datasets.Audio):
+    if isinstance(feature, datasets.Image | datasets.Audio | datasets.Video):
         feature.decode = False
     elif isinstance(feature, Mapping):
         for inner in feature.values():

@@ -25,7 +25,7 @@ def read_prompts(run: FinishedRun, source: str | dict[str, Any]) -> Rows:
         columns_read = prompt_template.columns_in(data.prompt or "")
         template = data.prompt if len(columns_read) == 1 else None
         source |= dict.fromkeys(columns_read if template else (), source["prompt"])
-        data = Data(prompt=template, system=data.system, max_pixels=data.max_pixels)
+        data = Data(prompt=template, system=data.system, max_pixels=data.max_pixels, video=data.video)
     options = read_options(data, run.renderer, "prompt", has_environment=run.config.environment is not None)
     reading = Reading(data, run.renderer, options)
     if isinstance(source, dict):

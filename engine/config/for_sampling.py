@@ -14,7 +14,7 @@ _READS = {
         "trust_remote_code", "response_template",
     ),
     "data": (
-        "train", "eval", "columns", "prompt", "system", "map", "ignore", "group_by", "max_pixels", "media_root",
+        "train", "eval", "columns", "prompt", "system", "map", "ignore", "group_by", "max_pixels", "video", "media_root",
         "max_length", "on_bad_row",
     ),
     "rollout": ("max_new_tokens", "temperature", "samples_per_prompt", "stop", "compile", *EPISODE_LIMITS),

@@ -19,7 +19,7 @@ def _candidates(config: Config) -> Iterator[tuple[str, str]]:
         yield "train.epochs", "train.steps is the run's length, so this would be ignored. Remove one of them."
     if config.train.optimizer == "sgd":
         yield "train.adam_betas", f"the optimizer {config.train.optimizer} would ignore this. Remove it."
-    if "crop" not in (config.corruption.image, config.corruption.audio):
+    if "crop" not in (config.corruption.image, config.corruption.audio, config.corruption.video):
         yield "corruption.crop_range", "nothing is cropped, so this would be ignored. Remove it."
     if not config.eval_rewards:
         for key in ("train.eval_max_new_tokens", "train.eval_temperature"):

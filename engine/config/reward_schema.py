@@ -148,7 +148,7 @@ class HallucinationReward(RewardBase):
     scale: float = -1.0
     """The factor by which this reward's score is multiplied."""
     column: Text
-    """The column that lists what is really in the image or audio clip."""
+    """The column that lists what is really in the image, clip or video."""
     vocabulary: Vocabulary
     """The objects to look for: a list of names, or each name with a list of other words for it."""
 
@@ -160,7 +160,7 @@ class CoverageReward(RewardBase):
     type: Literal["coverage"]
     """The score is the share of the objects that are there which the response names."""
     column: Text
-    """The column that lists what is really in the image or audio clip."""
+    """The column that lists what is really in the image, clip or video."""
     vocabulary: Vocabulary
     """The objects to look for: a list of names, or each name with a list of other words for it."""
 
@@ -192,7 +192,7 @@ class JudgeReward(RewardBase):
     """What to judge, and on which scale. It may have `{prompt}`, `{response}` and any `{column}`."""
     range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     """The lowest and the highest score, such as `[0, 10]`. The judge is told them, and any other number is no score."""
-    media: list[Literal["image", "audio"]] = ["image", "audio"]
+    media: list[Literal["image", "audio", "video"]] = ["image", "audio", "video"]
     """Which of a row's media the judge is sent. Give `[]` for one that takes only text."""
     request: dict[str, Any] = {"temperature": 0}
     """Further fields of each request."""

@@ -332,8 +332,6 @@ def _check_server(config: Config, address: str) -> None:
 
 
 def _check_data(data: Data, method: str) -> None:
-    if data.columns.get("videos"):
-        raise KeyMistake("data.columns.videos", "no method takes video. This can only be null, to train without it.")
     for key, text in _data_settings(data, "map").items():
         _check_function_name(key, text)
     for key, text in _data_settings(data, "prompt").items():

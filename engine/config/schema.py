@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag, TypeAdapter
 
+from forktune.data.example import FrameSampling
 from forktune.data.formats import prompt_template
 from forktune.engine.config.method_specs import DISTILL_ON_GIVEN_ANSWERS, METHODS, MethodSpec
 from forktune.engine.config.reward_schema import RewardSettings
@@ -12,7 +13,7 @@ from forktune.loss_keywords import KEYWORDS
 
 Role = Literal[
     "prompt", "messages", "chosen", "rejected", "completion", "label", "system", "tools",
-    "images", "audios", "videos", "corrupted_images", "corrupted_audios",
+    "images", "audios", "videos", "corrupted_images", "corrupted_audios", "corrupted_videos",
 ]  # fmt: skip
 
 
@@ -76,6 +77,18 @@ class Model(Section):
         return self.train_language_model and self.lora is None
 
 
+class Video(Section):
+    fps: Positive = 2.0
+    """The frames that are taken for each second of a video, with at least four in all. A list of frames is taken to
+    have this rate."""
+    max_frames: Annotated[int, Field(ge=2)] = 32
+    """The most frames of one video. They are spread evenly over a longer one."""
+
+    @property
+    def sampling(self) -> FrameSampling:
+        return FrameSampling(self.fps, self.max_frames)
+
+
 class Location(Section):
     path: Text
     """A file, a folder, a glob, a hub id or `demo:<name>`."""
@@ -105,6 +118,8 @@ class Location(Section):
     """Takes the place of `data.group_by` for this source."""
     max_pixels: Count | None = None
     """Takes the place of `data.max_pixels` for this source."""
+    video: Video | None = None
+    """Takes the place of `data.video` for this source."""
 
 
 class Templates(Section):
@@ -149,8 +164,8 @@ class Data(Section):
     ignore: list[Text] = []
     """Columns and message keys to leave out, which would otherwise be read or stop the run."""
     group_by: Text | None = None
-    """A column whose values are never both held out and trained on. When null, that holds for each prompt, image and
-    clip."""
+    """A column whose values are never both held out and trained on. When null, that holds for each prompt, image,
+    clip and video."""
     prefer_by: Text | None = None
     """The label or score column that ranks responses, where the data has several. The highest score is the best, and
     the lowest rank. A `+` or `-` before the name says that the highest or the lowest is best."""
@@ -160,7 +175,10 @@ class Data(Section):
     """Of a row with more than two ranked answers, `all` averages over every pair that is not tied, and `extremes`
     compares the best with the worst. With a `column` reward the default is `extremes`."""
     max_pixels: Count | None = None
-    """A larger image is scaled down to so many pixels, before the model's processor sees it."""
+    """A larger image or frame is scaled down to so many pixels, before the model's processor sees it. When null, only
+    a frame is, to as many as 1920 × 1080."""
+    video: Video = Video()
+    """Which of a video's frames the model sees."""
     media_root: Text | None = None
     """The folder that media paths are relative to. When null, it is the data file's folder."""
     max_length: Annotated[int, Field(ge=2)] | None = None
@@ -207,6 +225,8 @@ class Corruption(Section):
     """How an image is corrupted: `crop`, `blank`, `noise`, or `other` for another row's."""
     audio: Literal["crop", "silence", "noise", "other"] = "crop"
     """How a clip is corrupted: `crop`, `silence`, `noise`, or `other` for another row's."""
+    video: Literal["crop", "reverse", "blank", "noise", "other"] = "crop"
+    """How a video is corrupted: `reverse` plays it backwards, and the others are as for an image."""
     crop_range: Annotated[list[Annotated[float, Field(gt=0, le=1)]], Field(min_length=2, max_length=2)] = [0.01, 0.2]
     """The least and the most that a crop keeps, as a fraction of the area or of the time."""
 
@@ -252,7 +272,7 @@ class Teacher(Section):
     """The teacher's own user turn, with columns in braces, where `{prompt}` is the student's. When null, it is a row's
     `teacher_prompt`, or else the student's, followed by any `privileged_context`."""
     media: bool = True
-    """When false, the teacher gets no image or audio clip."""
+    """When false, the teacher gets no image, clip or video."""
     answers: Literal["sampled", "given"] = "sampled"
     """`distill` learns on answers that are `sampled` by the student, or `given` in the data."""
     quantize: Literal["8bit", "4bit"] | None = None

@@ -6,6 +6,7 @@ from typing import Any
 
 from forktune.data import column_values
 from forktune.data.column_names import lookup
+from forktune.data.media.locating import path_for_logs
 from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.data.storage import digest
@@ -66,7 +67,7 @@ def _description(config: Config, row: Row) -> RowRecord:
 def _places(row: Row) -> RowRecord:
     """The row's text is in the first evaluation's record. Its files may have moved since."""
     on_disk = {kind: files for kind, files in row.example.media.items() if all(file.path for file in files)}
-    return {"place": row.place} | {f"{kind}s": [file.path for file in files] for kind, files in on_disk.items()}
+    return {"place": row.place} | {f"{kind}s": [*map(path_for_logs, files)] for kind, files in on_disk.items()}
 
 
 def _expected(config: Config, row: Row) -> str | None:

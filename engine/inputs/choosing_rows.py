@@ -30,7 +30,7 @@ def split(folder: RunFolder, config: Config, held_out: Rows | None) -> tuple[Row
     if chooses.all() or not chooses.any():
         raise InputError(
             "train.keep_best: half of the held-out prompts choose the step and the others report on it, but the "
-            f"{len(held_out)} held-out row(s) of {held_out.name} share one prompt, image, audio clip or value of "
+            f"{len(held_out)} held-out row(s) of {held_out.name} share one prompt, media file or value of "
             "data.group_by. Hold out more with data.eval, or remove train.keep_best."
         )
     return held_out.where(chooses), held_out.where(~chooses)

@@ -31,6 +31,7 @@ def read_options(
     return ReadOptions(
         need,
         **{name: getattr(data, name) for name in (*_OWN_SETTINGS, "train_on", "pairs")},
+        video=data.video.sampling,
         placeholders=renderer.placeholders,
         template=templated.facts_of(renderer),
         reward_columns=columns_of(rewards),
@@ -78,6 +79,7 @@ class Reading:
         shared_options = dataclasses.replace(self.options, **changes)
         settings = [f"columns.{role}" for role in shared_options.columns]
         settings += [name for name in _SETTINGS_THAT_MUST_MATCH if getattr(shared_options, name)]
+        settings += ["video"] if self.data.video != schema.Video() else []
         # For each of those, the complaint of each source that takes it. That is empty where the setting matched a row.
         unmet: dict[str, list[str]] = {setting: [] for setting in settings}
         files: list[RowFile] = []
@@ -85,6 +87,7 @@ class Reading:
             own = {}
             if isinstance(source, schema.Location):
                 own = {key: value for key, value in source if key in _OWN_SETTINGS and value is not None}
+                own |= {"video": source.video.sampling} if source.video else {}
             shared = [setting for setting in settings if setting.partition(".")[0] not in own]
             options = dataclasses.replace(shared_options, **own)
             opened = self.open(source, use)

@@ -114,7 +114,7 @@ def load_inputs(
     train = _repeated(train, sources)
     for rows in filter(None, (train, held_out)):
         if config.rollout.server is not None and rows.index["has_media"].any():
-            raise InputError(f"rollout.server takes only text, but {rows.name} has images or audio. Remove it.")
+            raise InputError(f"rollout.server takes only text, but {rows.name} has media. Remove it.")
     return Inputs(location, reading, rendering, train, held_out, trained, time.perf_counter() - started)
 
 
@@ -247,7 +247,7 @@ def check_media_are_present(config: Config, train: Rows) -> None:
     else:
         return
     if not train.index["has_media"].any():
-        raise InputError(f"No row of {train.name} has an image or audio clip, which {what} needs.")
+        raise InputError(f"No row of {train.name} has an image, audio clip or video, which {what} needs.")
 
 
 def listed(data: schema.Data, split: Literal["train", "eval"], rows: Any = None) -> list[AnySource]:

@@ -19,7 +19,7 @@ _TRIES = 100
 
 
 def partner(row: Row, among: Rows, random: np.random.Generator) -> Row | None:
-    """Pick a row with as many images and audio as this one, but different ones."""
+    """Pick a row with as many media of each kind as this one, but different ones."""
 
     def fits(other: Row) -> bool:
         return _counts(other) == _counts(row) and other.example.media_digests != row.example.media_digests
@@ -32,7 +32,7 @@ def other_files(row: Row, kind: str, among: Rows, random: np.random.Generator) -
     own = row.example.media[kind]
 
     def new_in(other: Row) -> list[MediaFile]:
-        return [file for file in other.example.media.get(kind, []) if all(file.digest != one.digest for one in own)]
+        return [file for file in other.example.media.get(kind, []) if all(file.identity != one.identity for one in own)]
 
     other = _pick(among, random, lambda candidate: bool(new_in(candidate)), len(among))
     if other is None:

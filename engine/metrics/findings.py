@@ -123,6 +123,6 @@ def _warnings(config: Config, changes: dict[str, Change]) -> Iterator[str]:
 
     reliance = changes.get("eval/media_reliance")
     if reliance is not None and reliance.tuned < _NOTABLE_RELIANCE:
-        yield f"{moved('eval/media_reliance')} nats, so the model makes next to no use of the images or audio."
+        yield f"{moved('eval/media_reliance')} nats, so the model makes next to no use of its media."
     elif reliance is not None and reliance.verdict == "worse":
-        yield f"{moved('eval/media_reliance')} nats, so the model uses the images or audio less than it did."
+        yield f"{moved('eval/media_reliance')} nats, so the model uses its media less than it did."

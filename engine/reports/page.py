@@ -1,6 +1,7 @@
 """Filling in and writing report.html. The template escapes all text, and the page runs and fetches nothing."""
 
 import collections
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,7 @@ def write_run_report(folder: RunFolder, summary: Summary) -> Path:
         most_changed=rows.most_changed(config, start, tuned) if are_paired else None,
         disagreements=rows.disagreements(start, tuned) if are_paired else [],
         answers=answers,
+        embedded=functools.partial(embedded, data=config.data),
         data=folder.record.data,
         config=(folder.path / "config.yaml").read_text(encoding="utf-8"),
     )
@@ -139,7 +141,7 @@ def _reward_curves(records: list[dict[str, Any]]) -> list[str]:
 
 def render(folder: Path, **content: Any) -> Path:
     page = _TEMPLATES.get_template("page.html.jinja").render(
-        title=folder.resolve().name, embedded=embedded, width=charts.WIDTH, height=charts.HEIGHT, **content
+        title=folder.resolve().name, width=charts.WIDTH, height=charts.HEIGHT, **content
     )
     with atomic(folder / "report.html") as draft:
         draft.write_text(page, encoding="utf-8")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from forktune.engine.config import Config
 from forktune.engine.metrics.changes import RowRecord
 from forktune.engine.metrics.definitions import NEITHER, describe, written
-from forktune.engine.reports.samples import Pair, ShownTurn, turns_of
+from forktune.engine.reports.samples import Media, Pair, ShownTurn, media_of, turns_of
 
 _MOST_CHANGED = 4
 # Without eval_rewards, rows are ranked by the first of these that the method has.
@@ -19,8 +19,7 @@ class Cell(NamedTuple):
 
 class ShownRow(NamedTuple):
     prompt: str
-    images: list[str]
-    audios: list[str]
+    media: Media
     cells: list[Cell]  # only those that it has
     note: str = ""
 
@@ -36,8 +35,7 @@ def from_samples(pairs: list[Pair], start: list[RowRecord]) -> list[ShownRow]:
     return [
         ShownRow(
             pair.prompt,
-            pair.images,
-            pair.audios,
+            pair.media,
             _cells(expected=expected.get(pair.place), start=pair.before, tuned=pair.after),
         )
         for pair in pairs
@@ -71,7 +69,8 @@ def most_changed(config: Config, start: list[RowRecord], tuned: list[RowRecord])
 def disagreements(start: list[RowRecord], tuned: list[RowRecord]) -> list[RowRecord]:
     """Return the rows at which the tuned model is furthest from its teacher, each with its marked answer."""
     marked = [before | after for before, after in zip(start, tuned, strict=True) if "disagreement" in after]
-    return sorted(marked, key=lambda row: -row["figures"].get("eval/distill/kl", 0))[:_MOST_CHANGED]
+    furthest = sorted(marked, key=lambda row: -row["figures"].get("eval/distill/kl", 0))[:_MOST_CHANGED]
+    return [row | {"media": media_of(row)} for row in furthest]
 
 
 def _shown(before: RowRecord, after: RowRecord, note: str = "") -> ShownRow:
@@ -86,7 +85,7 @@ def _shown(before: RowRecord, after: RowRecord, note: str = "") -> ShownRow:
         cells = _cells(chosen=row["answers"][0], rejected=row["answers"][-1])
     else:
         cells = _cells(expected=row.get("expected"))
-    return ShownRow(row["prompt"], row.get("images", []), row.get("audios", []), cells, note)
+    return ShownRow(row["prompt"], media_of(row), cells, note)
 
 
 def _cells(**answers: str | RowRecord | None) -> list[Cell]:

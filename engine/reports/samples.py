@@ -9,17 +9,20 @@ import soundfile
 
 from forktune.data.errors import BadRow
 from forktune.data.example import Message, reasoning_of, text_with_calls
-from forktune.data.media import decoding
+from forktune.data.media import audio, decoding, locating, video
+from forktune.data.media.modalities import MODALITIES
+from forktune.engine.config import schema
 from forktune.engine.store.folder import RunFolder
 
 _THUMBNAIL_PIXELS = 256
 _AUDIO_RATE = 16_000
 
+Media = list[tuple[str, Any]]  # each one's kind, and the name that the logs have for it
+
 
 class Pair(NamedTuple):
     prompt: str
-    images: list[str]
-    audios: list[str]
+    media: Media
     before: dict[str, Any]  # a line of samples.jsonl, or empty
     after: dict[str, Any]
     place: str | None  # at the start
@@ -52,9 +55,12 @@ def side_by_side(folder: RunFolder, count: int, step: int) -> list[Pair]:
     shown = []
     for before, after in pairs[::stride][:count]:
         row = after or before  # the data and its media may have moved since the start
-        media = row.get("images", []), row.get("audios", [])
-        shown.append(Pair(row["prompt"], *media, before, after, before.get("place")))
+        shown.append(Pair(row["prompt"], media_of(row), before, after, before.get("place")))
     return shown
+
+
+def media_of(record: dict[str, Any]) -> Media:
+    return [(kind, logged) for kind in MODALITIES for logged in record.get(f"{kind}s", [])]
 
 
 def _question(sample: dict[str, Any]) -> str:
@@ -64,7 +70,7 @@ def _question(sample: dict[str, Any]) -> str:
 class ShownTurn(NamedTuple):
     role: str | None  # None for a plain answer
     text: str
-    media: list[tuple[str, str]]  # each one's kind and path
+    media: Media
 
 
 def turns_of(sample: dict[str, Any]) -> list[ShownTurn]:
@@ -93,19 +99,23 @@ def written_out(sample: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def embedded(path: str, kind: str) -> str | None:
-    """Return an image or audio clip as a data URL, encoded afresh; None if its file has gone."""
+def embedded(logged: str | list[str], kind: str, data: schema.Data) -> str | None:
+    """Return one of the media as a data URL, encoded afresh; None if its file has gone."""
     buffer = io.BytesIO()
     try:
-        if kind == "image":
-            image = decoding.load_image(path, max_pixels=(4 * _THUMBNAIL_PIXELS) ** 2)
-            image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
-            image.save(buffer, "JPEG", quality=90)
-        else:
-            soundfile.write(buffer, decoding.load_audio(path, _AUDIO_RATE), _AUDIO_RATE, format="WAV")
+        file = locating.from_logs(logged, kind)
+        if kind == "video":
+            small = locating.with_settings(file, kind, _THUMBNAIL_PIXELS**2, data.video.sampling)
+            return data_url(video.as_webm(video.load_video(small)), "video/webm")
+        if kind == "audio":
+            soundfile.write(buffer, audio.load_audio(file, _AUDIO_RATE), _AUDIO_RATE, format="WAV")
+            return data_url(buffer.getvalue(), "audio/wav")
+        image = decoding.load_image(file, max_pixels=(4 * _THUMBNAIL_PIXELS) ** 2)
     except BadRow:
         return None
-    return data_url(buffer.getvalue(), "image/jpeg" if kind == "image" else "audio/wav")
+    image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
+    image.save(buffer, "JPEG", quality=90)
+    return data_url(buffer.getvalue(), "image/jpeg")
 
 
 def data_url(content: bytes, media_type: str) -> str:

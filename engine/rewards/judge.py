@@ -12,6 +12,7 @@ import soundfile
 from PIL import Image
 
 from forktune.data.errors import InputError
+from forktune.data.media.video import Video
 from forktune.data.row import Row
 from forktune.engine.config import reward_schema
 from forktune.engine.errors import RunFailure
@@ -21,6 +22,7 @@ from forktune.engine.rewards.judge_endpoint import Content, Endpoint, Reply
 
 _UNSCORED_ROWS_THAT_STOP = 3  # with no score between them; one or two may just be too long, or filtered
 _MAX_PIXELS = 1024 * 1024  # each response's request carries the row's images again
+_MAX_VIDEO_PIXELS = 4 * _MAX_PIXELS  # of all its frames
 _MAX_LOSSLESS_PIXELS = 256 * 256  # JPEG would blur a small image, and save little
 
 
@@ -55,11 +57,11 @@ class Judge(Reward):
         renderer = self.context.renderer
         kinds = [kind for kind in row.example.media if kind in self.settings.media]
         decoded = renderer.media_of(row) if kinds else {}
-        return [
-            _image_part(item) if kind == "image" else _audio_part(item, renderer.sampling_rate)
-            for kind in kinds
-            for item in decoded[kind]
-        ]
+        parts = [_image_part(image, _MAX_PIXELS) for image in decoded.get("image", []) if "image" in kinds]
+        parts += [_audio_part(clip, renderer.sampling_rate) for clip in decoded.get("audio", []) if "audio" in kinds]
+        for video in decoded.get("video", []) if "video" in kinds else ():
+            parts += _video_parts(video)
+        return parts
 
     async def _scores(self, questions: list[_Question], contents: dict[_Question, Content]) -> list[float | None]:
         replies = dict(zip(contents, await self.endpoint.ask_all(list(contents.values())), strict=True))
@@ -101,10 +103,19 @@ class Judge(Reward):
             )
 
 
-def _image_part(image: Image.Image) -> dict[str, Any]:
+def _video_parts(video: Video) -> list[dict[str, Any]]:
+    """Endpoints agree on no form for a video, so it goes as the frames that the policy saw, each after its time."""
+    parts = []
+    for index, frame in zip(video.indices, video.images, strict=True):
+        time = {"type": "text", "text": f"Frame at {index / video.fps:.1f} s:"}
+        parts += [time, _image_part(frame, _MAX_VIDEO_PIXELS // len(video.frames))]
+    return parts
+
+
+def _image_part(image: Image.Image, max_pixels: int) -> dict[str, Any]:
     pixels = image.width * image.height
-    if pixels > _MAX_PIXELS:
-        shrink = math.sqrt(_MAX_PIXELS / pixels)
+    if pixels > max_pixels:
+        shrink = math.sqrt(max_pixels / pixels)
         image = image.resize((max(1, int(image.width * shrink)), max(1, int(image.height * shrink))))
     kind = "png" if pixels <= _MAX_LOSSLESS_PIXELS else "jpeg"
     buffer = io.BytesIO()

@@ -198,7 +198,7 @@ class Harness:
         config: schema.Config | schema.SampleConfig,
     ) -> None:
         self.limits = config.rollout
-        self.max_pixels = config.data.max_pixels
+        self.data = config.data  # it says how media are decoded
         self.response_template = config.model.response_template
         self.has_environment = environment is not None
         factories: Mapping[Any, Any] = environment if isinstance(environment, Mapping) else {None: environment}

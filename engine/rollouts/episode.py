@@ -171,7 +171,7 @@ class Episode:
         if isinstance(value, Content):
             return value
         harness = self.rules.harness
-        return content_of(value, self.rules.renderer, harness.max_pixels, harness.limits.max_observation_chars)
+        return content_of(value, self.rules.renderer, harness.data, harness.limits.max_observation_chars)
 
     async def add_final_reward(self) -> None:
         self._add_reward(await self.environment.final_reward())
@@ -230,7 +230,7 @@ def opening(rules: Rules, example: Example, tools: list[Any] | None, from_reset:
     example = dataclasses.replace(example, tools=tools, was_chat=True)
     if from_reset is None:
         return example
-    content = content_of(without_messages(from_reset), rules.renderer, rules.harness.max_pixels)
+    content = content_of(without_messages(from_reset), rules.renderer, rules.harness.data)
     *earlier, last = example.prompt
     parts = [part for part in last["content"] if part.get("text") != ""]
     for part in content.parts:

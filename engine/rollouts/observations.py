@@ -9,9 +9,10 @@ from PIL import Image
 
 from forktune.data.errors import BadRow, first_line
 from forktune.data.example import MediaFile
-from forktune.data.media.locating import MediaStore, locate
+from forktune.data.media.locating import MediaStore, locate, with_settings
 from forktune.data.media.modalities import MODALITIES
 from forktune.data.rendering.renderer import Renderer
+from forktune.engine.config import schema
 
 
 class Content(NamedTuple):
@@ -23,7 +24,7 @@ class NotTaken(Exception):
     """The model takes no media of a part's kind, so the fault is never the model's own."""
 
 
-def content_of(value: Any, renderer: Renderer, max_pixels: int | None, most_characters: int | None = None) -> Content:
+def content_of(value: Any, renderer: Renderer, data: schema.Data, most_characters: int | None = None) -> Content:
     """Raises `NotTaken`, and `BadRow` for a value that cannot be read."""
     content = Content([], {})
     for part in _as_parts(value):
@@ -37,7 +38,7 @@ def content_of(value: Any, renderer: Renderer, max_pixels: int | None, most_char
             raise NotTaken(f"it has a part of the type {kind}, which the model does not take")
         file = locate(_source(part, renderer.sampling_rate), kind, Path(), MediaStore())
         content.parts.append({"type": kind})
-        content.files.setdefault(kind, []).append(file._replace(max_pixels=max_pixels) if kind == "image" else file)
+        content.files.setdefault(kind, []).append(with_settings(file, kind, data.max_pixels, data.video.sampling))
     return content
 
 
@@ -60,7 +61,7 @@ def _as_parts(value: Any) -> list[Mapping[str, Any]]:
 
 def _is_part(item: Any) -> bool:
     kind = item.get("type") if isinstance(item, Mapping) else None
-    return kind in ("text", "video", *MODALITIES) and kind in item
+    return kind in ("text", *MODALITIES) and kind in item
 
 
 def _printed(value: Any) -> str:
@@ -77,9 +78,12 @@ def _source(part: Mapping[str, Any], sampling_rate: int) -> Any:
     if part["type"] == "audio":  # without a rate, transformers too takes samples to be at the model's
         return {"array": source, "sampling_rate": part.get("sampling_rate", sampling_rate)}
     try:
-        return Image.fromarray(np.asarray(source))
+        pixels = np.asarray(source)
+        return [*map(Image.fromarray, pixels)] if part["type"] == "video" else Image.fromarray(pixels)
     except (TypeError, ValueError):
-        raise BadRow("an image that is an array must be uint8, of [height, width] or [height, width, 3]") from None
+        raise BadRow(
+            "an image or a frame that is an array must be uint8, of [height, width] or [height, width, 3]"
+        ) from None
 
 
 def _shortened(text: str, limit: int | None) -> str:

@@ -42,7 +42,7 @@ class ServerSampler(Sampler):
 
     def sample(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
         if any(request.prompt.media for request in requests):
-            raise InputError("rollout.server takes only text, but an observation has an image or audio. Remove it.")
+            raise InputError("rollout.server takes only text, but an observation has media. Remove it.")
         with progress.task("Waiting for the server", len(requests), on_every_rank=True) as task:
             self._check_context(requests, params)
             if self._is_stale:

@@ -27,6 +27,7 @@ _SECTIONS = (
     "model.lora",
     "model.chat_template_kwargs",
     "data",
+    "data.video",
     "loss",
     "corruption",
     "rollout",

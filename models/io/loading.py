@@ -18,8 +18,8 @@ from forktune.models.patches.flags import make_quantized_layers_exact, silence_8
 def missing_package(location: ModelLocation, error: ImportError) -> InputError:
     cause = str(error).strip().partition(". ")[0].rstrip(".")  # transformers goes on with advice of its own
     return InputError(
-        f"{location.base} needs a package that is not installed ({cause}). The `vision` extra has torchvision and "
-        "timm, and the `mistral` extra has mistral-common; docs/models.md says which a family needs."
+        f"{location.base} needs a package that is not installed ({cause}). The `vision` extra has torchvision, "
+        "timm and num2words, and the `mistral` extra has mistral-common; docs/models.md says which a family needs."
     )
 
 

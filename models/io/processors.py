@@ -96,6 +96,7 @@ def _renderer(config: Any, processor: Any, options: RenderOptions, max_length: i
         bidirectional_prompt=families.prompt_attends_both_ways(config),
         processor_needs_image=families.processor_needs_image(config),
         missing_media=families.missing_media(config),
+        frames_are_images=families.frames_are_images(config),
         longest_clip=families.longest_clip(config, processor),
     )
     return Renderer(processor, max_length or families.context_length(config), options)

@@ -15,7 +15,7 @@ from forktune.models import families
 from forktune.models.attention import packed_attention, recurrent_layers
 from forktune.models.attention.packing import Exchange, Packing
 from forktune.models.device import to_device
-from forktune.models.patches import long_rope
+from forktune.models.patches import long_rope, video_lengths
 from forktune.models.patches.hooks import forward_hooks
 from forktune.models.scoring import layouts
 from forktune.models.scoring.head import TokenTerm, token_logprobs, token_terms
@@ -265,6 +265,7 @@ class ScoringModel(nn.Module):
         with (
             forward_hooks(self.model, set_positions, last_position),
             long_rope.by_own_length(self.model, positions[..., -1:] + 1),
+            video_lengths.without_padding(self.model),
             self.autocast(),
         ):
             output = self.model(**arguments, use_cache=True)
@@ -319,6 +320,7 @@ class ScoringModel(nn.Module):
             forward_hooks(self.model, set_positions, select_positions, self._add_dummy_media_gradient),
             packed_attention.packed(inputs.packing, exchange),
             long_rope.by_own_length(self.model, inputs.lengths),
+            video_lengths.without_padding(self.model),
             self.autocast(),
         ):
             output = self.enter_model(**arguments, **router, use_cache=False)
