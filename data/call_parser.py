@@ -8,7 +8,7 @@ from typing import Any
 
 from forktune.data.call_formats import CALL_FORMATS, response_template
 from forktune.data.errors import BadRow, InputError, SkipRow, first_line
-from forktune.data.example import REASONING_KEYS, Example, Message, text_message, text_of
+from forktune.data.example import REASONING_KEYS, Message, text_message, text_of
 from forktune.data.rendering.bridges import tool_call
 from forktune.data.rendering.coverage import WITH_TOOLS_FIX
 from forktune.data.rendering.renderer import Renderer
@@ -19,7 +19,6 @@ _TYPES = {"place": "string", "code": "string", "days": "integer", "hours": "arra
 _PARAMETERS = {name: {"type": kind, "description": "?"} for name, kind in _TYPES.items()}
 _SCHEMA = {"type": "object", "properties": _PARAMETERS, "required": list(_TYPES)}
 _TOOL = {"type": "function", "function": {"name": "get_tide", "description": "?", "parameters": _SCHEMA}}
-_PROBE_TOKENS = 2**20  # the run's own max_length might cut the probe
 _PARSING_ERRORS = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
@@ -33,45 +32,42 @@ class CallParser:
         self._tokenizer = renderer.tokenizer
         self._lock = renderer.lock
         expected = [tool_call(0, "get_tide", _ARGUMENTS)]
-        example = Example([text_message("user", "?")], [], [_TOOL])
-        example = example.with_responses([text_message("assistant", "") | {"tool_calls": expected}])
         try:
-            (fork,), _ = Renderer(renderer.processor, _PROBE_TOKENS, renderer.options).render(example, is_sampled=False)
+            example, written = renderer.stand_in(text_message("assistant", "") | {"tool_calls": expected}, [_TOOL])
+            prompt = renderer.first_prompt(example).prompt
         except (BadRow, SkipRow) as refusal:
             if "tool" not in str(refusal):
                 raise InputError(f"A tool call cannot be written: {refusal}") from None
             raise InputError(
                 f"The model's chat template does not write tools and their calls. {WITH_TOOLS_FIX}"
             ) from None
-        *ids, self.stop_id = fork.answers[0].ids  # a call may end with a token of its own
+        *ids, self.stop_id = written  # a call may end with a token of its own
 
         problem = "it gives another call"
         for template in self._candidates(own_template):
             self._template = template
             try:
-                if self.parse(ids, fork.prompt, [_TOOL]).get("tool_calls") == expected:
+                if self.parse(ids, prompt, [_TOOL]).get("tool_calls") == expected:
                     self._check_reads_reasoning(renderer)
                     return
             except MalformedCall as error:
                 problem = str(error)
-        written = renderer.text(ids, special=True)
+        call = renderer.text(ids, special=True)
         if own_template is not None:
-            raise InputError(f"model.response_template cannot read the template's own call {written!r}: {problem}.")
+            raise InputError(f"model.response_template cannot read the template's own call {call!r}: {problem}.")
         raise InputError(
-            f"No known format reads the chat template's tool calls, such as {written!r}. Describe them in "
+            f"No known format reads the chat template's tool calls, such as {call!r}. Describe them in "
             f"model.response_template, as transformers' parse_response takes it. Or: {WITH_TOOLS_FIX}"
         )
 
     def _check_reads_reasoning(self, renderer: Renderer) -> None:
         """Reasoning that is taken for text would stay in later turns, from which the template may drop it."""
         answer = text_message("assistant", "Yes.") | {"reasoning_content": "Hence."}
-        example = Example([text_message("user", "?")], []).with_responses([answer])
         try:
-            (fork,), _ = Renderer(renderer.processor, _PROBE_TOKENS, renderer.options).render(example, is_sampled=False)
+            example, (*ids, _) = renderer.stand_in(answer)
         except (BadRow, SkipRow):  # the template has no place for it
             return
-        ids = fork.answers[0].ids[:-1]
-        text = text_of(self.parse(ids, fork.prompt, None))
+        text = text_of(self.parse(ids, renderer.first_prompt(example).prompt, None))
         if "Hence." in text and CLOSE_REASONING not in text:
             raise InputError(
                 f"The reasoning in the chat template's {renderer.text(ids, special=True)!r} cannot be told from the "

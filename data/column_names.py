@@ -24,6 +24,7 @@ ROLES = {
     "corrupted_audios": ("corrupted_audios", "rejected_audios"),
     "corrupted_videos": ("corrupted_videos", "rejected_videos"),
 }
+TRANSCRIPTS = ("sentence", "transcription", "transcript", "text")  # further names of the completion, for Whisper
 _OF_OTHER_FORMATS = {"response_0", "response_1", "human_ref_a", "human_ref_b", "conversation_a", "conversation_b"}
 
 

@@ -92,12 +92,13 @@ class Example:
     candidates: list[Candidate]  # [chosen, rejected], ranked answers from the best, [completion] or []
     tools: list[Any] | None = None
     media: dict[str, list[MediaFile]] = field(default_factory=dict)  # by their kind, in the chat's order
-    corrupted: dict[str, list[MediaFile]] = field(default_factory=dict)  # the user's own, for mDPO
+    corrupted: dict[str, list[MediaFile]] = field(default_factory=dict)  # the user's own, to compare `media` with
     columns: dict[str, Any] = field(default_factory=dict)  # the row as it was read, for rewards
     ranked_pairs: list[tuple[int, int]] | None = None  # of more than two candidates: each better one with a worse
     labels: list[bool] | None = None  # for KTO: whether each candidate is good
     was_chat: bool = False  # the data had the prompt as messages, and not as one string
     teacher_media: dict[str, list[MediaFile]] = field(default_factory=dict)  # shown to a teacher in place of `media`
+    is_media_pair: bool = False  # the rejected answer is shown `corrupted`, and may be the chosen one's very text
 
     @property
     def pairs(self) -> list[tuple[int, int]]:
@@ -130,7 +131,9 @@ class Example:
         prompt = self.prompt if first_turn is None else first_turn.context
         turns = [text_message("assistant", one) if isinstance(one, str) else one for one in responses]
         candidates = [Candidate([turn], [0]) for turn in turns]
-        return dataclasses.replace(self, prompt=prompt, candidates=candidates, ranked_pairs=None, labels=None)
+        return dataclasses.replace(
+            self, prompt=prompt, candidates=candidates, ranked_pairs=None, labels=None, is_media_pair=False
+        )
 
     def with_media_of(self, kinds: Collection[str]) -> Self:
         """Return the example without its other kinds of media. Only the prompt's are looked at."""

@@ -71,4 +71,5 @@ class Row:
 
     def best_candidates(self, count: int) -> Self:
         """Return the row with only its first candidates, to be rendered again with other media."""
-        return self.with_example(candidates=self.example.candidates[:count], ranked_pairs=None, labels=None)
+        candidates = self.example.candidates[:count]
+        return self.with_example(candidates=candidates, ranked_pairs=None, labels=None, is_media_pair=False)

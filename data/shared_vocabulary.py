@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Self
 
-from forktune.data.errors import BadRow, InputError, SkipRow
-from forktune.data.example import Example, text_message
+from forktune.data.errors import InputError
+from forktune.data.example import text_message
 from forktune.data.rendering.renderer import Renderer
 
 UNSHARED = -1
@@ -46,15 +46,7 @@ class SharedVocabulary:
         for own_id, their_id in enumerate(ids):
             if their_id >= teacher_size or own_id in student.media_ids or their_id in teacher.media_ids:
                 ids[own_id] = UNSHARED
-
-        # After "Assistant:" a word has a space before it, and after a newline it has none.
-        opening_ids = ids.copy()
-        if _opens_with_space(student) != _opens_with_space(teacher):
-            for token, spaced in own.items():
-                bare = own.get(token[1:]) if token[0] in _SPACES and token[1:2] not in _SPACES else None
-                if bare is not None and token[1:] not in added and max(spaced, bare) < len(ids):
-                    opening_ids[spaced], opening_ids[bare] = ids[bare], ids[spaced]
-        return cls(ids, teacher_size, opening_ids)
+        return cls(ids, teacher_size, _opening_ids(ids, student, teacher))
 
     @property
     def only_students(self) -> tuple[int, ...]:
@@ -65,10 +57,21 @@ class SharedVocabulary:
         return tuple(sorted(set(range(self.teacher_size)) - set(self.teacher_ids)))
 
 
+def _opening_ids(ids: list[int], student: Renderer, teacher: Renderer) -> list[int]:
+    """After "Assistant:" a word has a space before it, and after a newline it has none. Swap the two if need be."""
+    opening_ids = ids.copy()
+    if _opens_with_space(student) == _opens_with_space(teacher):
+        return opening_ids
+    own = student.tokenizer.get_vocab()
+    added = student.tokenizer.get_added_vocab().keys() | teacher.tokenizer.get_added_vocab().keys()
+    for token, spaced in own.items():
+        bare = own.get(token[1:]) if token[0] in _SPACES and token[1:2] not in _SPACES else None
+        if bare is not None and token[1:] not in added and max(spaced, bare) < len(ids):
+            opening_ids[spaced], opening_ids[bare] = ids[bare], ids[spaced]
+    return opening_ids
+
+
 def _opens_with_space(renderer: Renderer) -> bool:
     """Say whether its template leaves the space before an answer for the model to write."""
-    try:
-        (fork,), _ = renderer.render(Example([text_message("user", "Hi")], []).with_responses(["Yes"]), False)
-    except (BadRow, SkipRow):  # as for a model that always needs an image
-        return False
-    return renderer.tokenizer.convert_ids_to_tokens(fork.answers[0].scored_ids[0])[0] in _SPACES
+    _, ids = renderer.stand_in(text_message("assistant", "Yes"))
+    return renderer.tokenizer.convert_ids_to_tokens(ids[0])[0] in _SPACES

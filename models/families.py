@@ -26,7 +26,21 @@ class Widths(NamedTuple):
 
 
 def takes_media(config: Any) -> bool:
-    return type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
+    return type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING or transcribes(config)
+
+
+def transcribes(config: Any) -> bool:
+    """Whisper's decoder reads its clip by cross-attention, and not among its tokens."""
+    return config.model_type == "whisper"
+
+
+def is_refused(config: Any) -> bool:
+    return config.is_encoder_decoder and not transcribes(config)
+
+
+def cross_attended_positions(config: Any) -> int:
+    """Return how many of the encoder's positions each of the decoder's layers has keys for."""
+    return config.max_source_positions if transcribes(config) else 0
 
 
 def text_answering_part(config: Any) -> Any:
@@ -42,6 +56,8 @@ def decoder(model: Any) -> Any:
 
 def towers(model: Any) -> list[nn.Module]:
     """Return the vision and audio encoders. Some models, such as Gemma 4 12B, take media without any."""
+    if transcribes(model.config):
+        return [model.get_encoder()]
     found = dict.fromkeys(model.get_encoder(modality=modality) for modality in MODALITIES)
     return [tower for tower in found if tower not in (None, model, model.base_model)]
 
@@ -137,6 +153,8 @@ def is_llama_block(block: Any) -> bool:
 
 
 def context_length(config: Any) -> int:
+    if transcribes(config):
+        return config.max_target_positions
     text = config.get_text_config()
     # Models with ALiBi or a recurrent state name no limit.
     return getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None) or 2**20
@@ -149,6 +167,16 @@ def media_token_ids(config: Any) -> list[int]:
         kinds += ["vision_start", "audio_start"]
     ids = (getattr(config, f"{kind}_token_id", None) for kind in kinds)
     return [token for token in ids if token is not None and token < config.get_text_config().vocab_size]
+
+
+def unsampled_ids(model: Any) -> list[int]:
+    """Return the tokens that no sample may have. A media placeholder would ask for media that are not there."""
+    config = model.config
+    if not transcribes(config):
+        return media_token_ids(config)
+    # Those that Whisper's own `generate` suppresses, and its languages, tasks and timestamps, which follow its end.
+    suppressed = model.generation_config.suppress_tokens or ()
+    return sorted({*suppressed, *range(config.eos_token_id + 1, config.vocab_size)})
 
 
 def prompt_attends_both_ways(config: Any) -> bool:
@@ -257,6 +285,8 @@ def _layer_kinds_beside_attention(model: Any) -> set[str]:
 
 def why_not_shared(model: Any) -> str | None:
     """Return a reason that this model cannot share a prompt, where one is known without running it."""
+    if transcribes(model.config):
+        return "Whisper's answers share their clip, in rows of their own"
     if (other_layers := _layer_kinds_beside_attention(model)) and not recurrent_layers(model):
         kinds = ", ".join(sorted(other_layers)).replace("_", " ")
         return f"this model's {kinds} layers carry a state along the row, so one answer would run on into the next"
@@ -280,8 +310,8 @@ def is_within(key: str, module_paths: list[str]) -> bool:
     return f"{key}.".startswith(tuple(f"{path}." for path in module_paths))
 
 
-def stop_ids(model: Any, *more: int | None) -> set[int]:
-    """Return the ids at which the model's generation config stops, together with `more`."""
-    configured = getattr(model.generation_config, "eos_token_id", None)
+def stop_ids(generation_config: Any, *more: int | None) -> set[int]:
+    """Return the ids at which it stops, together with `more`."""
+    configured = getattr(generation_config, "eos_token_id", None)
     listed = configured if isinstance(configured, list) else [configured]
     return {token for token in (*more, *listed) if token is not None}

@@ -31,6 +31,11 @@ class Trainable:
     def token_ids(self) -> tuple[int, ...]:
         return () if self.lora is None else self.lora.token_ids
 
+    @property
+    def trains_towers(self) -> bool:
+        """Whole, or by LoRA."""
+        return self.towers or (self.lora is not None and self.lora.encoder)
+
     def with_token(self, token: int) -> "Trainable":
         assert self.lora is not None
         return replace(self, lora=replace(self.lora, token_ids=(*self.token_ids, token)))

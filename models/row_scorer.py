@@ -20,6 +20,7 @@ from forktune.data.formats.options import ReadOptions, TrainOn
 from forktune.data.formats.reader import Reader
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.sources.opening import RawRow, Source
+from forktune.models import families
 from forktune.models.attention import packed_attention
 from forktune.models.io.processors import renderer_for_loaded
 from forktune.models.scoring import scorer as scoring
@@ -51,9 +52,12 @@ class Scorer:
         self._renderer = renderer_for_loaded(self._model, processor, options)
         of_model: dict[str, Any] = {
             "placeholders": self._renderer.placeholders,
+            "transcribes": self._renderer.transcribes,
             "template": templated.facts_of(self._renderer),
         }
-        self._options = ReadOptions("answers", ignore=list(ignore), train_on=train_on, **of_model)
+        self._options = ReadOptions(
+            "answers", ignore=list(ignore), train_on=train_on, takes_media_pairs=True, **of_model
+        )
         self._plans: dict[tuple[bool, bool], ScoringPlan] = {}
 
     def __call__(self, rows: Any) -> Tensor:
@@ -173,7 +177,7 @@ def _unwrapped(model: Any) -> Any:
         if model.active_peft_config.is_prompt_learning:
             raise InputError("Scorer cannot place the tokens of prompt or prefix tuning. Use LoRA, or the like.")
         model = model.get_base_model()
-    if not hasattr(model, "generate") or model.get_output_embeddings() is None or model.config.is_encoder_decoder:
+    if not hasattr(model, "generate") or model.get_output_embeddings() is None or families.is_refused(model.config):
         raise InputError(f"Scorer needs a causal language model of transformers, not a {type(model).__name__}.")
     return model
 

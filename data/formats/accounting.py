@@ -46,12 +46,13 @@ class Accountant:
     def check_before_reading(self, row: Columns) -> None:
         """These columns would otherwise be reported as something else that is missing."""
         problems = {}
-        if self._options.need == "pair" and not self._options.use_corrupted:
-            for column in ("rejected_images", "rejected_audios"):
+        options = self._options
+        if options.need == "pair" and not (options.takes_media_pairs or options.use_corrupted):
+            for column in (f"rejected_{kind}s" for kind in MODALITIES):
                 if not is_empty(row.by_name.get(column)):
                     problems[column] = (
                         f'the column "{column}" holds other media for the rejected answer, but this method shows both '
-                        "answers the same. With a rejected answer too, method=mdpo takes them as the corrupted media."
+                        "answers the same. Use method dpo, mdpo or reward."
                     )
         self._refuse(problems)
 
@@ -122,7 +123,7 @@ def _holds_media(column: str, value: Any, read: _Read) -> str | None:
     row = read.row
     if kind is None or row.is_left_out(f"{kind}s"):
         return None
-    if column in ROLES[f"corrupted_{kind}s"]:  # only mDPO needs them
+    if column in ROLES[f"corrupted_{kind}s"]:  # a method that has a use for them has read them
         return None
     claimed = row.column_for(f"{kind}s")
     if claimed and isinstance(value, str):

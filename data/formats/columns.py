@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from forktune.data.column_names import ROLES, is_empty, normalise
+from forktune.data.column_names import ROLES, TRANSCRIPTS, is_empty, normalise
 from forktune.data.errors import BadRow, SkipRow
 from forktune.data.example import Message
 from forktune.data.formats.json_text import check_nesting
@@ -26,6 +26,7 @@ class Columns:
         check_nesting(fields)
         self.fields = fields  # with the ignored columns, which rewards may still read
         self.mapping = options.columns
+        self._names = ROLES | {"completion": ROLES["completion"] + TRANSCRIPTS} if options.transcribes else ROLES
         self.by_name = {normalise(key): value for key, value in fields.items()}
         if len(self.by_name) < len(fields):
             raise BadRow(f"two of the columns {self.listing} differ only in case or spacing. Rename one.")
@@ -56,7 +57,7 @@ class Columns:
         if role in self.mapping:
             mapped = self.mapping[role]
             return normalise(mapped) if mapped and normalise(mapped) in self.by_name else None
-        present = [name for name in ROLES[role] if name in self.by_name and name not in self._named]
+        present = [name for name in self._names[role] if name in self.by_name and name not in self._named]
         # A table has every column in every row, so an empty one must not hide a filled one.
         filled = [name for name in present if not is_empty(self.by_name[name])]
         return next(iter(filled or present), None)

@@ -56,6 +56,8 @@ def read_conversation(row: Columns, need: Need, options: ReadOptions) -> Convers
         raise BadRow("the prompt has no user turn. Add one.")
     was_chat |= not (own.messages or question is not None) or sum(turn["role"] != "system" for turn in prompt) > 1
     prompt = prompts.with_system_column(prompt, row)
+    if options.transcribes:
+        prompt = prompts.with_language(prompt, row)
 
     candidates = []
     if need == "pair":

@@ -81,8 +81,14 @@ def with_stretch(row: Columns, media: dict[str, list[MediaFile]]) -> dict[str, l
     return media | {kind: [media[kind][0]._replace(stretch=Stretch(offset, duration))] for kind in timed}
 
 
+def corrupted_columns(row: Columns) -> list[str]:
+    """Return those that hold other media to compare the row's own with."""
+    columns = filter(None, (row.column_for(f"corrupted_{kind}s") for kind in MODALITIES))
+    return [column for column in columns if not is_empty(row.by_name[column])]
+
+
 def corrupted_media(kind: str, row: Columns, count: int, locate: Locate) -> list[MediaFile]:
-    """Return the user's own corruptions, for mDPO, of the row's `count` media of this kind."""
+    """Return the user's own corruptions of the row's `count` media of this kind."""
     values = _listed(row.get(f"corrupted_{kind}s"), kind)
     if values and len(values) != count:
         raise BadRow(f"{len(values)} corrupted_{kind}s for {count} {kind}s. Give one for each.")

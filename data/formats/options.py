@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from forktune.data.column_names import known_names, normalise
+from forktune.data.column_names import TRANSCRIPTS, known_names, normalise
 from forktune.data.example import FrameSampling, Need
 from forktune.data.formats import prompt_template
 
@@ -42,6 +42,8 @@ class ReadOptions:
     placeholders: dict[str, str] = field(default_factory=dict)  # the model's own, for each kind of media it takes
     template: TemplateFacts = field(default_factory=TemplateFacts)
     use_corrupted: bool = False
+    takes_media_pairs: bool = False  # whose two answers are shown different media
+    transcribes: bool = False  # as Whisper does, whose rows have a clip and no prompt
     keep_columns: bool = False  # for rewards
     teacher_columns: tuple[str, ...] | None = None  # with a teacher, those that its prompt reads
     has_teacher_prompt: bool = False  # which needs a value in each of those
@@ -57,4 +59,5 @@ class ReadOptions:
         """The names of the columns that may be read, which also mark the header of a CSV file or a sheet."""
         named = (*prompt_template.columns_in(self.prompt or ""), *self.reward_columns, *self.held_out_columns)
         named += self.teacher_columns or ()
+        named += TRANSCRIPTS if self.transcribes else ()
         return known_names(self.columns) | set(map(normalise, named))

@@ -33,6 +33,8 @@ def given_prompt(row: Columns, of_format: str | None, options: ReadOptions) -> G
         value, tools = value["messages"], _tools(value.get("tools")) or tools
     if row.column_for("prompt") == "instruction" and isinstance(value, str) and "input" in row.unused:  # Alpaca's
         value = "\n\n".join(str(piece) for piece in (value, row.take("input", "prompt")) if piece)
+    if value is None and options.transcribes and not row.has("messages"):
+        value = ""
     if value is None:
         return GivenPrompt([], tools, was_chat=False, was_templated=False)
 
@@ -115,3 +117,9 @@ def with_system_column(prompt: list[Message], row: Columns) -> list[Message]:
     if prompt[:1] != message:
         raise BadRow('the "system" column and the chat\'s own system turn differ. Keep one.')
     return prompt
+
+
+def with_language(prompt: list[Message], row: Columns) -> list[Message]:
+    """Note the language that is spoken, where a column names it as Common Voice's or FLEURS's does."""
+    column = next((name for name in ("language", "locale", "lang") if row.by_name.get(name)), None)
+    return prompt if column is None else [*prompt[:-1], prompt[-1] | {"language": str(row.take(column, "language"))}]

@@ -16,6 +16,7 @@ from forktune.data.formats.accounting import Accountant
 from forktune.data.formats.columns import Columns
 from forktune.data.formats.media_columns import (
     attach_media,
+    corrupted_columns,
     corrupted_media,
     has_empty_slot,
     teacher_media,
@@ -114,6 +115,9 @@ class Reader:
         if options.need == "answers":
             has_several = row.has("rejected") or published_format(row) is not None
             return self._example(row, raw, "pair" if has_several else "completion")
+        is_by_media = options.need == "pair" and options.takes_media_pairs and corrupted_columns(row)
+        if is_by_media and not row.has("rejected") and published_format(row) is None:
+            return self._example(row, raw, "completion")
         if options.need == "labelled" and _compares_answers(row):
             return self._example(row, raw, "pair").changed(labels=[True, False])
         if options.need == "labelled":
@@ -156,7 +160,10 @@ class Reader:
             marks.refuse_weights(candidates)
         _check_messages(conversation.prompt, candidates, conversation.tools, options.placeholders)
 
-        example = self._with_media(Example(conversation.prompt, candidates), row, raw)
+        is_media_pair = _is_media_pair(row, candidates, options)
+        example = self._with_media(Example(conversation.prompt, candidates, is_media_pair=is_media_pair), row, raw)
+        if is_media_pair:
+            example = _as_media_pair(example, conversation.ranked_pairs)
         has_text = any(text_of(message).strip() for message in example.prompt if message["role"] != "system")
         if not (example.media or has_text or options.has_environment):
             raise BadRow("the prompt is empty. Fill it in, or name the right column with data.columns.prompt=NAME.")
@@ -202,11 +209,12 @@ class Reader:
         context = example.prompt + [message for candidate in example.candidates for message in _unscored(candidate)]
         media: dict[str, list[MediaFile]] = {}
         corrupted: dict[str, list[MediaFile]] = {}
+        uses_corrupted = options.use_corrupted or example.is_media_pair
         for kind in MODALITIES:
             context, files = attach_media(kind, row, context, placeholders.get(kind), locate)
             if files:
                 media[kind] = files
-            corruptions = corrupted_media(kind, row, len(files), locate) if options.use_corrupted else []
+            corruptions = corrupted_media(kind, row, len(files), locate) if uses_corrupted else []
             if corruptions:
                 corrupted[kind] = corruptions
         for_teacher = {} if options.teacher_columns is None else teacher_media(row, locate)
@@ -244,6 +252,26 @@ class Reader:
             column = normalise(name.partition(".")[0] if is_path else name)
             if column in row.by_name:
                 row.used.setdefault(column, "reward")
+
+
+def _is_media_pair(row: Columns, candidates: list[Candidate], options: ReadOptions) -> bool:
+    """Beside two answers that differ, `corrupted_images` are for mDPO's own term, and DPO has no use for them."""
+    columns = corrupted_columns(row) if options.takes_media_pairs and candidates else []
+    has_one_text = options.need == "pair" and all(candidate == candidates[0] for candidate in candidates)
+    are_of_rejected = not options.use_corrupted and not all(column.startswith("corrupted_") for column in columns)
+    return bool(columns) and (has_one_text or are_of_rejected)
+
+
+def _as_media_pair(example: Example, ranked_pairs: list[tuple[int, int]] | None) -> Example:
+    if any(better for better, _ in ranked_pairs or ()):
+        raise BadRow("the row has rejected media beside ranked answers. Give one pair, or set data.pairs=extremes.")
+    differ = any(
+        own.identity != other.identity
+        for kind, files in example.corrupted.items()
+        for own, other in zip(example.media[kind], files, strict=True)
+    )
+    candidates = example.candidates * 2 if len(example.candidates) == 1 else example.candidates
+    return dataclasses.replace(example, candidates=candidates, is_media_pair=differ)
 
 
 def _compares_answers(row: Columns) -> bool:

@@ -88,7 +88,8 @@ def _check_single_frame(image: Image.Image, name: str) -> None:
         if has_several:
             raise BadRow(
                 f"{name} has several pages or frames, of which the model would see only one. Give an animation under "
-                '"videos", or each page as an image of its own: [frame.convert("RGB") for frame in PIL.ImageSequence.Iterator(image)].'
+                '"videos", or each page as an image of its own: '
+                '[frame.convert("RGB") for frame in PIL.ImageSequence.Iterator(image)].'
             )
 
 

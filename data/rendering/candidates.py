@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from forktune.data.errors import BadRow
 from forktune.data.example import Candidate, Example, Message, ScoredTurn, parts_of, text_message
+from forktune.data.fork import CHOSEN
 from forktune.data.media.decoding import Decoded
 from forktune.data.rendering import windows
 from forktune.data.rendering.answers import AnswerWriter, RawWriter, TemplateWriter
@@ -25,14 +26,18 @@ class Chat:
     dialect: Dialect
     media: Decoded
     is_sampled: bool = False
+    rejected_media: Decoded | None = None  # what the candidates after the first are shown, in a media pair
     first_prompt: Prompt | None = None  # kept once it is known, since its media are costly to process
+
+    def shown_to(self, candidate: int) -> Decoded:
+        return self.media if self.rejected_media is None or candidate == CHOSEN else self.rejected_media
 
     def media_of(self, candidate: int) -> Decoded:
         """Return the prompt's and then the candidate's own, without those of the candidates between."""
         example = self.example
         between = [message for earlier in example.candidates[:candidate] for message in earlier.messages]
         own = {}
-        for kind, values in self.media.items():
+        for kind, values in self.shown_to(candidate).items():
             start = len(parts_of(example.prompt, kind))
             own[kind] = values[:start] + values[start + len(parts_of(between, kind)) :]
         return own
@@ -82,7 +87,7 @@ class CandidateEncoder:
     def _real_turn(self, chat: Chat, candidate: int, number: int) -> RenderedTurn:
         example = chat.example
         turn = windows.real_turn(example, candidate, number)
-        is_first = len(turn.context) == len(example.prompt)
+        is_first = len(turn.context) == len(example.prompt) and chat.shown_to(candidate) is chat.media
         prompt = chat.first_prompt if is_first else None
         prompt = prompt or self._prompts.encode(turn.context, example.tools, chat.dialect, chat.media_of(candidate))
         if is_first:

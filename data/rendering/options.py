@@ -3,7 +3,7 @@
 import datetime
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from forktune.data.rendering.answers import AnswerWriter
@@ -23,4 +23,5 @@ class RenderOptions:
     processor_needs_image: bool = False  # it refuses a prompt without an image, but its tokenizer does not
     missing_media: tuple[str, ...] = ()  # the kinds that the processor takes, and the model does not
     frames_are_images: bool = False  # a video has no tokens or tensors of its own, and takes those of images
+    transcribes: Literal["English", "any language"] | None = None  # it is Whisper
     longest_clip: int | None = None  # in samples

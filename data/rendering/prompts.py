@@ -1,7 +1,6 @@
 """A prompt's ids and media tensors, from the model's own processor, exactly as at inference."""
 
 import contextlib
-import functools
 from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
@@ -52,14 +51,10 @@ class PromptEncoder:
             if token and hasattr(processor, modality.processor_part) and kind not in options.missing_media:
                 self.placeholders[kind] = str(token)
         self._frames_are_images = options.frames_are_images
-
-    @functools.cached_property
-    def media_tokens(self) -> dict[str, str]:
-        """The token that stands in a prompt's ids for each kind. SmolVLM's `<video>` is only text, and never does."""
-        return {
-            kind: self.placeholders["image"] if kind == "video" and self._frames_are_images else placeholder
-            for kind, placeholder in self.placeholders.items()
-        }
+        # The token that stands for each kind in a prompt's ids. SmolVLM's <video> is only text, and never does.
+        self.media_tokens = dict(self.placeholders)
+        if options.frames_are_images and "video" in self.placeholders:
+            self.media_tokens["video"] = self.placeholders["image"]
 
     def has_structural(self, messages: list[Message], tools: list[Any] | None) -> bool:
         """Say whether the user wrote a structural token anywhere: in text, reasoning, a tool call or a tool."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from forktune.data.cache import Dependencies
 from forktune.data.errors import BadRow, InputError, SkipRow
-from forktune.data.example import Candidate, Example, text_message
+from forktune.data.example import Candidate, Example, Message, text_message
 from forktune.data.fork import Fork
 from forktune.data.media import modalities
 from forktune.data.media.decoding import Decoded
@@ -20,6 +20,7 @@ from forktune.data.rendering.prompts import PromptEncoder
 from forktune.data.rendering.structure import structural_tokens
 from forktune.data.rendering.template import ChatTemplate
 from forktune.data.rendering.tokens import Tokens, any_of
+from forktune.data.rendering.transcription import TranscriptionPrompts, TranscriptWriter
 from forktune.data.rendering.turns import RenderedTurn, first_scored, to_forks, within_length
 from forktune.data.row import Row
 from forktune.data.storage import bytes_digest, digest
@@ -39,13 +40,15 @@ class Renderer:
         self._template = ChatTemplate(processor, self.template_source, self.options) if self.template_source else None
         self._tokens = Tokens(self.tokenizer, structural_tokens(processor, self._template, self.options))
         self.lock = self._tokens.lock  # to be held by whoever uses the tokenizer directly
-        self._prompts = PromptEncoder(processor, self._tokens, self._template, self.options)
+        self.transcribes = self.options.transcribes is not None
+        make_prompts = TranscriptionPrompts if self.transcribes else PromptEncoder
+        self._prompts = make_prompts(processor, self._tokens, self._template, self.options)
         self.placeholders = self._prompts.placeholders
         self.sampling_rate = self._prompts.sampling_rate
         self.check_clip = self._prompts.check_clip
         self._media_tokens = list(self._prompts.media_tokens.values())
         self.media_ids = set(self.tokenizer.convert_tokens_to_ids(self._media_tokens))
-        make_writer = self.options.writer or answer_writer
+        make_writer = self.options.writer or (TranscriptWriter if self.transcribes else answer_writer)
         self._answers = make_writer(self._template, self._tokens, self.options.stop_ids, self._media_tokens)
         self.end_of_turn = self._answers.end_of_turn
         may_join = not self.options.bidirectional_prompt
@@ -74,11 +77,11 @@ class Renderer:
         media = self.decode(example)
         modalities.decode(example.teacher_media, self.sampling_rate)  # so that a bad file makes a bad row
         with self._prompts.for_ids_only():
-            if example.corrupted:
+            if example.corrupted and not example.is_media_pair:
                 self.first_prompt(example, media | modalities.decode(example.corrupted, self.sampling_rate))
             coverage = self._answers.coverage(example)
             if example.candidates:
-                example, forks = self._checked_forks(Chat(example, coverage.dialect, media))
+                example, forks = self._checked_forks(self._chat(example, media))
             else:
                 prompt = self.first_prompt(example, media).prompt
                 if len(prompt) >= self.max_length:
@@ -111,7 +114,7 @@ class Renderer:
                 for candidate, turns in zip(example.candidates, kept, strict=True)
             ]
             example = dataclasses.replace(example, candidates=candidates)
-        return example, self._to_forks(kept)
+        return example, self._to_forks(example, kept)
 
     def _check_embedded(self, forks: list[Fork]) -> None:
         tokens: list[int] = []
@@ -148,9 +151,8 @@ class Renderer:
         except (BadRow, SkipRow) as problem:
             raise InputError(f"{row.place}: {problem}") from None
         # Other media may take more or fewer tokens, but the same ones must be scored.
-        return self._to_forks(
-            [first_scored(turns, row.scored_tokens(candidate)) for candidate, turns in enumerate(candidates)]
-        )
+        kept = [first_scored(turns, row.scored_tokens(candidate)) for candidate, turns in enumerate(candidates)]
+        return self._to_forks(row.example, kept)
 
     def prompt_fork(self, row: Row) -> Fork:
         """Return what the model is given to answer, with its media and without answers."""
@@ -193,9 +195,15 @@ class Renderer:
         kept, was_cut = self._within_length(chat)
         if not all(kept):
             raise _no_room_in(self._candidates.encode(chat))
-        forks = self._to_forks(kept)
+        forks = self._to_forks(example, kept)
         self._check_embedded(forks)
         return forks, was_cut
+
+    def stand_in(self, answer: Message, tools: list[Any] | None = None) -> tuple[Example, list[int]]:
+        """Return a made-up exchange with this answer, and the answer's ids, to learn how the model writes it."""
+        example = Example([text_message("user", "?")], [], tools).with_responses([answer])
+        dialect = self._answers.coverage(example).dialect
+        return example, self._answers.ids(next(example.scored_turns()), tools, dialect, False)
 
     def bridges(self, tools: list[Any] | None) -> Bridges:
         """Return what joins the turns of an episode with these tools."""
@@ -227,16 +235,23 @@ class Renderer:
         return self._answers.text(ids)
 
     def _chat(self, example: Example, media: Decoded, is_sampled: bool = False) -> Chat:
-        return Chat(example, self._answers.coverage(example).dialect, media, is_sampled)
+        rejected = None
+        if example.is_media_pair:
+            rejected = media | modalities.decode(example.corrupted, self.sampling_rate, self.options.longest_clip)
+        return Chat(example, self._answers.coverage(example).dialect, media, is_sampled, rejected)
 
     def _within_length(self, chat: Chat) -> tuple[list[list[RenderedTurn]], bool]:
         """Return what fits of each candidate's turns, and whether anything was cut."""
         candidates = self._candidates.encode(chat, self.max_length)
         return [within_length(turns, self.max_length) for turns in candidates], _longest(candidates) > self.max_length
 
-    def _to_forks(self, candidates: list[list[RenderedTurn]]) -> list[Fork]:
-        turns = [turn for turns in candidates for turn in turns]
-        return to_forks(turns, self.media_ids, self.options.bidirectional_prompt)
+    def _to_forks(self, example: Example, candidates: list[list[RenderedTurn]]) -> list[Fork]:
+        """The sides of a media pair share nothing, even where their ids are the same."""
+        forks = []
+        for side in (candidates[:1], candidates[1:]) if example.is_media_pair else (candidates,):
+            turns = [turn for turns in side for turn in turns]
+            forks += to_forks(turns, self.media_ids, self.options.bidirectional_prompt)
+        return forks
 
 
 def processor_dependencies(processor: Any) -> Dependencies:
@@ -256,6 +271,8 @@ def processor_dependencies(processor: Any) -> Dependencies:
 
 
 def _unequal_pairs(example: Example, candidates: list[list[RenderedTurn]]) -> list[tuple[int, int]]:
+    if example.is_media_pair:
+        return example.pairs
     tokens = [[(turn.start, turn.context, turn.ids) for turn in turns] for turns in candidates]
     return [(better, worse) for better, worse in example.pairs if tokens[better] != tokens[worse]]
 

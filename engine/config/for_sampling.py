@@ -14,8 +14,8 @@ _READS = {
         "trust_remote_code", "response_template",
     ),
     "data": (
-        "train", "eval", "columns", "prompt", "system", "map", "ignore", "group_by", "max_pixels", "video", "media_root",
-        "max_length", "on_bad_row",
+        "train", "eval", "columns", "prompt", "system", "map", "ignore", "group_by", "max_pixels", "video",
+        "media_root", "max_length", "on_bad_row",
     ),
     "rollout": ("max_new_tokens", "temperature", "samples_per_prompt", "stop", "compile", *EPISODE_LIMITS),
     "train": ("micro_batch_tokens", "layout", "shard", "encoder_cache_gb"),

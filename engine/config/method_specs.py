@@ -47,6 +47,10 @@ class MethodSpec:
         return "corruption" in self.reads
 
     @property
+    def takes_media_pairs(self) -> bool:
+        return "data.columns.corrupted_images" in self.reads
+
+    @property
     def has_margins(self) -> bool:
         """Its rewards score the answers in the data, and not new samples."""
         return "margin_chosen" in self.loss_inputs
@@ -56,7 +60,7 @@ _OFFLINE_KEYS = ("data.prefer_by", "data.train_on", "train.eval_samples")
 _PAIR_KEYS = (*_OFFLINE_KEYS, "data.pairs")
 _OFFLINE_LOSS_KEYS = ("loss", "loss.sft_weight", "model.reference")
 _PREFERENCE_KEYS = (*_PAIR_KEYS, *_OFFLINE_LOSS_KEYS)
-_CORRUPTION_KEYS = ("corruption", "data.columns.corrupted_images", "data.columns.corrupted_audios")
+_MEDIA_PAIR_KEYS = tuple(f"data.columns.corrupted_{kind}" for kind in ("images", "audios", "videos"))
 _ONLINE_KEYS = ("rewards", "tools", "environment", "rollout", "teacher", "kl", "ppo", "loss", "model.reference")
 _GROUP_KEYS = ("ppo.advantage", "ppo.drop_tied_groups")
 _VALUE_HEAD_KEYS = (
@@ -114,7 +118,7 @@ METHODS = {
         implementation="reward_model:RewardModelling",
         rows="pair",
         learning_rates=LearningRates(lora=1e-4, full=1e-5),
-        reads=_PAIR_KEYS,
+        reads=(*_PAIR_KEYS, *_MEDIA_PAIR_KEYS),
         curves=_PAIR_CURVES,
         head="reward",
     ),
@@ -122,7 +126,7 @@ METHODS = {
         implementation="preference:Preference",
         rows="pair",
         learning_rates=_PREFERENCE_RATES,
-        reads=_PREFERENCE_KEYS,
+        reads=(*_PREFERENCE_KEYS, *_MEDIA_PAIR_KEYS),
         curves=_PREFERENCE_CURVES,
         loss="dpo",
     ),
@@ -130,7 +134,7 @@ METHODS = {
         implementation="preference:Preference",
         rows="pair",
         learning_rates=_PREFERENCE_RATES,
-        reads=(*_PREFERENCE_KEYS, *_CORRUPTION_KEYS),
+        reads=(*_PREFERENCE_KEYS, *_MEDIA_PAIR_KEYS, "corruption"),
         curves=(*_PREFERENCE_CURVES, "rewards/corrupted_margins", "loss/media", "loss/anchor"),
         loss="mdpo",
         loss_inputs=("policy_corrupted", "ref_corrupted"),

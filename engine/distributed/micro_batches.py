@@ -74,6 +74,8 @@ class MicroBatcher:
 
     def divide(self, fork: Fork, model: LoadedModel, counts: Sequence[int] | None = None) -> list[Fork]:
         """Divide a prompt's samples among forks that fit the budget. Where they can, those compute it only once."""
+        if model.scorer.transcribes:  # each part would run the encoder again, which costs more than all the answers
+            return [fork]
         if not (model.plan.reuses_prefix_kv and model.scorer.can_reuse_prefix_kv(fork)):
             return batching.within_budget(fork, self.budget, counts)
         # A long prompt must not leave the passes after it too small to keep the device busy.

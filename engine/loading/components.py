@@ -56,7 +56,9 @@ def dependencies_of(models: Models, rewards: Rewards, eval_rewards: Rewards = NO
 
 def build_sampler(settings: schema.Rollout, models: Models, run_folder: Path) -> Sampler:
     policy, renderer = models.policy, models.renderer
-    ids = families.stop_ids(policy.scorer.model, renderer.end_of_turn, renderer.tokenizer.eos_token_id)
+    ids = families.stop_ids(
+        policy.scorer.model.generation_config, renderer.end_of_turn, renderer.tokenizer.eos_token_id
+    )
     stops = Stops(ids, renderer.response_text)
     if settings.server is None:
         return LocalSampler(policy, models.batcher, stops, models.bytes_per_sampled_token, settings.compile)

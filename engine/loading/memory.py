@@ -185,7 +185,9 @@ def _media_values(plan: ModelPlan, train: schema.Train) -> float:
 
     # Idefics2's connector puts every patch through a feed-forward layer as wide as the language model's.
     values: float = 4 * max((layer.out_features for layer in linear_layers(families.projectors(model))), default=0)
-    if plan.trainable.towers or (plan.trainable.lora is not None and plan.trainable.lora.encoder):
+    if families.transcribes(model.config):  # each of the decoder's layers keeps a key and a value for each frame
+        values += 2 * families.widths(model).keys * len(families.blocks(families.decoder(model), model))
+    if plan.trainable.trains_towers:
         for tower in families.towers(model):
             kept = sum(layer.in_features + layer.out_features for layer in linear_layers([tower]))
             blocks = max(1, len(families.blocks(tower, model)))

@@ -86,14 +86,18 @@ def row_indices(items: Sequence[Item]) -> list[int]:
 class Pairs:
     """`chosen`, `rejected` and `corrupted` are [pairs] each, and index what `sum_by_candidate` gives."""
 
-    def __init__(self, items: Sequence[Item], device: torch.device) -> None:
+    def __init__(self, items: Sequence[Item], device: torch.device, has_media_term: bool = False) -> None:
         entries = []
+        self.has_corrupted = []  # for each item
         for number, (item, first) in enumerate(zip(items, first_candidates(items), strict=True)):
             example = item.row.example
             # mDPO's corrupted candidates follow the row's own, in order. A row without media is its own corruption.
             to_corrupted = len(example.candidates) if item.candidate_count > len(example.candidates) else 0
+            is_by_media = has_media_term and example.is_media_pair  # its second side is the corruption
             for better, worse in example.pairs:
-                entries.append((first + better, first + worse, first + better + to_corrupted, number))
+                rejected, corrupted = (better, worse) if is_by_media else (worse, better + to_corrupted)
+                entries.append((first + better, first + rejected, first + corrupted, number))
+            self.has_corrupted.append(is_by_media or to_corrupted > 0)
         table = torch.tensor(entries, dtype=torch.long, device=device).view(-1, 4)
         self.chosen, self.rejected, self.corrupted, self._rows = table.unbind(1)
         self._counts = torch.tensor([len(item.row.example.pairs) for item in items], device=device)

@@ -3,7 +3,8 @@
 Its step is `OfflineMethod.step`, which calls `loss` below for each micro-batch.
 
 Two departures from mDPO's own code: policy and reference see the same corruption, and a row without media is its own
-corruption, so its media term is a constant ln 2 with no gradient.
+corruption, so its media term is a constant ln 2 with no gradient. Where a pair differs only in its media, it is
+the preference term that is ln 2.
 """
 
 import dataclasses
@@ -35,7 +36,7 @@ from forktune.models.scoring.scorer import Scores
 
 class Preference(OfflineMethod):
     def loss(self, items: list[Item], scores: Scores, totals: Totals, metrics: MetricAccumulator) -> Tensor:
-        pairs = Pairs(items, scores.logprobs.device)
+        pairs = Pairs(items, scores.logprobs.device, self.config.spec.corrupts_media)
         logprobs = sum_by_candidate(items, scores.logprobs.sum(-1))  # [answers, T] to [candidates]
         lengths = sum_by_candidate(items, scores.mask.sum(-1))
         tensors = {  # [pairs] each
@@ -101,7 +102,7 @@ class Preference(OfflineMethod):
         return len(row.forks) + (len(with_winners) if self._is_corrupted(row) else 0)
 
     def _is_corrupted(self, row: Row) -> bool:
-        return self.config.spec.corrupts_media and bool(row.example.media)
+        return self.config.spec.corrupts_media and bool(row.example.media) and not row.example.is_media_pair
 
 
 def _winners(row: Row) -> int:
@@ -129,10 +130,16 @@ def _frozen_tensors(items: list[Item], pairs: Pairs) -> dict[str, Tensor]:
 def _add_metrics(
     metrics: MetricAccumulator, items: list[Item], pairs: Pairs, tensors: dict[str, Tensor], result: Any
 ) -> None:
-    of_all_rows = reward_metrics(result.chosen_rewards, result.rejected_rewards) | {
+    # A pair that mDPO takes by its media term alone is still measured by its two sides.
+    by_media = pairs.chosen == pairs.rejected
+    rejected = torch.where(by_media, tensors["policy_corrupted"], tensors["policy_rejected"])
+    rejected_rewards = result.rejected_rewards
+    if isinstance(result, MediaPreferenceLoss):
+        rejected_rewards = torch.where(by_media, result.corrupted_rewards, rejected_rewards)
+    of_all_rows = reward_metrics(result.chosen_rewards, rejected_rewards) | {
         "logps/chosen": tensors["policy_chosen"],
-        "logps/rejected": tensors["policy_rejected"],
-        "logps/accuracies": tensors["policy_chosen"] > tensors["policy_rejected"],
+        "logps/rejected": rejected,
+        "logps/accuracies": tensors["policy_chosen"] > rejected,
     }
     of_rows_with_media = {"logps/corrupted": tensors["policy_corrupted"]}
     if isinstance(result, MediaPreferenceLoss):
@@ -147,9 +154,7 @@ def _add_metrics(
             "loss/media": result.media_losses,
             "loss/anchor": result.anchor_losses,
         }
-    with_media = [
-        number for number, item in enumerate(items) if item.candidate_count > len(item.row.example.candidates)
-    ]
+    with_media = [number for number, has_corrupted in enumerate(pairs.has_corrupted) if has_corrupted]
     metrics.add(pairs.metrics(of_all_rows), row_indices(items))
     metrics.add(
         {name: by_row[with_media] for name, by_row in pairs.metrics(of_rows_with_media).items()},

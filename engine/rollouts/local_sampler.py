@@ -246,6 +246,7 @@ class LocalSampler(Sampler):
     def _static_rows(self, groups: Groups, params: SamplingParams) -> int:
         """Return how many samples fit, each with a copy of its prompt's keys, even if all run to their full length."""
         tokens = params.max_new_tokens + max(map(_prompt_length, groups))
+        tokens += families.cross_attended_positions(self.policy.scorer.model.config)
         row_bytes = tokens * self._token_bytes.cached + self._vocabulary * sizing.BYTES_PER_LOGIT
         # The other half is for the pass over the prompts, and for the copies that the model's own attention makes.
         fitting = sizing.rounded_down(free_memory_bytes(self.policy.scorer.device) / 2 / row_bytes, bits=2)

@@ -49,8 +49,8 @@ class Sampling:
         return cls(seed, rollout.max_new_tokens, rollout.temperature, rollout.samples_per_prompt, rollout.stop, True)
 
     def distribution(self, policy: LoadedModel) -> Distribution:
-        """Media placeholders are banned: one that was sampled would ask for media that are not there."""
-        return Distribution(self.temperature or 1.0, tuple(dict.fromkeys((*policy.scorer.media_ids, *self.banned_ids))))
+        banned_ids = dict.fromkeys((*families.unsampled_ids(policy.scorer.model), *self.banned_ids))
+        return Distribution(self.temperature or 1.0, tuple(banned_ids))
 
 
 @dataclass(frozen=True)

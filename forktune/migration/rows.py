@@ -82,9 +82,11 @@ class _OldReading(Reading):
 
     def prepare(self, source: Source, options: ReadOptions, may_be_unmet: Collection[str]) -> RowFile:
         options = dataclasses.replace(options, template=TemplateFacts(options.template.words))
-        # A manifest's offset was not read, and <video> was only text.
+        # A manifest's offset was not read, <video> was only text, and a pair had the same media on both sides.
         placeholders = {kind: token for kind, token in options.placeholders.items() if kind != "video"}
-        options = dataclasses.replace(options, ignore=[*options.ignore, "offset"], placeholders=placeholders)
+        options = dataclasses.replace(
+            options, ignore=[*options.ignore, "offset"], placeholders=placeholders, takes_media_pairs=False
+        )
         source = _as_it_was_read(source, options)
         while True:
             try:

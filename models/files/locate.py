@@ -64,15 +64,12 @@ class ModelLocation:
             raise InputError(f"{self.base} does not load as a model{at}: {first_line(error)}") from None
         return families.text_answering_part(config)
 
-    def stop_ids(self) -> tuple[int, ...]:
-        """Return the ids at which the loaded model's generation config will stop."""
+    def generation_config(self) -> Any:
+        """Return the one that the loaded model will have."""
         try:
-            generation = transformers.GenerationConfig.from_pretrained(self.base, revision=self.revision)
+            return transformers.GenerationConfig.from_pretrained(self.base, revision=self.revision)
         except OSError:  # it has no file of its own
-            generation = transformers.GenerationConfig.from_model_config(self.config())
-        configured = generation.eos_token_id
-        listed = configured if isinstance(configured, list) else [configured]
-        return tuple(token for token in listed if token is not None)
+            return transformers.GenerationConfig.from_model_config(self.config())
 
     def without_adapter(self) -> "ModelLocation":
         return dataclasses.replace(self, adapter=None)
@@ -214,4 +211,6 @@ def _was_trained_on(adapter: Path, base: Path) -> bool:
 
 
 def model_class(config: Any) -> Any:
+    if families.transcribes(config):
+        return transformers.AutoModelForSpeechSeq2Seq
     return transformers.AutoModelForMultimodalLM if families.takes_media(config) else transformers.AutoModelForCausalLM

@@ -2,12 +2,13 @@
 
 import shutil
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file
 
 from forktune.data.rendering.options import RenderOptions
+from forktune.data.rendering.transcription import language_code
 from forktune.models.files.locate import ModelLocation
 from forktune.models.io import classifier_form, original_files, quantization
 from forktune.models.io.loading import load_merged
@@ -35,6 +36,8 @@ def export(
     processor = load_processor(location, {})
     renderer = build_renderer(location, processor, options)
     add_stop_token(model, renderer.end_of_turn)
+    if renderer.options.transcribes == "any language":
+        _keep_language_and_task(model.generation_config, renderer.tokenizer)
 
     classifier_head = {}
     if location.reward_head is not None:
@@ -49,3 +52,10 @@ def export(
         shutil.copy(location.reward_head, folder)
     rewritten = ["config", "tokenizer"] if original is None else original_files.restore(original, folder)
     return Exported(rewritten, is_classifier=bool(classifier_head))
+
+
+def _keep_language_and_task(generation_config: Any, tokenizer: Any) -> None:
+    """Have Whisper's `generate` begin as the run's prompts did. Without a language, it detects each clip's."""
+    generation_config.forced_decoder_ids = None
+    generation_config.language = tokenizer.language and language_code(tokenizer.language)
+    generation_config.task = tokenizer.task or "transcribe"

@@ -83,7 +83,8 @@ def _tokenizer_settings(tokenizer: Any) -> tuple[Any, ...]:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = tokenizer.get_vocab() if backend is None else json.loads(backend.to_str())
     rules = rules | {"padding": None, "truncation": None}  # each call sets these
-    return rules, tokenizer.special_tokens_map, tokenizer.model_max_length, tokenizer.padding_side
+    of_whisper = [getattr(tokenizer, name, None) for name in ("language", "task")]
+    return rules, tokenizer.special_tokens_map, tokenizer.model_max_length, tokenizer.padding_side, of_whisper
 
 
 def _processor_settings(processor: Any) -> dict[str, Any]:

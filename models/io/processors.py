@@ -22,12 +22,14 @@ _PIXEL_BOUNDS = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
 
 def load_processor(location: ModelLocation, settings: dict[str, Any], chat_template: str | None = None) -> Any:
     """Return a multimodal model's processor or a text model's tokenizer. An adapter's own comes before its base's."""
-    if location.config().is_encoder_decoder:  # transformers would load the decoder alone, without a word
+    config = location.config()
+    if families.is_refused(config):  # transformers would load the decoder alone, without a word
         raise InputError(
-            f"{location.base} is an encoder-decoder model ({location.config().model_type}), and only decoder-only "
-            "models can be trained. Choose one of those. `forktune assemble` makes one from Whisper's encoder and a "
-            "chat model."
+            f"{location.base} is an encoder-decoder model ({config.model_type}), and of those only Whisper can be "
+            "trained. Choose that, or a decoder-only model."
         )
+    if chat_template is not None and families.transcribes(config):
+        raise InputError("model.chat_template: Whisper takes no chat. Remove it.")
     has_own = any((location.folder / name).exists() for name in ("tokenizer_config.json", "tekken.json"))
     source = location.folder if has_own else location.base
     try:
@@ -78,21 +80,24 @@ def build_renderer(
     location: ModelLocation, processor: Any, options: RenderOptions, max_length: int | None = None
 ) -> Renderer:
     """Add what the model's own files say to the run's `options`. Without `max_length`, it is the model's context."""
-    options = dataclasses.replace(options, stop_ids=location.stop_ids(), embedding_rows=_embedding_rows(location))
-    return _renderer(location.config(), processor, options, max_length)
+    options = dataclasses.replace(options, embedding_rows=_embedding_rows(location))
+    return _renderer(location.config(), location.generation_config(), processor, options, max_length)
 
 
 def renderer_for_loaded(model: Any, processor: Any, options: RenderOptions) -> Renderer:
     if not hasattr(processor, "apply_chat_template"):
         raise InputError(f"Give the model's processor or tokenizer, not a {type(processor).__name__}.")
     rows = len(model.get_input_embeddings().weight)
-    options = dataclasses.replace(options, stop_ids=tuple(sorted(stop_ids(model))), embedding_rows=rows)
-    return _renderer(model.config, processor, options, None)
+    options = dataclasses.replace(options, embedding_rows=rows)
+    return _renderer(model.config, model.generation_config, processor, options, None)
 
 
-def _renderer(config: Any, processor: Any, options: RenderOptions, max_length: int | None) -> Renderer:
+def _renderer(config: Any, generation: Any, processor: Any, options: RenderOptions, max_length: int | None) -> Renderer:
+    speech: Any = "any language" if getattr(generation, "is_multilingual", True) else "English"
     options = dataclasses.replace(
         options,
+        stop_ids=tuple(sorted(stop_ids(generation))),
+        transcribes=speech if families.transcribes(config) else None,
         bidirectional_prompt=families.prompt_attends_both_ways(config),
         processor_needs_image=families.processor_needs_image(config),
         missing_media=families.missing_media(config),

@@ -51,7 +51,7 @@ def save_model(model: LoadedModel, weights: dict[str, Tensor], folder: Path, end
 
 def add_stop_token(model: Any, end_of_turn: int) -> bool:
     """A template may end turns with a token at which the base model does not stop. Say whether this one does."""
-    if end_of_turn in stop_ids(model):
+    if end_of_turn in stop_ids(model.generation_config):
         return False
-    model.generation_config.eos_token_id = sorted(stop_ids(model, end_of_turn))
+    model.generation_config.eos_token_id = sorted(stop_ids(model.generation_config, end_of_turn))
     return True

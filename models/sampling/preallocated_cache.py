@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicLayer, EncoderDecoderCache
 
 from forktune.models.device import to_device
 
@@ -32,6 +32,10 @@ class _PreallocatedLayer(DynamicLayer):
 
 
 def reserve(cache: Any, new_tokens: int) -> None:
+    if isinstance(cache, EncoderDecoderCache):
+        reserve(cache.self_attention_cache, new_tokens)
+        reserve(cache.cross_attention_cache, 0)
+        return
     for layer in cache.layers:
         if type(layer) is DynamicLayer and layer.get_seq_length():
             tokens = layer.get_seq_length()
@@ -42,6 +46,10 @@ def reserve(cache: Any, new_tokens: int) -> None:
 
 def keep_rows(cache: Any, rows: list[int], index: Tensor) -> None:
     """`index` is `rows` on the device. Where the batch does not grow, only the rows that move are copied."""
+    if isinstance(cache, EncoderDecoderCache):
+        keep_rows(cache.self_attention_cache, rows, index)
+        keep_rows(cache.cross_attention_cache, rows, index)
+        return
     moved = to_device(torch.tensor([row for row, source in enumerate(rows) if row != source]).long(), index.device)
     sources = index[moved]
     for layer in cache.layers:

@@ -35,6 +35,7 @@ class ModelInputs:
     fork_tokens: list[Tensor]  # each fork's tokens, its prompt counted once
     answer_tokens: list[Tensor]  # each answer's tokens, with its prompt's
     packing: Packing | None = None
+    rows_per_clip: list[int] | None = None  # for Whisper
 
 
 def padded(forks: Sequence[Fork], pad_id: int) -> ModelInputs:

@@ -17,7 +17,7 @@ from forktune.models.attention.packing import Exchange, Packing
 from forktune.models.device import to_device
 from forktune.models.patches import long_rope, video_lengths
 from forktune.models.patches.hooks import forward_hooks
-from forktune.models.scoring import layouts
+from forktune.models.scoring import layouts, whisper
 from forktune.models.scoring.head import TokenTerm, token_logprobs, token_terms
 from forktune.models.scoring.layouts import ModelInputs
 from forktune.models.scoring.plan import UNMODIFIED, Balance, Distribution, Head, ScoringPlan
@@ -100,6 +100,9 @@ class ScoringModel(nn.Module):
         self.has_recurrent_layers = bool(recurrent)
         # With a bias, masked padding would still reach the convolution.
         self._may_pad_left = all(layer.bias is None for layer in recurrent.modules() if isinstance(layer, nn.Linear))
+        self.transcribes = families.transcribes(model.config)
+        if self.transcribes:
+            whisper.share_cross_attention(model)
         self.head = None
         if head is not None:
             self.head = nn.Linear(model.get_output_embeddings().weight.shape[1], 1, bias=head == "value")
@@ -193,6 +196,8 @@ class ScoringModel(nn.Module):
         return forks[0].prefix.held(functools.partial(self._read_prefix, plan), forks[0].is_last)
 
     def lay_out(self, forks: Sequence[Fork], plan: ScoringPlan) -> ModelInputs:
+        if self.transcribes:
+            return whisper.lay_out(forks, self.pad_id)
         if not plan.shared:
             return layouts.padded(forks, self.pad_id)
         if isinstance(forks[0], ForkPart):
@@ -262,6 +267,8 @@ class ScoringModel(nn.Module):
         def last_position(hidden: Tensor) -> Tensor:
             return hidden[:, -1:]
 
+        if self.transcribes:
+            arguments = whisper.arguments(self.model.config, arguments)
         with (
             forward_hooks(self.model, set_positions, last_position),
             long_rope.by_own_length(self.model, positions[..., -1:] + 1),
@@ -315,6 +322,8 @@ class ScoringModel(nn.Module):
         else:
             arguments |= families.token_types(self.model, inputs.ids, inputs.is_answer)
         arguments = {name: to_device(tensor, self.device) for name, tensor in arguments.items()}
+        if self.transcribes:
+            arguments = whisper.arguments(self.model.config, arguments, inputs.rows_per_clip)
         router = {"output_router_logits": True} if with_router else {}
         with (
             forward_hooks(self.model, set_positions, select_positions, self._add_dummy_media_gradient),

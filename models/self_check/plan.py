@@ -66,7 +66,7 @@ def checked_plan(
     if objection is not None and plan.logits == "chunked":
         log.warning(f"The head will not run in chunks, which needs more memory: {objection.reason}.")
         plan = dataclasses.replace(plan, logits="scored")
-    if layout == "padded":
+    if layout == "padded" or scorer.transcribes:
         return plan, plain
 
     shared = dataclasses.replace(plan, shared=True)

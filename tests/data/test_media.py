@@ -13,6 +13,7 @@ from PIL import Image
 from forktune.data import limits
 from forktune.data.errors import BadRow, InputError, SkipRow
 from forktune.data.media import decoding, modalities
+from forktune.data.media.audio import load_audio
 from forktune.data.media.modalities import corrupt
 from forktune.engine.config.schema import Corruption
 from tests.support import clip, picture, prepared, renderer_for, write_jsonl, write_text
@@ -45,7 +46,7 @@ def test_a_rotated_photo_is_turned_upright():
 def test_a_second_of_sound_is_16000_samples_at_its_own_pitch(ending, rate, channels):
     tone = 0.5 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
     soundfile.write(f"a.{ending}", np.tile(tone[:, None], channels), rate)
-    samples = decoding.load_audio(f"a.{ending}", 16_000)
+    samples = load_audio(f"a.{ending}", 16_000)
     assert samples.shape == (16_000,) and np.abs(np.fft.rfft(samples)).argmax() == 440
 
 
@@ -86,7 +87,7 @@ def test_limits_on_pixels_and_seconds():
         decoding.load_image("a.png")
     soundfile.write("a.wav", np.zeros(10 * limits.AUDIO_SECONDS + 1), 10)
     with pytest.raises(BadRow, match="longer than the limit"):
-        decoding.load_audio("a.wav", 16_000)
+        load_audio("a.wav", 16_000)
 
 
 def corrupted(kind, value, method, seed=0, crop_range=None, other=None):
@@ -150,14 +151,14 @@ def test_a_clip_decoded_in_blocks_equals_one_decoded_whole(monkeypatch, ending):
     soundfile.write(f"a.{ending}", 0.4 * np.sin(np.arange(44_100)[:, None] / [7, 30]), 22_050)
     with soundfile.SoundFile(f"a.{ending}") as file:
         whole = file.read(dtype="float32").mean(axis=1)
-    assert np.array_equal(decoding.load_audio(f"a.{ending}", 16_000), soxr.resample(whole, 22_050, 16_000))
+    assert np.array_equal(load_audio(f"a.{ending}", 16_000), soxr.resample(whole, 22_050, 16_000))
 
 
 def test_a_long_stereo_clip_is_never_held_at_its_own_rate(monkeypatch):
     monkeypatch.setattr(decoding, "_AUDIO_BLOCK_SAMPLES", 2**14)
     soundfile.write("a.wav", np.zeros((480_000, 2)), 48_000)
     tracemalloc.start()
-    samples = decoding.load_audio("a.wav", 16_000)
+    samples = load_audio("a.wav", 16_000)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(samples) == 160_000 and peak < 3 * samples.nbytes  # the stereo samples would take 6 times

@@ -71,7 +71,7 @@ def test_a_media_placeholder_is_banned_in_scoring_too(tiny):
 def test_every_stop_id_of_the_checkpoint_counts(tiny):
     model = support.plain_model(tiny("llama"))
     model.generation_config.eos_token_id = [2, 77]
-    assert stop_ids(model, 5, None) == {2, 5, 77}
+    assert stop_ids(model.generation_config, 5, None) == {2, 5, 77}
 
 
 @pytest.mark.parametrize("vocabulary", [5, 256, 1000])
