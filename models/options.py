@@ -25,7 +25,9 @@ class Trainable:
     language_model: bool = False  # all of its weights
     towers: bool = False
     projectors: bool = False
-    projector_rate: float = 1.0  # as a multiple of the other weights' learning rate
+    # These two are multiples of the other weights' learning rate.
+    projector_rate: float = 1.0
+    tower_rate: float = 1.0
 
     @property
     def token_ids(self) -> tuple[int, ...]:

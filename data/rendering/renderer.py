@@ -15,6 +15,7 @@ from forktune.data.media.decoding import Decoded
 from forktune.data.rendering.answers import TemplateWriter, answer_writer
 from forktune.data.rendering.bridges import Bridges
 from forktune.data.rendering.candidates import CandidateEncoder, Chat
+from forktune.data.rendering.image_sizes import seen_size
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.prompts import PromptEncoder
 from forktune.data.rendering.structure import structural_tokens
@@ -139,6 +140,12 @@ class Renderer:
             return modalities.decode(row.example.corrupted if corruptions else row.example.media, self.sampling_rate)
         except BadRow as problem:
             raise InputError(f"{row.place}: {problem}") from None
+
+    def seen_sizes(self, row: Row) -> list[tuple[int, int]]:
+        """Return the width and height of each of the row's images, as the processor resizes it."""
+        images = self.media_of(row.with_example(media={"image": row.example.media.get("image", [])}))["image"]
+        with self.lock:
+            return [seen_size(self.processor.image_processor, image) for image in images]
 
     def forks(self, row: Row, media: Decoded | None = None) -> list[Fork]:
         """Return the row's forks with their media tensors: of its own media, or of `media` in their place."""

@@ -63,10 +63,12 @@ def _thorough() -> DemoRows:
 
 
 def _draw(shape: str, colour: str, rng: random.Random) -> Image.Image:
-    image = Image.new("RGB", (128, 128), (rng.randint(225, 255),) * 3)
-    size = rng.randint(50, 90)
-    left = rng.randint(4, 124 - size)
-    top = rng.randint(4, 124 - size)
+    grey, size = rng.randint(225, 255), rng.randint(50, 90)
+    return _picture(shape, colour, rng.randint(4, 124 - size), rng.randint(4, 124 - size), size, grey)
+
+
+def _picture(shape: str, colour: str, left: int, top: int, size: int, grey: int) -> Image.Image:
+    image = Image.new("RGB", (128, 128), (grey,) * 3)
     right, bottom = left + size, top + size
     pen = ImageDraw.Draw(image)
     if shape == "triangle":
@@ -92,6 +94,19 @@ def _shapes() -> DemoRows:
                 "rejected": "A {} {}.".format(*rng.choice(near_misses)),
             }
         )
+    return rows
+
+
+def _motion() -> DemoRows:
+    """Two frames of a shape that crosses the picture. Each video is there backwards too, so no frame gives it away."""
+    rows = []
+    places = (4, 46, 88)
+    for colour, shape, lane in itertools.product(_COLOURS, _SHAPES, places):
+        across = [_picture(shape, colour, left, lane, 36, 240) for left in places[::2]]
+        downward = [_picture(shape, colour, lane, top, 36, 240) for top in places[::2]]
+        videos = {"Right": across, "Left": across[::-1], "Down": downward, "Up": downward[::-1]}
+        row = {"prompt": "Which way does it move?", "figure": f"{colour} {shape}"}
+        rows += [row | {"videos": [frames], "answer": f"{way}."} for way, frames in videos.items()]
     return rows
 
 
@@ -206,6 +221,7 @@ _DEMOS = {
     "thumbs": _thumbs,
     "rankings": _rankings,
     "shapes": _shapes,
+    "motion": _motion,
     "sounds": _sounds,
     "reviews": _reviews,
     "sums": _sums,

@@ -28,7 +28,7 @@ from forktune.engine.loading import memory, model_plan
 from forktune.engine.loading.model_plan import ModelPlan
 from forktune.engine.loading.user_code import UserCode
 from forktune.engine.metrics.definitions import as_choice
-from forktune.engine.rewards import build_rewards, clip
+from forktune.engine.rewards import build_rewards, clip, iou
 from forktune.engine.rewards.base import RewardContext
 from forktune.engine.rollouts.environments import EnvironmentKind, Harness
 from forktune.engine.rollouts.episode import Rules
@@ -308,9 +308,13 @@ def _check_rewards(config: Config, processes: ProcessGroup, inputs: Inputs, user
         config.model.response_template,
     )
     for key, reward in config.all_rewards.items():
+        rows = itertools.chain(inputs.train if key.startswith("rewards") else (), inputs.held_out or ())
         if reward.type == "clip":
             classes = None if reward.images is None else clip.images_by_class(reward.images, count=1)
-            for row in itertools.chain(inputs.train if key.startswith("rewards") else (), inputs.held_out or ()):
+            for row in rows:
                 clip.images_for(row, reward, classes)
+        elif reward.type == "iou":
+            for row in rows:
+                iou.Iou(reward, context).wanted(row)
         elif not reward.models():
             build_rewards([reward], context, user_code.reward_functions)

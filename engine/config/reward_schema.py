@@ -137,6 +137,52 @@ class ToolCallReward(RewardBase):
         return {self.column: False}
 
 
+Normalizer = Literal["basic", "english", "none"]
+
+
+class WerReward(RewardBase):
+    type: Literal["wer"]
+    """The score is the word error rate, which training caps at 1. Its scale is −1 by default, so less is better."""
+    scale: float = -1.0
+    """The factor by which this reward's score is multiplied."""
+    column: Text
+    """The column that holds the transcript, or a list of acceptable ones."""
+    normalizer: Normalizer = "basic"
+    """`basic` removes case and punctuation. `english` is Whisper's, which also makes one word of 7 and seven."""
+
+    def columns(self) -> dict[str, bool]:
+        return {self.column: False}
+
+
+class CerReward(RewardBase):
+    type: Literal["cer"]
+    """The score is the character error rate, which training caps at 1. Its scale is −1 by default."""
+    scale: float = -1.0
+    """The factor by which this reward's score is multiplied."""
+    column: Text
+    """The column that holds the transcript, or a list of acceptable ones."""
+    normalizer: Normalizer = "basic"
+    """As for `wer`."""
+
+    def columns(self) -> dict[str, bool]:
+        return {self.column: False}
+
+
+class IouReward(RewardBase):
+    type: Literal["iou"]
+    """The score is the intersection over union of the response's boxes and the right ones."""
+    column: Text
+    """The column that holds the right boxes, each as left, top, right and bottom."""
+    column_units: Literal["pixels", "resized"] | Count | None = None
+    """What its numbers count: `pixels` of the file, `resized` pixels as the model saw them, or so many parts of each
+    side, such as 1 or 1000. When both units are null, the numbers are compared as they are."""
+    response_units: Literal["pixels", "resized"] | Count | None = None
+    """The same for the response's numbers."""
+
+    def columns(self) -> dict[str, bool]:
+        return {self.column: False}
+
+
 # The objects' names; or for each name, the other words that mean it.
 Vocabulary = Annotated[list[Text], Field(min_length=1)] | Annotated[dict[Text, list[Text]], Field(min_length=1)]
 
@@ -261,6 +307,9 @@ RewardSettings = Annotated[
     | MatchReward
     | MathReward
     | ToolCallReward
+    | WerReward
+    | CerReward
+    | IouReward
     | HallucinationReward
     | CoverageReward
     | OverlongReward

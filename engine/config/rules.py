@@ -369,6 +369,8 @@ def _check_rewards(section: str, rewards: list[RewardSettings], are_margins: boo
             raise KeyMistake(key, "a column reward cannot score new samples, so it is for modpo's margins only.")
         if reward.type == "overlong":
             _check_overlong(key, reward, token_limit)
+        if reward.type == "iou" and (reward.column_units is None) != (reward.response_units is None):
+            raise KeyMistake(key, "give both column_units and response_units, or neither.")
         if reward.type == "judge":
             _check_url(f"{key}.url", reward.url, JUDGE_KEY_VARIABLE)
             for field in reward.request.keys() & {"model", "messages", "stream", "api_key"}:

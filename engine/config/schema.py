@@ -353,6 +353,11 @@ class Train(Section):
     """The decay of AdamW's means of the gradient and of its square."""
     learning_rate: NonNegative | Literal["auto"] = "auto"
     """The peak learning rate. `auto` depends on the method, and on whether full weights train."""
+    projector_learning_rate: Positive | None = None
+    """The projector's own peak rate, on the same schedule. When null, it is `learning_rate`, or for an untrained
+    projector 0.01."""
+    encoder_learning_rate: Positive | None = None
+    """The same for the vision and audio towers, whole or by `model.lora.encoder`. When null, it is `learning_rate`."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the rate falls after warm-up: `cosine`, `linear` or `constant`."""
     warmup_steps: Annotated[int, Field(ge=0)] | Annotated[float, Field(ge=0, lt=1)] = 0
@@ -393,6 +398,12 @@ class Train(Section):
     """The disk space for a frozen tower's outputs, within the cache's own limit. 0 keeps them for one step only."""
     log_with: list[Literal["tensorboard", "wandb", "trackio", "mlflow"]] = []
     """Any of `tensorboard`, `wandb`, `trackio` and `mlflow`, which you install."""
+
+    @property
+    def learning_rates(self) -> dict[str, float]:
+        """Those that are set, by their dotted keys."""
+        names = ("learning_rate", "projector_learning_rate", "encoder_learning_rate")
+        return {f"train.{name}": float(getattr(self, name)) for name in names if getattr(self, name) is not None}
 
 
 _EVAL_ANSWER_TOKENS = 512

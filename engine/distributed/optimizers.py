@@ -13,12 +13,13 @@ from forktune.models.loaded_model import LoadedModel
 
 def build(policy: LoadedModel, parameters: list[nn.Parameter], settings: schema.Train) -> torch.optim.Optimizer:
     model = policy.scorer.model
-    of_projector = set(nn.ModuleList(families.projectors(model)).parameters())
+    factors = dict.fromkeys(nn.ModuleList(families.towers(model)).parameters(), policy.trainable.tower_rate)
+    # After the towers', since Qwen-VL's projector is inside its tower.
+    factors |= dict.fromkeys(nn.ModuleList(families.projectors(model)).parameters(), policy.trainable.projector_rate)
     alike = collections.defaultdict(list)
     for parameter in parameters:
         decay = settings.weight_decay if parameter.ndim > 1 else 0.0  # biases and norms have none
-        factor = policy.trainable.projector_rate if parameter in of_projector else 1.0
-        alike[decay, factor].append(parameter)
+        alike[decay, factors.get(parameter, 1.0)].append(parameter)
     groups = [
         {"params": group, "weight_decay": decay, "rate_factor": factor} for (decay, factor), group in alike.items()
     ]

@@ -11,10 +11,11 @@ from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.data.storage import digest
 from forktune.engine.config import Config
-from forktune.engine.evaluation import generated
+from forktune.engine.evaluation import generated, swapped_media
 from forktune.engine.inputs.splits import question_of
 from forktune.engine.methods.base import Method, Result, RowResult
 from forktune.engine.metrics.changes import CHOOSES, RowRecord
+from forktune.engine.metrics.corpus import with_corpus_rates
 from forktune.engine.metrics.definitions import Metrics, as_choice
 from forktune.engine.rewards import Rewards
 
@@ -31,18 +32,22 @@ class Evaluator:
         method, config = self.method, self.method.config
         own = method.evaluate(rows, samples) if rows.have_answers or config.spec.samples_responses else Result({})
         written = generated.evaluate(method, self.eval_rewards, rows, at_start) if config.eval_rewards else Result({})
+        measured = (own, written, swapped_media.evaluate(method, self.eval_rewards, rows))
 
         records = []
         for row, prompt_hash in zip(rows, rows.index["prompt_hash"], strict=True):
-            results = [result.by_row.get(row.index, RowResult({})) for result in (own, written)]
+            results = [result.by_row.get(row.index, RowResult({})) for result in measured]
             asked, prompt_id = question_of(config, method.models.renderer, row, prompt_hash)
             if method.harness is not None and method.harness.has_environment:  # its reset may make any row a new task
                 prompt_id = digest(prompt_id, column_values.to_json(row.example.columns))
             record = {"prompt_id": prompt_id, **(_description(config, asked) if at_start is None else _places(row))}
-            for result in results:
+            figures: Metrics = {}
+            for result, of_all_rows in zip(results, measured, strict=True):
                 record |= result.details
-            records.append(record | {"figures": as_held_out(results[0].metrics | results[1].metrics)})
-        return Result(as_held_out(own.metrics | written.metrics), own.samples, row_records=records)
+                figures |= with_corpus_rates(result.metrics, of_all_rows.metrics)
+            records.append(record | {"figures": as_held_out(figures)})
+        metrics = {name: value for result in measured for name, value in with_corpus_rates(result.metrics).items()}
+        return Result(as_held_out(metrics), own.samples, row_records=records)
 
     def run_for_choice(self, rows: Rows, at_start: AtStart | None) -> Result:
         """As `run`, on the rows that choose the best step. Their metrics and records are marked as such."""

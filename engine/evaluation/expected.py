@@ -5,6 +5,7 @@ from forktune.engine.config import Config
 from forktune.engine.config.reward_schema import ENVIRONMENT_LABEL, labels_of
 from forktune.engine.methods.base import sources_of
 from forktune.engine.methods.loss_binding import BoundLoss, needs_reference
+from forktune.engine.metrics.definitions import OTHER_MEDIA
 from forktune.engine.rollouts.environments import Harness
 
 _OF_PAIRS = ("loss", "rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies")
@@ -14,7 +15,7 @@ _OF_CORRUPTED = ("logps/corrupted", "rewards/corrupted", "rewards/corrupted_marg
 
 def metric_names(config: Config, loss: BoundLoss | None, rows: Rows, harness: Harness | None = None) -> list[str]:
     """A reward is taken to score some answer, and a row with media to have another row to swap them with."""
-    names = _names(config, loss, rows) + _of_episodes(harness)
+    names = _names(config, loss, rows) + _of_episodes(harness) + _with_other_media(config, rows)
     for label, of_source in sources_of(rows).items() if len(rows.files) > 1 else ():
         names += [f"sources/{label}/{name}" for name in _names(config, loss, of_source) + _of_episodes(harness)]
     return [f"eval/{name}" for name in names]
@@ -31,7 +32,17 @@ def _names(config: Config, loss: BoundLoss | None, rows: Rows) -> list[str]:
     if config.eval_rewards:
         names += [f"generated/{label}" for label in labels_of(config.eval_rewards)]
         names += ["generation/length", "generation/finished"]
-    return names
+    for rewards in (config.rewards if config.spec.needs_rewards else [], config.eval_rewards):
+        labelled = zip(labels_of(rewards), rewards, strict=True)
+        names += [f"corpus/{label}" for label, reward in labelled if reward.type in ("wer", "cer")]
+    return list(dict.fromkeys(names))
+
+
+def _with_other_media(config: Config, rows: Rows) -> list[str]:
+    if config.spec.head == "reward" or not rows.index["has_media"].any():
+        return []
+    names = [f"generated/{label}" for label in labels_of(config.eval_rewards)]
+    return [OTHER_MEDIA + name for name in names + (["reward/mean"] if config.spec.needs_rewards else [])]
 
 
 def _of_rollouts(config: Config, loss: BoundLoss | None) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 from forktune.data.loader import DataLoader, in_order
 from forktune.data.response_parser import ResponseParser
 from forktune.data.rows import Rows
+from forktune.engine.config import Config
 from forktune.engine.distributed.micro_batches import score_forks
 from forktune.engine.distributed.run_models import Models
 from forktune.engine.methods.base import Method, Result, RowResult, sources_of, with_sources
@@ -60,16 +61,21 @@ def _scored_answers(
     config, models = method.config, method.models
     batches = in_order(rows, prompts_per_batch(rows, models.processes, count, episodes=method.harness is not None))
     questions = (batch._replace(rows=[*map(models.renderer.last_question, batch.rows)]) for batch in batches)
-    sampling = Sampling(config.seed, config.eval_answer_tokens, temperature, count, config.rollout.stop)
+    sampling = sampling_of(config, temperature, count)
     source = RolloutSource(questions, models, method.sampler, sampling, rewards, method.harness)
     for groups in models.each_batch(source, "answering the held-out prompts", len(rows)):
         for group in groups:
             yield [_scored(trajectory, rewards.labels) for trajectory in group]
 
 
+def sampling_of(config: Config, temperature: float | None, count: int = 1) -> Sampling:
+    return Sampling(config.seed, config.eval_answer_tokens, temperature, count, config.rollout.stop)
+
+
 def _scored(trajectory: Trajectory, labels: list[str]) -> ScoredAnswer:
     scores = trajectory.rewards_by(labels)
     metrics: Metrics = {f"generated/{label}": score for label, score in scores.items() if score is not None}
+    metrics |= {f"generated/{name}": part for name, part in trajectory.reward_parts.items()}
     if trajectory.failure is None:
         metrics |= {"generation/length": len(trajectory), "generation/finished": float(not trajectory.is_truncated)}
     return trajectory.description() | {"figures": metrics}
@@ -99,4 +105,6 @@ def _means(by_row: list[Metrics], labels: Iterable[str]) -> Metrics:
             means[name] = statistics.fmean(values)
         if len(values) < len(by_row):
             means[f"unscored/{name}"] = 1 - len(values) / len(by_row)
+    for part in dict.fromkeys(name for metrics in by_row for name in metrics if name not in means):
+        means[part] = statistics.fmean(metrics[part] for metrics in by_row if part in metrics)
     return means

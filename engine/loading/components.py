@@ -23,7 +23,7 @@ from forktune.models.sampling.interface import Sampler, Stops
 def load_rewards(config: Config, models: Models, user_code: UserCode) -> tuple[Rewards, Rewards]:
     """Return `rewards`, with those that were passed to `run`, and `eval_rewards`."""
     context = reward_context(models, config.model, config.rollout)
-    eval_context = dataclasses.replace(context, max_new_tokens=config.eval_answer_tokens)
+    eval_context = dataclasses.replace(context, max_new_tokens=config.eval_answer_tokens, is_trained_on=False)
     return (
         build_rewards(
             config.rewards, context, user_code.reward_functions, user_code.more_rewards, user_code.environment_pays
@@ -56,9 +56,8 @@ def dependencies_of(models: Models, rewards: Rewards, eval_rewards: Rewards = NO
 
 def build_sampler(settings: schema.Rollout, models: Models, run_folder: Path) -> Sampler:
     policy, renderer = models.policy, models.renderer
-    ids = families.stop_ids(
-        policy.scorer.model.generation_config, renderer.end_of_turn, renderer.tokenizer.eos_token_id
-    )
+    generation_config = policy.scorer.model.generation_config
+    ids = families.stop_ids(generation_config, renderer.end_of_turn, renderer.tokenizer.eos_token_id)
     stops = Stops(ids, renderer.response_text)
     if settings.server is None:
         return LocalSampler(policy, models.batcher, stops, models.bytes_per_sampled_token, settings.compile)

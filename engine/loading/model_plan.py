@@ -85,6 +85,8 @@ def plan_training(
     plan.adapters.check_can_merge()
     if trainable.towers and not families.towers(plan.adapters.model):
         raise InputError(f"model.train_encoder: {model.name} has no tower. Use model.train_projector.")
+    if model.train_projector and not families.projectors(plan.adapters.model):
+        raise InputError(f"model.train_projector: {model.name} has no projector. Remove it.")
     if config.train.layout == "shared" and (reason := families.why_not_shared(plan.adapters.model)):
         raise InputError(f"This model cannot use the shared layout: {reason}. Set train.layout=auto.")
     if config.rollout.server is not None:

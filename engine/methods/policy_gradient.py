@@ -31,6 +31,7 @@ from forktune.engine.methods.controllers import KlController, RunningMoments, ad
 from forktune.engine.methods.minibatches import Minibatch, shuffled_batches
 from forktune.engine.methods.rollout_tensors import Padded, pad, rollout_metrics, sample_records
 from forktune.engine.methods.trouble import TroubleWatch, require_same_model
+from forktune.engine.metrics.corpus import with_corpus_rates
 from forktune.engine.metrics.definitions import Metrics
 from forktune.engine.rollouts.source import RolloutSource, Sampling
 from forktune.engine.rollouts.trajectory import Group, Trajectory, sound_groups, trajectories_of
@@ -92,7 +93,7 @@ class PolicyGradient(Method):
         if updates:
             self.sampler.note_new_weights()
 
-        metrics = self._measured(batch)
+        metrics = with_corpus_rates(self._measured(batch))
         if self.config.has_kl_term:
             metrics["kl/coef"] = self.kl.coef
             self.kl.update(metrics["kl/mean"], len(trajectories))

@@ -78,6 +78,9 @@ def rollout_metrics(groups: list[Group], labels: Sequence[str], kl_estimator: st
         measured[f"reward/{label}"] = of_reward[~of_reward.isnan()]
         if of_reward.isnan().any():
             measured[f"unscored/{label}"] = of_reward.isnan()
+    for name in dict.fromkeys(name for one in trajectories for name in one.reward_parts):
+        parts = [one.reward_parts[name] for one in trajectories if name in one.reward_parts]
+        measured[f"reward/{name}"] = torch.tensor(parts)
     if len(groups) < len(trajectories):
         scored_groups = [group for group in groups if any(one.has_reward for one in group)]
         measured["reward/tied_groups"] = torch.tensor([group.is_tied for group in scored_groups])
@@ -118,6 +121,7 @@ def sample_records(groups: list[Group], labels: Sequence[str], split: str) -> li
     return [
         one.prompt.row.sample_record(split, one.text)
         | ({"reward": one.total_reward, "rewards": one.rewards_by(labels)} if labels else {})
+        | ({"reward_parts": one.reward_parts} if one.reward_parts else {})
         | one.description()
         for one in trajectories_of(groups)
     ]

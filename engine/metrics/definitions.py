@@ -14,6 +14,7 @@ LOWER = -1
 NEITHER = 0
 
 GENERATED = "eval/generated/"
+OTHER_MEDIA = "other_media/"  # after eval/, for a score of the answers that were given another row's media
 CHOICE = "choice/"  # in place of eval/, for a metric of the held-out rows that choose the best step
 # Of the methods' own metrics, those that say whether it has learned what it was shown.
 _TRAINED_FOR = ("eval/reward/mean", "eval/distill/kl", "eval/rewards/accuracies", "eval/loss")
@@ -94,7 +95,13 @@ def describe(key: str, config: Config) -> Definition:
         name = name.split("/", 2)[-1]
     if name in _DEFINITIONS:
         return _DEFINITIONS[name]
+    if name.startswith(OTHER_MEDIA):
+        own = describe(name.removeprefix(OTHER_MEDIA), config)
+        meaning = "The same score when each row is shown another's media. What it gains did not need the right ones."
+        return Definition(f"{own.title} with another row's media", meaning, NEITHER, own.is_share)
     kind, _, label = name.partition("/")
+    if kind == "corpus":
+        return Definition(f"corpus {label}", "All the edits over the length of all the transcripts.", LOWER, True)
     if kind == "unscored":
         return Definition("share without a score", "The answers to which this reward gave no score.", LOWER, True)
 
@@ -106,6 +113,8 @@ def describe(key: str, config: Config) -> Definition:
             scale = scale_of(reward, config) if kind == "generated" else reward.scale
             better = HIGHER if scale >= 0 else LOWER
             return Definition(title, meaning, better, reward.type in _SHARES, reward.type in _USERS_SCORES)
+    if kind in ("reward", "generated") and "/" in label:
+        return Definition(f"{label} part", "A named part of that reward's score, which is only logged.")
     if name == f"reward/{ENVIRONMENT_LABEL}":
         return Definition(title, "The sum of the rewards that the environment gave in an episode.", HIGHER)
     if kind == "reward":
@@ -142,7 +151,12 @@ def trained_for(keys: Collection[str]) -> list[str]:
 
 def deciding(keys: Collection[str]) -> list[str]:
     """Return those that the verdict goes by. What the model writes comes before what it was trained for."""
-    return [key for key in keys if key.startswith(GENERATED)] or trained_for(keys)
+    return generated(keys) or trained_for(keys)
+
+
+def generated(keys: Collection[str]) -> list[str]:
+    """Return the scores of `eval_rewards`, without their named parts."""
+    return [key for key in keys if key.startswith(GENERATED) and key.rpartition("/")[0] not in keys]
 
 
 def written(value: float, metric: Definition, sign: str = "", digits: int = 3) -> str:

@@ -5,11 +5,21 @@ from typing import Literal, NamedTuple
 
 from forktune.engine.config import Config
 from forktune.engine.metrics.changes import Change, is_from_chance
-from forktune.engine.metrics.definitions import GENERATED, HIGHER, deciding, describe, trained_for, written
+from forktune.engine.metrics.definitions import (
+    GENERATED,
+    HIGHER,
+    OTHER_MEDIA,
+    deciding,
+    describe,
+    generated,
+    trained_for,
+    written,
+)
 
 _NOTABLE_GROWTH = 1.2
 _NOTABLE_RELIANCE = 0.1  # nats
 _FEW_PROMPTS = 30
+_NOTABLE_SHARE = 0.5  # of a gain, that is still there with other media
 
 
 class Finding(NamedTuple):
@@ -22,16 +32,18 @@ def findings(config: Config, changes: dict[str, Change]) -> list[Finding]:
     of_verdict = {key: changes[key] for key in deciding(changes)}
     if not of_verdict:
         return []
-    generated = [key for key in changes if key.startswith(GENERATED)]
-    found = [_verdict_on_answers(config, of_verdict) if generated else _verdict_on_metrics(config, of_verdict)]
-    found += [_on_metric(config, key, changes[key]) for key in generated + trained_for(changes)]
+    of_answers = generated(changes)
+    verdict = _verdict_on_answers(config, of_verdict) if of_answers else _verdict_on_metrics(config, of_verdict)
+    corpus = [key for key in changes if key.startswith("eval/corpus/")]
+    found = [_with_media_check(verdict, config, changes)]
+    found += [_on_metric(config, key, changes[key]) for key in of_answers + corpus + trained_for(changes)]
     found += [Finding("warning", text) for text in _warnings(config, changes)]
 
-    if not generated and config.eval_rewards:
+    if not of_answers and config.eval_rewards:
         found.append(Finding("note", "No prompt got a score from eval_rewards for both models' answers."))
-    elif not generated and config.spec.needs_rewards:
+    elif not of_answers and config.spec.needs_rewards:
         found.append(Finding("note", "A model can game the reward that it trains on. Check it with eval_rewards."))
-    elif not generated and config.spec.head != "reward":
+    elif not of_answers and config.spec.head != "reward":
         found.append(Finding("note", "Nothing has scored what the model writes, which may be worse. Set eval_rewards."))
     prompts = max(change.prompts for change in changes.values())
     if prompts < _FEW_PROMPTS:
@@ -63,6 +75,22 @@ def _verdict_on_metrics(config: Config, changes: dict[str, Change]) -> Finding:
         text += " That is what it trained for, and no measure of how good its answers are."
     verdicts = {change.verdict for change in changes.values()}
     return Finding("worse" if "worse" in verdicts else "better" if "better" in verdicts else "flat", text)
+
+
+def _with_media_check(verdict: Finding, config: Config, changes: dict[str, Change]) -> Finding:
+    for key in deciding(changes):
+        other_key = key.replace("eval/", f"eval/{OTHER_MEDIA}", 1)
+        own, other = changes[key], changes.get(other_key)
+        if own.verdict != "better" or other is None or other.verdict == "noise":
+            continue
+        if other.change / own.change >= _NOTABLE_SHARE:
+            amount = "the gain" if other.change / own.change >= 1 else f"{other.change / own.change:.0%} of the gain"
+            verdict = Finding(
+                "warning",
+                f"{verdict.text} But {amount} is still there with another row's media, so it did not need the row's "
+                f"own: the {describe(key, config).title} then {_from_to(config, other_key, other)}.",
+            )
+    return verdict
 
 
 def _on_metric(config: Config, key: str, change: Change) -> Finding:

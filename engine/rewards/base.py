@@ -103,6 +103,7 @@ class RewardContext:
     frozen_models: dict[FrozenRequest, FrozenModel]  # those that the rewards asked for in `combined.frozen_requests`
     max_new_tokens: int
     response_template: dict[str, Any] | None = None  # the user's
+    is_trained_on: bool = True  # or else it only measures
     state: TrainerState = field(default_factory=TrainerState)
     warn_once: WarnOnce = field(default_factory=WarnOnce)
 
@@ -118,7 +119,7 @@ class Reward(ABC):
 
     @abstractmethod
     def __call__(self, groups: Sequence[RewardInput]) -> Sequence[Any] | Future[Any]:
-        """Return a number or None for each response, in order, or a future of them.
+        """Return a number, None or named parts for each response, in order, or a future of them.
 
         Every rank is called, even one that has no groups.
         """

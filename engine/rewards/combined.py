@@ -11,7 +11,6 @@ from torch import Tensor
 
 from forktune.data import column_values, progress
 from forktune.data.cache import Dependencies
-from forktune.data.column_names import as_number
 from forktune.data.errors import InputError
 from forktune.data.row import Row
 from forktune.data.storage import digest
@@ -25,7 +24,9 @@ from forktune.engine.rewards import (
     clip,
     column,
     environment,
+    error_rate,
     implicit,
+    iou,
     judge,
     length,
     match,
@@ -33,9 +34,10 @@ from forktune.engine.rewards import (
     mentions,
     overlong,
     python,
+    returned,
     tool_call,
 )
-from forktune.engine.rewards.base import LARGEST_SCORE, Reward, RewardContext, RewardInput, TrainerState
+from forktune.engine.rewards.base import Reward, RewardContext, RewardInput, TrainerState
 from forktune.engine.rewards.signatures import RewardFunction
 
 # Each type's builder takes its section of the config and the context. A Python reward's takes its function too.
@@ -46,6 +48,9 @@ _BUILDERS: dict[str, Callable[[Any, RewardContext], Reward]] = {
     "length": lambda settings, context: length.Length(),
     "match": match.Match,
     "math": math.Math,
+    "wer": error_rate.ErrorRate,
+    "cer": error_rate.ErrorRate,
+    "iou": iou.Iou,
     "hallucination": mentions.Hallucination,
     "coverage": mentions.Coverage,
     "overlong": overlong.Overlong,
@@ -137,13 +142,22 @@ class Rewards:
 
     def score(self, groups: Sequence[RewardInput]) -> Tensor:
         """Return [responses, rewards], before the scales, with NaN where a reward gave None."""
-        scores = torch.tensor(self._scores(range(len(self.each)), groups))
-        return scores.view(len(self.each), sum(len(group.texts) for group in groups)).T
+        return self.score_with_parts(groups)[0]
+
+    def score_with_parts(self, groups: Sequence[RewardInput]) -> tuple[Tensor, list[dict[str, float]]]:
+        """Also return each response's named parts, as "<label>/<part>"."""
+        by_reward = self._scores(range(len(self.each)), groups)
+        parts: list[dict[str, float]] = [{} for group in groups for _ in group.texts]
+        for label, scores in zip(self.labels, by_reward, strict=True):
+            for own, score in zip(parts, scores, strict=True):
+                own |= {f"{label}/{name}": part for name, part in score.parts.items()}
+        values = torch.tensor([[score.value for score in scores] for scores in by_reward])
+        return values.view(len(self.each), len(parts)).T, parts
 
     def score_one(self, index: int, groups: Sequence[RewardInput]) -> list[float]:
-        return self._scores([index], groups)[0]
+        return [score.value for score in self._scores([index], groups)[0]]
 
-    def _scores(self, indices: Sequence[int], groups: Sequence[RewardInput]) -> list[list[float]]:
+    def _scores(self, indices: Sequence[int], groups: Sequence[RewardInput]) -> list[list[returned.Score]]:
         """Start all the rewards before waiting for any, so that the async ones overlap."""
         results: dict[int, Any] = {}
         try:
@@ -159,7 +173,7 @@ class Rewards:
     def _waiting_for(self, index: int) -> AbstractContextManager[Any]:
         return progress.task(f"Waiting for the reward {self.labels[index]}", on_every_rank=True)
 
-    def _checked(self, index: int, values: Any, groups: Sequence[RewardInput]) -> list[float]:
+    def _checked(self, index: int, values: Any, groups: Sequence[RewardInput]) -> list[returned.Score]:
         label = self.labels[index]
         places = [group.row.place for group in groups for _ in group.texts]
         if isinstance(values, Future):
@@ -176,15 +190,9 @@ class Rewards:
                 f"The reward {label} returned {len(values)} value(s) for {len(places)} responses, in the batch that "
                 f"starts at {places[0]}. Return one number for each response."
             )
-        largest = LARGEST_SCORE / max(1, abs(float(self.scales[index])))
-        for place, value in zip(places, values, strict=True):
-            number = None if isinstance(value, str) else as_number(value)
-            if value is not None and (number is None or abs(number) > largest):
-                raise InputError(
-                    f"{place}: the reward {label} returned {value!r:.40}. Return a finite number, or None. "
-                    f"Times its scale, it must lie within ±{LARGEST_SCORE:g}."
-                )
-        return [torch.nan if value is None else float(value) for value in values]
+        scale = float(self.scales[index])
+        with_places = zip(values, places, strict=True)
+        return [returned.checked(value, scale, f"{place}: the reward {label}") for value, place in with_places]
 
     def margins(self, rows: Sequence[Row], processes: ProcessGroup) -> list[Tensor]:
         """Return the scaled scores of each row's own answers, [candidates, rewards]. Each is computed only once."""

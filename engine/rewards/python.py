@@ -74,6 +74,10 @@ def _batch_name(groups: Sequence[RewardInput]) -> str:
 
 def _as_list(values: Any) -> list[Any]:
     """Take a list, an array or a tensor. Anything else counts as one value, which the caller's checks then name."""
+    if isinstance(values, Mapping):  # named parts, each with a value for every response
+        by_part = [_as_list(part) for part in values.values()]
+        if len({len(part) for part in by_part}) == 1:
+            return [dict(zip(values, parts, strict=True)) for parts in zip(*by_part, strict=True)]
     if hasattr(values, "tolist"):
         values = values.tolist()
     is_collection = hasattr(values, "__iter__") and not isinstance(values, str | Mapping)

@@ -16,7 +16,8 @@ from forktune.engine.rewards.base import RewardContext, RewardInput
 
 _OURS = ("prompts", "responses", "rows")
 _TRL_MARKS = {"completions", "completion_ids"}
-_OF_EPISODES = {"messages", "environments", "completion_mask"}  # either kind of function may name these
+_OF_EPISODES = {"messages", "environments", "completion_mask"}
+_ON_REQUEST = {*_OF_EPISODES, "image_sizes"}  # either kind of function may name these
 _TRL_MEDIA = {name for kind in MODALITIES for name in (kind, f"{kind}s")}
 _TRL_LOGGERS = ("log_extra", "log_metric")
 _TRL_BESIDE_COLUMNS = {"prompts", "trainer_state", *_TRL_MARKS, *_TRL_LOGGERS, "environments", "completion_mask"}
@@ -37,7 +38,7 @@ class RewardFunction:
         self._expected_columns: set[str] = set()
         marks = _TRL_MARKS if "rows" in self._declared else _TRL_MARKS | _OF_EPISODES
         self._is_for_trl = bool(self._declared & marks) and "responses" not in self._declared
-        ours = [*filter(self._takes, _OURS), *self._declared & {*_OF_EPISODES, "completion_ids"}]
+        ours = [*filter(self._takes, _OURS), *self._declared & {*_ON_REQUEST, "completion_ids"}]
         try:
             signature.bind(**dict.fromkeys(self._required if self._is_for_trl else ours))
         except TypeError as error:
@@ -48,7 +49,7 @@ class RewardFunction:
 
     @property
     def required_columns(self) -> list[str]:
-        return sorted(self._required - _TRL_BESIDE_COLUMNS - _TRL_MEDIA - _OF_EPISODES) if self._is_for_trl else []
+        return sorted(self._required - _TRL_BESIDE_COLUMNS - _TRL_MEDIA - _ON_REQUEST) if self._is_for_trl else []
 
     def expect_columns(self, names: Iterable[str]) -> None:
         """Its `**kwargs` will have these, even for a batch in which no row does."""
@@ -81,6 +82,9 @@ class RewardFunction:
             wanted |= {"completion_ids", *(["environments"] if has_environments else [])}
             if group.episodes is None and lookup(group.row.example.columns, "messages") is not None:
                 wanted.discard("messages")  # it means that column
+            if lookup(group.row.example.columns, "image_sizes") is not None:
+                wanted.discard("image_sizes")
+        image_sizes = context.renderer.seen_sizes(group.row) if "image_sizes" in wanted else None
         by_response = [
             {
                 "completion_ids": [token for shown, sampled in turns for token in shown + sampled],
@@ -88,6 +92,7 @@ class RewardFunction:
                     on for shown, sampled in turns for on in [False] * len(shown) + [True] * len(sampled)
                 ],
                 "environments": None if group.episodes is None else group.episodes[number].environment,
+                "image_sizes": image_sizes,
                 "messages": _messages(group, number, context) if "messages" in wanted else None,
             }
             for number, turns in enumerate(group.turns)

@@ -1,7 +1,7 @@
 """The one way from rows to rewarded trajectories, for training, evaluation, `generate`, `sample` and a sweep."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ import torch
 from forktune.data.loader import DataLoader, RowBatch, StepBatches
 from forktune.data.log import WarnOnce
 from forktune.data.randomness import derive_seed
+from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.engine.config import schema
 from forktune.engine.distributed.process_group import ProcessGroup
@@ -74,6 +75,7 @@ class RolloutSource(DataLoader):
     rewards: Rewards = NO_REWARDS
     harness: Harness | None = None  # with one, each sample is an episode
     refill: int = 0  # rounds of further rows in place of tied groups. It needs `StepBatches`.
+    row_for_rewards: Callable[[Row], Row] = lambda row: row  # from the one that the model was shown
 
     def __post_init__(self) -> None:
         super().__init__(self.batches, self._load, ahead=not self.refill)  # a refill moves the next batch's start
@@ -156,8 +158,11 @@ class RolloutSource(DataLoader):
         return Trajectory(prompt, turns, text, torch.full([len(self.rewards.labels)], torch.nan), entropy=entropy)
 
     def _add_rewards(self, groups: list[Group], inputs: list[RewardInput]) -> None:
-        for trajectory, scores in zip(trajectories_of(groups), self.rewards.score(inputs), strict=True):
+        inputs = [one._replace(row=self.row_for_rewards(one.row)) for one in inputs]
+        scored = self.rewards.score_with_parts(inputs)
+        for trajectory, scores, parts in zip(trajectories_of(groups), *scored, strict=True):
             trajectory.rewards = scores.clone()  # a view would take all the others' to each rank
+            trajectory.reward_parts = parts
 
     def _on_all_ranks(self, prompts: list[Prompt], local: dict[int, Group]) -> list[Group]:
         """Every rank has the batch's rows, so a prompt is sent only where an episode's reset has changed it."""

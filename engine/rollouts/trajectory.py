@@ -89,6 +89,7 @@ class Trajectory:
     advantages: Tensor | None = None
     returns: Tensor | None = None  # the value head's targets
     episode: EpisodeLog | None = None
+    reward_parts: dict[str, float] = field(default_factory=dict)  # by "<label>/<part>"; they are only logged
 
     def __len__(self) -> int:
         return sum(len(turn.ids) for turn in self.turns)

@@ -20,10 +20,10 @@ def mark(folder: RunFolder, train: schema.Train, finished_steps: int) -> str:
             f"train.learning_rate and model.name={folder.final}."
         )
     where = f"goes back to step {sound[0]}" if sound else "starts again"
-    rate = float(train.learning_rate) / 10
+    lower = " ".join(f"{key}={rate / 10:g}" for key, rate in train.learning_rates.items())
     return (
         "If your own loss or reward is at fault, mend it first. Otherwise add a lower rate, such as "
-        f"train.learning_rate={rate:g}, with which the run {where}."
+        f"{lower}, with which the run {where}."
     )
 
 
@@ -33,7 +33,7 @@ def is_marked(folder: RunFolder) -> bool:
 
 def go_back_before(folder: RunFolder, train: schema.Train) -> int | None:
     """Return the first step whose checkpoint is not to be resumed with these settings, or None if any may be."""
-    if not is_marked(folder) or folder.config().train.learning_rate == train.learning_rate:
+    if not is_marked(folder) or folder.config().train.learning_rates == train.learning_rates:
         return None
     return _first_ruined_step(folder)
 

@@ -29,7 +29,25 @@ def trainable_of(
     saved_rows = [shape[0] for name, shape in (saved or {}).items() if name.endswith(token_rows.PARAMETER)]
     if max(saved_rows, default=0) > len(trainable.token_ids):
         trainable = trainable.with_token(renderer.end_of_turn)
-    return _with_untrained_projector(trainable, config, location, has_media, saved)
+    return _with_own_rates(_with_untrained_projector(trainable, config, location, has_media, saved), config.train)
+
+
+def _with_own_rates(trainable: Trainable, train: schema.Train) -> Trainable:
+    rate = float(train.learning_rate)
+    if len(train.learning_rates) > 1 and rate == 0:
+        raise InputError("train.learning_rate is 0. To freeze the rest, set model.train_language_model=false.")
+    if train.projector_learning_rate is not None:
+        if not trainable.projectors:
+            raise InputError("train.projector_learning_rate: the projector is frozen. Set model.train_projector=true.")
+        trainable = replace(trainable, projector_rate=train.projector_learning_rate / rate)
+    if train.encoder_learning_rate is not None:
+        if not trainable.trains_towers:
+            raise InputError(
+                "train.encoder_learning_rate: the encoder is frozen. Set model.train_encoder=true, or "
+                "model.lora.encoder=true."
+            )
+        trainable = replace(trainable, tower_rate=train.encoder_learning_rate / rate)
+    return trainable
 
 
 def _with_untrained_projector(

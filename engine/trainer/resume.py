@@ -76,7 +76,7 @@ def _binding_keys(folder: RunFolder, config: Config) -> dict[str, Any]:
     if tree.get("teacher"):  # a server may move, but its estimate is another loss than a local teacher's
         tree["teacher"]["server"] = tree["teacher"]["server"] and "a server"
     if divergence.is_marked(folder):
-        free.append("train.learning_rate")
+        free += ["train.learning_rate", "train.projector_learning_rate", "train.encoder_learning_rate"]
     return {key: value for key, value in flattened(tree | rewards).items() if not is_under(key, free)}
 
 

@@ -39,15 +39,16 @@ def learning_rate(settings: schema.Train, step: int, steps: int) -> float:
 
 def refuse_absurd_rate(train: schema.Train, folder: RunFolder) -> None:
     """A run that has begun with its rate may go on with it."""
-    rate = float(train.learning_rate)
-    has_begun = folder.is_run and folder.has_progress and folder.config().train.learning_rate == rate
-    if rate > _HIGHEST[train.optimizer] and not has_begun:
-        mantissa, exponent = f"{rate:e}".split("e")
-        meant = f"Did you mean {float(mantissa):g}e-{int(exponent)}? " if int(exponent) > 2 else ""
-        raise InputError(
-            f"train.learning_rate: {rate:g} would ruin the weights in one step. {meant}Usual rates are from 1e-6 to "
-            "1e-3, and `auto` picks one."
-        )
+    begun_with = folder.config().train.learning_rates if folder.is_run and folder.has_progress else {}
+    for key, rate in train.learning_rates.items():
+        if rate > _HIGHEST[train.optimizer] and rate != begun_with.get(key):
+            mantissa, exponent = f"{rate:e}".split("e")
+            meant = f"Did you mean {float(mantissa):g}e-{int(exponent)}? " if int(exponent) > 2 else ""
+            automatic = ", and `auto` picks one" if key == "train.learning_rate" else ""
+            raise InputError(
+                f"{key}: {rate:g} would ruin the weights in one step. {meant}Usual rates are from 1e-6 to "
+                f"1e-3{automatic}."
+            )
 
 
 def warn_of_doubts(train: schema.Train, steps: int) -> None:

@@ -49,7 +49,7 @@ def token_terms(logits_of: LogitsOf, hidden: Tensor, term: TokenTerm, *, vocabul
         tokens = slice(start, start := start + len(states))
         if torch.is_grad_enabled() and not frozen:
             values.append(checkpoint(of_chunk, states, tokens, use_reentrant=False))
-        elif states.requires_grad:
+        elif states.requires_grad:  # the gradient is taken at once, as in `_score_with_early_gradient`
             leaf = states.detach().requires_grad_()
             value = of_chunk(leaf, tokens)
             (gradient,) = torch.autograd.grad(value.sum(), leaf)
