@@ -27,7 +27,11 @@ def models_for(config, inputs, loss):
     assert not any(reward.models() for reward in config.all_rewards.values()), "use the train fixture"
     train, spec = config.train, config.spec
     how = (config.seed, spec.head, spec.samples_responses, needs_reference(config, loss), inputs.renderer.max_length)
-    how += (config.teacher and config.teacher.model_dump_json(),)
+    how += (
+        config.teacher and config.teacher.model_dump_json(),
+        train.projector_learning_rate,
+        train.encoder_learning_rate,
+    )
     key = (config.model.model_dump_json(), train.layout, train.gradient_checkpointing, *how)
     if key not in _LOADED:
         plan = plan_training(config, inputs.location, inputs.renderer, loss)

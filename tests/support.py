@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
+import av
 import numpy as np
 import peft
 import pytest
@@ -91,6 +92,31 @@ def clip(seed, seconds=0.5):
     return str(Path(f"{seed}.wav").absolute())
 
 
+def write_video(name, frames, fps=10, codec="libx264", options=None, container_options=None, rotation=0):
+    with av.open(name, "w", options=container_options or {}) as container:
+        stream = container.add_stream(codec, fps, options or {})
+        for number, frame in enumerate(frames):
+            if number == 0:
+                stream.height, stream.width = frame.shape[:2]
+                stream.pix_fmt = "rgb8" if codec == "gif" else "yuv420p"
+                if rotation:
+                    stream.set_display_rotation(rotation)
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        container.mux(stream.encode())
+    return str(Path(name).absolute())
+
+
+def video(seed, seconds=2, size=(24, 32)):
+    frames = np.random.default_rng(seed).integers(0, 256, (round(10 * seconds), *size, 3), dtype=np.uint8)
+    return write_video(f"{seed}.mp4", frames)
+
+
+def all_frames(path):
+    """Decode a whole video from its start, to [frames, height, width, 3]."""
+    with av.open(path) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
 def media(family, *seeds):
     """Return the column that gives a row one image or audio clip for each seed, all of different sizes."""
     if family == "qwen2_audio":
@@ -154,6 +180,7 @@ def renderer_for(folder, max_length=2048):
 
 def prepared(renderer, source, need="pair", skip_bad=False, **options):
     source = opening.open_source(source) if isinstance(source, str) else opening.from_rows(source, "rows")
+    options |= {"transcribes": renderer.transcribes}
     options = ReadOptions(need, placeholders=renderer.placeholders, template=templated.facts_of(renderer), **options)
     return prepare(source, options, renderer, skip_bad=skip_bad)
 
@@ -179,6 +206,8 @@ def plain_model(folder, **options):
     config = transformers.AutoConfig.from_pretrained(folder)
     if config.model_type == "qwen2_5_omni":
         return transformers.Qwen2_5OmniThinkerForConditionalGeneration.from_pretrained(folder, **options).eval()
+    if config.model_type == "whisper":
+        return transformers.WhisperForConditionalGeneration.from_pretrained(folder, **options).eval()
     multimodal = type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
     kind = transformers.AutoModelForMultimodalLM if multimodal else transformers.AutoModelForCausalLM
     return kind.from_pretrained(folder, **options).eval()

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import tokenizers
 import torch
 import transformers as tf
 
@@ -182,6 +183,33 @@ def write_clip(folder):
     tf.SiglipProcessor(tf.SiglipImageProcessorPil(size={"height": 32, "width": 32}), tokens).save_pretrained(folder)
 
 
+def write_whisper(folder):
+    """It hears two seconds. As in the published ones, its own tokens all come after the end of a text."""
+    languages, tasks = ("en", "zh", "de"), ("translate", "transcribe")
+    own = ["startoftranscript", *languages, *tasks, "startofprev", "nospeech", "notimestamps", "0.00"]
+    words = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>"]
+    tokens = tf.WhisperTokenizer({word: number for number, word in enumerate(words)}, [], pad_token="<|endoftext|>")
+    tokens.add_tokens([f"<|{name}|>" for name in own], special_tokens=True)
+    ids = {name: tokens.convert_tokens_to_ids(f"<|{name}|>") for name in own}
+    ends = {f"{name}_token_id": tokens.eos_token_id for name in ("pad", "bos", "eos")}
+    ends["decoder_start_token_id"] = ids["startoftranscript"]
+    stack = {"layers": 2, "attention_heads": 4, "ffn_dim": 64}
+    stacks = {f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in stack.items()}
+    positions = {"max_source_positions": 100, "max_target_positions": 64}
+    config = tf.WhisperConfig(vocab_size=len(tokens), d_model=32, **stacks, **positions, **ends)
+    widen(model := tf.WhisperForConditionalGeneration(config))
+    model.generation_config = tf.GenerationConfig(
+        suppress_tokens=[1, 2, 7],
+        is_multilingual=True,
+        lang_to_id={f"<|{code}|>": ids[code] for code in languages},
+        task_to_id={task: ids[task] for task in tasks},
+        no_timestamps_token_id=ids["notimestamps"],
+        **ends,
+    )
+    model.save_pretrained(folder)
+    tf.WhisperProcessor(tf.WhisperFeatureExtractor(chunk_length=2), tokens).save_pretrained(folder)
+
+
 _LANGUAGE_MODELS = {
     "llama": lambda: random_models.llama(SIZE),
     "llava": lambda: random_models.llava(SIZE),
@@ -211,4 +239,4 @@ def write(name, folder):
         random_models.write(_LANGUAGE_MODELS[name](), folder, widen)
     else:
         torch.manual_seed(0)
-        {"classifier": write_classifier, "clip": write_clip}[name](folder)
+        {"classifier": write_classifier, "clip": write_clip, "whisper": write_whisper}[name](folder)

@@ -29,11 +29,12 @@ class Twin(NamedTuple):
             pytest.skip(f"needs {' and '.join(missing)}")
 
 
-def template(image="", audio=""):
+def template(image="", audio="", video=None):
+    of_video = "" if video is None else "{% elif part.type == 'video' %}" + video
     return (
         "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>{% if m.content is string %}{{ m.content }}{% else %}"
         "{% for part in m.content %}{% if part.type == 'image' %}" + image + "{% elif part.type == 'audio' %}" + audio
-        + "{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}{{ eos_token }}{{ '\\n' }}{% endfor %}"
+        + of_video + "{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}{{ eos_token }}{{ '\\n' }}{% endfor %}"
         "{% if add_generation_prompt %}<|assistant|>{% endif %}"
     )  # fmt: skip
 
@@ -113,6 +114,9 @@ def qwen_pictures():
     return tf.Qwen2VLImageProcessor(patch_size=4, size={"shortest_edge": 64, "longest_edge": 1024})
 
 
+QWEN_VIDEOS = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 1024}}
+
+
 def qwen_vl(kind, processor_kind, video_kind, tower, **settings):
     marks = {
         "image_token": "<|image_pad|>",
@@ -124,8 +128,10 @@ def qwen_vl(kind, processor_kind, video_kind, tower, **settings):
     processor = getattr(tf, f"{processor_kind}Processor")(
         qwen_pictures(),
         tokens,
-        getattr(tf, f"{video_kind}VideoProcessor")(),
-        chat_template=template("<|vision_start|><|image_pad|><|vision_end|>"),
+        getattr(tf, f"{video_kind}VideoProcessor")(**QWEN_VIDEOS),
+        chat_template=template(
+            "<|vision_start|><|image_pad|><|vision_end|>", "", "<|vision_start|><|video_pad|><|vision_end|>"
+        ),
     )
     text_config = text(tokens, **{"rope_parameters": dict(M_ROPE)} | settings)
     return getattr(tf, f"{kind}Config")(
@@ -139,10 +145,14 @@ def qwen2_5_omni_thinker():
     tokens = tokenizer(*marks.values(), *borders.values(), extra_special_tokens=marks | borders)
     processor = tf.Qwen2_5OmniProcessor(
         qwen_pictures(),
-        tf.Qwen2VLVideoProcessor(),
+        tf.Qwen2VLVideoProcessor(**QWEN_VIDEOS),
         tf.WhisperFeatureExtractor(feature_size=80, chunk_length=2),
         tokens,
-        chat_template=template("<|vision_bos|><|IMAGE|><|vision_eos|>", "<|audio_bos|><|AUDIO|><|audio_eos|>"),
+        chat_template=template(
+            "<|vision_bos|><|IMAGE|><|vision_eos|>",
+            "<|audio_bos|><|AUDIO|><|audio_eos|>",
+            "<|vision_bos|><|VIDEO|><|vision_eos|>",
+        ),
     )
     encoder = {"encoder_layers": 2, "encoder_attention_heads": 4, "encoder_ffn_dim": 64, "d_model": 32}
     config = tf.Qwen2_5OmniThinkerConfig(
@@ -255,10 +265,10 @@ def llava_onevision():
     processor = tf.LlavaOnevisionProcessor(
         tf.LlavaOnevisionImageProcessor(size=SQUARE, image_grid_pinpoints=GRIDS),
         tokens,
-        tf.LlavaOnevisionVideoProcessor(),
+        tf.LlavaOnevisionVideoProcessor(size=SQUARE),
         num_image_tokens=16,
         vision_feature_select_strategy="full",
-        chat_template=template("<image>"),
+        chat_template=template("<image>", video="<video>"),
     )
     config = tf.LlavaOnevisionConfig(
         text_config=tf.Qwen2Config(**text(tokens)),
@@ -276,9 +286,9 @@ def internvl():
     processor = tf.InternVLProcessor(
         tf.GotOcr2ImageProcessor(size=SQUARE, max_patches=3),
         tokens,
-        tf.InternVLVideoProcessor(),
+        tf.InternVLVideoProcessor(size=SQUARE),
         image_seq_length=4,
-        chat_template=template("<IMG_CONTEXT>"),
+        chat_template=template("<IMG_CONTEXT>", video="<video>"),
     )
     config = tf.InternVLConfig(
         text_config=tf.Qwen2Config(**text(tokens)),
@@ -286,6 +296,21 @@ def internvl():
         image_token_id=processor.image_token_id,
         image_seq_length=4,
         tie_word_embeddings=False,
+    )
+    return config, processor
+
+
+def smolvlm():
+    """As the published one's, its template has no place for a video."""
+    tokens = tokenizer("<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>")
+    sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 32}}
+    pictures = tf.SmolVLMImageProcessor(**sizes, do_image_splitting=False)
+    processor = tf.SmolVLMProcessor(pictures, tokens, tf.SmolVLMVideoProcessor(**sizes), 4, template("<image>"))
+    config = tf.SmolVLMConfig(
+        text_config=tf.LlamaConfig(**text(tokens)),
+        vision_config=vision_settings(SIZE),
+        image_token_id=processor.image_token_id,
+        pad_token_id=0,
     )
     return config, processor
 
@@ -424,6 +449,7 @@ TWINS = {
     "llava_next": Twin(llava_next, PICTURES),
     "llava_onevision": Twin(llava_onevision, PICTURES, needs=TORCHVISION),
     "internvl": Twin(internvl, PICTURES, needs=TORCHVISION),
+    "smolvlm": Twin(smolvlm, PICTURES, needs=("torchvision", "num2words")),
     "mistral3": Twin(mistral3, PICTURES, needs=TORCHVISION),
     "mistral_tekken": Twin(lambda: (tf.MistralConfig(**TEKKEN_TEXT), TekkenFiles()), needs=("mistral_common",)),
     "voxtral": Twin(voxtral, ("audio",), needs=("mistral_common",)),

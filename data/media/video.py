@@ -114,6 +114,8 @@ def _frames_at(stream: Any, times: list[float], name: str) -> Iterator[Any]:
             shown, upcoming = upcoming, next(frames, None)
         if shown is None or (upcoming is None and time - _end_of(shown) > _MISSING_SECONDS):
             raise _cut_short(name)
+        if shown.is_corrupt:  # FFmpeg has made up the parts that it could not read
+            raise BadRow(f"{name} is damaged at {shown.time:.1f} s. Copy it again.")
         yield shown
 
 

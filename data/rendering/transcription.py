@@ -36,6 +36,7 @@ class TranscriptionPrompts(PromptEncoder):
         super().__init__(processor, tokens, template, options)
         self.placeholders = {"audio": "<audio>"}
         self._is_multilingual = options.transcribes == "any language"
+        self._tokenizer.clean_up_tokenization_spaces = False  # transformers ignores it, with a warning
         if self._tokenizer.predict_timestamps:
             raise InputError("Whisper is trained without timestamps. Set model.processor.predict_timestamps=false.")
         self._task = self._tokenizer.task or "transcribe"

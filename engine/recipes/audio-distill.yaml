@@ -1,5 +1,4 @@
 # A text teacher reads each clip's transcript, and judges the audio model's answers to what it hears. The data has no answers.
-# From a new projector, one epoch of this does no better than a guess: see docs/results.md.
 # First run: forktune assemble whisper-smollm2
 # A row is like {"prompt": "What is that plus 1?", "audios": ["7.wav"], "transcript": "7"}.
 method: distill
@@ -12,7 +11,10 @@ teacher:
   media: false
 data:
   train: spoken-questions.jsonl
-rollout: {max_new_tokens: 12}
+# A new projector gives answers that ramble. It learns to listen only if they are kept near the teacher's: see docs/results.md.
+loss: {name: forward_kl}
+rollout: {max_new_tokens: 12, temperature: 0.5}
 train:
   batch_size: 8
   learning_rate: 2e-4
+  epochs: 2

@@ -18,9 +18,7 @@ _BETWEEN = r"(?:\s*,\s*|\s+)"
 _CORNER = f"{_NUMBER}{_BETWEEN}{_NUMBER}"
 _BETWEEN_CORNERS = rf"(?:\s*[])]{_BETWEEN}?[\[(]\s*|{_BETWEEN})"
 # As in [1, 2, 3, 4], (1,2),(3,4) and <box>1 2 3 4</box>.
-_CORNERS = re.compile(
-    rf"[\[(>]\s*{_NUMBER}{_BETWEEN}{_NUMBER}{_BETWEEN_CORNERS}{_NUMBER}{_BETWEEN}{_NUMBER}\s*(?=[])<])"
-)
+_CORNERS = re.compile(rf"[\[(>]\s*{_CORNER}{_BETWEEN_CORNERS}{_CORNER}\s*(?=[])<])")
 _LOC_TOKENS = re.compile(r"<loc(\d{4})>" * 4)  # PaliGemma's, which have y before x
 
 

@@ -88,7 +88,7 @@ def test_metadata_passes_without_a_setting(read):
         ({"image_url": "https://example.org/photo?id=3"}, "data.columns.images=image_url"),
         ({"speech": {"array": [0.1], "sampling_rate": 8000}}, "data.columns.audios=speech"),
         ({"recording": "a.m4a"}, "data.columns.audios=recording"),
-        ({"clip": "v.mp4"}, "holds video"),
+        ({"clip": "v.mp4"}, "data.columns.videos=clip"),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
@@ -236,8 +236,8 @@ def test_a_clip_is_found_as_a_turn_or_under_audio_url_and_a_stretch_of_one_is_re
             == read(plain, family="qwen2_audio")[0].answers_content()
         )
     assert len(read(plain | {"duration": 0.5, "file": f"/corpus/{clip(0)}"}, family="qwen2_audio")) == 1
-    with pytest.raises(InputError, match="a stretch of the clip"):
-        read(plain | {"offset": 0.1, "duration": 0.2}, family="qwen2_audio")
+    with pytest.raises(InputError, match="a stretch of the file"):
+        read(plain | {"start": 0.1, "end": 0.2}, family="qwen2_audio")
 
 
 def test_placeholders_for_boxes_are_not_learned(read):
@@ -246,9 +246,9 @@ def test_placeholders_for_boxes_are_not_learned(read):
         read(row)
 
 
-def test_rejected_images_are_corrupted_ones_for_mdpo_and_refused_by_dpo(read):
+def test_rejected_images_are_corrupted_ones_for_mdpo_and_refused_by_a_method_that_has_no_use_for_them(read):
     row = {"prompt": "?", "chosen": "a", "rejected": "b", "images": [picture(0)], "rejected_images": [picture(1)]}
-    with pytest.raises(InputError, match="method=mdpo"):
+    with pytest.raises(InputError, match="Use method dpo, mdpo or reward"):
         read(row, "pair", "llava")
     assert read(row, "pair", "llava", use_corrupted=True)[0].example.corrupted["image"][0].path == picture(1)
 

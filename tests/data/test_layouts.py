@@ -169,9 +169,9 @@ def test_a_label_that_is_neither_good_nor_bad_is_a_malformed_row(read):
     assert len(read([{"prompt": "?", "completion": "a", "liked": True}], "labelled", columns={"label": "liked"})) == 1
 
 
-def test_video_is_refused_unless_it_is_left_out_by_name(read):
+def test_a_text_model_refuses_video_unless_it_is_left_out_by_name(read):
     row = {"messages": [user("<video>What happens?"), bot("It falls.")], "videos": ["kite.mp4"]}
-    with pytest.raises(InputError, match=r'"videos" holds video.*data\.ignore=\[videos\]'):
+    with pytest.raises(InputError, match=r"has videos, but the model takes none.*data\.columns\.videos=null"):
         read([row], "completion", skip_bad=True)
     assert (
         len(read([row], "completion", columns={"videos": None})) == len(read([row | {"videos": []}], "completion")) == 1

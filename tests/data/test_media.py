@@ -3,6 +3,7 @@ import tracemalloc
 from pathlib import Path
 from unittest.mock import patch
 
+import av
 import datasets
 import numpy as np
 import pytest
@@ -12,11 +13,12 @@ from PIL import Image
 
 from forktune.data import limits
 from forktune.data.errors import BadRow, InputError, SkipRow
-from forktune.data.media import decoding, modalities
+from forktune.data.example import Stretch
+from forktune.data.media import audio, decoding, locating, modalities
 from forktune.data.media.audio import load_audio
 from forktune.data.media.modalities import corrupt
 from forktune.engine.config.schema import Corruption
-from tests.support import clip, picture, prepared, renderer_for, write_jsonl, write_text
+from tests.support import clip, counted, picture, prepared, renderer_for, write_jsonl, write_text
 
 PAIR = {"prompt": "What?", "chosen": "a", "rejected": "b"}
 
@@ -147,7 +149,7 @@ def test_samples_of_an_unknown_scale_are_refused(tiny):
 
 @pytest.mark.parametrize("ending", ["wav", "flac", "mp3", "ogg"])
 def test_a_clip_decoded_in_blocks_equals_one_decoded_whole(monkeypatch, ending):
-    monkeypatch.setattr(decoding, "_AUDIO_BLOCK_SAMPLES", 22_050)
+    monkeypatch.setattr(audio, "_BLOCK_SAMPLES", 22_050)
     soundfile.write(f"a.{ending}", 0.4 * np.sin(np.arange(44_100)[:, None] / [7, 30]), 22_050)
     with soundfile.SoundFile(f"a.{ending}") as file:
         whole = file.read(dtype="float32").mean(axis=1)
@@ -155,7 +157,7 @@ def test_a_clip_decoded_in_blocks_equals_one_decoded_whole(monkeypatch, ending):
 
 
 def test_a_long_stereo_clip_is_never_held_at_its_own_rate(monkeypatch):
-    monkeypatch.setattr(decoding, "_AUDIO_BLOCK_SAMPLES", 2**14)
+    monkeypatch.setattr(audio, "_BLOCK_SAMPLES", 2**14)
     soundfile.write("a.wav", np.zeros((480_000, 2)), 48_000)
     tracemalloc.start()
     samples = load_audio("a.wav", 16_000)
@@ -179,3 +181,75 @@ def test_bare_base64_is_read(tiny, size):
     text = base64.b64encode(Path(path).read_bytes()).decode()
     (row,) = prepared(renderer, [PAIR | {"image": text}])
     assert np.array_equal(renderer.media_of(row)["image"][0], Image.open(path))
+
+
+def chirp(seconds, rate=48_000):
+    time = np.arange(seconds * rate) / rate
+    return (0.5 * np.sin(2 * np.pi * (60 + 5 * time) * time)).astype(np.float32)
+
+
+def write_with_ffmpeg(name, codec, samples, rate=48_000):
+    with av.open(name, "w") as container:
+        stream = container.add_stream(codec, rate, layout="stereo")
+        frame = av.AudioFrame.from_ndarray(np.stack([1.5 * samples, 0.5 * samples]), format="fltp", layout="stereo")
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux([*stream.encode(frame), *stream.encode()])
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a.m4a", "aac"), ("a.webm", "libopus"), ("a.aac", "aac"), ("a.mp3", None), ("a.flac", None)]
+)
+def test_a_phones_recording_decodes_and_a_stretch_is_that_part_of_it(name, codec):
+    samples = chirp(6)
+    write_with_ffmpeg(name, codec, samples) if codec else soundfile.write(name, samples, 48_000)
+    whole = load_audio(name, 16_000)
+    delay = 1024 if name == "a.aac" else 0  # a bare stream cannot say where its encoder's run-up ends
+    expected = soxr.resample(np.pad(samples, (delay, 0)), 48_000, 16_000)
+    assert 0 <= len(whole) - len(expected) < 400
+    assert np.abs(whole[: len(expected)] - expected).mean() < 0.02
+
+    file = locating.from_logs(name, "audio")
+    for offset, duration in ((0.25, 1), (3.5, 2), (4, None)):
+        stretch = load_audio(file._replace(stretch=Stretch(offset, duration)), 16_000)
+        part = whole[int(16_000 * offset) : duration and int(16_000 * (offset + duration))]
+        assert abs(len(stretch) - len(part)) <= (0 if duration else 16)
+        assert np.abs(stretch[:15_000] - part[:15_000]).mean() < 0.1  # WebM keeps times to a millisecond
+    for stretch in (Stretch(7, None), Stretch(5, 2), Stretch(0, 3000)):
+        with pytest.raises(BadRow, match=r"ends before the row's offset|no sound at its offset"):
+            load_audio(file._replace(stretch=stretch), 16_000)
+    with pytest.raises(SkipRow, match=r"the clip lasts 6\.0 s"):
+        load_audio(file, 16_000, longest_clip=32_000)
+
+
+def test_a_manifests_stretches_are_rows_of_their_own_and_only_they_are_read(tiny, monkeypatch):
+    soundfile.write("talk.wav", samples := chirp(40, 16_000), 16_000, subtype="FLOAT")
+    monkeypatch.setattr(limits, "AUDIO_SECONDS", 5)
+    rows = [
+        {"prompt": "?", "completion": "a", "audio_filepath": "talk.wav", "offset": at, "duration": 1} for at in (0, 30)
+    ]
+    renderer = renderer_for(tiny("qwen2_audio"))
+    found = prepared(renderer, write_jsonl("manifest.jsonl", rows), "completion")
+    assert len(set(found.index["prompt_hash"])) == 2
+    with counted(soundfile.SoundFile, "read") as reads:
+        assert np.array_equal(renderer.media_of(found[1])["audio"][0], samples[480_000:496_000])
+    assert sum(call.args[1] for call in reads.call_args_list) <= 1.5 * 16_000
+
+    (logged,) = found[1].description()["audios"]
+    assert logged.endswith("talk.wav#t=30,31")
+    assert locating.from_logs(logged, "audio") == found[1].example.media["audio"][0]
+    for wrong in ({"offset": -1}, {"offset": "soon"}, {"duration": 0}, {"end": 4}):
+        with pytest.raises(InputError, match=r'"offset" (must be|goes with)'):
+            prepared(renderer, [rows[0] | wrong], "completion")
+
+
+def test_a_heic_photo_is_upright():
+    pixels = np.zeros((32, 64, 3), np.uint8)
+    pixels[:, :32] = 255
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(pixels).save("a.heic", exif=exif.tobytes())
+    assert np.abs(np.asarray(decoding.load_image("a.heic")) - np.rot90(pixels, -1).astype(int)).mean() < 3
+    Image.open(picture(0, (128, 128))).save("b.heic")
+    Path("b.heic").write_bytes(Path("b.heic").read_bytes()[:-5000])
+    with pytest.raises(BadRow, match="cannot be decoded"):
+        decoding.load_image("b.heic")

@@ -15,8 +15,11 @@ import soundfile
 from PIL import Image
 
 from forktune import InputError, load_config
+from forktune.data.media.locating import from_logs
+from forktune.data.media.video import load_video
 from forktune.engine.cli import main as forktune
 from forktune.engine.errors import RunFailure
+from forktune.engine.rewards.judge import _video_parts
 from forktune.engine.rewards.judge_endpoint import seconds_to_wait
 from forktune.engine.rewards.judge_text import question, score_in
 from tests import support
@@ -250,6 +253,13 @@ def test_the_judge_hears_the_audio_unless_it_takes_only_text(train):
     assert first_request(train, "qwen2_audio", row, media=[], range=[0, 6]).endswith(
         "<score>N</score>, where N is one number from 0 to 6. Write that tag only once."
     )
+
+
+def test_the_judge_is_sent_a_videos_frames_with_their_times():
+    parts = _video_parts(load_video(from_logs(support.video(0), "video")))
+    assert [part["text"] for part in parts[::2]] == [f"Frame at {time} s:" for time in (0.0, 0.6, 1.3, 1.9)]
+    last = Image.open(io.BytesIO(base64.b64decode(parts[-1]["image_url"]["url"].partition(",")[2])))
+    assert last.tobytes() == support.all_frames("0.mp4")[-1].tobytes()
 
 
 def test_the_judge_sees_the_pictures_and_the_columns_that_its_prompt_names(train):

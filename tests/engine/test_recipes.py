@@ -19,6 +19,7 @@ from forktune.engine.inputs.splits import load_inputs
 from tests import support
 from tests.support import Run, pairs
 from tests.tiny import SIZE
+from tests.twins import TWINS
 
 pytestmark = pytest.mark.slow
 
@@ -30,6 +31,8 @@ FAMILIES = {
     "llava": "llava",
     "paligemma": "paligemma",
     "audio": "qwen2_audio",
+    "whisper": "whisper",
+    "video": "smolvlm",
     "mistral": "wider",
     "sentiment": "gpt2",
 }
@@ -63,6 +66,11 @@ def twin(name, tiny):
         )
     if name == "audio-distill":
         support.write_jsonl(config.data.train, [row | {"transcript": "7"} for row in pairs(family) if row["audios"]])
+    if name == "whisper-grpo":
+        spoken = [{"audio": support.clip(n), "sentence": "seven", "speaker": n % 2} for n in range(4)]
+        support.write_jsonl(config.data.train, spoken)
+    if name == "video-sft":
+        TWINS[family].skip_unless_installed()
     if config.teacher:
         overrides.append(f"teacher.name={tiny('wider')}")
     if config.eval_rewards:

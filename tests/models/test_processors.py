@@ -68,7 +68,7 @@ def test_max_pixels_is_refused_by_a_processor_that_would_ignore_it(tiny):
         load_processor(locate.find(tiny("llava")), {"max_pixels": 1024})
 
 
-@pytest.mark.parametrize("kind", ["whisper", "t5", "bart"])
+@pytest.mark.parametrize("kind", ["speech_to_text", "t5", "bart"])
 def test_check_refuses_an_encoder_decoder_model(tiny, configure, capsys, kind):
     shutil.copytree(tiny("llama"), "model")
     transformers.AutoConfig.for_model(kind).save_pretrained("model")
