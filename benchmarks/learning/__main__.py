@@ -19,6 +19,7 @@ from benchmarks.learning import (
     modpo_against_ppo,
     online,
     recipes,
+    speech_and_video,
     text,
     tools,
 )
@@ -43,6 +44,8 @@ _EXPERIMENTS = {
     "zoom": Experiment(agents.zoom),
     "distill-sums": Experiment(distillation.sums),
     "distill-speech": Experiment(distillation.speech, _FSDD),
+    "whisper-digits": Experiment(speech_and_video.speech, _FSDD),
+    "video-motion": Experiment(speech_and_video.motion),
     "modpo-front": Experiment(text.front),
     "qa-reward": Experiment(text.reward_model, "FineGrainedRLHF's qa_feedback data, which holds dev_feedback.json"),
     "tool-calls": Experiment(tools.calls, _TOOLS),

@@ -99,11 +99,13 @@ def _read_blocks(clip: soundfile.SoundFile, offset: float, duration: float | Non
 
 
 def _from_container(stream: Any, name: str, offset: float) -> _Source:
-    start = max(0.0, containers.start_of(stream)) + offset
-    if offset > _RUN_UP_SECONDS:
-        containers.seek(stream, start - _RUN_UP_SECONDS)
     frames = stream.container.decode(stream)
     first = next(frames, None)
+    start = offset + ((first and first.time) or 0)  # the first sample is often not at 0 on the stream's clock
+    if first is not None and offset > _RUN_UP_SECONDS:
+        containers.seek(stream, start - _RUN_UP_SECONDS)
+        frames = stream.container.decode(stream)
+        first = next(frames, None)
     if first is None:
         raise BadRow(f"{name} has no sound{' at its offset' if offset else ''}. Replace it.")
     rate = first.sample_rate  # under HE-AAC, twice the header's

@@ -117,6 +117,10 @@ class PromptEncoder:
             if self._tokenizer.convert_tokens_to_ids(self.media_tokens[kind]) not in ids:
                 raise BadRow(f"the chat template leaves out the {kind}. Give a model.chat_template that shows it.")
         tensors = {key: torch.as_tensor(value) for key, value in inputs.items() if key not in _PER_TOKEN_OUTPUTS}
+        if "video_second_per_grid" in tensors:  # Qwen-Omni's processor takes every video to have two frames a second
+            frames_per_grid = self._processor.video_processor.temporal_patch_size
+            seconds = [frames_per_grid * video.seconds / len(video.frames) for video in media["video"]]
+            tensors["video_second_per_grid"] = torch.tensor(seconds)
         return Prompt(ids, tensors)
 
     def _templated(self, arguments: dict[str, Any], media: Decoded, has_structural: bool) -> Any:

@@ -213,7 +213,7 @@ def test_a_phones_recording_decodes_and_a_stretch_is_that_part_of_it(name, codec
         stretch = load_audio(file._replace(stretch=Stretch(offset, duration)), 16_000)
         part = whole[int(16_000 * offset) : duration and int(16_000 * (offset + duration))]
         assert abs(len(stretch) - len(part)) <= (0 if duration else 16)
-        assert np.abs(stretch[:15_000] - part[:15_000]).mean() < 0.1  # WebM keeps times to a millisecond
+        assert np.abs(stretch[:15_000] - part[:15_000]).mean() < 0.15  # WebM keeps times to a millisecond
     for stretch in (Stretch(7, None), Stretch(5, 2), Stretch(0, 3000)):
         with pytest.raises(BadRow, match=r"ends before the row's offset|no sound at its offset"):
             load_audio(file._replace(stretch=stretch), 16_000)

@@ -127,21 +127,21 @@ def test_named_parts_are_logged_and_only_the_overall_one_is_trained_on(steps):
 
 
 def test_the_corpus_rate_is_jiwers_over_all_the_answers(train):
-    rows = [row | {"said": "a b c d e f"[: 1 + 3 * number]} for number, row in enumerate(held_out())]
+    rows = [row | {"said": "abcdefghijklm"[: 1 + 4 * number]} for number, row in enumerate(held_out())]
     reward = "eval_rewards=[{type: cer, column: said, normalizer: none}]"
     held = f"data.eval={support.write_jsonl('held.jsonl', rows)}"
     run = train("llama", reward, held, "train.eval_max_new_tokens=6", "train.steps=1")
-    scored = read_jsonl(run.path / "held-out-scores.jsonl")[-4:]
+    scored = read_jsonl(run.path / "held-out-scores.jsonl")[:4]
     answers = [" ".join(record["response"].split()) for record in scored]
     expected = jiwer.cer([row["said"] for row in rows], answers)
-    after = run.summary["eval_after"]
-    assert after["eval/corpus/cer"] == pytest.approx(expected) != pytest.approx(after["eval/generated/cer"])
+    start = run.summary["eval_before"]
+    assert start["eval/corpus/cer"] == pytest.approx(expected) != pytest.approx(start["eval/generated/cer"])
     assert statistics.fmean(record["figures"]["eval/corpus/cer"] for record in scored) == pytest.approx(expected)
 
 
 def test_held_out_prompts_are_answered_with_each_others_media_and_scored_against_their_own(train, tiny):
-    code = "def own(responses, rows):\n    return [sum(r.encode()) + row['images'][0].width for r, row in zip(responses, rows)]"
-    support.write_text("own.py", code)
+    scores = "[sum(text.encode()) + row['images'][0].width for text, row in zip(responses, rows)]"
+    support.write_text("own.py", f"def own(responses, rows):\n    return {scores}")
     rows = [
         {"prompt": f"What? {n}", "completion": "a", "images": [support.picture(50 + n, (20, 30 + n))]} for n in (0, 1)
     ]

@@ -16,7 +16,7 @@ from tests import support
 from tests.models.test_families import assert_held_prompts_give, plain_logits
 from tests.models.test_scoring import EVERYTHING, assert_same_gradients, policy_for
 from tests.support import GRPO, LORA, close, plain_model
-from tests.twins import TWINS, template
+from tests.twins import QWEN_VIDEOS, TWINS, template
 
 pytestmark = pytest.mark.slow
 
@@ -50,6 +50,7 @@ def prompt_inputs(processor, row):
         metadata.frames_indices = transformers.Qwen3VLVideoProcessor(max_frames=32).sample_frames(metadata).tolist()
         parts.append({"type": "video", "video": frames[metadata.frames_indices]})
         options["processor_kwargs"] = {"do_sample_frames": False, "video_metadata": [metadata]}
+        options["processor_kwargs"]["fps"] = metadata.sampled_fps  # only Qwen-Omni reads it
     if isinstance(processor, transformers.SmolVLMProcessor):  # as the template that it takes for a video does
         options["chat_template"] = template("<image>", video="<video>")
     return dict(
@@ -58,8 +59,10 @@ def prompt_inputs(processor, row):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_log_probs_gradients_and_samples_are_those_of_plain_passes(tiny, family, failed_checks):
+def test_log_probs_gradients_and_samples_are_those_of_plain_passes(tiny, family, failed_checks, monkeypatch):
     TWINS[family].skip_unless_installed()
+    # It would enlarge each frame to its published size.
+    monkeypatch.setitem(transformers.Qwen2_5OmniProcessor.videos_kwargs, "size", QWEN_VIDEOS["size"])
     folder, rows = tiny(family), rows_of_videos()
     forks = support.forks_of(folder, rows)
     plain, processor = plain_model(folder), transformers.AutoProcessor.from_pretrained(folder)
