@@ -19,6 +19,7 @@ from forktune.engine.loading.memory import RowSizes, estimate
 from forktune.engine.loading.model_plan import plan_training
 from forktune.models.files import locate
 from tests.models.test_scoring import FAMILIES
+from tests.models.test_video import FAMILIES as VIDEO_FAMILIES
 from tests.support import ROOT, plain_model, with_tiny_models, write_text
 from tests.tiny import MEDIA_FAMILIES
 from tests.twins import TWINS, Twin
@@ -104,16 +105,20 @@ TWINS_OF_ROW = {
     "Qwen2.5-Omni": "qwen2_5_omni qwen2_5_omni_thinker",
     "Qwen2-Audio": "qwen2_audio",
     "Voxtral": "voxtral",
+    "SmolVLM2": "smolvlm",
+    "[Whisper](media.md#speech-recognition-with-whisper)": "whisper",
 }
 
 
 def test_the_table_of_families_is_what_the_twins_are_tested_for():
-    tested = dict(TWINS)
+    tested = TWINS | {"whisper": Twin(None, ("audio",), "padded")}
+    for name in (*VIDEO_FAMILIES, "qwen2_5_omni_thinker"):
+        tested[name] = tested[name]._replace(media=(*tested[name].media, "video"))
     for name in {*FAMILIES, "bloom"} - {"qwen2_vl", *TWINS}:  # that one has no processor
         media = ("audio",) if name == "qwen2_audio" else ("image",) * (name in MEDIA_FAMILIES)
         tested[name] = Twin(None, media, "padded" if name == "bloom" else "shared")
-    words = {"image": "images", "audio": "audio"}
-    extras = {"torchvision": "`vision`", "timm": "`vision`", "mistral_common": "`mistral`"}
+    words = {"image": "images", "audio": "audio", "video": "video"}
+    extras = {"torchvision": "`vision`", "timm": "`vision`", "num2words": "`vision`", "mistral_common": "`mistral`"}
 
     table = text_of("models.md").partition("| Family | Media | Layout | Extra |\n")[2].partition("\n\n")[0]
     for line in table.splitlines()[1:]:

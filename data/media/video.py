@@ -41,7 +41,7 @@ class Video:
         return [Image.fromarray(frame) for frame in self.frames]
 
     def with_images(self, frames: Sequence[Image.Image]) -> "Video":
-        return replace(self, frames=np.stack(frames))
+        return replace(self, frames=np.stack([np.asarray(frame) for frame in frames]))
 
     def metadata(self) -> dict[str, Any]:
         """Return transformers' `VideoMetadata`, without which a processor takes the frames to be 1/24 s apart."""
@@ -154,9 +154,9 @@ def _stacked(frames: Iterator[Image.Image], count: int, name: str) -> np.ndarray
             "Lower data.max_pixels or data.video.max_frames."
         )
     stacked = np.empty((count, first.height, first.width, 3), np.uint8)
-    stacked[0] = first
+    stacked[0] = np.asarray(first)
     for number, frame in enumerate(frames, 1):
-        stacked[number] = frame.resize(first.size, Image.Resampling.BICUBIC)
+        stacked[number] = np.asarray(frame.resize(first.size, Image.Resampling.BICUBIC))
     return stacked
 
 

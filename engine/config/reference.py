@@ -107,6 +107,9 @@ def _loss_keywords() -> list[str]:
 def _rows(section: type[Section], prefix: str = "") -> list[tuple[str, ...]]:
     rows = []
     for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            rows += _rows(type(field.default), f"{prefix}{name}.")
+            continue
         rows.append(_row(prefix + name, field))
         if prefix + name == "model.lora":
             rows += _rows(schema.Lora, "model.lora.")

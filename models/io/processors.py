@@ -28,8 +28,6 @@ def load_processor(location: ModelLocation, settings: dict[str, Any], chat_templ
             f"{location.base} is an encoder-decoder model ({config.model_type}), and of those only Whisper can be "
             "trained. Choose that, or a decoder-only model."
         )
-    if chat_template is not None and families.transcribes(config):
-        raise InputError("model.chat_template: Whisper takes no chat. Remove it.")
     has_own = any((location.folder / name).exists() for name in ("tokenizer_config.json", "tekken.json"))
     source = location.folder if has_own else location.base
     try:
@@ -44,11 +42,17 @@ def load_processor(location: ModelLocation, settings: dict[str, Any], chat_templ
     except (OSError, ValueError) as error:
         raise InputError(f"{location.base} has no usable tokenizer or processor: {first_line(error)}") from None
     if chat_template is not None:
-        if isinstance(processor, tekken.VoxtralChat):
-            raise InputError("model.chat_template: Voxtral's processor would not use it afterwards. Remove it.")
-        processor.chat_template = _template_text(chat_template, processor)
-        getattr(processor, "tokenizer", processor).chat_template = processor.chat_template
+        set_chat_template(processor, chat_template)
     return processor
+
+
+def set_chat_template(processor: Any, text_or_file: str) -> None:
+    if isinstance(processor, tekken.VoxtralChat):
+        raise InputError("model.chat_template: Voxtral's processor would not use it afterwards. Remove it.")
+    if isinstance(processor, transformers.WhisperProcessor):
+        raise InputError("model.chat_template: Whisper takes no chat. Remove it.")
+    processor.chat_template = _template_text(text_or_file, processor)
+    getattr(processor, "tokenizer", processor).chat_template = processor.chat_template
 
 
 def _load(location: ModelLocation, source: str | Path, settings: dict[str, Any]) -> Any:
