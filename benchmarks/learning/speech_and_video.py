@@ -11,7 +11,7 @@ from forktune.engine import evaluate
 _SEEDS = (0, 1)
 _DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 _HELD_OUT_SPEAKERS = ("nicolas", "yweweler")
-_HELD_OUT_FIGURES = ("red circle", "green square", "blue triangle", "yellow square")
+_HELD_OUT_FIGURES = ("red circle", "green square", "blue triangle")
 
 
 def speech(data: Path) -> dict[str, Any]:

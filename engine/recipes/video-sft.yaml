@@ -9,6 +9,7 @@ data:
   eval: 0.25
   group_by: figure
   video: {fps: 1}
+  shuffle: false # each batch then has one shape in all four directions. Leave this out for your own data.
 eval_rewards:
   - {type: match, column: answer}
 train:
