@@ -57,6 +57,14 @@ def keys_of(chat: list[Message], media_digests: Sequence[str], question: str | N
     return keys
 
 
+def mirror_key(sides: Sequence[Sequence[str]]) -> Key:
+    """Links a pair that differs in its media to the pair that has the same two the other way round.
+
+    To link it to every row that shows its rejected media would make one group of a whole data set.
+    """
+    return _key(Kind.MEDIA, sorted(sides))
+
+
 def _key(kind: Kind, value: Any) -> Key:
     return kind, int(digest(value)[: _HASH_BITS // 4], 16)
 

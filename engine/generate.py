@@ -14,7 +14,7 @@ from forktune.engine.store.opening import explaining_damage, make_ready, open_ru
 _READS = (
     "seed", "data.columns", "data.prompt", "data.system", "data.map", "data.ignore", "data.max_pixels",
     "data.video", "data.media_root", "data.on_bad_row", "model.name", "model.dtype", "model.quantize",
-    "train.batch_size", "train.micro_batch_tokens", "train.shard", "tools", "environment",
+    "train.batch_size", "train.micro_batch_tokens", "train.shard", "tools", "environment", "model.processor.language",
 )  # fmt: skip
 _MEDIA = ("image", "audio", "video")
 _SHOWN_ROWS = 10

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from forktune.data.errors import BadRow, InputError, SkipRow, Unaccounted
-from forktune.data.example import Example
+from forktune.data.example import Example, FrameSampling
 from forktune.data.fork import Fork
 from forktune.data.formats import templated
 from forktune.data.formats.options import ReadOptions, TrainOn
@@ -43,6 +43,8 @@ class Scorer:
         train_on: TrainOn = "last",
         chat_template_kwargs: Mapping[str, Any] | None = None,
         ignore: Sequence[str] = (),
+        max_pixels: int | None = None,
+        video: Mapping[str, Any] | None = None,
     ) -> None:
         if train_on not in ("last", "all"):
             raise InputError(f'Scorer: train_on is "last" or "all", not {train_on!r}.')
@@ -50,13 +52,15 @@ class Scorer:
         self._model = _unwrapped(model)
         options = RenderOptions(dict(chat_template_kwargs or {}))
         self._renderer = renderer_for_loaded(self._model, processor, options)
-        of_model: dict[str, Any] = {
+        settings: dict[str, Any] = {
             "placeholders": self._renderer.placeholders,
+            "max_pixels": max_pixels,
+            "video": FrameSampling(**video or {}),
             "transcribes": self._renderer.transcribes,
             "template": templated.facts_of(self._renderer),
         }
         self._options = ReadOptions(
-            "answers", ignore=list(ignore), train_on=train_on, takes_media_pairs=True, **of_model
+            "answers", ignore=list(ignore), train_on=train_on, takes_media_pairs=True, **settings
         )
         self._plans: dict[tuple[bool, bool], ScoringPlan] = {}
 

@@ -92,15 +92,15 @@ def clip(seed, seconds=0.5):
     return str(Path(f"{seed}.wav").absolute())
 
 
-def write_video(name, frames, fps=10, codec="libx264", options=None, container_options=None, rotation=0):
+def write_video(name, frames, fps=10, codec="libx264", options=None, container_options=None, display=None):
     with av.open(name, "w", options=container_options or {}) as container:
         stream = container.add_stream(codec, fps, options or {})
         for number, frame in enumerate(frames):
             if number == 0:
                 stream.height, stream.width = frame.shape[:2]
                 stream.pix_fmt = "rgb8" if codec == "gif" else "yuv420p"
-                if rotation:
-                    stream.set_display_rotation(rotation)
+                if display:
+                    stream.set_display_rotation(display[0], hflip=display[1])
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         container.mux(stream.encode())
     return str(Path(name).absolute())

@@ -47,7 +47,7 @@ class Accountant:
         """These columns would otherwise be reported as something else that is missing."""
         problems = {}
         options = self._options
-        if options.need == "pair" and not (options.takes_media_pairs or options.use_corrupted):
+        if options.need in ("pair", "labelled") and not (options.takes_media_pairs or options.use_corrupted):
             for column in (f"rejected_{kind}s" for kind in MODALITIES):
                 if not is_empty(row.by_name.get(column)):
                     problems[column] = (
@@ -97,6 +97,7 @@ class _Read:
     def __init__(self, row: Columns, example: Example, options: ReadOptions) -> None:
         self.row = row
         self.example = example
+        self.fps = options.video.fps
         self.has_answers = options.need != "prompt"
         self.learns_one_answer = options.need == "completion" and not row.has("chosen") and not options.prefer_by
 
@@ -201,6 +202,12 @@ def _is_setting(column: str, value: Any, read: _Read) -> str | None:
         return (
             f'the column "{column}" names a stretch of the file, but the whole file would be used. Give that stretch '
             'as "offset" and "duration", in seconds, with data.map. If the files are cut already, ignore the column.'
+        )
+    listed = [file for file in read.example.media.get("video", []) if file.frames]
+    if column in ("fps", "sample_fps") and listed and as_number(value) != read.fps:
+        return (
+            f'"{column}" is {value!r:.20}, but a list of frames is taken to have data.video.fps, which is '
+            f"{read.fps:g}. Set that to the frames' rate."
         )
     if column == "objects" and ("<bbox>" in read.text or "<ref-object>" in read.text):
         return (

@@ -1,5 +1,6 @@
 """Finding a row's images, audio and video, and giving each its place among the messages."""
 
+import dataclasses
 import functools
 import re
 from collections.abc import Callable, Mapping
@@ -7,7 +8,7 @@ from typing import Any
 
 from forktune.data.column_names import as_number, is_empty
 from forktune.data.errors import BadRow, Unaccounted
-from forktune.data.example import MediaFile, Message, Stretch, parts_of
+from forktune.data.example import Example, MediaFile, Message, Stretch, parts_of
 from forktune.data.formats.columns import Columns
 from forktune.data.formats.json_text import parse_json
 from forktune.data.formats.media_values import items_of, kind_of
@@ -16,7 +17,6 @@ from forktune.data.media.modalities import MODALITIES
 _TAGGED_FILE = {kind: re.compile(rf"<{one.file_tag}>([^<>\n]+)</{one.file_tag}>") for kind, one in MODALITIES.items()}
 
 _ENDS_OF_STRETCH = ("end", "end_time", "stop", "length")
-_AS_TEXT = " If <video> is only text there, set data.columns.videos=null."
 
 Locate = Callable[[Any, str], MediaFile]  # takes what the row gives, and its kind
 
@@ -56,18 +56,25 @@ def attach_media(
         raise BadRow(
             f"the prompt has {len(slots)} {kind} placeholder(s), but the row has "
             f"{len(values) or len(slots) - empty_slots} {kind}(s). Make them match, or name the column with "
-            f"data.columns.{role}=NAME.{_AS_TEXT if kind == 'video' else ''}"
+            f"data.columns.{role}=NAME.{_other_fix(kind, row)}"
         )
     for slot in slots:
         slot.pop("source", None)
     return messages, [locate(value, kind) for value in values]
 
 
-def with_stretch(row: Columns, media: dict[str, list[MediaFile]]) -> dict[str, list[MediaFile]]:
+def _other_fix(kind: str, row: Columns) -> str:
+    if kind == "video":
+        return " If <video> is only text there, set data.columns.videos=null."
+    return f" If <{kind}> stands for the video, replace it by <video> with data.map." if row.has("videos") else ""
+
+
+def with_stretch(row: Columns, example: Example) -> Example:
     """Apply a manifest's `offset` and `duration`. Without an offset, a duration only describes the whole file."""
+    media = example.media
     timed = [kind for kind in media if kind != "image"]
     if not timed or is_empty(row.unused.get("offset")):
-        return media
+        return example
     fix = "or set data.ignore=[offset] to use whole files"
     if sum(len(media[kind]) for kind in timed) > 1:
         raise BadRow(f'the row has one "offset" for several clips or videos. Cut those beforehand, {fix}.')
@@ -78,13 +85,15 @@ def with_stretch(row: Columns, media: dict[str, list[MediaFile]]) -> dict[str, l
     duration = as_number(row.take("duration", "stretch")) if has_duration else None
     if offset is None or offset < 0 or (has_duration and (duration or 0) <= 0):
         raise BadRow(f'"offset" must be 0 or more seconds, and "duration" more than 0. Fix them, {fix}.')
-    return media | {kind: [media[kind][0]._replace(stretch=Stretch(offset, duration))] for kind in timed}
 
+    def cut(files: dict[str, list[MediaFile]]) -> dict[str, list[MediaFile]]:
+        stretch = Stretch(offset, duration)
+        return files | {kind: [one._replace(stretch=stretch) for one in files[kind]] for kind in files.keys() & timed}
 
-def corrupted_columns(row: Columns) -> list[str]:
-    """Return those that hold other media to compare the row's own with."""
-    columns = filter(None, (row.column_for(f"corrupted_{kind}s") for kind in MODALITIES))
-    return [column for column in columns if not is_empty(row.by_name[column])]
+    # A teacher's clean recording, or a noisy one to compare with, runs beside the row's own.
+    return dataclasses.replace(
+        example, media=cut(media), corrupted=cut(example.corrupted), teacher_media=cut(example.teacher_media)
+    )
 
 
 def corrupted_media(kind: str, row: Columns, count: int, locate: Locate) -> list[MediaFile]:

@@ -46,8 +46,15 @@ def items_of(cell: Any, kind: str) -> list[Any]:
 
 
 def _is_frame(value: Any) -> bool:
-    is_animation = isinstance(value, str) and value.lower().endswith(".gif")
-    return not isinstance(value, list | tuple) and not is_animation and _kind_of_cell("", value) == "image"
+    return not isinstance(value, list | tuple) and not _is_gif(value) and _kind_of_cell("", value) == "image"
+
+
+def _is_gif(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return _is_gif(value.get("bytes") or value.get("path"))
+    if isinstance(value, str):
+        return value.lower().endswith(".gif") or value.startswith(("data:image/gif", "R0lGOD"))
+    return isinstance(value, bytes) and value.startswith(b"GIF8")
 
 
 def _kind_of_cell(column: str, cell: Any) -> str | None:

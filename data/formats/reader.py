@@ -11,12 +11,11 @@ from forktune.data import column_values, groups, limits
 from forktune.data.column_names import as_number, is_empty, lookup, normalise
 from forktune.data.errors import BadRow, InputError, SkipRow
 from forktune.data.example import Candidate, Example, MediaFile, Message, Need, parts_of, text_message, text_of
-from forktune.data.formats import conversations, marks, prompt_template, rankings, thumbs
+from forktune.data.formats import conversations, marks, media_pairs, prompt_template, rankings, thumbs
 from forktune.data.formats.accounting import Accountant
 from forktune.data.formats.columns import Columns
 from forktune.data.formats.media_columns import (
     attach_media,
-    corrupted_columns,
     corrupted_media,
     has_empty_slot,
     teacher_media,
@@ -78,7 +77,9 @@ class Reader:
                 self.seen.update(map(normalise, row.fields))
                 self._accountant.check_before_reading(row)
                 self._refuse_labels_for_pairs(row)
-                if may_rank and rankings.is_scored_response(row, options.prefer_by) and published_format(row) is None:
+                if media_pairs.has_one_answer(row, options):
+                    yield Outcome([raw.place], *self._example(row, raw, "completion"))
+                elif may_rank and rankings.is_scored_response(row, options.prefer_by) and published_format(row) is None:
                     response = self._scored_response(row, raw)
                     example = response.read.example
                     scored_by_prompt[digest(example.messages[:-1], example.tools, example.media_digests)].append(
@@ -115,9 +116,6 @@ class Reader:
         if options.need == "answers":
             has_several = row.has("rejected") or published_format(row) is not None
             return self._example(row, raw, "pair" if has_several else "completion")
-        is_by_media = options.need == "pair" and options.takes_media_pairs and corrupted_columns(row)
-        if is_by_media and not row.has("rejected") and published_format(row) is None:
-            return self._example(row, raw, "completion")
         if options.need == "labelled" and _compares_answers(row):
             return self._example(row, raw, "pair").changed(labels=[True, False])
         if options.need == "labelled":
@@ -160,11 +158,13 @@ class Reader:
             marks.refuse_weights(candidates)
         _check_messages(conversation.prompt, candidates, conversation.tools, options.placeholders)
 
-        is_media_pair = _is_media_pair(row, candidates, options)
+        is_media_pair = media_pairs.is_one(row, candidates, options)
         example = self._with_media(Example(conversation.prompt, candidates, is_media_pair=is_media_pair), row, raw)
         if is_media_pair:
-            example = _as_media_pair(example, conversation.ranked_pairs)
+            example = media_pairs.with_both_sides(example, conversation.ranked_pairs)
         has_text = any(text_of(message).strip() for message in example.prompt if message["role"] != "system")
+        if options.transcribes and not example.media:
+            raise BadRow(f"there is no clip among {row.listing}. Name its column with data.columns.audios=NAME.")
         if not (example.media or has_text or options.has_environment):
             raise BadRow("the prompt is empty. Fill it in, or name the right column with data.columns.prompt=NAME.")
         chat = example.prompt + [message for candidate in example.candidates[:1] for message in candidate.messages]
@@ -175,6 +175,8 @@ class Reader:
             keys = groups.keys_of([text_message("user", task)], example.media_digests, None, group)
         else:
             keys = groups.keys_of(chat, example.media_digests, conversation.question, group)
+        if example.is_media_pair:
+            keys.append(groups.mirror_key(media_pairs.sides_of(example)))
         needs_system = options.system is not None and example.prompt[0]["role"] != "system"
         example = dataclasses.replace(
             example,
@@ -219,9 +221,8 @@ class Reader:
                 corrupted[kind] = corruptions
         for_teacher = {} if options.teacher_columns is None else teacher_media(row, locate)
         prompt, candidates = _put_back(context, len(example.prompt), example.candidates)
-        return Example(
-            prompt, candidates, media=with_stretch(row, media), corrupted=corrupted, teacher_media=for_teacher
-        )
+        example = Example(prompt, candidates, media=media, corrupted=corrupted, teacher_media=for_teacher)
+        return with_stretch(row, example)
 
     def _group_of(self, row: Columns) -> Any:
         name = self.options.group_by
@@ -252,26 +253,6 @@ class Reader:
             column = normalise(name.partition(".")[0] if is_path else name)
             if column in row.by_name:
                 row.used.setdefault(column, "reward")
-
-
-def _is_media_pair(row: Columns, candidates: list[Candidate], options: ReadOptions) -> bool:
-    """Beside two answers that differ, `corrupted_images` are for mDPO's own term, and DPO has no use for them."""
-    columns = corrupted_columns(row) if options.takes_media_pairs and candidates else []
-    has_one_text = options.need == "pair" and all(candidate == candidates[0] for candidate in candidates)
-    are_of_rejected = not options.use_corrupted and not all(column.startswith("corrupted_") for column in columns)
-    return bool(columns) and (has_one_text or are_of_rejected)
-
-
-def _as_media_pair(example: Example, ranked_pairs: list[tuple[int, int]] | None) -> Example:
-    if any(better for better, _ in ranked_pairs or ()):
-        raise BadRow("the row has rejected media beside ranked answers. Give one pair, or set data.pairs=extremes.")
-    differ = any(
-        own.identity != other.identity
-        for kind, files in example.corrupted.items()
-        for own, other in zip(example.media[kind], files, strict=True)
-    )
-    candidates = example.candidates * 2 if len(example.candidates) == 1 else example.candidates
-    return dataclasses.replace(example, candidates=candidates, is_media_pair=differ)
 
 
 def _compares_answers(row: Columns) -> bool:

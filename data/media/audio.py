@@ -118,5 +118,10 @@ def _from_container(stream: Any, name: str, offset: float) -> _Source:
                 mono = converted.to_ndarray().mean(axis=0)  # [channels, frames] to [frames]
                 yield mono[before_start:]
                 before_start = max(0, before_start - len(mono))
+        # Other formats have an index that shows it, or only guess their length.
+        container = stream.container
+        is_declared = "webm" in container.format.name and len(container.streams) == 1 and container.duration
+        if is_declared and (frame.time or 0) < container.duration / av.time_base - containers.MISSING_SECONDS:
+            raise containers.cut_short(name)
 
     return _Source(rate, None, blocks())

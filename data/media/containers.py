@@ -11,6 +11,7 @@ from forktune.data.errors import BadRow
 # FFmpeg knows hundreds more. Among them are playlists, which would have it open other files and addresses.
 _FORMATS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif,aac,amr,wav,caf"
 _OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+MISSING_SECONDS = 1.0  # a file that ends so long before its header says is cut short
 
 
 @contextlib.contextmanager
@@ -40,3 +41,7 @@ def start_of(stream: Any) -> float:
 def seek(stream: Any, seconds: float) -> None:
     """Go to the last key frame before this time on the stream's clock."""
     stream.container.seek(int(seconds / stream.time_base), stream=stream)
+
+
+def cut_short(name: str) -> BadRow:
+    return BadRow(f"{name} is cut short: it ends before its header says. Copy it again.")

@@ -3,13 +3,13 @@
 mDPO's corruptions keep an image's size, a clip's length and a video's frames and times, so the prompt keeps its tokens.
 """
 
-import copy
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.random import default_rng
 from PIL import Image
 
 from forktune.data.example import MediaFile
@@ -50,10 +50,10 @@ def corrupt_audio(
 def corrupt_video(video: Video, method: str, crop_range: tuple[float, float], random: np.random.Generator) -> Video:
     if method == "reverse":
         return dataclasses.replace(video, frames=video.frames[::-1].copy())
-    # A crop takes the same part of every frame.
-    streams = [copy.deepcopy(random) if method == "crop" else random for _ in video.frames[1:]] + [random]
-    frames = zip(video.images, streams, strict=True)
-    return video.with_images([corrupt_image(frame, method, crop_range, stream) for frame, stream in frames])
+    if method == "crop":  # the same part of every frame
+        seed = random.integers(2**63)
+        return video.with_images([corrupt_image(one, method, crop_range, default_rng(seed)) for one in video.images])
+    return video.with_images([corrupt_image(one, method, crop_range, random) for one in video.images])
 
 
 def _image_in_size_of(own: Image.Image, other: Image.Image) -> Image.Image:

@@ -8,7 +8,7 @@ from typing import Any
 
 import av
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from forktune.data import limits
 from forktune.data.errors import BadRow
@@ -19,7 +19,6 @@ from forktune.data.media.decoding import load_image, opened, seconds_within, str
 _FEWEST_FRAMES = 4  # as Qwen-VL has it, so that even a short video shows motion
 _FRAME_PIXELS = 1920 * 1080  # without data.max_pixels. Processors scale a frame down to less than this.
 _WORTH_A_SEEK = 5.0  # seconds. Over a shorter gap, a seek may only lead back to a key frame that has been passed.
-_MISSING_SECONDS = 1.0  # a file that ends so long before its header says is cut short
 _FIX = "Save it as MP4 or WebM."
 
 
@@ -71,7 +70,7 @@ def load_video(file: MediaFile) -> Video:
         start = containers.start_of(stream) + stretch_of(file).offset
         times = [start + (index + 0.5) / fps for index in indices]  # mid-frame, which no rounding of times can miss
         frames = (_upright(frame, stream, name, max_pixels) for frame in _frames_at(stream, times, name))
-        return Video(_stacked(frames, count, name), indices, length, fps)
+        return Video(_stacked(frames, len(indices), name), indices, length, fps)
 
 
 def _length(seconds: float, fps: float) -> int:
@@ -79,7 +78,8 @@ def _length(seconds: float, fps: float) -> int:
 
 
 def _evenly_spaced(length: int, count: int) -> list[int]:
-    return np.linspace(0, length - 1, count).round().astype(int).tolist()
+    """A lone frame comes twice, since Qwen-VL takes them in pairs."""
+    return np.linspace(0, length - 1, max(2, count)).round().astype(int).tolist()
 
 
 def _seconds(stream: Any, name: str) -> float:
@@ -95,8 +95,8 @@ def _seconds(stream: Any, name: str) -> float:
         if packet.pts is not None:
             end = float((packet.pts + (packet.duration or 0)) * packet.time_base)
             ends[packet.stream] = max(ends.get(packet.stream, 0.0), end)
-    if max(ends.values()) < declared - _MISSING_SECONDS:
-        raise _cut_short(name)
+    if max(ends.values()) < declared - containers.MISSING_SECONDS:
+        raise containers.cut_short(name)
     containers.seek(stream, containers.start_of(stream))
     return ends[stream] - containers.start_of(stream)
 
@@ -112,8 +112,8 @@ def _frames_at(stream: Any, times: list[float], name: str) -> Iterator[Any]:
             frames, upcoming = _from_before(stream, time)
         while upcoming is not None and (shown is None or upcoming.time <= time):
             shown, upcoming = upcoming, next(frames, None)
-        if shown is None or (upcoming is None and time - _end_of(shown) > _MISSING_SECONDS):
-            raise _cut_short(name)
+        if shown is None or (upcoming is None and time - _end_of(shown) > containers.MISSING_SECONDS):
+            raise containers.cut_short(name)
         if shown.is_corrupt:  # FFmpeg has made up the parts that it could not read
             raise BadRow(f"{name} is damaged at {shown.time:.1f} s. Copy it again.")
         yield shown
@@ -135,14 +135,19 @@ def _end_of(frame: Any) -> float:
     return frame.time + float((frame.duration or 0) * frame.time_base)
 
 
-def _cut_short(name: str) -> BadRow:
-    return BadRow(f"{name} is cut short: it ends before its header says. Copy it again.")
-
-
 def _upright(frame: Any, stream: Any, name: str, max_pixels: int) -> Image.Image:
     """A phone stores an upright video on its side, and a DVD's pixels are not square."""
     image = frame.to_image(width=round(frame.width * (stream.sample_aspect_ratio or 1)), height=frame.height)
-    return images.upright_rgb(image, name, max_pixels).rotate(frame.rotation, expand=True)
+    image = images.upright_rgb(image, name, max_pixels)
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return image
+    # It takes (x, y) to (xx·x + yx·y, xy·x + yy·y).
+    (xx, xy, _), (yx, yy, _), _ = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)
+    if abs(xy) > abs(xx):
+        image, xx, yy = image.transpose(Image.Transpose.TRANSPOSE), yx, xy
+    image = ImageOps.mirror(image) if xx < 0 else image
+    return ImageOps.flip(image) if yy < 0 else image
 
 
 def _stacked(frames: Iterator[Image.Image], count: int, name: str) -> np.ndarray:

@@ -25,9 +25,9 @@ _UNSPACED = regex.compile(r"$|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{
 
 
 def language_code(name: str) -> str | None:
-    """Take "German", "de" or "de-AT"."""
-    name = name.strip().lower()
-    code = TO_LANGUAGE_CODE.get(name, re.split("[-_]", name)[0])
+    """Take "German", "de", "de-AT" or "Mandarin Chinese"."""
+    first_word = re.split("[-_ ]", name.strip().lower())[0]
+    code = TO_LANGUAGE_CODE.get(first_word, first_word)
     return code if code in LANGUAGES else None
 
 

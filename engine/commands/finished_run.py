@@ -29,7 +29,11 @@ class FinishedRun:
         self.processes = ProcessGroup(config.train.shard)
         self._pins = Pins.of(saved.folder)
         # The saved processor has the run's template and settings, so both models get the same ids.
-        tuned = schema.Model(name=str(saved.model), trust_remote_code=config.model.trust_remote_code)
+        # Only Whisper's language may be new, where the run's came from its rows.
+        language = {key: value for key, value in config.model.processor.items() if key == "language"}
+        tuned = schema.Model(
+            name=str(saved.model), processor=language, trust_remote_code=config.model.trust_remote_code
+        )
         self._tuned, self.renderer = open_model(tuned, saved.folder.render_options(config), max_length)
 
     def load(

@@ -79,7 +79,7 @@ class Model(Section):
 
 class Video(Section):
     fps: Positive = 2.0
-    """The frames that are taken for each second of a video, with at least four in all. A list of frames is taken to
+    """The frames taken for each second of a video, but at least four if it has them. A list of frames is taken to
     have this rate."""
     max_frames: Annotated[int, Field(ge=2)] = 32
     """The most frames of one video. They are spread evenly over a longer one."""
@@ -336,6 +336,9 @@ class Ppo(Section):
     """Scales the per-token rewards to variance 1."""
 
 
+LEARNING_RATES = ("train.learning_rate", "train.projector_learning_rate", "train.encoder_learning_rate")
+
+
 class Train(Section):
     batch_size: Count = 8
     """The rows in a step, over all devices."""
@@ -402,8 +405,8 @@ class Train(Section):
     @property
     def learning_rates(self) -> dict[str, float]:
         """Those that are set, by their dotted keys."""
-        names = ("learning_rate", "projector_learning_rate", "encoder_learning_rate")
-        return {f"train.{name}": float(getattr(self, name)) for name in names if getattr(self, name) is not None}
+        rates = {key: getattr(self, key.removeprefix("train.")) for key in LEARNING_RATES}
+        return {key: float(rate) for key, rate in rates.items() if rate is not None}
 
 
 _EVAL_ANSWER_TOKENS = 512

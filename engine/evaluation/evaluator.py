@@ -11,7 +11,7 @@ from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.data.storage import digest
 from forktune.engine.config import Config
-from forktune.engine.evaluation import generated, swapped_media
+from forktune.engine.evaluation import generated, media_check
 from forktune.engine.inputs.splits import question_of
 from forktune.engine.methods.base import Method, Result, RowResult
 from forktune.engine.metrics.changes import CHOOSES, RowRecord
@@ -32,7 +32,7 @@ class Evaluator:
         method, config = self.method, self.method.config
         own = method.evaluate(rows, samples) if rows.have_answers or config.spec.samples_responses else Result({})
         written = generated.evaluate(method, self.eval_rewards, rows, at_start) if config.eval_rewards else Result({})
-        measured = (own, written, swapped_media.evaluate(method, self.eval_rewards, rows))
+        measured = (own, written, media_check.evaluate(method, self.eval_rewards, rows, (own, written)))
 
         records = []
         for row, prompt_hash in zip(rows, rows.index["prompt_hash"], strict=True):

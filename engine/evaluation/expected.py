@@ -5,7 +5,7 @@ from forktune.engine.config import Config
 from forktune.engine.config.reward_schema import ENVIRONMENT_LABEL, labels_of
 from forktune.engine.methods.base import sources_of
 from forktune.engine.methods.loss_binding import BoundLoss, needs_reference
-from forktune.engine.metrics.definitions import OTHER_MEDIA
+from forktune.engine.metrics.definitions import MEDIA_GAP, OTHER_MEDIA
 from forktune.engine.rollouts.environments import Harness
 
 _OF_PAIRS = ("loss", "rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies")
@@ -18,6 +18,9 @@ def metric_names(config: Config, loss: BoundLoss | None, rows: Rows, harness: Ha
     names = _names(config, loss, rows) + _of_episodes(harness) + _with_other_media(config, rows)
     for label, of_source in sources_of(rows).items() if len(rows.files) > 1 else ():
         names += [f"sources/{label}/{name}" for name in _names(config, loss, of_source) + _of_episodes(harness)]
+    # Which named parts a reward has shows only in the first evaluation, after which this is checked again.
+    kept_by = (config.train.keep_best or "").lstrip("+-").removeprefix("eval/")
+    names += [kept_by] if kept_by.startswith(("generated/", "reward/")) and kept_by.count("/") == 2 else []
     return [f"eval/{name}" for name in names]
 
 
@@ -42,7 +45,8 @@ def _with_other_media(config: Config, rows: Rows) -> list[str]:
     if config.spec.head == "reward" or not rows.index["has_media"].any():
         return []
     names = [f"generated/{label}" for label in labels_of(config.eval_rewards)]
-    return [OTHER_MEDIA + name for name in names + (["reward/mean"] if config.spec.needs_rewards else [])]
+    names += ["reward/mean"] if config.spec.needs_rewards else []
+    return [prefix + name for name in names for prefix in (OTHER_MEDIA, MEDIA_GAP)]
 
 
 def _of_rollouts(config: Config, loss: BoundLoss | None) -> list[str]:

@@ -11,6 +11,7 @@ from forktune.engine.config import Config
 from forktune.engine.rollouts.teacher_view import TeacherView, too_long
 from forktune.engine.store import provenance
 from forktune.engine.store.saved_step import find_model
+from forktune.models import families
 from forktune.models.files.locate import ModelLocation
 from forktune.models.io import quantization
 from forktune.models.io.processors import build_renderer, load_processor, set_chat_template
@@ -43,14 +44,16 @@ def plan_teacher(config: Config, start: ModelLocation, student: Renderer) -> Tea
 
     options = student.options if location == start else provenance.options_for_reward(location.folder, student.options)
     has_students_processor = location == start or (location.adapter is None and location.base == start.base)
-    processor = student.processor if has_students_processor else _own_processor(location, model.chat_template)
+    processor = student.processor if has_students_processor else _own_processor(location, student, model.chat_template)
     renderer = build_renderer(location, processor, options)
     return TeacherPlan(location, TeacherView(settings, student, renderer, settings.name or model.name), quantize)
 
 
-def _own_processor(location: ModelLocation, students_template: str | None) -> Any:
+def _own_processor(location: ModelLocation, student: Renderer, students_template: str | None) -> Any:
     """With tools in the student's template only by `with_tools`, the teacher must read calls in that form too."""
-    processor = load_processor(location, {})
+    is_whisper = student.transcribes and families.transcribes(location.config())
+    task = {name: getattr(student.tokenizer, name) for name in ("language", "task")} if is_whisper else {}
+    processor = load_processor(location, task)
     if students_template == "with_tools" or (students_template and not getattr(processor, "chat_template", None)):
         set_chat_template(processor, students_template)
     return processor

@@ -15,6 +15,7 @@ NEITHER = 0
 
 GENERATED = "eval/generated/"
 OTHER_MEDIA = "other_media/"  # after eval/, for a score of the answers that were given another row's media
+MEDIA_GAP = "media_gap/"  # for the score with a row's own media, less that one
 CHOICE = "choice/"  # in place of eval/, for a metric of the held-out rows that choose the best step
 # Of the methods' own metrics, those that say whether it has learned what it was shown.
 _TRAINED_FOR = ("eval/reward/mean", "eval/distill/kl", "eval/rewards/accuracies", "eval/loss")
@@ -99,6 +100,10 @@ def describe(key: str, config: Config) -> Definition:
         own = describe(name.removeprefix(OTHER_MEDIA), config)
         meaning = "The same score when each row is shown another's media. What it gains did not need the right ones."
         return Definition(f"{own.title} with another row's media", meaning, NEITHER, own.is_share)
+    if name.startswith(MEDIA_GAP):
+        own = describe(name.removeprefix(MEDIA_GAP), config)
+        meaning = "The score with each row's own media, less that with another's. Near 0, the media go unused."
+        return Definition(f"media gap in the {own.title}", meaning, own.better, own.is_share)
     kind, _, label = name.partition("/")
     if kind == "corpus":
         return Definition(f"corpus {label}", "All the edits over the length of all the transcripts.", LOWER, True)

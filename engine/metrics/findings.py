@@ -8,6 +8,7 @@ from forktune.engine.metrics.changes import Change, is_from_chance
 from forktune.engine.metrics.definitions import (
     GENERATED,
     HIGHER,
+    MEDIA_GAP,
     OTHER_MEDIA,
     deciding,
     describe,
@@ -78,18 +79,21 @@ def _verdict_on_metrics(config: Config, changes: dict[str, Change]) -> Finding:
 
 
 def _with_media_check(verdict: Finding, config: Config, changes: dict[str, Change]) -> Finding:
+    """Other media may happen to have the same answer, so even a model that uses its own gains something with them."""
     for key in deciding(changes):
-        other_key = key.replace("eval/", f"eval/{OTHER_MEDIA}", 1)
-        own, other = changes[key], changes.get(other_key)
-        if own.verdict != "better" or other is None or other.verdict == "noise":
+        other_key, gap_key = (key.replace("eval/", f"eval/{prefix}", 1) for prefix in (OTHER_MEDIA, MEDIA_GAP))
+        own, other, gap = changes[key], changes.get(other_key), changes.get(gap_key)
+        if own.verdict != "better" or other is None or gap is None:
             continue
-        if other.change / own.change >= _NOTABLE_SHARE:
-            amount = "the gain" if other.change / own.change >= 1 else f"{other.change / own.change:.0%} of the gain"
-            verdict = Finding(
-                "warning",
-                f"{verdict.text} But {amount} is still there with another row's media, so it did not need the row's "
-                f"own: the {describe(key, config).title} then {_from_to(config, other_key, other)}.",
-            )
+        if other.verdict == "noise" or other.change / own.change < _NOTABLE_SHARE:
+            continue
+        movement = f"the {describe(key, config).title} then {_from_to(config, other_key, other)}"
+        if gap.verdict == "better":
+            text = f"A part of the gain is still there with another row's media: {movement}. The rest needs its own."
+            verdict = verdict._replace(text=f"{verdict.text} {text}")
+        else:
+            text = f"But the gain is still there with another row's media, so it did not need them: {movement}."
+            verdict = Finding("warning", f"{verdict.text} {text}")
     return verdict
 
 

@@ -12,16 +12,15 @@ from forktune.engine.metrics.corpus import EDITS, LENGTH
 from forktune.engine.rewards.base import Reward, RewardContext, RewardInput, accepted_answers
 from forktune.engine.rewards.reasoning import final_answers
 
-# An apostrophe or a decimal point parts no words. Any other punctuation does, even without a space beside it.
-_WITHIN_A_WORD = regex.compile(r"(?<=\w)['’](?=\w)|(?<=\d)[.,](?=\d)")
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}]"
-_SPACE_IN_UNSPACED_TEXT = regex.compile(rf"(?<={_UNSPACED})\p{{P}}+(?={_UNSPACED})")
+_WITHIN_A_WORD = regex.compile(r"(?<=\w)['’](?=\w)|(?<=\d),(?=\d{3}\b)")  # as in don't and 1,000
+# What is spoken is no punctuation: a decimal mark, a minus sign, and signs such as %.
+_PUNCTUATION = regex.compile(r"(?!(?<=\d)[.,]\d|(?<!\w)-\d|[%&@#])\p{P}")
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}]"
+_SPACE_IN_UNSPACED_TEXT = regex.compile(rf"(?<={_UNSPACED}) | (?={_UNSPACED})")
 
 
 def without_case_and_punctuation(text: str) -> str:
-    text = unicodedata.normalize("NFKC", text).lower()
-    text = _SPACE_IN_UNSPACED_TEXT.sub("", _WITHIN_A_WORD.sub("", text))
-    return regex.sub(r"\p{P}", " ", text)
+    return _PUNCTUATION.sub(" ", _WITHIN_A_WORD.sub("", unicodedata.normalize("NFKC", text).lower()))
 
 
 class ErrorRate(Reward):
@@ -35,6 +34,8 @@ class ErrorRate(Reward):
             "none": str,
         }
         self._normalize = normalizers[settings.normalizer]
+        # A Chinese transcript may come cut into words, by spaces that no model writes.
+        self._joins_words = settings.type == "cer" and settings.normalizer != "none"
         # One response that never stops has a rate in the hundreds, and would drown the differences among the others.
         self._highest = 1.0 if context.is_trained_on else float("inf")
 
@@ -47,7 +48,8 @@ class ErrorRate(Reward):
         return scores
 
     def _normalized(self, text: str) -> str:
-        return " ".join(self._normalize(text).split())
+        text = " ".join(self._normalize(text).split())
+        return _SPACE_IN_UNSPACED_TEXT.sub("", text) if self._joins_words else text
 
     def _score(self, reference: str, text: str) -> dict[str, float]:
         counts = self._align(reference, text)

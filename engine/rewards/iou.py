@@ -13,7 +13,7 @@ from forktune.engine.config import reward_schema
 from forktune.engine.rewards.base import Reward, RewardContext, RewardInput
 from forktune.engine.rewards.reasoning import final_answers
 
-_NUMBER = r"(-?\d{1,9}(?:\.\d+)?|\.\d+)"
+_NUMBER = r"(-?\d{1,9}(?:\.\d+)?(?:e-\d\d?)?|\.\d+)"
 _BETWEEN = r"(?:\s*,\s*|\s+)"
 _CORNER = f"{_NUMBER}{_BETWEEN}{_NUMBER}"
 _BETWEEN_CORNERS = rf"(?:\s*[])]{_BETWEEN}?[\[(]\s*|{_BETWEEN})"

@@ -55,11 +55,11 @@ class Judge(Reward):
 
     def _media_parts(self, row: Row) -> list[dict[str, Any]]:
         renderer = self.context.renderer
-        kinds = [kind for kind in row.example.media if kind in self.settings.media]
-        decoded = renderer.media_of(row) if kinds else {}
-        parts = [_image_part(image, _MAX_PIXELS) for image in decoded.get("image", []) if "image" in kinds]
-        parts += [_audio_part(clip, renderer.sampling_rate) for clip in decoded.get("audio", []) if "audio" in kinds]
-        for video in decoded.get("video", []) if "video" in kinds else ():
+        sent = {kind: files for kind, files in row.example.media.items() if kind in self.settings.media}
+        decoded = renderer.media_of(row.with_example(media=sent))
+        parts = [_image_part(image, _MAX_PIXELS) for image in decoded.get("image", [])]
+        parts += [_audio_part(clip, renderer.sampling_rate) for clip in decoded.get("audio", [])]
+        for video in decoded.get("video", []):
             parts += _video_parts(video)
         return parts
 

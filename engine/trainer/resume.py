@@ -10,6 +10,7 @@ from forktune.data.cache.dependencies import Digests
 from forktune.data.errors import InputError
 from forktune.engine.config import Config, dump_config, schema
 from forktune.engine.config.loading import flattened, is_under
+from forktune.engine.config.schema import LEARNING_RATES
 from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.errors import AlreadyFinished
 from forktune.engine.inputs.splits import Inputs
@@ -76,7 +77,7 @@ def _binding_keys(folder: RunFolder, config: Config) -> dict[str, Any]:
     if tree.get("teacher"):  # a server may move, but its estimate is another loss than a local teacher's
         tree["teacher"]["server"] = tree["teacher"]["server"] and "a server"
     if divergence.is_marked(folder):
-        free += ["train.learning_rate", "train.projector_learning_rate", "train.encoder_learning_rate"]
+        free += LEARNING_RATES
     return {key: value for key, value in flattened(tree | rewards).items() if not is_under(key, free)}
 
 

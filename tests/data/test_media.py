@@ -219,6 +219,10 @@ def test_a_phones_recording_decodes_and_a_stretch_is_that_part_of_it(name, codec
             load_audio(file._replace(stretch=stretch), 16_000)
     with pytest.raises(SkipRow, match=r"the clip lasts 6\.0 s"):
         load_audio(file, 16_000, longest_clip=32_000)
+    if name in ("a.m4a", "a.webm"):
+        Path(name).write_bytes(Path(name).read_bytes()[: Path(name).stat().st_size // 2])
+        with pytest.raises(BadRow, match=r"cut short|cannot be decoded"):
+            load_audio(name, 16_000)
 
 
 def test_a_manifests_stretches_are_rows_of_their_own_and_only_they_are_read(tiny, monkeypatch):
@@ -233,6 +237,9 @@ def test_a_manifests_stretches_are_rows_of_their_own_and_only_they_are_read(tiny
     with counted(soundfile.SoundFile, "read") as reads:
         assert np.array_equal(renderer.media_of(found[1])["audio"][0], samples[480_000:496_000])
     assert sum(call.args[1] for call in reads.call_args_list) <= 1.5 * 16_000
+
+    (pair,) = prepared(renderer, [rows[1] | {"rejected_audios": [clip(0, 40)]}], takes_media_pairs=True)
+    assert len(renderer.media_of(pair, corruptions=True)["audio"][0]) == 16_000
 
     (logged,) = found[1].description()["audios"]
     assert logged.endswith("talk.wav#t=30,31")

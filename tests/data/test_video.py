@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from forktune.data import limits
-from forktune.data.errors import BadRow
+from forktune.data.errors import BadRow, InputError
 from forktune.data.example import FrameSampling, Stretch
 from forktune.data.formats.options import ReadOptions
 from forktune.data.formats.reader import Reader
@@ -65,7 +65,7 @@ def test_the_pixels_are_those_of_a_plain_decoding_and_are_scaled_to_max_pixels()
     path = video(0)
     assert np.array_equal(load(path).frames, all_frames(path)[[0, 6, 13, 19]])
     assert load(path, max_pixels=192).frames.shape == (4, 12, 16, 3)
-    assert len(load(video(1, seconds=0.2)).frames) == 2
+    assert len(load(video(1, seconds=0.1)).frames) == 2
 
 
 def test_a_frame_of_a_screens_recording_stays_until_the_next():
@@ -82,9 +82,11 @@ def test_a_frame_of_a_screens_recording_stays_until_the_next():
     assert np.array(found.indices) / found.fps == pytest.approx([0, 10, 19.9, 29.9])
 
 
-def test_a_phones_upright_video_is_turned():
-    path = write_video("a.mov", numbered(4), rotation=-90)
-    assert np.array_equal(load(path).frames, np.rot90(all_frames(path), -1, axes=(1, 2)))
+@pytest.mark.parametrize(("turns", "is_mirrored"), [(-1, False), (1, False), (2, False), (0, True), (1, True)])
+def test_a_phones_upright_video_is_turned(turns, is_mirrored):
+    path = write_video("a.mov", all_frames(video(0, 0.4)), display=(90 * turns, is_mirrored))
+    turned = np.rot90(all_frames(path), turns, axes=(1, 2))
+    assert np.array_equal(load(path).frames, turned[:, :, ::-1] if is_mirrored else turned)
 
 
 def test_memory_does_not_grow_with_the_length():
@@ -194,3 +196,16 @@ def test_a_video_tag_without_a_video_is_refused_unless_it_is_said_to_be_text():
     row = {"prompt": "Is <video> an HTML tag?", "completion": "Yes."}
     assert "set data.columns.videos=null" in str(read(row)[0])
     assert read(row, columns={"videos": None})[0].prompt_text == row["prompt"]
+
+
+def test_an_inline_gif_is_a_video_and_no_frame():
+    content = Path(write_video("a.gif", numbered(5), codec="gif")).read_bytes()
+    example, _ = read({"prompt": "?", "completion": "a", "videos": [{"bytes": content, "path": None}]})
+    assert numbers_in(load_video(example.media["video"][0]).frames) == [0, 1, 3, 4]
+
+
+def test_a_rows_own_rate_of_frames_is_not_passed_over():
+    row = {"prompt": "?", "completion": "a", "video": [picture(0), picture(1)], "fps": 5}
+    with pytest.raises(InputError, match=r"data\.video\.fps, which is 2"):
+        read(row)
+    assert load_video(read(row, video=FrameSampling(5))[0].media["video"][0]).seconds == 0.4

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 from torch.nn.functional import logsigmoid
 
@@ -78,6 +79,8 @@ def test_corrupted_images_make_a_dpo_pair_only_of_equal_answers(steps):
         steps("llava", rows=[equal | {"rejected_images": [own]}])
     with pytest.raises(InputError, match="Use method dpo, mdpo or reward"):
         steps("llava", *support.MODPO, rows=[pair | {"rejected_images": [other]}])
+    with pytest.raises(InputError, match="Use method dpo, mdpo or reward"):
+        steps("llava", "method=kto", rows=[pair | {"rejected_images": [other]}])
 
 
 @pytest.mark.parametrize("model", ["model.train_encoder=true", "model.lora={r: 4, encoder: true}"])
@@ -99,3 +102,15 @@ def test_the_projector_and_the_encoder_move_at_their_own_rates(steps, model):
 def test_a_rate_for_frozen_weights_is_refused(train, part):
     with pytest.raises(InputError, match=f"the {part} is frozen. Set model.train_{part}=true"):
         train("llava", f"train.{part}_learning_rate=1e-4")
+
+
+def test_pairs_that_mirror_each_other_are_held_out_together_whatever_else_their_rows_have(tiny):
+    images = [support.picture(seed) for seed in range(24)]
+    rows = [
+        {"id": number, "prompt": "?", "completion": "a", "image": image, "rejected_images": [images[number ^ 1]]}
+        for number, image in enumerate(images)
+    ]
+    found = support.prepared(support.renderer_for(tiny("llava")), rows, takes_media_pairs=True)
+    _, held_out = found.split(0.4, 0, np.zeros(0))
+    numbers = {row.index for row in held_out}
+    assert len(numbers) > 2 and numbers == {number ^ 1 for number in numbers}

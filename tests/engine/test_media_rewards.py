@@ -9,7 +9,6 @@ import pytest
 import transformers
 from PIL import Image
 
-from forktune import load_config
 from forktune.data.errors import InputError
 from forktune.data.rendering.image_sizes import seen_size
 from forktune.engine import check
@@ -50,7 +49,8 @@ def score(tiny):
         ({"type": "wer", "normalizer": "english"}, "7.", "Seven", 0, 1),
         ({"type": "wer", "normalizer": "none"}, "A b", "a b", 1, 2),
         ({"type": "cer"}, "Kitten!", "sitting", 3, 7),
-        ({"type": "cer"}, "你好，世间。", "你好世界", 1, 4),
+        ({"type": "cer"}, "你好，世间。", "你好 世界", 1, 4),
+        ({"type": "wer"}, "15 mg at 5 degrees, 1000 5", "1.5 mg at -5 degrees: 1,000 5%", 3, 7),
     ],
 )
 def test_an_error_rate_is_edits_over_the_references_length(score, reward, text, truth, edits, length):
@@ -155,16 +155,29 @@ def test_held_out_prompts_are_answered_with_each_others_media_and_scored_against
         answer = support.likeliest_text(tiny("llava"), renderer.prompt_fork(swapped), 4)
         assert answer != record["response"]
         assert record["figures"]["eval/other_media/generated/own"] == sum(answer.encode()) + 30 + number
+        gap = sum(record["response"].encode()) - sum(answer.encode())
+        assert record["figures"]["eval/media_gap/generated/own"] == gap
 
 
-@pytest.mark.parametrize(("with_other_media", "is_said"), [(0.9, True), (0.25, False)])
-def test_the_verdict_says_when_a_gain_is_still_there_with_other_media(with_other_media, is_said):
-    config = load_config({"model": {"name": "any"}, "eval_rewards": [{"type": "wer", "column": "said"}]})
-    start = records(generated__wer=[1.0] * 40, other_media__generated__wer=[1.0] * 40)
-    tuned = records(generated__wer=[0.0] * 40, other_media__generated__wer=np.arange(40) >= 40 * with_other_media)
+@pytest.mark.parametrize(
+    ("right_with_others", "kind", "said"),
+    [(39, "warning", "did not need them"), (22, "better", "A part of the gain"), (10, "better", "got better.")],
+)
+def test_the_verdict_says_when_a_gain_is_still_there_with_other_media(right_with_others, kind, said):
+    config = config_of(eval_rewards=[{"type": "wer", "column": "said"}])
+
+    def evaluation(own, other):
+        return records(generated__wer=own, other_media__generated__wer=other, media_gap__generated__wer=own - other)
+
+    start, tuned = evaluation(np.ones(40), np.ones(40)), evaluation(np.zeros(40), np.arange(40) >= right_with_others)
     verdict = findings(config, paired_changes(config, start, tuned))[0]
-    assert verdict.text.startswith("The model's answers got better.")
-    assert (verdict.kind, "90% of the gain is still there" in verdict.text) == (
-        "warning" if is_said else "better",
-        is_said,
-    )
+    assert verdict.kind == kind and said in verdict.text and ("still there" in verdict.text) == (right_with_others > 20)
+
+
+def test_the_best_step_may_be_chosen_by_a_named_part(train):
+    support.write_text("f.py", "def f(responses):\n    return [{'overall': 0, 'long': len(one)} for one in responses]")
+    settings = ["eval_rewards=[{type: python, function: 'f.py:f'}]", "train.eval_max_new_tokens=3", "train.steps=1"]
+    settings.append(f"data.eval={support.write_jsonl('held.jsonl', held_out())}")
+    assert train("llama", *settings, "train.keep_best=+eval/generated/f/long").summary["best_step"] == 1
+    with pytest.raises(InputError, match="has no metric eval/generated/f/short"):
+        train("llama", *settings, "train.keep_best=+eval/generated/f/short")

@@ -1,5 +1,6 @@
 """Whisper against transformers' own passes, `generate` and speech pipeline."""
 
+import shutil
 from pathlib import Path
 
 import datasets
@@ -82,7 +83,7 @@ def test_a_row_needs_no_prompt_and_is_written_as_whisper_writes(tiny):
     renderer, audio = renderer_for(tiny("whisper"), 64), support.clip(0)
     rows = [
         {"audio": audio, "sentence": " Ja. ", "locale": "de-AT"},
-        {"audio": audio, "transcription": "好", "language": "Chinese"},
+        {"audio": audio, "transcription": "好", "language": "Mandarin Chinese"},
         {"audio_filepath": audio, "text": "", "lang": "en"},
     ]
     assert [support.marked(renderer, row) for row in prepared(renderer, rows, "completion")] == [
@@ -100,6 +101,7 @@ def test_a_row_needs_no_prompt_and_is_written_as_whisper_writes(tiny):
         ({"prompt": "Transcribe."}, r"reads no prompt.*data\.ignore=\[prompt\]"),
         ({"chosen": "<|0.00|>Yes"}, r"own token <\|0\.00\|>"),
         ({"audio": ["0.wav", "0.wav"]}, "hears one clip"),
+        ({"audio": None, "file_name": "0.wav"}, r"data\.columns\.audios="),
     ],
 )
 def test_what_whisper_cannot_take_is_refused(tiny, change, message):
@@ -148,3 +150,17 @@ def test_a_hub_style_file_trains_and_the_export_transcribes_alike_in_the_pipelin
     theirs = pipeline(samples_of(rows[0]), generate_kwargs={"max_new_tokens": 6, "num_beams": 1, **never})["text"]
     assert support.read_jsonl("ours.jsonl")[0]["tuned"] == theirs.removeprefix(" ") != ""
     assert pipeline.model.generation_config.language == "de"
+
+
+def test_a_teacher_is_told_the_students_language_and_task(steps, tiny):
+    shutil.copytree(tiny("whisper"), "teacher")
+    settings = ("method=distill", "teacher={name: ./teacher, answers: given}", "train.steps=1")
+    run = steps("whisper", *settings, "model.processor={language: de, task: translate}", rows=pairs())
+    assert run.metrics[0]["distill/kl"] == pytest.approx(0, abs=1e-6)
+
+
+def test_a_run_whose_rows_gave_the_language_is_given_one_for_a_new_clip(train):
+    run = train("whisper", LORA, "train.steps=1", rows=pairs())
+    options = ["--audio", "0.wav", "--max-new-tokens", "2", "--out", "a.jsonl", "--tuned-only"]
+    generate.main([str(run.path), *options, "model.processor.language=de"])
+    assert len(support.read_jsonl("a.jsonl")) == 1

@@ -7,10 +7,9 @@ listens should now do badly. One that has only learned the form of an answer, or
 import collections
 import dataclasses
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from forktune.data.errors import BadRow, SkipRow
-from forktune.data.example import MediaFile
 from forktune.data.fork import Fork
 from forktune.data.loader import RowBatch, in_order
 from forktune.data.randomness import random_stream
@@ -19,52 +18,62 @@ from forktune.data.rows import Rows
 from forktune.engine.evaluation.generated import sampling_of
 from forktune.engine.methods.base import Method, Result, RowResult
 from forktune.engine.methods.other_media import partner
-from forktune.engine.metrics.definitions import OTHER_MEDIA, Metrics
+from forktune.engine.metrics.definitions import MEDIA_GAP, OTHER_MEDIA, Metrics
 from forktune.engine.rewards import Rewards
 from forktune.engine.rollouts.source import RolloutSource, Sampling, prompts_per_batch
 from forktune.engine.rollouts.trajectory import Group
 
 
-def evaluate(method: Method, eval_rewards: Rewards, rows: Rows) -> Result:
+def evaluate(method: Method, eval_rewards: Rewards, rows: Rows, with_own_media: Sequence[Result]) -> Result:
     config = method.config
     if config.spec.head == "reward" or not rows.index["has_media"].any():
         return Result({})
-    by_row: dict[int, Metrics] = collections.defaultdict(dict)
+    scores: dict[int, Metrics] = collections.defaultdict(dict)
     if config.eval_rewards:
         for (answer,) in _groups(method, rows, eval_rewards, sampling_of(config, config.train.eval_temperature)):
             for label, score in answer.rewards_by(eval_rewards.labels).items():
                 if score is not None:
-                    by_row[answer.prompt.row.index][f"{OTHER_MEDIA}generated/{label}"] = score
+                    scores[answer.prompt.row.index][f"generated/{label}"] = score
     if config.spec.needs_rewards:
         banned_ids = () if method.teacher is None else method.teacher.banned_ids
         sampling = dataclasses.replace(Sampling.of(config.rollout, config.seed), banned_ids=banned_ids)
         for group in _groups(method, rows, method.rewards, sampling):
             if totals := [one.total_reward for one in group.sound if one.has_reward]:
-                by_row[group.prompt.row.index][f"{OTHER_MEDIA}reward/mean"] = statistics.fmean(totals)
+                scores[group.prompt.row.index]["reward/mean"] = statistics.fmean(totals)
 
+    by_row = {index: _beside_own(other, with_own_media, index) for index, other in scores.items()}
     names = dict.fromkeys(name for metrics in by_row.values() for name in metrics)
     means = {name: statistics.fmean(own[name] for own in by_row.values() if name in own) for name in names}
     return Result(means, by_row={index: RowResult(metrics) for index, metrics in by_row.items()})
 
 
+def _beside_own(other: Metrics, with_own_media: Sequence[Result], index: int) -> Metrics:
+    metrics = {OTHER_MEDIA + name: score for name, score in other.items()}
+    for result in with_own_media:
+        own = result.by_row[index].metrics if index in result.by_row else {}
+        metrics |= {MEDIA_GAP + name: own[name] - score for name, score in other.items() if name in own}
+    return metrics
+
+
 def _groups(method: Method, rows: Rows, rewards: Rewards, sampling: Sampling) -> Iterator[Group]:
     """Yield one for each row that has a partner, on every rank."""
     models = method.models
-    own_media: dict[int, dict[str, list[MediaFile]]] = {}
+    position_of = {int(index): position for position, index in enumerate(rows.index["identity"])}
 
     def batches() -> Iterator[RowBatch]:
         size = prompts_per_batch(rows, models.processes, sampling.samples_per_prompt, method.harness is not None)
         for batch in in_order(rows, size):
-            own_media.update((row.index, row.example.media) for row in batch.rows)
             if swapped := [*filter(None, (_swapped(method, row, rows) for row in batch.rows))]:
                 yield batch._replace(rows=swapped)
 
     def as_it_was(row: Row) -> Row:
-        own = own_media[row.index]  # after which come any that an environment's reset has added
+        own = rows[position_of[row.index]].example.media  # after which come any that an environment's reset has added
         media = {kind: own.get(kind, []) + files[len(own.get(kind, [])) :] for kind, files in row.example.media.items()}
         return row.with_example(media=media)
 
-    source = RolloutSource(batches(), models, method.sampler, sampling, rewards, method.harness, 0, as_it_was)
+    source = RolloutSource(
+        batches(), models, method.sampler, sampling, rewards, method.harness, row_for_rewards=as_it_was
+    )
     for groups in models.each_batch(source, "answering with other rows' media", len(rows)):
         yield from groups
 
