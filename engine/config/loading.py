@@ -14,9 +14,9 @@ import pydantic
 from forktune.data import limits
 from forktune.data.errors import InputError, nearest
 from forktune.engine.config import rules, yaml_text
+from forktune.engine.config.key_checks import KeyMistake
 from forktune.engine.config.method_specs import unread_keys
 from forktune.engine.config.mistakes import explain
-from forktune.engine.config.rules import KeyMistake
 from forktune.engine.config.schema import Config
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]

@@ -1,25 +1,17 @@
 """Rules that span several keys, and the defaults that depend on the method."""
 
 import importlib.util
-import re
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
 from forktune.data.errors import InputError
-from forktune.data.formats import prompt_template
 from forktune.engine.config.idle_keys import idle_keys
+from forktune.engine.config.key_checks import KeyMistake, check_function_name, check_prompt_template, check_url
 from forktune.engine.config.method_specs import METHODS, methods_that_read, unread_keys
 from forktune.engine.config.plugins import FunctionName
-from forktune.engine.config.reward_schema import (
-    JUDGE_KEY_VARIABLE,
-    RESERVED_LABELS,
-    ClassifierReward,
-    ClipReward,
-    OverlongReward,
-    RewardSettings,
-)
+from forktune.engine.config.reward_rules import check_rewards
 from forktune.engine.config.schema import (
     EPISODE_LIMITS,
     NUMBERED_ROWS,
@@ -33,6 +25,7 @@ from forktune.engine.config.schema import (
     Templates,
     Train,
 )
+from forktune.engine.config.teacher_rules import check_teacher
 from forktune.loss_keywords import KEYWORDS
 
 # Arguments of `apply_chat_template` itself, which would change more than a variable of the template.
@@ -40,14 +33,6 @@ _OUR_TEMPLATE_ARGUMENTS = (
     "messages", "conversation", "tools", "chat_template", "add_generation_prompt", "continue_final_message",
     "tokenize", "padding", "truncation", "max_length", "return_dict", "return_tensors", "sanitize_control_tokens",
 )  # fmt: skip
-
-
-class KeyMistake(Exception):
-    """A wrong key or value. The loader adds the file and line."""
-
-    def __init__(self, key: str, problem: str) -> None:
-        super().__init__(problem)
-        self.key = key
 
 
 def with_defaults(config: Config, name: str) -> Config:
@@ -86,17 +71,17 @@ def check_rules(config: Config) -> None:
         raise KeyMistake("train.optimizer", "adamw_8bit cannot be sharded. Use adamw, or remove train.shard.")
     _check_data(config.data, config.method)
     token_limit = config.rollout.max_new_tokens if config.spec.samples_responses else None
-    _check_rewards("rewards", config.rewards, config.spec.has_margins, token_limit)
+    check_rewards("rewards", config.rewards, config.spec.has_margins, token_limit)
     if config.corruption.crop_range != sorted(config.corruption.crop_range):
         raise KeyMistake("corruption.crop_range", "write the smaller fraction first.")
     if config.rollout.server is not None:
         _check_server(config, config.rollout.server)
-    _check_rewards("eval_rewards", config.eval_rewards, False, config.eval_answer_tokens)
+    check_rewards("eval_rewards", config.eval_rewards, False, config.eval_answer_tokens)
     _check_comparisons(config)
     if config.teacher is not None:
-        _check_teacher(config, config.teacher)
+        check_teacher(config, config.teacher)
     for key, name in _episode_code(config).items():
-        _check_function_name(key, name)
+        check_function_name(key, name)
     if config.train.patience and not config.train.keep_best:
         raise KeyMistake("train.patience", "this needs a metric to watch. Set train.keep_best, such as to eval/loss.")
     if config.loss.name is not None:
@@ -108,9 +93,9 @@ def check_rules(config: Config) -> None:
 def check_for_sampling(config: SampleConfig) -> None:
     _check_model(config.model, config.train)
     _check_data(config.data, "grpo")  # any online method reads its rows as `sample` does
-    _check_rewards("rewards", config.rewards, False, config.rollout.max_new_tokens)
+    check_rewards("rewards", config.rewards, False, config.rollout.max_new_tokens)
     for key, name in _episode_code(config).items():
-        _check_function_name(key, name)
+        check_function_name(key, name)
 
 
 def check_complete(
@@ -272,49 +257,8 @@ def _check_comparisons(config: Config) -> None:
         raise KeyMistake("rollout.samples_per_prompt", problem)
 
 
-def _check_prompt_template(key: str, text: str) -> None:
-    try:
-        prompt_template.columns_in(text)
-    except ValueError as error:
-        raise KeyMistake(key, f"{error}. Write a column as {{name}}, and a brace itself as {{{{ or }}}}.") from None
-
-
-def _check_teacher(config: Config, teacher: Teacher) -> None:
-    _check_prompt_template("teacher.prompt", teacher.prompt or "")
-    is_distill = config.method == "distill"
-    if teacher.server is not None:
-        _check_teachers_server(config, teacher, teacher.server)
-    if teacher.answers == "given" and not is_distill:
-        raise KeyMistake("teacher.answers", "only distill learns on given answers. Remove it.")
-    if teacher.weight != 1 and is_distill:
-        raise KeyMistake("teacher.weight", "distill has no rewards to weigh the teacher against. Remove it.")
-    if config.ppo.drop_tied_groups:
-        raise KeyMistake("ppo.drop_tied_groups", "a tied group still learns from its teacher. Remove it.")
-    if teacher.quantize and config.train.shard:
-        raise KeyMistake("teacher.quantize", "quantised weights cannot be sharded. Remove this or train.shard.")
-    for key in ("tools", "environment") if teacher.answers == "given" else ():
-        if getattr(config, key):
-            raise KeyMistake(key, "with teacher.answers=given, no episode is played. Remove one of them.")
-
-
-def _check_teachers_server(config: Config, teacher: Teacher, address: str) -> None:
-    _check_url("teacher.server", address, SERVER_KEY_VARIABLE)
-    if teacher.name is None:
-        raise KeyMistake("teacher.name", "name the server's model, whose tokenizer and chat template are needed.")
-    beyond_the_server = {
-        "teacher.answers": teacher.answers == "given",
-        "teacher.quantize": teacher.quantize,
-        "loss.name": config.method == "distill" and config.loss.name != "reverse_kl",
-        "rollout.temperature": config.rollout.temperature != 1,
-    }
-    for key, is_set in beyond_the_server.items():
-        if is_set:
-            problem = "a server gives only its own log-prob of each sampled token. Remove this or teacher.server."
-            raise KeyMistake(key, problem)
-
-
 def _check_server(config: Config, address: str) -> None:
-    _check_url("rollout.server", address, SERVER_KEY_VARIABLE)
+    check_url("rollout.server", address, SERVER_KEY_VARIABLE)
     model = config.model
     if model.lora is None:
         raise KeyMistake("rollout.server", "a server is sent only an adapter. Add model.lora: {}, or remove this.")
@@ -333,9 +277,9 @@ def _check_server(config: Config, address: str) -> None:
 
 def _check_data(data: Data, method: str) -> None:
     for key, text in _data_settings(data, "map").items():
-        _check_function_name(key, text)
+        check_function_name(key, text)
     for key, text in _data_settings(data, "prompt").items():
-        _check_prompt_template(key, text)
+        check_prompt_template(key, text)
     for key, source in (data.sources("train") | data.sources("eval")).items():
         if isinstance(source, Templates):
             _check_templates(method, key, source)
@@ -356,72 +300,11 @@ def _check_templates(method: str, key: str, source: Templates) -> None:
         raise KeyMistake(f"{key}.templates", "each template must contain {class}.")
 
 
-def _check_rewards(section: str, rewards: list[RewardSettings], are_margins: bool, token_limit: int | None) -> None:
-    """`token_limit` is that of the responses which they score, where those are sampled."""
-    taken_labels = set(RESERVED_LABELS)
-    for index, reward in enumerate(rewards):
-        key = f"{section}.{index}"
-        if reward.label in taken_labels:
-            raise KeyMistake(f"{key}.label", f'"{reward.label}" is taken. Choose another label.')
-        if reward.label is not None:
-            taken_labels.add(reward.label)
-        if reward.type == "column" and not are_margins:
-            raise KeyMistake(key, "a column reward cannot score new samples, so it is for modpo's margins only.")
-        if reward.type == "overlong":
-            _check_overlong(key, reward, token_limit)
-        if reward.type == "iou" and (reward.column_units is None) != (reward.response_units is None):
-            raise KeyMistake(key, "give both column_units and response_units, or neither.")
-        if reward.type == "judge":
-            _check_url(f"{key}.url", reward.url, JUDGE_KEY_VARIABLE)
-            for field in reward.request.keys() & {"model", "messages", "stream", "api_key"}:
-                raise KeyMistake(f"{key}.request.{field}", "Forktune sets this itself. Remove it.")
-        if reward.type == "python":
-            _check_function_name(f"{key}.function", reward.function)
-            if reward.cache and not are_margins:
-                raise KeyMistake(f"{key}.cache", "only modpo's margins are cached. Remove it.")
-        if reward.type == "classifier" and reward.template is not None:
-            _check_classifier_template(key, reward)
-        if reward.type == "clip" and reward.images is None:
-            for name in ("class_column", "images_per_class"):
-                if getattr(reward, name) != ClipReward.model_fields[name].default:
-                    raise KeyMistake(f"{key}.{name}", "this has no effect without images, the folder of classes.")
-
-
-def _check_classifier_template(key: str, reward: ClassifierReward) -> None:
-    names = set(re.findall(r"\{(\w+)\}", reward.template or ""))
-    if names - {"prompt"} != {"response"}:
-        raise KeyMistake(f"{key}.template", "this needs {response}, may have {prompt}, and has no other placeholder.")
-    if not reward.with_prompt:
-        raise KeyMistake(f"{key}.with_prompt", "the template says whether the prompt is shown. Remove this.")
-
-
-def _check_overlong(key: str, reward: OverlongReward, limit: int | None) -> None:
-    if limit is None:
-        raise KeyMistake(key, "this method samples no responses, so it has no length limit. Use type: length.")
-    if reward.tokens is not None and reward.tokens > limit:
-        limit_key = "train.eval_max_new_tokens" if key.startswith("eval_rewards") else "rollout.max_new_tokens"
-        raise KeyMistake(f"{key}.tokens", f"this is more than {limit_key}, {limit}. Lower it.")
-
-
-def _check_url(key: str, url: str, key_variable: str) -> None:
-    if not re.match(r"https?://[^\s/]+(/\S*)?$", url):
-        raise KeyMistake(key, "write this as an address that starts with http:// or https://.")
-    if re.search(r"//[^/]*@|\?", url):
-        problem = f"a password or a query here would be saved with the run. Put the key in ${key_variable}."
-        raise KeyMistake(key, problem)
-
-
-def _check_function_name(key: str, text: str) -> None:
-    function = FunctionName.parse(text)
-    if not function.file or not function.name:
-        raise KeyMistake(key, f'write this as file.py:function, not "{text}".')
-
-
 def _check_loss(config: Config, name: str) -> None:
     """The rest is checked against the function's own signature, by `bind_loss`."""
     keywords = config.loss.keywords
     if ":" in name or name.endswith(".py"):
-        _check_function_name("loss.name", name)
+        check_function_name("loss.name", name)
     if config.spec.has_margins:
         if "weights" not in keywords:
             problem = "modpo needs this: a weight for the data's preference, then one for each reward."

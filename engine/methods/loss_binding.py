@@ -10,9 +10,10 @@ from torch import Tensor
 from forktune import losses
 from forktune.data.errors import InputError, nearest
 from forktune.engine.config import Config
+from forktune.engine.config.key_checks import KeyMistake
 from forktune.engine.config.method_specs import METHODS
 from forktune.engine.config.plugins import FunctionName, Plugins, failure
-from forktune.engine.config.rules import KeyMistake, check_keyword
+from forktune.engine.config.rules import check_keyword
 from forktune.loss_keywords import KEYWORDS, POLICY_LOSSES
 
 _PAIR_INPUTS = {"policy_chosen", "policy_rejected", "ref_chosen", "ref_rejected", "chosen_lengths", "rejected_lengths"}
