@@ -37,7 +37,7 @@ Result = dict[str, Any]
 
 def jobs(folder: Path, size: str, kind: str) -> dict[str, Callable[[], Result]]:
     model = model_for(size, kind, folder / "model")
-    rate = matmul_flops()
+    rate = matmul_flops(preset=size)
     return {
         name: functools.partial(_measure, _sized(workload, size), model, folder / name, rate)
         for name, workload in WORKLOADS[kind].items()
@@ -48,7 +48,8 @@ def _sized(workload: Workload, size: str) -> Workload:
     """No row comes twice, so nothing comes from a cache. There is one step more, since a last step saves the run."""
     batch_size = 2 if size == "tiny" else 16
     new_tokens = 8 if size == "tiny" else workload.new_tokens
-    rows = batch_size * (1 + _MAX_TIMED_STEPS + 1)
+    timed_steps = 1 if size == "tiny" else _MAX_TIMED_STEPS
+    rows = batch_size * (1 + timed_steps + 1)
     return dataclasses.replace(workload, rows=rows, batch_size=batch_size, new_tokens=new_tokens)
 
 
@@ -64,7 +65,7 @@ def _measure(workload: Workload, model: str, folder: Path, matmul_rate: float) -
 
     def has_timed_enough(step: int, metrics: dict[str, float]) -> bool:
         marks.append((time.perf_counter(), work.tokens, reward.sampled_tokens, work.flops, work.sampling_seconds))
-        return step > _MAX_TIMED_STEPS or marks[-1][0] - marks[0][0] > _ENOUGH_SECONDS
+        return step + 1 == workload.rows // workload.batch_size or marks[-1][0] - marks[0][0] > _ENOUGH_SECONDS
 
     with (
         counting() as work,

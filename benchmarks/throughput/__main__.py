@@ -129,7 +129,7 @@ def _table_rows(name: str, workload: Workload, trials: dict[str, list[Any]], rat
 
 def main() -> None:
     given = _arguments()
-    rate = matmul_flops(given.dtype)
+    rate = matmul_flops(given.dtype, given.preset)
     setting = reporting.setting()
     parts = [setting["hardware"], given.preset, *(f"{n} {setting['versions'][n]}" for n in ("torch", "transformers"))]
     if given.dtype != usual_dtype():

@@ -113,10 +113,10 @@ def usual_dtype() -> str:
     return "bfloat16" if torch.cuda.is_available() else "float32"
 
 
-def matmul_flops(dtype: str | None = None) -> float:
+def matmul_flops(dtype: str | None = None, preset: str | None = None) -> float:
     """Return the best rate of a large square product, on a CPU by the faster library."""
     cuda = torch.cuda.is_available()
-    size, best = 8192 if cuda else 2048, 0.0
+    size, best = 8192 if cuda else 256 if preset == "tiny" else 2048, 0.0  # the tiny preset only tries the command
     matrix = torch.randn(size, size, device="cuda" if cuda else "cpu", dtype=getattr(torch, dtype or usual_dtype()))
     products = (
         [nn.functional.linear, fused_linear.onednn_product] if fused_linear.prefers_onednn() else [nn.functional.linear]

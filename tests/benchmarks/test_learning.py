@@ -11,6 +11,7 @@ import torch
 from benchmarks.learning import clip_descriptions, commands, menus, spread
 from benchmarks.learning.scenes import OPENINGS, Shapes
 from forktune import losses
+from forktune.engine.cli import main
 from forktune.engine.store.folder import RunFolder
 from tests.servers import serving
 from tests.support import PPO
@@ -99,7 +100,9 @@ def test_classes_are_told_by_their_mean_description_and_phrases_by_their_gain_wi
     ]
 
 
-def test_a_judge_gives_the_share_of_descriptions_that_it_accepts(train):
+def test_a_judge_gives_the_share_of_descriptions_that_it_accepts(train, monkeypatch):
+    monkeypatch.setattr(commands, "forktune", lambda *arguments: main([*map(str, arguments)]))  # without new processes
+
     def likes_coats(path, body, headers):
         verdict = int('"coat"' in body["messages"][0]["content"])
         return 200, {"choices": [{"message": {"content": f"Score: {verdict}"}, "finish_reason": "stop"}]}

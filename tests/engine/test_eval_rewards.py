@@ -189,7 +189,7 @@ def test_few_prompts_are_noise_however_many_rows_they_have():
         ("generation/length", 20, 40, "higher", "answer length went from 20 to 40 tokens"),
         ("generation/length", 20, 21, "higher", None),
         ("generation/finished", 0.2, 0.3, "noise", "cut at train.eval_max_new_tokens"),
-        ("media_reliance", 0.01, 0.02, "noise", "next to no use of the images"),
+        ("media_reliance", 0.01, 0.02, "noise", "next to no use of its media"),
         ("media_reliance", 1, 3, "better", None),
     ],
 )

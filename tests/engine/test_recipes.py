@@ -42,6 +42,8 @@ SMALL = ["train.steps=1", "train.batch_size=2", "train.eval_samples=0"]
 def twin(name, tiny):
     config = load_config(name)
     family = next((FAMILIES[word] for word in name.split("-") if word in FAMILIES), "llama")
+    if family in TWINS:
+        TWINS[family].skip_unless_installed()
     overrides = [f"model.name={tiny(family)}", *SMALL[: 2 if config.spec.samples_responses else 3]]
     if name in ("mdpo", "zoom-sft"):
         overrides.append("model.processor={do_image_splitting: false}")
@@ -69,8 +71,6 @@ def twin(name, tiny):
     if name == "whisper-grpo":
         spoken = [{"audio": support.clip(n), "sentence": "seven", "speaker": n % 2} for n in range(4)]
         support.write_jsonl(config.data.train, spoken)
-    if name == "video-sft":
-        TWINS[family].skip_unless_installed()
     if config.teacher:
         overrides.append(f"teacher.name={tiny('wider')}")
     if config.eval_rewards:
