@@ -166,7 +166,7 @@ def _switchable(
 
 def _choose_trainable(model: Any, adapters: Adapters, trainable: Trainable, head: Head | None) -> None:
     model.eval().requires_grad_(False)
-    lora_factors = adapters.trained_modules("lora_A") + adapters.trained_modules("lora_B")
+    lora_factors = adapters.trained_modules("lora_A", "lora_B", "lora_magnitude_vector")
     for module in families.trained_whole(model, trainable) + lora_factors:
         module.requires_grad_(True)
     for update in token_rows.updates(model):

@@ -8,6 +8,7 @@ from torch import nn
 
 from forktune.data.fork import Fork
 from forktune.models.adapters.adapter_set import Adapters
+from forktune.models.adapters.stored import TRAINED
 from forktune.models.attention.packing import Carried
 from forktune.models.files.locate import ModelLocation
 from forktune.models.options import Runtime, Trainable
@@ -45,11 +46,13 @@ class LoadedModel:
     @contextlib.contextmanager
     def with_dropout(self) -> Iterator[None]:
         """LoRA's dropout is the only kind, and it is on only in passes that give gradients."""
-        layers = [layer for layer in self.adapters.trained_modules("lora_dropout") if isinstance(layer, nn.Dropout)]
+        modules = [one for one in self.adapters.trained_modules("lora_dropout") if isinstance(one, nn.Dropout)]
+        if modules:  # DoRA goes by the mode of the whole layer
+            modules += [layer for layer in self.adapters.layers.values() if TRAINED in layer.lora_variant]
         try:
-            for layer in layers:
-                layer.train()
+            for module in modules:
+                module.training = True
             yield
         finally:
-            for layer in layers:
-                layer.eval()
+            for module in modules:
+                module.training = False

@@ -11,6 +11,8 @@ class LoraOptions:
     alpha: float
     dropout: float = 0.0
     target_modules: str | list[str] = "all-linear"  # of the language model
+    use_rslora: bool = False
+    use_dora: bool = False
     language_model: bool = True
     experts: bool = False
     encoder: bool = False

@@ -26,6 +26,10 @@ class Lora(Section):
     """Dropout on the adapter's input. It is the only dropout there is; a model's own is always off."""
     target_modules: Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)] = "all-linear"
     """The language model's layers to adapt: `all-linear`, or a list of names such as `q_proj`."""
+    use_rslora: bool = False
+    """Rank-stabilised LoRA (rsLoRA), whose update is scaled by alpha / √r."""
+    use_dora: bool = False
+    """DoRA, which also trains the length of each row of a weight. A step takes longer."""
     experts: bool = False
     """Also adapts the experts of a mixture of experts, each with an update of its own."""
     encoder: bool = False

@@ -67,6 +67,8 @@ class Adapters:
             r=lora.r,
             lora_alpha=lora.alpha,
             lora_dropout=lora.dropout,
+            use_rslora=lora.use_rslora,
+            use_dora=lora.use_dora,
             target_modules=layers,
             target_parameters=self.targets.experts or None,
             # GPT-2 stores its weights transposed.
@@ -82,6 +84,8 @@ class Adapters:
                 f"model.lora stacks only on plain LoRA of linear layers and experts, which {start.stored.folder} is "
                 f"not. {_MERGE_FIRST}"
             )
+        if lora.use_dora:
+            raise InputError(f"model.lora.use_dora cannot be saved as one with {start.stored.folder}. {_MERGE_FIRST}")
         if not lora.token_ids:
             return
         vocabulary_layers = self.vocabulary_paths()
@@ -141,9 +145,10 @@ class Adapters:
         finally:
             self.activate(before)
 
-    def trained_modules(self, kind: str) -> list[nn.Module]:
-        """Return the trained adapter's `lora_A`, `lora_B` or `lora_dropout` modules."""
-        return [getattr(layer, kind)[TRAINED] for layer in self.layers.values() if TRAINED in layer.lora_A]
+    def trained_modules(self, *kinds: str) -> list[nn.Module]:
+        """Return the trained adapter's modules of some kinds, such as `lora_A` or `lora_dropout`."""
+        by_adapter = [getattr(layer, kind) for kind in kinds for layer in self.layers.values()]
+        return [modules[TRAINED] for modules in by_adapter if TRAINED in modules]
 
     def merged(self) -> Any:
         """Add the active adapters into the weights, and return the model without peft's layers."""

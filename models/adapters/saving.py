@@ -4,6 +4,7 @@
 """
 
 import copy
+import math
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +77,10 @@ def _stacked(adapters: Adapters, state: Tensors, whole: list[str]) -> tuple[Any,
     """Return the config and the factors of one adapter whose update is the sum of the active ones'."""
     trained = adapters.config(TRAINED)
     rank = sum(max(layer.r.get(name, 0) for layer in adapters.layers.values()) for name in adapters.active)
-    alpha = trained.lora_alpha if adapters.active == [TRAINED] else rank
+    is_alone = adapters.active == [TRAINED]
+    alpha = trained.lora_alpha if is_alone else rank
+    use_rslora = trained.use_rslora and is_alone
+    inverse_scaling = (math.sqrt(rank) if use_rslora else rank) / alpha
     layers = {
         path: layer
         for path, layer in adapters.layers.items()
@@ -93,13 +97,17 @@ def _stacked(adapters: Adapters, state: Tensors, whole: list[str]) -> tuple[Any,
         a, b = _factors(adapters, path, state)  # [experts, r, in] and [out, r, experts]
         missing_rank = rank - a.shape[1]  # in a layer that not every adapter has
         a = nn.functional.pad(a, (0, 0, 0, missing_rank))
-        b = nn.functional.pad(b * (rank / alpha), (0, 0, 0, missing_rank))
+        b = nn.functional.pad(b * inverse_scaling, (0, 0, 0, missing_rank))
         saved_path = path if path in linear_paths else _wrapper_path(expert_paths[path], experts)
         factors[f"{saved_path}.lora_A.weight"] = a.flatten(0, 1)
         factors[f"{saved_path}.lora_B.weight"] = b.flatten(1, 2)
+        if trained.use_dora:
+            factors[f"{path}.lora_magnitude_vector"] = state[f"{path}.lora_magnitude_vector.{TRAINED}.weight"]
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=alpha,
+        use_rslora=use_rslora,
+        use_dora=trained.use_dora,
         lora_dropout=0.0 if experts else trained.lora_dropout,  # peft has none for experts
         fan_in_fan_out=trained.fan_in_fan_out,
         target_modules=_shortest_target_names(adapters.model, linear_paths),

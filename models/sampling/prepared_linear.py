@@ -21,8 +21,16 @@ _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of a float32
 
 
 def can_prepare(layer: nn.Module) -> bool:
-    is_mergeable = isinstance(layer, lora.Linear) and fused_linear.is_plain_linear(layer.base_layer) and is_plain(layer)
-    return is_mergeable or fused_linear.is_plain_linear(layer)
+    if not isinstance(layer, lora.Linear):
+        return fused_linear.is_plain_linear(layer)
+    return fused_linear.is_plain_linear(layer.base_layer) and (is_plain(layer) or _magnitudes(layer) is not None)
+
+
+def _magnitudes(layer: Any) -> Tensor | None:
+    """Return the rows' lengths, [out], where DoRA is the layer's only active adapter."""
+    names = active_adapters(layer)
+    is_dora = len(names) == 1 and names[0] in layer.lora_magnitude_vector and not layer.lora_bias[names[0]]
+    return layer.lora_magnitude_vector[names[0]].weight if is_dora else None
 
 
 def is_changed_by_preparing(layer: nn.Module, dtype: torch.dtype) -> bool:
@@ -75,6 +83,9 @@ def with_updates(weight: Tensor, layer: Any, dtype: torch.dtype) -> Tensor:
     total = weight.float()
     for name in active_adapters(layer):
         total = total + layer.get_delta_weight(name)
+    if (magnitudes := _magnitudes(layer)) is not None:
+        inputs = 0 if layer.fan_in_fan_out else 1
+        total = total * (magnitudes / total.norm(dim=inputs)).unsqueeze(inputs)
     return total if dtype == torch.float32 else _dithered(total, dtype)
 
 

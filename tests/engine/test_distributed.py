@@ -55,7 +55,7 @@ CASES = {
     # At the usual rate this twin makes rounding a hundred times larger in two steps, in either layout.
     "hybrid": ("qwen3_5_text", *GRPO, LORA, "train.gradient_checkpointing=true", "train.learning_rate=1e-3"),
     "experts": ("mixtral", "model.lora={r: 4, experts: true}"),
-    "tokens": ("llama3", "model.lora={r: 4, tokens: [y, '</s>']}", "train.gradient_checkpointing=true"),
+    "tokens": ("llama3", "model.lora={r: 4, use_dora: true, tokens: [y, '</s>']}", "train.gradient_checkpointing=true"),
     "tower": ("llava", "model.lora={r: 4, encoder: true, tokens: [y]}"),
 }
 

@@ -106,6 +106,33 @@ def test_a_new_adapter_stacks_on_pefts(tune, tiny, name):
     tune(family, LORA, start=pefts_adapter(tiny(family), options))
 
 
+@pytest.mark.parametrize(("family", "option"), [("llama", "use_rslora"), ("llama", "use_dora"), ("gpt2", "use_dora")])
+def test_rslora_and_dora_take_the_steps_that_peft_takes(tune, tiny, family, option):
+    rows = pairs(family, 4)
+    settings = (f"model.lora={{r: 4, {option}: true}}", *SGD, "train.save_every=1")
+    run = tune(family, *settings, rows=rows)
+    assert support.read_json(f"{run.final}/adapter_config.json")[option]
+
+    export.main([f"{run.path}/checkpoints/step-1", "unused"])  # which writes that step as an adapter
+    model, forks = plain_model(run.path / "snapshots/step-1", is_trainable=True), forks_of(tiny(family), rows)
+    (-torch.cat([plain_logprobs(model, fork, fork.answers[0]) for fork in forks]).mean()).backward()
+    torch.optim.SGD(model.parameters(), lr=1e-2).step()
+    close(load_file(f"{run.final}/adapter_model.safetensors"), peft.get_peft_model_state_dict(model), 1e-5)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_dora_is_sampled_as_it_is_scored_and_starts_at_its_reference(steps, family):
+    metrics = steps(family, *support.GRPO, "model.lora={r: 4, use_dora: true}", "train.learning_rate=0.1").metrics
+    assert abs(metrics[0]["kl/mean"]) < 1e-4 < 0.1 < abs(metrics[1]["kl/mean"])
+    assert metrics[1]["rollout/sampler_gap"] < 1e-4
+
+
+def test_dora_has_its_dropout(steps):
+    with_and_without = [f"model.lora={{r: 4, use_dora: true, dropout: {rate}}}" for rate in (0.5, 0)]
+    noisy, plain = (steps("llama", "method=sft", lora).metrics[0]["grad_norm"] for lora in with_and_without)
+    assert noisy != pytest.approx(plain, rel=0.01)
+
+
 @pytest.mark.parametrize("name", OPTIONS)
 def test_all_the_weights_train_from_pefts_adapter(tune, tiny, name):
     family, options = OPTIONS[name]
@@ -132,6 +159,7 @@ def test_the_reference_keeps_a_starting_adapter_that_trains_within_the_projector
         *[(*case, [LORA], "stacks only on plain LoRA") for case in NOT_STACKABLE.values()],
         ("llava", {"target_modules": "all-linear", "use_dora": True}, PROJECTOR_ONLY, "would be saved whole"),
         ("llama", {"alora_invocation_tokens": [5], "task_type": "CAUSAL_LM"}, [], "alora_invocation_tokens"),
+        ("llama", {}, ["model.lora={use_dora: true}"], "use_dora cannot be saved as one"),
         ("llama", {"lora_bias": True}, [], "has no bias to add it to"),
         ("llama", {"layer_replication": [[0, 2], [1, 2]]}, [], "layer_replication"),
         (*OPTIONS["only the tied head"], ["model.lora.tokens=['</s>']"], "cannot be saved together"),
