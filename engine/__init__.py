@@ -1,8 +1,8 @@
 """Forktune's trainer: `run(load_config("quickstart"))`. Importing it does not import torch."""
 
 from forktune.data.errors import InputError
-from forktune.engine.api import run
+from forktune.engine.api import load, run
 from forktune.engine.errors import AlreadyFinished, RunFailure, Stopped
 from forktune.engine.store.own_settings import load_config
 
-__all__ = ["AlreadyFinished", "InputError", "RunFailure", "Stopped", "load_config", "run"]
+__all__ = ["AlreadyFinished", "InputError", "RunFailure", "Stopped", "load", "load_config", "run"]

@@ -1,5 +1,6 @@
-"""Training from Python."""
+"""Training from Python, and loading the result."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -53,3 +54,15 @@ def run(
     from forktune.engine.trainer.start import train
 
     return train(config, train_data, eval_data, FromPython(rewards, tools, environment), on_step=on_step)
+
+
+def load(
+    name: str | os.PathLike[str], *, dtype: Any = None, device: Any = None, trust_remote_code: bool = False
+) -> tuple[Any, Any]:
+    """Return a plain transformers model, with any adapter merged in, and its processor or tokenizer.
+
+    `name` is a run, one of its checkpoints, or any model. By default it goes to the GPU if there is one, in float32.
+    """
+    from forktune.engine.store.opened_model import load_for_generating  # it imports torch
+
+    return load_for_generating(os.fspath(name), dtype, device, trust_remote_code)

@@ -52,13 +52,14 @@ def _write(saved: SavedStep, config: Config, folder: Path, name: str, dtype: str
 
     from forktune.engine.reports.card import model_card
     from forktune.engine.store.opened_model import original_model, trained_dtype
-    from forktune.models.io.export import export
+    from forktune.models.io.export import export, ready_to_generate
 
     location = find_model(str(saved.model), trust_remote_code=config.model.trust_remote_code)
     original = original_model(location, config.model.revision, Pins.of(saved.folder).commits)
     trained_in = getattr(torch, trained_dtype(saved.folder))
     options = saved.folder.render_options(config)
-    exported = export(location, original, folder, dtype, options, config.model.quantize, trained_in)
+    model, renderer = ready_to_generate(location, options, config.model.quantize, trained_in)
+    exported = export(model.to(getattr(torch, dtype)), renderer, location, original, folder)
     if options.template_kwargs:
         RunFolder(folder).write(EXPORTED_SETTINGS, {"chat_template_kwargs": options.template_kwargs})
     card = model_card(saved, name, location.config(), *exported)

@@ -6,11 +6,11 @@ This package is the one import root. Its subpackages are links to the repository
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["AlreadyFinished", "InputError", "RunFailure", "Scorer", "Stopped", "load_config", "losses", "run"]
+__all__ = ["AlreadyFinished", "InputError", "RunFailure", "Scorer", "Stopped", "load", "load_config", "losses", "run"]
 
 if TYPE_CHECKING:
     from forktune import losses
-    from forktune.engine import AlreadyFinished, InputError, RunFailure, Stopped, load_config, run
+    from forktune.engine import AlreadyFinished, InputError, RunFailure, Stopped, load, load_config, run
     from forktune.models.row_scorer import Scorer
 else:
 

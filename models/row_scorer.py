@@ -1,15 +1,17 @@
 """`forktune.Scorer`: our reading, rendering and scoring, around a model that the user has loaded and trains."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import peft
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
 from forktune.data.errors import BadRow, InputError, SkipRow, Unaccounted
@@ -26,6 +28,15 @@ from forktune.models.io.processors import renderer_for_loaded
 from forktune.models.scoring import scorer as scoring
 from forktune.models.scoring.plan import ScoringPlan
 from forktune.models.self_check.plan import checked_plan
+
+
+class TokenScores(NamedTuple):
+    """Each is [rows, answers, T], with an answer's scored tokens side by side and then zeros."""
+
+    logprobs: Tensor
+    mask: Tensor
+    ids: Tensor
+    logits: Tensor | None  # [rows, answers, T, V], on request
 
 
 class Scorer:
@@ -69,26 +80,45 @@ class Scorer:
 
         `rows` is a list of dicts as in a data file, a `datasets.Dataset`, a pandas frame or a dict of columns.
         """
+        return self.tokens(rows).logprobs.sum(-1)
+
+    def tokens(self, rows: Any, *, logits: bool = False) -> TokenScores:
+        """Return the same answers token by token. `logits` adds what a divergence takes, which needs much memory."""
         forks_by_row = [self._forks(place, example) for place, example in self._examples(rows)]
         counts = [1 + max(answer.candidate for fork in forks for answer in fork.answers) for forks in forks_by_row]
         for number, count in enumerate(counts, 1):
             if count != counts[0]:
                 raise InputError(f"Row {number} has {count} answer(s), and row 1 has {counts[0]}. Score them apart.")
 
-        forks = [fork for of_row in forks_by_row for fork in of_row]
-        plan = self._plan(next((fork for fork in forks if fork.media), forks[0]))
-        with self._attending_by(plan):
-            logprobs = _BorrowedScorer(self._model, self._wrapped)(forks, plan).logprobs.sum(-1)  # [the forks' answers]
-
-        # A candidate of several turns may have an answer in each of several forks.
-        places = [
-            number * counts[0] + answer.candidate
+        # Each of the N scored tokens has a slot in [rows × answers]. An answer of several turns may span forks.
+        scored = [
+            (number * counts[0] + answer.candidate, token)
             for number, of_row in enumerate(forks_by_row)
             for fork in of_row
             for answer in fork.answers
+            for token in answer.scored_ids
         ]
-        sums = logprobs.new_zeros(sum(counts)).index_add(0, torch.tensor(places, device=logprobs.device), logprobs)
-        return sums.view(len(counts), counts[0])
+        forks = [fork for of_row in forks_by_row for fork in of_row]
+        plan = self._plan(next((fork for fork in forks if fork.media), forks[0]))
+        scorer = _BorrowedScorer(self._model, self._wrapped)
+        slots, ids = torch.tensor(scored, device=scorer.device).unbind(1)
+        all_logits = None
+        with self._attending_by(plan):
+            if logits:
+                all_logits = scorer.final_states(forks, dataclasses.replace(plan, logits="scored")).float()  # [N, V]
+                logprobs = -cross_entropy(all_logits, ids, reduction="none")
+            else:
+                scores = scorer(forks, plan)
+                logprobs = scores.logprobs[scores.mask]
+
+        lengths = slots.bincount().view(len(counts), counts[0], 1)
+        mask = torch.arange(int(lengths.max()), device=scorer.device) < lengths  # [rows, answers, T]
+        order = slots.argsort(stable=True)
+
+        def padded(values: Tensor) -> Tensor:
+            return values.new_zeros(*mask.shape, *values.shape[1:]).index_put((mask,), values[order])
+
+        return TokenScores(padded(logprobs), mask, padded(ids), None if all_logits is None else padded(all_logits))
 
     def _examples(self, rows: Any) -> Iterator[tuple[str, Example]]:
         from_table = not isinstance(rows, Sequence)  # a table gives each object the keys of all the others, with null

@@ -126,6 +126,14 @@ def with_tools(source: str) -> str:
     return Path(__file__).with_name("with_tools.jinja").read_text(encoding="utf-8") + source
 
 
+def with_variables(source: str | dict[str, str], variables: dict[str, Any]) -> Any:
+    """Return a template in which these have their values, unless the caller gives others."""
+    if isinstance(source, dict):
+        return {name: with_variables(text, variables) for name, text in source.items()}
+    defaults = (f"{{% set {name} = {name} | default({value!r}) %}}\n" for name, value in variables.items())
+    return "".join(defaults) + source
+
+
 def _as_strings(messages: list[Message]) -> list[dict[str, str]] | None:
     """Return a chat whose messages are only a role and one text, with each text as a string. Of any other, None."""
     as_strings = []

@@ -25,7 +25,7 @@ def check_url(key: str, url: str, key_variable: str) -> None:
 def check_function_name(key: str, text: str) -> None:
     function = FunctionName.parse(text)
     if not function.file or not function.name:
-        raise KeyMistake(key, f'write this as file.py:function, not "{text}".')
+        raise KeyMistake(key, f'write this as file.py:function or package.module:function, not "{text}".')
 
 
 def check_prompt_template(key: str, text: str) -> None:

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import numbers
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -20,6 +20,7 @@ from forktune.engine.config.mistakes import explain
 from forktune.engine.config.schema import Config
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+Overrides = Sequence[str] | Mapping[str, Any]
 Completed = TypeVar("Completed")
 
 _RECIPES = Path(__file__).parents[1] / "recipes"
@@ -60,9 +61,9 @@ class Given:
     def with_tree(self, tree: dict[str, Any]) -> Self:
         return dataclasses.replace(self, tree=tree)
 
-    def overridden(self, overrides: Sequence[str]) -> Self:
+    def overridden(self, overrides: Overrides) -> Self:
         tree = copy.deepcopy(self.tree)
-        keys = tuple(_apply_override(tree, override) for override in overrides)
+        keys = tuple(_set(tree, key, value) for key, value in _keys_and_values(overrides))
         # A length for the run takes the place of the file's, whichever of the two keys that has.
         for name, other in (("steps", "epochs"), ("epochs", "steps")):
             if f"train.{name}" in keys and f"train.{other}" not in keys and tree["train"][name] is not None:
@@ -153,15 +154,31 @@ def _read(path: Path) -> str:
         raise InputError(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from None
 
 
-def _apply_override(tree: dict[str, Any], override: str) -> str:
-    """Set one `key=value` in the tree, and return the key."""
+def _keys_and_values(overrides: Overrides) -> Iterator[tuple[str, Any]]:
+    if isinstance(overrides, str):
+        raise InputError(f"The overrides must be a list or a dict, such as [{overrides!r}].")
+    if not isinstance(overrides, Mapping):
+        yield from map(_parsed, overrides)
+        return
+    for key, value in _as_json(overrides, "").items():
+        if key in (*_SECTIONS, "teacher") and isinstance(value, dict) and value:  # its other keys stay
+            yield from ((f"{key}.{name}", item) for name, item in value.items())
+        else:
+            yield key, value
+
+
+def _parsed(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise InputError(f'The override "{override}" must be written key=value, such as train.steps=5.')
     try:
-        value, _ = yaml_text.parse(text, f"override {key}")
+        return key, yaml_text.parse(text, f"override {key}")[0]
     except InputError as error:
         raise InputError(f"""{error} To give text with braces or colons, write '{key}="TEXT"'.""") from None
+
+
+def _set(tree: dict[str, Any], key: str, value: Any) -> str:
+    """Set a dotted key in the tree, and return it."""
     node: Any = tree
     parts = key.split(".")
     for depth, part in enumerate(parts):

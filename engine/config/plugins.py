@@ -1,5 +1,6 @@
-"""Users' functions, loaded by file path so that their module names cannot clash with ours."""
+"""Users' functions: in a module, or in a file, which is loaded by its path so that its name cannot clash."""
 
+import importlib.machinery
 import importlib.util
 import sys
 import traceback
@@ -15,7 +16,7 @@ _DEMO_FILE = Path(__file__).parents[1] / "recipes" / "environments.py"  # for de
 
 
 class FunctionName(NamedTuple):
-    """`file.py:name`, taken apart. The file is empty where the text has no colon."""
+    """`file.py:name` or `package.module:name`, taken apart. The file is empty where the text has no colon."""
 
     file: str
     name: str
@@ -26,8 +27,32 @@ class FunctionName(NamedTuple):
         return cls(file, name)
 
     @property
+    def is_module(self) -> bool:
+        *packages, last = self.file.split(".")
+        return self.file != "demo" and last not in ("py", "pyc") and all(map(str.isidentifier, [*packages, last]))
+
+    @property
     def path(self) -> Path:
+        if self.is_module:
+            return _file_of_module(self.file)
         return _DEMO_FILE if self.file == "demo" else Path(self.file).expanduser()
+
+
+def _file_of_module(name: str) -> Path:
+    """Find it without importing its packages, since the user may not yet have agreed to run them."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # last, so that it shadows nothing
+    top, *inner = name.split(".")
+    spec = importlib.util.find_spec(top) if top != "__main__" else None
+    for part in inner:
+        folders = list(spec.submodule_search_locations or ()) if spec else []
+        folders_of_part = [str(Path(folder, part)) for folder in folders if Path(folder, part).is_dir()]
+        spec = importlib.machinery.PathFinder.find_spec(part, folders)
+        if spec is not None and not spec.has_location:  # a folder without __init__.py
+            spec.submodule_search_locations = folders_of_part
+    if spec is None or not spec.has_location:
+        raise InputError(f"There is no module {name}, installed or in {Path.cwd()}. Install it, or write file.py:name.")
+    return Path(str(spec.origin))
 
 
 class Plugins:
@@ -39,7 +64,7 @@ class Plugins:
     def module(self, function: FunctionName) -> ModuleType:
         path = function.path.resolve()
         if path not in self._modules:
-            self._modules[path] = _run_file(path, function.file)
+            self._modules[path] = _imported(function.file) if function.is_module else _run_file(path, function.file)
         return self._modules[path]
 
     def functions(self, function: FunctionName, holder: type) -> Any:
@@ -54,6 +79,13 @@ class Plugins:
         if not callable(found):
             raise InputError(f"{function.file} has no function or class named {function.name}.")
         return found
+
+
+def _imported(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except (Exception, SystemExit) as error:  # the user's code may raise anything
+        raise failure(f"{name} does not import:", error) from error
 
 
 def _run_file(path: Path, as_written: str) -> ModuleType:

@@ -46,9 +46,16 @@ class PythonReward(RewardBase):
     type: Literal["python"]
     """The score is what your own function returns."""
     function: Text
-    """The function, as `file.py:name`."""
+    """The function, as `file.py:name` or `package.module:name`."""
+    arguments: dict[str, Any] = {}
+    """Further keywords for the function, or those of a class or a factory that makes it."""
     cache: bool = False
     """Keeps MODPO's margins between runs until the file changes. Set it only if they depend on nothing else."""
+
+    @property
+    def call(self) -> str:
+        """The function with its arguments, which tells it from the same one with others."""
+        return f"{self.function}(**{self.arguments})" if self.arguments else self.function
 
 
 class ClassifierReward(RewardBase):

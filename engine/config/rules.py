@@ -189,13 +189,17 @@ def check_trainable(config: Config) -> None:
 
 def plugin_files(config: Config | SampleConfig) -> dict[str, Path]:
     """Return the user's Python files that the config names, by the key that names each."""
+    return {key: function.path for key, function in named_functions(config).items()}
+
+
+def named_functions(config: Config | SampleConfig) -> dict[str, FunctionName]:
     texts = {"loss.name": config.loss.name or ""} if isinstance(config, Config) else {}
     texts |= _data_settings(config.data, "map") | _episode_code(config)
     for key, reward in config.all_rewards.items():
         if reward.type == "python":
             texts[f"{key}.function"] = reward.function
     functions = {key: FunctionName.parse(text) for key, text in texts.items()}
-    return {key: function.path for key, function in functions.items() if function.file}
+    return {key: function for key, function in functions.items() if function.file}
 
 
 def _data_settings(data: Data, name: str) -> dict[str, Any]:
@@ -243,6 +247,8 @@ def _check_lora(model: Model, lora: Lora) -> None:
         raise KeyMistake("model.lora.encoder", "model.train_encoder trains the whole tower already. Remove one.")
     if lora.experts and lora.dropout:
         raise KeyMistake("model.lora.dropout", "peft has no dropout for experts. Remove this or model.lora.experts.")
+    if lora.experts and lora.use_dora:
+        raise KeyMistake("model.lora.use_dora", "peft has no DoRA for experts. Remove this or model.lora.experts.")
 
 
 def _check_comparisons(config: Config) -> None:
@@ -267,6 +273,7 @@ def _check_server(config: Config, address: str) -> None:
         "model.train_encoder": model.train_encoder,
         "model.lora.encoder": model.lora.encoder,
         "model.lora.experts": model.lora.experts,
+        "model.lora.use_dora": model.lora.use_dora,
         "model.lora.tokens": model.lora.tokens,
         "rollout.compile": config.rollout.compile,
     }

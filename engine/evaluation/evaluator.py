@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from forktune.data import column_values
-from forktune.data.column_names import lookup
+from forktune.data.column_names import ROLES, TRANSCRIPTS, lookup
 from forktune.data.media.locating import path_for_logs
 from forktune.data.row import Row
 from forktune.data.rows import Rows
@@ -82,5 +82,8 @@ def _expected(config: Config, row: Row) -> str | None:
         value: Any = lookup(example.columns, reward.column) if hasattr(reward, "column") else None
         if value is not None:
             return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    for column in (*ROLES["completion"], *TRANSCRIPTS) if not example.candidates else ():  # an online method's rows
+        if isinstance(value := lookup(example.columns, column), str):
+            return value
     is_good = example.labels is None or example.labels[0]
     return example.candidates[0].text if example.candidates and is_good else None

@@ -33,7 +33,7 @@ NOTHING_MORE = FromPython()
 @dataclass(frozen=True)
 class UserCode:
     loss: BoundLoss | None = None  # built in or the user's, for the methods that read `loss`
-    reward_functions: dict[str, RewardFunction] = field(default_factory=dict)  # by their `file.py:name`
+    reward_functions: dict[str, RewardFunction] = field(default_factory=dict)  # by their settings' `call`
     more_rewards: Sequence[RewardFunction] = ()  # those that were passed to `run`
     harness: Harness | None = None  # where the run has tools or an environment
     episode_code_from_python: Sequence[str] = ()  # the names of those that were passed to `run`
@@ -56,7 +56,7 @@ class UserCode:
     def check_columns(self, rewards: Sequence[RewardSettings], rows: Rows) -> None:
         """A reward for TRL names the columns that it needs. Among several sources, one that has them is enough."""
         present = {name for report in rows.reports for name in (*report.columns, *report.unused_columns)}
-        named = [self.reward_functions[reward.function] for reward in rewards if reward.type == "python"]
+        named = [self.reward_functions[reward.call] for reward in rewards if reward.type == "python"]
         for function in (*named, *self.more_rewards):
             function.expect_columns(present)
             for column in function.required_columns:
@@ -72,8 +72,11 @@ def load_user_code(config: Config | SampleConfig, more: FromPython = NOTHING_MOR
     torch.manual_seed(config.seed)  # so that such a model is the same on every rank, and after resuming
     plugins = Plugins()
     loss = bind_loss(config.loss.name, config, plugins) if isinstance(config, Config) and config.loss.name else None
-    names = [reward.function for reward in config.all_rewards.values() if reward.type == "python"]
-    functions = {name: RewardFunction(plugins.function(FunctionName.parse(name))) for name in names}
+    functions = {
+        reward.call: RewardFunction(plugins.function(FunctionName.parse(reward.function)), reward.arguments)
+        for reward in config.all_rewards.values()
+        if reward.type == "python"
+    }
     passed = [*more.tools, *([] if more.environment is None else [more.environment])]
     rewards = [RewardFunction(function) for function in more.rewards]
     return UserCode(loss, functions, rewards, load_harness(config, plugins, more), [*map(name_of, passed)])

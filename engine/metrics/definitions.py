@@ -139,7 +139,7 @@ def scale_of(eval_reward: RewardSettings, config: Config) -> float:
 def _what_is_scored(reward: RewardSettings) -> Any:
     if reward.type == "python":
         function = FunctionName.parse(reward.function)
-        return function.path.resolve(), function.name
+        return function.file if function.is_module else function.path.resolve(), function.name, reward.arguments
     if reward.type == "judge":  # another model may be asked the same question
         return reward.prompt
     return reward.model_dump(exclude={"scale", "label"})

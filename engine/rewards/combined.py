@@ -78,9 +78,9 @@ def build_rewards(
     more: Sequence[RewardFunction] = (),
     with_environment: bool = False,
 ) -> "Rewards":
-    """`functions` are those of the config, by their `file.py:name`, and `more` those that were passed to `run`."""
+    """`functions` are those of the config, by their `call`, and `more` those that were passed to `run`."""
     each = [
-        python.build(settings, functions[settings.function], context)
+        python.build(settings, functions[settings.call], context)
         if settings.type == "python"
         else _BUILDERS[settings.type](settings, context)
         for settings in listed

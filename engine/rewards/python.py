@@ -27,7 +27,8 @@ def build(settings: reward_schema.PythonReward, loaded: RewardFunction, context:
         function = FunctionName.parse(settings.function)
         # Its file is not among the content, because a run goes on after the user has mended the function.
         reward.dependencies = Dependencies().computed_with(
-            function=(file_digest(function.path), function.name), sampling_rate=context.renderer.sampling_rate
+            function=(file_digest(function.path), function.name, settings.arguments),
+            sampling_rate=context.renderer.sampling_rate,
         )
     return reward
 

@@ -1,8 +1,9 @@
 """The two ways in which a user's reward is called, ours and TRL's, and the arguments of each."""
 
+import functools
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from forktune.data.column_names import lookup, normalise
@@ -12,6 +13,7 @@ from forktune.data.media import modalities
 from forktune.data.media.decoding import Decoded
 from forktune.data.media.modalities import MODALITIES
 from forktune.engine.config import plugins
+from forktune.engine.rewards import verl
 from forktune.engine.rewards.base import RewardContext, RewardInput
 
 _OURS = ("prompts", "responses", "rows")
@@ -26,10 +28,13 @@ _TRL_BESIDE_COLUMNS = {"prompts", "trainer_state", *_TRL_MARKS, *_TRL_LOGGERS, "
 class RewardFunction:
     """A user's function, whose signature has been checked."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+    def __init__(self, function: Callable[..., Any], arguments: Mapping[str, Any] | None = None) -> None:
         self.name = plugins.name_of(function)
-        signature = inspect.signature(function)
+        function = _with_arguments(function, arguments or {})
+        self._needs_ground_truth = verl.needs_ground_truth(function)
+        self.function = verl.as_ours(function) if verl.is_for_verl(function) else function
+        self._given = set(arguments or ())
+        signature = inspect.signature(self.function)
         parameters = signature.parameters.values()
         named = [one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
         self._declared = {parameter.name for parameter in named}
@@ -49,6 +54,8 @@ class RewardFunction:
 
     @property
     def required_columns(self) -> list[str]:
+        if self._needs_ground_truth and "ground_truth" not in self._expected_columns:
+            return ["reward_model"]
         return sorted(self._required - _TRL_BESIDE_COLUMNS - _TRL_MEDIA - _ON_REQUEST) if self._is_for_trl else []
 
     def expect_columns(self, names: Iterable[str]) -> None:
@@ -69,7 +76,7 @@ class RewardFunction:
             absent = self._expected_columns - set(map(normalise, names))
             arguments |= {name: [None] * len(by_response) for name in sorted(absent)}
             arguments |= self._trl_helpers(context)
-        return {name: value for name, value in arguments.items() if self._takes(name)}
+        return {name: value for name, value in arguments.items() if self._takes(name) and name not in self._given}
 
     def _takes(self, name: str) -> bool:
         return self._takes_any or name in self._declared
@@ -125,6 +132,29 @@ class RewardFunction:
 
         optional = self._declared - self._required
         return {"trainer_state": context.state} | {name: unrecorded for name in _TRL_LOGGERS if name not in optional}
+
+
+def _with_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Callable[..., Any]:
+    """A class, or a function that takes nothing of a response, is called once with them, and makes the reward."""
+    name = plugins.name_of(function)
+    if not (arguments or inspect.isclass(function)):
+        return function
+    try:
+        signature = inspect.signature(function)
+        signature.bind_partial(**arguments)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The reward {name} {error}. Mend its arguments.") from None
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in signature.parameters.values())
+    is_reward = takes_any or signature.parameters.keys() & {*_OURS, *_TRL_MARKS, *_OF_EPISODES, verl.RESPONSE}
+    if is_reward and not inspect.isclass(function):
+        return functools.partial(function, **arguments)
+    try:
+        made = function(**arguments)
+    except (Exception, SystemExit) as error:  # the user's code may raise anything
+        raise plugins.failure(f"The reward {name} could not be made from its arguments:", error) from error
+    if not callable(made):
+        raise InputError(f"The reward {name} takes no responses, and returns no function that does. Add `responses`.")
+    return made
 
 
 def _ours(group: RewardInput, media: Decoded) -> list[dict[str, Any]]:

@@ -20,6 +20,7 @@ from forktune.data.log import log, printable
 from forktune.data.storage import digest
 from forktune.engine.config import Config, plugin_files
 from forktune.engine.config.loading import is_under
+from forktune.engine.config.rules import named_functions
 from forktune.engine.config.schema import SERVER_KEY_VARIABLE
 from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.saved_step import SavedStep
@@ -74,8 +75,19 @@ def _user_agrees(warning: str) -> bool:
 
 
 def _own_files(config: Config, except_under: Sequence[str] = ()) -> list[_Code]:
-    paths = [path.resolve() for key, path in plugin_files(config).items() if not is_under(key, except_under)]
-    return [_Code(f"the file {path}", digest(str(path), _content(path))) for path in dict.fromkeys(paths)]
+    """A module may be any on the machine, so what counts there is also which function is called, and with what."""
+    calls = {f"{key}.function": reward.call for key, reward in config.all_rewards.items() if reward.type == "python"}
+    code = []
+    for key, function in named_functions(config).items():
+        if is_under(key, except_under):
+            continue
+        path = function.path.resolve()
+        if function.is_module or calls.get(key, "").endswith(")"):
+            call = calls.get(key, ":".join(function))
+            code.append(_Code(f"{call}, in the file {path}", digest(call, str(path), _content(path))))
+        else:
+            code.append(_Code(f"the file {path}", digest(str(path), _content(path))))
+    return list(dict.fromkeys(code))
 
 
 def _judges(config: Config, except_under: Sequence[str] = ()) -> list[_Code]:

@@ -18,7 +18,7 @@ EXPORTED_SETTINGS = "forktune_settings.json"  # an export has no provenance, whi
 def as_its_models_were_trained(config: AnyConfig) -> AnyConfig:
     """A model that was tuned with `enable_thinking: false`, or on 4-bit weights, goes on that way."""
     model = config.model
-    of_start = _settings_of(model.name)
+    of_start = settings_of(model.name)
     inherited = {}
     kwargs = of_start.get("chat_template_kwargs")
     if kwargs and model.chat_template is None:  # another template reads other variables
@@ -41,7 +41,7 @@ def _check_quantization(config: Config | SampleConfig) -> None:
         if reward.type in ("implicit", "classifier"):
             loaded_in[key] = reward.name, model.quantize if reward.type == "implicit" else None
     for key, (name, quantize) in loaded_in.items():
-        trained_in = name and _settings_of(name).get("quantize")
+        trained_in = name and settings_of(name).get("quantize")
         if trained_in and trained_in != quantize:
             raise InputError(
                 f"{key}: {name} was trained on weights quantised to {trained_in}, and would get others here. "
@@ -49,7 +49,7 @@ def _check_quantization(config: Config | SampleConfig) -> None:
             )
 
 
-def _settings_of(name: str) -> dict[str, Any]:
+def settings_of(name: str) -> dict[str, Any]:
     """Return what is known of the `model` section that trained a run, its final/, a checkpoint or an export."""
     path = Path(name).expanduser()
     if not path.is_dir():

@@ -3,19 +3,25 @@
 import contextlib
 import re
 from collections.abc import Mapping
+from typing import Any
+
+import torch
 
 from forktune.data.errors import InputError, nearest
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.renderer import Renderer
+from forktune.data.rendering.template import with_variables
 from forktune.engine.config import schema
 from forktune.engine.store import provenance
 from forktune.engine.store.folder import RunFolder
+from forktune.engine.store.inherited import settings_of
 from forktune.engine.store.pins import Pins
-from forktune.engine.store.saved_step import find_model
+from forktune.engine.store.saved_step import find_model, step_at
 from forktune.models import families
 from forktune.models.device import default_device, favoured_dtype
 from forktune.models.files import locate
 from forktune.models.files.locate import ModelLocation
+from forktune.models.io.export import ready_to_generate
 from forktune.models.io.processors import build_renderer, load_processor
 
 
@@ -83,3 +89,18 @@ def trained_dtype(folder: RunFolder) -> str:
     device = folder.summary.get("device")
     had_bfloat16 = device == "cuda" if device else favoured_dtype(default_device()) == "bfloat16"
     return folder.record.dtype or folder.config().model.dtype_or("bfloat16" if had_bfloat16 else "float32")
+
+
+def load_for_generating(name: str, dtype: Any, device: Any, trust_remote_code: bool) -> tuple[Any, Any]:
+    location = find_model(name, trust_remote_code=trust_remote_code)
+    if location.reward_head is not None:
+        raise InputError(f"{name} is a reward model, which writes nothing. `forktune export` makes it a classifier.")
+    settings = settings_of(name)
+    saved = step_at(name)
+    trained_in = torch.float32 if saved is None else getattr(torch, trained_dtype(saved.folder))
+    options = RenderOptions(settings.get("chat_template_kwargs") or {})
+    model, renderer = ready_to_generate(location, options, settings.get("quantize"), trained_in)
+    if options.template_kwargs:
+        renderer.processor.chat_template = with_variables(renderer.template_source, options.template_kwargs)
+    dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    return model.to(device or default_device(), dtype), renderer.processor

@@ -2,14 +2,13 @@
 
 import contextlib
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from forktune.data.errors import InputError
 from forktune.data.log import log
 from forktune.engine.config import Config
-from forktune.engine.config.loading import ConfigSource, Given
+from forktune.engine.config.loading import ConfigSource, Given, Overrides
 from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.inherited import as_its_models_were_trained
 
@@ -21,7 +20,7 @@ _NEVER_INHERITED = (
     "rollout.max_sampler_gap",
     "teacher.server",
 )
-_FUNCTION_NAME = re.compile(r"[^\n]*\.pyc?:[^\n:]+")
+_FUNCTION_NAME = re.compile(r"[^\n]*\.pyc?:[^\n:]+|(?!demo:)[\w.]+:\w+")
 _SECTIONS = (
     "model",
     "model.lora",
@@ -39,8 +38,8 @@ _SECTIONS = (
 _REWARD_LISTS = ("rewards", "eval_rewards")
 
 
-def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
-    """Read a YAML file, a bundled recipe or a dict, and apply overrides such as `train.steps=5`.
+def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
+    """Read a YAML file, a bundled recipe or a dict, and apply overrides such as `["train.steps=5"]`.
 
     If its `output_dir` holds a run, a key that is left out has that run's value. Raises `InputError`, naming the key
     and the fix.

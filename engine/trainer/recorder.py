@@ -184,6 +184,7 @@ class Recorder:
         summary = {"method": self.config.method, "steps": state.step, **self._data_counts()}
         peak_memory_mb = round(peak_memory_bytes(self.processes.device) / 2**20)
         return summary | {
+            "output_dir": str(self.folder.path),
             "train_seconds": round(state.train_seconds, 3),
             "peak_memory_mb": self.processes.all_reduce_max(peak_memory_mb),
             "layout": self.policy.plan.layout,

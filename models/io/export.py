@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from forktune.data.rendering.options import RenderOptions
+from forktune.data.rendering.renderer import Renderer
 from forktune.data.rendering.transcription import language_code
 from forktune.models.files.locate import ModelLocation
 from forktune.models.io import classifier_form, original_files, quantization
@@ -21,24 +22,23 @@ class Exported(NamedTuple):
     is_classifier: bool
 
 
-def export(
-    location: ModelLocation,
-    original: ModelLocation | None,
-    folder: Path,
-    dtype: str,
-    options: RenderOptions,
-    quantize: str | None,
-    trained_in: torch.dtype,
-) -> Exported:
-    """`original` is the published model that the run goes back to, if it can still be found."""
+def ready_to_generate(
+    location: ModelLocation, options: RenderOptions, quantize: str | None, trained_in: torch.dtype
+) -> tuple[Any, Renderer]:
+    """Return the model in float32 with its adapter merged, and with the generation config that its turns need."""
     quantization.check(location.config(), location.base, quantize)
-    model = load_merged(location, quantize, trained_in).to(getattr(torch, dtype))
-    processor = load_processor(location, {})
-    renderer = build_renderer(location, processor, options)
+    renderer = build_renderer(location, load_processor(location, {}), options)
+    model = load_merged(location, quantize, trained_in)
     add_stop_token(model, renderer.end_of_turn)
     if renderer.options.transcribes == "any language":
         _keep_language_and_task(model.generation_config, renderer.tokenizer)
+    return model, renderer
 
+
+def export(
+    model: Any, renderer: Renderer, location: ModelLocation, original: ModelLocation | None, folder: Path
+) -> Exported:
+    """`original` is the published model that the run goes back to, if it can still be found."""
     classifier_head = {}
     if location.reward_head is not None:
         head = load_file(location.reward_head)["weight"]
@@ -47,7 +47,7 @@ def export(
         classifier_form.end_at_the_answer(model, renderer)
 
     model.save_pretrained(folder, state_dict=model.state_dict() | classifier_head)
-    processor.save_pretrained(folder)
+    renderer.processor.save_pretrained(folder)
     if location.reward_head is not None:
         shutil.copy(location.reward_head, folder)
     rewritten = ["config", "tokenizer"] if original is None else original_files.restore(original, folder)

@@ -1,5 +1,6 @@
 """forktune.Scorer, around models that transformers and peft loaded."""
 
+import inspect
 import re
 import subprocess
 import sys
@@ -181,3 +182,57 @@ def test_a_table_gives_the_scores_of_a_list_whatever_nulls_and_arrays_it_adds(ti
     table.to_parquet("a.parquet")
     for given in (table, table[:], pandas.read_parquet("a.parquet"), pandas.DataFrame(rows)):
         close(scorer(given), scorer(rows))
+
+
+@pytest.mark.parametrize("family", ["llama", "llava", "gemma2"])
+def test_tokens_and_logits_are_those_of_plain_passes(tiny, family):
+    model, rows = adapted(tiny(family)), pairs(family, 3)
+    scorer = Scorer(model, transformers.AutoProcessor.from_pretrained(tiny(family)))
+    scores, with_logits = scorer.tokens(rows), scorer.tokens(rows, logits=True)
+    assert scores.logits is None and with_logits.logits.requires_grad
+    close(with_logits.logprobs, scores.logprobs)
+    for row, fork in enumerate(forks_of(tiny(family), rows)):
+        for side, answer in enumerate(fork.answers):
+            mask = scores.mask[row, side]
+            assert scores.ids[row, side][mask].tolist() == answer.ids
+            close(scores.logprobs[row, side, : len(answer)], plain_logprobs(model, fork, answer))
+            logits = support.plain_pass(model, fork, answer).logits[0, -len(answer) - 1 : -1]
+            close(with_logits.logits[row, side][mask], logits)
+    assert not scores.logprobs[~scores.mask].any()
+
+
+def test_it_feeds_every_loss(tiny):
+    model, rows = adapted(tiny("llava")), [row for row in pairs("llava", 3) if row.get("images")]
+    scorer = Scorer(model, transformers.AutoProcessor.from_pretrained(tiny("llava")))
+    corrupted = [row | support.media("llava", 20) for row in rows]
+    policy, policy_corrupted = scorer.tokens(rows, logits=True), scorer(corrupted)[:, 0]
+    with torch.no_grad(), model.disable_adapter():
+        reference, ref_corrupted = scorer.tokens(rows, logits=True), scorer(corrupted)[:, 0]
+    inputs = {
+        "policy_corrupted": policy_corrupted,
+        "ref_corrupted": ref_corrupted,
+        "policy": policy.logprobs[:, 0].sum(-1),
+        "ref": reference.logprobs[:, 0].sum(-1),
+        "logprobs": policy.logprobs[:, 0],
+        "old_logprobs": policy.logprobs[:, 0].detach(),
+        "mask": policy.mask[:, 0],
+        "student_logits": policy.logits[:, 0],
+        "teacher_logits": reference.logits[:, 0],
+        # These are the user's own.
+        "desirable": torch.tensor([True, False]),
+        "baseline": torch.tensor(0.0),
+        "advantages": torch.tensor([1.0, -1.0]),
+        "weights": [0.5, 0.5],
+    }
+    for number, side in enumerate(("chosen", "rejected")):
+        inputs[f"policy_{side}"] = policy.logprobs[:, number].sum(-1)
+        inputs[f"ref_{side}"] = reference.logprobs[:, number].sum(-1)
+        inputs[f"{side}_lengths"] = policy.mask[:, number].sum(-1)
+        inputs[f"margin_{side}"] = torch.zeros(2, 1)
+    names = [name for kind in ("pair", "unpaired", "policy", "divergence") for name in losses.names(kind=kind)]
+    assert {"simpo", "kto", "gspo", "jsd"} < set(names)
+    for loss in map(losses.get, names):
+        result = loss(**{name: inputs[name] for name in inspect.signature(loss).parameters if name in inputs})
+        result.losses.sum().backward(retain_graph=True)
+        assert any(weight.grad is not None and weight.grad.any() for weight in model.parameters()), loss
+        model.zero_grad()
