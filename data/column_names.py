@@ -14,6 +14,7 @@ ROLES = {
     "chosen": ("chosen", "chosen_messages", "preferred_output"),
     "rejected": ("rejected", "rejected_messages", "non_preferred_output"),
     "completion": ("completion", "response", "output", "answer"),
+    "text": ("text",),
     "label": ("label", "kto_tag"),
     "videos": ("videos", "video", "video_path"),
     "system": ("system", "system_prompt"),

@@ -16,6 +16,8 @@ Message = dict[str, Any]
 # The keys under which transformers finds a message's reasoning. The first is the standard one.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
+_EXCERPT = 300  # characters
+
 # What a method needs from a row: answers to compare, one answer, answers that are good or bad, or none.
 # To score a row takes whichever "answers" it has.
 Need = Literal["pair", "completion", "labelled", "prompt", "answers"]
@@ -99,6 +101,7 @@ class Example:
     was_chat: bool = False  # the data had the prompt as messages, and not as one string
     teacher_media: dict[str, list[MediaFile]] = field(default_factory=dict)  # shown to a teacher in place of `media`
     is_media_pair: bool = False  # the rejected answer is shown `corrupted`, and may be the chosen one's very text
+    is_document: bool = False  # plain text, held as its one candidate. It has no prompt, and gets no chat template.
 
     @property
     def pairs(self) -> list[tuple[int, int]]:
@@ -109,7 +112,8 @@ class Example:
 
     @property
     def prompt_text(self) -> str:
-        return transcript(self.prompt)
+        """A document goes by its beginning."""
+        return self.messages[0]["content"][0]["text"][:_EXCERPT] if self.is_document else transcript(self.prompt)
 
     @property
     def messages(self) -> list[Message]:

@@ -57,6 +57,15 @@ def keys_of(chat: list[Message], media_digests: Sequence[str], question: str | N
     return keys
 
 
+def document_key(text: str, group: Any) -> Key:
+    """Its windows are one group, unless they are most of their source, as those of a single book are."""
+    return _key(Kind.OPENING, [text.strip()]) if group is None else _key(Kind.COLUMN, {"group": str(group).strip()})
+
+
+def window_key(text: str) -> Key:
+    return _key(Kind.CHAT, text)
+
+
 def mirror_key(sides: Sequence[Sequence[str]]) -> Key:
     """Links a pair that differs in its media to the pair that has the same two the other way round.
 

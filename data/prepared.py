@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from forktune.data import progress
+from forktune.data import groups, progress
 from forktune.data.cache import Cache, Dependencies
 from forktune.data.column_names import normalise
 from forktune.data.errors import BadRow, InputError, NoUsableRow, SkipRow
@@ -63,10 +63,8 @@ def prepare(
 
 
 class _Checked(NamedTuple):
-    row: Row
-    entry: IndexEntry
+    rows: list[tuple[Row, IndexEntry, str]]  # each with its digest. Only a document gives several.
     notes: Counter[str]
-    digest: str
 
 
 @dataclass(frozen=True)
@@ -123,11 +121,13 @@ class _Preparation:
             for result, (places, example, keys) in zip(results, outcomes, strict=True):
                 if isinstance(result, _Checked):
                     assert isinstance(example, Example)
-                    row = result.row.with_example(columns=example.columns) if example.columns else result.row
-                    writer.add_row(row, result.entry, keys)
+                    for row, entry, content in result.rows:
+                        own_keys = [groups.window_key(row.example.candidates[0].text)] if entry.is_document else []
+                        row = row.with_example(columns=example.columns) if example.columns else row
+                        writer.add_row(row, entry, [*keys, *own_keys])
+                        report.content = digest(report.content, content, example.columns)
                     notes += result.notes
                     report.rows_used += len(places)
-                    report.content = digest(report.content, result.digest, example.columns)
                 else:
                     _record_skip(report, writer, places, result)
                 task.done += len(places)
@@ -152,6 +152,9 @@ class _Preparation:
         renderer = self.renderer
         renderer.notes.clear()
         try:
+            if example.is_document:
+                windows = renderer.windows(places[0], example, self.options.document_tokens or 0)
+                return _Checked([*map(_indexed, windows)], renderer.notes.copy())
             row = renderer.row(places[0], with_inline_media(example, file))
         except (BadRow, SkipRow) as problem:
             return problem
@@ -160,7 +163,11 @@ class _Preparation:
                 media=example.media, corrupted=example.corrupted, teacher_media=example.teacher_media
             )
         notes = notes_on(row.example, self.options.train_on)
-        return _Checked(row, _index_entry(row), renderer.notes + notes, _content_digest(row))
+        return _Checked([_indexed(row)], renderer.notes + notes)
+
+
+def _indexed(row: Row) -> tuple[Row, IndexEntry, str]:
+    return row, _index_entry(row), _content_digest(row)
 
 
 def _without_columns(outcome: Outcome) -> Outcome:
@@ -186,6 +193,8 @@ def _record_skip(report: Report, writer: RowFileWriter, places: list[str], probl
 
 
 def _prompt_digest(row: Row) -> str:
+    if row.example.is_document:  # they all begin alike
+        return digest(row.answers[0].ids)
     return digest(row.prompt_ids, row.example.media_digests)
 
 
@@ -223,6 +232,7 @@ def _index_entry(row: Row) -> IndexEntry:
         prompt_hash=int(_prompt_digest(row)[:15], 16),  # 60 bits, which fit an int64
         good_answers=labels.count(True),
         bad_answers=labels.count(False),
+        is_document=row.example.is_document,
     )
 
 

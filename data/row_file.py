@@ -42,6 +42,7 @@ class IndexEntry(NamedTuple):
     prompt_hash: int
     good_answers: int  # by their labels
     bad_answers: int
+    is_document: bool
     # These two are given when sources are joined.
     source: int = 0
     identity: int = 0  # its `Row.index`

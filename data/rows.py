@@ -92,9 +92,18 @@ class Rows:
     def have_pairs(self) -> bool:
         return bool(self.index["rejected_tokens"].any())
 
+    @property
+    def documents(self) -> Self:
+        return self.where(self.index["is_document"] == 1)
+
+    @property
+    def with_prompts(self) -> Self:
+        """All but the documents."""
+        return self.where(self.index["is_document"] == 0)
+
     def representative(self) -> Row:
-        """Return the first row that has media, or else the first row."""
-        return self[int(self.index["has_media"].argmax())]
+        """Return the first row that has media, or else a prompt, or else the first document."""
+        return self[int((self.index["has_media"] - self.index["is_document"]).argmax())]
 
     def skipped(self) -> Iterator[dict[str, str]]:
         """Yield the place, reason and detail of each row that was left out."""

@@ -93,6 +93,10 @@ class Columns:
         return self.chats.read(value, role, column)
 
     def _other_fix(self, role: str) -> str:
+        if role in ("prompt", "chosen") and self.has("text") and not self.has("prompt"):
+            return ", or set method=sft to learn the text as a document"
+        if role == "completion" and not self.has("prompt"):
+            return ", or that of plain text with data.columns.text=NAME"
         if role == "prompt":
             return ', or write it in the config, as in prompt: "Transcribe this." or "{title}: {body}" under data'
         if role == "chosen" and (self.has("messages") or self.has("completion")):

@@ -8,6 +8,8 @@ from forktune.data.column_names import TRANSCRIPTS, known_names, normalise
 from forktune.data.example import FrameSampling, Need
 from forktune.data.formats import prompt_template
 
+DOCUMENT_TOKENS = 2048  # without data.max_length. A whole context may be too long for the memory.
+
 TrainOn = Literal["last", "all"]
 
 
@@ -53,6 +55,7 @@ class ReadOptions:
     train_on: TrainOn = "last"
     pairs: Literal["extremes", "all"] = "all"
     last_turn_only: bool = False  # of each side, wherever the sides part: a reward model scores a chat at its end
+    document_tokens: int | None = None  # of a document's window; None where documents are refused
 
     @property
     def known_columns(self) -> set[str]:

@@ -11,7 +11,7 @@ from forktune.data import column_values, groups, limits
 from forktune.data.column_names import as_number, is_empty, lookup, normalise
 from forktune.data.errors import BadRow, InputError, SkipRow
 from forktune.data.example import Candidate, Example, MediaFile, Message, Need, parts_of, text_message, text_of
-from forktune.data.formats import conversations, marks, media_pairs, prompt_template, rankings, thumbs
+from forktune.data.formats import conversations, documents, marks, media_pairs, prompt_template, rankings, thumbs
 from forktune.data.formats.accounting import Accountant
 from forktune.data.formats.columns import Columns
 from forktune.data.formats.media_columns import (
@@ -75,6 +75,12 @@ class Reader:
             try:
                 row = Columns(raw, options)
                 self.seen.update(map(normalise, row.fields))
+                if documents.is_one(row, raw, options):
+                    chat = documents.as_chat(row, raw, options)
+                    if chat is None:
+                        yield Outcome([raw.place], *self._document(row))
+                        continue
+                    row = Columns(chat, options)
                 self._accountant.check_before_reading(row)
                 self._refuse_labels_for_pairs(row)
                 if media_pairs.has_one_answer(row, options):
@@ -96,6 +102,17 @@ class Reader:
                 raise
         for responses in scored_by_prompt.values():
             yield from self._paired(responses)
+
+    def _document(self, row: Columns) -> _Read:
+        example = documents.read(row)
+        _check_messages([], example.candidates, None, {})
+        if "label" in self.options.columns and thumbs.rules_out(row):
+            raise SkipRow(marks.UNWANTED)
+        keys = [groups.document_key(example.candidates[0].text, self._group_of(row))]
+        self._accountant.check(row, example)
+        self.formats.add("documents")
+        self.used.update(row.used)
+        return _Read(example, keys)
 
     def _refuse_labels_for_pairs(self, row: Columns) -> None:
         if self.options.need == "pair" and self.options.prefer_by is None and _has_one_labelled_answer(row):

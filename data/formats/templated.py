@@ -80,6 +80,26 @@ def chat_in(prompt: str, markers: Markers | None) -> list[Message] | None:
     return chat
 
 
+def last_answer_apart(text: str, markers: Markers | None) -> tuple[str, str] | None:
+    """Return the prompt and the last answer of a whole chat that has the model's own markers."""
+    if markers is None or not any(map(str.strip, markers.assistant)):
+        return None
+    start = max((match.end() for match in _patterns(markers)[1].finditer(text)), default=0)
+    return (text[:start], text[start:]) if start and _parsed(text[:start], markers) else None
+
+
+def refuse_written_chat(text: str) -> None:
+    """As a document, it would teach the spelling of its markers."""
+    for user_marker, assistant_marker in _KNOWN_PATTERNS:
+        user = user_marker.search(text)
+        begins = user and not user[0].endswith(":") and _BEGINNING_TOKEN.fullmatch(text, 0, user.start())
+        if user and begins and assistant_marker.search(text, user.end()):
+            raise BadRow(
+                f'the text is a chat in a template, with "{user[0]}", and not a document. Give its turns as '
+                '"messages", in the file or with data.map.'
+            )
+
+
 def without_end(answer: list[Message], markers: Markers) -> list[Message]:
     """The answer to a templated prompt may have the template's space before it, and its end of turn."""
     *earlier, last = answer

@@ -12,6 +12,7 @@ from forktune.data.example import Candidate, Example, Message, text_message
 from forktune.data.fork import Fork
 from forktune.data.media import modalities
 from forktune.data.media.decoding import Decoded
+from forktune.data.rendering import documents
 from forktune.data.rendering.answers import TemplateWriter, answer_writer
 from forktune.data.rendering.bridges import Bridges
 from forktune.data.rendering.candidates import CandidateEncoder, Chat
@@ -25,6 +26,8 @@ from forktune.data.rendering.transcription import TranscriptionPrompts, Transcri
 from forktune.data.rendering.turns import RenderedTurn, first_scored, to_forks, within_length
 from forktune.data.row import Row
 from forktune.data.storage import bytes_digest, digest
+
+_DOCUMENT_PROBE_TOKENS = 16
 
 
 class Renderer:
@@ -97,6 +100,19 @@ class Renderer:
             self.notes["have earlier reasoning, which the template leaves out of later turns as at inference"] += 1
         return Row(place, example, [Fork(fork.prompt, fork.answers) for fork in forks])
 
+    def windows(self, place: str, document: Example, length: int) -> list[Row]:
+        """Tokenise a document, as a row for each window of up to `length` tokens."""
+        forks = documents.windows(document.candidates[0].text, self._tokens, min(length, self.max_length))
+        self._check_embedded(forks)
+        if len(forks) == 1:
+            return [Row(place, document, forks)]
+        self.notes["are documents that are cut into windows"] += 1
+        self.notes["windows are made of those"] += len(forks)
+        return [
+            Row(f"{place}, window {number}", document.with_responses([self.text(fork.answers[0].ids)]), [fork])
+            for number, fork in enumerate(forks, 1)
+        ]
+
     def _checked_forks(self, chat: Chat) -> tuple[Example, list[Fork]]:
         """Return the example with only those turns scored that fit `max_length`, and its forks."""
         example = chat.example
@@ -163,6 +179,8 @@ class Renderer:
 
     def prompt_fork(self, row: Row) -> Fork:
         """Return what the model is given to answer, with its media and without answers."""
+        if row.example.is_document:  # its beginning, since the start-up checks need more than one token
+            return Fork(row.prompt_ids + row.answers[0].ids[:_DOCUMENT_PROBE_TOKENS], [])
         if not row.example.media:
             return Fork(row.prompt_ids, [])
         try:

@@ -111,12 +111,20 @@ class Tokens:
         with self.lock:
             if start == text:
                 return self.tokenizer.encode(text, split_special_tokens=as_plain_text, verbose=False)
-            # The tokenizer can only split all its special tokens, or none.
+        # The tokenizer can only split all its special tokens, or none.
+        before, after = self._around_a_text()
+        return before + self._encode(start, as_plain_text=True) + self.encode_plain(text[len(start) :]) + after
+
+    def encode_document(self, text: str) -> tuple[list[int], list[int]]:
+        """Return the ids that the tokenizer begins a text with, and the text's own. It has no special tokens."""
+        return self._around_a_text()[0], self._encode(text, as_plain_text=True)
+
+    def _around_a_text(self) -> tuple[list[int], list[int]]:
+        with self.lock:
             wrapped = self.tokenizer("a", return_special_tokens_mask=True)
         is_added = wrapped["special_tokens_mask"]
         before = wrapped["input_ids"][: is_added.index(0)]
-        after = wrapped["input_ids"][len(before) + is_added.count(0) :]
-        return before + self._encode(start, as_plain_text=True) + self.encode_plain(text[len(start) :]) + after
+        return before, wrapped["input_ids"][len(before) + is_added.count(0) :]
 
     def encode_after(self, prompt: str, text: str) -> list[int]:
         """Tokenise what a template wrote after `prompt`. No token spans the two, as none can at inference."""

@@ -1,4 +1,4 @@
-"""Rows from JSON, JSON Lines and CSV files, each with its line number.
+"""Rows from JSON, JSON Lines, CSV and text files, each with its line number.
 
 These use the standard library's readers. Arrow's infer column types, which turns "007" into 7 and "2024-01-01" into a
 timestamp, and they cannot say which line is broken.
@@ -24,9 +24,12 @@ else:
     from backports import zstd
 
 WORKBOOK_FORMATS = (".xlsx", ".xlsm", ".xls", ".ods")
-_TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+DOCUMENT_FORMATS = (".txt", ".md")
+_TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", *DOCUMENT_FORMATS)
+_DOCUMENT_CHARACTERS = 1_000_000  # a tokenizer needs a hundred times its text's memory
 FORMATS = (*_TEXT_FORMATS, ".parquet", *WORKBOOK_FORMATS)
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".zst": zstd.open, ".zstd": zstd.open}
+_JSON_ROW = re.compile(r'\s*+\[?\s*+\{\s*+"\w+"\s*:')
 _ARRAY_START = re.compile(r"\s*\[\s*(\{|$)")
 
 
@@ -44,12 +47,26 @@ def read_text_file(path: Path, known_columns: Collection[str]) -> Iterator[Numbe
                 yield from json_text.values(file, path)
             elif format_of(path) in (".csv", ".tsv"):
                 yield from csv_rows(_lines(file, path), path, known_columns)
+            elif format_of(path) in DOCUMENT_FORMATS:
+                yield from _documents(file, path)
             else:
                 yield from _json_lines(_lines(file, path), path)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text ({error.reason}). Save it with the UTF-8 encoding.") from None
     except (OSError, EOFError, zlib.error, zstd.ZstdError) as error:
         raise InputError(f"{path} cannot be read: {error}. {reading_advice(error)}") from None
+
+
+def _documents(file: IO[str], path: Path) -> Iterator[Numbered]:
+    """A very long file is several, each of which ends with a line."""
+    number = 1
+    while text := file.read(_DOCUMENT_CHARACTERS) + file.readline(_DOCUMENT_CHARACTERS):
+        if number == 1 and _JSON_ROW.match(text):
+            raise InputError(f"{path} holds JSON, and a text file is learned as it is. Rename it to .jsonl or .json.")
+        if "\0" in text:  # as UTF-16 has, which may pass for UTF-8
+            raise InputError(f"{path} is not UTF-8 text (it has zero bytes). Save it with the UTF-8 encoding.")
+        yield number, {"text": text}
+        number += text.count("\n")
 
 
 def _lines(file: IO[str], path: Path) -> Iterator[str]:

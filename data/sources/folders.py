@@ -9,12 +9,13 @@ from typing import Literal
 from forktune.data.errors import InputError
 from forktune.data.log import log
 from forktune.data.media.modalities import MODALITIES
-from forktune.data.sources.files import FORMATS, WORKBOOK_FORMATS, format_of
+from forktune.data.sources.files import DOCUMENT_FORMATS, FORMATS, WORKBOOK_FORMATS, format_of
 
 Use = Literal["train", "eval"]
 
 HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")  # in the order in which `data.eval` takes them
-_NEVER_DATA = ("", ".md", ".py", ".yaml", *(ending for one in MODALITIES.values() for ending in one.endings))
+_MEDIA_ENDINGS = [ending for one in MODALITIES.values() for ending in one.endings]
+_NEVER_DATA = ("", ".md", ".py", ".yaml", *_MEDIA_ENDINGS)
 _SHOWN_FILES = 5
 
 
@@ -24,6 +25,9 @@ def matching(pattern: str) -> list[Path]:
     if not files:
         raise InputError(f"No file matches {pattern} in {Path.cwd()}. Paths in a config are relative to that folder.")
     _refuse_dangling_links(files)
+    texts = [path for path in files if format_of(path) in DOCUMENT_FORMATS]
+    if 0 < len(texts) < len(files):
+        raise InputError(f"{pattern} matches {texts[0]} among files of other kinds. Give it an ending, as in *.jsonl.")
     return files
 
 
@@ -31,7 +35,8 @@ def shards(folder: Path, split: str | None, use: Use | None) -> list[Path]:
     """Return a folder's data files in name order, refusing to mix splits."""
     visible = sorted(_visible_files(folder))
     files = [path for path in visible if format_of(path) in FORMATS and path != folder / "state.json"]  # a tool's own
-    # A workbook beside other shards is more likely notes on them.
+    # A text file or a workbook beside other shards is more likely notes on them.
+    files = [path for path in files if format_of(path) not in DOCUMENT_FORMATS] or _documents(files, visible)
     files = [path for path in files if format_of(path) not in WORKBOOK_FORMATS] or files
     _refuse_dangling_links([path for path in visible if path.suffix.lower() not in _NEVER_DATA[1:]])
     unread = [path for path in sorted(set(visible) - set(files)) if path.suffix.lower() not in _NEVER_DATA]
@@ -49,9 +54,21 @@ def shards(folder: Path, split: str | None, use: Use | None) -> list[Path]:
         which = f" for the split {split}" if split else ""
         raise InputError(f"{folder} has no data file{which}. These endings are read: {', '.join(FORMATS)}.")
     formats = sorted({format_of(file) for file in files})
-    if len(formats) > 1:
+    if len(formats) > 1 and not set(formats) <= set(DOCUMENT_FORMATS):
         raise InputError(f"{folder} mixes {' and '.join(formats)} files. Name one file, or keep the shards apart.")
     return files
+
+
+def _documents(texts: list[Path], visible: list[Path]) -> list[Path]:
+    """A folder's own README is no data, and a caption or a transcript is no document."""
+    media = {path.with_suffix("") for path in visible if path.suffix.lower() in _MEDIA_ENDINGS}
+    for path in texts:
+        if path.suffix == ".txt" and path.with_suffix("") in media:
+            raise InputError(
+                f"{path} seems to describe the file of its name. List such pairs in a .jsonl file, as in "
+                '{"image": "a.png", "prompt": "?", "completion": "A cat."}. To read the texts alone, name *.txt.'
+            )
+    return [] if all(path.stem.lower() in ("readme", "license") for path in texts) else texts
 
 
 def _visible_files(folder: Path) -> Iterator[Path]:

@@ -14,7 +14,7 @@ from forktune.data.cache import file_digest
 from forktune.data.errors import InputError
 from forktune.data.log import log
 from forktune.data.sources import demos, folders
-from forktune.data.sources.files import FORMATS, WORKBOOK_FORMATS, format_of, read_text_file
+from forktune.data.sources.files import DOCUMENT_FORMATS, FORMATS, WORKBOOK_FORMATS, format_of, read_text_file
 from forktune.data.sources.folders import Use
 from forktune.data.sources.spreadsheets import read_workbook
 from forktune.data.storage import digest, file_stamp
@@ -26,6 +26,7 @@ class RawRow(NamedTuple):
     folder: Path  # what its media paths are relative to
     from_table: bool = False  # Arrow held it
     in_cells: bool = False  # of a CSV file or a workbook, which hold a list or an object as JSON text
+    is_text_file: bool = False
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,8 @@ def _file_rows(file: Path, known_columns: Collection[str], sheet: str | None) ->
         return (RawRow(f"{file}, row {n}", row, file.parent, in_cells=True) for n, row in rows)
     in_cells = format_of(file) in (".csv", ".tsv")
     rows = read_text_file(file, known_columns)
-    return (RawRow(f"{file}, line {n}", row, file.parent, in_cells=in_cells) for n, row in rows)
+    is_text = format_of(file) in DOCUMENT_FORMATS
+    return (RawRow(f"{file}, line {n}", row, file.parent, in_cells=in_cells, is_text_file=is_text) for n, row in rows)
 
 
 def _row_count(file: Path, known_columns: Collection[str], sheet: str | None) -> int:

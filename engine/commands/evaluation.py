@@ -29,7 +29,8 @@ def evaluate_run(saved: SavedStep, config: Config, include_trained: bool = False
     run = FinishedRun(saved, config, config.data.max_length)
     user_code = load_user_code(config)
     rows, trained = rows_to_evaluate(folder, config, run.renderer, include_trained)
-    user_code.check_columns(config.rewards + config.eval_rewards, rows)
+    if rows.with_prompts:
+        user_code.check_columns(config.rewards + config.eval_rewards, rows)
     lines = [line for report in rows.reports for line in report.lines()]
     if not isinstance(config.data.eval, float):
         lines += left_out_lines(rows)
@@ -46,7 +47,11 @@ def evaluate_run(saved: SavedStep, config: Config, include_trained: bool = False
 
     def measure(stage: Stage, at_start: AtStart | None = None) -> Result:
         models = run.load(
-            stage, rows, needs_reference(config, user_code.loss), list(config.all_rewards.values()), with_teacher=True
+            stage,
+            rows,
+            needs_reference(config, user_code.loss),
+            list(config.all_rewards.values()),
+            with_teacher=bool(rows.with_prompts),
         )
         rewards, eval_rewards = run.rewards(models, user_code)
         rewards.state.move_to(0 if stage == "start" else saved.step, folder.record.steps)

@@ -60,7 +60,7 @@ class FinishedRun:
                 start = find_model(model.name, model.revision, model.trust_remote_code)
                 teacher = plan_teacher(self.config, start, self.renderer)
                 assert teacher is not None
-                check_rows(teacher, self.config, start, rows)
+                check_rows(teacher, self.config, start, rows.with_prompts)
             plan = plan_model(
                 model, location, train.shard, head=spec.head, reference=reference, rewards=rewards, teacher=teacher
             )

@@ -190,7 +190,7 @@ def _candidate_names(example: Example) -> list[str]:
     if example.ranked_pairs is not None:
         wins = [sum(better == candidate for better, _ in example.pairs) for candidate in range(len(example.candidates))]
         return [f"better than {count}" for count in wins]
-    return ["chosen", "rejected"] if example.pairs else ["completion"]
+    return ["chosen", "rejected"] if example.pairs else ["text" if example.is_document else "completion"]
 
 
 def _spans(answer: Answer, start: int, renderer: Renderer) -> list[Text]:
@@ -308,7 +308,7 @@ def _check_rewards(config: Config, processes: ProcessGroup, inputs: Inputs, user
         config.model.response_template,
     )
     for key, reward in config.all_rewards.items():
-        rows = itertools.chain(inputs.train if key.startswith("rewards") else (), inputs.held_out or ())
+        rows = itertools.chain(inputs.train if key.startswith("rewards") else (), inputs.held_out_prompts or ())
         if reward.type == "clip":
             classes = None if reward.images is None else clip.images_by_class(reward.images, count=1)
             for row in rows:

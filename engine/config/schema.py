@@ -12,7 +12,7 @@ from forktune.engine.config.section import Count, NonNegative, Positive, Section
 from forktune.loss_keywords import KEYWORDS
 
 Role = Literal[
-    "prompt", "messages", "chosen", "rejected", "completion", "label", "system", "tools",
+    "prompt", "messages", "chosen", "rejected", "completion", "text", "label", "system", "tools",
     "images", "audios", "videos", "corrupted_images", "corrupted_audios", "corrupted_videos",
 ]  # fmt: skip
 
@@ -186,7 +186,8 @@ class Data(Section):
     media_root: Text | None = None
     """The folder that media paths are relative to. When null, it is the data file's folder."""
     max_length: Annotated[int, Field(ge=2)] | None = None
-    """The most tokens in a prompt and its answer, media included. When null, it is the model's context."""
+    """The most tokens in a prompt and its answer, media included. When null, it is the model's context. A document
+    is cut into windows of this length, or when null of at most 2,048 tokens."""
     on_bad_row: Literal["error", "skip"] = "error"
     """A malformed row stops the run under `error`, and is counted and left out under `skip`."""
     shuffle: bool = True

@@ -14,6 +14,7 @@ from forktune.engine.config import Config
 from forktune.engine.evaluation import generated, media_check
 from forktune.engine.inputs.splits import question_of
 from forktune.engine.methods.base import Method, Result, RowResult
+from forktune.engine.methods.likelihood import Likelihood
 from forktune.engine.metrics.changes import CHOOSES, RowRecord
 from forktune.engine.metrics.corpus import with_corpus_rates
 from forktune.engine.metrics.definitions import Metrics, as_choice
@@ -26,12 +27,35 @@ AtStart = Callable[[], list[RowRecord]]  # gives the records of the starting mod
 class Evaluator:
     method: Method
     eval_rewards: Rewards
+    answers_all: bool = False  # even without `eval_rewards`
 
     def run(self, rows: Rows, at_start: AtStart | None = None, samples: int = 0) -> Result:
         """Without `at_start`, this is the starting model's evaluation. `samples` rows are answered for the report."""
+        prompts, documents = rows.with_prompts, rows.documents
+        of_prompts = self._on_prompts(prompts, at_start, samples) if prompts else Result({})
+        of_text = self._on_documents(documents, with_text=at_start is None) if documents else Result({})
+        records = of_prompts.row_records + of_text.row_records
+        return Result(of_prompts.metrics | of_text.metrics, of_prompts.samples, row_records=records)
+
+    def _on_documents(self, rows: Rows, with_text: bool) -> Result:
+        method = self.method
+        result = Likelihood(method.config, method.models, method.sampler, method.rewards, None).evaluate(rows)
+
+        def named(metrics: Metrics) -> Metrics:
+            return as_held_out({name.removesuffix("loss") + "text/loss": value for name, value in metrics.items()})
+
+        records = [
+            {"prompt_id": f"{prompt_hash:x}", **(row.description() | {"answers": []} if with_text else _places(row))}
+            | {"figures": named(result.by_row[row.index].metrics)}
+            for row, prompt_hash in zip(rows, rows.index["prompt_hash"], strict=True)
+        ]
+        return Result(named(result.metrics), row_records=records)
+
+    def _on_prompts(self, rows: Rows, at_start: AtStart | None, samples: int) -> Result:
         method, config = self.method, self.method.config
         own = method.evaluate(rows, samples) if rows.have_answers or config.spec.samples_responses else Result({})
-        written = generated.evaluate(method, self.eval_rewards, rows, at_start) if config.eval_rewards else Result({})
+        answers = config.eval_rewards or self.answers_all
+        written = generated.evaluate(method, self.eval_rewards, rows, at_start) if answers else Result({})
         measured = (own, written, media_check.evaluate(method, self.eval_rewards, rows, (own, written)))
 
         records = []

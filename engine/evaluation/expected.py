@@ -15,9 +15,14 @@ _OF_CORRUPTED = ("logps/corrupted", "rewards/corrupted", "rewards/corrupted_marg
 
 def metric_names(config: Config, loss: BoundLoss | None, rows: Rows, harness: Harness | None = None) -> list[str]:
     """A reward is taken to score some answer, and a row with media to have another row to swap them with."""
-    names = _names(config, loss, rows) + _of_episodes(harness) + _with_other_media(config, rows)
+
+    def names_for(part: Rows) -> list[str]:
+        of_prompts = _names(config, loss, part.with_prompts) + _of_episodes(harness) if part.with_prompts else []
+        return of_prompts + (["text/loss"] if part.documents else [])
+
+    names = names_for(rows) + _with_other_media(config, rows)
     for label, of_source in sources_of(rows).items() if len(rows.files) > 1 else ():
-        names += [f"sources/{label}/{name}" for name in _names(config, loss, of_source) + _of_episodes(harness)]
+        names += [f"sources/{label}/{name}" for name in names_for(of_source)]
     # Which named parts a reward has shows only in the first evaluation, after which this is checked again.
     kept_by = (config.train.keep_best or "").lstrip("+-").removeprefix("eval/")
     names += [kept_by] if kept_by.startswith(("generated/", "reward/")) and kept_by.count("/") == 2 else []

@@ -10,7 +10,7 @@ from forktune.data.cache import file_digest
 from forktune.data.errors import BadRow, InputError
 from forktune.data.example import Need
 from forktune.data.formats import templated
-from forktune.data.formats.options import ReadOptions
+from forktune.data.formats.options import DOCUMENT_TOKENS, ReadOptions
 from forktune.data.prepared import prepare
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.row_file import RowFile
@@ -58,14 +58,18 @@ def reading_for(
         has_environment=has_environment or config.environment is not None,
         last_turn_only=spec.head == "reward",
     )
-    return Reading(config.data, renderer, options)
+    uses_documents: list[Use] = ["train", "eval"] if config.method == "sft" else ["eval"]
+    return Reading(config.data, renderer, options, () if spec.head == "reward" else uses_documents)
 
 
 class Reading:
     """One command's reading of its data. `forktune.migration` overrides some of its steps."""
 
-    def __init__(self, data: schema.Data, renderer: Renderer, options: ReadOptions) -> None:
+    def __init__(
+        self, data: schema.Data, renderer: Renderer, options: ReadOptions, uses_documents: Collection[Use] = ()
+    ) -> None:
         self.data = data
+        self.uses_documents = () if renderer.transcribes else uses_documents
         self.renderer = renderer
         self.options = options
         self.skips_bad_rows = data.on_bad_row == "skip"
@@ -78,6 +82,8 @@ class Reading:
         """Prepare each source, with any `changes` to the options, and join their rows."""
         if eval_rewards:
             changes |= {"keep_columns": True, "held_out_columns": tuple(columns_of(eval_rewards))}
+        if use in self.uses_documents:
+            changes |= {"document_tokens": self.data.max_length or DOCUMENT_TOKENS}
         shared_options = dataclasses.replace(self.options, **changes)
         settings = [f"columns.{role}" for role in shared_options.columns]
         settings += [name for name in _SETTINGS_THAT_MUST_MATCH if getattr(shared_options, name)]
@@ -105,11 +111,14 @@ class Reading:
             files.append(file)
             for setting in shared:
                 unmet[setting].append(file.report.unmet.get(setting, ""))
+        rows = Rows.of(*files)
+        if use == "eval" and not rows.with_prompts:  # the settings are for the training rows
+            return rows
         for setting, messages in unmet.items():
             if all(messages) and self.must_match(setting, use):
                 of_no_source = f"data.{setting} has no effect, as each source has its own. Remove it."
                 raise InputError(next(iter(messages), of_no_source))
-        return Rows.of(*files)
+        return rows
 
     def must_match(self, setting: str, use: Use | None) -> bool:
         """Held-out rows need not have the training rows' media or groups."""

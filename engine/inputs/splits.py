@@ -43,6 +43,11 @@ class Inputs:
         return self.reading.renderer
 
     @property
+    def held_out_prompts(self) -> Rows | None:
+        """The held-out rows that are no documents."""
+        return (self.held_out and self.held_out.with_prompts) or None
+
+    @property
     def sources(self) -> list[Rows]:
         """One set of rows for each source that was read. Of a source that is split, they are those that train."""
         of_training = list(self.train.by_source().values())
@@ -111,6 +116,8 @@ def load_inputs(
     if held_out is None and (eval_data is not None or data.eval is not None):
         held_out = reading.without_trained(_read_held_out(config, reading, listed(data, "eval", eval_data)), trained)
 
+    if config.eval_rewards and held_out is not None and not held_out.with_prompts:
+        raise InputError(f"eval_rewards: the held-out rows of {held_out.name} are documents, with no prompt to answer.")
     train = _repeated(train, sources)
     for rows in filter(None, (train, held_out)):
         if config.rollout.server is not None and rows.index["has_media"].any():
@@ -231,7 +238,7 @@ def _read_held_out(config: Config, reading: Reading, sources: list[AnySource]) -
 def _check_columns_of_eval_rewards(config: Config, held_out: Rows) -> None:
     """This is not done in reading, where it would change which rows are usable, and so which are held out."""
     names = columns_of(config.eval_rewards)
-    for row in held_out if names else ():
+    for row in held_out.with_prompts if names else ():
         for name in names:
             value = lookup(row.example.columns, name)
             if value is None or (isinstance(value, str) and not value):

@@ -147,7 +147,11 @@ class _Loader:
             return FrozenModel(location, policy, renderer, self.batcher)
         # A reward model keeps the precision that it was saved in, whatever the policy is quantised to.
         quantize = self.runtime.quantize if head is None else None
-        probe = renderer.first_prompt(self.probe_row.example.with_responses([]).with_media_of(renderer.placeholders))
+        example = self.probe_row.example
+        if example.is_document:
+            probe = renderer.prompt_fork(self.probe_row)
+        else:
+            probe = renderer.first_prompt(example.with_responses([]).with_media_of(renderer.placeholders))
         return self._apart(location, head, renderer, quantize, probe, Uses())
 
     def teacher(self, plan: TeacherPlan, policy: LoadedModel, may_share_weights: bool, uses: Uses) -> FrozenModel:

@@ -14,6 +14,7 @@ LOWER = -1
 NEITHER = 0
 
 GENERATED = "eval/generated/"
+TEXT_LOSS = "eval/text/loss"
 OTHER_MEDIA = "other_media/"  # after eval/, for a score of the answers that were given another row's media
 MEDIA_GAP = "media_gap/"  # for the score with a row's own media, less that one
 CHOICE = "choice/"  # in place of eval/, for a metric of the held-out rows that choose the best step
@@ -31,6 +32,9 @@ class Definition(NamedTuple):
 
 _DEFINITIONS = {
     "loss": Definition("loss", "What training minimises.", LOWER),
+    "text/loss": Definition(
+        "loss on plain text", "The nats for a token of the documents. Forgetting raises it.", LOWER
+    ),
     "loss/sft": Definition("SFT term", "The chosen answers' mean negative log-likelihood of a token.", LOWER),
     "loss/preference": Definition("preference term", "mDPO's term for the chosen answer over the rejected.", LOWER),
     "loss/media": Definition("media term", "mDPO's term for the real media over the corrupted.", LOWER),
@@ -52,6 +56,7 @@ _DEFINITIONS = {
     "rewards/corrupted_accuracies": Definition("media accuracy", "How often that margin is above 0.", HIGHER, True),
     "logps/chosen": Definition("chosen log-prob", "How likely the model finds the chosen answers, in nats.", HIGHER),
     "logps/rejected": Definition("rejected log-prob", "How likely it finds the rejected answers, in nats.", LOWER),
+    "logps/margins": Definition("log-prob margin", "The chosen answer's log-prob minus the rejected one's.", HIGHER),
     "logps/corrupted": Definition("corrupted log-prob", "How likely it finds the chosen answers with corrupted media."),
     "logps/accuracies": Definition(
         "share of pairs whose chosen answer is the likelier", "A longer answer is at a disadvantage here.", HIGHER, True
@@ -156,7 +161,7 @@ def trained_for(keys: Collection[str]) -> list[str]:
 
 def deciding(keys: Collection[str]) -> list[str]:
     """Return those that the verdict goes by. What the model writes comes before what it was trained for."""
-    return generated(keys) or trained_for(keys)
+    return generated(keys) or trained_for(keys) or [key for key in keys if key == TEXT_LOSS]
 
 
 def generated(keys: Collection[str]) -> list[str]:

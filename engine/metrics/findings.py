@@ -10,6 +10,7 @@ from forktune.engine.metrics.definitions import (
     HIGHER,
     MEDIA_GAP,
     OTHER_MEDIA,
+    TEXT_LOSS,
     deciding,
     describe,
     generated,
@@ -37,9 +38,12 @@ def findings(config: Config, changes: dict[str, Change]) -> list[Finding]:
     verdict = _verdict_on_answers(config, of_verdict) if of_answers else _verdict_on_metrics(config, of_verdict)
     corpus = [key for key in changes if key.startswith("eval/corpus/")]
     found = [_with_media_check(verdict, config, changes)]
-    found += [_on_metric(config, key, changes[key]) for key in of_answers + corpus + trained_for(changes)]
+    of_text = [TEXT_LOSS] if TEXT_LOSS in changes else []
+    found += [_on_metric(config, key, changes[key]) for key in of_answers + corpus + trained_for(changes) + of_text]
     found += [Finding("warning", text) for text in _warnings(config, changes)]
 
+    if TEXT_LOSS in of_verdict:  # there were no prompts
+        return found
     if not of_answers and config.eval_rewards:
         found.append(Finding("note", "No prompt got a score from eval_rewards for both models' answers."))
     elif not of_answers and config.spec.needs_rewards:
@@ -72,7 +76,7 @@ def _verdict_on_metrics(config: Config, changes: dict[str, Change]) -> Finding:
         movement = "showed no clear change" if change.verdict == "noise" else direction
         movements.append(f"the {describe(key, config).title} {movement}")
     text = f"On the held-out rows, {' and '.join(movements)}."
-    if config.spec.head != "reward":
+    if config.spec.head != "reward" and TEXT_LOSS not in changes:
         text += " That is what it trained for, and no measure of how good its answers are."
     verdicts = {change.verdict for change in changes.values()}
     return Finding("worse" if "worse" in verdicts else "better" if "better" in verdicts else "flat", text)
@@ -152,6 +156,9 @@ def _warnings(config: Config, changes: dict[str, Change]) -> Iterator[str]:
     if finished is not None and (finished.verdict == "worse" or finished.tuned < 0.5):
         limit = "train.eval_max_new_tokens" if written_by == "generation" else "rollout.max_new_tokens"
         yield f"{moved(f'eval/{written_by}/finished')}. The others were cut at {limit}, and scored so."
+
+    if TEXT_LOSS in changes and changes[TEXT_LOSS].verdict == "worse":
+        yield "The model predicts plain text less well, as when it forgets. Try a lower learning rate, or fewer steps."
 
     reliance = changes.get("eval/media_reliance")
     if reliance is not None and reliance.tuned < _NOTABLE_RELIANCE:

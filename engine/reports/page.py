@@ -119,7 +119,7 @@ def _curves(config: Config, records: list[dict[str, Any]]) -> list[charts.Chart]
             points[key].append((record["step"], value))
     generated = [key.removeprefix("eval/") for key in points if key.startswith("eval/generated/")]
     drawn = []
-    for key in [*generated, *_reward_curves(records), *config.spec.curves, "grad_norm"]:
+    for key in [*generated, *_reward_curves(records), *config.spec.curves, "text/loss", "grad_norm"]:
         training, held_out = points[key], points[f"eval/{key}"]
         is_a_curve = training or len(held_out) > 2  # the table has the start and the end
         never_clips = key == "ppo/clip_fraction" and not any(value for _, value in training)

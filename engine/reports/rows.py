@@ -4,12 +4,19 @@ from typing import Any, NamedTuple
 
 from forktune.engine.config import Config
 from forktune.engine.metrics.changes import RowRecord
-from forktune.engine.metrics.definitions import NEITHER, describe, written
+from forktune.engine.metrics.definitions import NEITHER, TEXT_LOSS, describe, written
 from forktune.engine.reports.samples import Media, Pair, ShownTurn, media_of, turns_of
 
 _MOST_CHANGED = 4
 # Without eval_rewards, rows are ranked by the first of these that the method has.
-_RANKED_BY = ("eval/reward/mean", "eval/distill/kl", "eval/rewards/margins", "eval/loss", "eval/rewards/chosen")
+_RANKED_BY = (
+    "eval/reward/mean",
+    "eval/distill/kl",
+    "eval/rewards/margins",
+    "eval/loss",
+    "eval/rewards/chosen",
+    TEXT_LOSS,
+)
 
 
 class Cell(NamedTuple):
@@ -43,8 +50,8 @@ def from_samples(pairs: list[Pair], start: list[RowRecord]) -> list[ShownRow]:
 
 
 def evenly_spaced(start: list[RowRecord], tuned: list[RowRecord], count: int) -> list[ShownRow]:
-    stride = max(1, len(start) // count)
-    return [_shown(before, after) for before, after in list(zip(start, tuned, strict=True))[::stride][:count]]
+    answered = [(before, after) for before, after in zip(start, tuned, strict=True) if "response" in after]
+    return [_shown(*pair) for pair in answered[:: max(1, len(answered) // count)][:count]]
 
 
 def most_changed(config: Config, start: list[RowRecord], tuned: list[RowRecord]) -> MostChanged | None:

@@ -128,10 +128,10 @@ class Start:
         if code.harness is None:  # or else they may come in observations
             check_media_are_present(config, inputs.train)
         digests = resume.check_same_data(folder, self.processes, inputs, code)
-        code.check_episodes(inputs.renderer, inputs.train, inputs.held_out)
+        code.check_episodes(inputs.renderer, inputs.train, inputs.held_out_prompts)
         code.check_columns(config.rewards, inputs.train)
-        if inputs.held_out is not None:
-            code.check_columns(config.rewards + config.eval_rewards, inputs.held_out)
+        if held_out_prompts := inputs.held_out_prompts:
+            code.check_columns(config.rewards + config.eval_rewards, held_out_prompts)
         return inputs, digests
 
     def plan(self, inputs: Inputs, code: UserCode, saved: Checkpoint | None = None) -> ModelPlan:
@@ -139,7 +139,7 @@ class Start:
         has_media = code.harness is not None or bool(inputs.train.index["has_media"].any())
         plan = model_plan.plan_training(self.config, inputs.location, inputs.renderer, code.loss, has_media, shapes)
         if plan.teacher is not None:
-            teacher.check_rows(plan.teacher, self.config, inputs.location, inputs.train, inputs.held_out)
+            teacher.check_rows(plan.teacher, self.config, inputs.location, inputs.train, inputs.held_out_prompts)
         return plan
 
     def load_models(self, inputs: Inputs, code: UserCode, saved: Checkpoint | None, allowed: Optimizations) -> Models:
@@ -150,7 +150,7 @@ class Start:
         longest = memory.longest_fork(config, inputs.train, renderer.max_length)
         probe_row = inputs.train.representative()
         uses = Uses(
-            samples=config.spec.samples_responses or (inputs.held_out is not None and config.spec.head is None),
+            samples=config.spec.samples_responses or (bool(inputs.held_out_prompts) and config.spec.head is None),
             scores_samples=config.spec.samples_responses,
             longest_tokens=longest,
             began_in=None if saved is None else self.folder.record.dtype or "float32",

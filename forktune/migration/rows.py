@@ -70,7 +70,7 @@ def trained_keys(folder: RunFolder) -> np.ndarray:
 
 class _OldReading(Reading):
     def __init__(self, folder: RunFolder, reading: Reading) -> None:
-        super().__init__(reading.data, reading.renderer, reading.options)
+        super().__init__(reading.data, reading.renderer, reading.options, reading.uses_documents)
         self.skips_bad_rows = True  # a row that is malformed only today changes the digest
         self._folder = folder
 
