@@ -4,7 +4,7 @@ from pathlib import Path
 
 from forktune.data.log import log
 from forktune.engine import console
-from forktune.engine.commands.finished_run import FinishedRun, Stage
+from forktune.engine.commands.model_or_run import ModelOrRun, Stage
 from forktune.engine.config import Config
 from forktune.engine.evaluation.evaluator import AtStart, Evaluator
 from forktune.engine.inputs import choosing_rows
@@ -26,7 +26,7 @@ _OF_ONE_MODEL = ("response", "messages", "failure", "disagreement")
 def evaluate_run(saved: SavedStep, config: Config, include_trained: bool = False, out: Path | None = None) -> None:
     folder = saved.folder
     out = out or folder.path / evaluation_files.FIRST
-    run = FinishedRun(saved, config, config.data.max_length)
+    run = ModelOrRun(saved, config, config.data.max_length)
     user_code = load_user_code(config)
     rows, trained = rows_to_evaluate(folder, config, run.renderer, include_trained)
     if rows.with_prompts:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from forktune.data.loader import in_order
 from forktune.data.row import Row
-from forktune.engine.commands.finished_run import FinishedRun
+from forktune.engine.commands.model_or_run import ModelOrRun
 from forktune.engine.config import Config, RewardSettings
 from forktune.engine.config.reward_schema import labels_of
 from forktune.engine.distributed.micro_batches import score_forks
@@ -49,7 +49,7 @@ def judge_modpo(folder: RunFolder, config: Config, max_new_tokens: int) -> dict[
     if all(saved.get(key) == value for key, value in asked.items()):
         return saved["objectives"]
 
-    run = FinishedRun(SavedStep(folder, folder.final_step or 0, is_final=True), config, config.data.max_length)
+    run = ModelOrRun(SavedStep(folder, folder.final_step or 0, is_final=True), config, config.data.max_length)
     rows, _ = rows_to_evaluate(folder, config, run.renderer)
     rows, _ = choosing_rows.left_out(folder, run.renderer, rows)
     rows = rows.with_prompts

@@ -73,7 +73,7 @@ def assert_every_command_works(name):
 
 
 @pytest.mark.parametrize("name", ["finished", "judge"])
-def test_a_finished_run_whose_tokens_were_corrected_still_opens_and_says_how_to_go_on(corrected, name, capsys):
+def test_a_model_or_run_whose_tokens_were_corrected_still_opens_and_says_how_to_go_on(corrected, name, capsys):
     assert_every_command_works(name)
     config = f"{name}/config.yaml"
     assert forktune(["train", config, "train.steps=3"]) == 2

@@ -22,7 +22,7 @@ from forktune.models.sampling.interface import Sampler
 Stage = Literal["start", "tuned"]
 
 
-class FinishedRun:
+class ModelOrRun:
     def __init__(self, saved: SavedStep, config: Config, max_length: int | None) -> None:
         self.folder = saved.folder
         self.config = config

@@ -7,7 +7,7 @@ from forktune.data.loader import in_order
 from forktune.data.log import log
 from forktune.data.rows import Rows
 from forktune.data.sources import opening
-from forktune.engine.commands.finished_run import FinishedRun, Stage
+from forktune.engine.commands.model_or_run import ModelOrRun, Stage
 from forktune.engine.config.plugins import Plugins
 from forktune.engine.config.schema import Data, Location
 from forktune.engine.evaluation.generated import rewards_of_texts
@@ -18,7 +18,7 @@ from forktune.engine.rollouts.environments import Harness
 from forktune.engine.rollouts.source import RolloutSource, Sampling, prompts_per_batch
 
 
-def read_prompts(run: FinishedRun, source: str | dict[str, Any]) -> Rows:
+def read_prompts(run: ModelOrRun, source: str | dict[str, Any]) -> Rows:
     """Read a file with the run's own data settings. A single prompt fills the one column of `data.prompt`."""
     data = run.config.data
     if isinstance(source, dict):
@@ -37,7 +37,7 @@ def read_prompts(run: FinishedRun, source: str | dict[str, Any]) -> Rows:
 
 
 def compare_answers(
-    run: FinishedRun, rows: Rows, max_new_tokens: int, temperature: float | None, tuned_only: bool
+    run: ModelOrRun, rows: Rows, max_new_tokens: int, temperature: float | None, tuned_only: bool
 ) -> list[dict[str, Any]]:
     """Return a record for each row. A reward model does not answer, so it scores the starting model's answers."""
     harness = load_harness(run.config, Plugins())
@@ -57,7 +57,7 @@ def compare_answers(
 
 
 def _answers(
-    run: FinishedRun, stage: Stage, rows: Rows, max_new_tokens: int, temperature: float | None, harness: Harness | None
+    run: ModelOrRun, stage: Stage, rows: Rows, max_new_tokens: int, temperature: float | None, harness: Harness | None
 ) -> list[str]:
     """An episode is given as a transcript of all its turns."""
     models = run.load(stage, rows)
