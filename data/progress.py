@@ -73,6 +73,7 @@ class _Display:
         self._tasks: list[Task] = []  # the outermost first
         self._bars: Live | None = None  # it is new each time, as a restarted one erases the lines that it once had
         self._last_line = 0.0
+        self.is_paused = False
         self._all_closed = threading.Event()
 
     def open(self, task: Task) -> None:
@@ -95,7 +96,8 @@ class _Display:
     def _keep_showing(self, all_closed: threading.Event) -> None:
         while not all_closed.wait(min(_SECONDS_BETWEEN_DRAWS, SECONDS_BETWEEN_LINES)):
             with self.lock:
-                self._show()
+                if not self.is_paused:
+                    self._show()
 
     def _show(self) -> None:
         # Of the waits only the innermost is news, since the others are waiting for it.
@@ -110,7 +112,7 @@ class _Display:
     def _draw_bars(self, tasks: list[Task]) -> None:
         table = Table.grid(padding=(0, 1))
         for task in tasks:
-            table.add_row(ProgressBar(task.total, task.done, _BAR_WIDTH), Text(printable(str(task)), no_wrap=True))
+            table.add_row(ProgressBar(task.total, task.done, _BAR_WIDTH), Text(printable(str(task))))
         if self._bars is None:
             self._bars = Live(console=terminal(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
             self._bars.start()
@@ -168,4 +170,8 @@ def report(current: Task) -> None:
 def paused() -> Iterator[None]:
     """Show nothing within this, as while the user is asked a question."""
     with _display.lock:
+        was_paused, _display.is_paused = _display.is_paused, True
+    try:
         yield
+    finally:
+        _display.is_paused = was_paused

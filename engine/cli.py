@@ -10,7 +10,19 @@ from forktune.data.errors import InputError, nearest
 from forktune.engine.commands import parsing
 from forktune.engine.config import Config, recipes
 
-_NAMES = ("train", "check", "evaluate", "generate", "sample", "export", "sweep", "assemble", "report")
+_NAMES = (
+    "train",
+    "check",
+    "evaluate",
+    "compare",
+    "chat",
+    "generate",
+    "sample",
+    "export",
+    "sweep",
+    "assemble",
+    "report",
+)
 
 
 def _recipes(arguments: parsing.Arguments) -> None:

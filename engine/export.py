@@ -1,4 +1,4 @@
-"""Write a run's tuned model, merged, with its processor and a model card. transformers alone loads it."""
+"""Write a run's tuned model, merged, with its processor, a model card and a Modelfile, and perhaps upload it."""
 
 import contextlib
 import signal
@@ -27,24 +27,32 @@ def main(arguments: parsing.Arguments = None) -> None:
     parser.add_argument(
         "--dtype", choices=("float32", "bfloat16"), default="float32", help="bfloat16 halves the size, and rounds"
     )
+    parser.add_argument("--push-to-hub", metavar="REPO", help="also upload it, to a private repository")
+    parser.add_argument("--public", action="store_true", help="make that repository public")
     parsing.add_trust_code(parser)
     given = parser.parse_args(arguments)
+    if given.public and not given.push_to_hub:
+        raise InputError("--public goes with --push-to-hub REPO.")
     saved, config = open_run(given.run)
     if not is_absent_or_empty(given.out):
         raise InputError(f"{given.out} exists already and is not an empty folder. Name a new one.")
     make_ready(saved, config, given.trust_code)
+    from forktune.engine.commands import uploading
     from forktune.engine.interruptions import explaining_a_full_disk
 
+    repo = given.push_to_hub and uploading.checked_repo(given.push_to_hub, given.public)
     out = given.out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
     with (
         _unwinding_on_sigterm(),
-        explaining_damage(saved.model),
+        explaining_damage(saved),
         explaining_a_full_disk(),
         atomic_new(out, last="config.json") as draft,
     ):
-        _write(saved, config, draft, out.name, given.dtype)
+        _write(saved, config, draft, repo or out.name, given.dtype)
     log.info(f"Wrote the model of step {saved.step} to {given.out}.")
+    if repo:
+        uploading.upload(given.out, repo, given.public, saved.step)
 
 
 def _write(saved: SavedStep, config: Config, folder: Path, name: str, dtype: str) -> None:
@@ -53,6 +61,7 @@ def _write(saved: SavedStep, config: Config, folder: Path, name: str, dtype: str
     from forktune.engine.reports.card import model_card
     from forktune.engine.store.opened_model import original_model, trained_dtype
     from forktune.models.io.export import export, ready_to_generate
+    from forktune.models.io.modelfile import modelfile
 
     location = find_model(str(saved.model), trust_remote_code=config.model.trust_remote_code)
     original = original_model(location, config.model.revision, Pins.of(saved.folder).commits)
@@ -60,6 +69,11 @@ def _write(saved: SavedStep, config: Config, folder: Path, name: str, dtype: str
     options = saved.folder.render_options(config)
     model, renderer = ready_to_generate(location, options, config.model.quantize, trained_in)
     exported = export(model.to(getattr(torch, dtype)), renderer, location, original, folder)
+    if config.spec.head != "reward" and not renderer.placeholders and not renderer.transcribes:
+        text, limits = modelfile(renderer, model.generation_config, config.data.system, config.rollout.stop)
+        (folder / "Modelfile").write_text(text, encoding="utf-8")
+        for limit in limits:
+            log.info(limit)
     if options.template_kwargs:
         RunFolder(folder).write(EXPORTED_SETTINGS, {"chat_template_kwargs": options.template_kwargs})
     card = model_card(saved, name, location.config(), *exported)

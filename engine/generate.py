@@ -1,4 +1,4 @@
-"""Show what a run's starting and tuned models answer, side by side."""
+"""Show what any model answers, or a run's starting and tuned models, side by side."""
 
 import json
 import sys
@@ -9,7 +9,7 @@ from forktune.data.log import log
 from forktune.data.storage import atomic, numbered
 from forktune.engine import console
 from forktune.engine.commands import parsing
-from forktune.engine.store.opening import explaining_damage, make_ready, open_run, require_episode_code
+from forktune.engine.store.opening import explaining_damage, make_ready, open_any, require_episode_code
 
 _READS = (
     "seed", "data.columns", "data.prompt", "data.system", "data.map", "data.ignore", "data.max_pixels",
@@ -21,7 +21,7 @@ _SHOWN_ROWS = 10
 
 
 def main(arguments: parsing.Arguments = None) -> None:
-    parser = parsing.parser("generate", __doc__, takes="run")
+    parser = parsing.parser("generate", __doc__, takes="model")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", metavar="TEXT")
     source.add_argument("--data", metavar="FILE", help="answer every prompt in a file of any form that training reads")
@@ -40,7 +40,7 @@ def main(arguments: parsing.Arguments = None) -> None:
         raise InputError("There is nothing to answer. Give --prompt TEXT or --data FILE.")
     if given.out and given.out.exists():
         raise InputError(f"{given.out} exists already. Name a new file.")
-    saved, config = open_run(given.run, given.overrides, _READS)
+    saved, config = open_any(given.model, given.overrides, _READS)
     if given.tuned_only and config.spec.head == "reward":
         raise InputError("--tuned-only: a reward model writes nothing, and scores the starting model's answers.")
     require_episode_code(saved, given.overrides)
@@ -58,14 +58,15 @@ def main(arguments: parsing.Arguments = None) -> None:
     from forktune.engine.commands.generation import compare_answers, read_prompts
     from forktune.engine.commands.model_or_run import ModelOrRun
 
-    with explaining_damage(saved.model):
+    with explaining_damage(saved):
         run = ModelOrRun(saved, config, max_length=None)
         rows = read_prompts(run, given.data or {"prompt": given.prompt or "", **media})
         records = compare_answers(run, rows, given.max_new_tokens, given.temperature, given.tuned_only)
-    shown = [key for key in ("prompt", "start", "tuned", "reward") if key in records[0]]
+    shown = [key for key in ("prompt", "start", "tuned", "answer", "reward") if key in records[0]]
     console.print_table(shown, [[record[key] for key in shown] for record in records[:_SHOWN_ROWS]], lines=True)
     if (given.out or given.data) and run.processes.is_main:
-        out = given.out or next(one for one in numbered(saved.folder.path / "generations.jsonl") if not one.exists())
+        place = Path() if saved is None else saved.folder.path
+        out = given.out or next(one for one in numbered(place / "generations.jsonl") if not one.exists())
         out.parent.mkdir(parents=True, exist_ok=True)
         with atomic(out) as draft, draft.open("w", encoding="utf-8") as file:
             file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)

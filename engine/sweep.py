@@ -1,4 +1,4 @@
-"""One run for each value of a config key, then sweep.json and a report that compare them. It resumes."""
+"""One run for each value of a config key, or for each combination of several, and their comparison. It resumes."""
 
 import re
 import sys
@@ -16,18 +16,18 @@ def main(arguments: parsing.Arguments = None) -> None:
         action="append",
         nargs="+",
         metavar=("KEY", "VALUE"),
-        help="a dotted key and its values",
+        help="a dotted key and its values; may be repeated",
     )
     parser.add_argument(
         "--max-new-tokens", metavar="N", type=parsing.positive(int), default=128, help="of modpo's judged samples"
     )
     given = parser.parse_args(arguments)
-    key, *texts = given.over[0]
-    has_override = any(re.match(r"[\w.]+=", text) for text in given.over[0])
-    if len(given.over) > 1 or not texts or has_override:
-        raise InputError("Write one --over KEY VALUE VALUE ..., with any key=value overrides before it.")
-    root, points = plan_sweep(given.config, given.overrides, key, texts)
-    run_sweep(root, key, points, given.max_new_tokens)
+    grid = {key: texts for key, *texts in given.over}
+    has_override = any(re.match(r"[\w.]+=", text) for words in given.over for text in words)
+    if len(grid) < len(given.over) or not all(grid.values()) or has_override:
+        raise InputError("Write --over KEY VALUE VALUE ... once for each key, with any key=value overrides before it.")
+    root, points = plan_sweep(given.config, given.overrides, grid)
+    run_sweep(root, list(grid), points, given.max_new_tokens)
 
 
 if __name__ == "__main__":

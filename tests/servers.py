@@ -15,11 +15,15 @@ def serving(answer):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, content = answer(self.path, json.loads(body or "null"), self.headers)
+            has_lines = self.headers.get("Content-Type") == "application/x-ndjson"
+            body = [*map(json.loads, body.splitlines())] if has_lines else json.loads(body or "null")
+            status, content = answer(self.path, body, self.headers)
             is_text = isinstance(content, str)
             with contextlib.suppress(ConnectionError):  # the client may have given up
                 self.send_response(status)
                 self.send_header("Content-Type", "text/plain" if is_text else "application/json")
+                if status == 404 and self.path.startswith("/api/models/"):
+                    self.send_header("X-Error-Code", "RepoNotFound")
                 self.send_header("retry-after-ms", "1")
                 if not isinstance(content, Iterator):
                     encoded = (content if is_text else json.dumps(content)).encode()

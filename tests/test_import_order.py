@@ -27,7 +27,7 @@ ORDER = {
         "recipes",
         *("config", "metrics", "distributed", "store", "inputs", "rewards", "rollouts", "methods", "evaluation"),
         *("reports", "loading", "trainer", "api __init__", "commands"),
-        "assemble check cli evaluate export generate report sample sweep train",
+        "assemble chat check cli compare evaluate export generate report sample sweep train",
     ],
 }
 # A part of the migration counts as a file of the folder whose records it reads.

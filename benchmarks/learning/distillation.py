@@ -5,6 +5,7 @@ The measure is the share of held-out rows whose likeliest answer ends with the r
 
 import math
 import random
+import re
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ def speech(data: Path) -> dict[str, Any]:
     for path in sorted((data / "recordings").glob("*.wav")):
         digit, _, take = path.stem.split("_")
         for more in (1, 2) if soundfile.info(path).duration <= _CLIP_SECONDS else ():
-            row = {"system": "Be brief.", "prompt": f"What is that plus {more}?", "audios": [str(path)]}
+            row = {"system": "Be brief.", "prompt": f"plus {more} equals what?", "audios": [str(path)]}
             splits[take == "0"].append(row | {"transcript": digit, "answer": str(int(digit) + more)})
     return _beside_sft("audio-distill", [f"model.name={_AUDIO_MODEL}"], *splits)
 
@@ -70,7 +71,7 @@ def _beside_sft(recipe: str, overrides: list[str], rows: list[Any], held_out: li
         copied = train(f"{recipe}-sft-{seed}", sft, own, answered, with_answers)
         by_arm["sft"].append(before_and_after(copied, _RIGHT))
     leads = [ours[_RIGHT][1] - theirs[_RIGHT][1] for ours, theirs in zip(*by_arm.values(), strict=True)]
-    right = [row["completion"].rstrip(".").endswith(f" {row['answer']}") for row in with_answers]
+    right = [re.findall(r"\d+", row["completion"])[-1:] == [row["answer"]] for row in with_answers]
     sizes = {"rows": len(rows), "held-out rows": len(held_out), "epochs of SFT": round(sft_epochs, 1)}
     return sizes | {"the teacher is right": sum(right) / len(right), **by_arm, "distill - sft": over_seeds(leads)}
 

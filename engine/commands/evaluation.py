@@ -17,7 +17,6 @@ from forktune.engine.metrics import changes
 from forktune.engine.metrics.changes import RowRecord
 from forktune.engine.metrics.findings import Finding, findings
 from forktune.engine.store import evaluation_files
-from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.saved_step import SavedStep
 
 _OF_ONE_MODEL = ("response", "messages", "failure", "disagreement")
@@ -75,12 +74,8 @@ def evaluate_run(saved: SavedStep, config: Config, include_trained: bool = False
     if run.processes.is_main:
         described = {"step": saved.step, "data": rows.name, "rows": len(rows), "trained_rows": trained}
         results = {"start": start.metrics, "tuned": tuned.metrics, "changes": changes.to_json(changed)}
-        out = evaluation_files.unused(out)  # only now, since another evaluation may have ended meanwhile
-        rows_file = evaluation_files.rows_file(out)
-        place = RunFolder(out.parent)
-        place.write_records(rows_file.name, map(_side_by_side, start.row_records, tuned.row_records))
-        place.write(out.name, described | results | {"findings": [one._asdict() for one in found]})
-        log.info(f"Wrote {out}, and each row to {rows_file.name} beside it.")
+        content = described | results | {"findings": [one._asdict() for one in found]}
+        evaluation_files.write(out, content, map(_side_by_side, start.row_records, tuned.row_records))
 
 
 def _side_by_side(start: RowRecord, tuned: RowRecord) -> RowRecord:

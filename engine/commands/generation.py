@@ -1,4 +1,4 @@
-"""What `generate` does: a finished run's answers to new prompts, before and after tuning."""
+"""What `generate` does: a model's answers to new prompts, or a run's before and after tuning."""
 
 from typing import Any
 
@@ -42,14 +42,16 @@ def compare_answers(
     """Return a record for each row. A reward model does not answer, so it scores the starting model's answers."""
     harness = load_harness(run.config, Plugins())
     columns: dict[str, list[Any]] = {}
-    if not tuned_only:
+    if run.folder is not None and not tuned_only:
         columns["start"] = _answers(run, "start", rows, max_new_tokens, temperature, harness)
     if run.config.spec.head == "reward":
         texts = [[answer] for answer in columns["start"]]
         scores = rewards_of_texts(run.load("tuned", rows), rows, texts, run.config.train.batch_size)
         columns["reward"] = [score for (score,) in scores]
     else:
-        columns["tuned"] = _answers(run, "tuned", rows, max_new_tokens, temperature, harness)
+        columns["answer" if run.folder is None else "tuned"] = _answers(
+            run, "tuned", rows, max_new_tokens, temperature, harness
+        )
     return [
         row.description() | {name: values[number] for name, values in columns.items()}
         for number, row in enumerate(rows)
@@ -64,11 +66,12 @@ def _answers(
     batches = in_order(rows, prompts_per_batch(rows, run.processes, episodes=harness is not None))
     sampling = Sampling(run.config.seed, max_new_tokens, temperature, stop=run.config.rollout.stop if harness else ())
     source = RolloutSource(batches, models, run.sampler(models), sampling, harness=harness)
+    whose = "model" if run.folder is None else f"{stage} model"
     answers = []
     cut = 0
-    for groups in models.each_batch(source, f"answering with the {stage} model", len(rows)):
+    for groups in models.each_batch(source, f"answering with the {whose}", len(rows)):
         answers += [written_out(trajectory.description()) for (trajectory,) in groups]
         cut += sum(trajectory.is_truncated for (trajectory,) in groups)
     if cut:
-        log.info(f"{cut} of the {stage} model's answers were cut at --max-new-tokens={max_new_tokens}.")
+        log.info(f"{cut} of the {whose}'s answers were cut at --max-new-tokens={max_new_tokens}.")
     return answers

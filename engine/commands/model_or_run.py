@@ -1,9 +1,12 @@
-"""A run's saved step, opened again: its config, and its starting and tuned models."""
+"""A run's saved step, opened again with its starting and tuned models. A plain model counts as a tuned one."""
 
 import gc
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Literal
 
+from forktune.data.rendering.options import RenderOptions
+from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.engine.config import Config, RewardSettings, schema
 from forktune.engine.distributed.process_group import ProcessGroup
@@ -23,11 +26,15 @@ Stage = Literal["start", "tuned"]
 
 
 class ModelOrRun:
-    def __init__(self, saved: SavedStep, config: Config, max_length: int | None) -> None:
-        self.folder = saved.folder
+    def __init__(self, saved: SavedStep | None, config: Config, max_length: int | None) -> None:
+        self.folder = saved and saved.folder
         self.config = config
         self.processes = ProcessGroup(config.train.shard)
-        self._pins = Pins.of(saved.folder)
+        self._pins = Pins.of(self.folder)
+        if saved is None:
+            options = RenderOptions(config.model.chat_template_kwargs)
+            self._tuned, self.renderer = open_model(config.model, options, max_length)
+            return
         # The saved processor has the run's template and settings, so both models get the same ids.
         # Only Whisper's language may be new, where the run's came from its rows.
         language = {key: value for key, value in config.model.processor.items() if key == "language"}
@@ -39,7 +46,7 @@ class ModelOrRun:
     def load(
         self,
         stage: Stage,
-        rows: Rows,
+        rows: Rows | Row,
         with_reference: bool = False,
         rewards: Sequence[RewardSettings] = (),
         with_teacher: bool = False,
@@ -59,15 +66,16 @@ class ModelOrRun:
             if with_teacher and self.config.teacher is not None:
                 start = find_model(model.name, model.revision, model.trust_remote_code)
                 teacher = plan_teacher(self.config, start, self.renderer)
-                assert teacher is not None
+                assert teacher is not None and isinstance(rows, Rows)
                 check_rows(teacher, self.config, start, rows.with_prompts)
             plan = plan_model(
                 model, location, train.shard, head=spec.head, reference=reference, rewards=rewards, teacher=teacher
             )
-            uses = Uses(spec.head != "reward", spec.samples_responses, began_in=self.folder.record.dtype)
-            probe = rows.representative()
+            began_in = None if self.folder is None else self.folder.record.dtype
+            uses = Uses(spec.head != "reward", spec.samples_responses, began_in=began_in)
+            probe = rows.representative() if isinstance(rows, Rows) else rows
             models = load_models(plan, self.renderer, probe, train, self.processes, uses)
-        if stage == "start":
+        if stage == "start" and self.folder is not None:
             self.folder.check_started_from(location)
         return models
 
@@ -76,4 +84,6 @@ class ModelOrRun:
             return components.load_rewards(self.config, models, user_code)
 
     def sampler(self, models: Models) -> Sampler:
-        return components.build_sampler(self.config.rollout, models, self.folder.path)
+        return components.build_sampler(
+            self.config.rollout, models, Path() if self.folder is None else self.folder.path
+        )

@@ -20,15 +20,16 @@ from forktune.engine.errors import RunFailure, Stopped
 Arguments = Sequence[str] | None
 
 RUN_HELP = "a run's folder, finished or stopped, or RUN/checkpoints/step-N"
+MODEL_HELP = f"a hub id, a model's or an adapter's folder, or {RUN_HELP}"
 _SECONDS_FOR_THREADS = 5.0
 
 
 def parser(name: str, description: str | None, takes: str | None = None) -> argparse.ArgumentParser:
-    """`takes` is "config" or "run": the first argument, which overrides may follow."""
+    """`takes` is "config" or "model": the first argument, which overrides may follow."""
     started_as = "forktune " if sys.argv[0].endswith(("forktune", "forktune.exe")) else "python -m engine."
     result = argparse.ArgumentParser(prog=started_as + name, description=description)
     if takes:
-        result.add_argument(takes, help="a YAML file or a bundled recipe" if takes == "config" else RUN_HELP)
+        result.add_argument(takes, help="a YAML file or a bundled recipe" if takes == "config" else MODEL_HELP)
         add_overrides(result)
     return result
 

@@ -50,7 +50,9 @@ Records = Iterator[dict[str, Any]]  # one for each prompt
 
 
 @explaining_a_full_disk()
-def sample_to_file(config: SampleConfig, out: Path, keep: Keep, include_cut: bool = False) -> None:
+def sample_to_file(
+    config: SampleConfig, out: Path, keep: Keep, include_cut: bool = False, greedy: bool = False
+) -> None:
     processes = ProcessGroup(config.train.shard)
     work = RunFolder(out.with_name(f".{out.name}.partial"))
     held_out_file = out.with_name(f"{out.stem}-held-out.jsonl")
@@ -76,10 +78,12 @@ def sample_to_file(config: SampleConfig, out: Path, keep: Keep, include_cut: boo
             rewards = build_rewards(config.rewards, context, user_code.reward_functions, (), user_code.environment_pays)
         of_models = components.dependencies_of(models, rewards).content | pins.content
 
-        identity = _identity(config, rows, of_models, renderer.options.date)
+        sampling = Sampling.of(config.rollout, config.seed)
+        sampling = dataclasses.replace(sampling, temperature=None) if greedy else sampling
+        identity = _identity(config, rows, of_models, renderer.options.date) | {"--greedy": "yes" if greedy else None}
         done = _resume(work, identity, processes, lambda: _scored_again(config, rewards, rows, work))
         try:
-            _sample_the_rest(config, models, rewards, user_code.harness, rows, work, done)
+            _sample_the_rest(config, models, sampling, rewards, user_code.harness, rows, work, done)
         except BaseException as error:
             error.add_note("The finished batches are kept, and the same command goes on from them.")
             raise
@@ -157,6 +161,7 @@ def _scored_again(config: SampleConfig, rewards: Rewards, rows: Rows, work: RunF
 def _sample_the_rest(
     config: SampleConfig,
     models: Models,
+    sampling: Sampling,
     rewards: Rewards,
     harness: Harness | None,
     rows: Rows,
@@ -165,7 +170,6 @@ def _sample_the_rest(
 ) -> None:
     size = prompts_per_batch(rows, models.processes, config.rollout.samples_per_prompt, episodes=harness is not None)
     sampler = components.build_sampler(config.rollout, models, work.path)
-    sampling = Sampling.of(config.rollout, config.seed)
     source = RolloutSource(in_order(rows, size, start=done), models, sampler, sampling, rewards, harness)
     for groups in models.each_batch(source, "sampling prompts", len(rows), done):
         if models.processes.is_main:

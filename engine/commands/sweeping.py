@@ -1,9 +1,11 @@
-"""What `sweep` does: one run for each value of a key, and a comparison after each."""
+"""What `sweep` does: one run for each combination of some keys' values, and a comparison after each."""
 
 import collections
 import contextlib
 import gc
+import itertools
 import json
+import math
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,7 +13,7 @@ from typing import Any, NamedTuple
 from forktune.data.errors import InputError
 from forktune.data.log import is_main_process, log
 from forktune.data.storage import digest
-from forktune.engine import console, run
+from forktune.engine import run
 from forktune.engine.config import Config, check_complete, check_trainable, yaml_text
 from forktune.engine.config.loading import Given
 from forktune.engine.config.plugins import Plugins
@@ -23,22 +25,29 @@ from forktune.engine.trainer.schedule import refuse_absurd_rate
 
 _FORMAT = 1
 _NAME_CHARACTERS = 60
+_MOST_RUNS = 1000
 
 
 class Point(NamedTuple):
-    value: Any
+    values: list[Any]  # one for each key
     config: Config
 
 
-def plan_sweep(source: str, overrides: Sequence[str], key: str, texts: list[str]) -> tuple[RunFolder, list[Point]]:
-    """Return the sweep's folder, and each value with its config. All are checked before the first run starts."""
-    values = [yaml_text.parse(text, f"--over {key}")[0] for text in texts]
-    givens = [Given.read(source).overridden([*overrides, f"{key}={text}"]) for text in texts]
+def plan_sweep(source: str, overrides: Sequence[str], grid: dict[str, list[str]]) -> tuple[RunFolder, list[Point]]:
+    """Return the sweep's folder, and each run's values and config. All are checked before the first run starts."""
+    keys = list(grid)
+    if (count := math.prod(map(len, grid.values()))) > _MOST_RUNS:
+        raise InputError(f"These values make {count:,} runs, over the limit of {_MOST_RUNS:,}. Give fewer.")
+    combinations = [dict(zip(keys, texts, strict=True)) for texts in itertools.product(*grid.values())]
+    values = [[yaml_text.parse(text, f"--over {key}")[0] for key, text in one.items()] for one in combinations]
+    givens = [Given.read(source).overridden([*overrides, *map("=".join, one.items())]) for one in combinations]
     configs = [given.checked() for given in givens]
-    if key == "output_dir" or len({config.model_dump_json() for config in configs}) < len(configs):
-        raise InputError(f"--over {key}: two of these values give the same run. Vary another key, or drop one.")
+    if "output_dir" in keys or len({config.model_dump_json() for config in configs}) < len(configs):
+        raise InputError(
+            f"--over {', '.join(keys)}: two of these values give the same run. Vary another key, or drop one."
+        )
     root = RunFolder(str(configs[0].output_dir))
-    name_counts = collections.Counter(_folder_name(key, value) for value in values)
+    name_counts = collections.Counter(_folder_name(keys, value) for value in values)
     points = []
     for value, given, config in zip(values, givens, configs, strict=True):
         check_complete(config)
@@ -51,17 +60,17 @@ def plan_sweep(source: str, overrides: Sequence[str], key: str, texts: list[str]
             raise InputError(
                 "A modpo sweep judges its objectives on held-out rows. Set data.eval, for example to 0.05."
             )
-        name = _folder_name(key, value)
+        name = _folder_name(keys, value)
         if name_counts[name] > 1:
-            name = f"{name}-{digest(value)[:6]}"
+            name = f"{name}-{digest(_one_or_all(value))[:6]}"
         folder = RunFolder(root.path / name)
         points.append(Point(value, for_folder(given, folder).model_copy(update={"output_dir": str(folder.path)})))
         refuse_absurd_rate(points[-1].config.train, folder)
 
-    if root.read("sweep.json").get("key", key) != key or root.is_run:
+    if root.read("sweep.json").get("key", _one_or_all(keys)) != _one_or_all(keys) or root.is_run:
         raise InputError(f"{root.path} holds a run, or a sweep over another key. Choose another output_dir.")
     is_sweep = {"format", "key", "runs"} <= root.read("sweep.json").keys()
-    for name in ("sweep.json", "report.html"):
+    for name in ("sweep.json", "comparison.json", "report.html"):
         if (root.path / name).exists() and not is_sweep:
             raise InputError(
                 f"{root.path} is not a sweep, and its {name} would be overwritten. Choose another output_dir."
@@ -101,23 +110,32 @@ def _two_versions(difference: str) -> InputError:
     )
 
 
-def _folder_name(key: str, value: Any) -> str:
-    spelled = re.sub(r"[^\w.-]+", "_", json.dumps(value)).strip("_")
-    return f"{key.split('.')[-1]}={spelled[-_NAME_CHARACTERS:]}"
+def _one_or_all(items: list[Any]) -> Any:
+    """sweep.json has lists only for a sweep over several keys."""
+    return items[0] if len(items) == 1 else items
 
 
-def run_sweep(root: RunFolder, key: str, points: list[Point], max_new_tokens: int) -> None:
+def _folder_name(keys: list[str], values: list[Any]) -> str:
+    spelled = [re.sub(r"[^\w.-]+", "_", json.dumps(value)).strip("_") for value in values]
+    longest = _NAME_CHARACTERS // len(keys)
+    return ",".join(f"{key.split('.')[-1]}={text[-longest:]}" for key, text in zip(keys, spelled, strict=True))
+
+
+def run_sweep(root: RunFolder, keys: list[str], points: list[Point], max_new_tokens: int) -> None:
     # These import torch and matplotlib, which a mistake that `plan_sweep` finds should not wait for.
     from forktune.engine.commands.pareto import mark_non_dominated, objectives_of
-    from forktune.engine.reports.sweep import comparison_table, write_sweep_report
+    from forktune.engine.reports.sweep import print_sweep, write_sweep_report
+    from forktune.engine.trainer import trackers
 
     runs: list[dict[str, Any]] = []
-    sweep = {"format": _FORMAT, "key": key, "values": [point.value for point in points], "runs": runs}
+    values = [_one_or_all(point.values) for point in points]
+    sweep = {"format": _FORMAT, "key": _one_or_all(keys), "values": values, "runs": runs}
     with root.locked() if is_main_process() else contextlib.nullcontext():
-        for number, (value, config) in enumerate(points, 1):
+        for number, (value, (own_values, config)) in enumerate(zip(values, points, strict=True), 1):
             _check_same_code(points)  # before each, since a sweep is long enough for a file to be edited
-            log.info(f"Run {number} of {len(points)}: {key}={json.dumps(value)}")
-            with contextlib.suppress(AlreadyFinished):
+            settings = (f"{key}={json.dumps(one)}" for key, one in zip(keys, own_values, strict=True))
+            log.info(f"Run {number} of {len(points)}: {' '.join(settings)}")
+            with contextlib.suppress(AlreadyFinished), trackers.in_project(root.path.resolve().name):
                 run(config)
             _check_same_reward_models(points[:number])
             gc.collect()  # the model refers to itself through its patches, and the next needs its memory
@@ -130,7 +148,8 @@ def run_sweep(root: RunFolder, key: str, points: list[Point], max_new_tokens: in
             if is_main_process():
                 root.write("sweep.json", sweep)
                 write_sweep_report(root)
-    console.print_table(*comparison_table(root, sweep))
+    if is_main_process():
+        print_sweep(root)
     log.info(f"Done. Open {root.path / 'report.html'} to compare the runs.")
 
 

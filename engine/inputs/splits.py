@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,11 +11,13 @@ import numpy as np
 
 from forktune.data.column_names import lookup
 from forktune.data.errors import InputError, NoRanking, NoUsableRow
+from forktune.data.example import Need
 from forktune.data.log import log
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.data.sources import opening
+from forktune.data.sources.folders import Use
 from forktune.data.storage import digest
 from forktune.engine.config import Config, SampleConfig, schema
 from forktune.engine.inputs import label_balance, trained_rows
@@ -159,6 +162,24 @@ def rows_to_evaluate(
             f"Every row of {rows.name} has a prompt or a media file that the run was trained on, so none is held "
             "out. Give other rows, or add --include-trained to score these without a verdict."
         ) from None
+
+
+def rows_to_compare(config: Config, renderer: Renderer, needs: Sequence[Need], trained: np.ndarray) -> Rows:
+    """Return the untrained rows of `data.eval`, or for a fraction of `data.train`, by the first need they meet."""
+    use: Use = "train" if isinstance(config.data.eval, float) else "eval"
+    reading = reading_for(config, renderer)
+    for need in needs:
+        changes: dict[str, Any] = {"prefer_by": None} if need == "prompt" else {"takes_media_pairs": need == "pair"}
+        try:
+            rows = reading.rows(listed(config.data, use), use, config.eval_rewards, need=need, **changes)
+            break
+        except InputError as error:
+            lacks_answers = need in ("pair", "labelled") or isinstance(error, NoUsableRow | NoRanking)
+            if need == needs[-1] or not lacks_answers:
+                raise
+    rows = reading.without_trained(rows, trained)
+    _check_columns_of_eval_rewards(config, rows)
+    return rows
 
 
 def _held_out_fraction(

@@ -1,6 +1,5 @@
 """What is built on the loaded models: the rewards and the sampler."""
 
-import dataclasses
 from collections.abc import Collection
 from pathlib import Path
 
@@ -23,7 +22,7 @@ from forktune.models.sampling.interface import Sampler, Stops
 def load_rewards(config: Config, models: Models, user_code: UserCode) -> tuple[Rewards, Rewards]:
     """Return `rewards`, with those that were passed to `run`, and `eval_rewards`."""
     context = reward_context(models, config.model, config.rollout)
-    eval_context = dataclasses.replace(context, max_new_tokens=config.eval_answer_tokens, is_trained_on=False)
+    eval_context = reward_context(models, config.model, config.rollout, config.eval_answer_tokens)
     return (
         build_rewards(
             config.rewards, context, user_code.reward_functions, user_code.more_rewards, user_code.environment_pays
@@ -32,15 +31,19 @@ def load_rewards(config: Config, models: Models, user_code: UserCode) -> tuple[R
     )
 
 
-def reward_context(models: Models, model: schema.Model, rollout: schema.Rollout) -> RewardContext:
+def reward_context(
+    models: Models, model: schema.Model, rollout: schema.Rollout, eval_tokens: int | None = None
+) -> RewardContext:
+    """With `eval_tokens`, it is for rewards that only measure answers of up to that length."""
     runtime = models.policy.runtime
     return RewardContext(
         models.renderer,
         runtime,
         model.trust_remote_code,
         models.reward_models,
-        rollout.max_new_tokens,
+        eval_tokens or rollout.max_new_tokens,
         model.response_template,
+        is_trained_on=eval_tokens is None,
     )
 
 

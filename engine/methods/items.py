@@ -10,6 +10,7 @@ from torch import Tensor
 
 from forktune.data.fork import CHOSEN, Fork
 from forktune.data.row import Row
+from forktune.engine.rollouts.trajectory import Group, trajectories_of
 
 
 @dataclass(frozen=True)
@@ -38,23 +39,30 @@ class Totals(NamedTuple):
     candidates: int
     chosen_tokens: float
     chosen_weight: float  # the sum of SFT's tokens' weights
+    tokens: int  # with the prompts'
     forks: int = 0  # only a mixture of experts' router loss needs this, and only in training
 
     @classmethod
     def of(cls, rows: Iterable[Row]) -> "Totals":
-        count = candidates = 0
+        count = candidates = all_tokens = 0
         tokens = weight = 0.0
         for row in rows:
             count += 1
             candidates += len(row.example.candidates)
             tokens += row.chosen_tokens
+            all_tokens += row.tokens
             weight += sum(sum(answer.scored_weights) for answer in row.answers if answer.candidate == CHOSEN)
-        return cls(count, candidates, tokens, weight)
+        return cls(count, candidates, tokens, weight, all_tokens)
 
 
 class Batch(NamedTuple):
     items: list[Item]  # this rank's
     totals: Totals
+
+
+def tokens_in(batch: Batch | list[Group]) -> int:
+    """Count those of all the ranks' rows, or those that were sampled."""
+    return batch.totals.tokens if isinstance(batch, Batch) else sum(map(len, trajectories_of(batch)))
 
 
 def first_candidates(items: Sequence[Item]) -> list[int]:

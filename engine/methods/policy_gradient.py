@@ -78,9 +78,10 @@ class PolicyGradient(Method):
         # The batch is sampled and rewarded already, by `source`. A failed episode counts in nothing that follows.
         groups = sound_groups(batch)
         trajectories = trajectories_of(groups)
-        samples = sample_records(batch, self.rewards.labels, "train")
         if not groups:
-            return Result(self._measured(batch) | _update_metrics([]), samples)
+            return Result(
+                self._measured(batch) | _update_metrics([]), sample_records(batch, self.rewards.labels, "train")
+            )
         self.trouble.require_rewards(step_number, groups)
         self.add_logprobs(self._groups_needing_old_logprobs(groups))
         if self.teacher is not None:
@@ -99,7 +100,7 @@ class PolicyGradient(Method):
             self.kl.update(metrics["kl/mean"], len(trajectories))
         metrics |= _update_metrics(updates)
         self.trouble.check(step_number, trajectories, metrics)
-        return Result(metrics, samples)
+        return Result(metrics, sample_records(batch, self.rewards.labels, "train"))
 
     def _measured(self, groups: list[Group]) -> Metrics:
         return rollout_metrics(groups, self.rewards.labels, self.config.kl.estimator)

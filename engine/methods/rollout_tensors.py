@@ -122,6 +122,8 @@ def sample_records(groups: list[Group], labels: Sequence[str], split: str) -> li
         one.prompt.row.sample_record(split, one.text)
         | ({"reward": one.total_reward, "rewards": one.rewards_by(labels)} if labels else {})
         | ({"reward_parts": one.reward_parts} if one.reward_parts else {})
+        | ({} if one.advantages is None else {"advantage": float(one.advantages.mean())})
+        | ({"cut": True} if one.is_truncated else {})
         | one.description()
         for one in trajectories_of(groups)
     ]

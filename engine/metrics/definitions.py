@@ -15,6 +15,7 @@ NEITHER = 0
 
 GENERATED = "eval/generated/"
 TEXT_LOSS = "eval/text/loss"
+WIN_RATE = "eval/win_rate/"
 OTHER_MEDIA = "other_media/"  # after eval/, for a score of the answers that were given another row's media
 MEDIA_GAP = "media_gap/"  # for the score with a row's own media, less that one
 CHOICE = "choice/"  # in place of eval/, for a metric of the held-out rows that choose the best step
@@ -31,7 +32,7 @@ class Definition(NamedTuple):
 
 
 _DEFINITIONS = {
-    "loss": Definition("loss", "What training minimises.", LOWER),
+    "loss": Definition("loss", "What training minimises. Among models, that of SFT on the given answers.", LOWER),
     "text/loss": Definition(
         "loss on plain text", "The nats for a token of the documents. Forgetting raises it.", LOWER
     ),
@@ -112,6 +113,12 @@ def describe(key: str, config: Config) -> Definition:
     kind, _, label = name.partition("/")
     if kind == "corpus":
         return Definition(f"corpus {label}", "All the edits over the length of all the transcripts.", LOWER, True)
+    if kind == "win_rate":
+        meaning = "How often the judge prefers its answer to the first model's, in both orders. A tie counts half."
+        return Definition(f"{label} win rate", meaning, HIGHER, True)
+    if kind == "both_orders":
+        meaning = "How often the judge's verdict stays when the two answers change places."
+        return Definition(f"{label}'s agreement with itself", meaning, NEITHER, True)
     if kind == "unscored":
         return Definition("share without a score", "The answers to which this reward gave no score.", LOWER, True)
 
@@ -125,7 +132,7 @@ def describe(key: str, config: Config) -> Definition:
             return Definition(title, meaning, better, reward.type in _SHARES, reward.type in _USERS_SCORES)
     if kind in ("reward", "generated") and "/" in label:
         return Definition(f"{label} part", "A named part of that reward's score, which is only logged.")
-    if name == f"reward/{ENVIRONMENT_LABEL}":
+    if kind in ("reward", "generated") and label == ENVIRONMENT_LABEL:
         return Definition(title, "The sum of the rewards that the environment gave in an episode.", HIGHER)
     if kind == "reward":
         return Definition(title, "The score of a function that was passed to run.", HIGHER)

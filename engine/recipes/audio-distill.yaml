@@ -1,6 +1,6 @@
 # A text teacher reads each clip's transcript, and judges the audio model's answers to what it hears. The data has no answers.
 # First run: forktune assemble whisper-smollm2
-# A row is like {"prompt": "What is that plus 1?", "audios": ["7.wav"], "transcript": "7"}.
+# A row is like {"prompt": "plus 1 equals what?", "audios": ["7.wav"], "transcript": "7"}.
 method: distill
 model:
   name: ./whisper-smollm2

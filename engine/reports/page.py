@@ -1,7 +1,8 @@
-"""Filling in and writing report.html. The template escapes all text, and the page runs and fetches nothing."""
+"""Filling in and writing report.html. The template escapes all text, and the page may run only its own script."""
 
+import base64
 import collections
-import functools
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,8 @@ from forktune.engine.config.reward_schema import RESERVED_LABELS
 from forktune.engine.metrics.changes import Change, is_from_chance
 from forktune.engine.metrics.definitions import GENERATED, Metrics, as_choice, describe, written
 from forktune.engine.metrics.findings import Finding
-from forktune.engine.reports import charts, rows
-from forktune.engine.reports.samples import embedded, side_by_side
+from forktune.engine.reports import charts, embedding, rollouts, rows
+from forktune.engine.reports.samples import media_of, side_by_side, turns_of
 from forktune.engine.store import evaluation_files, outcome
 from forktune.engine.store.best_step import BestStep, reported
 from forktune.engine.store.folder import RunFolder
@@ -22,6 +23,12 @@ from forktune.engine.store.state import Summary
 
 _SHOWN_ANSWERS = 12
 _TEMPLATES = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+_TEMPLATES.filters |= {
+    "shortened": embedding.shortened,
+    "shortened_turns": embedding.shortened_turns,
+    "media_of": media_of,
+    "turns_of": turns_of,
+}
 
 
 def curve(folder: RunFolder, key: str) -> list[tuple[float, float]]:
@@ -64,7 +71,8 @@ def write_run_report(folder: RunFolder, summary: Summary) -> Path:
         most_changed=rows.most_changed(config, start, tuned) if are_paired else None,
         disagreements=rows.disagreements(start, tuned) if are_paired else [],
         answers=answers,
-        embedded=functools.partial(embedded, data=config.data),
+        rollouts=rollouts.choose(folder, last_step),
+        embedded=embedding.Embedder(config.data),
         data=folder.record.data,
         config=(folder.path / "config.yaml").read_text(encoding="utf-8"),
     )
@@ -140,8 +148,10 @@ def _reward_curves(records: list[dict[str, Any]]) -> list[str]:
 
 
 def render(folder: Path, **content: Any) -> Path:
+    script = Path(__file__).with_name("rollouts.js").read_text(encoding="utf-8")
+    content |= {"script": script, "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}
     page = _TEMPLATES.get_template("page.html.jinja").render(
-        title=folder.resolve().name, width=charts.WIDTH, height=charts.HEIGHT, **content
+        {"title": folder.resolve().name, "width": charts.WIDTH, "height": charts.HEIGHT} | content
     )
     with atomic(folder / "report.html") as draft:
         draft.write_text(page, encoding="utf-8")

@@ -54,6 +54,19 @@ def evenly_spaced(start: list[RowRecord], tuned: list[RowRecord], count: int) ->
     return [_shown(*pair) for pair in answered[:: max(1, len(answered) // count)][:count]]
 
 
+def of_several_models(names: list[str], rows: list[tuple[RowRecord, ...]], count: int) -> list[ShownRow]:
+    """Each row has a record for each model. Rows on which they all agree say less, and come last."""
+    answered = [records for records in rows if all("response" in record for record in records)]
+    answered = answered[:: max(1, len(answered) // (2 * count))]
+    answered.sort(key=lambda records: len({record["response"] for record in records}) == 1)
+    shown = []
+    for records in answered[:count]:
+        first = records[0]
+        cells = [*_cells(expected=first.get("expected")), *map(_cell, names, records)]
+        shown.append(ShownRow(first["prompt"], media_of(first), cells))
+    return shown
+
+
 def most_changed(config: Config, start: list[RowRecord], tuned: list[RowRecord]) -> MostChanged | None:
     keys = dict.fromkeys(key for record in tuned for key in record["figures"])
     candidates = [key for key in keys if key.startswith("eval/generated/")] + [key for key in _RANKED_BY if key in keys]

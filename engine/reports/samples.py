@@ -1,21 +1,11 @@
 """The same held-out prompts' answers at the start of a run and at a later evaluation."""
 
-import base64
 import collections
-import io
 from typing import Any, NamedTuple
 
-import soundfile
-
-from forktune.data.errors import BadRow
 from forktune.data.example import Message, reasoning_of, text_with_calls
-from forktune.data.media import audio, decoding, locating, video
 from forktune.data.media.modalities import MODALITIES
-from forktune.engine.config import schema
 from forktune.engine.store.folder import RunFolder
-
-_THUMBNAIL_PIXELS = 256
-_AUDIO_RATE = 16_000
 
 Media = list[tuple[str, Any]]  # each one's kind, and the name that the logs have for it
 
@@ -73,14 +63,16 @@ class ShownTurn(NamedTuple):
     media: Media
 
 
-def turns_of(sample: dict[str, Any]) -> list[ShownTurn]:
+def turns_of(sample: dict[str, Any], with_reward: bool = True) -> list[ShownTurn]:
     """Return a logged answer or a whole episode, and then its reward."""
     turns = [_shown_turn(message) for message in sample.get("messages", [])]
     if "messages" not in sample:
         turns = [ShownTurn(None, sample["response"], [])]
     if "failure" in sample:
         return [*turns, ShownTurn(None, f"[the environment failed: {sample['failure']}]", [])]
-    return turns + ([ShownTurn(None, f"[reward {sample['reward']:.3g}]", [])] if "reward" in sample else [])
+    return turns + (
+        [ShownTurn(None, f"[reward {sample['reward']:.3g}]", [])] if with_reward and "reward" in sample else []
+    )
 
 
 def _shown_turn(message: Message) -> ShownTurn:
@@ -97,26 +89,3 @@ def written_out(sample: dict[str, Any]) -> str:
     for role, text, media in turns_of(sample):
         lines.append("".join([f"{role}: " if role else "", *(f"[{kind}] " for kind, _ in media), text]))
     return "\n".join(lines)
-
-
-def embedded(logged: str | list[str], kind: str, data: schema.Data) -> str | None:
-    """Return one of the media as a data URL, encoded afresh; None if its file has gone."""
-    buffer = io.BytesIO()
-    try:
-        file = locating.from_logs(logged, kind)
-        if kind == "video":
-            small = locating.with_settings(file, kind, _THUMBNAIL_PIXELS**2, data.video.sampling)
-            return data_url(video.as_webm(video.load_video(small)), "video/webm")
-        if kind == "audio":
-            soundfile.write(buffer, audio.load_audio(file, _AUDIO_RATE), _AUDIO_RATE, format="WAV")
-            return data_url(buffer.getvalue(), "audio/wav")
-        image = decoding.load_image(file, max_pixels=(4 * _THUMBNAIL_PIXELS) ** 2)
-    except BadRow:
-        return None
-    image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
-    image.save(buffer, "JPEG", quality=90)
-    return data_url(buffer.getvalue(), "image/jpeg")
-
-
-def data_url(content: bytes, media_type: str) -> str:
-    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"

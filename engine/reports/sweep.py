@@ -1,4 +1,4 @@
-"""A sweep's report: its runs in one table, their curves together, and the front where there are several objectives."""
+"""A sweep's report: its runs in one table, their comparison, and the front where there are several objectives."""
 
 import io
 import itertools
@@ -10,23 +10,29 @@ from matplotlib.figure import Figure
 
 from forktune.data.log import printable
 from forktune.data.storage import atomic
+from forktune.engine import console
+from forktune.engine.config import Config
+from forktune.engine.metrics.comparison import Comparison, Entry, compare
 from forktune.engine.metrics.definitions import describe
-from forktune.engine.reports import charts
-from forktune.engine.reports.page import curve, render
-from forktune.engine.reports.samples import data_url
+from forktune.engine.reports import comparison as reports
+from forktune.engine.reports.embedding import data_url
+from forktune.engine.reports.page import curve
+from forktune.engine.store import outcome
 from forktune.engine.store.folder import RunFolder
 
-_CURVES = ("loss", "rewards/accuracies", "rewards/margins", "reward/mean", "kl/mean")
+# These mean the same whatever the loss's settings.
+_COMPARABLE = (
+    "eval/rewards/accuracies", "eval/logps/chosen", "eval/logps/rejected", "eval/text/loss", "eval/media_reliance",
+    "eval/kl/mean", "eval/response/", "eval/generation/", "eval/episode/", "eval/corpus/",
+)  # fmt: skip
 _HELD_OUT = ("eval/loss", "eval/rewards/accuracies", "eval/media_reliance", "eval/reward/mean", "eval/kl/mean")
 
 
-def comparison_table(root: RunFolder, sweep: dict[str, Any]) -> tuple[list[str], list[list[Any]]]:
+def _table(root: RunFolder, sweep: dict[str, Any]) -> tuple[list[str], list[list[Any]]]:
     rows = []
     for run in sweep["runs"]:
-        row = {
-            sweep["key"]: json.dumps(run["value"]),
-            "last loss": curve(RunFolder(root.path / run["folder"]), "loss")[-1][1],
-        }
+        row: dict[str, Any] = dict(_settings(sweep, run))
+        row["last loss"] = curve(RunFolder(root.path / run["folder"]), "loss")[-1][1]
         row |= {key: run["eval"][key] for key in _HELD_OUT if key in run["eval"]}
         row |= {key: value for key, value in run["eval"].items() if key.startswith("eval/generated/")}
         row |= {f"{key} from the start": verdict for key, verdict in run.get("verdicts", {}).items()}
@@ -38,26 +44,71 @@ def comparison_table(root: RunFolder, sweep: dict[str, Any]) -> tuple[list[str],
     return header, [[row.get(key, "") for key in header] for row in rows]
 
 
+def _settings(sweep: dict[str, Any], run: dict[str, Any]) -> dict[str, str]:
+    keys, values = (sweep["key"], run["value"]) if isinstance(sweep["key"], list) else ([sweep["key"]], [run["value"]])
+    return {key: json.dumps(value) for key, value in zip(keys, values, strict=True)}
+
+
+def _comparison(folders: dict[str, RunFolder]) -> tuple[Config, Comparison]:
+    """It is made of the runs' own evaluations, and so loads no model."""
+    first, *others = configs = [folder.config() for folder in folders.values()]
+
+    def all_share(*sections: str) -> bool:
+        return all(getattr(one, section) == getattr(first, section) for one in others for section in sections)
+
+    comparable = list(_COMPARABLE)
+    comparable += ["eval/generated/"] if all_share("eval_rewards") else []
+    comparable += ["eval/reward/"] if all_share("rewards", "environment") else []
+    comparable += ["eval/distill/kl"] if all_share("teacher") else []
+    comparable += ["eval/loss"] if all(config.method == "sft" for config in configs) else []
+    same_tokens = all(one.model.name == first.model.name for one in others)
+    entries = [Entry(name, _records(folder)) for name, folder in folders.items()]
+    return first, compare(
+        first, entries, lambda key: key.startswith(tuple(comparable)) and (same_tokens or not key.endswith("/loss"))
+    )
+
+
+def _records(folder: RunFolder) -> list[dict[str, Any]]:
+    """Return those of its kept step, with each row's text, which only the first evaluation has, and any sample."""
+    step = folder.summary.get("best_step", folder.summary["steps"])
+    samples = (one for one in folder.records("samples.jsonl") if (one["step"], one["split"]) == (step, "eval"))
+    answers = {one.get("place"): {"response": one["response"]} for one in samples}
+    start, tuned = outcome.records(folder, 0), outcome.records(folder, step)
+    pairs = zip(start, tuned, strict=True) if len(start) == len(tuned) else ()
+    return [before | answers.get(before["place"], {}) | after for before, after in pairs]
+
+
+def _folders(root: RunFolder, sweep: dict[str, Any]) -> dict[str, RunFolder]:
+    return {run["folder"]: RunFolder(root.path / run["folder"]) for run in sweep["runs"]}
+
+
+def print_sweep(root: RunFolder) -> None:
+    sweep = root.read("sweep.json")
+    console.print_table(*_table(root, sweep))
+    if len(sweep["runs"]) > 1:
+        reports.print_comparison(*_comparison(_folders(root, sweep)))
+
+
 def write_sweep_report(root: RunFolder) -> Path:
     sweep = root.read("sweep.json")
-    folders = {json.dumps(run["value"]): RunFolder(root.path / run["folder"]) for run in sweep["runs"]}
-    config = next(iter(folders.values())).config()
-    drawn = [
-        charts.chart(key, {name: curve(folder, key) for name, folder in folders.items()}, describe(key, config).meaning)
-        for key in _CURVES
-    ]
-    header, rows = comparison_table(root, sweep)
+    folders = _folders(root, sweep)
+    config, comparison = _comparison(folders)
+    root.write(reports.FILE, comparison.to_json())
+    header, rows = _table(root, sweep)
+    keys = ", ".join(_settings(sweep, sweep["runs"][0]))
     plot = _front([run for run in sweep["runs"] if "objectives" in run])
     if plot is not None:
         with atomic(root.path / "front.png") as draft:
             draft.write_bytes(plot)
-    return render(
+    return reports.write_report(
         root.path,
-        subtitle=f"a sweep over {sweep['key']}; {len(sweep['runs'])} of {len(sweep['values'])} runs finished",
+        config,
+        comparison,
+        folders,
+        subtitle=f"a sweep over {keys}; {len(sweep['runs'])} of {len(sweep['values'])} runs finished",
         table=(header, rows),
         meanings={key: describe(key, config).meaning for key in header if key in sweep["runs"][0]["eval"]},
         plot=plot and data_url(plot, "image/png"),
-        charts=[one for one in drawn if one],
     )
 
 

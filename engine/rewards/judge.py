@@ -44,7 +44,7 @@ class Judge(Reward):
         contents: dict[_Question, Content] = {}  # equal samples are paid for once, and tie
         for group in groups:
             example = group.row.example
-            media = self._media_parts(group.row)
+            media = self.media_parts(group.row)
             for response in group.texts:
                 text = judge_text.question(
                     self.settings.prompt, example.prompt_text, response, example.columns, self.settings.range
@@ -53,7 +53,7 @@ class Judge(Reward):
                 contents[questions[-1]] = [*media, {"type": "text", "text": text}] if media else text
         return event_loop.start(self._scores(questions, contents))
 
-    def _media_parts(self, row: Row) -> list[dict[str, Any]]:
+    def media_parts(self, row: Row) -> list[dict[str, Any]]:
         renderer = self.context.renderer
         sent = {kind: files for kind, files in row.example.media.items() if kind in self.settings.media}
         decoded = renderer.media_of(row.with_example(media=sent))

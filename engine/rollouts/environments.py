@@ -16,6 +16,7 @@ from transformers.utils.chat_template_utils import DocstringParsingException, Ty
 
 from forktune.data.column_names import as_number, lookup
 from forktune.data.errors import InputError, first_line, nearest
+from forktune.data.example import Message
 from forktune.data.row import Row
 from forktune.engine.config import plugins, schema
 from forktune.engine.rewards import event_loop
@@ -201,6 +202,7 @@ class Harness:
         self.data = config.data  # it says how media are decoded
         self.response_template = config.model.response_template
         self.has_environment = environment is not None
+        self.on_observation: Callable[[list[Message]], None] = lambda messages: None  # for whoever watches
         factories: Mapping[Any, Any] = environment if isinstance(environment, Mapping) else {None: environment}
         seconds = config.rollout.tool_timeout
         self.kinds = {name: EnvironmentKind(factory, tools, seconds) for name, factory in factories.items()}

@@ -154,6 +154,7 @@ class Episode:
         history = self.prompt.row.example.prompt + log.messages[:-1]
         log.messages += messages if observation is None else observation.messages
         log.files = _joined(log.files, files)
+        self.rules.harness.on_observation(messages)
         return None if observation is None else self._request_after(history, answer, observation, seed)
 
     def _readable(self, result: ToolResult) -> ToolResult:

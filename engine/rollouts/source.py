@@ -26,7 +26,7 @@ from forktune.engine.rollouts.episode_queue import EpisodeQueue
 from forktune.engine.rollouts.trajectory import Group, Prompt, Trajectory, Turn, grouped, trajectories_of
 from forktune.models import families
 from forktune.models.loaded_model import LoadedModel
-from forktune.models.sampling.interface import Completion, Request, Sampler, SamplingParams
+from forktune.models.sampling.interface import Completion, OnToken, Request, Sampler, SamplingParams
 from forktune.models.scoring.plan import Distribution
 
 _SAMPLES_A_CALL = {"cpu": 256, "cuda": 4096}  # on each rank
@@ -44,6 +44,7 @@ class Sampling:
     # Such samples end at `data.max_length`, and each step draws others. Otherwise they may fill the model's context.
     as_in_training: bool = False
     banned_ids: tuple[int, ...] = ()  # those that a teacher lacks
+    on_token: OnToken | None = None
 
     @classmethod
     def of(cls, rollout: schema.Rollout, seed: int) -> Self:
@@ -205,6 +206,7 @@ class RolloutSource(DataLoader):
             greedy=sampling.temperature is None,
             stop_strings=tuple(sampling.stop),
             stop_ids=stop_ids,
+            on_token=sampling.on_token,
         )
 
     @property

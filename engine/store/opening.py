@@ -10,10 +10,16 @@ from safetensors import SafetensorError, safe_open
 from forktune.data.errors import InputError
 from forktune.data.log import log
 from forktune.engine.config import Config
-from forktune.engine.config.loading import is_under
+from forktune.engine.config.loading import Given, is_under
 from forktune.engine.store import consent, provenance
 from forktune.engine.store.folder import PYTHON_EPISODES
+from forktune.engine.store.inherited import as_its_models_were_trained
 from forktune.engine.store.saved_step import SavedStep, step_at
+
+_EPISODE_KEYS = '"tools=[FILE.py:NAME]" and environment=FILE.py:NAME'
+MODEL_KEYS = tuple(
+    f"model.{key}" for key in ("revision", "processor", "chat_template", "chat_template_kwargs", "trust_remote_code")
+)
 
 
 def open_run(path: str, overrides: Sequence[str] = (), allowed: Sequence[str] = ()) -> tuple[SavedStep, Config]:
@@ -42,27 +48,42 @@ def open_run(path: str, overrides: Sequence[str] = (), allowed: Sequence[str] = 
     config = folder.config([*model_overrides, *overrides])
     if config.rollout.server is not None:
         raise InputError("override: rollout.server: only training samples from a server. Remove it.")
+    refuse_unread(overrides, allowed)
+    return saved, config
+
+
+def open_any(name: str, overrides: Sequence[str], allowed: Sequence[str]) -> tuple[SavedStep | None, Config]:
+    """As `open_run`. A plain model has no step, and a config of defaults, in which it also takes `MODEL_KEYS`."""
+    if step_at(name) is not None:
+        return open_run(name, overrides, allowed)
+    refuse_unread(overrides, [*(key for key in allowed if key != "model.name"), *MODEL_KEYS])
+    plays = any(is_under(one.partition("=")[0], ("tools", "environment", "rollout")) for one in overrides)
+    given = Given.read({"method": "grpo" if plays else "sft", "model": {"name": name}}).overridden(overrides)
+    return None, as_its_models_were_trained(given.checked())
+
+
+def refuse_unread(overrides: Sequence[str], allowed: Sequence[str]) -> None:
     for override in overrides:
         key, _, _ = override.partition("=")
         if not is_under(key, allowed):
             raise InputError(f"override: {key}: this command would ignore it. It reads {', '.join(allowed)}.")
-    return saved, config
 
 
-def require_episode_code(saved: SavedStep, overrides: Sequence[str]) -> None:
+def require_episode_code(saved: SavedStep | None, overrides: Sequence[str], fix: str = _EPISODE_KEYS) -> None:
     """Without its tools and its environment, an agent would be measured on a task that it was not trained for."""
-    names = saved.folder.record.content.get(PYTHON_EPISODES)
+    names = saved and saved.folder.record.content.get(PYTHON_EPISODES)
     if names and not any(override.startswith(("tools=", "environment=")) for override in overrides):
         raise InputError(
-            f"The run played episodes with {names}, which are not in its config. Name them all, as in "
-            '"tools=[FILE.py:NAME]" and environment=FILE.py:NAME.'
+            f"The run played episodes with {names}, which are not in its config. Name them all, as in {fix}."
         )
 
 
 def make_ready(
-    saved: SavedStep, config: Config, trusts_code: bool, plugin_overrides: Sequence[str] | None = None
+    saved: SavedStep | None, config: Config, trusts_code: bool, plugin_overrides: Sequence[str] | None = None
 ) -> None:
     """Ask before any of the run's code runs, and then see that the step has a model."""
+    if saved is None:
+        return
     consent.require(saved, config, trusts_code, plugin_overrides)
     if not saved.is_final:
         saved.make_model(config.model.trust_remote_code, config.model.name)
@@ -70,10 +91,13 @@ def make_ready(
 
 
 @contextlib.contextmanager
-def explaining_damage(model: Path) -> Iterator[None]:
+def explaining_damage(saved: SavedStep | None) -> Iterator[None]:
     try:
         yield
     except Exception:  # each library fails in its own way on half a file
+        if saved is None:
+            raise
+        model = saved.model
         damaged = [path for path in sorted(model.glob("*")) if not _is_whole(path)]
         if not damaged:
             raise

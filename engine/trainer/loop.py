@@ -14,9 +14,9 @@ from forktune.engine.errors import Stopped
 from forktune.engine.interruptions import StopRequest
 from forktune.engine.methods import trouble
 from forktune.engine.methods.base import Method
-from forktune.engine.metrics.definitions import Metrics
+from forktune.engine.methods.items import tokens_in
 from forktune.engine.store.state import RunState
-from forktune.engine.trainer import schedule
+from forktune.engine.trainer import live, schedule
 from forktune.engine.trainer.monitor import Monitor
 from forktune.engine.trainer.saver import Saver
 
@@ -40,8 +40,8 @@ class TrainingLoop:
         steps = range(state.step + 1, self.last_step + 1)
         with progress.task("step", self.last_step, done=state.step) as shown:
             for step in steps:
-                self.step(step)
-                shown.done, shown.note = step, _headline(state.metrics)
+                tokens_a_second = self.step(step)
+                shown.done, shown.note = step, live.headline(state.metrics, tokens_a_second)
                 # The ranks meet first, so that one's failure is known before a save begins.
                 if self._signal_on_any_rank(stop) or self.saver.is_due or step == self.last_step:
                     self.saver.save()  # before the evaluation, in which the process may yet be killed
@@ -55,8 +55,8 @@ class TrainingLoop:
                 if signal_number := self._signal_on_any_rank(stop):
                     raise Stopped(signal_number, "Stopped.")
 
-    def step(self, step: int) -> None:
-        """Take the next batch, update the weights, and bring `state` up to date."""
+    def step(self, step: int) -> float:
+        """Take the next batch, update the weights, and bring `state` up to date. Return the tokens a second."""
         state, updater = self.state, self.updater
         started = time.perf_counter()
         rate = schedule.learning_rate(self.settings, step, self.last_step)
@@ -70,16 +70,14 @@ class TrainingLoop:
         trouble.note_gradient(updater, step, result.metrics["grad_norm"])
         self.method.models.end_batch()
         updater.processes.wait_for_device()
-        state.train_seconds += time.perf_counter() - started
+        seconds = time.perf_counter() - started
+        state.train_seconds += seconds
         state.step, state.cursor, state.method = step, self.source.cursor, self.method.state()
         state.loss_scale = updater.loss_scale
         state.metrics = {"loss": result.metrics["loss"], **result.metrics, "learning_rate": rate}
         self.saver.note_finished_step()
         self.monitor.note_finished_step(result.samples)
+        return tokens_in(batch) / seconds
 
     def _signal_on_any_rank(self, stop: StopRequest) -> int:
         return self.updater.processes.all_reduce_max(stop.signal_number)
-
-
-def _headline(metrics: Metrics) -> str:
-    return "  ".join(f"{key} {metrics[key]:.4f}" for key in ("loss", "reward/mean") if key in metrics)

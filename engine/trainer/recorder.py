@@ -23,6 +23,7 @@ from forktune.engine.store.folder import HELD_OUT_ROWS, RunFolder
 from forktune.engine.store.saved_step import SavedStep, lasting_name
 from forktune.engine.store.state import EarlyEnd, Origin, RunState, Summary
 from forktune.engine.trainer import trackers
+from forktune.engine.trainer.live import LiveView
 from forktune.models.device import dtype_name, peak_memory_bytes
 from forktune.models.io import saving
 
@@ -43,6 +44,7 @@ class Recorder:
 
     def __post_init__(self) -> None:
         self.policy, self.processes = self.updater.policy, self.updater.processes
+        self.live = LiveView(self.config, self.folder)
 
     def begin(self, content: Digests, state: RunState, steps: int) -> bool:
         """Return whether the step that the run goes on from has yet to be evaluated and logged."""
@@ -104,6 +106,7 @@ class Recorder:
     def log_samples(self, step: int, samples: list[SampleRecord]) -> None:
         if self.processes.is_main:
             self.folder.append("samples.jsonl", ({"step": step, **sample} for sample in samples))
+            self.live.show_sample(step, samples)
 
     def log(self, step: int, result: Result) -> None:
         """Step 0 is the evaluation of the starting model."""
@@ -116,6 +119,8 @@ class Recorder:
         else:
             self.folder.append("metrics.jsonl", [{"step": step, **result.metrics}])
         self.processes.accelerator.log(result.metrics, step=step)
+        self.live.show_evaluation(step, result.metrics)
+        self.live.renew_report()
 
     def finish(self, state: RunState, best: BestStep, early_end: EarlyEnd | None) -> dict[str, Any]:
         """Write final/, the report and the summary, and return the summary."""

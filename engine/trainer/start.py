@@ -185,6 +185,8 @@ def _run_to_the_end(loop: TrainingLoop, is_unlogged: bool) -> dict[str, Any]:
                 if loop.updater.loss_scale:
                     error.add_note("float16 may have overflowed. The run resumes with model.dtype=float32.")
                 error.add_note(divergence.mark(recorder.folder, loop.settings, state.step))
+            if recorder.processes.is_main:
+                recorder.live.renew_report(now=True)
             raise
         with progress.task("Writing the model and the report"):
             return recorder.finish(state, monitor.best, monitor.early_end)

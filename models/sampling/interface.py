@@ -12,6 +12,7 @@ from forktune.data.randomness import Seed
 from forktune.models.scoring.plan import Distribution
 
 FinishReason = Literal["stop", "stop_string", "length"]  # "stop" is for a stop token
+OnToken = Callable[[list[int], FinishReason | None], None]  # is given a completion's ids as they grow
 
 
 class MediaPart(NamedTuple):
@@ -36,6 +37,7 @@ class SamplingParams:
     greedy: bool = False  # take the likeliest tokens
     stop_strings: tuple[str, ...] = ()
     stop_ids: tuple[int, ...] = ()  # beside the model's own
+    on_token: OnToken | None = None
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,8 @@ def draw(samples: Sequence[Sample], logits: Tensor, params: SamplingParams, stop
         sample.logprobs.append(logprob)
         sample.entropies.append(entropy)
         sample.finish_reason = stops.finish_reason(sample.ids, sample.request, params)
+        if params.on_token is not None:
+            params.on_token(sample.ids, sample.finish_reason)
 
 
 def _at_quantiles(probabilities: Tensor, quantiles: Tensor) -> Tensor:

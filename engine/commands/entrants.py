@@ -1,0 +1,67 @@
+"""The models that are to be scored on the same rows, and the one config by which that is done. It needs no torch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from forktune.data.errors import InputError
+from forktune.engine.config import Config, schema
+from forktune.engine.config.loading import is_under
+from forktune.engine.config.rules import check_rewards_can_load
+from forktune.engine.metrics.definitions import scale_of
+from forktune.engine.store.opening import MODEL_KEYS, make_ready, open_any, refuse_unread, require_episode_code
+from forktune.engine.store.saved_step import SavedStep, lasting_name, step_at
+
+_OF_EACH_MODEL = ("model.dtype", "model.quantize")
+_READS = (
+    "seed", "data", "eval_rewards", "tools", "environment", "rollout.stop",
+    *(f"rollout.{key}" for key in schema.EPISODE_LIMITS),
+    "train.batch_size", "train.micro_batch_tokens", "train.layout", "train.shard", "train.eval_max_new_tokens",
+    "train.eval_temperature", *_OF_EACH_MODEL,
+)  # fmt: skip
+
+
+class Entrant(NamedTuple):
+    name: str
+    saved: SavedStep | None
+    config: Config  # its own
+    is_start: bool = False  # it is the starting model of `saved`, and takes that run's template and processor
+
+
+def open_entrants(names: Sequence[str], overrides: Sequence[str], trusts_code: bool) -> tuple[list[Entrant], Config]:
+    """The data, the rewards and any episodes are those of the first run among them, with the overrides."""
+    if len(set(names)) < len(names):
+        raise InputError("One model is named twice. Name each once.")
+    runs = [name for name in names if step_at(name) is not None]
+    refuse_unread(overrides, [*_READS, *(MODEL_KEYS if len(runs) < len(names) else ())])
+
+    def under(keys: Sequence[str]) -> list[str]:
+        return [override for override in overrides if is_under(override.partition("=")[0], keys)]
+
+    leader = (runs or names)[0]
+    entrants = {}
+    for name in names:
+        own = under(_READS if name == leader else _OF_EACH_MODEL) + ([] if name in runs else under(MODEL_KEYS))
+        entrants[name] = Entrant(name, *open_any(name, own, _READS))
+    _, saved, config, _ = entrants[leader]
+    if config.data.eval is None or (isinstance(config.data.eval, float) and (not runs or config.data.train is None)):
+        raise InputError("There are no held-out rows to score. Give them with data.eval=FILE.")
+    require_episode_code(saved, overrides)
+    shared = _for_any_model(config)
+    check_rewards_can_load(shared)
+
+    for name, saved, own_config, _ in list(entrants.values()):
+        not_run = ["loss", "teacher", *(["rewards"] if config.eval_rewards else []), *overrides]
+        make_ready(saved, own_config, trusts_code, not_run if name == leader else None)
+    for name in names if not under(MODEL_KEYS) else ():
+        began_with = (entrants[run] for run in runs if entrants[run].config.model.name == lasting_name(name))
+        if name not in runs and (run := next(began_with, None)):
+            entrants[name] = run._replace(name=name, is_start=True)
+    return list(entrants.values()), shared
+
+
+def _for_any_model(config: Config) -> Config:
+    """Its answers are scored by `eval_rewards`, or else by the rewards that it trained on."""
+    rewards = config.eval_rewards or [one for one in config.rewards if one.type not in ("column", "overlong")]
+    rewards = [reward.model_copy(update={"scale": scale_of(reward, config)}) for reward in rewards]
+    config = config.updated("train", eval_max_new_tokens=config.eval_answer_tokens)
+    return config.model_copy(update={"rewards": [], "eval_rewards": rewards, "teacher": None, "loss": schema.Loss()})
