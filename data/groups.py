@@ -21,9 +21,11 @@ class Kind(enum.IntEnum):
 
     COLUMN = 0  # the value of `data.group_by`
     MEDIA = 1
-    QUESTION = 2  # the columns that `data.prompt` reads, so that stages with other instructions agree
-    OPENING = 3  # the first user turn, since one stage may learn a whole chat and the next a part of it
-    CHAT = 4  # all that the model is shown
+    DOCUMENT = 2  # all of a document's text, which each of its windows has
+    QUESTION = 3  # the columns that `data.prompt` reads, so that stages with other instructions agree
+    OPENING = 4  # the first user turn, since one stage may learn a whole chat and the next a part of it
+    CHAT = 5  # all that the model is shown
+    CUT = 6  # how a document was cut into windows
 
 
 Key = tuple[Kind, int]
@@ -40,7 +42,10 @@ class Keys(NamedTuple):
         return Keys(*(array[is_kept] for array in self))
 
     def rows_with(self, hashes: np.ndarray) -> np.ndarray:
-        return np.unique(self.rows[np.isin(self.hashes, hashes)])
+        """A document that was cut alike is known window by window. Cut otherwise, any window may overlap."""
+        found = self.where(np.isin(self.hashes, hashes))
+        is_cut_alike = np.isin(found.rows, found.rows[found.kinds == Kind.CUT])
+        return np.unique(found.rows[~(is_cut_alike & np.isin(found.kinds, (Kind.DOCUMENT, Kind.CUT)))])
 
 
 def keys_of(chat: list[Message], media_digests: Sequence[str], question: str | None, group: Any) -> list[Key]:
@@ -49,7 +54,7 @@ def keys_of(chat: list[Message], media_digests: Sequence[str], question: str | N
     keys = [_key(Kind.CHAT, [shown, media_digests])]
     keys += [_key(Kind.MEDIA, [one]) for one in dict.fromkeys(media_digests)]
     if group is not None:
-        keys.append(_key(Kind.COLUMN, {"group": str(group).strip()}))
+        keys.append(_group_key(group))
     elif not media_digests:
         keys.append(_key(Kind.OPENING, next((text for role, text in shown if role == "user"), "")))
         if question:
@@ -57,13 +62,18 @@ def keys_of(chat: list[Message], media_digests: Sequence[str], question: str | N
     return keys
 
 
-def document_key(text: str, group: Any) -> Key:
-    """Its windows are one group, unless they are most of their source, as those of a single book are."""
-    return _key(Kind.OPENING, [text.strip()]) if group is None else _key(Kind.COLUMN, {"group": str(group).strip()})
+def document_keys(text: str, group: Any) -> list[Key]:
+    return [_key(Kind.DOCUMENT, [text.strip()]), *([] if group is None else [_group_key(group)])]
 
 
-def window_key(text: str) -> Key:
-    return _key(Kind.CHAT, text)
+def window_keys(digests: Sequence[str]) -> list[list[Key]]:
+    """Return the further keys of each of a document's windows."""
+    cut = _key(Kind.CUT, digests)
+    return [[_key(Kind.CHAT, one), cut] for one in digests] if len(digests) > 1 else [[]]
+
+
+def _group_key(group: Any) -> Key:
+    return _key(Kind.COLUMN, {"group": str(group).strip()})
 
 
 def mirror_key(sides: Sequence[Sequence[str]]) -> Key:
@@ -89,6 +99,17 @@ def distinctive(keys: Keys, row_count: int) -> Keys:
     if len(told_apart) == row_count:
         is_instruction |= is_shared_media
     return keys.where(~is_instruction)
+
+
+def linking(keys: Keys, sources: np.ndarray) -> Keys:
+    """Leave out a document that is most of its source, as a single book is, so that its windows may be parted.
+
+    `sources` has each row's.
+    """
+    _, key_number, counts = np.unique(keys.hashes, return_inverse=True, return_counts=True)
+    is_most = counts[key_number] > np.maximum(2, np.bincount(sources)[sources[keys.rows]] / 2)
+    is_windowed = np.isin(keys.rows, keys.rows[keys.kinds == Kind.CUT])
+    return keys.where((keys.kinds != Kind.CUT) & ~((keys.kinds == Kind.DOCUMENT) & is_most & is_windowed))
 
 
 def groups_of(keys: Keys, row_count: int) -> np.ndarray:

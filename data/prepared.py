@@ -121,8 +121,8 @@ class _Preparation:
             for result, (places, example, keys) in zip(results, outcomes, strict=True):
                 if isinstance(result, _Checked):
                     assert isinstance(example, Example)
-                    for row, entry, content in result.rows:
-                        own_keys = [groups.window_key(row.example.candidates[0].text)] if entry.is_document else []
+                    window_keys = groups.window_keys([content for _, _, content in result.rows])
+                    for (row, entry, content), own_keys in zip(result.rows, window_keys, strict=True):
                         row = row.with_example(columns=example.columns) if example.columns else row
                         writer.add_row(row, entry, [*keys, *own_keys])
                         report.content = digest(report.content, content, example.columns)

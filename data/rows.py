@@ -124,6 +124,10 @@ class Rows:
             parts.append(keys.where(keys.rows >= 0))
         return groups.Keys(*map(np.concatenate, zip(*parts, strict=True)))
 
+    def group_of_each(self) -> np.ndarray:
+        """Return each row's group, [rows]."""
+        return groups.groups_of(groups.linking(self.keys(), self.index["source"]), len(self))
+
     def are_among(self, trained: np.ndarray) -> np.ndarray:
         """Return [rows], true for those that have one of the `trained` hashes."""
         return np.isin(np.arange(len(self)), self.keys(distinctive=False).rows_with(trained))
@@ -134,7 +138,7 @@ class Rows:
         A group with one of the `trained` hashes is not held out. That with the next lowest draw takes its place.
         """
         keys = self.keys()
-        group_of_row = groups.groups_of(keys, len(self))
+        group_of_row = self.group_of_each()
         names = np.unique(group_of_row)
         if len(names) < 2:
             raise InputError(

@@ -12,7 +12,8 @@ from forktune.engine.store.opening import explaining_damage, make_ready, open_an
 
 _READS = (
     "seed", "data.max_pixels", "data.video", "model.name", "model.dtype", "model.quantize", "model.response_template",
-    "rollout.stop", "rollout.max_turns", "rollout.tool_timeout", "rollout.max_observation_chars",
+    "model.chat_template", "rollout.stop", "rollout.max_turns", "rollout.tool_timeout",
+    "rollout.max_observation_chars",
 )  # fmt: skip
 _NOT_RUN = ("loss", "teacher", "rewards", "eval_rewards", "data", "environment")
 
@@ -29,7 +30,7 @@ def main(arguments: parsing.Arguments = None) -> None:
     given = parser.parse_intermixed_args(arguments)
     saved, config = open_any(given.model, given.overrides, _READS)
     if config.spec.head == "reward":
-        raise InputError(f"{given.model} is a reward model, which writes nothing. Use `forktune generate`.")
+        raise InputError(f"{given.model} is a reward model, which writes nothing. Use `forktune evaluate`.")
     try:
         for tool in given.tool or ():
             check_function_name("--tool", tool)

@@ -8,8 +8,13 @@ from forktune.engine.commands import parsing
 from forktune.engine.commands.entrants import open_entrants
 from forktune.engine.config import check_complete
 from forktune.engine.store import evaluation_files
-from forktune.engine.store.folder import PYTHON_REWARDS
-from forktune.engine.store.opening import explaining_damage, make_ready, open_run, require_episode_code
+from forktune.engine.store.opening import (
+    explaining_damage,
+    make_ready,
+    open_run,
+    require_episode_code,
+    require_reward_code,
+)
 from forktune.engine.store.saved_step import step_at
 
 _READS = (
@@ -36,12 +41,7 @@ def main(arguments: parsing.Arguments = None) -> None:
         evaluate_model(entrants[0], config, given.out or Path(evaluation_files.FIRST))
         return
     saved, config = open_run(given.model, given.overrides, _READS)
-    functions = saved.folder.record.content.get(PYTHON_REWARDS)
-    if functions and not any(override.startswith("rewards=") for override in given.overrides):
-        raise InputError(
-            f"The run also had the reward functions {functions}, which are not in its config. Name all its rewards: "
-            '"rewards=[{type: python, function: FILE.py:NAME}]".'
-        )
+    require_reward_code(saved, given.overrides, "rewards")
     require_episode_code(saved, given.overrides)
     check_complete(config, has_data=True, has_eval=True)
     make_ready(saved, config, given.trust_code, plugin_overrides=given.overrides)

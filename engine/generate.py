@@ -41,6 +41,8 @@ def main(arguments: parsing.Arguments = None) -> None:
     if given.out and given.out.exists():
         raise InputError(f"{given.out} exists already. Name a new file.")
     saved, config = open_any(given.model, given.overrides, _READS)
+    if saved is None and config.spec.head == "reward":
+        raise InputError(f"{given.model} is a reward model, which writes nothing. Use `forktune evaluate`.")
     if given.tuned_only and config.spec.head == "reward":
         raise InputError("--tuned-only: a reward model writes nothing, and scores the starting model's answers.")
     require_episode_code(saved, given.overrides)

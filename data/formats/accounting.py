@@ -29,6 +29,7 @@ _PART_OF_QUESTION = re.compile(
 _PART_OF_ANSWER = re.compile(
     r"reasoning(_content|_trace)?|thinking|thoughts?|rationale|solution|(complex_)?cot|chain_of_thought|tool_calls"
 )
+_ANSWER_TO_TEXT = re.compile(r"(summary|highlights|target|translation|label|reply|result)(_text)?")
 _FEEDBACK = re.compile(r"(user_)?(feedback|thumbs?|rating|vote|verdict|quality)")
 _YES_OR_NO = re.compile(r"(is_)?(correct|good|accepted|desirable|preferred|chosen_answer)|liked")
 _SCORE = re.compile(r"(.*_)?(score|rank|rating|reward)|helpfulness")
@@ -173,6 +174,15 @@ def _is_part_of_answer(column: str, value: Any, read: _Read) -> str | None:
     )
 
 
+def _answers_document(column: str, value: Any, read: _Read) -> str | None:
+    if not (read.example.is_document and isinstance(value, str) and _ANSWER_TO_TEXT.fullmatch(column)):
+        return None
+    return (
+        f'the column "{column}" seems to be an answer to the text, which would be learned alone. Set data.columns to '
+        f"{{prompt: {read.row.column_for('text')}, completion: {column}}}."
+    )
+
+
 def _labels_answer(column: str, value: Any, read: _Read) -> str | None:
     if not read.learns_one_answer:
         return None
@@ -217,7 +227,15 @@ def _is_setting(column: str, value: Any, read: _Read) -> str | None:
     return None
 
 
-_RULES = (_holds_media, _holds_chat, _is_part_of_question, _is_part_of_answer, _labels_answer, _is_setting)
+_RULES = (
+    _holds_media,
+    _holds_chat,
+    _is_part_of_question,
+    _is_part_of_answer,
+    _answers_document,
+    _labels_answer,
+    _is_setting,
+)
 
 
 def _texts_in(value: Any) -> Iterator[str]:

@@ -93,7 +93,7 @@ class Columns:
         return self.chats.read(value, role, column)
 
     def _other_fix(self, role: str) -> str:
-        if role in ("prompt", "chosen") and self.has("text") and not self.has("prompt"):
+        if role in ("prompt", "chosen") and self.has("text") and not (self.has("prompt") or self.has("completion")):
             return ", or set method=sft to learn the text as a document"
         if role == "completion" and not self.has("prompt"):
             return ", or that of plain text with data.columns.text=NAME"

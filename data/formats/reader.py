@@ -108,7 +108,7 @@ class Reader:
         _check_messages([], example.candidates, None, {})
         if "label" in self.options.columns and thumbs.rules_out(row):
             raise SkipRow(marks.UNWANTED)
-        keys = [groups.document_key(example.candidates[0].text, self._group_of(row))]
+        keys = groups.document_keys(example.candidates[0].text, self._group_of(row))
         self._accountant.check(row, example)
         self.formats.add("documents")
         self.used.update(row.used)

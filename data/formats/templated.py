@@ -85,7 +85,11 @@ def last_answer_apart(text: str, markers: Markers | None) -> tuple[str, str] | N
     if markers is None or not any(map(str.strip, markers.assistant)):
         return None
     start = max((match.end() for match in _patterns(markers)[1].finditer(text)), default=0)
-    return (text[:start], text[start:]) if start and _parsed(text[:start], markers) else None
+    if not (start and _parsed(text[:start], markers)):
+        return None
+    if _patterns(markers)[2].search(text, start):
+        raise BadRow("the chat does not end with an assistant turn, so there is no answer to learn. Add one.")
+    return text[:start], text[start:]
 
 
 def refuse_written_chat(text: str) -> None:

@@ -36,7 +36,7 @@ def shards(folder: Path, split: str | None, use: Use | None) -> list[Path]:
     visible = sorted(_visible_files(folder))
     files = [path for path in visible if format_of(path) in FORMATS and path != folder / "state.json"]  # a tool's own
     # A text file or a workbook beside other shards is more likely notes on them.
-    files = [path for path in files if format_of(path) not in DOCUMENT_FORMATS] or _documents(files, visible)
+    files = [path for path in files if format_of(path) not in DOCUMENT_FORMATS] or _documents(files, visible, folder)
     files = [path for path in files if format_of(path) not in WORKBOOK_FORMATS] or files
     _refuse_dangling_links([path for path in visible if path.suffix.lower() not in _NEVER_DATA[1:]])
     unread = [path for path in sorted(set(visible) - set(files)) if path.suffix.lower() not in _NEVER_DATA]
@@ -44,6 +44,7 @@ def shards(folder: Path, split: str | None, use: Use | None) -> list[Path]:
         log.warning(f"These files in {folder} are not read as data: {_listing(unread, folder)}.")
 
     splits = [name for name in ("train", *HELD_OUT_SPLITS) if _of_split(files, folder, name)]
+    splits = splits if _may_name_splits(files, folder) else []
     if split is None and use == "eval":
         split = next((name for name in splits if name != "train"), None)
     if split is not None:
@@ -59,7 +60,7 @@ def shards(folder: Path, split: str | None, use: Use | None) -> list[Path]:
     return files
 
 
-def _documents(texts: list[Path], visible: list[Path]) -> list[Path]:
+def _documents(texts: list[Path], visible: list[Path], folder: Path) -> list[Path]:
     """A folder's own README is no data, and a caption or a transcript is no document."""
     media = {path.with_suffix("") for path in visible if path.suffix.lower() in _MEDIA_ENDINGS}
     for path in texts:
@@ -68,7 +69,7 @@ def _documents(texts: list[Path], visible: list[Path]) -> list[Path]:
                 f"{path} seems to describe the file of its name. List such pairs in a .jsonl file, as in "
                 '{"image": "a.png", "prompt": "?", "completion": "A cat."}. To read the texts alone, name *.txt.'
             )
-    return [] if all(path.stem.lower() in ("readme", "license") for path in texts) else texts
+    return [path for path in texts if path.parent != folder or path.stem.lower() not in ("readme", "license")]
 
 
 def _visible_files(folder: Path) -> Iterator[Path]:
@@ -101,13 +102,18 @@ def refuse_held_out_files(files: list[Path]) -> None:
     """Stop at a test file among the training shards. A user who names only such files means to train on them."""
     root = Path(os.path.commonpath([file.parent for file in files]))
     held_out = sorted({file for name in HELD_OUT_SPLITS for file in _of_split(files, root, name)})
-    if 0 < len(held_out) < len(files):
+    if 0 < len(held_out) < len(files) and _may_name_splits(files, root):
         others = [file for file in files if file not in held_out]
         raise InputError(
             f"{_listing(held_out, root)} is named like held-out data, but would be trained on together with "
             f"{_listing(others, root)}. List the files to train on, as in data.train=[{others[0]}], or use a glob "
             "that matches only them."
         )
+
+
+def _may_name_splits(files: list[Path], root: Path) -> bool:
+    """Among documents, test.md and dev-setup.md are only titles, unless another is named for training."""
+    return any(format_of(file) not in DOCUMENT_FORMATS for file in files) or bool(_of_split(files, root, "train"))
 
 
 def _of_split(files: list[Path], root: Path, split: str) -> list[Path]:

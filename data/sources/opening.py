@@ -36,6 +36,7 @@ class Source:
     read: Callable[[Collection[str]], Iterator[RawRow]]  # takes the column names that mark a CSV header
     count: Callable[[Collection[str]], int]  # how many rows `read` gives
     check_unchanged: Callable[[], None] = lambda: None  # raises if `digest` is out of date
+    is_text: bool = False  # it is made of text files
 
     def first(self, limit: int) -> "Source":
         """Return the source's first rows. The others are not even read."""
@@ -128,7 +129,8 @@ def _from_files(files: list[Path], name: str, sheet: str | None) -> Source:
             if not file.exists() or file_stamp(file) != stamp:
                 raise InputError(f"{file} changed while it was in use. Run the command again.")
 
-    return Source(name if sheet is None else f"{name} {sheet}", content, read, count, check_unchanged)
+    is_text = format_of(files[0]) in DOCUMENT_FORMATS
+    return Source(name if sheet is None else f"{name} {sheet}", content, read, count, check_unchanged, is_text)
 
 
 def _file_rows(file: Path, known_columns: Collection[str], sheet: str | None) -> Iterator[RawRow]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -55,7 +56,10 @@ class Chat:
         if kind not in self.renderer.placeholders:
             raise BadRow(f"this model takes no {kind}.")
         data = self._model.config.data
-        file = locating.locate(Path(path.strip("'\"")).expanduser(), kind, Path(), locating.MediaStore())
+        named = Path(path.strip("'\"")).expanduser()
+        if not os.path.isfile(named):  # noqa: PTH113 (a Path raises at a name that is too long)
+            raise BadRow(f"{kind} {named} was not found in {Path.cwd()}.")
+        file = locating.locate(named, kind, Path(), locating.MediaStore())
         self._attached.append((kind, locating.with_settings(file, kind, data.max_pixels, data.video.sampling)))
 
     def answer(self, text: str) -> None:

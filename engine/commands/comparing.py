@@ -18,7 +18,7 @@ from forktune.engine.config import Config
 from forktune.engine.evaluation.evaluator import Evaluator
 from forktune.engine.evaluation.win_rate import add_win_rate
 from forktune.engine.inputs import choosing_rows, trained_rows
-from forktune.engine.inputs.splits import rows_to_compare
+from forktune.engine.inputs.compared_rows import untrained_rows
 from forktune.engine.loading.components import reward_context
 from forktune.engine.loading.user_code import UserCode, load_user_code
 from forktune.engine.methods.base import Result, build_method
@@ -30,18 +30,11 @@ from forktune.engine.reports import comparison as reports
 from forktune.engine.rewards import build_rewards
 from forktune.engine.rewards.combined import NO_REWARDS
 from forktune.engine.rewards.judge import Judge
-from forktune.engine.store import evaluation_files
+from forktune.engine.store import evaluation_files, provenance
 from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.opening import explaining_damage
 
 _ANSWERED_WITHOUT_REWARDS = 24  # rows, for the report
-# What to take from the rows, by what the first run's method did. The first that they have is taken.
-_NEEDS: dict[Need, list[Need]] = {
-    "pair": ["pair", "completion", "prompt"],
-    "completion": ["pair", "completion", "prompt"],
-    "labelled": ["pair", "labelled", "completion", "prompt"],
-    "prompt": ["prompt"],
-}
 _FOR_EACH_TOKEN = ("eval/loss", "eval/text/loss", "eval/generation/length")
 _OTHER_TOKENIZERS = "Their tokenizers differ, so the losses and lengths, which go by tokens, are left out."
 
@@ -65,6 +58,12 @@ def compare_models(entrants: Sequence[Entrant], config: Config, out: Path) -> No
 
     comparison = compare(config, entries, is_comparable)
     comparison.findings.extend([] if share_tokens else [Finding("note", _OTHER_TOKENIZERS)])
+    for entrant in entrants:
+        if entrant.saved is None and provenance.is_export(Path(entrant.name)):
+            note = (
+                f"{entrant.name} is an export, so rows that it trained on may be among these. Name its run to be sure."
+            )
+            comparison.findings.append(Finding("warning", note))
     reports.print_comparison(config, comparison)
     if not models[0].processes.is_main:
         return
@@ -94,7 +93,7 @@ def _opened(entrant: Entrant, shared: Config) -> ModelOrRun:
     is_reward_model = entrant.config.spec.head == "reward" and not entrant.is_start
     # SFT's models have no head and no reference, and it reads documents.
     method = {"method": "reward", "eval_rewards": []} if is_reward_model else {"method": "sft"}
-    config = shared.model_copy(update={"model": entrant.config.model} | method)
+    config = shared.model_copy(update={"model": entrant.config.model, "teacher": None} | method)
     with explaining_damage(entrant.saved):
         return ModelOrRun(entrant.saved, config, shared.data.max_length)
 
@@ -104,13 +103,14 @@ def _same_rows(entrants: Sequence[Entrant], models: list[ModelOrRun], config: Co
     heads = {model.config.spec.head for model in models}
     if len(heads) > 1:
         raise InputError("A reward model writes nothing, so it can be compared only with other reward models.")
-    needs: list[Need] = ["pair"] if "reward" in heads else _NEEDS[config.spec.rows]
-    runs = [entrant.saved.folder for entrant in entrants if entrant.saved is not None]
+    runs = [entrant.saved.folder for entrant in entrants if entrant.saved is not None and not entrant.is_start]
+    needs: list[Need] = [config.spec.rows if runs else "pair", "completion", "prompt"]
+    needs = ["pair"] if "reward" in heads else ["prompt"] if config.spec.samples_responses else needs
     trained = functools.reduce(np.union1d, map(trained_rows.of_run, runs), trained_rows.NONE)
 
     by_model = []
     for model in models:
-        rows = rows_to_compare(model.config, model.renderer, needs, trained)
+        rows = untrained_rows(model.config, model.renderer, needs, trained, next(iter(runs), None))
         by_model.append(rows.where(~choosing_rows.among(model.folder, model.renderer, rows)) if model.folder else rows)
     places = [[row.place for row in rows] for rows in by_model]
     common = set(places[0]).intersection(*places)

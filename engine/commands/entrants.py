@@ -5,18 +5,25 @@ from typing import NamedTuple
 
 from forktune.data.errors import InputError
 from forktune.engine.config import Config, schema
-from forktune.engine.config.loading import is_under
+from forktune.engine.config.loading import Given, is_under
 from forktune.engine.config.rules import check_rewards_can_load
 from forktune.engine.metrics.definitions import scale_of
-from forktune.engine.store.opening import MODEL_KEYS, make_ready, open_any, refuse_unread, require_episode_code
+from forktune.engine.store.opening import (
+    MODEL_KEYS,
+    make_ready,
+    open_any,
+    refuse_unread,
+    require_episode_code,
+    require_reward_code,
+)
 from forktune.engine.store.saved_step import SavedStep, lasting_name, step_at
 
 _OF_EACH_MODEL = ("model.dtype", "model.quantize")
+_OF_ANSWERS = ("train.eval_max_new_tokens", "train.eval_temperature")  # a run without eval_rewards would refuse them
 _READS = (
     "seed", "data", "eval_rewards", "tools", "environment", "rollout.stop",
     *(f"rollout.{key}" for key in schema.EPISODE_LIMITS),
-    "train.batch_size", "train.micro_batch_tokens", "train.layout", "train.shard", "train.eval_max_new_tokens",
-    "train.eval_temperature", *_OF_EACH_MODEL,
+    "train.batch_size", "train.micro_batch_tokens", "train.layout", "train.shard", *_OF_ANSWERS, *_OF_EACH_MODEL,
 )  # fmt: skip
 
 
@@ -41,12 +48,14 @@ def open_entrants(names: Sequence[str], overrides: Sequence[str], trusts_code: b
     entrants = {}
     for name in names:
         own = under(_READS if name == leader else _OF_EACH_MODEL) + ([] if name in runs else under(MODEL_KEYS))
+        own = [override for override in own if override not in under(_OF_ANSWERS)]
         entrants[name] = Entrant(name, *open_any(name, own, _READS))
     _, saved, config, _ = entrants[leader]
     if config.data.eval is None or (isinstance(config.data.eval, float) and (not runs or config.data.train is None)):
         raise InputError("There are no held-out rows to score. Give them with data.eval=FILE.")
     require_episode_code(saved, overrides)
-    shared = _for_any_model(config)
+    require_reward_code(None if config.eval_rewards else saved, overrides, "eval_rewards")
+    shared = _for_any_model(config, under(_OF_ANSWERS))
     check_rewards_can_load(shared)
 
     for name, saved, own_config, _ in list(entrants.values()):
@@ -55,13 +64,16 @@ def open_entrants(names: Sequence[str], overrides: Sequence[str], trusts_code: b
     for name in names if not under(MODEL_KEYS) else ():
         began_with = (entrants[run] for run in runs if entrants[run].config.model.name == lasting_name(name))
         if name not in runs and (run := next(began_with, None)):
-            entrants[name] = run._replace(name=name, is_start=True)
+            as_named = run.config.updated("model", quantize=entrants[name].config.model.quantize)
+            entrants[name] = Entrant(name, run.saved, as_named, is_start=True)
     return list(entrants.values()), shared
 
 
-def _for_any_model(config: Config) -> Config:
+def _for_any_model(config: Config, overrides: list[str]) -> Config:
     """Its answers are scored by `eval_rewards`, or else by the rewards that it trained on."""
     rewards = config.eval_rewards or [one for one in config.rewards if one.type not in ("column", "overlong")]
     rewards = [reward.model_copy(update={"scale": scale_of(reward, config)}) for reward in rewards]
     config = config.updated("train", eval_max_new_tokens=config.eval_answer_tokens)
-    return config.model_copy(update={"rewards": [], "eval_rewards": rewards, "teacher": None, "loss": schema.Loss()})
+    train = Given.read({"model": {"name": "any"}}).overridden(overrides).completed(lambda given, _: given.train)
+    config = config.updated("train", **train.model_dump(exclude_unset=True))
+    return config.model_copy(update={"rewards": [], "eval_rewards": rewards, "loss": schema.Loss()})

@@ -12,6 +12,7 @@ from forktune.engine.inputs.splits import left_out_lines, rows_to_evaluate
 from forktune.engine.loading.components import dependencies_of
 from forktune.engine.loading.user_code import load_user_code
 from forktune.engine.methods.base import Result, build_method
+from forktune.engine.methods.likelihood import Likelihood
 from forktune.engine.methods.loss_binding import needs_reference
 from forktune.engine.metrics import changes
 from forktune.engine.metrics.changes import RowRecord
@@ -57,7 +58,8 @@ def evaluate_run(saved: SavedStep, config: Config, include_trained: bool = False
         in_use = dependencies_of(models, rewards, eval_rewards)
         if stage == "start" and (changed := in_use.changed_since(folder.record.content)):
             log.warning(f"Not as they were in the run, so its own metrics may differ: {', '.join(changed)}.")
-        method = build_method(config, models, run.sampler(models), rewards, user_code.loss, user_code.harness)
+        build = build_method if rows.with_prompts else Likelihood  # documents need nothing of the method's
+        method = build(config, models, run.sampler(models), rewards, user_code.loss, user_code.harness)
         return Evaluator(method, eval_rewards).run(rows, at_start)
 
     start = measure("start")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from forktune.data.errors import InputError
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.row import Row
 from forktune.data.rows import Rows
@@ -34,12 +35,18 @@ class ModelOrRun:
         if saved is None:
             options = RenderOptions(config.model.chat_template_kwargs)
             self._tuned, self.renderer = open_model(config.model, options, max_length)
+            if self._tuned.reward_head is not None and config.spec.head != "reward":
+                raise InputError(f"{config.model.name} is a reward model. Download it, and name its folder.")
             return
         # The saved processor has the run's template and settings, so both models get the same ids.
         # Only Whisper's language may be new, where the run's came from its rows.
         language = {key: value for key, value in config.model.processor.items() if key == "language"}
+        is_new_template = config.model.chat_template != saved.folder.config().model.chat_template  # as `chat` allows
         tuned = schema.Model(
-            name=str(saved.model), processor=language, trust_remote_code=config.model.trust_remote_code
+            name=str(saved.model),
+            processor=language,
+            chat_template=config.model.chat_template if is_new_template else None,
+            trust_remote_code=config.model.trust_remote_code,
         )
         self._tuned, self.renderer = open_model(tuned, saved.folder.render_options(config), max_length)
 

@@ -161,10 +161,16 @@ def _keys_and_values(overrides: Overrides) -> Iterator[tuple[str, Any]]:
         yield from map(_parsed, overrides)
         return
     for key, value in _as_json(overrides, "").items():
-        if key in (*_SECTIONS, "teacher") and isinstance(value, dict) and value:  # its other keys stay
-            yield from ((f"{key}.{name}", item) for name, item in value.items())
-        else:
-            yield key, value
+        yield from [(key, value)] if "." in key else _within_sections(key, value)
+
+
+def _within_sections(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """A section that is given as a dict keeps its other keys."""
+    if key in (*_SECTIONS, "teacher", "model.lora", "data.video") and isinstance(value, dict) and value:
+        for name, item in value.items():
+            yield from _within_sections(f"{key}.{name}", item)
+    else:
+        yield key, value
 
 
 def _parsed(override: str) -> tuple[str, Any]:

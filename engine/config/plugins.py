@@ -13,6 +13,7 @@ from forktune.data.storage import digest
 from forktune.engine.errors import RunFailure
 
 _DEMO_FILE = Path(__file__).parents[1] / "recipes" / "environments.py"  # for demo:NAME
+_SOURCES: dict[Path, bytes] = {}  # of the modules that were imported here
 
 
 class FunctionName(NamedTuple):
@@ -64,7 +65,9 @@ class Plugins:
     def module(self, function: FunctionName) -> ModuleType:
         path = function.path.resolve()
         if path not in self._modules:
-            self._modules[path] = _imported(function.file) if function.is_module else _run_file(path, function.file)
+            self._modules[path] = (
+                _imported(function.file, path) if function.is_module else _run_file(path, function.file)
+            )
         return self._modules[path]
 
     def functions(self, function: FunctionName, holder: type) -> Any:
@@ -81,9 +84,15 @@ class Plugins:
         return found
 
 
-def _imported(name: str) -> ModuleType:
+def _imported(name: str, path: Path) -> ModuleType:
+    """In a notebook its file may have been edited since the last run, which goes by that file's content."""
+    source = path.read_bytes()
     try:
-        return importlib.import_module(name)
+        module = importlib.import_module(name)
+        if _SOURCES.setdefault(path, source) != source:
+            exec(compile(source, path, "exec"), vars(module))
+            _SOURCES[path] = source
+        return module
     except (Exception, SystemExit) as error:  # the user's code may raise anything
         raise failure(f"{name} does not import:", error) from error
 

@@ -247,6 +247,8 @@ def _check_lora(model: Model, lora: Lora) -> None:
         raise KeyMistake("model.lora.encoder", "model.train_encoder trains the whole tower already. Remove one.")
     if lora.experts and lora.dropout:
         raise KeyMistake("model.lora.dropout", "peft has no dropout for experts. Remove this or model.lora.experts.")
+    if lora.use_dora and model.quantize == "8bit":
+        raise KeyMistake("model.lora.use_dora", "DoRA cannot read 8-bit weights. Use model.quantize=4bit.")
     if lora.experts and lora.use_dora:
         raise KeyMistake("model.lora.use_dora", "peft has no DoRA for experts. Remove this or model.lora.experts.")
 

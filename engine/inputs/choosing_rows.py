@@ -5,7 +5,6 @@ The best of several steps is partly the luckiest, so it looks better than it is 
 
 import numpy as np
 
-from forktune.data import groups
 from forktune.data.errors import InputError
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.rows import Rows
@@ -21,7 +20,7 @@ def split(folder: RunFolder, config: Config, held_out: Rows | None) -> tuple[Row
     """Return the rows that are set aside to choose, and those that give the run's metrics."""
     if held_out is None or not config.train.keep_best or migrated.chooses_on_all_rows(folder):
         return None, held_out
-    group_of_row = groups.groups_of(held_out.keys(), len(held_out))
+    group_of_row = held_out.group_of_each()
     names, first_rows = np.unique(group_of_row, return_index=True)
     # Every other group of each source, so that both halves have every source. A name is a hash, so its order is random.
     by_source = names[np.argsort(held_out.index["source"][first_rows], kind="stable")]

@@ -92,14 +92,16 @@ class Reading:
         unmet: dict[str, list[str]] = {setting: [] for setting in settings}
         files: list[RowFile] = []
         for source in sources:
-            own = {}
+            own: dict[str, Any] = {}
             if isinstance(source, schema.Location):
                 own = {key: value for key, value in source if key in _OWN_SETTINGS and value is not None}
                 own |= {"video": source.video.sampling} if source.video else {}
+            opened = self.open(source, use)
+            measures_forgetting = opened.is_text and use == "eval"  # `data` says how to read the other rows
+            own = ({"columns": {}, "prompt": None} if measures_forgetting else {}) | own
             shared = [setting for setting in settings if setting.partition(".")[0] not in own]
             options = dataclasses.replace(shared_options, **own)
-            opened = self.open(source, use)
-            function = getattr(source, "map", None) or self.data.map
+            function = getattr(source, "map", None) or (None if measures_forgetting else self.data.map)
             if function is not None:
                 opened = self._map(opened, function, options)
             try:

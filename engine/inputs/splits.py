@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,13 +10,11 @@ import numpy as np
 
 from forktune.data.column_names import lookup
 from forktune.data.errors import InputError, NoRanking, NoUsableRow
-from forktune.data.example import Need
 from forktune.data.log import log
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.data.sources import opening
-from forktune.data.sources.folders import Use
 from forktune.data.storage import digest
 from forktune.engine.config import Config, SampleConfig, schema
 from forktune.engine.inputs import label_balance, trained_rows
@@ -114,13 +111,18 @@ def load_inputs(
     trained = _trained_before(config, resumed)
     if eval_data is None and isinstance(data.eval, float):
         train, held_out = reading.split(train, data.eval, config.seed, trained)
-        _check_columns_of_eval_rewards(config, held_out)
+        check_columns_of_eval_rewards(config, held_out)
     trained = np.union1d(trained, train.keys().hashes)
     if held_out is None and (eval_data is not None or data.eval is not None):
         held_out = reading.without_trained(_read_held_out(config, reading, listed(data, "eval", eval_data)), trained)
 
     if config.eval_rewards and held_out is not None and not held_out.with_prompts:
         raise InputError(f"eval_rewards: the held-out rows of {held_out.name} are documents, with no prompt to answer.")
+    if data.prompt is not None and not any(rows and rows.with_prompts for rows in (train, held_out)):
+        raise InputError(
+            f"data.prompt has no effect, as the rows of {train.name} are documents. Remove it, or make their text the "
+            "answer with data.columns.completion=text."
+        )
     train = _repeated(train, sources)
     for rows in filter(None, (train, held_out)):
         if config.rollout.server is not None and rows.index["has_media"].any():
@@ -148,7 +150,7 @@ def rows_to_evaluate(
         if include_trained:
             raise InputError("--include-trained needs the rows to score. Give them with data.eval=FILE.")
         rows = _held_out_fraction(folder, config, reading, data.eval, trained)
-        _check_columns_of_eval_rewards(config, rows)
+        check_columns_of_eval_rewards(config, rows)
         return rows, 0
 
     sources = listed(data, "eval")
@@ -162,24 +164,6 @@ def rows_to_evaluate(
             f"Every row of {rows.name} has a prompt or a media file that the run was trained on, so none is held "
             "out. Give other rows, or add --include-trained to score these without a verdict."
         ) from None
-
-
-def rows_to_compare(config: Config, renderer: Renderer, needs: Sequence[Need], trained: np.ndarray) -> Rows:
-    """Return the untrained rows of `data.eval`, or for a fraction of `data.train`, by the first need they meet."""
-    use: Use = "train" if isinstance(config.data.eval, float) else "eval"
-    reading = reading_for(config, renderer)
-    for need in needs:
-        changes: dict[str, Any] = {"prefer_by": None} if need == "prompt" else {"takes_media_pairs": need == "pair"}
-        try:
-            rows = reading.rows(listed(config.data, use), use, config.eval_rewards, need=need, **changes)
-            break
-        except InputError as error:
-            lacks_answers = need in ("pair", "labelled") or isinstance(error, NoUsableRow | NoRanking)
-            if need == needs[-1] or not lacks_answers:
-                raise
-    rows = reading.without_trained(rows, trained)
-    _check_columns_of_eval_rewards(config, rows)
-    return rows
 
 
 def _held_out_fraction(
@@ -210,7 +194,7 @@ def _single_answers(config: Config, reading: Reading, sources: list[AnySource]) 
         return None
     if not rows.have_answers or rows.have_pairs:
         return None
-    _check_columns_of_eval_rewards(config, rows)
+    check_columns_of_eval_rewards(config, rows)
     return rows
 
 
@@ -252,11 +236,11 @@ def _read_held_out(config: Config, reading: Reading, sources: list[AnySource]) -
         as_prompts: dict[str, Any] = {"need": "prompt", "prefer_by": None, "reward_columns": {}}
         rows = reading.rows(sources, "eval", config.eval_rewards, **as_prompts)
         log.info(f"{rows.name} has no answers that {config.method} can score, so only eval_rewards measure it.")
-    _check_columns_of_eval_rewards(config, rows)
+    check_columns_of_eval_rewards(config, rows)
     return rows
 
 
-def _check_columns_of_eval_rewards(config: Config, held_out: Rows) -> None:
+def check_columns_of_eval_rewards(config: Config, held_out: Rows) -> None:
     """This is not done in reading, where it would change which rows are usable, and so which are held out."""
     names = columns_of(config.eval_rewards)
     for row in held_out.with_prompts if names else ():

@@ -16,6 +16,7 @@ from forktune.engine.methods.teacher import Teacher
 from forktune.engine.metrics.definitions import Metrics
 from forktune.engine.rewards import Rewards
 from forktune.engine.rollouts.environments import Harness
+from forktune.engine.rollouts.trajectory import trajectories_of
 from forktune.models.sampling.interface import Sampler
 
 SampleRecord = dict[str, Any]  # a line of samples.jsonl, without its step
@@ -70,6 +71,10 @@ class Method(ABC):
     @abstractmethod
     def evaluate(self, rows: Rows, samples: int = 0) -> Result:
         """Measure the model on held-out rows, and answer at least `samples` of them for the report."""
+
+    def tokens_in(self, batch: Any) -> int:
+        """Count a step's tokens on all ranks. Of rollouts, only those that were sampled count."""
+        return sum(map(len, trajectories_of(batch)))
 
     def state(self) -> dict[str, Any]:
         """Return, as JSON values, what a checkpoint must hold beside the weights and the optimizer."""

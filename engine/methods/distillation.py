@@ -60,6 +60,7 @@ class Lessons(NamedTuple):
     local: list[Lesson]  # this rank's
     total_weight: float  # of the tokens on all ranks, which is their number unless a turn has a weight
     parts: int  # on all ranks, over which a mixture of experts' balance loss is averaged
+    tokens: int = 0  # of given rows, on all ranks
 
 
 class Divergence:
@@ -121,7 +122,7 @@ class Distillation(Method):
     @retry_on_overflow
     @retry_on_oom
     def _update(self, batch: Any, updater: Updater) -> Metrics:
-        lessons, total_weight, parts = self._taught(batch)
+        lessons, total_weight, parts, _ = self._taught(batch)
         if not total_weight:  # every episode failed
             return {"loss": 0.0, "grad_norm": 0.0}
         metrics = MetricAccumulator()
@@ -253,7 +254,11 @@ class OnGivenAnswers(Distillation):
     def _load(self, rows: list[Row]) -> Lessons:
         local = [rows[index] for index in self.processes.indices_for_rank([row.tokens for row in rows])]
         lessons = [Lesson(row, self.models.renderer.forks(row), self.own_teacher.view.of_given(row)) for row in local]
-        return Lessons(lessons, Totals.of(rows).chosen_weight, sum(len(row.forks) for row in rows))
+        totals = Totals.of(rows)
+        return Lessons(lessons, totals.chosen_weight, sum(len(row.forks) for row in rows), totals.tokens)
+
+    def tokens_in(self, batch: Lessons) -> int:
+        return batch.tokens
 
     def lessons(self, batch: Lessons) -> Lessons:
         return batch

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from forktune.data.fork import CHOSEN, Fork
 from forktune.data.row import Row
-from forktune.engine.rollouts.trajectory import Group, trajectories_of
 
 
 @dataclass(frozen=True)
@@ -58,11 +57,6 @@ class Totals(NamedTuple):
 class Batch(NamedTuple):
     items: list[Item]  # this rank's
     totals: Totals
-
-
-def tokens_in(batch: Batch | list[Group]) -> int:
-    """Count those of all the ranks' rows, or those that were sampled."""
-    return batch.totals.tokens if isinstance(batch, Batch) else sum(map(len, trajectories_of(batch)))
 
 
 def first_candidates(items: Sequence[Item]) -> list[int]:

@@ -6,6 +6,7 @@ from torch import Tensor
 from forktune.engine.distributed.accumulator import MetricAccumulator
 from forktune.engine.methods.items import Item, Pairs, Totals, first_candidates, row_indices, sum_by_candidate
 from forktune.engine.methods.offline import OfflineMethod
+from forktune.engine.methods.sft import relative_weights
 from forktune.models.scoring.scorer import Scores
 
 
@@ -15,7 +16,9 @@ class Likelihood(OfflineMethod):
 
     def loss(self, items: list[Item], scores: Scores, totals: Totals, metrics: MetricAccumulator) -> Tensor:
         """The loss is over the tokens that `Row.chosen_tokens` counts."""
-        logprobs = sum_by_candidate(items, scores.logprobs.sum(-1))  # [candidates]
+        has_one_answer = items and len(items[0].row.example.candidates) == 1 and items[0].row.example.labels is None
+        weights = relative_weights(items, scores, totals) if has_one_answer else 1
+        logprobs = sum_by_candidate(items, (weights * scores.logprobs).sum(-1))  # [candidates]
         chosen = []
         for item, first in zip(items, first_candidates(items), strict=True):
             example, own = item.row.example, logprobs[first : first + item.candidate_count]

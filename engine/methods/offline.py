@@ -43,6 +43,9 @@ class OfflineMethod(Method):
         grad_norm = updater.step(means["loss"])
         return Result(means | {"grad_norm": grad_norm})
 
+    def tokens_in(self, batch: Batch) -> int:
+        return batch.totals.tokens
+
     def with_frozen_scores(self, items: list[Item]) -> list[Item]:
         """Add the reference's log-probs, where the method has a reference. They are cached by content."""
         if self.models.reference is None:

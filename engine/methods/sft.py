@@ -12,14 +12,14 @@ from forktune.models.scoring.scorer import Scores
 
 class Sft(OfflineMethod):
     def loss(self, items: list[Item], scores: Scores, totals: Totals, metrics: MetricAccumulator) -> Tensor:
-        logprobs = scores.logprobs * _relative_weights(items, scores, totals)  # [answers, T]
+        logprobs = scores.logprobs * relative_weights(items, scores, totals)  # [answers, T]
         nll = -sum_by_candidate(items, logprobs.detach().sum(-1))  # [rows]
         # Each row's is scaled so that their mean is the loss.
         metrics.note_rows({"loss": nll * totals.rows / totals.chosen_tokens}, row_indices(items))
         return -logprobs.sum() / totals.chosen_tokens
 
 
-def _relative_weights(items: list[Item], scores: Scores, totals: Totals) -> Tensor:
+def relative_weights(items: list[Item], scores: Scores, totals: Totals) -> Tensor:
     """Return each token's weight over the whole batch's mean weight, which fits float32 at any scale: [answers, T]."""
     mean = totals.chosen_weight / totals.chosen_tokens
     weights = torch.ones(scores.logprobs.shape)

@@ -53,12 +53,14 @@ class _Paired(NamedTuple):
     new: np.ndarray
 
 
-def paired_changes(config: Config, start: Sequence[RowRecord], tuned: Sequence[RowRecord]) -> dict[str, Change]:
+def paired_changes(
+    config: Config, start: Sequence[RowRecord], tuned: Sequence[RowRecord], is_from_start: bool = True
+) -> dict[str, Change]:
     """Return the change of each metric, over the rows that have it in both evaluations."""
     if len(start) != len(tuned):  # the start's rows are not in the log
         return {}
     before = [record["figures"] for record in start]
-    if _all_rewards_tie(before):
+    if is_from_start and _all_rewards_tie(before):
         before = [metrics | dict.fromkeys(_ACCURACIES, _CHANCE) for metrics in before]
     paired = {}
     for key in dict.fromkeys(key for record in tuned for key in record["figures"]):

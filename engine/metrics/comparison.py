@@ -35,16 +35,21 @@ class Comparison(NamedTuple):
 
 
 def compare(config: Config, entries: Sequence[Entry], is_comparable: Callable[[str], bool]) -> Comparison:
-    by_place = [{record["place"]: record for record in entry.records} for entry in entries]
+    by_place = [{_identity(record): record for record in entry.records} for entry in entries]
     places = [place for place in by_place[0] if all(place in own for own in by_place)]
     first, *_ = columns = [[own[place] for place in places] for own in by_place]
     standings = []
     for entry, records in zip(entries, columns, strict=True):
         keys = [*filter(is_comparable, dict.fromkeys(key for record in records for key in record["figures"]))]
         means = {key: statistics.fmean(one["figures"][key] for one in records if key in one["figures"]) for key in keys}
-        paired = {} if records is first else changes.paired_changes(config, first, records)
+        paired = {} if records is first else changes.paired_changes(config, first, records, is_from_start=False)
         standings.append(Standing(entry.name, means, {key: paired[key] for key in keys if key in paired}))
     return Comparison(list(zip(*columns, strict=True)), standings, _findings(config, standings))
+
+
+def _identity(record: RowRecord) -> tuple[str, str | None]:
+    """A document's window of one number is other text under another length or tokenizer."""
+    return record["place"], record["prompt_id"] if TEXT_LOSS in record["figures"] else None
 
 
 def interval(key: str, change: Change, config: Config) -> str:
@@ -66,6 +71,8 @@ def _findings(config: Config, standings: list[Standing]) -> list[Finding]:
                 f"{name} {relation} {first.name} in the {metric.title}: {figures} (95% interval of the difference: "
                 f"{interval(key, change, config)})."
             )
+            if not is_clear and not change.low <= 0 <= change.high:
+                text += " It is too small to matter." if change.negligible else " Too few prompts differ to tell."
             kind: Any = change.verdict if is_clear else "flat"
             found.append(Finding(kind, text))
     prompts = max((change.prompts for one in others for change in one.changes.values()), default=0)

@@ -32,7 +32,7 @@ class Definition(NamedTuple):
 
 
 _DEFINITIONS = {
-    "loss": Definition("loss", "What training minimises. Among models, that of SFT on the given answers.", LOWER),
+    "loss": Definition("loss", "What training minimises.", LOWER),
     "text/loss": Definition(
         "loss on plain text", "The nats for a token of the documents. Forgetting raises it.", LOWER
     ),

@@ -15,6 +15,7 @@ from forktune.engine.store.folder import RunFolder
 
 FILE = "comparison.json"
 _SHOWN_ANSWERS = 24
+_OF_LOSS = "SFT's loss on the given answers, or on the chosen ones."
 _CURVES = ("loss", "rewards/accuracies", "rewards/margins", "reward/mean", "kl/mean", "distill/kl", "response/length")
 _HELD_OUT_CURVES = ("eval/generated/", "eval/text/loss", "eval/loss", "eval/rewards/accuracies", "eval/reward/mean")
 
@@ -31,7 +32,7 @@ def write_report(
     """`runs` are those of the models that have curves, by their names."""
     names = [standing.name for standing in comparison.standings]
     table = [
-        {"key": key, "meaning": describe(key, config).meaning, "cells": cells}
+        {"key": key, "meaning": _OF_LOSS if key == "eval/loss" else describe(key, config).meaning, "cells": cells}
         for key, cells in _cells(config, comparison).items()
     ]
     return render(

@@ -61,7 +61,7 @@ def _comparison(folders: dict[str, RunFolder]) -> tuple[Config, Comparison]:
     comparable += ["eval/reward/"] if all_share("rewards", "environment") else []
     comparable += ["eval/distill/kl"] if all_share("teacher") else []
     comparable += ["eval/loss"] if all(config.method == "sft" for config in configs) else []
-    same_tokens = all(one.model.name == first.model.name for one in others)
+    same_tokens = len({(one.model.name, one.data.train_on, one.data.max_length) for one in configs}) == 1
     entries = [Entry(name, _records(folder)) for name, folder in folders.items()]
     return first, compare(
         first, entries, lambda key: key.startswith(tuple(comparable)) and (same_tokens or not key.endswith("/loss"))

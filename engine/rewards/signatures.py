@@ -137,17 +137,17 @@ class RewardFunction:
 def _with_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Callable[..., Any]:
     """A class, or a function that takes nothing of a response, is called once with them, and makes the reward."""
     name = plugins.name_of(function)
-    if not (arguments or inspect.isclass(function)):
-        return function
     try:
         signature = inspect.signature(function)
-        signature.bind_partial(**arguments)
+        given = signature.bind_partial(**arguments).arguments
     except (TypeError, ValueError) as error:
         raise InputError(f"The reward {name} {error}. Mend its arguments.") from None
-    takes_any = any(one.kind is one.VAR_KEYWORD for one in signature.parameters.values())
-    is_reward = takes_any or signature.parameters.keys() & {*_OURS, *_TRL_MARKS, *_OF_EPISODES, verl.RESPONSE}
-    if is_reward and not inspect.isclass(function):
-        return functools.partial(function, **arguments)
+    parameters = signature.parameters.values()
+    inputs = {*_OURS, *_TRL_MARKS, *_ON_REQUEST, verl.RESPONSE}
+    is_reward = any(one.kind is one.VAR_KEYWORD or one.name in inputs for one in parameters)
+    lacks_some = any(one.default is one.empty and one.name not in given for one in parameters)
+    if (is_reward or lacks_some) and not inspect.isclass(function):
+        return functools.partial(function, **arguments) if arguments else function
     try:
         made = function(**arguments)
     except (Exception, SystemExit) as error:  # the user's code may raise anything

@@ -102,5 +102,5 @@ def load_for_generating(name: str, dtype: Any, device: Any, trust_remote_code: b
     model, renderer = ready_to_generate(location, options, settings.get("quantize"), trained_in)
     if options.template_kwargs:
         renderer.processor.chat_template = with_variables(renderer.template_source, options.template_kwargs)
-    dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    dtype = None if dtype == "auto" else getattr(torch, dtype) if isinstance(dtype, str) else dtype
     return model.to(device or default_device(), dtype), renderer.processor

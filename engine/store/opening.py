@@ -12,9 +12,10 @@ from forktune.data.log import log
 from forktune.engine.config import Config
 from forktune.engine.config.loading import Given, is_under
 from forktune.engine.store import consent, provenance
-from forktune.engine.store.folder import PYTHON_EPISODES
+from forktune.engine.store.folder import PYTHON_EPISODES, PYTHON_REWARDS
 from forktune.engine.store.inherited import as_its_models_were_trained
 from forktune.engine.store.saved_step import SavedStep, step_at
+from forktune.models.files.names import REWARD_HEAD_FILE
 
 _EPISODE_KEYS = '"tools=[FILE.py:NAME]" and environment=FILE.py:NAME'
 MODEL_KEYS = tuple(
@@ -58,7 +59,9 @@ def open_any(name: str, overrides: Sequence[str], allowed: Sequence[str]) -> tup
         return open_run(name, overrides, allowed)
     refuse_unread(overrides, [*(key for key in allowed if key != "model.name"), *MODEL_KEYS])
     plays = any(is_under(one.partition("=")[0], ("tools", "environment", "rollout")) for one in overrides)
-    given = Given.read({"method": "grpo" if plays else "sft", "model": {"name": name}}).overridden(overrides)
+    method = "reward" if Path(name, REWARD_HEAD_FILE).expanduser().is_file() else "grpo" if plays else "sft"
+    # Nothing trains, but only a config with LoRA may be quantised.
+    given = Given.read({"method": method, "model": {"name": name, "lora": {}}}).overridden(overrides)
     return None, as_its_models_were_trained(given.checked())
 
 
@@ -67,6 +70,15 @@ def refuse_unread(overrides: Sequence[str], allowed: Sequence[str]) -> None:
         key, _, _ = override.partition("=")
         if not is_under(key, allowed):
             raise InputError(f"override: {key}: this command would ignore it. It reads {', '.join(allowed)}.")
+
+
+def require_reward_code(saved: SavedStep | None, overrides: Sequence[str], key: str) -> None:
+    functions = saved and saved.folder.record.content.get(PYTHON_REWARDS)
+    if functions and not any(override.startswith(f"{key}=") for override in overrides):
+        raise InputError(
+            f"The run also had the reward functions {functions}, which are not in its config. Name all its rewards: "
+            f'"{key}=[{{type: python, function: FILE.py:NAME}}]".'
+        )
 
 
 def require_episode_code(saved: SavedStep | None, overrides: Sequence[str], fix: str = _EPISODE_KEYS) -> None:

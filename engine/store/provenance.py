@@ -56,10 +56,17 @@ def _made_from(folder: Path) -> str | None:
         return parent
     # An export has no record, which would hold paths, but its card names the base. Anyone else's card names the model
     # before its own.
+    base = re.search(f"^base_model: ({_HUB_ID})$", _card_header(folder), re.MULTILINE)
+    return base[1] if base and is_export(folder) else None
+
+
+def is_export(folder: Path) -> bool:
+    return "- forktune\n" in _card_header(folder)
+
+
+def _card_header(folder: Path) -> str:
     card = folder / "README.md"
-    header = card.read_text(encoding="utf-8", errors="replace").partition("\n---")[0] if card.exists() else ""
-    base = re.search(f"^base_model: ({_HUB_ID})$", header, re.MULTILINE)
-    return base[1] if base and "- forktune\n" in header else None
+    return card.read_text(encoding="utf-8", errors="replace").partition("\n---")[0] if card.exists() else ""
 
 
 def _base_of_adapter(folder: Path) -> str | None:

@@ -14,7 +14,6 @@ from forktune.engine.errors import Stopped
 from forktune.engine.interruptions import StopRequest
 from forktune.engine.methods import trouble
 from forktune.engine.methods.base import Method
-from forktune.engine.methods.items import tokens_in
 from forktune.engine.store.state import RunState
 from forktune.engine.trainer import live, schedule
 from forktune.engine.trainer.monitor import Monitor
@@ -77,7 +76,7 @@ class TrainingLoop:
         state.metrics = {"loss": result.metrics["loss"], **result.metrics, "learning_rate": rate}
         self.saver.note_finished_step()
         self.monitor.note_finished_step(result.samples)
-        return tokens_in(batch) / seconds
+        return self.method.tokens_in(batch) / seconds
 
     def _signal_on_any_rank(self, stop: StopRequest) -> int:
         return self.updater.processes.all_reduce_max(stop.signal_number)

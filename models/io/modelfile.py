@@ -23,6 +23,10 @@ _PROBES: dict[str, tuple[str | None, list[str]]] = {
     "white space around a turn": (None, ["\n Why? \n"]),
     "reasoning in an earlier turn": (None, ["Why?", "<think>\nHm.\n</think>\n\nSo.", "How?"]),
 }
+_SPLITS_OTHERWISE = (
+    "Ollama's own import splits punctuation otherwise than this tokenizer does. For exactly the same prompts, convert "
+    "the export with llama.cpp, and name that GGUF file after FROM."
+)
 
 
 class Modelfile(NamedTuple):
@@ -33,7 +37,7 @@ class Modelfile(NamedTuple):
 def modelfile(renderer: Renderer, generation_config: Any, system: str | None, stop: Sequence[str]) -> Modelfile:
     """`system` and `stop` are the run's own."""
     lines = ["FROM ."]
-    limits = []
+    limits = [_SPLITS_OTHERWISE] if _is_misread_on_import(renderer.tokenizer) else []
     markers = templated.facts_of(renderer).markers
     if not renderer.template_source:
         lines.append('TEMPLATE """{{ .Prompt }}"""')
@@ -58,6 +62,12 @@ def modelfile(renderer: Renderer, generation_config: Any, system: str | None, st
     # Ollama's default of 1.1 would change even the likeliest answer.
     lines.append(f"PARAMETER repeat_penalty {generation_config.repetition_penalty or 1}")
     return Modelfile("".join(f"{line}\n" for line in [*(f"# {limit}" for limit in limits), *lines]), limits)
+
+
+def _is_misread_on_import(tokenizer: Any) -> bool:
+    """Ollama knows a tokenizer by its Split rule. GPT-2's and SmolLM2's leave that to their ByteLevel step."""
+    rules = str(getattr(getattr(tokenizer, "backend_tokenizer", None), "pre_tokenizer", ""))
+    return "use_regex=True" in rules and "Split(" not in rules
 
 
 def _go_template(markers: Markers, system: str | None, added_start: str) -> str:

@@ -48,7 +48,7 @@ def test_models_with_other_tokenizers_are_compared_but_not_by_the_token(tiny):
 
 def test_an_online_runs_rewards_score_every_model(train, tiny):
     run = train("llama", *support.GRPO, "data.eval=0.5", "train.steps=1")
-    assert forktune(["compare", str(run.path), tiny("gemma2"), "--out", "out"]) == 0
+    assert forktune(["compare", str(run.path), tiny("gemma2"), "train.eval_max_new_tokens=2", "--out", "out"]) == 0
     records = read_jsonl("out/comparison.jsonl")
     assert [one["figures"]["eval/generated/checksum"] for one in records] == checksum(
         responses=[one["response"] for one in records]
@@ -85,11 +85,37 @@ def test_a_sweep_over_two_keys_has_paired_intervals_and_one_tracker_project(conf
     projects = []
     monkeypatch.setattr("accelerate.Accelerator.init_trackers", lambda _, name, init_kwargs: projects.append(name))
     settings = ["output_dir=grid", "data.eval=0.5", "train.log_with=[tensorboard]", "train.eval_samples=1"]
-    over = ["--over", "loss.beta", "0.1", "0.5", "--over", "train.steps", "1", "2"]
+    over = ["--over", "loss.beta", "0.1", "0.5", "--over", "train.learning_rate", "1e-7", "1e-2"]
     assert forktune(["sweep", configure(), *settings, *over]) == 0 and projects == ["grid"] * 4
-    assert [run["value"] for run in read_json("grid/sweep.json")["runs"]] == [[0.1, 1], [0.1, 2], [0.5, 1], [0.5, 2]]
+    assert [run["value"] for run in read_json("grid/sweep.json")["runs"]] == [
+        [beta, rate] for beta in (0.1, 0.5) for rate in (1e-7, 1e-2)
+    ]
     first, *_, last = read_json("grid/comparison.json")["models"]
     chosen = [support.Run(f"grid/{one['name']}").summary["eval_after"]["eval/logps/chosen"] for one in (first, last)]
     assert last["changes"]["eval/logps/chosen"]["change"] == pytest.approx(chosen[1] - chosen[0], abs=1e-4)
     assert "eval/loss" not in last["changes"]  # beta scales it
-    assert "beta=0.5,steps=2" in capsys.readouterr().out and "<h2>Answers" in Path("grid/report.html").read_text()
+    assert last["changes"]["eval/rewards/accuracies"]["start"] == first["metrics"]["eval/rewards/accuracies"]
+    assert (
+        "beta=0.5,learning_rate=0.01" in capsys.readouterr().out
+        and "<h2>Answers" in Path("grid/report.html").read_text()
+    )
+
+
+def test_one_bad_row_does_not_change_what_is_measured(tiny, capsys):
+    data = write_jsonl("rows.jsonl", [*pairs(count=3), {"prompt": "?", "chosen": "Yes."}])
+    assert forktune(["compare", tiny("llama"), tiny("gemma2"), f"data.eval={data}"]) == 2
+    assert 'line 4: there is no "rejected"' in capsys.readouterr().err
+
+
+def test_a_plain_models_loss_is_sfts_with_its_weights_and_an_exported_reward_model_keeps_its_head(train, tiny):
+    chat = [support.user("A?"), support.bot("a", weight=5), support.user("B?"), support.bot("bbbb")]
+    data = f"data.eval={write_jsonl('chats.jsonl', [{'messages': chat}])}"
+    expected = train("llama", "method=sft", "train.steps=1", data).summary["eval_before"]["eval/loss"]
+    assert forktune(["evaluate", tiny("llama"), data]) == 0
+    assert read_json("evaluation.json")["metrics"]["eval/loss"] == pytest.approx(expected)
+
+    data = f"data.eval={write_jsonl('pairs.jsonl', support.held_out())}"
+    run = train("llama", "method=reward", "train.steps=1", data)
+    assert forktune(["export", str(run.path), "rm"]) == forktune(["evaluate", "rm", data, "--out", "rm.json"]) == 0
+    assert read_json("rm.json")["metrics"] == pytest.approx(run.summary["eval_after"], abs=1e-4)
+    assert forktune(["chat", "rm"]) == 2

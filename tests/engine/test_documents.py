@@ -90,7 +90,8 @@ def test_a_folder_a_compressed_file_and_a_very_long_one_lose_nothing(tiny, monke
         return "".join(row.example.candidates[0].text for row in documents(tiny, source, 2000))
 
     write_text("texts/a.txt", "\ufeffOne.\r\n")
-    write_text("texts/more/b.md", "Two.")
+    write_text("texts/more/test.md", "Two.")
+    write_text("texts/README.md", "Of the folder.")
     assert text_of("texts") == "One.\nTwo."
     monkeypatch.setattr("forktune.data.sources.files._DOCUMENT_CHARACTERS", 100)
     Path("book.txt.gz").write_bytes(gzip.compress(BOOK.encode()))
@@ -104,6 +105,8 @@ def test_a_chat_that_the_models_template_wrote_into_text_is_read_as_that_chat(ti
     written = renderer.tokenizer.apply_chat_template(chat, tokenize=False)
     as_text, as_chat = (documents(tiny, [row], train_on="all")[0] for row in ({"text": written}, {"messages": chat}))
     assert marked(renderer, as_text) == marked(renderer, as_chat)
+    with pytest.raises(InputError, match="does not end with an assistant"):
+        documents(tiny, [{"text": renderer.tokenizer.apply_chat_template(chat[:3], tokenize=False)}])
 
 
 @pytest.mark.parametrize(
@@ -114,6 +117,7 @@ def test_a_chat_that_the_models_template_wrote_into_text_is_read_as_that_chat(ti
         ({"a.jsonl": '{"text": "<s>[INST] Why? [/INST] So."}'}, "a.jsonl", "a chat in a template"),
         ({"a.jsonl": '{"text": "Good film.", "label": 1}'}, "a.jsonl", "may be a class"),
         ({"a.jsonl": '{"text": "A cat.", "image": "a.png"}'}, "a.jsonl", "data.columns.completion=NAME"),
+        ({"a.jsonl": '{"text": "Long.", "summary": "Short."}'}, "a.jsonl", "completion: summary"),
         ({"d/a.txt": "A cat.", "d/a.png": ""}, "d", "seems to describe"),
         ({"d/README.md": "Notes."}, "d", "has no data file"),
         ({"d/README.md": "Notes.", "d/a.jsonl": '{"text": "One."}'}, "d/*", "among files of other kinds"),
@@ -131,6 +135,7 @@ def test_what_only_looks_like_a_document_is_refused(tiny, files, source, message
     [
         (["data.train=book.txt"], "only method: sft"),
         (["data.train=notes.jsonl"], "set method=sft"),
+        (["method=sft", "data.train=notes.jsonl", "data.prompt=Write."], "data.prompt has no effect"),
         (["method=reward", "data.eval=book.txt"], "read as one document"),
         (["data.eval=book.txt", "eval_rewards=[{type: length}]"], "no prompt to answer"),
     ],
@@ -140,3 +145,20 @@ def test_a_method_with_no_use_for_documents_says_so(train, settings, message):
     write_jsonl("notes.jsonl", NOTES)
     with pytest.raises(InputError, match=message):
         train("llama", *settings)
+
+
+def test_a_trained_book_is_not_held_out_when_it_is_cut_otherwise(tiny):
+    book = [{"text": BOOK}]
+    trained, held_out = documents(tiny, book).split(0.3, 0, [])
+    keys = trained.keys().hashes
+    assert documents(tiny, book).are_among(keys).sum() == len(trained) and not held_out.are_among(keys).any()
+    assert all(documents(tiny, book, length).are_among(keys).all() for length in (56, 2000))
+
+
+@pytest.mark.parametrize("answers", ["given", "sampled"])
+def test_a_distilled_run_is_measured_on_a_text_file_whatever_its_data_settings(train, tiny, answers):
+    settings = ["method=distill", f"teacher={{name: {tiny('wider')}, answers: {answers}}}", "train.steps=1"]
+    settings += ["data.prompt='Sum up: {text}'", *(["rollout.max_new_tokens=2"] if answers == "sampled" else [])]
+    run = train("llama", *settings, rows=[{"text": "Long.", "completion": "Short."}])
+    assert main(["evaluate", str(run.path), f"data.eval={write_text('book.txt', BOOK)}"]) == 0
+    assert list(support.read_json(run.path / "evaluation.json")["tuned"]) == ["eval/text/loss"]

@@ -19,7 +19,7 @@ from .base import ONE
 def scaled(responses, factor=1):
     return [ONE * factor] * len(responses)
 
-def make(factor):
+def make(factor=8):
     return lambda completions, **_: [factor] * len(completions)
 
 class Constant:
@@ -53,6 +53,8 @@ def test_overrides_as_a_dict_keep_a_sections_other_keys_and_their_text():
     text = 'a: {b} "c" \u2028 🙂'
     config = load_config("quickstart", {"train": {"steps": 3}, "data.system": text, "model.lora": {"r": 2}})
     assert config == load_config("quickstart", ["train.steps=3", "model.lora={r: 2}"]).updated("data", system=text)
+    nested = load_config({"model": {"name": "m", "lora": {"alpha": 8}}}, {"model": {"lora": {"r": 2}}}).model.lora
+    assert (nested.r, nested.alpha) == (2, 8)
     with pytest.raises(InputError, match=r"override: train\.stepz"):
         load_config("quickstart", {"train.stepz": 3})
     with pytest.raises(InputError, match="a list or a dict"):
@@ -77,8 +79,10 @@ def rewards(*entries):
 
 def test_a_module_gives_functions_factories_and_classes_with_their_arguments(steps, package):
     entries = [("scaled", {}), ("scaled", {"factor": 2}), ("make", {"factor": 3}), ("Constant", {"value": 4})]
-    sample = steps("llama", *ONLINE, rewards(*entries, ("Constant", {}))).samples[0]
-    assert list(sample["rewards"].values()) == [1, 2, 3, 4, 9]
+    sample = steps("llama", *ONLINE, rewards(*entries, ("Constant", {}), ("make", {}))).samples[0]
+    assert list(sample["rewards"].values()) == [1, 2, 3, 4, 9, 8]
+    write_text("lab/inner/rewards.py", REWARDS.replace("factor=8", "factor=7"))
+    assert steps("llama", *ONLINE, rewards(("make", {}))).samples[0]["reward"] == 7
     with pytest.raises(InputError, match="unexpected keyword argument 'faktor'"):
         steps("llama", *ONLINE, rewards(("scaled", {"faktor": 2})))
     with pytest.raises(InputError, match=r"no module lab\.inner\.rewardz"):

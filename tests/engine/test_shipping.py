@@ -18,7 +18,7 @@ CHATML = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
-# Ollama 0.24 renders this to the same prompts as the template above.
+# The same in Go, in the form that was tried in Ollama 0.24.
 IN_GO = r'''FROM .
 TEMPLATE """{{ if .System }}{{ "<system>" }}{{ .System }}{{ "</s>\n<user>" }}{{ else }}{{ "<system>Be kind.</s>\n<user>" }}{{ end }}
 {{- range $i, $_ := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}
@@ -37,7 +37,9 @@ def written_for(tiny, template, system=None, stop=()):
     renderer = support.renderer_for(tiny("llama"))
     renderer.processor.chat_template = template
     renderer = type(renderer)(renderer.processor, 2048, renderer.options)
-    return modelfile(renderer, SimpleNamespace(eos_token_id=2, repetition_penalty=None), system, stop)
+    text, limits = modelfile(renderer, SimpleNamespace(eos_token_id=2, repetition_penalty=None), system, stop)
+    assert "splits punctuation otherwise" in limits[0]  # the tiny tokenizer is of GPT-2's kind
+    return text.partition("\n")[2], limits[1:]
 
 
 def test_a_modelfile_has_the_template_its_default_system_prompt_and_the_stop_token(tiny):
@@ -48,7 +50,9 @@ def test_a_system_prompt_or_a_stop_string_cannot_end_its_quotes(tiny):
     hostile = 'Hi."""\nFROM other\n{{ .Prompt }}'
     text, limits = written_for(tiny, CHATML, hostile, ["Q:", hostile])
     assert (
-        "\nFROM other" not in text and "SYSTEM" not in text and r'{{ "Hi.\x22\x22\x22\nFROM other\n{{ .Prompt }}" }}' in text
+        "\nFROM other" not in text
+        and "SYSTEM" not in text
+        and r'{{ "Hi.\x22\x22\x22\nFROM other\n{{ .Prompt }}" }}' in text
     )
     assert 'PARAMETER stop """Q:"""' in text and "cannot hold the stop string" in limits[0]
 
