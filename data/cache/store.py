@@ -145,8 +145,10 @@ def file_digest(path: Path) -> str:
         remembered = Cache("digests")
         key = (str(path.resolve()), file_stamp(path))
         found = next(remembered.values(key), None)
-        if found is None:
-            with progress.task(f"Hashing {path}"):
-                found = stream_digest(file).encode()
-            remembered.add(key, found)
+        with remembered.taking_turns(key) if found is None else contextlib.nullcontext():  # one rank reads it for all
+            found = found or next(remembered.values(key), None)
+            if found is None:
+                with progress.task(f"Hashing {path}"):
+                    found = stream_digest(file).encode()
+                remembered.add(key, found)
         return found.decode()

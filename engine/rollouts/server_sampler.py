@@ -3,7 +3,6 @@
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -11,15 +10,15 @@ from forktune.data import progress
 from forktune.data.errors import InputError
 from forktune.data.storage import remove
 from forktune.engine.distributed.process_group import ProcessGroup
-from forktune.engine.errors import RunFailure
 from forktune.engine.rewards import event_loop
-from forktune.engine.rollouts.vllm_server import UnknownAdapter, VllmServer
+from forktune.engine.rollouts.vllm_server import Choice, UnknownAdapter, VllmServer
 from forktune.models.adapters import saving as adapter_saving
 from forktune.models.io import saving
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.sampling.interface import Completion, Request, Sampler, SamplingParams, Stops
 
 _BAN = -100  # the lowest logit_bias that the API takes
+_MOST_STOP_STRINGS = 4  # that vLLM takes. A response is cut at any others here.
 # Whatever the model's generation config says, the server must sample from the distribution that is scored.
 _UNRESTRICTED = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 
@@ -89,7 +88,7 @@ class ServerSampler(Sampler):
         self._processes.barrier()
         self._is_stale = False
 
-    async def _complete(self, request: Request, params: SamplingParams) -> list[dict[str, Any]]:
+    async def _complete(self, request: Request, params: SamplingParams) -> list[Choice]:
         name = self._adapter
         assert name is not None
         body = _UNRESTRICTED | {
@@ -101,7 +100,7 @@ class ServerSampler(Sampler):
             "temperature": 0 if params.greedy else params.distribution.temperature,
             "logit_bias": dict.fromkeys(map(str, params.distribution.banned_ids), _BAN),
             "stop_token_ids": sorted({*self._stops.ids, *params.stop_ids}),
-            "stop": list(params.stop_strings),
+            "stop": list(params.stop_strings[:_MOST_STOP_STRINGS]),
             "skip_special_tokens": False,  # a stop string may be one
             "logprobs": 0,
             "return_token_ids": True,
@@ -112,12 +111,10 @@ class ServerSampler(Sampler):
             await self._server.load_adapter(name, self._folder / name)
             return await self._server.complete(body)
 
-    def _completion(self, choice: dict[str, Any], request: Request, params: SamplingParams) -> Completion:
+    def _completion(self, choice: Choice, request: Request, params: SamplingParams) -> Completion:
         """Our own rule says where it ends, so that both samplers agree."""
-        if choice["finish_reason"] not in ("stop", "length"):
-            raise RunFailure(f"{self._server.title} gave up on a response ({choice['finish_reason']}). Check its log.")
-        ids = choice["token_ids"]
-        logprobs = choice["logprobs"]["token_logprobs"]
+        assert choice.token_ids and choice.logprobs
+        ids, logprobs = choice.token_ids, choice.logprobs.token_logprobs
         vocabulary = len(self._policy.scorer.model.get_output_embeddings().weight)
         if max(ids) >= vocabulary:
             raise InputError(f"{self._server.title} has another vocabulary. Start it on {self._policy.location.base}.")
@@ -125,7 +122,7 @@ class ServerSampler(Sampler):
             if reason := self._stops.finish_reason(ids[:length], request, params):
                 return Completion(ids[:length], logprobs[:length], reason)
         # The server has a limit of its own, or a stop token, which stays in the text.
-        return Completion(ids, logprobs, "length" if choice["finish_reason"] == "length" else "stop_string")
+        return Completion(ids, logprobs, "length" if choice.finish_reason == "length" else "stop_string")
 
 
 def _limit(request: Request, params: SamplingParams) -> int:

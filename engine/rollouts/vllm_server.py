@@ -1,11 +1,13 @@
 """The calls that a run makes to a stock `vllm serve`, and what each kind of failure means."""
 
 import contextlib
+import json
 import os
 from pathlib import Path
 from typing import Any
 
 import openai
+import pydantic
 
 from forktune.data.errors import InputError, first_line
 from forktune.data.log import log
@@ -13,14 +15,30 @@ from forktune.engine.config.schema import SERVER_KEY_VARIABLE
 from forktune.engine.errors import RunFailure
 from forktune.engine.openai_client import headers_without_account
 from forktune.engine.rewards import event_loop
+from forktune.engine.rollouts import server_watch
 
 _RETRIES = 40  # the client's waits grow to 8 s, so this is over four minutes: enough for a server to start again
-_SECONDS_FOR_A_REPLY = 3600.0  # a request may wait behind the whole step's
+_SECONDS_FOR_CONNECTING = 5.0
 _SECONDS_FOR_UNLOADING = 10.0
 
 
 class UnknownAdapter(RunFailure):
     """The server has been started again since the adapter was loaded."""
+
+
+class _Logprobs(pydantic.BaseModel):
+    token_logprobs: list[pydantic.FiniteFloat]
+
+
+class Choice(pydantic.BaseModel):
+    index: int
+    finish_reason: str
+    token_ids: list[pydantic.NonNegativeInt] | None = None  # an old vLLM has none
+    logprobs: _Logprobs | None = None
+
+
+class _Completions(pydantic.BaseModel):
+    choices: list[Choice]
 
 
 class VllmServer:
@@ -29,13 +47,15 @@ class VllmServer:
         self._setting = setting
         self._way_without = ", or to null" if setting == "rollout.server" else ""
         key = os.environ.get(SERVER_KEY_VARIABLE) or "none"  # never the client's default, which is OpenAI's key
+        root = address.rstrip("/").removesuffix("/v1")
         self._client = openai.AsyncOpenAI(
-            base_url=f"{address.rstrip('/').removesuffix('/v1')}/v1",
+            base_url=f"{root}/v1",
             api_key=key,
             default_headers=headers_without_account(key),
             max_retries=_RETRIES,
-            timeout=_SECONDS_FOR_A_REPLY,
+            timeout=openai.Timeout(None, connect=_SECONDS_FOR_CONNECTING),
         )
+        self._watch = server_watch.Watch(self._client, root)
 
     async def models(self) -> list[dict[str, Any]]:
         """Return its base models and its adapters."""
@@ -64,8 +84,10 @@ class VllmServer:
         return None
 
     async def load_adapter(self, name: str, folder: Path) -> None:
+        """vLLM answers an unfit adapter with status 500, which is not worth another try once the server is up."""
+        await self.models()
         try:
-            await self._call("/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+            await self._call("/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)}, tries_again=False)
         except openai.APIStatusError as error:
             if "already been loaded" in str(error):  # by another rank, or by a try whose reply was lost
                 return
@@ -86,27 +108,51 @@ class VllmServer:
         except (openai.APIError, TimeoutError) as error:
             log.warning(f"{self.title} may still hold the adapter {name} ({first_line(error):.200}).")
 
-    async def complete(self, request: dict[str, Any]) -> list[dict[str, Any]]:
+    async def complete(self, request: dict[str, Any]) -> list[Choice]:
         """Return the choices, in order."""
         try:
-            choices = (await self._call("/completions", request))["choices"]
+            choices = _Completions.model_validate(await self._call("/completions", request)).choices
         except openai.NotFoundError:
-            raise UnknownAdapter(f"{self.title} keeps losing the adapter. Does it have several replicas?") from None
+            raise UnknownAdapter(
+                f"{self.title} keeps losing the adapter. Start it with --api-server-count 1."
+            ) from None
         except openai.APIStatusError as error:
             raise InputError(f"{self.title} refused a request: {first_line(error):.300}") from None
-        if len(choices) != request["n"] or not all(choice.get("token_ids") for choice in choices):
-            raise InputError(f"{self.title} does not return token ids. Upgrade it to a vLLM with return_token_ids.")
-        return sorted(choices, key=lambda choice: choice["index"])
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]
+            raise self._malformed(f"{'.'.join(map(str, problem['loc'])) or 'the reply'}: {problem['msg']}") from None
+        for choice in choices:
+            if choice.finish_reason not in ("stop", "length"):
+                raise RunFailure(f"{self.title} gave up on a response ({choice.finish_reason:.40}). Check its log.")
+            if not choice.token_ids:
+                raise InputError(f"{self.title} does not return token ids. Upgrade it to a vLLM with return_token_ids.")
+            if choice.logprobs is None or len(choice.logprobs.token_logprobs) != len(choice.token_ids):
+                raise self._malformed("not one log-prob for each token")
+        if sorted(choice.index for choice in choices) != list(range(request["n"])):
+            raise self._malformed(f"{len(choices)} choice(s) for a request of {request['n']}")
+        return sorted(choices, key=lambda choice: choice.index)
 
-    async def _call(self, path: str, body: dict[str, Any] | None = None) -> Any:
+    def _malformed(self, problem: str) -> RunFailure:
+        return RunFailure(
+            f"{self.title} gave a malformed reply ({problem:.200}). Check its log, and that {self._setting} names vLLM "
+            "itself and not a proxy."
+        )
+
+    async def _call(self, path: str, body: dict[str, Any] | None = None, tries_again: bool = True) -> Any:
+        client = self._client if tries_again else self._client.with_options(max_retries=0)
+        way_on = f"Start it again, or set {self._setting} to another{self._way_without}."
         try:
-            if body is None:
-                return await self._client.get(path, cast_to=object)
-            return await self._client.post(path, body=body, cast_to=object)
+            request = client.get(path, cast_to=object) if body is None else client.post(path, body=body, cast_to=object)
+            return await self._watch.reply_to(request)
         except openai.AuthenticationError:
             raise InputError(f"{self.title} did not accept the key. Set ${SERVER_KEY_VARIABLE}.") from None
+        except server_watch.Hung:
+            seconds = server_watch.SECONDS_WITHOUT_PROGRESS
+            raise RunFailure(f"{self.title} has made no progress for {seconds:g} seconds. {way_on}") from None
+        except json.JSONDecodeError:
+            raise self._malformed("not JSON") from None
         except (openai.APIConnectionError, openai.InternalServerError, openai.RateLimitError) as error:
-            raise RunFailure(
-                f"{self.title} still fails after {self._client.max_retries} more tries ({first_line(error):.300}). "
-                f"Start it again, or set {self._setting} to another{self._way_without}."
-            ) from None
+            if isinstance(error, openai.InternalServerError) and not tries_again:
+                raise
+            tries = f"still fails after {client.max_retries} more tries" if tries_again else "failed"
+            raise RunFailure(f"{self.title} {tries} ({first_line(error):.300}). {way_on}") from None

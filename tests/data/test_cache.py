@@ -6,6 +6,7 @@ import os
 import resource
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -207,3 +208,12 @@ def test_more_results_can_be_open_than_the_soft_limit_on_files_allows():
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert [file.read() for file in files] == [b"result"] * 300
+
+
+def test_a_large_file_is_hashed_once_for_all_who_ask_at_once(monkeypatch):
+    monkeypatch.setattr("forktune.data.cache.store._REMEMBER_DIGESTS_FROM_BYTES", 100)
+    path, reads = Path("weights"), []
+    path.write_bytes(bytes(200))
+    monkeypatch.setattr("forktune.data.cache.store.stream_digest", lambda _: reads.append(time.sleep(0.2)) or "ab")
+    with ThreadPoolExecutor(4) as pool:
+        assert (set(pool.map(file_digest, [path] * 4)), len(reads)) == ({"ab"}, 1)

@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import threading
+from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +16,7 @@ from forktune.data.fork import Fork
 from forktune.engine.cli import main as forktune
 from forktune.engine.errors import RunFailure
 from forktune.engine.rewards import event_loop
-from forktune.engine.rollouts import vllm_server
+from forktune.engine.rollouts import server_watch, vllm_server
 from tests import support
 from tests.engine.ranks import on_two_ranks
 from tests.servers import serving
@@ -174,6 +177,56 @@ def test_a_response_that_the_server_cuts_or_aborts_does_not_count_as_finished(tr
         fake.unfinished = "abort"
         with pytest.raises(RunFailure, match=r"gave up on a response \(abort\)"):
             train("llama", *SETTINGS, server)
+
+
+def test_a_rank_that_is_too_high_is_explained_at_the_first_try():
+    fake, tries = FakeVllm(), []
+    fake.load_lora_adapter = lambda body: tries.append(body) or error(500, "LoRA rank 32 is greater than max_lora_rank")
+    with serving(fake) as url, pytest.raises(InputError, match=r"rank 32.*--max-lora-rank"):
+        event_loop.start(vllm_server.VllmServer(url).load_adapter("mine", Path())).result()
+    assert len(tries) == 1
+
+
+CHOICE = {"index": 0, "finish_reason": "stop", "token_ids": [5, 2], "logprobs": {"token_logprobs": [-1, -2]}}
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "<html>",
+        iter([b'{"choices": [{"ind']),
+        {"choices": []},
+        {"choices": [CHOICE | {"logprobs": None}]},
+        {"choices": [CHOICE | {"logprobs": {"token_logprobs": [-1]}}]},
+        {"choices": [CHOICE | {"logprobs": {"token_logprobs": [-1, float("nan")]}}]},
+        {"choices": [CHOICE | {"token_ids": [5, -1]}]},
+    ],
+    ids=lambda reply: "cut" if isinstance(reply, Iterator) else None,
+)
+def test_a_malformed_reply_is_named(reply):
+    with serving(lambda *_: (200, reply)) as url, pytest.raises(RunFailure, match="malformed reply"):
+        event_loop.start(vllm_server.VllmServer(url).complete({"n": 1})).result()
+
+
+@pytest.mark.parametrize("state", ["busy", "up, with no counts", "engine stuck", "frozen"])
+def test_a_busy_server_is_waited_for_and_a_hung_one_is_not(monkeypatch, state):
+    monkeypatch.setattr(server_watch, "_SECONDS_BETWEEN_LOOKS", 0.05)
+    is_hung = state in ("engine stuck", "frozen")
+    monkeypatch.setattr(server_watch, "SECONDS_WITHOUT_PROGRESS", 0.1 if is_hung else 1)
+    released, tokens = threading.Event(), itertools.count()
+
+    def answer(path, body, headers):
+        if path == "/v1/completions" or state == "frozen":
+            released.wait(60 if is_hung else 1.5)
+            return 200, {"choices": [CHOICE]}
+        count = next(tokens) if state == "busy" else 7
+        return 200, "" if state == "up, with no counts" else f'vllm:generation_tokens_total{{engine="0"}} {count}\n'
+
+    with serving(answer) as url:
+        reply = event_loop.start(vllm_server.VllmServer(url).complete({"n": 1}))
+        failure = reply.exception()
+        released.set()
+    assert "has made no progress" in str(failure) if is_hung else reply.result()[0].token_ids == [5, 2]
 
 
 def train_sharded(config, rank):
