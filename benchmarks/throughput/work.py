@@ -90,12 +90,13 @@ def counting() -> Iterator[Work]:
 
         return timed_sample
 
-    def timed_step(loop: TrainingLoop, number: int) -> None:
+    def timed_step(loop: TrainingLoop, number: int) -> float:
         if not work.seconds:
             work.tokens = work.flops = work.largest_pass = 0
         before = loop.state.train_seconds
-        step(loop, number)
+        tokens_a_second = step(loop, number)
         work.seconds += loop.state.train_seconds - before
+        return tokens_a_second
 
     with (
         patch.object(ScoringModel, "forward", counted_forward),

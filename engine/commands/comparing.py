@@ -19,7 +19,7 @@ from forktune.engine.evaluation.evaluator import Evaluator
 from forktune.engine.evaluation.win_rate import add_win_rate
 from forktune.engine.inputs import choosing_rows, trained_rows
 from forktune.engine.inputs.compared_rows import untrained_rows
-from forktune.engine.loading.components import reward_context
+from forktune.engine.loading.components import for_evaluation, reward_context
 from forktune.engine.loading.user_code import UserCode, load_user_code
 from forktune.engine.methods.base import Result, build_method
 from forktune.engine.methods.likelihood import Likelihood
@@ -131,7 +131,7 @@ def _scored(
         user_code.check_episodes(model.renderer, rows.with_prompts)
     with explaining_damage(entrant.saved):
         models = model.load("start" if entrant.is_start else "tuned", rows, rewards=config.eval_rewards)
-    context = reward_context(models, config.model, config.rollout, config.eval_answer_tokens)
+    context = for_evaluation(reward_context(models, config.model, config.rollout), config)
     rewards = build_rewards(config.eval_rewards, context, user_code.reward_functions, (), user_code.environment_pays)
     parts = config, models, model.sampler(models), NO_REWARDS, None, user_code.harness
     method = build_method(*parts) if config.spec.head == "reward" else Likelihood(*parts)

@@ -1,5 +1,6 @@
 """What is built on the loaded models: the rewards and the sampler."""
 
+import dataclasses
 from collections.abc import Collection
 from pathlib import Path
 
@@ -22,28 +23,27 @@ from forktune.models.sampling.interface import Sampler, Stops
 def load_rewards(config: Config, models: Models, user_code: UserCode) -> tuple[Rewards, Rewards]:
     """Return `rewards`, with those that were passed to `run`, and `eval_rewards`."""
     context = reward_context(models, config.model, config.rollout)
-    eval_context = reward_context(models, config.model, config.rollout, config.eval_answer_tokens)
     return (
         build_rewards(
             config.rewards, context, user_code.reward_functions, user_code.more_rewards, user_code.environment_pays
         ),
-        build_rewards(config.eval_rewards, eval_context, user_code.reward_functions),
+        build_rewards(config.eval_rewards, for_evaluation(context, config), user_code.reward_functions),
     )
 
 
-def reward_context(
-    models: Models, model: schema.Model, rollout: schema.Rollout, eval_tokens: int | None = None
-) -> RewardContext:
-    """With `eval_tokens`, it is for rewards that only measure answers of up to that length."""
+def for_evaluation(context: RewardContext, config: Config) -> RewardContext:
+    return dataclasses.replace(context, max_new_tokens=config.eval_answer_tokens, is_trained_on=False)
+
+
+def reward_context(models: Models, model: schema.Model, rollout: schema.Rollout) -> RewardContext:
     runtime = models.policy.runtime
     return RewardContext(
         models.renderer,
         runtime,
         model.trust_remote_code,
         models.reward_models,
-        eval_tokens or rollout.max_new_tokens,
+        rollout.max_new_tokens,
         model.response_template,
-        is_trained_on=eval_tokens is None,
     )
 
 

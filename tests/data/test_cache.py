@@ -15,6 +15,7 @@ import pytest
 
 from forktune.data.cache import Cache, Dependencies, Table, file_digest
 from forktune.data.errors import InputError
+from forktune.data.storage import stream_digest
 from forktune.engine.distributed.score_cache import ScoreCache
 from tests.support import cached_bytes, counted, write_text
 
@@ -214,6 +215,12 @@ def test_a_large_file_is_hashed_once_for_all_who_ask_at_once(monkeypatch):
     monkeypatch.setattr("forktune.data.cache.store._REMEMBER_DIGESTS_FROM_BYTES", 100)
     path, reads = Path("weights"), []
     path.write_bytes(bytes(200))
-    monkeypatch.setattr("forktune.data.cache.store.stream_digest", lambda _: reads.append(time.sleep(0.2)) or "ab")
+
+    def slowly(file):
+        if getattr(file, "name", None) == "weights":
+            reads.append(time.sleep(0.2))
+        return stream_digest(file)
+
+    monkeypatch.setattr("forktune.data.cache.store.stream_digest", slowly)
     with ThreadPoolExecutor(4) as pool:
-        assert (set(pool.map(file_digest, [path] * 4)), len(reads)) == ({"ab"}, 1)
+        assert (len(set(pool.map(file_digest, [path] * 4))), len(reads)) == (1, 1)

@@ -126,7 +126,7 @@ def test_media_paths_are_relative_to_the_file_and_may_use_backslashes(tiny):
         ("a.parquet", b"PAR1", "cannot be read as Parquet"),
         ("a.xlsx", b"PK", "cannot be read as a workbook"),
         ("a.jsonl.zst", zstd.compress(JSONL.encode())[:-9], "Check that the file is whole"),
-        ("a.txt", b"Hi", "this kind of file is not read"),
+        ("a.pdf", b"Hi", "this kind of file is not read"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
