@@ -86,9 +86,9 @@ def _trainer(
         records = as_pairs(records)
         step_rows = math.ceil(len(records) * workload.batch_size / workload.rows)
     micro_batch = options.get("per_device_train_batch_size", _default_micro_batch(workload, step_rows))
+    micro_batch = min(micro_batch, step_rows)  # the first run has few rows, and TRL drops a batch that is not full
     settings = {
         "output_dir": str(folder / "trl"),
-        "per_device_train_batch_size": micro_batch,
         "gradient_accumulation_steps": math.ceil(step_rows / micro_batch),
         "num_train_epochs": 1,
         "learning_rate": workloads.LEARNING_RATE,
@@ -98,6 +98,7 @@ def _trainer(
         "save_strategy": "no",
         "report_to": "none",
     } | options
+    settings["per_device_train_batch_size"] = micro_batch
     dataset = datasets.Dataset.from_list(records)
     if workload.model == "vision":
         dataset = dataset.cast_column("images", datasets.List(datasets.Image()))
