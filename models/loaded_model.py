@@ -13,7 +13,8 @@ from forktune.models.attention.packing import Carried
 from forktune.models.files.locate import ModelLocation
 from forktune.models.options import Runtime, Trainable
 from forktune.models.scoring.plan import UNMODIFIED, Distribution, ScoringPlan
-from forktune.models.scoring.scorer import Scores, ScoringModel
+from forktune.models.scoring.scorer import ScoringModel
+from forktune.models.scoring.scores import Scores
 from forktune.models.start_weights import StartWeights
 from forktune.models.towers.cache import TowerCache
 

@@ -18,7 +18,7 @@ from forktune.engine.interruptions import retrying
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.scoring.plan import UNMODIFIED, Distribution
 from forktune.models.scoring.prefix_kv import ForkPart, sharing_prefix_kv
-from forktune.models.scoring.scorer import Scores
+from forktune.models.scoring.scores import Scores
 
 WEIGHTS_ADVICE = (
     "Spread the run over more devices with train.shard=true. Or start a new one with model.lora, model.quantize, "

@@ -19,7 +19,7 @@ from forktune.models.build import arithmetic
 from forktune.models.files.locate import ModelLocation
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.scoring.plan import UNMODIFIED, Distribution, Head
-from forktune.models.scoring.scorer import Scores
+from forktune.models.scoring.scores import Scores
 
 
 class FrozenRequest(NamedTuple):

@@ -19,7 +19,7 @@ from forktune.engine.errors import NotFinite
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.scoring.head import TokenTerm
 from forktune.models.scoring.plan import UNMODIFIED, Balance, Distribution
-from forktune.models.scoring.scorer import Scores
+from forktune.models.scoring.scores import Scores
 
 
 class Updater:

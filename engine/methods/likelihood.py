@@ -7,7 +7,7 @@ from forktune.engine.distributed.accumulator import MetricAccumulator
 from forktune.engine.methods.items import Item, Pairs, Totals, first_candidates, row_indices, sum_by_candidate
 from forktune.engine.methods.offline import OfflineMethod
 from forktune.engine.methods.sft import relative_weights
-from forktune.models.scoring.scorer import Scores
+from forktune.models.scoring.scores import Scores
 
 
 class Likelihood(OfflineMethod):

@@ -19,7 +19,7 @@ from forktune.engine.methods.items import Batch, Item, Totals, first_candidates,
 from forktune.engine.methods.other_media import media_reliance
 from forktune.engine.rollouts.source import RolloutSource, Sampling
 from forktune.engine.rollouts.trajectory import trajectories_of
-from forktune.models.scoring.scorer import Scores
+from forktune.models.scoring.scores import Scores
 
 _SAMPLE_TOKENS = 48
 

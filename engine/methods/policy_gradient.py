@@ -39,7 +39,7 @@ from forktune.loss_keywords import POLICY_LOSSES
 from forktune.losses.policy import bounded_ratio
 from forktune.models import families
 from forktune.models.device import to_device
-from forktune.models.scoring.scorer import Scores
+from forktune.models.scoring.scores import Scores
 
 _RATIO_GUARD = 10.0  # a minibatch whose mean probability ratio passes this is skipped
 _STOP_KL_SLACK = 1.5  # as in OpenAI's and TRL's PPO

@@ -31,7 +31,7 @@ from forktune.engine.methods.items import (
 from forktune.engine.methods.offline import OfflineMethod
 from forktune.engine.methods.other_media import other_files
 from forktune.losses import MediaPreferenceLoss, PreferenceLoss
-from forktune.models.scoring.scorer import Scores
+from forktune.models.scoring.scores import Scores
 
 
 class Preference(OfflineMethod):

@@ -14,7 +14,7 @@ from forktune.engine.distributed.micro_batches import score_forks
 from forktune.engine.methods.base import Result, RowResult, SampleRecord
 from forktune.engine.methods.items import Item, Pairs, Totals, reward_metrics, row_indices, sum_by_candidate
 from forktune.engine.methods.offline import OfflineMethod
-from forktune.models.scoring.scorer import Scores
+from forktune.models.scoring.scores import Scores
 
 
 class RewardModelling(OfflineMethod):

@@ -13,7 +13,7 @@ from forktune.engine.distributed.run_models import Models
 from forktune.engine.metrics.definitions import Metrics
 from forktune.engine.rollouts.trajectory import Group, Trajectory, grouped, sound_groups, trajectories_of
 from forktune.models.scoring.plan import Distribution
-from forktune.models.scoring.scorer import Scores
+from forktune.models.scoring.scores import Scores
 
 
 class Padded(NamedTuple):

@@ -7,7 +7,7 @@ from forktune.engine.distributed.accumulator import MetricAccumulator
 from forktune.engine.methods.items import Item, Totals, row_indices, sum_by_candidate
 from forktune.engine.methods.offline import OfflineMethod
 from forktune.models.device import to_device
-from forktune.models.scoring.scorer import Scores
+from forktune.models.scoring.scores import Scores
 
 
 class Sft(OfflineMethod):

@@ -21,7 +21,7 @@ from forktune.engine.distributed.micro_batches import score_forks
 from forktune.engine.methods.items import Batch, Item, Totals, reference_logprobs, sum_by_candidate
 from forktune.engine.methods.offline import OfflineMethod
 from forktune.losses import UnpairedLoss
-from forktune.models.scoring.scorer import Scores
+from forktune.models.scoring.scores import Scores
 
 
 @dataclass(frozen=True)

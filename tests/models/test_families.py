@@ -17,7 +17,7 @@ from forktune.engine import check, export, generate, load_config
 from forktune.engine.distributed.micro_batches import MicroBatcher
 from forktune.models.sampling.interface import Request, SamplingParams
 from forktune.models.scoring.plan import Distribution
-from forktune.models.scoring.scorer import Scores
+from forktune.models.scoring.scores import Scores
 from tests import support
 from tests.episodes import PictureGame, SoundGame, lasting
 from tests.models.test_scoring import EVERYTHING, assert_same_gradients, policy_for
