@@ -41,7 +41,9 @@ def main(arguments: parsing.Arguments = None) -> None:
     make_ready(saved, config, given.trust_code, [*_NOT_RUN, *(["tools"] if given.tool else []), *given.overrides])
 
     # One sequence at a time gains nothing from the shared layout, whose checks would want the media in advance.
-    config = config.updated("train", layout="padded", shard=False).updated("data", map=None, train=None, eval=None)
+    config = config.updated("train", layout="padded", shard=False, sequence_parallel=1).updated(
+        "data", map=None, train=None, eval=None
+    )
     unused: dict[str, Any] = {
         "environment": None,
         "rewards": [],

@@ -20,6 +20,7 @@ from forktune.engine.store.saved_step import step_at
 _READS = (
     "seed", "data", "loss", "corruption", "rewards", "rollout", "kl.estimator", "model.name", "model.reference",
     "model.dtype", "model.quantize", "train.batch_size", "train.micro_batch_tokens", "train.layout", "train.shard",
+    "train.sequence_parallel",
     "eval_rewards", "train.eval_max_new_tokens", "train.eval_temperature", "tools", "environment", "teacher",
 )  # fmt: skip
 

@@ -1,5 +1,6 @@
 """From a model's files to a `LoadedModel`: load it, add adapters, choose what trains, patch it and place it."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from forktune.models.files.locate import ModelLocation
 from forktune.models.io.loading import load_base, load_frozen, load_merged, skeleton
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.options import Runtime, Trainable
-from forktune.models.patches import blocks, flags, fused_linear, fused_norm, gating, token_rows
+from forktune.models.patches import blocks, deferred_experts, flags, fused_linear, fused_norm, gating, token_rows
 from forktune.models.scoring.plan import Head, ScoringPlan
 from forktune.models.scoring.scorer import ScoringModel
 from forktune.models.self_check.layers import form_of_norm, fusing_differs, gating_differs
@@ -60,7 +61,7 @@ def build_model(
     if trainable.projectors:
         untrained.unmark_projector(model.config)
 
-    scorer = ScoringModel(model, runtime.device, runtime.dtype, head)
+    scorer = ScoringModel(model, runtime.device, runtime.dtype, head, runtime.sequence_group)
     if scorer.head is not None and head == "reward" and location.reward_head is not None:
         scorer.head.load_state_dict(load_file(location.reward_head))
 
@@ -73,7 +74,7 @@ def build_model(
     tower_source = location.without_adapter() if is_base else location
     tower_cache = TowerCache(tower_source.dependencies() | arithmetic(trainable, runtime), runtime.tower_cache_bytes)
     _patch(model, runtime, tower_cache)
-    placement.place(scorer, runtime.shard)
+    placement.place(scorer, runtime.weights_mesh)
 
     trained_whole = [
         parameter
@@ -110,9 +111,10 @@ def _load_unmerged(location: ModelLocation, trainable: Trainable, runtime: Runti
         dtype = "auto"
     elif trainable.language_model:
         dtype = torch.float32
-    if trainable.language_model:
-        return load_base(location, dtype)
-    return load_frozen(location, dtype, runtime.quantize, runtime.device)
+    with deferred_experts.deferring() if runtime.shard else contextlib.nullcontext():
+        if trainable.language_model:
+            return load_base(location, dtype)
+        return load_frozen(location, dtype, runtime.quantize, runtime.device)
 
 
 def _with_own_adapter(model: Any, location: ModelLocation) -> Adapters:
@@ -190,7 +192,7 @@ def _patch(model: Any, runtime: Runtime, tower_cache: TowerCache) -> None:
     elif runtime.device.type == "cuda" and runtime.optimizations.fused_kernels:
         _use_fused_kernels(model, runtime)
     if runtime.gradient_checkpointing:
-        blocks.recompute_blocks(model)
+        blocks.recompute_blocks(model, runtime.offload_activations)
     for tower in families.towers(model):
         if runtime.optimizations.tower_cache and _is_constant(tower):
             tower_cache.attach(tower)

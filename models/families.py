@@ -300,6 +300,13 @@ def why_not_shared(model: Any) -> str | None:
     return None
 
 
+def why_not_sliced(model: Any) -> str | None:
+    """Return a reason that several ranks cannot share this model's packed row."""
+    if recurrent_layers(model):
+        return "this model has layers that carry a state along the row, which one rank cannot hand to the next"
+    return None
+
+
 def long_rope_threshold(config: Any) -> int | None:
     """Return the length above which a sequence gets other rotary frequencies at all its positions, as in Phi-4-mini."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, replace
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from forktune.models.mesh import SequenceGroup
 
 
 @dataclass(frozen=True)
@@ -68,8 +71,14 @@ class Runtime:
     device: torch.device
     dtype: torch.dtype
     quantize: str | None = None
-    shard: bool = False
+    weights_mesh: DeviceMesh | None = None  # without one, each rank has all the weights
+    sequence_group: SequenceGroup | None = None
     gradient_checkpointing: bool = False
+    offload_activations: bool = False
     compile: bool = False
     tower_cache_bytes: int = 0
     optimizations: Optimizations = ALL_OPTIMIZATIONS
+
+    @property
+    def shard(self) -> bool:
+        return self.weights_mesh is not None

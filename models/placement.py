@@ -5,17 +5,17 @@ from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
 from forktune.models import families
+from forktune.models.patches import deferred_experts
 from forktune.models.scoring.scorer import ScoringModel
 
 
-def place(scorer: ScoringModel, shard: bool) -> None:
+def place(scorer: ScoringModel, mesh: DeviceMesh | None) -> None:
     """Move the weights a block at a time, so that a sharded model is never whole in any process."""
-    mesh = init_device_mesh(scorer.device.type, (torch.distributed.get_world_size(),)) if shard else None
     # Weights travel in the compute dtype. Autocast would round the linear layers' anyway, though not the embeddings'
     # and the norms'. Gradients add up in float32.
     in_compute_dtype = MixedPrecisionPolicy(scorer.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -29,13 +29,14 @@ def place(scorer: ScoringModel, shard: bool) -> None:
                 # Trained weights are float32 under autocast: in bfloat16, small updates would round away.
                 needs_float32 = parameter.requires_grad or "lora_" in name or parameter in head_parameters
                 dtype = torch.float32 if needs_float32 else scorer.dtype
-                parameter.data = parameter.data.to(scorer.device, dtype if parameter.is_floating_point() else None)
-        if shard:
+                stored = deferred_experts.value_of(parameter)
+                parameter.data = stored.to(scorer.device, dtype if parameter.is_floating_point() else None)
+        if mesh is not None:
             precision = MixedPrecisionPolicy() if unit is scorer.head else in_compute_dtype
             fully_shard(unit, mesh=mesh, reshard_after_forward=True, mp_policy=precision)
     for buffer in scorer.buffers():
         buffer.data = buffer.data.to(scorer.device)
-    if shard:
+    if mesh is not None:
         for method in ("next_token", "read_prompts", "decode_step", "final_states", "head_weights"):
             register_fsdp_forward_method(scorer, method)
 

@@ -16,7 +16,7 @@ ORDER = {
         "call_parser loader prepared response_parser row_file rows shared_vocabulary",
     ],
     "models": [
-        "attempt device families options untrained",
+        "attempt device families mesh options untrained",
         *("files", "patches", "attention", "towers", "adapters", "scoring"),
         "loaded_model placement start_weights",
         *("io", "sampling", "self_check"),

@@ -22,8 +22,12 @@ class Twin(NamedTuple):
     layout: str = "shared"
     needs: tuple[str, ...] = ()  # packages
 
+    @property
+    def missing(self):
+        return [package for package in self.needs if importlib.util.find_spec(package) is None]
+
     def skip_unless_installed(self):
-        missing = [package for package in self.needs if importlib.util.find_spec(package) is None]
+        missing = self.missing
         assert not (missing and os.environ.get("FORKTUNE_TEST_ALL_FAMILIES")), f"{missing} should be installed"
         if missing:
             pytest.skip(f"needs {' and '.join(missing)}")

@@ -23,7 +23,8 @@ _OF_ANSWERS = ("train.eval_max_new_tokens", "train.eval_temperature")  # a run w
 _READS = (
     "seed", "data", "eval_rewards", "tools", "environment", "rollout.stop",
     *(f"rollout.{key}" for key in schema.EPISODE_LIMITS),
-    "train.batch_size", "train.micro_batch_tokens", "train.layout", "train.shard", *_OF_ANSWERS, *_OF_EACH_MODEL,
+    "train.batch_size", "train.micro_batch_tokens", "train.layout", "train.shard", "train.sequence_parallel",
+    *_OF_ANSWERS, *_OF_EACH_MODEL,
 )  # fmt: skip
 
 

@@ -40,7 +40,7 @@ from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.pins import Pins
 from forktune.engine.store.saved_step import find_model
 from forktune.engine.trainer import resume, schedule
-from forktune.engine.trainer.start import Start
+from forktune.engine.trainer.start import Start, check_ranks
 from forktune.models import families
 from forktune.models.build import dry_build
 from forktune.models.io import quantization
@@ -59,6 +59,9 @@ def inspect_run(config: Config, devices: int | None) -> None:
     start = Start(config)
     folder, processes = start.folder, start.processes
     check_can_write(folder)
+    if devices is not None or config.train.sequence_parallel > 1:
+        devices = devices or config.train.sequence_parallel
+        check_ranks(config.train, devices)
     user_code = start.check_and_load_code()
     check_models_exist(config)
     inputs, _ = start.read_inputs(user_code)
@@ -251,7 +254,7 @@ def _show_memory(config: Config, plan: ModelPlan, inputs: Inputs, devices: int |
     if parts["total"] > room:
         advice = WEIGHTS_ADVICE
         if needs.fixed < room:
-            advice = "Set train.gradient_checkpointing=true, or a lower data.max_length."
+            advice = memory.LONG_ROW_ADVICE
         if needs.fixed + longest * needs.per_token < room:
             advice = "Lower train.micro_batch_tokens, which does not change the result."
         log.warning(f"The estimate is more than the {room / 2**30:.1f} GiB {room_is}. {advice}")

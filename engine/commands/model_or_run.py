@@ -30,7 +30,7 @@ class ModelOrRun:
     def __init__(self, saved: SavedStep | None, config: Config, max_length: int | None) -> None:
         self.folder = saved and saved.folder
         self.config = config
-        self.processes = ProcessGroup(config.train.shard)
+        self.processes = ProcessGroup(config.train.shard, config.train.sequence_parallel)
         self._pins = Pins.of(self.folder)
         if saved is None:
             options = RenderOptions(config.model.chat_template_kwargs)

@@ -69,6 +69,10 @@ def check_rules(config: Config) -> None:
     _check_what_trains(config)
     if config.train.optimizer == "adamw_8bit" and config.train.shard:
         raise KeyMistake("train.optimizer", "adamw_8bit cannot be sharded. Use adamw, or remove train.shard.")
+    if config.train.offload_activations and not config.train.gradient_checkpointing:
+        raise KeyMistake("train.offload_activations", "it needs train.gradient_checkpointing=true. Add that.")
+    if config.train.sequence_parallel > 1 and config.train.layout == "padded":
+        raise KeyMistake("train.sequence_parallel", "only a packed row can be shared. Remove this or train.layout.")
     _check_data(config.data, config.method)
     token_limit = config.rollout.max_new_tokens if config.spec.samples_responses else None
     check_rewards("rewards", config.rewards, config.spec.has_margins, token_limit)

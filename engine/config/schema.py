@@ -376,14 +376,19 @@ class Train(Section):
     """The gradient is clipped to this norm. Null turns clipping off."""
     gradient_checkpointing: bool = False
     """Recomputes each block's activations in the backward pass, to save memory."""
+    offload_activations: bool = False
+    """Moves what `gradient_checkpointing` still keeps, which is each block's input, from the GPU to main memory."""
     compile: bool = False
     """Compiles the language model's blocks with `torch.compile`, for the passes that take gradients. It is meant for
     CUDA, and the first step takes longer."""
     layout: Literal["auto", "shared", "padded"] = "auto"
     """`shared` computes a prompt once for all its answers, and `padded` once for each. `auto` shares where the
     model allows it."""
-    shard: bool = False
-    """Shards the weights and the optimizer over the processes with FSDP2, in place of DDP."""
+    shard: bool | Literal["node"] = False
+    """Shards the weights and the optimizer over the processes with FSDP2, in place of DDP. `node` shards them within
+    each machine, and replicates that across the machines."""
+    sequence_parallel: Count = 1
+    """The processes that share each packed row, so that each keeps only its slice's activations."""
     save_every: Count | Literal["auto"] = "auto"
     """The steps between checkpoints. `auto` saves every ten minutes. The last step is always saved."""
     keep_checkpoints: Count = 2

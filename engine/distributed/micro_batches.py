@@ -19,13 +19,15 @@ from forktune.models.loaded_model import LoadedModel
 from forktune.models.scoring.plan import UNMODIFIED, Distribution
 from forktune.models.scoring.prefix_kv import ForkPart, sharing_prefix_kv
 from forktune.models.scoring.scores import Scores
+from forktune.models.scoring.sequence_parallel import IdleFork
 
 WEIGHTS_ADVICE = (
     "Spread the run over more devices with train.shard=true. Or start a new one with model.lora, model.quantize, "
     "train.optimizer=adamw_8bit or a smaller reward model."
 )
 MEMORY_ADVICE = (
-    "Set train.gradient_checkpointing=true or, if nothing is quantised, train.shard=true, with which the run resumes. "
+    "Set train.gradient_checkpointing=true or, if nothing is quantised, train.shard=true, or share long rows "
+    "among devices with train.sequence_parallel. The run resumes with any of those. "
     "Or start a new one with a lower data.max_length, model.lora or model.quantize."
 )
 
@@ -47,7 +49,7 @@ class _Alone(NamedTuple):
 
 @dataclass(frozen=True)
 class MicroBatch(Generic[ItemT]):
-    items: list[ItemT]  # empty in an idle pass, which only keeps this rank in step with the others
+    items: list[ItemT]  # empty in an idle pass, which keeps step with the other ranks, or helps with their row
     forks: list[Fork]
     tokens: int
     is_last: bool = False
@@ -96,16 +98,21 @@ class MicroBatcher:
     def iterate(
         self, micro_batches: list[MicroBatch[ItemT]], model: LoadedModel, at_least: int = 0, are_samples: bool = False
     ) -> Iterator[MicroBatch[ItemT]]:
-        """Yield the micro-batches, and then idle ones until this rank has run as many passes as it must.
+        """Yield the micro-batches, among as many idle ones as keep this rank in step with the others.
 
         `are_samples` says that the caller divides each prompt's samples among forks by the budget.
         """
         self._can_split_forks = are_samples
-        count = max(at_least, self.processes.max_if_sharded(len(micro_batches)))
-        idle_fork = Fork([model.scorer.pad_id], [Answer([model.scorer.pad_id])])
+        if model.plan.slices_rows:
+            first, count = self.processes.take_turns(len(micro_batches))
+        else:
+            first, count = 0, self.processes.max_if_in_step(len(micro_batches))
+        count = max(at_least, count)
+        own = dict(enumerate(micro_batches, start=first))
+        idle_fork = IdleFork([model.scorer.pad_id], [Answer([model.scorer.pad_id])])
         idle = MicroBatch[ItemT](items=[], forks=[idle_fork], tokens=idle_fork.tokens)
         for number in range(count):
-            micro_batch = micro_batches[number] if number < len(micro_batches) else idle
+            micro_batch = own.get(number, idle)
             self._running = micro_batch
             yield dataclasses.replace(micro_batch, is_last=number == count - 1)
         self._running = None
@@ -120,6 +127,8 @@ class MicroBatcher:
             )
         smaller = min(self.budget, failed.tokens) // 2
         has_several_samples = self._can_split_forks and len(failed.forks[0].answers) > 1
+        if not failed.items and failed.forks and self.processes.sequence_ranks > 1:  # the row is another rank's
+            raise RunFailure(f"Out of memory on a slice of a row. Lower train.micro_batch_tokens. {MEMORY_ADVICE}")
         if not (len(failed.items) > 1 or has_several_samples) or smaller == 0:
             raise RunFailure(f"Out of memory on a single row. {MEMORY_ADVICE}")
         if self.processes.size > 1:  # the other ranks are in the middle of a collective, and cannot go back

@@ -1,6 +1,8 @@
 """The processes of a run and their device, through accelerate. With one process, every collective is a no-op."""
 
 import contextlib
+import functools
+import math
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import TypeVar
@@ -9,17 +11,26 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.tracking import get_available_trackers
 from accelerate.utils import gather_object
+from torch.distributed.device_mesh import DeviceMesh
 
 from forktune.data import batching
 from forktune.data.errors import InputError, first_line
 from forktune.engine.errors import PeerFailure
+from forktune.models import mesh
 from forktune.models.device import use_expandable_segments
 
 Value = TypeVar("Value")
 
 
 class ProcessGroup:
-    def __init__(self, shard: bool = False, log_with: Sequence[str] = (), log_folder: str | None = None) -> None:
+    def __init__(
+        self,
+        shard: mesh.Sharding = False,
+        sequence_parallel: int = 1,
+        log_with: Sequence[str] = (),
+        log_folder: str | None = None,
+    ) -> None:
+        """Where the ranks cannot form groups of `sequence_parallel`, they form the largest that divide both."""
         installed = {str(tracker) for tracker in get_available_trackers()}
         for tracker in log_with:
             if tracker not in installed:
@@ -44,8 +55,21 @@ class ProcessGroup:
         self.rank: int = self.accelerator.process_index
         self.size: int = self.accelerator.num_processes
         self.is_main = self.rank == 0
-        self.sharded = shard and self.size > 1
+        self.shards = mesh.shard_count(shard, self.size)
+        self.sharded = self.shards > 1
+        self.sequence_ranks = math.gcd(sequence_parallel, self.size)
         self.is_exchanging = False  # a rank that left an exchange half done would leave the others waiting
+
+    @functools.cached_property
+    def weights_mesh(self) -> DeviceMesh | None:
+        """Making a mesh is a collective, so every rank first asks for it at the same time."""
+        if len(set(self.all_gather([self.shards]))) > 1:
+            raise InputError("train.shard: node needs as many processes on every node. Set it to true.")
+        return mesh.weights_mesh(self.device, self.size, self.shards) if self.sharded else None
+
+    @functools.cached_property
+    def sequence_group(self) -> mesh.SequenceGroup | None:
+        return mesh.SequenceGroup(self.device, self.size, self.sequence_ranks) if self.sequence_ranks > 1 else None
 
     def all_gather(self, values: list[Value]) -> list[Value]:
         """Return every rank's values, joined in rank order."""
@@ -98,9 +122,16 @@ class ProcessGroup:
     def on_any_rank(self, condition: bool) -> bool:
         return bool(self.all_reduce_max(int(condition)))
 
-    def max_if_sharded(self, passes: int) -> int:
-        """Under FSDP every forward pass is a collective, so all ranks run as many as the one with the most."""
-        return self.all_reduce_max(passes) if self.sharded else passes
+    def max_if_in_step(self, passes: int) -> int:
+        """With sharded weights or sliced rows a pass is a collective, so all ranks run as many as the busiest."""
+        return self.all_reduce_max(passes) if self.sharded or self.sequence_ranks > 1 else passes
+
+    def take_turns(self, passes: int) -> tuple[int, int]:
+        """Ranks that share rows run their passes one after another. Return this rank's first, and how many all run."""
+        counts, size = self.all_gather([passes]), self.sequence_ranks
+        by_group = [sum(counts[first : first + size]) for first in range(0, self.size, size)]
+        first_of_group = self.rank - self.rank % size
+        return sum(counts[first_of_group : self.rank]), max(by_group)
 
     def indices_for_rank(self, costs: Sequence[int]) -> list[int]:
         """Deal items out to the ranks, so that their costs balance, and return this rank's."""

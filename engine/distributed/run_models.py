@@ -43,7 +43,7 @@ class FrozenModel:
 
     def score(self, forks: Sequence[Fork], are_samples: bool, distribution: Distribution = UNMODIFIED) -> list[Scores]:
         """Return each fork's scores, on the CPU."""
-        if not self.batcher.processes.max_if_sharded(len(forks)):
+        if not self.batcher.processes.max_if_in_step(len(forks)):
             return []
         with self.backbone.as_frozen(self.location):
             return score_forks(self.batcher, self.backbone, forks, distribution, are_samples=are_samples)
@@ -69,7 +69,7 @@ class FrozenModel:
             for micro_batch in micro_batches
             if any(fork.digest not in self._cache.values for fork in micro_batch.forks)
         ]
-        if not self.batcher.processes.max_if_sharded(len(missing)):
+        if not self.batcher.processes.max_if_in_step(len(missing)):
             return {}
         logprobs: dict[str, list[float]] = {}
         with self.backbone.as_frozen(self.location):
@@ -86,7 +86,8 @@ class FrozenModel:
 
     @functools.cached_property
     def _cache(self) -> ScoreCache:
-        return ScoreCache(self.dependencies.computed_with(layout=self.backbone.plan.layout))
+        slices = {"slices": self.batcher.processes.sequence_ranks} if self.backbone.plan.slices_rows else {}
+        return ScoreCache(self.dependencies.computed_with(layout=self.backbone.plan.layout, **slices))
 
 
 def _keys_in_pass(forks: Sequence[Fork]) -> dict[Fork, str]:

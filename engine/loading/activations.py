@@ -18,7 +18,7 @@ class _Setting(NamedTuple):
     value_bytes: int
     trains_whole: bool
     fuses_lora: bool
-    expert_bytes: int
+    stream_bytes: int  # of a number in the residual stream, and in the experts' products
 
 
 def token_bytes(plan: ModelPlan, train: schema.Train, value_bytes: int, longest: int) -> tuple[float, TokenBytes]:
@@ -27,9 +27,9 @@ def token_bytes(plan: ModelPlan, train: schema.Train, value_bytes: int, longest:
     width, feed_forward_width, key_width, heads = families.widths(model)
     trains_whole = plan.trainable.language_model
     fuses_lora = plan.trainable.lora is not None and not (plan.settings.quantize or plan.trainable.lora.dropout)
-    # Experts' products ignore autocast, and trained weights are float32 unless they are gathered.
-    expert_bytes = _FLOAT32 if trains_whole and not train.shard else value_bytes
-    setting = _Setting(model, value_bytes, trains_whole, fuses_lora, expert_bytes)
+    # Autocast touches neither, so they are as the weights: trained ones are float32 unless they are gathered.
+    stream_bytes = _FLOAT32 if trains_whole and not train.shard else value_bytes
+    setting = _Setting(model, value_bytes, trains_whole, fuses_lora, stream_bytes)
     by_block = [_kept_by(block, setting) for block in families.blocks(families.decoder(model), model)] or [0.0]
     sampled = TokenBytes(cached=2 * value_bytes * len(by_block) * key_width, passing=max(by_block) / 2)
 
@@ -42,9 +42,9 @@ def token_bytes(plan: ModelPlan, train: schema.Train, value_bytes: int, longest:
     if not train.gradient_checkpointing:
         return sum(by_block) + head, sampled
     # bitsandbytes' 8-bit layers hold on to their inputs in a way that checkpointing cannot undo.
-    kept_by_each = 4 * width + feed_forward_width if plan.settings.quantize == "8bit" else width
-    residual_bytes = _FLOAT32 if trains_whole and not train.shard else value_bytes
-    return max(by_block) + residual_bytes * kept_by_each * len(by_block) + head, sampled
+    kept_by_each = 3 * width + feed_forward_width if plan.settings.quantize == "8bit" else 0
+    kept_by_each += 0 if train.offload_activations else width  # its input
+    return max(by_block) + stream_bytes * kept_by_each * len(by_block) + head, sampled
 
 
 def _kept_by(block: nn.Module, setting: _Setting) -> float:
@@ -81,4 +81,4 @@ def _kept_by_experts(block: nn.Module, setting: _Setting) -> float:
     width = families.widths(setting.model).hidden
     own_width = sum(weight[0].numel() for weight in weights) / (3 * width)
     chosen = getattr(setting.model.config.get_text_config(), "num_experts_per_tok", 0) if weights else 0
-    return chosen * setting.expert_bytes * (3 * width + 4 * own_width)
+    return chosen * setting.stream_bytes * (3 * width + 4 * own_width)

@@ -1,6 +1,7 @@
 """An estimate of a run's memory from shapes alone, whether that fits, and how large a pass can then be."""
 
 import gc
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -20,7 +21,7 @@ from forktune.engine.distributed.run_models import TokenBytes
 from forktune.engine.loading.activations import token_bytes
 from forktune.engine.loading.model_plan import ModelPlan
 from forktune.engine.store.saved_step import find_model
-from forktune.models import families
+from forktune.models import families, mesh
 from forktune.models.adapters.stored import TRAINED
 from forktune.models.device import free_memory_bytes
 from forktune.models.files.locate import ModelLocation
@@ -29,6 +30,10 @@ from forktune.models.io.loading import skeleton
 from forktune.models.scoring.plan import Head
 
 WORKING_BYTES = 2 * 2**30  # the head's chunks, one gathered block and the library's workspaces
+LONG_ROW_ADVICE = (
+    "Set train.gradient_checkpointing=true, and then train.offload_activations=true or a higher "
+    "train.sequence_parallel. Or lower data.max_length."
+)
 
 # Bytes for each weight.
 _FLOAT32 = 4
@@ -90,7 +95,7 @@ def estimate(plan: ModelPlan, train: schema.Train, devices: int, value_bytes: in
     quantize = quantization.stored_bits(policy.config) or model.quantize
     if trainable.language_model:  # stored bits are then widened again
         quantize = None
-    shards = devices if train.shard else 1
+    shards = mesh.shard_count(train.shard, devices)
 
     # Numbers of weights.
     everything = _count([policy])
@@ -111,7 +116,7 @@ def estimate(plan: ModelPlan, train: schema.Train, devices: int, value_bytes: in
     if train.optimizer == "adamw_8bit" and trainable.language_model:  # the embeddings' state stays in float32
         embeddings = sum(weight.numel() for weight in families.embedding_weights(families.decoder(policy)))
         training_bytes += (_GRADIENT_AND_STATE["adamw"] - _GRADIENT_AND_STATE["adamw_8bit"]) * embeddings
-    if devices > shards:  # DDP sends the gradients from buffers of its own
+    if devices > 1 and shards == 1:  # DDP sends the gradients from buffers of its own
         training_bytes += _FLOAT32 * (trained_whole + lora)
     # One model may go by several names.
     frozen_models = {(location, request.head) for request, location in plan.reward_models.items()}
@@ -134,6 +139,7 @@ def estimate(plan: ModelPlan, train: schema.Train, devices: int, value_bytes: in
     scorer_bytes = sum(_frozen_bytes(plan, *scorer, value_bytes, trained_whole) for scorer in frozen_models)
 
     per_token, per_sampled_token = token_bytes(plan, train, value_bytes, rows.longest_tokens)
+    per_token /= math.gcd(train.sequence_parallel, devices)  # but each rank of a group runs the towers on all media
     media_bytes = value_bytes * _media_values(plan, train) * families.tower_positions(policy.config, rows.media)
     return Estimate(
         weights=weight_bytes / shards,
@@ -220,7 +226,7 @@ def compare(needs: Estimate, longest_tokens: int, free_bytes: int, processes: Pr
     if on_gpu and with_longest > free_bytes:
         log.warning(
             f"The longest row, of {longest_tokens} tokens, may not fit: the run would need about {_gib(with_longest)}, "
-            f"and {free}. Set train.gradient_checkpointing=true, or a lower data.max_length."
+            f"and {free}. {LONG_ROW_ADVICE}"
         )
 
 
@@ -229,9 +235,9 @@ def token_budget(train: schema.Train, needs: Estimate, free_bytes: int, on_gpu: 
     if train.micro_batch_tokens != "auto":
         return train.micro_batch_tokens
     if not on_gpu:
-        return _CPU_TOKENS
+        return _CPU_TOKENS * train.sequence_parallel
     fitting = int((free_bytes - needs.fixed) / 2 / needs.per_token)
-    return min(_MAX_CUDA_TOKENS, max(_MIN_CUDA_TOKENS, fitting))
+    return min(_MAX_CUDA_TOKENS * train.sequence_parallel, max(_MIN_CUDA_TOKENS, fitting))
 
 
 def _gib(size: float) -> str:

@@ -22,6 +22,7 @@ from forktune.models.build import dry_build
 from forktune.models.files.locate import ModelLocation
 from forktune.models.io import quantization
 from forktune.models.io.processors import vocabulary_of
+from forktune.models.mesh import Sharding
 from forktune.models.options import Trainable
 from forktune.models.scoring.plan import Head
 
@@ -53,14 +54,14 @@ class ModelPlan:
 def plan_model(
     model: schema.Model,
     location: ModelLocation,
-    shard: bool,
+    shard: Sharding,
     trainable: Trainable = _FROZEN,
     head: Head | None = None,
     reference: ModelLocation | None = None,
     rewards: Sequence[RewardSettings] = (),
     teacher: TeacherPlan | None = None,
 ) -> ModelPlan:
-    quantization.check(location.config(), location.base, model.quantize, shard and not trainable.language_model)
+    quantization.check(location.config(), location.base, model.quantize, bool(shard) and not trainable.language_model)
     reward_models = find_reward_models(model, location, rewards)
     adapters = dry_build(location, trainable)
     return ModelPlan(model, location, trainable, adapters, head, reference, rewards, reward_models, teacher)
@@ -89,6 +90,9 @@ def plan_training(
         raise InputError(f"model.train_projector: {model.name} has no projector. Remove it.")
     if config.train.layout == "shared" and (reason := families.why_not_shared(plan.adapters.model)):
         raise InputError(f"This model cannot use the shared layout: {reason}. Set train.layout=auto.")
+    reason = families.why_not_shared(plan.adapters.model) or families.why_not_sliced(plan.adapters.model)
+    if config.train.sequence_parallel > 1 and reason:
+        raise InputError(f"train.sequence_parallel: {reason}. Set it to 1.")
     if config.rollout.server is not None:
         _check_server_can_sample(model.name, plan.adapters, trainable)
     elif saved is None:

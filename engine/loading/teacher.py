@@ -40,7 +40,7 @@ def plan_teacher(config: Config, start: ModelLocation, student: Renderer) -> Tea
         raise InputError(f"teacher.name: {settings.name} is a reward model, which writes nothing. Name a chat model.")
     quantize = settings.quantize or model.quantize
     if settings.server is None:
-        quantization.check(location.config(), location.base, quantize, config.train.shard)
+        quantization.check(location.config(), location.base, quantize, bool(config.train.shard))
 
     options = student.options if location == start else provenance.options_for_reward(location.folder, student.options)
     has_students_processor = location == start or (location.adapter is None and location.base == start.base)

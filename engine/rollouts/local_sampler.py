@@ -219,7 +219,7 @@ class LocalSampler(Sampler):
         processes = self.batcher.processes
         batches = self._static_batches(groups, params) if groups else []
         with self.batcher.in_passes():
-            for number in range(processes.max_if_sharded(len(batches))):
+            for number in range(processes.max_if_in_step(len(batches))):
                 idle = new_samples(Request(Fork([scorer.pad_id], []), count=1, seed=(0,), room=1), params)
                 batch = batches[number] if number < len(batches) else [idle]
                 decode_static_batch(scorer, batch, params, self.stops, on_token, processes.on_any_rank)

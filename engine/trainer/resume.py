@@ -35,6 +35,7 @@ _FREE_KEYS = (
     "data.map", "data.ignore",
     "train.steps", "train.epochs", "train.micro_batch_tokens", "train.gradient_checkpointing", "train.layout",
     "train.shard", "train.save_every", "train.keep_checkpoints", "train.eval_every", "train.eval_samples",
+    "train.sequence_parallel", "train.offload_activations",
     "train.patience", "train.compile", "train.encoder_cache_gb", "train.log_with",
     "rollout.compile", "rollout.server", "rollout.max_sampler_gap", "rollout.tool_timeout", "teacher.name",
 )  # fmt: skip

@@ -1,6 +1,7 @@
 """From a config to a finished run: check, read, load, restore, loop and finish, in that order."""
 
 import contextlib
+import math
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from forktune.data import loader, progress
 from forktune.data.cache.dependencies import Digests
 from forktune.data.errors import InputError
 from forktune.data.log import log
-from forktune.engine.config import Config
+from forktune.engine.config import Config, schema
 from forktune.engine.distributed.micro_batches import WEIGHTS_ADVICE
 from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.distributed.run_models import Models
@@ -59,6 +60,7 @@ def train(
         stack.callback(processes.close)
 
         # All that can be refused without weights comes first.
+        check_ranks(settings, processes.size)
         user_code = start.check_and_load_code(more)
         inputs, digests = start.read_inputs(user_code, train_data, eval_data)
         log.info("\n".join(inputs.description(config)))
@@ -106,7 +108,8 @@ class Start:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.folder = RunFolder(str(config.output_dir))
-        self.processes = ProcessGroup(config.train.shard, config.train.log_with, str(self.folder.path))
+        train = config.train
+        self.processes = ProcessGroup(train.shard, train.sequence_parallel, train.log_with, str(self.folder.path))
 
     def check_and_load_code(self, more: FromPython = NOTHING_MORE) -> UserCode:
         config = self.config
@@ -166,6 +169,15 @@ class Start:
         updater.has_had_gradient = trouble.has_had_gradient(self.folder, state)
         log.info(f"Resuming from step {state.step}.")
         return state
+
+
+def check_ranks(settings: schema.Train, ranks: int) -> None:
+    size = settings.sequence_parallel
+    if ranks % size:
+        raise InputError(
+            f"train.sequence_parallel: {ranks} process(es) cannot form groups of {size}. Start a multiple of that "
+            f"with torchrun, or set train.sequence_parallel={math.gcd(ranks, size)}."
+        )
 
 
 def _run_to_the_end(loop: TrainingLoop, is_unlogged: bool) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from forktune.models import families
-from forktune.models.attention import recurrent_layers, tiled_attention
+from forktune.models.attention import head_exchange, recurrent_layers, tiled_attention
 from forktune.models.attention.packing import AttentionKind, Exchange, LayerKeys, Packing, Scoring
 from forktune.models.attention.schedule import tiles_for
 
@@ -35,6 +35,7 @@ class _Carrier(Tensor):
     schedule: tiled_attention.Schedule
     exchange: Exchange
     window: int | None
+    row_length: int
 
     def __getitem__(self, index: Any) -> "_Carrier":  # Gemma 4 takes all its rows by a slice
         return self
@@ -73,6 +74,7 @@ def _mask(original: str, **arguments: Any) -> Any:
     carrier = torch.empty(1, 1, 0, 0, dtype=torch.bool).as_subclass(_Carrier)
     device = torch.device(arguments["device"])
     packing, carrier.exchange = current
+    carrier.row_length = len(packing.fork_starts)
     carrier.window = arguments.get("local_size")
     tiles = tiles_for(packing, arguments["mask_function"], device)
     carrier.schedule = tiled_attention.Schedule(tiles, packing.held_length, device)
@@ -93,6 +95,8 @@ def _attend(original: str, module: Any, query: Tensor, key: Tensor, value: Tenso
     window, sinks = mask.window or options.get("sliding_window"), options.get("s_aux")
     own = LayerKeys(key, value, AttentionKind(query.shape[1], scoring, window, has_sinks=sinks is not None))
     exchange = mask.exchange
+    if exchange.ranks is not None:
+        return head_exchange.attend(query, own, mask.schedule, sinks, exchange.ranks, mask.row_length)[None], None
     held = None if exchange.held is None else exchange.held(module)
     if exchange.record is not None:
         exchange.record(module, own)

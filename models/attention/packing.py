@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from forktune.models.mesh import SequenceGroup
+
 
 class Segment(NamedTuple):
     """Positions of a packed row that attend among themselves and to `prefix`, and to nothing else.
@@ -83,3 +85,4 @@ class Exchange:
     held: Callable[[nn.Module], Any] | None = None  # gives the keys of `Packing.held`, or the state after each
     record: Callable[[nn.Module, Any], None] | None = None  # takes the row's keys, or the state after each of `ends`
     ends: Sequence[int] = ()  # positions in the row
+    ranks: SequenceGroup | None = None  # those that hold the row's other slices

@@ -3,6 +3,7 @@
 transformers' own checkpointing needs train mode, and so dropout, and makes frozen towers need grad.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,15 +14,22 @@ from torch.utils.checkpoint import checkpoint
 from forktune.models import families
 
 
-def recompute_blocks(model: Any) -> None:
+def recompute_blocks(model: Any, offload: bool = False) -> None:
+    """With `offload`, each block's input waits for the backward pass in main memory."""
     for block in families.blocks(model, model):
-        block.forward = functools.partial(_recomputed, block.forward)
+        block.forward = functools.partial(_recomputed, block.forward, offload)
 
 
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _recomputed(forward: Callable[..., Any], offload: bool, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+
+    def of_hidden_states(*first: Any) -> Any:  # the others are shared by all blocks, and a mask must stay the very same
+        return forward(*first, *args_after, **kwargs)
+
+    args_after = args[1:]
+    with torch.autograd.graph.save_on_cpu(pin_memory=True) if offload else contextlib.nullcontext():
+        return checkpoint(of_hidden_states, *args[:1], use_reentrant=False)
 
 
 def compile_blocks(model: Any) -> None:

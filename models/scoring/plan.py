@@ -26,6 +26,7 @@ class ScoringPlan:
     # all:     the model does, at every position. This is the benchmarks' baseline.
     logits: Literal["chunked", "scored", "all"] = "chunked"
     head: Head | None = None
+    slices_rows: bool = False  # the ranks of a `SequenceGroup` compute each packed row together
     # These are tried only where they would be used.
     reuses_prefix_kv: bool = False  # a prompt is computed once, even if its samples take several passes
     continuous_batching: bool = False  # sampling replaces the model's attention, and has a paged KV cache

@@ -15,14 +15,17 @@ from forktune.models import families
 from forktune.models.attention import packed_attention, recurrent_layers
 from forktune.models.attention.packing import Exchange, Packing
 from forktune.models.device import to_device
+from forktune.models.mesh import SequenceGroup
 from forktune.models.patches import long_rope, video_lengths
 from forktune.models.patches.hooks import forward_hooks
+from forktune.models.scoring import balance as expert_balance
 from forktune.models.scoring import layouts, whisper
 from forktune.models.scoring.head import TokenTerm, token_logprobs, token_terms
 from forktune.models.scoring.layouts import ModelInputs
 from forktune.models.scoring.plan import UNMODIFIED, Balance, Distribution, Head, ScoringPlan
 from forktune.models.scoring.prefix_kv import ForkPart, Held, Record
 from forktune.models.scoring.scores import Scores
+from forktune.models.scoring.sequence_parallel import WHOLE_ROW, IdleFork, SlicedRow, WholeRow
 
 # After a common prefix, each prompt takes a call of its own in each recurrent layer. A shorter one is not worth those.
 _RECURRENT_PREFIX_ON_CUDA = 256
@@ -39,11 +42,29 @@ class ReadPrompts(NamedTuple):
     logits: Tensor  # [forks, V] for that token, if they were asked for
 
 
+class _Call(NamedTuple):
+    """What the ranks that share a row must know of its pass."""
+
+    forks: Sequence[Fork]
+    distribution: Distribution = UNMODIFIED
+    entropy: bool = False
+    balance: Balance = "fork"
+    keeps_head: bool = False  # only the rank that has the forks can run the head
+
+
 class ScoringModel(nn.Module):
     """A model with an optional scalar head. DDP and FSDP wrap this, so the head's chunks run inside their forward."""
 
-    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, head: Head | None = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        device: torch.device,
+        dtype: torch.dtype,
+        head: Head | None = None,
+        ranks: SequenceGroup | None = None,
+    ) -> None:
         super().__init__()
+        self.ranks = ranks
         self.model = model
         self.device = device
         self.dtype = dtype
@@ -72,50 +93,71 @@ class ScoringModel(nn.Module):
         token_term: TokenTerm | None = None,
     ) -> Scores:
         """With a `token_term`, such as a divergence from a teacher, its values take the place of the log-probs."""
-        inputs = self.lay_out(forks, plan)
-        scored_ids = [answer.scored_ids for fork in forks for answer in fork.answers]
-        lengths = torch.tensor([len(ids) for ids in scored_ids])
-        mask = to_device(torch.arange(int(lengths.max())) < lengths[:, None], self.device)  # [answers, T]
-        zeros = torch.zeros(mask.shape, device=self.device)
-        logprobs = values = entropies = zeros
-        rewards = zeros.new_zeros(len(scored_ids))
-        router_losses = zeros.new_zeros(len(forks))
-
-        # The pass keeps N positions: the one before each scored token, or for a reward each answer's last.
-        positions = inputs.last if plan.head == "reward" else inputs.predicting
+        own = _Call(forks, distribution, entropy, balance, keeps_head=token_term is not None)
+        call, inputs, row = self._begin(own, plan)
         router_weight = families.router_loss_weight(self.model.config) if torch.is_grad_enabled() else 0
         hidden, output, _ = self._run_model(
-            inputs, positions, plan, bool(router_weight), self._held(forks, plan)
+            inputs, _kept_positions(inputs, plan), plan, bool(router_weight), self._held(forks, plan), row=row
         )  # [N, H]
 
+        zeros = torch.zeros(len(hidden), device=self.device)
+        scalars = zeros if plan.head is None else self._scalars(hidden)
+        logprobs = entropies = zeros
+        if plan.head != "reward":
+            states = hidden if plan.logits == "chunked" else output.logits
+            logprobs, entropies = self._from_logits(states, call, plan, row, token_term)
+        token_sets = inputs.fork_tokens if call.balance == "fork" else inputs.answer_tokens
+        routing = zeros[:0]
         if router_weight:
-            token_sets = inputs.fork_tokens if balance == "fork" else inputs.answer_tokens
-            router_losses = router_weight * self._balance_losses(output.router_logits, token_sets)
+            own_sets = [row.own_positions(tokens) for tokens in token_sets]
+            routing = expert_balance.routing_sums(self.model.config, output.router_logits, own_sets)
+        (logprobs, scalars, entropies), routing = row.joined([logprobs, scalars, entropies], routing)
+
+        scores = Scores.zeros(forks, self.device)
+        if call is not own:  # an idle pass, whose backward pass must still reach all that this rank has computed
+            return scores._replace(logprobs=scores.logprobs + logprobs[:0].sum())
+        if router_weight:
+            scores = scores._replace(router_losses=router_weight * expert_balance.losses(routing, token_sets))
         if plan.head == "reward":
-            rewards = self._scalars(hidden)
-        else:
-            if plan.head == "value":
-                values = zeros.masked_scatter(mask, self._scalars(hidden))
-            targets = to_device(torch.tensor([token for ids in scored_ids for token in ids]), self.device)  # [N]
-            if plan.logits == "chunked":
-                states, logits_of = hidden, functools.partial(self._logits, distribution)
-            else:
-                states, logits_of = output.logits, functools.partial(Distribution.apply, distribution)
-            lm_head = self.model.get_output_embeddings()
-            frozen = not any(parameter.requires_grad for parameter in lm_head.parameters())
-            head: dict[str, Any] = {"vocabulary": len(lm_head.weight), "frozen": frozen}
-            if token_term is not None:
-                logprobs = zeros.masked_scatter(mask, token_terms(logits_of, states, token_term, **head).float())
-            else:
-                flat_logprobs, flat_entropies = token_logprobs(logits_of, states, targets, **head, entropy=entropy)
-                logprobs = zeros.masked_scatter(mask, flat_logprobs)
-                entropies = zeros.masked_scatter(mask, flat_entropies) if entropy else zeros
-        return Scores(mask, logprobs, values, entropies, rewards, router_losses)
+            return scores._replace(rewards=scalars)
+        flat = {"logprobs": logprobs, "values": scalars, "entropy": entropies.detach()}
+        return scores._replace(**{name: scores.logprobs.masked_scatter(scores.mask, one) for name, one in flat.items()})
+
+    def _begin(self, own: _Call, plan: ScoringPlan) -> tuple[_Call, ModelInputs, WholeRow]:
+        """Return the call that this pass serves. Where rows are sliced, an idle rank takes up another's."""
+        if self.ranks is None or not plan.slices_rows:
+            return own, self.lay_out(own.forks, plan), WHOLE_ROW
+        is_idle = isinstance(own.forks[0], IdleFork)
+        calls = self.ranks.all_gather(None if is_idle else own)
+        owner = next((rank for rank, call in enumerate(calls) if call is not None), None)
+        call = calls[owner] if is_idle and owner is not None else own
+        inputs = self.lay_out(call.forks, plan)
+        if owner is None:
+            return call, inputs, WHOLE_ROW
+        kept = len(_kept_positions(inputs, plan))
+        return call, inputs, SlicedRow(self.ranks, inputs.ids.shape[1], kept, owner if call.keeps_head else None)
+
+    def _from_logits(
+        self, states: Tensor, call: _Call, plan: ScoringPlan, row: WholeRow, token_term: TokenTerm | None
+    ) -> tuple[Tensor, Tensor]:
+        """Return the log-probs and the entropies, both [N]. `states` are hidden states, or logits if they must be."""
+        from_states = self._logits if plan.logits == "chunked" else Distribution.apply
+        logits_of = functools.partial(from_states, call.distribution)
+        lm_head = self.model.get_output_embeddings()
+        frozen = not any(parameter.requires_grad for parameter in lm_head.parameters())
+        head: dict[str, Any] = {"vocabulary": len(lm_head.weight), "frozen": frozen}
+        if token_term is not None:
+            terms = token_terms(logits_of, states, token_term, **head).float()
+            return terms, torch.zeros_like(terms)
+        ids = torch.tensor([token for fork in call.forks for answer in fork.answers for token in answer.scored_ids])
+        targets = to_device(row.head_share(ids), self.device)
+        return token_logprobs(logits_of, states, targets, **head, entropy=call.entropy)
 
     def final_states(self, forks: Sequence[Fork], plan: ScoringPlan) -> Tensor:
         """Return what `frozen_head` turns into each scored token's logits: [N, H], or those themselves if it must."""
-        inputs = self.lay_out(forks, plan)
-        hidden, output, _ = self._run_model(inputs, inputs.predicting, plan, held=self._held(forks, plan))
+        plan = dataclasses.replace(plan, head=None)
+        _, inputs, row = self._begin(_Call(forks, keeps_head=True), plan)
+        hidden, output, _ = self._run_model(inputs, inputs.predicting, plan, held=self._held(forks, plan), row=row)
         return hidden if plan.logits == "chunked" else output.logits
 
     @torch.no_grad()
@@ -239,6 +281,7 @@ class ScoringModel(nn.Module):
         with_router: bool = False,
         held: Held | None = None,
         record: Record | None = None,
+        row: WholeRow = WHOLE_ROW,
     ) -> tuple[Tensor, Any, Tensor]:
         """Return the last hidden states at `positions`, [N, H]; the output, with logits as [N, V]; and position ids.
 
@@ -246,7 +289,7 @@ class ScoringModel(nn.Module):
         Hooks change only the position ids, and what reaches the output embeddings.
         """
         seen: dict[str, Any] = {}  # what the hooks learn during the pass
-        exchange = Exchange(held and held.layers, record, ends=[] if record is None else positions.tolist())
+        exchange = Exchange(held and held.layers, record, [] if record is None else positions.tolist(), row.ranks)
 
         def set_positions(options: dict[str, Any]) -> None:
             mask = options.get("attention_mask")
@@ -261,9 +304,10 @@ class ScoringModel(nn.Module):
             seen["position_ids"] = options.get("position_ids")
 
         def select_positions(hidden: Tensor) -> Tensor:  # [rows, T, H]
-            index = layouts.positions_in_output(positions, inputs, hidden.shape[1], seen.get("mask"))
-            seen["index"] = to_device(index, self.device)
-            seen["hidden"] = hidden.flatten(0, 1).index_select(0, seen["index"])
+            seen["index"] = positions
+            if row.ranks is None:
+                seen["index"] = layouts.positions_in_output(positions, inputs, hidden.shape[1], seen.get("mask"))
+            seen["hidden"] = row.states_at(hidden.flatten(0, 1), seen["index"])
             if plan.logits == "chunked" or plan.head == "reward":
                 return seen["hidden"][None, :0]  # the model is to compute no logits
             return seen["hidden"][None] if plan.logits == "scored" else hidden
@@ -278,10 +322,13 @@ class ScoringModel(nn.Module):
         if self.transcribes:
             arguments = whisper.arguments(self.model.config, arguments, inputs.rows_per_clip)
         router = {"output_router_logits": True} if with_router else {}
+        if with_router and row.ranks is not None:  # the model's own balance loss would lay it over a slice's tokens
+            del arguments["attention_mask"]
         with (
             forward_hooks(self.model, set_positions, select_positions, self._add_dummy_media_gradient),
             packed_attention.packed(inputs.packing, exchange),
-            long_rope.by_own_length(self.model, inputs.lengths),
+            row.entering(families.decoder(self.model)),
+            long_rope.by_own_length(self.model, row.own_tokens(inputs.lengths, axis=1)),
             video_lengths.without_padding(self.model),
             self.autocast(),
         ):
@@ -290,7 +337,7 @@ class ScoringModel(nn.Module):
         exchange.record = None
         output.logits = output.logits.flatten(0, 1)
         if plan.logits == "all" and plan.head != "reward":
-            output.logits = output.logits[seen["index"]]
+            output.logits = output.logits[to_device(seen["index"], self.device)]
         return seen["hidden"], output, seen["position_ids"]
 
     def _packed_position_ids(self, packing: Packing, as_one_sequence: Tensor | None) -> Tensor:
@@ -333,19 +380,6 @@ class ScoringModel(nn.Module):
             logits = self.model.get_output_embeddings()(hidden)
         return distribution.apply(families.finish_logits(self.model.config, logits.float()))
 
-    def _balance_losses(self, router_logits: Sequence[Tensor], token_sets: Sequence[Tensor]) -> Tensor:
-        """The Switch balance loss over each set of tokens alone, so that it does not depend on how a batch is split."""
-        per_layer = [logits.float().softmax(-1).flatten(0, -2) for logits in router_logits]
-        probabilities = torch.stack(per_layer)  # [layers, tokens, experts]
-        picked = probabilities.topk(self.model.config.get_text_config().num_experts_per_tok).indices
-        load = torch.zeros_like(probabilities).scatter_(-1, picked, 1.0)
-        per_set = []
-        for tokens in token_sets:
-            mean_load = load[:, tokens].mean((0, 1))  # [experts]
-            mean_probability = probabilities[:, tokens].mean((0, 1))
-            per_set.append((mean_load * mean_probability).sum())
-        return probabilities.shape[-1] * torch.stack(per_set)
-
     def _add_dummy_media_gradient(self, embeddings: Tensor) -> Tensor:
         """Add a zero that depends on the trainable media weights.
 
@@ -356,3 +390,8 @@ class ScoringModel(nn.Module):
         media_modules = nn.ModuleList(families.towers(self.model) + families.projectors(self.model))
         zeros = [0 * parameter.flatten()[0] for parameter in media_modules.parameters() if parameter.requires_grad]
         return embeddings + sum(zeros) if zeros else embeddings
+
+
+def _kept_positions(inputs: ModelInputs, plan: ScoringPlan) -> Tensor:
+    """A pass keeps N positions: the one before each scored token, or for a reward each answer's last."""
+    return inputs.last if plan.head == "reward" else inputs.predicting

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from forktune.data.fork import Fork
+from forktune.models.device import to_device
 
 
 class Scores(NamedTuple):
@@ -21,6 +22,13 @@ class Scores(NamedTuple):
     entropy: Tensor  # all 0 unless asked for
     rewards: Tensor  # [answers]: the reward head, at the last token; all 0 without one
     router_losses: Tensor  # [forks], or [answers] on request: a mixture of experts' weighted balance loss, or else 0
+
+    @classmethod
+    def zeros(cls, forks: Sequence[Fork], device: torch.device) -> "Scores":
+        lengths = torch.tensor([answer.scored_count for fork in forks for answer in fork.answers])
+        mask = to_device(torch.arange(int(lengths.max())) < lengths[:, None], device)
+        zeros = torch.zeros(mask.shape, device=device)
+        return cls(mask, zeros, zeros, zeros, zeros.new_zeros(len(lengths)), zeros.new_zeros(len(forks)))
 
     def by_fork(self, forks: Sequence[Fork]) -> list["Scores"]:
         """Return each fork's scores, on the CPU."""

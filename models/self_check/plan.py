@@ -16,6 +16,7 @@ from forktune.models.attention import packed_attention
 from forktune.models.attention.packing import Carried, LayerKeys
 from forktune.models.attention.paged_attention import FlashPages, LayerPages, PlainPages
 from forktune.models.loaded_model import LoadedModel
+from forktune.models.options import Trainable
 from forktune.models.sampling.paged_cache import carried_by_layer
 from forktune.models.scoring.plan import ScoringPlan
 from forktune.models.scoring.scorer import ScoringModel
@@ -38,12 +39,14 @@ def with_checked_plan(
     """
     plan, plain = checked_plan(model.scorer, model.plan, fork, layout, on_any_rank)
     model = dataclasses.replace(model, plan=plan)
-    threshold = families.long_rope_threshold(model.scorer.model.config)
-    if not plan.shared or (threshold is not None and plain.forks[-1].tokens > threshold):  # neither is for such rows
-        return model
     objection_to = functools.partial(_objection_on_any_rank, on_any_rank)
-    model = _with_paged_cache(model, plain, objection_to) if samples else model
-    return _with_prefix_kv(model, plain, objection_to) if scores_samples else model
+    threshold = families.long_rope_threshold(model.scorer.model.config)
+    can_keep_keys = plan.shared and (threshold is None or plain.forks[-1].tokens <= threshold)
+    if samples and can_keep_keys:
+        model = _with_paged_cache(model, plain, objection_to)
+    if model.runtime.sequence_group is not None:  # a rank that reused a prompt's keys would need all of them
+        return _with_sliced_rows(model, plain, objection_to)
+    return _with_prefix_kv(model, plain, objection_to) if scores_samples and can_keep_keys else model
 
 
 def _objection_on_any_rank(on_any_rank: Callable[[bool], bool], check: Callable[[], str | None]) -> Objection | None:
@@ -129,6 +132,20 @@ def _with_paged_cache(model: LoadedModel, plain: scoring.Pass, objection_to: Obj
 
 def _with_static_batches(model: LoadedModel, objection: Objection) -> LoadedModel:
     log.warning(f"Sampling will keep a copy of a prompt's keys for each sample, because {objection.reason}.")
+    return model
+
+
+def _with_sliced_rows(model: LoadedModel, plain: scoring.Pass, objection_to: ObjectionTo) -> LoadedModel:
+    sliced = _with(model, slices_rows=True)
+    reason = families.why_not_sliced(model.scorer.model) if model.plan.shared else "this model has the padded layout"
+    objection = (
+        Objection(reason) if reason else objection_to(lambda: scoring.slices_differ(plain, model.scorer, sliced.plan))
+    )
+    if objection is None:
+        return sliced
+    if model.trainable != Trainable():
+        raise InputError(f"train.sequence_parallel: {objection.reason}. Set it to 1.")
+    log.warning(f"{model.location.base} will have each row whole on one rank, because {objection.reason}.")
     return model
 
 

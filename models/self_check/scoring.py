@@ -108,6 +108,16 @@ def differs_from(plain: Pass, scorer: ScoringModel, plan: ScoringPlan) -> str | 
     return None
 
 
+@torch.no_grad()
+def slices_differ(plain: Pass, scorer: ScoringModel, plan: ScoringPlan) -> str | None:
+    """The ranks that share a row call this together."""
+    scores = scorer(plain.forks, dataclasses.replace(plan, head=None))
+    gap = float((scores.logprobs[scores.mask] - plain.logprobs).abs().mean())
+    if rounds_finely(scorer) and not gap <= FLOAT32_TOLERANCE:
+        return f"in slices, this model's log-probs differ by {gap:.2g}"
+    return None
+
+
 def rounds_finely(scorer: ScoringModel) -> bool:
     return scorer.dtype == torch.float32 and not getattr(scorer.model, "is_quantized", False)
 

@@ -176,3 +176,10 @@ def test_a_sampled_token_is_charged_its_keys_and_values_alone():
     settings = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}  # Qwen3 0.6B's
     transformers.Qwen3Config(hidden_size=1024, num_hidden_layers=28, **settings).save_pretrained("qwen")
     assert estimated("qwen", LORA, value_bytes=2).per_sampled_token.cached == 112 * 2**10
+
+
+def test_a_node_shards_the_weights_and_a_group_the_activations(tiny, monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    whole = estimated(tiny("llama"))
+    spread = estimated(tiny("llama"), "train.shard=node", "train.sequence_parallel=2", devices=16)
+    assert (spread.held, spread.per_token) == (whole.held / 4, whole.per_token / 2)

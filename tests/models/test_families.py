@@ -15,10 +15,13 @@ from forktune.data.errors import InputError
 from forktune.data.fork import Answer, Fork
 from forktune.engine import check, export, generate, load_config
 from forktune.engine.distributed.micro_batches import MicroBatcher
+from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.models.sampling.interface import Request, SamplingParams
 from forktune.models.scoring.plan import Distribution
 from forktune.models.scoring.scores import Scores
+from forktune.models.scoring.sequence_parallel import IdleFork
 from tests import support
+from tests.engine.ranks import on_ranks
 from tests.episodes import PictureGame, SoundGame, lasting
 from tests.models.test_scoring import EVERYTHING, assert_same_gradients, policy_for
 from tests.steps import loop_for
@@ -101,6 +104,33 @@ def test_log_probs_and_gradients_are_those_of_plain_passes(tiny, family, failed_
             assert_held_prompts_give(policy, forks, expected, weights)
             assert_same_gradients(policy, plain)
     assert failed_checks == []
+
+
+def test_three_ranks_that_share_a_row_give_what_plain_passes_do(tiny):
+    """No twin's heads divide by three. These families each have something that must be sliced in its own way."""
+    names = ["qwen3_moe", "gpt_oss", "phi4_mini", "gemma4_text", "qwen3_vl", "gemma4_12b"]
+    cases = [(tiny(name), rows_of(name)) for name in names if not TWINS[name].missing]
+
+    def work(rank):
+        ranks = ProcessGroup(sequence_parallel=3).sequence_group
+        for folder, rows in cases:
+            forks, plain = support.forks_of(folder, rows), plain_model(folder)
+            expected = plain_logprobs(plain, folder, rows, forks)
+            weights = torch.linspace(-1, 1, len(expected))
+            (expected @ weights).backward()
+            policy = policy_for(folder, forks[0], "shared", sequence_group=ranks, gradient_checkpointing=True)
+            if rank == 1:
+                scores = policy.score(forks)
+                close(scores.logprobs[scores.mask], expected)
+                (scores.logprobs[scores.mask] @ weights).backward()
+            else:
+                policy.score([IdleFork([0], support.answers([0]))]).logprobs.sum().backward()
+            for weight in policy.scorer.parameters():
+                if weight.grad is not None:
+                    torch.distributed.all_reduce(weight.grad)
+            assert_same_gradients(policy, plain)
+
+    assert on_ranks(3, work) == [0, 0, 0]
 
 
 def assert_held_prompts_give(policy, forks, expected, weights):

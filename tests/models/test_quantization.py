@@ -117,14 +117,16 @@ def rewritten(source, weights, settings):
 
 def in_fp8(folder):
     """Return a checkpoint with a scale for each block of 16 × 16, and the model that it stands for."""
-    model = plain_model(folder)
     weights = load_file(f"{folder}/model.safetensors")
+    rounded = dict(weights)
     for name in [name for name in weights if name.endswith("proj.weight")]:
         blocks = weights[name].unflatten(1, (-1, 16)).unflatten(0, (-1, 16))  # [rows, 16, columns, 16]
         scales = blocks.abs().amax((1, 3), keepdim=True) / 448
         codes = (blocks / scales).to(torch.float8_e4m3fn)
         weights |= {name: codes.view_as(weights[name]), f"{name}_scale_inv": scales[:, 0, :, 0].contiguous()}
-        model.get_parameter(name).data = (codes.float() * scales).view_as(weights[name])
+        rounded[name] = (codes.float() * scales).view_as(weights[name])
+    save_file(rounded, shutil.copytree(folder, "rounded") + "/model.safetensors", {"format": "pt"})
+    model = plain_model("rounded")
     settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [16, 16]}
     return rewritten(folder, weights, settings), model
 
