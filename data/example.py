@@ -224,3 +224,10 @@ def transcript(messages: list[Message]) -> str:
     if len(messages) == 1:
         return text_with_calls(messages[0])
     return "\n\n".join(f"{message['role']}: {text_with_calls(message)}" for message in messages)
+
+
+class UnprocessedPrompt(NamedTuple):
+    """A prompt before the processor has seen its media, so that each still has only its placeholder."""
+
+    ids: list[int]
+    files: dict[str, list[MediaFile]]

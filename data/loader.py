@@ -68,6 +68,9 @@ class DataLoader(Iterator[Any]):
         loaded, self.cursor = next(self._loaded)
         return loaded
 
+    def close(self) -> None:
+        """Give up any work on later batches."""
+
 
 def _prefetched(batches: Iterable[RowBatch], load: Callable[[RowBatch], Any]) -> Iterator[tuple[Any, Cursor]]:
     with ThreadPoolExecutor(max_workers=1) as pool:

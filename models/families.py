@@ -267,7 +267,7 @@ def has_sliding_layers(config: Any) -> bool:
 
 def has_lora_in_vllm(config: Any) -> bool:
     """These are the families that are known to lack it. For any other, the server itself will say."""
-    return config.model_type not in ("gpt2", "qwen2_audio", "idefics2")
+    return config.model_type not in ("gpt2", "qwen2_audio", "idefics2", "llava_onevision", "gemma3n")
 
 
 def recurrent_layers(model: Any) -> list[nn.Module]:

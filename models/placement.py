@@ -65,13 +65,15 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
 
 
-def gathered(named: Iterable[tuple[str, Tensor]], keep: bool) -> dict[str, Tensor]:
+def gathered(named: Iterable[tuple[str, Tensor]], keep: bool, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
     """Return whole tensors on the CPU, tied ones still tied. All ranks take part; those that `keep` hold them."""
     whole: dict[int, Tensor] = {}
     state = {}
     for name, tensor in list(named):
         if id(tensor) not in whole:
             value = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            whole[id(tensor)] = value.detach().cpu() if keep else torch.empty(0)
+            whole[id(tensor)] = (
+                value.detach().to("cpu", dtype if value.is_floating_point() else None) if keep else torch.empty(0)
+            )
         state[name] = whole[id(tensor)]
     return state

@@ -45,7 +45,10 @@ class Bridges:
         prompts: PromptEncoder,
         answers: TemplateWriter,
         tools: list[Any] | None,
+        unprocessed: bool = False,
     ) -> None:
+        """With `unprocessed`, the ids are those for a server, and no media are needed."""
+        self._unprocessed = unprocessed
         self._template = template
         self._tokens = tokens
         self._prompts = prompts
@@ -116,6 +119,8 @@ class Bridges:
         return self._tokens.encode_plain(overhang) + ids[count:] if found else None
 
     def _encode(self, messages: list[Message], media: Decoded) -> Prompt:
+        if self._unprocessed:
+            return Prompt(self._prompts.encode_unprocessed(messages, self._tools, self.dialect), {})
         return self._prompts.encode(messages, self._tools, self.dialect, media)
 
 

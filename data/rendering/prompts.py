@@ -123,8 +123,22 @@ class PromptEncoder:
             tensors["video_second_per_grid"] = torch.tensor(seconds)
         return Prompt(ids, tensors)
 
-    def _templated(self, arguments: dict[str, Any], media: Decoded, has_structural: bool) -> Any:
-        text_only = self._processor is self._tokenizer or (not media and self._needs_image)
+    def encode_unprocessed(self, messages: list[Message], tools: list[Any] | None, dialect: Dialect) -> list[int]:
+        """Return the ids with each medium as the template writes it, which is how a server takes them."""
+        with self._tokens.lock:
+            if self._template is None:
+                return self._tokens.encode_raw_prompt(self._raw_text(messages[0]))
+            arguments = self._template.arguments(messages, tools, dialect)
+            has_structural = self.has_structural(messages, tools)
+            return self._templated(arguments, {}, has_structural, text_only=True)["input_ids"]
+
+    def _raw_text(self, message: Message) -> str:
+        return "".join(self.placeholders.get(part["type"]) or part["text"] for part in message["content"])
+
+    def _templated(
+        self, arguments: dict[str, Any], media: Decoded, has_structural: bool, text_only: bool = False
+    ) -> Any:
+        text_only |= self._processor is self._tokenizer or (not media and self._needs_image)
         if "video" in media:
             arguments["processor_kwargs"] = video_options(media["video"])
         with self._tokens.sparing_live_tokens() if has_structural else contextlib.nullcontext():
@@ -143,7 +157,7 @@ class PromptEncoder:
                 "the row has a chat, a system prompt or tools, but the model has no chat template. "
                 "Give it one with model.chat_template."
             )
-        text = "".join(self.placeholders.get(part["type"]) or part["text"] for part in messages[0]["content"])
+        text = self._raw_text(messages[0])
         if has_structural and (media or self._needs_image):
             raise BadRow(_STRUCTURAL_TOKEN)
         if media:

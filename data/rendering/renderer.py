@@ -8,7 +8,7 @@ from typing import Any
 
 from forktune.data.cache import Dependencies
 from forktune.data.errors import BadRow, InputError, SkipRow
-from forktune.data.example import Candidate, Example, Message, text_message
+from forktune.data.example import Candidate, Example, Message, UnprocessedPrompt, parts_of, text_message
 from forktune.data.fork import Fork
 from forktune.data.media import modalities
 from forktune.data.media.decoding import Decoded
@@ -211,6 +211,13 @@ class Renderer:
         ids, tensors = self._prompts.encode(context, example.tools, dialect, media or self.decode(example))
         return Fork(ids, [], tensors)
 
+    def unprocessed_prompt(self, example: Example) -> UnprocessedPrompt:
+        """As `first_prompt`, for a server that processes the media itself."""
+        context = example.with_responses([]).prompt
+        ids = self._prompts.encode_unprocessed(context, example.tools, self._answers.coverage(example).dialect)
+        files = {kind: own[: len(parts_of(context, kind))] for kind, own in example.media.items()}
+        return UnprocessedPrompt(ids, files)
+
     def render(self, example: Example, is_sampled: bool) -> tuple[list[Fork], bool]:
         """Return the forks of an example that was not prepared for this model, and whether anything was cut.
 
@@ -230,12 +237,12 @@ class Renderer:
         dialect = self._answers.coverage(example).dialect
         return example, self._answers.ids(next(example.scored_turns()), tools, dialect, False)
 
-    def bridges(self, tools: list[Any] | None) -> Bridges:
+    def bridges(self, tools: list[Any] | None, unprocessed: bool = False) -> Bridges:
         """Return what joins the turns of an episode with these tools."""
         if self._template is None or self.options.bidirectional_prompt:
             raise BadRow("the model takes no chat of several turns. Choose a chat model, or set model.chat_template.")
         writer = TemplateWriter(self._template, self._tokens, self.options.stop_ids, self._media_tokens)
-        return Bridges(self._template, self._tokens, self._prompts, writer, tools)
+        return Bridges(self._template, self._tokens, self._prompts, writer, tools, unprocessed)
 
     def as_plain_text(self, text: str) -> str:
         """Some processors take no structural token as text, so each gets an invisible word joiner after its start."""

@@ -1,5 +1,6 @@
 """What `compare` does, and `evaluate` for a plain model: each model in turn on the same rows, with no reference."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from pathlib import Path
@@ -133,12 +134,12 @@ def _scored(
         models = model.load("start" if entrant.is_start else "tuned", rows, rewards=config.eval_rewards)
     context = for_evaluation(reward_context(models, config.model, config.rollout), config)
     rewards = build_rewards(config.eval_rewards, context, user_code.reward_functions, (), user_code.environment_pays)
-    parts = config, models, model.sampler(models), NO_REWARDS, None, user_code.harness
-    method = build_method(*parts) if config.spec.head == "reward" else Likelihood(*parts)
-
     answers_all = user_code.harness is not None or not rows.with_prompts.have_answers
-    evaluator = Evaluator(method, rewards, answers_all)
-    result = evaluator.run(rows, samples=0 if answers_all or rewards.labels else _ANSWERED_WITHOUT_REWARDS)
+    with contextlib.closing(model.sampler(models)) as sampler:
+        parts = config, models, sampler, NO_REWARDS, None, user_code.harness
+        method = build_method(*parts) if config.spec.head == "reward" else Likelihood(*parts)
+        evaluator = Evaluator(method, rewards, answers_all)
+        result = evaluator.run(rows, samples=0 if answers_all or rewards.labels else _ANSWERED_WITHOUT_REWARDS)
     by_place = {record["place"]: record for record in result.row_records}
     for sample in result.samples:
         by_place[sample["place"]]["response"] = sample["response"]

@@ -10,6 +10,7 @@ from forktune.engine.config.rules import check_rewards_can_load
 from forktune.engine.metrics.definitions import scale_of
 from forktune.engine.store.opening import (
     MODEL_KEYS,
+    SERVER_KEYS,
     make_ready,
     open_any,
     refuse_unread,
@@ -18,7 +19,7 @@ from forktune.engine.store.opening import (
 )
 from forktune.engine.store.saved_step import SavedStep, lasting_name, step_at
 
-_OF_EACH_MODEL = ("model.dtype", "model.quantize")
+_OF_EACH_MODEL = ("model.dtype", "model.quantize", *SERVER_KEYS)
 _OF_ANSWERS = ("train.eval_max_new_tokens", "train.eval_temperature")  # a run without eval_rewards would refuse them
 _READS = (
     "seed", "data", "eval_rewards", "tools", "environment", "rollout.stop",

@@ -1,5 +1,6 @@
 """What `evaluate` does: the run's own held-out metrics, for its starting and its tuned model."""
 
+import contextlib
 from pathlib import Path
 
 from forktune.data.log import log
@@ -59,8 +60,9 @@ def evaluate_run(saved: SavedStep, config: Config, include_trained: bool = False
         if stage == "start" and (changed := in_use.changed_since(folder.record.content)):
             log.warning(f"Not as they were in the run, so its own metrics may differ: {', '.join(changed)}.")
         build = build_method if rows.with_prompts else Likelihood  # documents need nothing of the method's
-        method = build(config, models, run.sampler(models), rewards, user_code.loss, user_code.harness)
-        return Evaluator(method, eval_rewards).run(rows, at_start)
+        with contextlib.closing(run.sampler(models)) as sampler:
+            method = build(config, models, sampler, rewards, user_code.loss, user_code.harness)
+            return Evaluator(method, eval_rewards).run(rows, at_start)
 
     start = measure("start")
     tuned = measure("tuned", lambda: start.row_records)

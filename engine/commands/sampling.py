@@ -23,7 +23,7 @@ from forktune.data.rows import Rows
 from forktune.data.storage import atomic_new, digest, remove
 from forktune.engine.commands.keeping import Keep, Keeper, Played, SampledAnswer
 from forktune.engine.config import SampleConfig, plugin_files
-from forktune.engine.config.schema import EPISODE_LIMITS
+from forktune.engine.config.schema import EPISODE_LIMITS, SERVER_SETTINGS
 from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.distributed.run_models import Models
 from forktune.engine.inputs.splits import prompts_to_sample
@@ -107,7 +107,8 @@ def _render_options(config: SampleConfig, work: RunFolder) -> RenderOptions:
 def _identity(config: SampleConfig, rows: Rows, of_models: Digests, date: datetime.date) -> Digests:
     rewards = [reward.model_dump(exclude=set(reward.movable_keys)) for reward in config.rewards]
     plays_episodes = bool(config.tools or config.environment)
-    idle = {"compile", "mask_truncated", "refill", "tool_timeout", *(() if plays_episodes else EPISODE_LIMITS)}
+    idle = {"compile", "mask_truncated", "refill", "lag", "tool_timeout", *SERVER_SETTINGS}
+    idle.update(() if plays_episodes else EPISODE_LIMITS)
     rollout = config.rollout.model_dump(exclude=idle)  # those change no finished sample
     settings = {"seed": config.seed, "rollout": rollout, "rewards": rewards, "data.max_length": config.data.max_length}
     settings |= {"prompts": rows.content, _CODE: [file_digest(path) for path in plugin_files(config).values()]}
@@ -169,11 +170,11 @@ def _sample_the_rest(
     done: int,
 ) -> None:
     size = prompts_per_batch(rows, models.processes, config.rollout.samples_per_prompt, episodes=harness is not None)
-    sampler = components.build_sampler(config.rollout, models, work.path)
-    source = RolloutSource(in_order(rows, size, start=done), models, sampler, sampling, rewards, harness)
-    for groups in models.each_batch(source, "sampling prompts", len(rows), done):
-        if models.processes.is_main:
-            work.append(_ANSWERS, (_record(group, rewards.labels) for group in groups))
+    with contextlib.closing(components.build_sampler(config.rollout, models, work.path)) as sampler:
+        source = RolloutSource(in_order(rows, size, start=done), models, sampler, sampling, rewards, harness)
+        for groups in models.each_batch(source, "sampling prompts", len(rows), done):
+            if models.processes.is_main:
+                work.append(_ANSWERS, (_record(group, rewards.labels) for group in groups))
 
 
 def _record(group: Group, labels: list[str]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from forktune.data.errors import InputError
 from forktune.engine.config import rules
 from forktune.engine.config.loading import Given, is_under
-from forktune.engine.config.schema import EPISODE_LIMITS, Config, SampleConfig
+from forktune.engine.config.schema import EPISODE_LIMITS, SERVER_SETTINGS, Config, SampleConfig
 
 _WHOLE_KEYS = ("seed", "rewards", "tools", "environment")
 _READS = {
@@ -17,7 +17,9 @@ _READS = {
         "train", "eval", "columns", "prompt", "system", "map", "ignore", "group_by", "max_pixels", "video",
         "media_root", "max_length", "on_bad_row",
     ),
-    "rollout": ("max_new_tokens", "temperature", "samples_per_prompt", "stop", "compile", *EPISODE_LIMITS),
+    "rollout": (
+        "max_new_tokens", "temperature", "samples_per_prompt", "stop", "compile", *SERVER_SETTINGS, *EPISODE_LIMITS,
+    ),
     "train": ("micro_batch_tokens", "layout", "shard", "encoder_cache_gb"),
 }  # fmt: skip
 

@@ -41,6 +41,7 @@ def _of_online_methods(config: Config) -> Iterator[tuple[str, str]]:
     is_built_in = config.loss.name in POLICY_LOSSES  # the user's own loss may read the reference and the ratio
     if config.rollout.server is None:
         yield "rollout.max_sampler_gap", "this limit is for a server, and there is no rollout.server. Remove it."
+        yield "rollout.lag", "only a server can sample while a step trains. Set rollout.server, or remove this."
     if config.rollout.refill and not config.ppo.drop_tied_groups:
         yield "rollout.refill", "this replaces the groups that ppo.drop_tied_groups drops, and none are. Remove it."
     if config.kl.target is None:

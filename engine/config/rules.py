@@ -20,6 +20,7 @@ from forktune.engine.config.schema import (
     Data,
     Lora,
     Model,
+    Rollout,
     SampleConfig,
     Teacher,
     Templates,
@@ -96,6 +97,7 @@ def check_rules(config: Config) -> None:
 
 def check_for_sampling(config: SampleConfig) -> None:
     _check_model(config.model, config.train)
+    checked_server(config.rollout)
     _check_data(config.data, "grpo")  # any online method reads its rows as `sample` does
     check_rewards("rewards", config.rewards, False, config.rollout.max_new_tokens)
     for key, name in _episode_code(config).items():
@@ -271,21 +273,30 @@ def _check_comparisons(config: Config) -> None:
 
 def _check_server(config: Config, address: str) -> None:
     check_url("rollout.server", address, SERVER_KEY_VARIABLE)
+    if config.rollout.compile:
+        raise KeyMistake("rollout.compile", "this is for the built-in sampler. Remove it or rollout.server.")
     model = config.model
     if model.lora is None:
-        raise KeyMistake("rollout.server", "a server is sent only an adapter. Add model.lora: {}, or remove this.")
-    beyond_the_server = {
+        return
+    beyond_an_adapter = {
         "model.train_projector": model.train_projector,
         "model.train_encoder": model.train_encoder,
         "model.lora.encoder": model.lora.encoder,
         "model.lora.experts": model.lora.experts,
         "model.lora.use_dora": model.lora.use_dora,
         "model.lora.tokens": model.lora.tokens,
-        "rollout.compile": config.rollout.compile,
     }
-    for key, value in beyond_the_server.items():
+    for key, value in beyond_an_adapter.items():
         if value:
-            raise KeyMistake(key, "a server cannot sample with this. Remove it or rollout.server.")
+            raise KeyMistake(key, "a server cannot take this in an adapter. Remove it, model.lora or rollout.server.")
+
+
+def checked_server(rollout: Rollout) -> Rollout:
+    """For a command that trains nothing."""
+    if rollout.server is not None:
+        check_url("rollout.server", rollout.server, SERVER_KEY_VARIABLE)
+        check_installed("rollout.server", "openai", "server")
+    return rollout
 
 
 def _check_data(data: Data, method: str) -> None:

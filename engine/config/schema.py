@@ -239,6 +239,7 @@ class Corruption(Section):
 TEACHER_COLUMNS = ("teacher_prompt", "privileged_context")  # ms-swift's for its turn, and TRL's for a hint
 EPISODE_LIMITS = ("max_turns", "tool_timeout", "max_observation_chars")  # keys of `rollout`
 NUMBERED_ROWS = "demo:episodes"  # the data of an environment that makes up its own tasks
+SERVER_SETTINGS = ("server", "max_sampler_gap")  # the keys of `rollout` that any command which samples may take
 SERVER_KEY_VARIABLE = "VLLM_API_KEY"  # the one that the server itself reads
 
 
@@ -262,7 +263,9 @@ class Rollout(Section):
     max_observation_chars: Count = 8000
     """Of a longer result or observation, the model is shown only so many characters, from its two ends."""
     server: Text | None = None
-    """The address of a `vllm serve` that samples in place of this process. It needs LoRA and the `server` extra."""
+    """The address of a `vllm serve` that samples in place of this process. It needs the `server` extra."""
+    lag: Literal[0, 1] = 0
+    """With 1, the server samples the next step while this one trains, and so from weights that are one step old."""
     max_sampler_gap: Positive = 0.15
     """The run stops when the server's log-probs differ from its own by more than this, in nats a token."""
     compile: bool = False

@@ -124,9 +124,6 @@ def load_inputs(
             "answer with data.columns.completion=text."
         )
     train = _repeated(train, sources)
-    for rows in filter(None, (train, held_out)):
-        if config.rollout.server is not None and rows.index["has_media"].any():
-            raise InputError(f"rollout.server takes only text, but {rows.name} has media. Remove it.")
     return Inputs(location, reading, rendering, train, held_out, trained, time.perf_counter() - started)
 
 

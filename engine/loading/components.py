@@ -9,6 +9,7 @@ from forktune.data.errors import InputError
 from forktune.data.rendering.renderer import processor_dependencies
 from forktune.engine.config import Config, schema
 from forktune.engine.distributed.run_models import Models
+from forktune.engine.loading.model_plan import check_server_can_sample
 from forktune.engine.loading.user_code import UserCode
 from forktune.engine.rewards import Rewards, build_rewards
 from forktune.engine.rewards.base import RewardContext
@@ -67,8 +68,10 @@ def build_sampler(settings: schema.Rollout, models: Models, run_folder: Path) ->
 
     from forktune.engine.rollouts.server_sampler import ServerSampler  # it needs an extra
 
-    _check_can_stop(policy, stops.ids)
-    return ServerSampler(settings.server, policy, models.processes, stops, run_folder)
+    check_server_can_sample(policy.adapters, policy.trainable, policy.runtime.quantize)
+    if policy.trainable.lora is not None:
+        _check_can_stop(policy, stops.ids)
+    return ServerSampler(settings, models, stops, run_folder)
 
 
 def _check_can_stop(policy: LoadedModel, stops: Collection[int]) -> None:

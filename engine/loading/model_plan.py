@@ -94,7 +94,7 @@ def plan_training(
     if config.train.sequence_parallel > 1 and reason:
         raise InputError(f"train.sequence_parallel: {reason}. Set it to 1.")
     if config.rollout.server is not None:
-        _check_server_can_sample(model.name, plan.adapters, trainable)
+        check_server_can_sample(plan.adapters, trainable, model.quantize)
     elif saved is None:
         plan = replace(plan, end_of_turn=renderer.end_of_turn)
     return plan
@@ -111,16 +111,25 @@ def description(plan: ModelPlan, learning_rate: float) -> list[str]:
     return lines
 
 
-def _check_server_can_sample(name: str, adapters: Adapters, trainable: Trainable) -> None:
-    if not families.has_lora_in_vllm(adapters.model.config):
-        raise InputError(f"rollout.server: vLLM has no LoRA for {name}'s family. Remove it.")
+def check_server_can_sample(adapters: Adapters, trainable: Trainable, quantize: str | None) -> None:
+    """A server takes either LoRA on the language model's linear layers, or all the weights."""
+    config = adapters.model.config
+    if families.transcribes(config):
+        raise InputError("rollout.server: Whisper samples only in this process. Remove it.")
+    if not adapters.active:
+        if quantize:
+            raise InputError("rollout.server: quantised weights cannot be sent. Remove this or model.quantize.")
+        return
+    if not families.has_lora_in_vllm(config):
+        raise InputError("rollout.server: vLLM has no LoRA for this model's family. Remove this or model.lora.")
     if adapters.start is not None and adapters.start.stored.changes_base:
         raise InputError(
-            f"rollout.server: {name} changes more than a server's adapter can. Export it, serve the export, and start "
-            "from that."
+            "rollout.server: this model changes more than a server's adapter can. Export it, serve the export, and "
+            "use that as the model."
         )
-    if trainable.token_ids:
-        raise InputError("rollout.server: this run trains a token's rows, which a server cannot take. Remove it.")
+    if trainable.token_ids or trainable.projectors or trainable.towers:
+        what = "a token's rows" if trainable.token_ids else "the projector or a tower"
+        raise InputError(f"rollout.server: this run trains {what} beside LoRA, which a server cannot take. Remove it.")
 
 
 def find_reference(model: schema.Model, policy: ModelLocation, renderer: Renderer, name: str | None) -> ModelLocation:

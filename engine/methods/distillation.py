@@ -29,9 +29,9 @@ from forktune.engine.methods.items import Totals
 from forktune.engine.methods.minibatches import divided, share_of_rank
 from forktune.engine.methods.rollout_tensors import rollout_metrics, sample_records
 from forktune.engine.methods.teacher import Teacher
-from forktune.engine.methods.trouble import require_same_model
 from forktune.engine.metrics.definitions import Metrics
-from forktune.engine.rollouts.source import RolloutSource, Sampling
+from forktune.engine.rollouts.sampler_gap import importance_weights, require_same_model
+from forktune.engine.rollouts.source import RolloutSource, Sampling, pacing
 from forktune.engine.rollouts.trajectory import Group, grouped, sound_groups, trajectories_of
 from forktune.models.device import to_device
 from forktune.models.scoring.plan import Distribution
@@ -45,6 +45,7 @@ class Lesson:
     forks: list[Fork]
     view: Group  # the same answers, as the teacher reads them
     sampler_logprobs: Tensor | None = None
+    is_stale: bool = False
     from_teacher: Tensor | None = None  # its hidden states, [tokens, H], or a server's log-probs
 
     @property
@@ -131,15 +132,18 @@ class Distillation(Method):
             balance: Any = "answer" if self.are_samples else "fork"
             scores = updater.forward(micro_batch.forks, self.distribution, balance, token_term=divergence)
             token_losses = scores.logprobs[scores.mask]
+            if sampled := [one.sampler_logprobs for one in micro_batch.items if one.sampler_logprobs is not None]:
+                log_ratios = divergence.logprobs - to_device(torch.cat(sampled), token_losses.device)
+                name = "rollout/stale_gap" if micro_batch.items[0].is_stale else "rollout/sampler_gap"
+                metrics.add({name: log_ratios.abs()})
+                if self.config.rollout.server and self.own_teacher.model is None:  # its loss is of the sampled token
+                    token_losses = token_losses * importance_weights(log_ratios)
             weights = torch.tensor([weight / total_weight for lesson in micro_batch.items for weight in lesson.weights])
             loss = token_losses @ to_device(weights, token_losses.device)
             updater.backward(loss, scores.router_losses.sum() / parts, metrics)
             metrics.add({"distill/kl": divergence.kl})
-            if sampled := [one.sampler_logprobs for one in micro_batch.items if one.sampler_logprobs is not None]:
-                gaps = divergence.logprobs - to_device(torch.cat(sampled), token_losses.device)
-                metrics.add({"rollout/sampler_gap": gaps.abs()})
         means = metrics.all_reduce(self.processes)
-        if self.config.rollout.server is not None:
+        if self.config.rollout.server is not None and "rollout/sampler_gap" in means:
             require_same_model(means["rollout/sampler_gap"], self.config.rollout, self.models.policy.location.base)
         return means | {"grad_norm": updater.step(means["loss"])}
 
@@ -221,7 +225,8 @@ class OnSamples(Distillation):
         self.distribution = self.sampling.distribution(self.models.policy)
 
     def source(self, batches: Iterable[RowBatch], all_rows: Rows) -> RolloutSource:
-        return RolloutSource(batches, self.models, self.sampler, self.sampling, self.rewards, self.harness)
+        steps = pacing(batches, self.config.rollout)
+        return RolloutSource(batches, self.models, self.sampler, self.sampling, self.rewards, self.harness, **steps)
 
     def lessons(self, batch: list[Group]) -> Lessons:
         trajectories = trajectories_of(sound_groups(batch))
@@ -230,7 +235,8 @@ class OnSamples(Distillation):
             views = iter(self.own_teacher.view.of_samples(group))
             for own, forks in divided(group, self.batcher.divide(group.fork, self.models.policy, group.branches)):
                 sampled = torch.cat([one.sampler_logprobs for one in own])
-                lessons.append(Lesson(group.prompt.row, forks, Group(next(views) for _ in own), sampled))
+                view = Group(next(views) for _ in own)
+                lessons.append(Lesson(group.prompt.row, forks, view, sampled, own[0].is_stale))
         return Lessons(lessons, sum(map(len, trajectories)), len(trajectories))
 
     def of_batch(self, batch: list[Group], split: str) -> Result:

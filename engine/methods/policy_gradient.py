@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from forktune import losses
 from forktune.data.fork import Fork
-from forktune.data.loader import RowBatch, StepBatches
+from forktune.data.loader import RowBatch
 from forktune.data.log import WarnOnce
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
@@ -30,10 +30,11 @@ from forktune.engine.methods.base import Method, Result, RowResult, sources_of, 
 from forktune.engine.methods.controllers import KlController, RunningMoments, adjusted_scores
 from forktune.engine.methods.minibatches import Minibatch, shuffled_batches
 from forktune.engine.methods.rollout_tensors import Padded, pad, rollout_metrics, sample_records
-from forktune.engine.methods.trouble import TroubleWatch, require_same_model
+from forktune.engine.methods.trouble import TroubleWatch
 from forktune.engine.metrics.corpus import with_corpus_rates
 from forktune.engine.metrics.definitions import Metrics
-from forktune.engine.rollouts.source import RolloutSource, Sampling
+from forktune.engine.rollouts.sampler_gap import importance_weights, require_same_model
+from forktune.engine.rollouts.source import RolloutSource, Sampling, pacing
 from forktune.engine.rollouts.trajectory import Group, Trajectory, sound_groups, trajectories_of
 from forktune.loss_keywords import POLICY_LOSSES
 from forktune.losses.policy import bounded_ratio
@@ -43,7 +44,6 @@ from forktune.models.scoring.scores import Scores
 
 _RATIO_GUARD = 10.0  # a minibatch whose mean probability ratio passes this is skipped
 _STOP_KL_SLACK = 1.5  # as in OpenAI's and TRL's PPO
-_MAX_IMPORTANCE_WEIGHT = 2.0  # truncated importance sampling: past it, variance grows more than bias falls
 
 
 class Targets(NamedTuple):
@@ -71,8 +71,8 @@ class PolicyGradient(Method):
         self.warn_once = WarnOnce()
 
     def source(self, batches: Iterable[RowBatch], all_rows: Rows) -> RolloutSource:
-        refill = self.config.rollout.refill if isinstance(batches, StepBatches) else 0  # and not in an evaluation
-        return RolloutSource(batches, self.models, self.sampler, self.sampling, self.rewards, self.harness, refill)
+        steps = pacing(batches, self.config.rollout)
+        return RolloutSource(batches, self.models, self.sampler, self.sampling, self.rewards, self.harness, **steps)
 
     def step(self, batch: list[Group], updater: Updater, step_number: int) -> Result:
         # The batch is sampled and rewarded already, by `source`. A failed episode counts in nothing that follows.
@@ -108,8 +108,9 @@ class PolicyGradient(Method):
     def add_logprobs(self, groups: list[Group]) -> None:
         if groups:
             rollout_tensors.add_logprobs(groups, self.models, self.distribution)
-        if groups and self.config.rollout.server is not None:
-            gap = torch.cat([one.sampler_log_ratio for one in trajectories_of(groups)]).abs().mean()
+        fresh = [one for one in trajectories_of(groups) if not one.is_stale]
+        if fresh and self.config.rollout.server is not None:
+            gap = torch.cat([one.sampler_log_ratio for one in fresh]).abs().mean()
             require_same_model(float(gap), self.config.rollout, self.models.policy.location.base)
 
     def _groups_needing_old_logprobs(self, groups: list[Group]) -> list[Group]:
@@ -220,9 +221,8 @@ class PolicyGradient(Method):
             }
         )
         if self.config.rollout.server is not None:
-            # The server's probabilities are not quite the trainer's, and an importance weight corrects for that.
             log_ratios = pad_sequence([one.sampler_log_ratio for one in trajectories], batch_first=True)
-            policy_loss = policy_loss * to_device(log_ratios.exp().clamp(max=_MAX_IMPORTANCE_WEIGHT), mask.device)
+            policy_loss = policy_loss * to_device(importance_weights(log_ratios), mask.device)
 
         value_loss = torch.zeros_like(policy_loss)
         if self.config.spec.head == "value":

@@ -91,8 +91,10 @@ def rollout_metrics(groups: list[Group], labels: Sequence[str], kl_estimator: st
     if trajectories[0].teacher_logprobs is not None and trajectories[0].old_logprobs is not None:
         padded = pad(trajectories)
         measured["distill/kl"] = (padded.old_logprobs - padded.teacher_logprobs)[padded.mask]
-    if log_ratios := [one.sampler_log_ratio for one in trajectories if one.old_logprobs is not None]:
-        measured["rollout/sampler_gap"] = torch.cat(log_ratios).abs()
+    for name, is_stale in (("rollout/sampler_gap", False), ("rollout/stale_gap", True)):
+        scored = [one for one in trajectories if one.old_logprobs is not None and one.is_stale == is_stale]
+        if scored:
+            measured[name] = torch.cat([one.sampler_log_ratio for one in scored]).abs()
     measured |= {
         "entropy": torch.cat([one.entropy for one in trajectories if one.entropy is not None]),
         "response/length": torch.tensor([len(one) for one in trajectories]),
@@ -124,6 +126,7 @@ def sample_records(groups: list[Group], labels: Sequence[str], split: str) -> li
         | ({"reward_parts": one.reward_parts} if one.reward_parts else {})
         | ({} if one.advantages is None else {"advantage": float(one.advantages.mean())})
         | ({"cut": True} if one.is_truncated else {})
+        | ({"version": one.turns[0].version} if one.turns and one.turns[0].version is not None else {})
         | one.description()
         for one in trajectories_of(groups)
     ]

@@ -1,6 +1,5 @@
 """Signs that a run cannot learn, or is learning the wrong thing, at the first step that shows them."""
 
-from forktune.data.errors import InputError
 from forktune.data.log import WarnOnce, log
 from forktune.engine.config import schema
 from forktune.engine.distributed.updater import Updater
@@ -121,17 +120,6 @@ class TroubleWatch:
                 f"KL is {metrics['kl/mean']:.1f} at step {step}, past {limit:g}: the policy is running away from the "
                 "reference. Read samples.jsonl; raise kl.coef or lower train.learning_rate.",
             )
-
-
-def require_same_model(gap: float, settings: schema.Rollout, base: str) -> None:
-    """A server has its own copy of the weights, which may be another model than `base`."""
-    if not gap <= settings.max_sampler_gap:  # true for NaN too
-        raise InputError(
-            f"The server at {settings.server} samples from another model than the one that trains: their log-probs "
-            f"differ by {gap:.2f} nats a token, past rollout.max_sampler_gap={settings.max_sampler_gap:g}. Start "
-            f"it on {base}, with --logprobs-mode processed_logprobs. If the two differ only in precision or "
-            "quantisation, raise that limit."
-        )
 
 
 def has_had_gradient(folder: RunFolder, state: RunState) -> bool:

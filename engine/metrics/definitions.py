@@ -88,6 +88,7 @@ _DEFINITIONS = {
         "number of tool errors", "The mean calls in an episode that were malformed, raised or timed out.", LOWER
     ),
     "rollout/sampler_gap": Definition("sampler gap", "How far the sampler's log-probs are from the trainer's.", LOWER),
+    "rollout/stale_gap": Definition("stale gap", "The sampler gap of samples from the step before.", LOWER),
     "ppo/clip_fraction": Definition("share of clipped tokens", "A clipped token gives no gradient.", NEITHER, True),
     "ppo/value_loss": Definition("value loss", "How far the value head is from the returns.", LOWER),
 }

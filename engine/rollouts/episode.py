@@ -4,12 +4,12 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from forktune.data.call_parser import CallParser, MalformedCall
 from forktune.data.errors import BadRow, InputError, SkipRow
-from forktune.data.example import Example, MediaFile, Message, text_of
+from forktune.data.example import Example, MediaFile, Message, UnprocessedPrompt, text_of
 from forktune.data.fork import Fork, stack_media
 from forktune.data.media import modalities
 from forktune.data.media.decoding import Decoded
@@ -39,11 +39,11 @@ class Rules:
         for kind in harness.kinds.values():
             self.bridges(kind.schemas or None)
 
-    def bridges(self, tools: list[Any] | None) -> Bridges:
-        key = digest(tools)
+    def bridges(self, tools: list[Any] | None, unprocessed: bool = False) -> Bridges:
+        key = digest(tools, unprocessed)
         if key not in self._bridges:
             try:
-                self._bridges[key] = self.renderer.bridges(tools)
+                self._bridges[key] = self.renderer.bridges(tools, unprocessed)
             except BadRow as problem:
                 raise InputError(f"Episodes cannot be played: {problem}") from None
         return self._bridges[key]
@@ -102,6 +102,11 @@ class Episode:
     def _media(self) -> list[MediaPart]:
         fork = self.prompt.fork
         return [self._media_part(fork.prompt, fork.media)] if fork.media else []
+
+    @functools.cached_property
+    def _unprocessed(self) -> Callable[[], UnprocessedPrompt]:
+        """Gives the context as a server takes it."""
+        return self.prompt.unprocessed
 
     @property
     def _tools(self) -> list[Any] | None:
@@ -212,7 +217,24 @@ class Episode:
         if observation.media:
             self._media = [*self._media, self._media_part(observation.ids, observation.media)]
         fork = Fork(context, [], stack_media([part.tensors for part in self._media]))
-        return Request(fork, 1, seed, room, self._media)
+        self._unprocessed = self._unprocessed_after(history, answer, observation.messages, files)
+        return Request(fork, 1, seed, room, self._media, self._unprocessed)
+
+    def _unprocessed_after(
+        self, history: list[Message], answer: Message, messages: list[Message], files: Files
+    ) -> Callable[[], UnprocessedPrompt]:
+        """The turns are joined just as in the context itself, so that the sampled ids stay as they are."""
+        before, sampled = self._unprocessed, self.turns[-1].content_ids
+        rules, tools = self.rules, self._tools  # a reference to the episode would keep its media alive in a cycle
+
+        @functools.cache
+        def unprocessed() -> UnprocessedPrompt:
+            bridges = rules.bridges(tools, unprocessed=True)
+            observation = bridges.observation(answer, messages, {})
+            ids = bridges.next_context(before().ids + sampled, history, answer, observation, media=dict)
+            return UnprocessedPrompt(ids, files)
+
+        return unprocessed
 
     def _media_part(self, ids: list[int], tensors: dict[str, Any]) -> MediaPart:
         return MediaPart(sum(token in self.rules.renderer.media_ids for token in ids), tensors)

@@ -39,7 +39,7 @@ class _Call:
 
 
 class EpisodeQueue:
-    """A `TurnQueue`. Only the user's code runs on other threads. Leaving its context closes the environments."""
+    """A `TurnQueue`, for one thread at a time. Leaving `playing` closes the environments."""
 
     def __init__(self, rules: Rules, text_of: Callable[[Completion], str], warn_once: WarnOnce) -> None:
         self._rules = rules
@@ -105,7 +105,8 @@ class EpisodeQueue:
             fork = episodes[0].prompt.fork
             room = self._rules.renderer.max_length - len(fork.prompt)
             own_seed = (*seed, 0, 0, number) if number else seed  # longer than a later turn's, and so like no other
-            self._ask(Request(fork, len(episodes), own_seed, room), episodes)
+            unprocessed = episodes[0].prompt.unprocessed
+            self._ask(Request(fork, len(episodes), own_seed, room, unprocessed=unprocessed), episodes)
 
     def _prompt(self, of_row: Prompt, example: Example) -> Prompt:
         renderer = self._rules.renderer

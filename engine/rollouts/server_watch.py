@@ -22,8 +22,8 @@ class Hung(Exception):
 class Watch:
     """A server makes progress when it replies to anything, or when its /metrics count more tokens."""
 
-    def __init__(self, client: Any, address: str) -> None:
-        self._client = client.with_options(base_url=address, max_retries=0, timeout=_SECONDS_BETWEEN_LOOKS)
+    def __init__(self, client: Any) -> None:
+        self._client = client.with_options(max_retries=0, timeout=_SECONDS_BETWEEN_LOOKS)
         self._counts: list[str] = []
         self._looked = self._progressed = self._was_up = 0.0
 

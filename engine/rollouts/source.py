@@ -1,14 +1,16 @@
 """The one way from rows to rewarded trajectories, for training, evaluation, `generate`, `sample` and a sweep."""
 
+import contextlib
+import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
-from forktune.data.loader import DataLoader, RowBatch, StepBatches
+from forktune.data.loader import Cursor, DataLoader, RowBatch, StepBatches
 from forktune.data.log import WarnOnce
 from forktune.data.randomness import derive_seed
 from forktune.data.row import Row
@@ -26,12 +28,13 @@ from forktune.engine.rollouts.episode_queue import EpisodeQueue
 from forktune.engine.rollouts.trajectory import Group, Prompt, Trajectory, Turn, grouped, trajectories_of
 from forktune.models import families
 from forktune.models.loaded_model import LoadedModel
-from forktune.models.sampling.interface import Completion, OnToken, Request, Sampler, SamplingParams
+from forktune.models.sampling.interface import Completion, Completions, OnToken, Request, Sampler, SamplingParams
 from forktune.models.scoring.plan import Distribution
 
 _SAMPLES_A_CALL = {"cpu": 256, "cuda": 4096}  # on each rank
 _EPISODES_A_CALL = 256  # each has an environment and a thread
 _MEDIA_PROMPTS_A_CALL = 32  # their processed images and audio are in memory at once, and so are the next call's
+_STEPS_BETWEEN_FRESH = 32  # under a lag. Only fresh samples can show that a server has other weights.
 
 
 @dataclass(frozen=True)
@@ -62,11 +65,19 @@ class _Loaded:
     step: int
 
 
+class _Begun(NamedTuple):
+    loaded: _Loaded
+    end: Cursor
+    finish: Callable[[], list[Group]]  # waits for this rank's groups, and rewards them
+    is_stale: bool
+
+
 @dataclass
 class RolloutSource(DataLoader):
     """Gives a group for each row of a batch, on every rank. Each rank samples and rewards its share of them.
 
-    Only the prompts are loaded ahead. `next` samples from the weights as they are then.
+    Only the prompts are loaded ahead, and `next` samples from the weights as they are then. With a `lag`, it also
+    begins the following batch, which a server samples while the caller trains on this one.
     """
 
     batches: Iterable[RowBatch]
@@ -77,6 +88,7 @@ class RolloutSource(DataLoader):
     harness: Harness | None = None  # with one, each sample is an episode
     refill: int = 0  # rounds of further rows in place of tied groups. It needs `StepBatches`.
     row_for_rewards: Callable[[Row], Row] = lambda row: row  # from the one that the model was shown
+    lag: int = 0
 
     def __post_init__(self) -> None:
         super().__init__(self.batches, self._load, ahead=not self.refill)  # a refill moves the next batch's start
@@ -84,21 +96,31 @@ class RolloutSource(DataLoader):
         self._last: list[Group] = []
         self._failing_rows = 0  # in the batches since the last that mostly worked
         self._warn_once = WarnOnce()
+        self._sampling = contextlib.ExitStack()  # of the one batch that has begun
+        self._ahead: _Begun | None = None
 
     def __next__(self) -> list[Group]:
         for trajectory in trajectories_of(self._last):  # a caller may keep the last batch's groups
             trajectory.release_media()
-        loaded = super().__next__()
-        groups = self._last = self._rollouts(loaded)
+        begun, self._ahead = self._ahead or self._begin(super().__next__()), None
+        loaded, end = begun.loaded, begun.end
+        groups = self._last = self._finish(begun)
         for attempt in range(1, self.refill + 1):
             missing = len(loaded.prompts) - sum(not group.sound.is_tied for group in groups)
             if missing:
                 assert isinstance(self.batches, StepBatches)
                 batch = self.batches.more(missing, loaded.step)
-                self.cursor = batch.end
-                groups += self._rollouts(self._load(batch, attempt))
+                end = batch.end
+                groups += self._finish(self._begin(self._load(batch, attempt)))
         self._check_failures(groups)
+        if self.lag and (loaded.step + 1) % _STEPS_BETWEEN_FRESH:
+            with contextlib.suppress(StopIteration):
+                self._ahead = self._begin(super().__next__(), is_stale=True)
+        self.cursor = end  # and not that of the batch ahead, which a resumed run samples anew
         return groups
+
+    def close(self) -> None:
+        self._sampling.close()
 
     def _load(self, batch: RowBatch, *attempt: int) -> _Loaded:
         """This decodes media. A row may come twice in a step that refills, so the attempt is a part of its seed."""
@@ -116,10 +138,20 @@ class RolloutSource(DataLoader):
             seed = derive_seed(sampling.seed, "answer", row.index)
             room = max(1, self._context_length - len(row.prompt_ids))
         # An episode's prompt is known only after its reset.
-        return Request(row.forks[0] if self.harness else prompt.fork, sampling.samples_per_prompt, seed, room)
+        fork = row.forks[0] if self.harness else prompt.fork
+        return Request(fork, sampling.samples_per_prompt, seed, room, unprocessed=prompt.unprocessed)
 
-    def _rollouts(self, loaded: _Loaded) -> list[Group]:
-        local = self._answers(loaded) if self._rules is None else self._episodes(loaded, self._rules)
+    def _begin(self, loaded: _Loaded, is_stale: bool = False) -> _Begun:
+        sampling = self._answers(loaded) if self._rules is None else self._episodes(loaded, self._rules)
+        return _Begun(loaded, self.cursor, self._sampling.enter_context(sampling), is_stale)
+
+    def _finish(self, begun: _Begun) -> list[Group]:
+        loaded = begun.loaded
+        with self._sampling:
+            local = begun.finish()
+        for one in trajectories_of(local) if self.lag else ():
+            one.is_stale = begun.is_stale
+            one.turns = [dataclasses.replace(turn, version=loaded.step - 1 - begun.is_stale) for turn in one.turns]
         groups = self._on_all_ranks(loaded.prompts, dict(zip(loaded.requests, local, strict=True)))
         scores = torch.stack([torch.stack([one.rewards for one in group]) for group in groups])
         totals = total_rewards(scores, self.rewards.scales).flatten().tolist()
@@ -127,8 +159,12 @@ class RolloutSource(DataLoader):
             trajectory.total_reward = total
         return groups
 
-    def _answers(self, loaded: _Loaded) -> list[Group]:
-        sampled = self.sampler.sample(list(loaded.requests.values()), self._params())
+    @contextlib.contextmanager
+    def _answers(self, loaded: _Loaded) -> Iterator[Callable[[], list[Group]]]:
+        with self.sampler.sampling(list(loaded.requests.values()), self._params()) as sampled:
+            yield lambda: self._rewarded_answers(loaded, sampled())
+
+    def _rewarded_answers(self, loaded: _Loaded, sampled: Completions) -> list[Group]:
         self.sampler.release_memory()
         groups = [
             Group(self._trajectory(loaded.prompts[index], [Turn(**vars(one))], self._text(one)) for one in completions)
@@ -137,19 +173,29 @@ class RolloutSource(DataLoader):
         self._add_rewards(groups, [_for_rewards(group) for group in groups])
         return groups
 
-    def _episodes(self, loaded: _Loaded, rules: Rules) -> list[Group]:
+    @contextlib.contextmanager
+    def _episodes(self, loaded: _Loaded, rules: Rules) -> Iterator[Callable[[], list[Group]]]:
         queue = EpisodeQueue(rules, self._text, self._warn_once)
         starts = [(loaded.prompts[at], one, _reset_seed(one)) for at, one in loaded.requests.items()]
+        params = self._params(stop_ids=(rules.calls.stop_id,) if rules.calls else ())
         with queue.playing(len(starts) * self.sampling.samples_per_prompt):
             played = queue.begin(starts)
-            self.sampler.play(queue, self._params(stop_ids=(rules.calls.stop_id,) if rules.calls else ()))
-            self.sampler.release_memory()
-            episodes = {self._trajectory(one.prompt, one.turns, one.text): one for one in itertools.chain(*played)}
-            for trajectory, episode in episodes.items():
-                trajectory.episode = episode.log
-            # The environments are still open, since a reward may read them.
-            sound = grouped(Group(episodes).sound)
-            self._add_rewards(sound, [_for_rewards(group, [episodes[one] for one in group]) for group in sound])
+            with self.sampler.playing(queue, params) as play_to_the_end:
+
+                def finish() -> list[Group]:
+                    play_to_the_end()
+                    return self._rewarded_episodes(played)
+
+                yield finish
+
+    def _rewarded_episodes(self, played: list[list[Episode]]) -> list[Group]:
+        """The environments are still open, since a reward may read them."""
+        self.sampler.release_memory()
+        episodes = {self._trajectory(one.prompt, one.turns, one.text): one for one in itertools.chain(*played)}
+        for trajectory, episode in episodes.items():
+            trajectory.episode = episode.log
+        sound = grouped(Group(episodes).sound)
+        self._add_rewards(sound, [_for_rewards(group, [episodes[one] for one in group]) for group in sound])
         remaining = iter(episodes)
         return [Group(itertools.islice(remaining, len(group))) for group in played]
 
@@ -247,3 +293,8 @@ def prompts_per_batch(rows: Rows, processes: ProcessGroup, samples_per_prompt: i
     if episodes or rows.index["has_media"].any():
         prompts = min(prompts, _MEDIA_PROMPTS_A_CALL)
     return prompts * processes.size
+
+
+def pacing(batches: Iterable[RowBatch], settings: schema.Rollout) -> dict[str, Any]:
+    """Return a source's `refill` and `lag`, which are for steps, and not for an evaluation."""
+    return {"refill": settings.refill, "lag": settings.lag} if isinstance(batches, StepBatches) else {}

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from forktune.data.example import MediaFile, Message, with_media
+from forktune.data.example import MediaFile, Message, UnprocessedPrompt, with_media
 from forktune.data.fork import Answer, Fork, common_length, stack_media
 from forktune.data.media.locating import path_for_logs
 from forktune.data.rendering.renderer import Renderer
@@ -31,6 +31,7 @@ class Turn(Completion):
     media: dict[str, Tensor] = field(default_factory=dict)  # the processor's tensors for the observation's media
     # Where the template has rewritten history: `context_ids` follow only so many of the earlier ids, the prompt's too.
     kept: int | None = None
+    version: int | None = None  # under `rollout.lag`, how many steps the weights that sampled it had taken
 
     def after(self, before: list[int], context: list[int], media: dict[str, Tensor]) -> "Turn":
         """Return it as sampled in `context`, where `before` was the last turn's context and its ids."""
@@ -64,6 +65,9 @@ class Prompt:
         """Its ids and media tensors. A rank decodes the media only if it needs them."""
         return self.renderer.prompt_fork(self.row)
 
+    def unprocessed(self) -> UnprocessedPrompt:
+        return self.renderer.unprocessed_prompt(self.row.example)
+
     def release_media(self) -> None:
         vars(self).pop("fork", None)
 
@@ -90,6 +94,7 @@ class Trajectory:
     returns: Tensor | None = None  # the value head's targets
     episode: EpisodeLog | None = None
     reward_parts: dict[str, float] = field(default_factory=dict)  # by "<label>/<part>"; they are only logged
+    is_stale: bool = False  # the weights have taken a step since they sampled it
 
     def __len__(self) -> int:
         return sum(len(turn.ids) for turn in self.turns)

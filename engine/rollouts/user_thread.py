@@ -19,6 +19,7 @@ _Job = tuple[Callable[[], Any], "Future[Any]"]
 # What Python and sqlite3 say to code that is tied to the main thread, on which TRL calls its tools.
 _WRONG_THREAD = re.compile("only works in main thread|can only be used in that same thread")
 _POLL_SECONDS = 0.002
+_BACKGROUND = "forktune-background"
 
 _for_the_main_thread: "queue.SimpleQueue[_Job]" = queue.SimpleQueue()
 _tied_functions: set[Any] = set()  # their code
@@ -91,7 +92,7 @@ class UserThread:
 def wait_for(futures: Collection[Future[Any]], until: float = math.inf) -> None:
     """Wait for any of them, at most `until` a time of the monotonic clock. Meanwhile, make the main thread's calls."""
     while True:
-        while not _for_the_main_thread.empty():
+        while not _for_the_main_thread.empty() and threading.current_thread().name != _BACKGROUND:
             _run(*_for_the_main_thread.get(), failures=(Exception, SystemExit))
         seconds = min(_POLL_SECONDS, until - time.monotonic())
         if concurrent.futures.wait(futures, max(0, seconds), return_when="FIRST_COMPLETED").done or seconds <= 0:
@@ -101,6 +102,20 @@ def wait_for(futures: Collection[Future[Any]], until: float = math.inf) -> None:
 def result_of(future: Future[Any]) -> Any:
     wait_for([future])
     return future.result()
+
+
+def in_background(function: Callable[[], Any]) -> Future[Any]:
+    """Call our own function on a new thread. Waits in it leave the main thread's calls to the main thread."""
+    future: Future[Any] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, name=_BACKGROUND, daemon=True).start()
+    return future
 
 
 def _work(jobs: "queue.SimpleQueue[_Job | None]") -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from forktune.engine.rollouts import server_watch
 _RETRIES = 40  # the client's waits grow to 8 s, so this is over four minutes: enough for a server to start again
 _SECONDS_FOR_CONNECTING = 5.0
 _SECONDS_FOR_UNLOADING = 10.0
+_SECONDS_FOR_RESTORING = 120.0
 
 
 class UnknownAdapter(RunFailure):
@@ -29,6 +31,13 @@ class UnknownAdapter(RunFailure):
 class _Logprobs(pydantic.BaseModel):
     token_logprobs: list[pydantic.FiniteFloat]
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _from_either_route(cls, given: Any) -> Any:
+        with contextlib.suppress(LookupError, TypeError):
+            return {"token_logprobs": [entry["logprob"] for entry in given["content"]]}
+        return given
+
 
 class Choice(pydantic.BaseModel):
     index: int
@@ -37,8 +46,9 @@ class Choice(pydantic.BaseModel):
     logprobs: _Logprobs | None = None
 
 
-class _Completions(pydantic.BaseModel):
+class Reply(pydantic.BaseModel):
     choices: list[Choice]
+    prompt_token_ids: list[int] | None = None  # with media, as the server has expanded them
 
 
 class VllmServer:
@@ -49,31 +59,32 @@ class VllmServer:
         key = os.environ.get(SERVER_KEY_VARIABLE) or "none"  # never the client's default, which is OpenAI's key
         root = address.rstrip("/").removesuffix("/v1")
         self._client = openai.AsyncOpenAI(
-            base_url=f"{root}/v1",
+            base_url=root,
             api_key=key,
             default_headers=headers_without_account(key),
             max_retries=_RETRIES,
             timeout=openai.Timeout(None, connect=_SECONDS_FOR_CONNECTING),
         )
-        self._watch = server_watch.Watch(self._client, root)
+        self._watch = server_watch.Watch(self._client)
 
     async def models(self) -> list[dict[str, Any]]:
         """Return its base models and its adapters."""
         try:
-            models = (await self._call("/models"))["data"]
+            models = (await self._call("/v1/models"))["data"]
             if any(model["max_model_len"] for model in models):
                 return models
         except (openai.APIStatusError, LookupError, TypeError, ValueError):
             pass
         raise InputError(f"{self.title} does not answer as vLLM does. Check {self._setting}.")
 
-    async def context_length(self) -> int:
-        return min(model["max_model_len"] for model in await self.models() if not model.get("parent"))
+    async def base_model(self) -> dict[str, Any]:
+        """Its "id" is the name to ask for, and its "root" is what it was loaded from."""
+        return next(model for model in await self.models() if not model.get("parent"))
 
     async def prompt_logprobs(self, request: dict[str, Any]) -> Any:
         """Return those of its one choice, or None."""
         try:
-            reply = await self._call("/completions", request)
+            reply = await self._call("/v1/completions", request)
         except openai.APIStatusError as error:
             raise InputError(
                 f"{self.title} refused a request: {first_line(error):.300}. Its --max-model-len must hold a prompt, "
@@ -87,7 +98,7 @@ class VllmServer:
         """vLLM answers an unfit adapter with status 500, which is not worth another try once the server is up."""
         await self.models()
         try:
-            await self._call("/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)}, tries_again=False)
+            await self._call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)}, tries_again=False)
         except openai.APIStatusError as error:
             if "already been loaded" in str(error):  # by another rank, or by a try whose reply was lost
                 return
@@ -98,29 +109,68 @@ class VllmServer:
             ) from None
 
     def unload_adapter(self, name: str) -> None:
-        """This only tidies up, often after a failure, so it neither waits long nor raises."""
-        client = self._client.with_options(max_retries=0, timeout=_SECONDS_FOR_UNLOADING)
-        reply = event_loop.start(client.post("/unload_lora_adapter", body={"lora_name": name}, cast_to=str))
+        self._tidy_up(f"the adapter {name}", [("/v1/unload_lora_adapter", {"lora_name": name})], _SECONDS_FOR_UNLOADING)
+
+    async def load_weights(self, name: str, folder: Path) -> None:
+        """Have it read all its weights anew. No request may be running."""
+        await self.models()
         try:
-            reply.result(_SECONDS_FOR_UNLOADING)  # a user's async reward may be blocking the event loop
+            for path, body in _reloading(name, str(folder)):
+                await self._call(path, body, tries_again=False)
+        except openai.APIStatusError as error:
+            raise InputError(
+                f"{self.title} did not load the weights in {folder} ({first_line(error):.300}). Start it with "
+                "VLLM_SERVER_DEV_MODE=1, on a model of this shape, and on a machine that has that folder under the "
+                "same path."
+            ) from None
+
+    def restore_weights(self, root: str) -> None:
+        self._tidy_up("this run's weights", _reloading("default", root), _SECONDS_FOR_RESTORING)
+
+    async def weights_name(self) -> Any:
+        with contextlib.suppress(openai.APIStatusError, LookupError, TypeError):
+            return (await self._call("/weight_info"))["weight_version"]
+
+    def _tidy_up(self, what: str, calls: list[tuple[str, dict[str, Any]]], seconds: float) -> None:
+        """This often follows a failure, so it neither waits long nor raises."""
+        client = self._client.with_options(max_retries=0, timeout=seconds)
+        try:
+            for path, body in calls:  # a user's async reward may be blocking the event loop
+                event_loop.start(client.post(path, body=body, cast_to=str)).result(seconds)
         except openai.NotFoundError:
             return
         except (openai.APIError, TimeoutError) as error:
-            log.warning(f"{self.title} may still hold the adapter {name} ({first_line(error):.200}).")
+            log.warning(f"{self.title} may still hold {what} ({first_line(error):.200}).")
 
-    async def complete(self, request: dict[str, Any]) -> list[Choice]:
-        """Return the choices, in order."""
+    async def complete(
+        self, model: str, ids: list[int], settings: dict[str, Any], media: Sequence[dict[str, str]] = (), **more: Any
+    ) -> Reply:
+        """The choices are in order. Only a route that is off by default takes ids together with media."""
+        path, body = "/v1/completions", settings | {"prompt": ids}
+        if media:
+            path, body = (
+                "/inference/v1/generate",
+                {"token_ids": ids, "content_parts": media, "sampling_params": settings},
+            )
+        body |= more | {"model": model, "return_token_ids": True}
         try:
-            choices = _Completions.model_validate(await self._call("/completions", request)).choices
-        except openai.NotFoundError:
-            raise UnknownAdapter(
-                f"{self.title} keeps losing the adapter. Start it with --api-server-count 1."
-            ) from None
+            reply = Reply.model_validate(await self._call(path, body))
         except openai.APIStatusError as error:
-            raise InputError(f"{self.title} refused a request: {first_line(error):.300}") from None
+            if error.status_code == 404 and model in str(error):
+                raise UnknownAdapter(
+                    f"{self.title} keeps losing the adapter. Start it with --api-server-count 1."
+                ) from None
+            advice = (
+                " For media, start it with --enable-scale-out and a --limit-mm-per-prompt that holds them."
+                if media
+                else ""
+            )
+            raise InputError(f"{self.title} refused a request ({first_line(error):.300}).{advice}") from None
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
             raise self._malformed(f"{'.'.join(map(str, problem['loc'])) or 'the reply'}: {problem['msg']}") from None
+        choices = reply.choices
+        choices.sort(key=lambda choice: choice.index)
         for choice in choices:
             if choice.finish_reason not in ("stop", "length"):
                 raise RunFailure(f"{self.title} gave up on a response ({choice.finish_reason:.40}). Check its log.")
@@ -128,9 +178,9 @@ class VllmServer:
                 raise InputError(f"{self.title} does not return token ids. Upgrade it to a vLLM with return_token_ids.")
             if choice.logprobs is None or len(choice.logprobs.token_logprobs) != len(choice.token_ids):
                 raise self._malformed("not one log-prob for each token")
-        if sorted(choice.index for choice in choices) != list(range(request["n"])):
-            raise self._malformed(f"{len(choices)} choice(s) for a request of {request['n']}")
-        return sorted(choices, key=lambda choice: choice.index)
+        if [choice.index for choice in choices] != list(range(settings["n"])):
+            raise self._malformed(f"{len(choices)} choice(s) for a request of {settings['n']}")
+        return reply
 
     def _malformed(self, problem: str) -> RunFailure:
         return RunFailure(
@@ -156,3 +206,12 @@ class VllmServer:
                 raise
             tries = f"still fails after {client.max_retries} more tries" if tries_again else "failed"
             raise RunFailure(f"{self.title} {tries} ({first_line(error):.300}). {way_on}") from None
+
+
+def _reloading(name: str, source: str) -> list[tuple[str, dict[str, Any]]]:
+    """The name is given first, so that a reload which fails halfway leaves no earlier name standing."""
+    return [
+        ("/update_weight_version", {"new_version": name}),
+        ("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": source}}),
+        ("/reset_encoder_cache", {}),
+    ]

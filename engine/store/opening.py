@@ -11,6 +11,8 @@ from forktune.data.errors import InputError
 from forktune.data.log import log
 from forktune.engine.config import Config
 from forktune.engine.config.loading import Given, is_under
+from forktune.engine.config.rules import checked_server
+from forktune.engine.config.schema import SERVER_SETTINGS
 from forktune.engine.store import consent, provenance
 from forktune.engine.store.folder import PYTHON_EPISODES, PYTHON_REWARDS
 from forktune.engine.store.inherited import as_its_models_were_trained
@@ -18,6 +20,7 @@ from forktune.engine.store.saved_step import SavedStep, step_at
 from forktune.models.files.names import REWARD_HEAD_FILE
 
 _EPISODE_KEYS = '"tools=[FILE.py:NAME]" and environment=FILE.py:NAME'
+SERVER_KEYS = tuple(f"rollout.{key}" for key in SERVER_SETTINGS)
 MODEL_KEYS = tuple(
     f"model.{key}" for key in ("revision", "processor", "chat_template", "chat_template_kwargs", "trust_remote_code")
 )
@@ -44,13 +47,11 @@ def open_run(path: str, overrides: Sequence[str] = (), allowed: Sequence[str] = 
     model_overrides = [f"model.name={json.dumps(record['start'])}"]
     if named_reference:
         model_overrides.append(f"model.reference={json.dumps(record['reference'])}")
-    if folder.config().rollout.server is not None:  # the server is only for training, and is probably gone
-        model_overrides.append("rollout.server=null")
-    config = folder.config([*model_overrides, *overrides])
-    if config.rollout.server is not None:
-        raise InputError("override: rollout.server: only training samples from a server. Remove it.")
+    if folder.config().rollout.server is not None:  # the run's own is probably gone
+        model_overrides += ["rollout.server=null", "rollout.lag=0"]
+    config = folder.config([*model_overrides, *_without_server(overrides)])
     refuse_unread(overrides, allowed)
-    return saved, config
+    return saved, _with_server(config, overrides)
 
 
 def open_any(name: str, overrides: Sequence[str], allowed: Sequence[str]) -> tuple[SavedStep | None, Config]:
@@ -58,11 +59,25 @@ def open_any(name: str, overrides: Sequence[str], allowed: Sequence[str]) -> tup
     if step_at(name) is not None:
         return open_run(name, overrides, allowed)
     refuse_unread(overrides, [*(key for key in allowed if key != "model.name"), *MODEL_KEYS])
-    plays = any(is_under(one.partition("=")[0], ("tools", "environment", "rollout")) for one in overrides)
+    own = _without_server(overrides)
+    plays = any(is_under(one.partition("=")[0], ("tools", "environment", "rollout")) for one in own)
     method = "reward" if Path(name, REWARD_HEAD_FILE).expanduser().is_file() else "grpo" if plays else "sft"
     # Nothing trains, but only a config with LoRA may be quantised.
-    given = Given.read({"method": method, "model": {"name": name, "lora": {}}}).overridden(overrides)
-    return None, as_its_models_were_trained(given.checked())
+    given = Given.read({"method": method, "model": {"name": name, "lora": {}}}).overridden(own)
+    return None, _with_server(as_its_models_were_trained(given.checked()), overrides)
+
+
+def _without_server(overrides: Sequence[str]) -> list[str]:
+    return [override for override in overrides if override.partition("=")[0] not in SERVER_KEYS]
+
+
+def _with_server(config: Config, overrides: Sequence[str]) -> Config:
+    """A server can answer for a run of any method, also one that itself takes no `rollout`."""
+    own = [override for override in overrides if override.partition("=")[0] in SERVER_KEYS]
+    given = (
+        Given.read({"model": {"name": "any"}}).overridden(own).completed(lambda given, _: checked_server(given.rollout))
+    )
+    return config.updated("rollout", **given.model_dump(exclude_unset=True))
 
 
 def refuse_unread(overrides: Sequence[str], allowed: Sequence[str]) -> None:

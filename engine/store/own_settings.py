@@ -18,6 +18,7 @@ _NEVER_INHERITED = (
     "model.trust_remote_code",
     "rollout.server",
     "rollout.max_sampler_gap",
+    "rollout.lag",
     "teacher.server",
 )
 _FUNCTION_NAME = re.compile(r"[^\n]*\.pyc?:[^\n:]+|(?!demo:)[\w.]+:\w+")

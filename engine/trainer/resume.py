@@ -37,7 +37,8 @@ _FREE_KEYS = (
     "train.shard", "train.save_every", "train.keep_checkpoints", "train.eval_every", "train.eval_samples",
     "train.sequence_parallel", "train.offload_activations",
     "train.patience", "train.compile", "train.encoder_cache_gb", "train.log_with",
-    "rollout.compile", "rollout.server", "rollout.max_sampler_gap", "rollout.tool_timeout", "teacher.name",
+    "rollout.compile", "rollout.server", "rollout.max_sampler_gap", "rollout.lag", "rollout.tool_timeout",
+    "teacher.name",
 )  # fmt: skip
 
 _STARTING_WEIGHTS = f"{STARTING_MODEL}'s weights"

@@ -88,7 +88,7 @@ def train(
         steps = range(state.step + 1, last_step + 1)
         shuffle_seed = config.seed if config.data.shuffle else None
         batches = loader.StepBatches(inputs.train, settings.batch_size, steps, state.cursor, shuffle_seed)
-        source = method.source(batches, inputs.train)
+        source = stack.enter_context(contextlib.closing(method.source(batches, inputs.train)))
 
         # What follows a step. Only now is the run's folder written to.
         recorder = Recorder(config, folder, inputs, updater, selection_rows)

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -17,7 +18,7 @@ from forktune.models.loaded_model import LoadedModel
 _REWARD_HEAD = "reward head"  # its key among the gathered weights
 
 
-def gather_weights(model: LoadedModel, keep: bool) -> dict[str, Tensor]:
+def gather_weights(model: LoadedModel, keep: bool, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
     """Gather what `save_model` writes. Every rank calls this; only one need `keep` the result."""
     state = model.scorer.state_dict(keep_vars=True)
     weights = {key.removeprefix("model."): value for key, value in state.items() if key.startswith("model.")}
@@ -25,15 +26,14 @@ def gather_weights(model: LoadedModel, keep: bool) -> dict[str, Tensor]:
         weights = {key: weights[key] for key in adapter_saving.needed_keys(model.adapters, model.trainable, [*weights])}
     if model.plan.head == "reward":
         weights[_REWARD_HEAD] = state["head.weight"]
-    return placement.gathered(weights.items(), keep)
+    return placement.gathered(weights.items(), keep, dtype)
 
 
 def save_model(model: LoadedModel, weights: dict[str, Tensor], folder: Path, end_of_turn: int) -> None:
     network = model.scorer.model
     lacked_stop = add_stop_token(network, end_of_turn)
-    state = {key: value for key, value in weights.items() if key != _REWARD_HEAD}
+    save_weights(model, {key: value for key, value in weights.items() if key != _REWARD_HEAD}, folder)
     if model.adapters.active:
-        adapter_saving.save(model.adapters, model.trainable, state, model.location, folder)
         model.location.note_base(folder)
         if lacked_stop:
             network.generation_config.save_pretrained(folder)
@@ -41,12 +41,17 @@ def save_model(model: LoadedModel, weights: dict[str, Tensor], folder: Path, end
                 "The base model does not stop at the token that ends this run's turns, and peft reads only the base's "
                 "generation config. Give `generate` the one in final/, or export the run."
             )
+    if model.plan.head == "reward":
+        save_file({"weight": weights[_REWARD_HEAD]}, folder / REWARD_HEAD_FILE)
+
+
+def save_weights(model: LoadedModel, state: dict[str, Tensor], folder: Path) -> None:
+    if model.adapters.active:
+        adapter_saving.save(model.adapters, model.trainable, state, model.location, folder)
     else:
         # Frozen models' adapters wrap some of the base's layers; the saved model is the base alone.
         plain = {unwrapped(key): value for key, value in state.items() if "lora_" not in key}
-        network.save_pretrained(folder, state_dict=plain)
-    if model.plan.head == "reward":
-        save_file({"weight": weights[_REWARD_HEAD]}, folder / REWARD_HEAD_FILE)
+        model.scorer.model.save_pretrained(folder, state_dict=plain)
 
 
 def add_stop_token(model: Any, end_of_turn: int) -> bool:

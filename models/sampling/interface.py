@@ -1,12 +1,14 @@
 """What the methods ask of a sampler. A serving engine can stand behind the same call."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
+from forktune.data.example import UnprocessedPrompt
 from forktune.data.fork import Fork
 from forktune.data.randomness import Seed
 from forktune.models.scoring.plan import Distribution
@@ -28,6 +30,8 @@ class Request:
     room: int | None = None  # the tokens that the context leaves, which may be fewer than `max_new_tokens`
     # The prompt's media again, in the parts in which an episode came by them. A later turn computes only the new ones.
     media_parts: Sequence[MediaPart] = field(default=(), compare=False)
+    # The prompt again, for a sampler that processes media itself. It is worked out only for such a one.
+    unprocessed: Callable[[], UnprocessedPrompt] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -86,9 +90,12 @@ class TurnQueue(Protocol):
         """Take one of the request's completions."""
 
 
+Completions = list[list[Completion]]  # of each request
+
+
 class Sampler(ABC):
     @abstractmethod
-    def sample(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
+    def sample(self, requests: Sequence[Request], params: SamplingParams) -> Completions:
         """Return each request's completions, batched however the sampler likes.
 
         Every rank calls this at the same time with its own requests, even a rank that has none.
@@ -97,6 +104,16 @@ class Sampler(ABC):
     def play(self, queue: TurnQueue, params: SamplingParams) -> None:
         """Sample until every episode has ended. Every rank calls this at the same time."""
         play_in_waves(queue, lambda requests: self.sample(requests, params))
+
+    @contextlib.contextmanager
+    def sampling(self, requests: Sequence[Request], params: SamplingParams) -> Iterator[Callable[[], Completions]]:
+        """Yield what finishes a `sample`. A sampler that works elsewhere begins at once, and gives up on leaving."""
+        yield lambda: self.sample(requests, params)
+
+    @contextlib.contextmanager
+    def playing(self, queue: TurnQueue, params: SamplingParams) -> Iterator[Callable[[], None]]:
+        """The same for `play`."""
+        yield lambda: self.play(queue, params)
 
     def note_new_weights(self) -> None:
         """The policy has been updated. A sampler that has a copy of its weights, or their keys, must renew those."""
@@ -113,7 +130,7 @@ class Sampler(ABC):
 
 def play_in_waves(
     queue: TurnQueue,
-    sample: Callable[[list[Request]], list[list[Completion]]],
+    sample: Callable[[list[Request]], Completions],
     any_rank_continues: Callable[[bool], bool] = bool,
 ) -> None:
     """Finish all the turns that are ready, and then take those that have become so. The first wave may be empty."""

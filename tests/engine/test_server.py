@@ -1,8 +1,9 @@
-"""`rollout.server`, against a fake on loopback that keeps to what vLLM 0.32 answered, and samples with plain peft."""
+"""`rollout.server`, against a stand-in."""
 
-import contextlib
 import functools
 import itertools
+import os
+import signal
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from forktune import InputError, load_config, run
 from forktune.data.fork import Fork
@@ -18,72 +20,13 @@ from forktune.engine.errors import RunFailure
 from forktune.engine.rewards import event_loop
 from forktune.engine.rollouts import server_watch, vllm_server
 from tests import support
-from tests.engine.ranks import on_two_ranks
+from tests.engine.ranks import on_ranks, on_two_ranks
+from tests.episodes import Game, PictureGame, SoundGame, lasting
+from tests.fake_vllm import FakeVllm, error, vllm
 from tests.servers import serving
 from tests.support import LORA, SGD, VARIED_REWARD, close
 
 SETTINGS = ("method=rloo", LORA, *SGD, VARIED_REWARD, "rollout={max_new_tokens: 3, samples_per_prompt: 2}")
-
-
-def error(status, message):
-    return status, {"error": {"message": message, "type": "Error", "param": None, "code": status}}
-
-
-class FakeVllm:
-    def __init__(self, base=None, context=512):
-        """With a `base`, it serves that whatever the adapter."""
-        self.base, self.context = base, context
-        self.adapters, self.loaded, self.requests = {}, [], []
-        self.before_completing = lambda: None
-        self.logprob_offset = 0
-        self.most_tokens, self.unfinished = None, "length"
-        self.lock = threading.Lock()
-
-    def __call__(self, path, body, headers):
-        with self.lock:
-            return getattr(self, path.removeprefix("/v1/"))(body)
-
-    def models(self, body):
-        adapters = [{"id": name, "parent": "base", "max_model_len": None} for name in self.adapters]
-        return 200, {"data": [{"id": "base", "parent": None, "max_model_len": self.context}, *adapters]}
-
-    def load_lora_adapter(self, body):
-        name = body["lora_name"]
-        if name in self.adapters:
-            return error(400, f"The lora adapter '{name}' has already been loaded.")
-        self.adapters[name] = support.plain_model(self.base or body["lora_path"])
-        self.loaded.append(name)
-        return 200, f"Success: LoRA adapter '{name}' added successfully."
-
-    def unload_lora_adapter(self, body):
-        if self.adapters.pop(body["lora_name"], None) is None:
-            return error(404, "The lora adapter cannot be found.")
-        return 200, "Success: LoRA adapter removed successfully."
-
-    @torch.no_grad()
-    def completions(self, body):
-        if failure := self.before_completing():
-            return failure
-        if body["model"] not in self.adapters:
-            return error(404, f"The model `{body['model']}` does not exist.")
-        self.requests.append(body)
-        model, fork, choices = self.adapters[body["model"]], Fork(body["prompt"], []), []
-        for index in range(body["n"]):
-            draws = np.random.default_rng(body["seed"] + index).random(self.most_tokens or body["max_tokens"])
-            ids = support.plain_sample(model, fork, draws, body["temperature"], body["stop_token_ids"])
-            logprobs = (support.plain_logprobs(model, fork, ids) + self.logprob_offset).tolist()
-            reason = "stop" if ids[-1] in body["stop_token_ids"] else self.unfinished
-            choices.append(
-                {"index": index, "token_ids": ids, "logprobs": {"token_logprobs": logprobs}, "finish_reason": reason}
-            )
-        return 200, {"choices": choices}
-
-
-@contextlib.contextmanager
-def vllm(**options):
-    fake = FakeVllm(**options)
-    with serving(fake) as url:
-        yield fake, f"rollout.server={url}"
 
 
 def test_each_step_samples_from_its_own_adapter_and_none_is_left(train):
@@ -131,7 +74,10 @@ def test_a_server_gets_its_own_key_and_nothing_of_an_openai_account(monkeypatch)
 
 
 def test_a_server_on_another_model_is_caught_before_the_first_update(train, tiny):
-    with vllm(base=tiny("wider")) as (fake, server), pytest.raises(InputError, match="another model") as raised:
+    with (
+        vllm(tiny("wider"), ignores_adapters=True) as (fake, server),
+        pytest.raises(InputError, match="another model") as raised,
+    ):
         train("llama", *SETTINGS, server)
     assert raised.value.__notes__ == ["No step had finished."] and not fake.adapters
 
@@ -205,7 +151,7 @@ CHOICE = {"index": 0, "finish_reason": "stop", "token_ids": [5, 2], "logprobs": 
 )
 def test_a_malformed_reply_is_named(reply):
     with serving(lambda *_: (200, reply)) as url, pytest.raises(RunFailure, match="malformed reply"):
-        event_loop.start(vllm_server.VllmServer(url).complete({"n": 1})).result()
+        event_loop.start(vllm_server.VllmServer(url).complete("base", [1], {"n": 1})).result()
 
 
 @pytest.mark.parametrize("state", ["busy", "up, with no counts", "engine stuck", "frozen"])
@@ -223,10 +169,10 @@ def test_a_busy_server_is_waited_for_and_a_hung_one_is_not(monkeypatch, state):
         return 200, "" if state == "up, with no counts" else f'vllm:generation_tokens_total{{engine="0"}} {count}\n'
 
     with serving(answer) as url:
-        reply = event_loop.start(vllm_server.VllmServer(url).complete({"n": 1}))
+        reply = event_loop.start(vllm_server.VllmServer(url).complete("base", [1], {"n": 1}))
         failure = reply.exception()
         released.set()
-    assert "has made no progress" in str(failure) if is_hung else reply.result()[0].token_ids == [5, 2]
+    assert "has made no progress" in str(failure) if is_hung else reply.result().choices[0].token_ids == [5, 2]
 
 
 def train_sharded(config, rank):
@@ -254,9 +200,7 @@ def test_a_server_that_is_set_up_wrongly_is_explained(train):
 @pytest.mark.parametrize(
     ("family", "override", "message"),
     [
-        ("llama", "model.lora=null", "only an adapter"),
         ("llava", "model.train_projector=true", "model.train_projector: a server cannot"),
-        ("llava", "seed=0", "takes only text"),
         ("gpt2", "seed=0", "no LoRA"),
     ],
 )
@@ -264,3 +208,158 @@ def test_check_refuses_what_a_server_cannot_do(configure, capsys, family, overri
     with vllm() as (_, server):
         assert forktune(["check", configure(family), *SETTINGS, server, override]) == 2
     assert message in capsys.readouterr().err
+
+
+def assert_samples_from_the_policy(metrics):
+    assert all(line["rollout/sampler_gap"] < 1e-5 for line in metrics) and metrics[0]["grad_norm"] > 0
+
+
+@pytest.mark.parametrize(
+    ("family", "lora", "game"),
+    [("llava", LORA, None), ("llava", LORA, PictureGame), ("qwen2_audio", "model.lora=null", SoundGame)],
+)
+def test_the_server_sees_the_media_of_rows_and_of_observations(train, tiny, family, lora, game):
+    with vllm(tiny(family), context=4096) as (fake, server):
+        episodes = {"environment": lasting(game)} if game else {}
+        settings = [*SETTINGS, lora, server, "train.learning_rate=0.05", "train.batch_size=2", "train.steps=2"]
+        assert_samples_from_the_policy(train(family, *settings, **episodes).metrics)
+    assert max(len(request.get("content_parts", ())) for request in fake.requests) >= (3 if game else 1)
+
+
+def test_a_server_that_makes_other_tokens_of_a_picture_is_refused(train, tiny):
+    with vllm(tiny("llava")) as (fake, server), pytest.raises(InputError, match="--mm-processor-kwargs"):
+        processed = fake._processed
+        fake._processed = lambda ids, parts: processed([1, *ids], parts)
+        train("llava", *SETTINGS, server)
+    with vllm(tiny("llava")) as (fake, server), pytest.raises(InputError, match="--enable-scale-out"):
+        fake.generate = lambda body: error(403, "Scale-out endpoints are disabled.")
+        train("llava", *SETTINGS, server)
+
+
+def test_an_episodes_next_turn_does_not_wait_for_the_slowest_tool(train):
+    others_done = threading.Event()
+
+    class Waiting(lasting(Game)):
+        numbers = itertools.count()
+
+        def step(self, text):
+            if next(self.numbers) == 0:
+                assert others_done.wait(20)
+            elif self.turns == 2:
+                others_done.set()
+            return super().step(text)
+
+    with vllm() as (_, server):
+        (metrics,) = train("llama", *SETTINGS, server, "train.steps=1", environment=Waiting).metrics
+    assert (metrics["episode/failed"], metrics["episode/turns"]) == (0, 3)
+
+
+WHOLE = (*SETTINGS, "model.lora=null", "train.learning_rate=0.05")
+
+
+def test_whole_weights_are_sent_for_each_step_and_the_servers_own_come_back(train, tiny):
+    with vllm(tiny("llama")) as (fake, server):
+        trained = train("llama", *WHOLE, server)
+    assert_samples_from_the_policy(trained.metrics)
+    assert len({request["cache_salt"] for request in fake.requests}) == 2
+    assert (len(fake.loaded), fake.source) == (3, tiny("llama")) and not list(trained.path.glob(".*partial"))
+
+
+def test_a_server_that_loses_the_whole_weights_ends_a_saved_run(train, tiny):
+    with vllm(tiny("llama")) as (fake, server), pytest.raises(RunFailure, match="no longer has these") as raised:
+        fake.before_completing = lambda: vars(fake).update(version="default") if len(fake.requests) == 4 else None
+        train("llama", *WHOLE, server)
+    assert "saved at step 1" in raised.value.__notes__[0]
+    with vllm() as (fake, server), pytest.raises(InputError, match="VLLM_SERVER_DEV_MODE=1"):
+        fake.update_weight_version = lambda body: (404, {"detail": "Not Found"})
+        train("llama", *WHOLE, server)
+
+
+LAGGED = (*SETTINGS, "rollout.lag=1", "train.batch_size=2", "train.steps=4", "train.learning_rate=0.5")
+
+
+@pytest.mark.parametrize("episodes", [{}, {"environment": Game}], ids=["answers", "episodes"])
+def test_under_a_lag_the_server_samples_a_step_while_the_one_before_trains(train, monkeypatch, episodes):
+    monkeypatch.setattr("forktune.engine.rollouts.source._STEPS_BETWEEN_FRESH", 4)
+    sampling_step_2 = threading.Event()
+    support.at_update(monkeypatch, 1, lambda: sampling_step_2.wait(20) or pytest.fail("the server was idle"))
+    with vllm() as (fake, server):
+        step_1 = []
+        fake.before_completing = lambda: sampling_step_2.set() if step_1 else None
+        counting = [lambda responses: step_1.append(1) or [0] * len(responses)]
+        trained = train("llama", *LAGGED, server, "rollout.max_sampler_gap=1e-4", rewards=counting, **episodes)
+    assert {(one["step"], one["version"]) for one in trained.samples} == {(1, 0), (2, 0), (3, 1), (4, 3)}
+    assert [line.get("rollout/stale_gap", 0) > 1e-4 for line in trained.metrics] == [False, True, True, False]
+    assert ["rollout/sampler_gap" in line for line in trained.metrics] == [True, False, False, True]
+    assert not fake.adapters
+
+
+def test_a_stale_tokens_loss_is_weighted_by_its_ratio_to_the_old_weights(train, tiny):
+    settings = [*LAGGED, "model.lora=null", "train.learning_rate=0.02", "train.steps=2", "train.save_every=1"]
+    with vllm(tiny("llama")) as (fake, server):
+        replies, sampled = [], fake.completions
+        fake.completions = lambda body: replies.append((body["prompt"], sampled(body))) or replies[-1][1]
+        trained = train(
+            "llama",
+            *settings,
+            server,
+            "rewards=[]",
+            rewards=[lambda completion_ids: [one[0] / 100 for one in completion_ids]],
+        )
+    model = support.plain_model(tiny("llama"))
+    after_step_1 = load_file(trained.path / "checkpoints/step-1/weights.safetensors")
+    model.load_state_dict({name.removeprefix("model."): weight for name, weight in after_step_1.items()})
+    terms = []
+    for prompt, (_, reply) in replies[2:]:
+        for choice, other in itertools.permutations(reply["choices"]):
+            logprobs = support.plain_logprobs(model, Fork(prompt, []), choice["token_ids"])
+            ratios = (logprobs.detach() - torch.tensor(choice["logprobs"]["token_logprobs"])).exp()
+            advantage = (choice["token_ids"][0] - other["token_ids"][0]) / 100
+            terms.append(-advantage * ratios.clamp(max=2) * logprobs)
+    torch.cat(terms).mean().backward()
+    assert trained.metrics[1]["rollout/stale_gap"] > 0.01
+    close(trained.weights, {f"model.{name}": one - 0.02 * one.grad for name, one in model.named_parameters()}, 1e-6)
+
+
+def test_a_lagged_run_that_is_killed_goes_on_with_the_rows_that_were_being_sampled(configure, monkeypatch):
+    file = configure()
+
+    def rows_by_step(name):
+        return [(one["step"], one["place"]) for one in support.Run(name).samples if one["split"] == "train"]
+
+    with vllm() as (_, server):
+        settings = [*LAGGED, server, "train.save_every=1", "data.eval=0.25", "train.eval_every=1"]
+        run(load_config(file, [*settings, "output_dir=whole"]))
+
+        def killed(rank):
+            support.at_update(monkeypatch, 3, lambda: os.kill(os.getpid(), signal.SIGKILL))
+            run(load_config(file, [*settings, "output_dir=out"]))
+
+        assert on_ranks(1, killed) == [-signal.SIGKILL]
+        run(load_config(file, [*settings, "output_dir=out"]))
+    assert rows_by_step("out") == rows_by_step("whole") and not list(Path("out").glob(".*partial"))
+    assert {(one["step"], one.get("version")) for one in support.Run("out").samples} >= {(2, 0), (3, 2), (4, 2)}
+    assert forktune(["evaluate", "out"]) == 0
+
+
+@pytest.mark.parametrize("lora", [LORA, "model.lora=null"])
+def test_evaluate_gives_the_same_answers_through_a_server_for_a_run_of_any_method(train, tiny, lora):
+    scored = ("data.eval=0.25", f"eval_{VARIED_REWARD}", "train.eval_max_new_tokens=3")
+    trained = train("llama", lora, *scored)
+    with vllm(tiny("llama")) as (fake, server):
+        assert forktune(["evaluate", str(trained.path), server]) == 0
+    found = support.read_json(trained.path / "evaluation.json")
+    assert found["start"] == pytest.approx(trained.summary["eval_before"], abs=1e-4)
+    assert found["tuned"] == pytest.approx(trained.summary["eval_after"], abs=1e-4)
+    assert len(fake.loaded) == (1 if lora == LORA else 2) and not fake.adapters and fake.source == tiny("llama")
+
+
+def test_sample_uses_a_server_that_has_its_model_and_refuses_one_that_only_has_its_name(configure, tiny, capsys):
+    command = ["sample", configure()]
+    settings = ["rollout={max_new_tokens: 3, samples_per_prompt: 2}"]
+    with vllm(tiny("llama")) as (fake, server):
+        assert forktune([*command, "a.jsonl", *settings, server, "--include-cut"]) == 0
+        assert len(fake.requests) == 8 and len(support.read_jsonl("a.jsonl")) >= 8 and not fake.loaded
+        fake.whole = support.plain_model(tiny("wider"))
+        assert forktune([*command, "b.jsonl", *settings, server]) == 2
+    assert "samples from another model" in capsys.readouterr().err and not Path("b.jsonl").exists()

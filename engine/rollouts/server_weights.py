@@ -1,0 +1,78 @@
+"""Giving a vLLM server the policy's weights, through a folder that both see: as an adapter, or else whole."""
+
+import uuid
+from pathlib import Path
+from typing import Any
+
+from forktune.data.storage import remove
+from forktune.engine.distributed.process_group import ProcessGroup
+from forktune.engine.errors import RunFailure
+from forktune.engine.rewards import event_loop
+from forktune.engine.rollouts.vllm_server import Reply, UnknownAdapter, VllmServer
+from forktune.models.io import saving
+from forktune.models.loaded_model import LoadedModel
+from forktune.models.options import Trainable
+
+
+class ServerWeights:
+    def __init__(self, server: VllmServer, policy: LoadedModel, processes: ProcessGroup, parent: Path) -> None:
+        self._server = server
+        self._policy = policy
+        self._processes = processes
+        self._parent = parent.resolve()
+        self._is_adapter = bool(policy.adapters.active)
+        self._name: str | None = None  # of the version that was sent. Each has its own, as cached keys go by it.
+        self.base = event_loop.start(server.base_model()).result()
+
+    @property
+    def _folder(self) -> Path:
+        return self._parent / f".{self._name}.partial"  # a run's next start removes what a kill leaves
+
+    def send(self) -> None:
+        """Every rank calls this, once none of its requests is running."""
+        policy, is_main = self._policy, self._processes.is_main
+        is_unchanged = not self._is_adapter and policy.trainable == Trainable()
+        if is_unchanged and policy.location.base in (self.base["id"], self.base.get("root")):
+            return
+        weights = saving.gather_weights(policy, keep=is_main, dtype=None if self._is_adapter else policy.scorer.dtype)
+        name = self._processes.all_gather([f"forktune-{uuid.uuid4().hex}"])[0]
+        self._remove()
+        self._name = name
+        if is_main:
+            self._folder.mkdir(parents=True)
+            saving.save_weights(policy, weights, self._folder)
+            load = self._server.load_adapter if self._is_adapter else self._server.load_weights
+            event_loop.start(load(name, self._folder)).result()
+        self._processes.barrier()
+
+    async def complete(self, ids: list[int], settings: dict[str, Any], media: list[dict[str, str]]) -> Reply:
+        """Sample from the version that was sent last."""
+        name = self._name
+        if name is None:
+            return await self._server.complete(self.base["id"], ids, settings, media)
+        if self._is_adapter:
+            try:
+                return await self._server.complete(name, ids, settings, media)
+            except UnknownAdapter:
+                await self._server.load_adapter(name, self._folder)
+                return await self._server.complete(name, ids, settings, media)
+        reply = await self._server.complete(self.base["id"], ids, settings, media, cache_salt=name)
+        if await self._server.weights_name() != name:
+            raise RunFailure(
+                f"{self._server.title} no longer has these weights. It has been started again, or another run has "
+                "sent it its own. Whole weights need a server to themselves."
+            )
+        return reply
+
+    def close(self) -> None:
+        """Leave the server as it was."""
+        if self._name is not None and self._processes.is_main and not self._is_adapter:
+            self._server.restore_weights(self.base["root"])
+        self._remove()
+        self._name = None
+
+    def _remove(self) -> None:
+        if self._name is not None and self._processes.is_main:
+            if self._is_adapter:
+                self._server.unload_adapter(self._name)
+            remove(self._folder)
