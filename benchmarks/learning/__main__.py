@@ -14,7 +14,6 @@ from benchmarks.learning import (
     clip_descriptions,
     digits,
     distillation,
-    fashion,
     hallucination,
     modpo_against_ppo,
     online,
@@ -34,7 +33,7 @@ _FSDD = "the Free Spoken Digit Dataset, which holds recordings/"
 _FASHION = "Fashion-MNIST pictures, as classes/NAME/*.png"
 _TOOLS = "LLaMA-Factory's data, which holds glaive_toolcall_en_demo.json"
 _EXPERIMENTS = {
-    "hallucination": Experiment(hallucination.run, _FSDD),
+    "hallucination": Experiment(hallucination.run),
     "modpo-against-ppo": Experiment(modpo_against_ppo.run),
     "clip-descriptions": Experiment(clip_descriptions.run, _FASHION),
     "recipes": Experiment(recipes.run_all),
@@ -46,14 +45,10 @@ _EXPERIMENTS = {
     "distill-speech": Experiment(distillation.speech, _FSDD),
     "whisper-digits": Experiment(speech_and_video.speech, _FSDD),
     "video-motion": Experiment(speech_and_video.motion),
-    "modpo-front": Experiment(text.front),
-    "qa-reward": Experiment(text.reward_model, "FineGrainedRLHF's qa_feedback data, which holds dev_feedback.json"),
     "tool-calls": Experiment(tools.calls, _TOOLS),
     "turns-time": Experiment(tools.timing, _TOOLS),
     "digits-dpo": Experiment(digits.dpo, _FSDD),
     "digits-ppo": Experiment(digits.ppo, _FSDD),
-    "fashion-mdpo": Experiment(fashion.mdpo, _FASHION),
-    "fashion-clip": Experiment(fashion.clip, _FASHION),
 }
 
 

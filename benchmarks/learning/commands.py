@@ -45,11 +45,11 @@ def train(path: Path, config: dict[str, Any], is_timed: bool = False) -> RunFold
     return folder
 
 
-def sample(path: Path, config: dict[str, Any]) -> list[Row]:
+def sample(path: Path, config: dict[str, Any], *options: str) -> list[Row]:
     """These samples are measured, so the cut ones count too."""
     file = _written_beside(path, config)
     if not path.exists():
-        forktune("sample", file, path, "--include-cut")
+        forktune("sample", file, path, "--include-cut", *options)
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
@@ -65,13 +65,6 @@ def _written(file: Path, text: str) -> Path:
     elif file.read_text(encoding="utf-8") != text:
         raise RuntimeError(f"{file.resolve()} is from another design of this experiment. Give another --out.")
     return file
-
-
-def evaluate(folder: RunFolder, settings: dict[str, Any]) -> list[Row]:
-    """Return each row's figures. `settings` has dotted keys."""
-    if not folder.read("evaluation.json"):
-        forktune("evaluate", folder.path, *overrides(settings))
-    return list(folder.records("evaluation.jsonl"))
 
 
 def overrides(settings: dict[str, Any]) -> list[str]:

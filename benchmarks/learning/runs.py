@@ -2,18 +2,17 @@
 
 import contextlib
 import gc
-import statistics
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
+from benchmarks.learning import spread
 from forktune.engine import load_config, run
 from forktune.engine.errors import AlreadyFinished
 from forktune.engine.reports.page import curve
 from forktune.engine.store.folder import RunFolder
-
-_T_FOR_TWO_SEEDS = 12.706  # the 97.5th percentile of Student's t, with one degree of freedom
 
 
 def train(name: str, config: Any, overrides: Sequence[str] = (), rows: Any = None, held_out: Any = None) -> RunFolder:
@@ -29,10 +28,8 @@ def before_and_after(folder: RunFolder, *keys: str) -> dict[str, list[float]]:
 
 
 def over_seeds(values: Sequence[float]) -> dict[str, Any]:
-    """Return the mean of two seeds' figures, with its 95% interval."""
-    first, second = values
-    mean, margin = statistics.fmean(values), _T_FOR_TWO_SEEDS * abs(first - second) / 2
-    return {"mean": round(mean, 3), "interval over seeds": [round(mean - margin, 3), round(mean + margin, 3)]}
+    """Return the mean of the seeds' figures, with its 95% interval. Each seed may have had its own rows."""
+    return spread.with_interval(np.array(values)[:, None])
 
 
 def held_out_samples(folder: RunFolder) -> tuple[list[Any], list[Any]]:

@@ -1,85 +1,18 @@
-"""Generated data for `hallucination`: pictures of shapes and strings of spoken digits, with their descriptions.
+"""Generated data for `hallucination`: pictures of shapes, with their descriptions.
 
-Each object has a partner. The starting model learns from scenes in which partners come together, so it names a partner
-that is not there. In every other scene the objects are independent.
+Each shape has a partner. The starting model learns from scenes in which partners come together, so it names a partner
+that is not there. In every other scene the shapes are independent.
 """
 
 import math
 import random
-from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import soundfile
 from PIL import Image, ImageDraw
 
 from benchmarks.learning.commands import Row
-
-OPENINGS = ("I notice", "There is")
-_GIVEN_AWAY = 0.75  # the share of pairs in which the chosen answer has the first opening, and the rejected the second
-
-
-class Scenes(ABC):
-    objects: tuple[str, ...]  # the first two are partners, and so on
-    column: str
-    prompt: Row
-
-    def __init__(self, folder: Path, seed: int) -> None:
-        self.folder = folder
-        self.random = random.Random(seed)
-        folder.mkdir(parents=True, exist_ok=True)
-
-    @abstractmethod
-    def write_media(self, present: list[str], split: str, number: int) -> Path: ...
-
-    @abstractmethod
-    def phrases(self, named: list[str]) -> list[str]: ...
-
-    def with_partners(self, count: int) -> list[Row]:
-        """Return described scenes of two partners, half of them with a third object."""
-        rows = []
-        for number in range(count):
-            first = self.random.choice(self.objects[::2])
-            present = [first, self._partner(first)]
-            if self.random.random() < 0.5:
-                third = self.random.choice([name for name in self.objects if name not in present])
-                present.insert(self.random.choice((0, 2)), third)
-            description = self._description(self.random.choice(OPENINGS), present)
-            rows.append(self._row(present, "start", number) | {"completion": description})
-        return rows
-
-    def independent(self, count: int, split: str) -> list[Row]:
-        """Return scenes of two or three objects, without descriptions."""
-        scenes = [self.random.sample(self.objects, self.random.choice((2, 3))) for _ in range(count)]
-        return [self._row(present, split, number) for number, present in enumerate(scenes)]
-
-    def pairs(self, count: int) -> list[Row]:
-        """The chosen answer is right. The rejected names an absent object, beside or in place of a present one."""
-        rows = []
-        for row in self.independent(count, "pairs"):
-            present = row["objects"]
-            absent = [name for name in self.objects if name not in present]
-            made_up = self.random.choice([name for name in absent if self._partner(name) in present] or absent)
-            place = self.random.randrange(len(present))
-            replaced = self.random.choice((0, 1))
-            named = [*present[:place], made_up, *present[place + replaced :]]
-            is_given_away = self.random.random() < _GIVEN_AWAY
-            chosen, rejected = OPENINGS if is_given_away else [self.random.choice(OPENINGS)] * 2
-            rows.append(
-                row | {"chosen": self._description(chosen, present), "rejected": self._description(rejected, named)}
-            )
-        return rows
-
-    def _partner(self, name: str) -> str:
-        return self.objects[self.objects.index(name) ^ 1]
-
-    def _row(self, present: list[str], split: str, number: int) -> Row:
-        file = self.write_media(present, split, number).relative_to(self.folder)
-        return self.prompt | {self.column: [str(file)], "objects": present}
-
-    def _description(self, opening: str, named: list[str]) -> str:
-        *others, last = self.phrases(named)
-        return f"{opening} {', '.join(others)} and {last}."
 
 
 def _around_centre(radii: list[float]) -> list[tuple[float, float]]:
@@ -105,52 +38,89 @@ _OUTLINES = {
 _COLOURS = ("crimson", "forestgreen", "royalblue", "orange", "purple", "black")
 _CELL = 128  # pixels; a picture has two by two
 
+SHAPES = tuple(_OUTLINES)  # the first two are partners, and so on
+OPENINGS = ("I notice", "There is")
 
-class Shapes(Scenes):
-    objects = tuple(_OUTLINES)
-    column = "images"
-    prompt = {"prompt": "Which shapes?"}  # noqa: RUF012
 
-    def write_media(self, present: list[str], split: str, number: int) -> Path:
-        picture = Image.new("RGB", (2 * _CELL, 2 * _CELL), "white")
+class _Drawn(NamedTuple):
+    name: str
+    x: int
+    y: int
+    radius: int
+    colour: str
+
+
+class Scenes:
+    def __init__(self, folder: Path, seed: int) -> None:
+        self.folder = folder
+        self.random = random.Random(seed)
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def with_partners(self, count: int) -> list[Row]:
+        """Return described scenes of two partners, half of them with a third shape."""
+        rows = []
+        for number in range(count):
+            first = self.random.choice(SHAPES[::2])
+            present = [first, _partner(first)]
+            if self.random.random() < 0.5:
+                present.append(self.random.choice([name for name in SHAPES if name not in present]))
+            description = _description(self.random.choice(OPENINGS), present)
+            rows.append(self._row(self._placed(present), f"start-{number}") | {"completion": description})
+        return rows
+
+    def pairs(self, count: int, split: str, given_away: float) -> list[Row]:
+        """The chosen answer is right, and the rejected has one shape replaced, so both name as many.
+
+        In the share that is `given_away`, the opening words alone tell them apart. The picture in `replaced` is the
+        same scene as the rejected answer has it.
+        """
+        rows = []
+        for number in range(count):
+            present = self.random.sample(SHAPES, self.random.choice((2, 3)))
+            absent = [name for name in SHAPES if name not in present]
+            made_up = self.random.choice([name for name in absent if _partner(name) in present[1:]] or absent)
+            first, *others = scene = self._placed(present)
+            is_given_away = self.random.random() < given_away
+            chosen, rejected = OPENINGS if is_given_away else [self.random.choice(OPENINGS)] * 2
+            rows.append(
+                self._row(scene, f"{split}-{number}")
+                | {"chosen": _description(chosen, present), "rejected": _description(rejected, [made_up, *present[1:]])}
+                | {"replaced": [self._picture([first._replace(name=made_up), *others], f"{split}-{number}-replaced")]}
+            )
+        return rows
+
+    def _placed(self, present: list[str]) -> list[_Drawn]:
+        scene = []
         for name, cell in zip(present, self.random.sample(range(4), len(present)), strict=True):
             radius = self.random.randint(36, 56)
             x, y = (_CELL * place + self.random.randint(radius, _CELL - radius) for place in divmod(cell, 2))
+            scene.append(_Drawn(name, x, y, radius, self.random.choice(_COLOURS)))
+        return scene
+
+    def _row(self, scene: list[_Drawn], stem: str) -> Row:
+        return {
+            "prompt": "Which shapes?",
+            "images": [self._picture(scene, stem)],
+            "shapes": [one.name for one in scene],
+        }
+
+    def _picture(self, scene: list[_Drawn], stem: str) -> str:
+        picture = Image.new("RGB", (2 * _CELL, 2 * _CELL), "white")
+        for name, x, y, radius, colour in scene:
             corners = [(x + radius * across, y + radius * down) for across, down in _OUTLINES[name]]
-            ImageDraw.Draw(picture).polygon(corners, self.random.choice(_COLOURS))
-        path = self.folder / f"{split}-{number}.png"
-        picture.save(path)
-        return path
-
-    def phrases(self, named: list[str]) -> list[str]:
-        return [f"a {name}" for name in sorted(named, key=self.objects.index)]
+            ImageDraw.Draw(picture).polygon(corners, colour)
+        picture.save(self.folder / f"{stem}.png")
+        return f"{stem}.png"
 
 
-_LONGEST_DIGIT = 0.8  # seconds, so that three fit the model's window
-_RATE = 8000
-_TAKES = {"test": "0", "validation": "1", "start": "234", "pairs": "234"}
+def named_in(description: str) -> set[str]:
+    return {name for name in SHAPES if name in description.lower()}
 
 
-class SpokenDigits(Scenes):
-    objects = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
-    column = "audios"
-    prompt = {"system": "Listen.", "prompt": "Which digits?"}  # noqa: RUF012
+def _partner(name: str) -> str:
+    return SHAPES[SHAPES.index(name) ^ 1]
 
-    def __init__(self, folder: Path, seed: int, recordings: Path) -> None:
-        super().__init__(folder, seed)
-        files = sorted(recordings.glob("*.wav"))  # each is DIGIT_SPEAKER_TAKE.wav
-        self.recordings = [file for file in files if soundfile.info(file).duration <= _LONGEST_DIGIT]
 
-    def write_media(self, present: list[str], split: str, number: int) -> Path:
-        pieces = []
-        for name in present:
-            patterns = [f"{self.objects.index(name)}_*_{take}.wav" for take in _TAKES[split]]
-            file = self.random.choice([file for file in self.recordings if any(map(file.match, patterns))])
-            samples, _ = soundfile.read(file)
-            pieces += [0.5 * samples / np.abs(samples).max(), np.zeros(_RATE // 20)]
-        path = self.folder / f"{split}-{number}.wav"
-        soundfile.write(path, np.concatenate(pieces), _RATE)
-        return path
-
-    def phrases(self, named: list[str]) -> list[str]:
-        return named
+def _description(opening: str, named: list[str]) -> str:
+    *others, last = (f"a {name}" for name in sorted(named, key=SHAPES.index))
+    return f"{opening} {', '.join(others)} and {last}."

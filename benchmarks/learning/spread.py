@@ -1,10 +1,12 @@
-"""How sure a measured difference is."""
+"""How sure a measured figure is, given that both the seeds and the test rows are only a sample."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-_RESAMPLES = 2000
+_T = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}  # the 97.5th percentile of Student's t, for so many seeds
+_Z = 1.96
 
 
 def over_seeds(scores: np.ndarray) -> dict[str, Any]:
@@ -12,17 +14,23 @@ def over_seeds(scores: np.ndarray) -> dict[str, Any]:
     return {"mean": _rounded(scores.mean()), "by seed": _rounded(scores.mean(1))}
 
 
-def paired_difference(first: np.ndarray, second: np.ndarray) -> dict[str, Any]:
-    """Return first − second, of [seeds, rows] each, with a 95% bootstrap interval over the rows.
+def with_interval(scores: np.ndarray) -> dict[str, Any]:
+    """Add a 95% interval, whose margin joins that of the seeds' means and that of the rows' in quadrature.
 
-    That interval knows nothing of the seeds, so a difference is clear only where every seed has its sign too.
+    Noise that belongs to one seed and one row counts in both, so it errs on the wide side. One seed is a fixed model.
     """
-    differences = first - second
-    by_row = differences.mean(0)
-    resampled = np.random.default_rng(0).choice(by_row, (_RESAMPLES, len(by_row))).mean(1)
-    interval = np.percentile(resampled, (2.5, 97.5))
-    signs = set(np.sign([*interval, *differences.mean(1)]))
-    return over_seeds(differences) | {"interval": _rounded(interval), "is clear": signs in ({1}, {-1})}
+    seeds, rows = scores.shape
+    of_seeds = _T[seeds] * scores.mean(1).std(ddof=1) / math.sqrt(seeds) if seeds > 1 else 0
+    of_rows = _Z * scores.mean(0).std(ddof=1) / math.sqrt(rows) if rows > 1 else 0
+    margin = math.hypot(of_seeds, of_rows)
+    return over_seeds(scores) | {"interval": _rounded([scores.mean() - margin, scores.mean() + margin])}
+
+
+def paired_difference(first: np.ndarray, second: np.ndarray) -> dict[str, Any]:
+    """Return first − second, of [seeds, rows] each. It is clear if its interval leaves out 0."""
+    difference = with_interval(first - second)
+    low, high = difference["interval"]
+    return difference | {"is clear": low > 0 or high < 0}
 
 
 def _rounded(values: Any) -> Any:

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image, ImageChops
 
 from benchmarks.learning import clip_descriptions, commands, menus, spread
-from benchmarks.learning.scenes import OPENINGS, Shapes
+from benchmarks.learning.scenes import OPENINGS, SHAPES, Scenes, named_in
 from forktune import losses
 from forktune.engine.cli import main
 from forktune.engine.store.folder import RunFolder
@@ -19,26 +20,26 @@ from tests.support import PPO
 pytestmark = pytest.mark.slow
 
 
-def named_in(text):
-    return {name for name in Shapes.objects if name in text}
-
-
-def test_a_rejected_description_names_one_absent_object_and_its_wording_often_gives_it_away():
-    rows = Shapes(Path("scenes"), seed=0).pairs(200)
-    assert all(named_in(row["chosen"]) == set(row["objects"]) for row in rows)
-    assert all(len(named_in(row["rejected"]) - set(row["objects"])) == 1 for row in rows)
+def test_a_rejected_description_replaces_one_shape_and_its_wording_often_gives_it_away():
+    rows = Scenes(Path("scenes"), seed=0).pairs(200, "pairs", given_away=0.75)
+    for row in rows:
+        present, rejected = set(row["shapes"]), named_in(row["rejected"])
+        assert named_in(row["chosen"]) == present and len(rejected - present) == len(present - rejected) == 1
+        changed = ImageChops.difference(*(Image.open(f"scenes/{row[key][0]}") for key in ("images", "replaced")))
+        left, top, right, bottom = changed.getbbox()
+        assert max(right - left, bottom - top) <= 128  # within one cell
     told = [row["chosen"].startswith(OPENINGS[0]) and row["rejected"].startswith(OPENINGS[1]) for row in rows]
     assert np.mean(told) == pytest.approx(0.75, abs=0.07)
 
 
 def test_partners_come_together_only_in_the_starting_models_scenes():
     def has_partners(row):
-        return any({*Shapes.objects[first : first + 2]} <= {*row["objects"]} for first in range(0, 8, 2))
+        return any({*SHAPES[first : first + 2]} <= {*row["shapes"]} for first in range(0, 8, 2))
 
-    scenes = Shapes(Path("scenes"), seed=0)
+    scenes = Scenes(Path("scenes"), seed=0)
     assert all(map(has_partners, scenes.with_partners(50)))
-    by_chance = (1 / 7 + 3 / 7) / 2  # of two objects among eight, and of three
-    assert np.mean([*map(has_partners, scenes.independent(200, "test"))]) == pytest.approx(by_chance, abs=0.07)
+    by_chance = (1 / 7 + 3 / 7) / 2  # of two shapes among eight, and of three
+    assert np.mean([*map(has_partners, scenes.pairs(200, "test", 0))]) == pytest.approx(by_chance, abs=0.07)
 
 
 def test_a_menu_is_worth_its_dishes_and_comparisons_follow_bradley_terry():
@@ -78,13 +79,14 @@ def test_with_exact_labels_and_margins_modpo_ends_at_the_best_policy(weight):
     assert (3 * shares @ taste, 3 * shares @ health) == pytest.approx((best["taste"], best["health"]), abs=1e-3)
 
 
-def test_a_difference_is_clear_only_if_the_rows_and_all_the_seeds_agree():
-    noise = np.random.default_rng(0).normal(size=(2, 400))
-    zero = np.zeros_like(noise)
-    assert spread.paired_difference(noise + 0.5, zero)["is clear"]
-    assert not spread.paired_difference(noise - noise.mean() + 0.03, zero)["is clear"]
-    split = spread.paired_difference(noise + np.array([[2], [-0.5]]), zero)
-    assert split["interval"][0] > 0 and not split["is clear"]
+def test_an_interval_counts_the_seeds_as_well_as_the_rows():
+    by_seed = np.array([[3.0], [15], [23]])
+    assert spread.with_interval(by_seed + np.zeros(100))["interval"] == pytest.approx([-11.34, 38.67], abs=0.01)
+    draws = np.random.default_rng(0).normal
+    trials = [draws(size=(3, 1)) / 10 + draws(size=(1, 100)) + draws(size=(3, 100)) for _ in range(1000)]
+    false_alarms = [spread.paired_difference(one, np.zeros((1, 100)))["is clear"] for one in trials]
+    assert 0 < np.mean(false_alarms) < 0.05
+    assert spread.paired_difference(trials[0] + 2, np.zeros((1, 100)))["is clear"]
 
 
 def test_classes_are_told_by_their_mean_description_and_phrases_by_their_gain_within_a_model():
