@@ -8,6 +8,7 @@ Both cover all the ranks, and neither depends on the other. Neighbours lie along
 
 import os
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, Literal
 
 import torch
@@ -16,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 Sharding = bool | Literal["node"]  # `train.shard`
 
+TIMEOUT = timedelta(hours=2)  # the others wait while rank 0 writes a large save
 _USUAL_NODE = 8  # GPUs, for an estimate that is made on another machine
 
 
@@ -28,14 +30,20 @@ def shard_count(sharding: Sharding, ranks: int) -> int:
 def weights_mesh(device: torch.device, ranks: int, shards: int) -> DeviceMesh:
     if shards == ranks:
         return init_device_mesh(device.type, (ranks,), mesh_dim_names=("shard",))
-    return init_device_mesh(device.type, (ranks // shards, shards), mesh_dim_names=("replicate", "shard"))
+    return _mesh(device, torch.arange(ranks).view(-1, shards), ("replicate", "shard"))
+
+
+def _mesh(device: torch.device, ranks: Tensor, names: tuple[str, str]) -> DeviceMesh:
+    """`init_device_mesh` would give its groups torch's own timeout, which for NCCL is ten minutes."""
+    groups = [distributed.new_subgroups_by_enumeration(lines.tolist(), TIMEOUT)[0] for lines in (ranks.T, ranks)]
+    return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=names)
 
 
 class SequenceGroup:
     """This rank and those that share its rows. They must all make the same calls, forward and backward."""
 
     def __init__(self, device: torch.device, ranks: int, size: int) -> None:
-        mesh = init_device_mesh(device.type, (ranks // size, size), mesh_dim_names=("data", "sequence"))
+        mesh = _mesh(device, torch.arange(ranks).view(-1, size), ("data", "sequence"))
         self._group = mesh.get_group("sequence")
         self.rank = mesh.get_local_rank("sequence")
         self.size = size

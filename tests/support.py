@@ -220,7 +220,7 @@ def plain_pass(model, fork, answer, **options):
     if config.model_type == "paligemma":
         options["token_type_ids"] = torch.tensor([[0] * len(fork.prompt) + [1] * len(answer)])
     if name := {"gemma3": "token_type_ids", "qwen2_vl": "mm_token_type_ids"}.get(config.model_type):
-        options[name] = (ids == config.image_token_id).long()
+        options[name] = (ids == config.image_token_id) + 2 * (ids == getattr(config, "video_token_id", -1))
     return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **fork.media, **options)
 
 

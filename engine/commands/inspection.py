@@ -230,7 +230,8 @@ def _show_memory(config: Config, plan: ModelPlan, inputs: Inputs, devices: int |
     # No pass is larger than a step, in which a row has its samples, or each side of a pair a copy of the prompt.
     copies = config.rollout.samples_per_prompt if config.spec.samples_responses else 2
     in_a_step = config.train.batch_size * longest * copies
-    tokens = max(longest, min(in_a_step, memory.token_budget(config.train, needs, free_bytes=0, on_gpu=on_gpu)))
+    budget = needs.ranks_per_row * memory.token_budget(config.train, needs, free_bytes=0, on_gpu=on_gpu)
+    tokens = max(longest, min(in_a_step, budget))
     parts = {
         "weights": needs.weights,
         "gradients and optimizer": needs.training + needs.casts,

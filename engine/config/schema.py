@@ -351,8 +351,8 @@ class Train(Section):
     batch_size: Count = 8
     """The rows in a step, over all devices."""
     micro_batch_tokens: Count | Literal["auto"] = "auto"
-    """The tokens in a forward pass, which trades memory for speed. A longer row goes alone. `auto` is 512 on a CPU,
-    and fits a GPU's memory."""
+    """A device's tokens in a forward pass, which trades memory for speed. A longer row goes alone. `auto` is 512 on a
+    CPU, and fits a GPU's memory."""
     epochs: Count = 1
     """The passes over the training data."""
     steps: Count | None = None

@@ -16,7 +16,7 @@ from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.errors import RunFailure
 from forktune.engine.interruptions import retrying
 from forktune.models.loaded_model import LoadedModel
-from forktune.models.scoring.plan import UNMODIFIED, Distribution
+from forktune.models.scoring.plan import UNMODIFIED, Distribution, ScoringPlan
 from forktune.models.scoring.prefix_kv import ForkPart, sharing_prefix_kv
 from forktune.models.scoring.scores import Scores
 from forktune.models.scoring.sequence_parallel import IdleFork
@@ -58,7 +58,7 @@ class MicroBatch(Generic[ItemT]):
 class MicroBatcher:
     def __init__(self, processes: ProcessGroup, budget: int) -> None:
         self.processes = processes
-        self.budget = budget  # tokens in a pass
+        self.budget = budget  # tokens in a pass, on each rank
         self._running: MicroBatch[Any] | None = None  # the pass to blame if memory runs out
         self._can_split_forks = False  # whether a smaller budget would take that pass's forks apart
 
@@ -79,20 +79,23 @@ class MicroBatcher:
         if model.scorer.transcribes:  # each part would run the encoder again, which costs more than all the answers
             return [fork]
         if not (model.plan.reuses_prefix_kv and model.scorer.can_reuse_prefix_kv(fork)):
-            return batching.within_budget(fork, self.budget, counts)
+            return batching.within_budget(fork, self._row_budget(model.plan), counts)
         # A long prompt must not leave the passes after it too small to keep the device busy.
         parts = batching.within_budget(fork, max(self.budget, len(fork.prompt) + self.budget // 2), counts)
         return sharing_prefix_kv(parts) if len(parts) > 1 else parts
 
-    def split(self, items: Sequence[ItemT], shared: bool) -> list[MicroBatch[ItemT]]:
+    def _row_budget(self, plan: ScoringPlan) -> int:
+        return self.budget * self.processes.sequence_ranks if plan.slices_rows else self.budget
+
+    def split(self, items: Sequence[ItemT], plan: ScoringPlan) -> list[MicroBatch[ItemT]]:
         free = [item for item in items if not isinstance(item.forks[0], ForkPart)]
-        packs = batching.pack([item.forks for item in free], self.budget, shared)
+        packs = batching.pack([item.forks for item in free], self._row_budget(plan), plan.shared)
         passes = [[free[index] for index in indices] for indices in packs]
         passes += [[item] for item in items if isinstance(item.forks[0], ForkPart)]  # alone, and in their order
         micro_batches = []
         for members in passes:
             forks = [fork for item in members for fork in item.forks]
-            micro_batches.append(MicroBatch(members, forks, batching.computed_tokens(forks, shared)))
+            micro_batches.append(MicroBatch(members, forks, batching.computed_tokens(forks, plan.shared)))
         return micro_batches
 
     def iterate(
@@ -125,7 +128,7 @@ class MicroBatcher:
                 f"Out of memory outside the forward and backward passes, as in the optimizer ({cause}). "
                 f"{WEIGHTS_ADVICE}"
             )
-        smaller = min(self.budget, failed.tokens) // 2
+        smaller = min(self.budget, failed.tokens // self.processes.sequence_ranks) // 2
         has_several_samples = self._can_split_forks and len(failed.forks[0].answers) > 1
         if not failed.items and failed.forks and self.processes.sequence_ranks > 1:  # the row is another rank's
             raise RunFailure(f"Out of memory on a slice of a row. Lower train.micro_batch_tokens. {MEMORY_ADVICE}")
@@ -169,7 +172,7 @@ def score_forks(
     parts = [batcher.divide(fork, model) if are_samples else [fork] for fork in forks]
     items = [_Alone([part]) for own in parts for part in own]
     scored: dict[Fork, Scores] = {}
-    for micro_batch in batcher.iterate(batcher.split(items, model.plan.shared), model, are_samples=are_samples):
+    for micro_batch in batcher.iterate(batcher.split(items, model.plan), model, are_samples=are_samples):
         per_fork = model.score(micro_batch.forks, distribution, entropy).by_fork(micro_batch.forks)
         scored.update(zip(micro_batch.forks, per_fork, strict=True))
     return [Scores.joined([scored[part] for part in own]) for own in parts]
@@ -182,7 +185,7 @@ def final_states(batcher: MicroBatcher, model: LoadedModel, forks: Sequence[Fork
     parts = [batcher.divide(fork, model) for fork in forks]
     items = [_Alone([part]) for own in parts for part in own]
     states: dict[Fork, torch.Tensor] = {}
-    for micro_batch in batcher.iterate(batcher.split(items, model.plan.shared), model, are_samples=True):
+    for micro_batch in batcher.iterate(batcher.split(items, model.plan), model, are_samples=True):
         sizes = [sum(answer.scored_count for answer in fork.answers) for fork in micro_batch.forks]
         flat = model.scorer.final_states(micro_batch.forks, model.plan).cpu()
         states.update(zip(micro_batch.forks, flat.split(sizes), strict=True))

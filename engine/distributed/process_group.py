@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
 from typing import TypeVar
 
 import torch
@@ -44,7 +43,7 @@ class ProcessGroup:
             kwargs_handlers=[
                 # Without buffers to broadcast, ranks may run different numbers of micro-batches.
                 DistributedDataParallelKwargs(broadcast_buffers=False),
-                InitProcessGroupKwargs(timeout=timedelta(hours=2)),  # the others wait while rank 0 writes a large save
+                InitProcessGroupKwargs(timeout=mesh.TIMEOUT),
             ],
         )
         if self.accelerator.distributed_type.name in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):

@@ -54,7 +54,7 @@ class FrozenModel:
         values = self._cache.values
         by_fork = {
             fork: values.get(key_in_pass) or values[fork.digest]
-            for micro_batch in self.batcher.split(items, self.backbone.plan.shared)
+            for micro_batch in self.batcher.split(items, self.backbone.plan)
             for fork, key_in_pass in _keys_in_pass(micro_batch.forks).items()
         }
         return [[logprob for fork in item.forks for logprob in by_fork[fork]] for item in items]
@@ -63,7 +63,7 @@ class FrozenModel:
     @torch.no_grad()
     def _uncached_logprobs(self, items: Sequence[HasForks]) -> dict[str, list[float]]:
         # These are the very micro-batches that the policy will run, so both round alike and the first loss is exact.
-        micro_batches = self.batcher.split(items, self.backbone.plan.shared)
+        micro_batches = self.batcher.split(items, self.backbone.plan)
         missing = [
             micro_batch
             for micro_batch in micro_batches

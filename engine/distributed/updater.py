@@ -47,7 +47,7 @@ class Updater:
     def micro_batches(self, items: Sequence[ItemT], are_samples: bool = False) -> Iterator[MicroBatch[ItemT]]:
         """Clear the gradient, and yield this rank's items in passes. Call `forward` and `backward` once for each."""
         self.optimizer.zero_grad()
-        micro_batches = self.batcher.split(items, self.policy.plan.shared)
+        micro_batches = self.batcher.split(items, self.policy.plan)
         with self.policy.with_dropout():
             # Even a rank without items runs one pass, to take part in the reduction of the gradient.
             for micro_batch in self.batcher.iterate(micro_batches, self.policy, at_least=1, are_samples=are_samples):

@@ -63,6 +63,7 @@ class Estimate:
     rewards: float
     per_token: float  # activations kept for the backward pass, with a token's share of its row's media
     per_sampled_token: TokenBytes
+    ranks_per_row: int
 
     @property
     def held(self) -> float:
@@ -139,7 +140,8 @@ def estimate(plan: ModelPlan, train: schema.Train, devices: int, value_bytes: in
     scorer_bytes = sum(_frozen_bytes(plan, *scorer, value_bytes, trained_whole) for scorer in frozen_models)
 
     per_token, per_sampled_token = token_bytes(plan, train, value_bytes, rows.longest_tokens)
-    per_token /= math.gcd(train.sequence_parallel, devices)  # but each rank of a group runs the towers on all media
+    ranks_per_row = math.gcd(train.sequence_parallel, devices)
+    per_token /= ranks_per_row  # but each of them runs the towers on all the media
     media_bytes = value_bytes * _media_values(plan, train) * families.tower_positions(policy.config, rows.media)
     return Estimate(
         weights=weight_bytes / shards,
@@ -149,6 +151,7 @@ def estimate(plan: ModelPlan, train: schema.Train, devices: int, value_bytes: in
         rewards=scorer_bytes / shards + value_bytes * _classifier_weights(plan),
         per_token=per_token + media_bytes / rows.tokens,
         per_sampled_token=per_sampled_token,
+        ranks_per_row=ranks_per_row,
     )
 
 
@@ -231,13 +234,13 @@ def compare(needs: Estimate, longest_tokens: int, free_bytes: int, processes: Pr
 
 
 def token_budget(train: schema.Train, needs: Estimate, free_bytes: int, on_gpu: bool) -> int:
-    """Return the tokens of a pass. With `auto`, half of the GPU memory that is left goes to activations."""
+    """Return a rank's tokens in a pass. With `auto`, half of the GPU memory that is left goes to activations."""
     if train.micro_batch_tokens != "auto":
         return train.micro_batch_tokens
     if not on_gpu:
-        return _CPU_TOKENS * train.sequence_parallel
-    fitting = int((free_bytes - needs.fixed) / 2 / needs.per_token)
-    return min(_MAX_CUDA_TOKENS * train.sequence_parallel, max(_MIN_CUDA_TOKENS, fitting))
+        return _CPU_TOKENS
+    fitting = int((free_bytes - needs.fixed) / 2 / (needs.per_token * needs.ranks_per_row))
+    return min(_MAX_CUDA_TOKENS, max(_MIN_CUDA_TOKENS, fitting))
 
 
 def _gib(size: float) -> str:

@@ -195,7 +195,7 @@ class Distillation(Method):
     def _measure(self, batch: Any) -> list[tuple[int, Tensor, Any]]:
         """For each local lesson: its row's index; its summed loss, weights, KL and tokens; and its marked answer."""
         policy, measured = self.models.policy, []
-        micro_batches = self.batcher.split(self._taught(batch).local, policy.plan.shared)
+        micro_batches = self.batcher.split(self._taught(batch).local, policy.plan)
         for micro_batch in self.batcher.iterate(micro_batches, policy, are_samples=self.are_samples):
             lessons = micro_batch.items
             divergence = Divergence(self, lessons) if lessons else None

@@ -115,7 +115,7 @@ class OfflineMethod(Method):
         """Return each micro-batch's items and scores."""
         policy = self.models.policy
         scored = []
-        for micro_batch in self.batcher.iterate(self.batcher.split(items, policy.plan.shared), policy):
+        for micro_batch in self.batcher.iterate(self.batcher.split(items, policy.plan), policy):
             scores = policy.score(micro_batch.forks)
             if micro_batch.items:
                 scored.append((micro_batch.items, scores))

@@ -123,12 +123,16 @@ class ServerSampler(Sampler):
             for reply in replies:
                 reply.cancel()
 
+    def wait_until_idle(self) -> None:
+        with progress.task("Waiting for the server", on_every_rank=True):
+            for work in self._running:
+                wait_for([work])
+
     def _send_new_weights(self) -> None:
         """The server has one version at a time, so an evaluation first lets a lagged batch finish."""
         if self._has_new_weights:
-            with progress.task("Waiting for the server", on_every_rank=True):
-                for work in self._running:
-                    wait_for([work])
+            self.wait_until_idle()
+            with progress.task("Sending the weights to the server", on_every_rank=True):
                 self._weights.send()
             self._has_new_weights = False
 
@@ -182,7 +186,8 @@ class ServerSampler(Sampler):
         self._must_compare = False
         samples, models = self._to_compare, self._models
         forks = [dataclasses.replace(request.prompt, answers=[Answer(one.ids)]) for request, one in samples]
-        scores = score_forks(models.batcher, models.policy, forks, params.distribution)
+        without_head = dataclasses.replace(self._policy, plan=dataclasses.replace(self._policy.plan, head=None))
+        scores = score_forks(models.batcher, without_head, forks, params.distribution)
         local = [
             own.logprobs[own.mask] - torch.tensor(one.logprobs) for own, (_, one) in zip(scores, samples, strict=True)
         ]

@@ -27,14 +27,16 @@ class Watch:
         self._counts: list[str] = []
         self._looked = self._progressed = self._was_up = 0.0
 
-    async def reply_to(self, request: Awaitable[Any]) -> Any:
+    async def reply_to(self, request: Awaitable[Any], counts_tokens: bool = True) -> Any:
+        """`counts_tokens` is false for work that makes none, such as reading weights."""
         started = time.monotonic()
         reply = asyncio.ensure_future(request)
         try:
             while not (await asyncio.wait([reply], timeout=_SECONDS_BETWEEN_LOOKS))[0]:
                 await self._look()
                 now = time.monotonic()
-                is_trusted = not self._counts and now - max(started, self._progressed) < _SECONDS_FOR_A_REPLY
+                has_no_counts = not (counts_tokens and self._counts)
+                is_trusted = has_no_counts and now - max(started, self._progressed) < _SECONDS_FOR_A_REPLY
                 last_sign = max(started, self._progressed, self._was_up if is_trusted else 0)
                 if now - last_sign > SECONDS_WITHOUT_PROGRESS and not reply.done():
                     raise Hung

@@ -178,6 +178,7 @@ class RolloutSource(DataLoader):
         queue = EpisodeQueue(rules, self._text, self._warn_once)
         starts = [(loaded.prompts[at], one, _reset_seed(one)) for at, one in loaded.requests.items()]
         params = self._params(stop_ids=(rules.calls.stop_id,) if rules.calls else ())
+        self.sampler.wait_until_idle()  # a reset seeds the global generators, from which a lagged batch may be drawing
         with queue.playing(len(starts) * self.sampling.samples_per_prompt):
             played = queue.begin(starts)
             with self.sampler.playing(queue, params) as play_to_the_end:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,9 @@ class VllmServer:
     def __init__(self, address: str, setting: str = "rollout.server") -> None:
         self.title = f"The server at {address}"
         self._setting = setting
-        self._way_without = ", or to null" if setting == "rollout.server" else ""
+        self._way_without = (
+            ", or to null without the other settings for a server" if setting == "rollout.server" else ""
+        )
         key = os.environ.get(SERVER_KEY_VARIABLE) or "none"  # never the client's default, which is OpenAI's key
         root = address.rstrip("/").removesuffix("/v1")
         self._client = openai.AsyncOpenAI(
@@ -65,6 +67,7 @@ class VllmServer:
             max_retries=_RETRIES,
             timeout=openai.Timeout(None, connect=_SECONDS_FOR_CONNECTING),
         )
+        self._names_weights = True
         self._watch = server_watch.Watch(self._client)
 
     async def models(self) -> list[dict[str, Any]]:
@@ -109,14 +112,15 @@ class VllmServer:
             ) from None
 
     def unload_adapter(self, name: str) -> None:
-        self._tidy_up(f"the adapter {name}", [("/v1/unload_lora_adapter", {"lora_name": name})], _SECONDS_FOR_UNLOADING)
+        with self._tidying_up(f"the adapter {name}", _SECONDS_FOR_UNLOADING) as call:
+            call("/v1/unload_lora_adapter", {"lora_name": name})
 
     async def load_weights(self, name: str, folder: Path) -> None:
         """Have it read all its weights anew. No request may be running."""
         await self.models()
         try:
             for path, body in _reloading(name, str(folder)):
-                await self._call(path, body, tries_again=False)
+                await self._call(path, body, tries_again=False, counts_tokens=False)
         except openai.APIStatusError as error:
             raise InputError(
                 f"{self.title} did not load the weights in {folder} ({first_line(error):.300}). Start it with "
@@ -124,19 +128,32 @@ class VllmServer:
                 "same path."
             ) from None
 
-    def restore_weights(self, root: str) -> None:
-        self._tidy_up("this run's weights", _reloading("default", root), _SECONDS_FOR_RESTORING)
+    def restore_weights(self, name: str, root: str) -> None:
+        """Have it read its own model again, unless the weights that it has are no longer those of `name`."""
+        with self._tidying_up("this run's weights", _SECONDS_FOR_RESTORING) as call:
+            if name in call("/weight_info", None):
+                rename, *reload = _reloading("default", root)
+                for path, body in (*reload, rename):  # they count as the server's own only once they are
+                    call(path, body)
 
     async def weights_name(self) -> Any:
-        with contextlib.suppress(openai.APIStatusError, LookupError, TypeError):
-            return (await self._call("/weight_info"))["weight_version"]
-
-    def _tidy_up(self, what: str, calls: list[tuple[str, dict[str, Any]]], seconds: float) -> None:
-        """This often follows a failure, so it neither waits long nor raises."""
-        client = self._client.with_options(max_retries=0, timeout=seconds)
+        """Only a server in development mode can be sent weights, and only that has a name for them."""
         try:
-            for path, body in calls:  # a user's async reward may be blocking the event loop
-                event_loop.start(client.post(path, body=body, cast_to=str)).result(seconds)
+            return (await self._call("/weight_info"))["weight_version"] if self._names_weights else None
+        except (openai.APIStatusError, LookupError, TypeError):
+            self._names_weights = False
+
+    @contextlib.contextmanager
+    def _tidying_up(self, what: str, seconds: float) -> Iterator[Callable[[str, Any], str]]:
+        """This often follows a failure, so its calls neither wait long nor raise."""
+        client = self._client.with_options(max_retries=0, timeout=seconds)
+
+        def call(path: str, body: dict[str, Any] | None) -> str:
+            request = client.get(path, cast_to=str) if body is None else client.post(path, body=body, cast_to=str)
+            return event_loop.start(request).result(seconds)  # a user's async reward may be blocking the event loop
+
+        try:
+            yield call
         except openai.NotFoundError:
             return
         except (openai.APIError, TimeoutError) as error:
@@ -152,7 +169,10 @@ class VllmServer:
                 "/inference/v1/generate",
                 {"token_ids": ids, "content_parts": media, "sampling_params": settings},
             )
-        body |= more | {"model": model, "return_token_ids": True}
+        body |= {key: value for key, value in more.items() if value is not None} | {
+            "model": model,
+            "return_token_ids": True,
+        }
         try:
             reply = Reply.model_validate(await self._call(path, body))
         except openai.APIStatusError as error:
@@ -188,12 +208,14 @@ class VllmServer:
             "itself and not a proxy."
         )
 
-    async def _call(self, path: str, body: dict[str, Any] | None = None, tries_again: bool = True) -> Any:
+    async def _call(
+        self, path: str, body: dict[str, Any] | None = None, tries_again: bool = True, counts_tokens: bool = True
+    ) -> Any:
         client = self._client if tries_again else self._client.with_options(max_retries=0)
         way_on = f"Start it again, or set {self._setting} to another{self._way_without}."
         try:
             request = client.get(path, cast_to=object) if body is None else client.post(path, body=body, cast_to=object)
-            return await self._watch.reply_to(request)
+            return await self._watch.reply_to(request, counts_tokens)
         except openai.AuthenticationError:
             raise InputError(f"{self.title} did not accept the key. Set ${SERVER_KEY_VARIABLE}.") from None
         except server_watch.Hung:

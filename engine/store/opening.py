@@ -12,7 +12,7 @@ from forktune.data.log import log
 from forktune.engine.config import Config
 from forktune.engine.config.loading import Given, is_under
 from forktune.engine.config.rules import checked_server
-from forktune.engine.config.schema import SERVER_SETTINGS
+from forktune.engine.config.schema import SERVER_SETTINGS, Rollout
 from forktune.engine.store import consent, provenance
 from forktune.engine.store.folder import PYTHON_EPISODES, PYTHON_REWARDS
 from forktune.engine.store.inherited import as_its_models_were_trained
@@ -48,7 +48,7 @@ def open_run(path: str, overrides: Sequence[str] = (), allowed: Sequence[str] = 
     if named_reference:
         model_overrides.append(f"model.reference={json.dumps(record['reference'])}")
     if folder.config().rollout.server is not None:  # the run's own is probably gone
-        model_overrides += ["rollout.server=null", "rollout.lag=0"]
+        model_overrides += [f"rollout.{key}={json.dumps(getattr(Rollout(), key))}" for key in (*SERVER_SETTINGS, "lag")]
     config = folder.config([*model_overrides, *_without_server(overrides)])
     refuse_unread(overrides, allowed)
     return saved, _with_server(config, overrides)

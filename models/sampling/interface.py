@@ -115,6 +115,10 @@ class Sampler(ABC):
         """The same for `play`."""
         yield lambda: self.play(queue, params)
 
+    def wait_until_idle(self) -> None:
+        """Let whatever `sampling` or `playing` has begun come to its end."""
+        return
+
     def note_new_weights(self) -> None:
         """The policy has been updated. A sampler that has a copy of its weights, or their keys, must renew those."""
         return

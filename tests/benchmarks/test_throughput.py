@@ -8,6 +8,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from benchmarks import lag
 from benchmarks.throughput.ours import VARIANTS, Variant, time_forktune
 from benchmarks.throughput.workloads import Workload, write_rows
 from forktune.engine.distributed.updater import Updater
@@ -52,3 +53,9 @@ def test_an_offline_preset_writes_its_table_against_the_padded_baseline():
     (ours,), (padded,) = trials["forktune"], trials["padded-full-logits"]
     assert ours["tokens"] == padded["tokens"] and ours["flops"] < padded["flops"]
     assert "| audio |" in next(Path("out").glob("*.md")).read_text()
+
+
+def test_the_lag_benchmark_runs(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["lag", "--preset", "tiny", "--steps", "1"])
+    lag.main()
+    assert "| update seconds | steps a minute | with a lag | speed-up |" in capsys.readouterr().out

@@ -27,7 +27,7 @@ from tests.support import LORA, PPO, SGD, VARIED_REWARD, Run, close
 pytestmark = pytest.mark.slow
 
 # Seven rows train in batches of 3, 3 and 1, so a group's ranks have unlike numbers of passes, or none.
-COMMON = [*SGD, "train.batch_size=3", "train.micro_batch_tokens=40", "data.eval=0.3"]
+COMMON = [*SGD, "train.batch_size=3", "train.micro_batch_tokens=20", "data.eval=0.3"]
 CASES = {
     "sft": ("gpt2", "method=sft", "train.gradient_checkpointing=true", "train.offload_activations=true"),
     "dpo": ("llava", "model.train_projector=true", "model.train_encoder=true"),

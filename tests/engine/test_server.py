@@ -3,8 +3,11 @@
 import functools
 import itertools
 import os
+import random
 import signal
+import sys
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,6 +22,7 @@ from forktune.engine.cli import main as forktune
 from forktune.engine.errors import RunFailure
 from forktune.engine.rewards import event_loop
 from forktune.engine.rollouts import server_watch, vllm_server
+from forktune.engine.rollouts.source import RolloutSource
 from tests import support
 from tests.engine.ranks import on_ranks, on_two_ranks
 from tests.episodes import Game, PictureGame, SoundGame, lasting
@@ -329,6 +333,7 @@ def test_a_lagged_run_that_is_killed_goes_on_with_the_rows_that_were_being_sampl
 
     with vllm() as (_, server):
         settings = [*LAGGED, server, "train.save_every=1", "data.eval=0.25", "train.eval_every=1"]
+        settings.append("rollout.max_sampler_gap=0.2")
         run(load_config(file, [*settings, "output_dir=whole"]))
 
         def killed(rank):
@@ -363,3 +368,57 @@ def test_sample_uses_a_server_that_has_its_model_and_refuses_one_that_only_has_i
         fake.whole = support.plain_model(tiny("wider"))
         assert forktune([*command, "b.jsonl", *settings, server]) == 2
     assert "samples from another model" in capsys.readouterr().err and not Path("b.jsonl").exists()
+
+
+def test_another_runs_whole_weights_are_neither_sampled_from_nor_replaced(configure, train, tiny, capsys):
+    with vllm(tiny("llama")) as (fake, server):
+        fake.before_completing = lambda: vars(fake).update(version="forktune-other", source="theirs")
+        with pytest.raises(RunFailure, match="no longer has these"):
+            train("llama", *WHOLE, server)
+        assert forktune(["sample", configure(), "a.jsonl", server]) == 1
+        with pytest.raises(RunFailure, match="the weights of another run"):
+            train("llama", *SETTINGS, server)
+    assert (fake.version, fake.source) == ("forktune-other", "theirs")
+    assert "the weights of another run" in capsys.readouterr().err
+
+
+def test_a_lagged_batch_does_not_change_the_held_out_tasks(train):
+    class Drawing:
+        def reset(self):
+            time.sleep(0.01)
+            return f" Task {random.randrange(10**6)}."
+
+        def step(self, text):
+            time.sleep(0.01)
+            return "Again.", random.random(), False
+
+    settings = [*LAGGED, "rollout.max_turns=4", "train.steps=3", "data.eval=0.25", "train.eval_every=1"]
+    with vllm() as (_, server):
+        trained = train("llama", *settings, server, environment=Drawing)
+    by_step = [
+        [one["prompt"] for one in trained.samples if (one["split"], one["step"]) == ("eval", step)] for step in range(4)
+    ]
+    assert "Task" in by_step[0][0] and by_step[1:] == by_step[:1] * 3
+
+
+def test_a_rank_that_fails_before_the_weights_are_sent_loses_no_step(configure, monkeypatch):
+    load = RolloutSource._load
+
+    def failing(self, batch):
+        if batch.step == 3 and os.environ["RANK"] == "1":
+            raise InputError("an image has gone")
+        return load(self, batch)
+
+    monkeypatch.setattr(RolloutSource, "_load", failing)
+    with vllm() as (_, server):
+        command = ["train", configure(), *SETTINGS, server, "train.shard=true", "train.steps=4", "output_dir=out"]
+        assert on_two_ranks(lambda rank: sys.exit(forktune(command))) == [1, 2]
+    assert Path("out/checkpoints/step-2").exists()
+
+
+def test_a_reward_models_candidates_may_come_from_a_server(train, tiny):
+    trained = train(
+        "llama", "method=reward", LORA, "data.eval=0.25", f"eval_{VARIED_REWARD}", "train.eval_max_new_tokens=3"
+    )
+    with vllm(tiny("llama")) as (fake, server):
+        assert forktune(["evaluate", str(trained.path), server]) == 0 and fake.requests

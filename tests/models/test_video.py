@@ -13,6 +13,7 @@ from forktune.engine import generate
 from forktune.models.sampling.interface import Request, SamplingParams
 from forktune.models.scoring.plan import Distribution
 from tests import support
+from tests.fake_vllm import vllm
 from tests.models.test_families import assert_held_prompts_give, plain_logits
 from tests.models.test_scoring import EVERYTHING, assert_same_gradients, policy_for
 from tests.support import GRPO, LORA, close, plain_model
@@ -151,3 +152,12 @@ def test_a_run_on_video_is_evaluated_played_in_its_report_and_asked_again(train,
     assert np.shape(support.all_frames("played.webm")) == (5, 24, 32, 3)
     generate.main([str(run.path), "--prompt", "What?", "--video", "0.mp4", "--max-new-tokens", "2", "--out", "a.jsonl"])
     assert support.read_jsonl("a.jsonl")[0]["videos"] == rows[0]["videos"]
+
+
+def test_a_server_sees_the_frames_that_were_sampled(train, tiny):
+    TWINS["qwen2_vl_whole"].skip_unless_installed()
+    rows = [row for row in rows_of_videos() if "videos" in row][:2]
+    with vllm(tiny("qwen2_vl_whole")) as (fake, server):
+        (metrics,) = train("qwen2_vl_whole", *GRPO, LORA, server, rows=rows).metrics
+    assert metrics["rollout/sampler_gap"] < 1e-5
+    assert [part["type"] for request in fake.requests for part in request["content_parts"]] == ["video_url"] * 2
