@@ -3,7 +3,10 @@
 import itertools
 import json
 import re
+import runpy
 import shlex
+import shutil
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -14,20 +17,19 @@ from benchmarks.random_models import Stack
 from forktune import losses
 from forktune.engine import load_config, run
 from forktune.engine.cli import main as forktune
-from forktune.engine.config import recipes, reference, reward_schema
+from forktune.engine.config import reference, reward_schema
 from forktune.engine.loading.memory import RowSizes, estimate
 from forktune.engine.loading.model_plan import plan_training
 from forktune.models.files import locate
 from tests.models.test_scoring import FAMILIES
 from tests.models.test_video import FAMILIES as VIDEO_FAMILIES
-from tests.support import ROOT, plain_model, with_tiny_models, write_text
+from tests.support import ROOT, clip, plain_model, with_tiny_models, write_text
 from tests.tiny import MEDIA_FAMILIES
 from tests.twins import TWINS, Twin
 
-PAGES = {
-    path.name: path for path in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md")))
-}
-TESTED_ELSEWHERE = ("converting.md",)  # its examples need data of their own
+PAGES = {path.name: path for path in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md")}
+PAGES |= {str(path.relative_to(ROOT / "docs")): path for path in sorted((ROOT / "docs").rglob("*.md"))}
+TUTORIALS = [page for page in PAGES if page.startswith("tutorials/")]
 
 
 def text_of(page):
@@ -39,13 +41,45 @@ def examples(page):
     return [(language, code) for language, code in blocks if language != "bash" or code.startswith("forktune ")]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and page not in TESTED_ELSEWHERE])
-def test_examples_run(page, tiny, monkeypatch):
-    twins = {"HuggingFaceTB/SmolLM2-135M-Instruct": tiny("llama"), "google/siglip-base-patch16-224": tiny("clip")}
-    twins["HuggingFaceTB/SmolLM2-360M-Instruct"] = tiny("wider")
+@pytest.fixture
+def tiny_hub(tiny, monkeypatch):
+    families = {
+        "HuggingFaceTB/SmolLM2-135M-Instruct": "llama",
+        "HuggingFaceTB/SmolLM2-360M-Instruct": "wider",
+        "HuggingFaceTB/SmolVLM-256M-Instruct": "idefics3",
+        "openai/whisper-tiny": "whisper",
+        "./whisper-smollm2": "qwen2_audio",
+    }
     find = locate.find
-    monkeypatch.setattr(locate, "find", lambda name, *args, **more: find(twins.get(name, name), *args, **more))
+    monkeypatch.setattr(
+        locate,
+        "find",
+        lambda name, *args, **more: find(tiny(families[name]) if name in families else name, *args, **more),
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", TUTORIALS)
+def test_a_tutorial_runs_in_its_folder(page, tiny_hub, monkeypatch):
+    """The recordings are made here in place of a clone, and `assemble` has a test of its own."""
+    for line in "".join(re.findall(r"^```bash\n(.*?)^```", text_of(page), re.S | re.M)).splitlines():
+        program, *arguments = shlex.split(line)
+        if program == "cd":
+            shutil.copytree(ROOT / arguments[0], ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("runs", "fsdd"))
+        elif program == "git":
+            Path("fsdd/recordings").mkdir(parents=True)
+            for digit in range(6):
+                Path(clip(digit)).rename(f"fsdd/recordings/{digit}_speaker{digit % 3}_0.wav")
+        elif program == "python":
+            monkeypatch.setattr("sys.argv", arguments)
+            runpy.run_path(arguments[0])
+        elif arguments[0] != "assemble":
+            assert forktune([*arguments, *(["train.steps=1", "train.epochs=1"] * (arguments[0] == "train"))]) == 0, line
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and page not in TUTORIALS])
+def test_examples_run(page, tiny, tiny_hub):
     for number, (language, code) in enumerate(examples(page)):
         if language == "python":
             exec(with_tiny_models(code, tiny), {"__name__": "example"})
@@ -68,13 +102,23 @@ def test_an_editor_gets_help_for_every_key(capsys):
     assert "beta" in printed["$defs"]["Loss"]["properties"]
 
 
-def test_every_reward_loss_and_recipe_is_described():
+def test_every_reward_and_loss_is_described():
     for name in reward_schema.reward_types():
         assert f"`{name}`" in text_of("rewards.md")
     for name in losses.__all__:
-        assert re.search(rf"(`|losses\.){name}[`(]", text_of("losses.md")), name
-    for name in recipes():
-        assert f"`{name}`" in text_of("results.md")
+        assert re.search(rf"(`|losses\.){name}[`(]", text_of("python.md")), name
+
+
+def test_troubleshooting_quotes_real_messages():
+    sources = [path for folder in ("engine", "models", "data") for path in (ROOT / folder).rglob("*.py")]
+    code = "".join(path.read_text(encoding="utf-8") for path in sources)
+    for cell in re.findall(r"^\| (`.*?) \|", text_of("troubleshooting.md"), re.M):
+        assert [quote for quote in re.findall("`(.*?)`", cell) if quote not in code] == []
+
+
+def test_the_manual_stays_short():
+    own = set(PAGES) - {"config.md", "CONTRIBUTING.md", "CHANGELOG.md"}
+    assert sum(len(text_of(page).split()) for page in own) < 22_000
 
 
 TWINS_OF_ROW = {
@@ -82,12 +126,11 @@ TWINS_OF_ROW = {
     "Mistral, Mixtral": "mistral mixtral",
     "Mistral with only `tekken.json`": "mistral_tekken",
     "Qwen3, Qwen3-MoE, Qwen2-MoE": "qwen3 qwen3_moe qwen2_moe",
-    "Qwen3.5, text only": "qwen3_5_text",
-    "Gemma 2; Gemma 3, 3n and 4, text only": "gemma2 gemma3_text gemma3n_text gemma4_text",
+    "text-only Qwen3.5": "qwen3_5_text",
+    "text-only Gemma 2, 3, 3n and 4": "gemma2 gemma3_text gemma3n_text gemma4_text",
     "gpt-oss": "gpt_oss",
     "Phi-4, Phi-4-mini": "phi4 phi4_mini",
-    "Granite 3, Granite 4 dense": "granite granite4_dense",
-    "Granite 4 hybrid": "granite4_hybrid",
+    "Granite 3 and 4": "granite granite4_dense granite4_hybrid",
     "OLMo 2 and 3": "olmo2 olmo3",
     "GPT-2": "gpt2",
     "LFM2": "lfm2",
@@ -106,7 +149,7 @@ TWINS_OF_ROW = {
     "Qwen2-Audio": "qwen2_audio",
     "Voxtral": "voxtral",
     "SmolVLM2": "smolvlm",
-    "[Whisper](media.md#speech-recognition-with-whisper)": "whisper",
+    "Whisper": "whisper",
 }
 
 
@@ -120,13 +163,14 @@ def test_the_table_of_families_is_what_the_twins_are_tested_for():
     words = {"image": "images", "audio": "audio", "video": "video"}
     extras = {"torchvision": "`vision`", "timm": "`vision`", "num2words": "`vision`", "mistral_common": "`mistral`"}
 
-    table = text_of("models.md").partition("| Family | Media | Layout | Extra |\n")[2].partition("\n\n")[0]
+    assert {name for name, twin in tested.items() if twin.layout == "padded"} == {"bloom", "whisper"}
+    table = text_of("models.md").partition("| Takes | Extra | Families |\n")[2].partition("\n\n")[0]
     for line in table.splitlines()[1:]:
-        family, *cells = (cell.strip() for cell in line.split("|")[1:-1])
-        for name in TWINS_OF_ROW[family].split():
+        *cells, families = (cell.strip() for cell in line.split("|")[1:-1])
+        for name in " ".join(TWINS_OF_ROW[family] for family in families.split("; ")).split():
             twin = tested.pop(name)
             extra = ", ".join({extras[package] for package in twin.needs})
-            assert cells == [", ".join(words[kind] for kind in twin.media), twin.layout, extra], name
+            assert cells == [", ".join(words[kind] for kind in twin.media) or "text", extra], name
     assert list(tested) == []
 
 

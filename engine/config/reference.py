@@ -37,8 +37,8 @@ are relative to the working directory. For completion and help in an editor, sav
 start the file with `# yaml-language-server: $schema=forktune.json`.
 
 Of the batch settings, `train.batch_size` and `ppo.minibatch_size` change the result. The pages on
-[methods](methods.md), [online methods](online.md), [data](data.md), [losses](losses.md) and [rewards](rewards.md)
-explain what these keys choose."""
+[methods](methods.md), [online methods](online.md), [data](data.md), [losses](python.md#losses) and
+[rewards](rewards.md) explain what these keys choose."""
 
 _KEY_HEADER = ("Key", "Default", "Meaning")
 
@@ -66,11 +66,17 @@ def page() -> str:
 
 def _methods() -> list[str]:
     rows = [
-        (f"`{name}`", _exponential(spec.learning_rates.lora), _exponential(spec.learning_rates.full))
+        (
+            f"`{name}`",
+            *map(_exponential, spec.learning_rates),
+            f"`{spec.loss}`" if spec.loss else "",
+            ", ".join(f"`{key}: {_shown(value)}`" for key, value in spec.defaults.items()),
+        )
         for name, spec in METHODS.items()
     ]
-    header = ("Method", "Rate for LoRA, or a projector alone", "Rate for full weights")
-    return ["These are the methods, each with what `train.learning_rate: auto` gives it.", _table(header, rows)]
+    header = ("Method", "Rate for LoRA, or a projector alone", "Rate for full weights", "Loss", "Its own defaults")
+    introduction = "The rates are those of `train.learning_rate: auto`. Any other key has the default of its section."
+    return ["## Each method's defaults", introduction, _table(header, rows)]
 
 
 def _sources() -> list[str]:
@@ -117,13 +123,13 @@ def _rows(section: type[Section], prefix: str = "") -> list[tuple[str, ...]]:
 
 
 def _row(key: str, field: FieldInfo) -> tuple[str, ...]:
-    default = field.default
-    shown = "required"
-    if not field.is_required():
-        shown = f"`{default if isinstance(default, str) else json.dumps(default)}`"
-    varies = any(key in spec.defaults for spec in METHODS.values())
-    note = " [Some methods have another default](online.md#the-methods)." if varies else ""
-    return f"`{key}`", shown, _text(field) + note + _readers(key)
+    default = "required" if field.is_required() else f"`{_shown(field.default)}`"
+    own = [f"`{_shown(spec.defaults[key])}` for `{name}`" for name, spec in METHODS.items() if key in spec.defaults]
+    return f"`{key}`", "; ".join([default, *own]), _text(field) + _readers(key)
+
+
+def _shown(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _paragraph(key: str, field: FieldInfo) -> str:
@@ -131,7 +137,7 @@ def _paragraph(key: str, field: FieldInfo) -> str:
 
 
 def _text(field: FieldInfo) -> str:
-    return " ".join((field.description or "").split())
+    return "\n\n".join(" ".join(paragraph.split()) for paragraph in (field.description or "").split("\n\n"))
 
 
 def _readers(key: str, subject: str = "It") -> str:

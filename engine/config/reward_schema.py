@@ -60,7 +60,13 @@ class PythonReward(RewardBase):
 
 class ClassifierReward(RewardBase):
     type: Literal["classifier"]
-    """The score is that of a sequence classifier, or of a `method: reward` run."""
+    """The score is that of a sequence classifier, or of a `method: reward` run.
+
+    It scores decoded text with its own tokenizer, so its vocabulary need not be the policy's. It sees the prompt too,
+    through its chat template if it has one. A `method: reward` run also sees the media, and takes none of `target`,
+    `with_prompt` and `template`. Of a text that is too long, such a run sees the start and any other classifier the
+    end, with a warning.
+    """
     name: Text
     """A hub id, a model folder or a run."""
     target: Text | int | None = None
@@ -76,7 +82,11 @@ class ClassifierReward(RewardBase):
 
 class ClipReward(RewardBase):
     type: Literal["clip"]
-    """The score says how well the response describes some images, by CLIP, SigLIP or their like."""
+    """The score says how well the response describes some images, by CLIP, SigLIP or their like.
+
+    It is the mean cosine between the two, times the model's own scale (Esfandiarpoor et al., 2024). The model runs in
+    16 bits on CUDA. A source of `{templates, classes}` makes prompts for it.
+    """
     name: Text
     """A hub id or a model folder."""
     images: Text | None = None
@@ -95,7 +105,10 @@ class ClipReward(RewardBase):
 
 class ImplicitReward(RewardBase):
     type: Literal["implicit"]
-    """The score is beta × (the log-prob under a DPO-tuned model − that under its reference)."""
+    """The score is beta × (the log-prob under a DPO-tuned model − that under its reference).
+
+    When the policy trains with LoRA, adapters on its base share its weights.
+    """
     name: Text
     """The DPO-tuned adapter, model or run."""
     beta: Positive = 0.1
@@ -114,7 +127,12 @@ class LengthReward(RewardBase):
 
 class MatchReward(RewardBase):
     type: Literal["match"]
-    """The score is 1 when the response ends with the right answer, and otherwise 0."""
+    """The score is 1 when the response ends with the right answer, and otherwise 0.
+
+    Merely containing it would reward a list of guesses. Case, punctuation, tags such as `<answer>` and wrappers such as
+    LaTeX's box are ignored. Numbers are compared whole, by value, and the end of a larger expression does not count. In
+    a CSV cell, write a list of answers as JSON strings, such as `["Paris", "Lutetia"]`, which works for `math` too.
+    """
     column: Text
     """The column that holds the right answer, or a list of them."""
 
@@ -126,7 +144,18 @@ class MathReward(RewardBase):
     extra = ("math_verify", "math")
 
     type: Literal["math"]
-    """The score is 1 when the response's final answer equals the right one, as mathematics, and otherwise 0."""
+    """The score is 1 when the response's final answer equals the right one, as mathematics, and otherwise 0.
+
+    It needs the `math` extra, which installs math-verify. The column may hold a number, LaTeX, or a solution that ends
+    in `#### N` or has a box. A row in which it finds no answer gets no score.
+
+    The response's answer is the first of these that it has: what stands in `<answer>` tags or after `####` on the last
+    line; what stands in LaTeX's box; what it states last after "Answer:", "the answer is" or "final answer"; or the end
+    of its last line of mathematics. Several boxes must all hold the answer, or together be its parts.
+
+    Numbers are compared to six decimal places, and those below 0.001 to five significant digits. On the main thread,
+    where the commands run, a response that takes over five seconds to compare is wrong.
+    """
     column: Text
     """The column that holds the right answer, a worked solution that ends with it, or a list of right answers."""
 
@@ -136,7 +165,12 @@ class MathReward(RewardBase):
 
 class ToolCallReward(RewardBase):
     type: Literal["tool_call"]
-    """The score is 1 when the response's tool calls are the expected ones, in any order, and otherwise 0."""
+    """The score is 1 when the response's tool calls are the expected ones, in any order, and otherwise 0.
+
+    The column may be in OpenAI's form, and may be JSON text. Null arguments do not count, and a call that cannot be
+    read scores 0. Without `tools` in the config, the rows' own `tools` column is shown to the model, and nothing is
+    called. In an episode, the calls of all its turns are compared.
+    """
     column: Text
     """The column that lists the expected calls, each with its `name` and `arguments`. It may be empty."""
 
@@ -149,7 +183,16 @@ Normalizer = Literal["basic", "english", "none"]
 
 class WerReward(RewardBase):
     type: Literal["wer"]
-    """The score is the word error rate, which training caps at 1. Its scale is −1 by default, so less is better."""
+    """The score is the word error rate, which training caps at 1. Its scale is −1 by default, so less is better.
+
+    The cap keeps one endless response from drowning the differences among the others. Of several transcripts, the
+    nearest counts. Papers quote the corpus rate, which is all of jiwer's edits over all the words, without a cap. That
+    is `eval/corpus/<label>`.
+
+    Under the `basic` normalizer a hyphen parts two words and an apostrophe does not, and decimal marks, minus signs and
+    % stay. For `cer`, Chinese, Japanese and Thai also lose their spaces. `english` drops fillers and what stands in
+    brackets, and keeps British spellings. `none` only evens out white space.
+    """
     scale: float = -1.0
     """The factor by which this reward's score is multiplied."""
     column: Text
@@ -177,7 +220,16 @@ class CerReward(RewardBase):
 
 class IouReward(RewardBase):
     type: Literal["iou"]
-    """The score is the intersection over union of the response's boxes and the right ones."""
+    """The score is the intersection over union of the response's boxes and the right ones.
+
+    A response may write `[1, 2, 3, 4]`, `(1,2),(3,4)`, `<box>1 2 3 4</box>` or PaliGemma's `<loc…>` tokens. The column
+    may hold the same, numbers, or objects with a key such as `bbox`, and an empty list expects no box. Labels are not
+    compared. Boxes are paired from the highest overlap down, and the sum is divided by the larger number of boxes, so
+    further guesses do not pay.
+
+    Most data sets count `pixels`, of the upright file before `data.max_pixels`. Qwen2.5-VL counts `resized` ones;
+    Qwen2-VL, Qwen3-VL and InternVL count 1000 parts; and PaliGemma counts 1024.
+    """
     column: Text
     """The column that holds the right boxes, each as left, top, right and bottom."""
     column_units: Literal["pixels", "resized"] | Count | None = None
@@ -197,7 +249,13 @@ Vocabulary = Annotated[list[Text], Field(min_length=1)] | Annotated[dict[Text, l
 class HallucinationReward(RewardBase):
     type: Literal["hallucination"]
     """The score is 1 when the response names an object that is not there, and otherwise 0. Its scale is −1 by default,
-    so less is better."""
+    so less is better.
+
+    Objects are counted as in CHAIR (Rohrbach et al., 2018). Read it beside `coverage`, since a model that says nothing
+    makes nothing up. Whole words match, in any case and with a regular English plural, and the longest name wins. An
+    object that the vocabulary lacks is not counted. A denial such as "there is no dog" still names the dog, so score
+    yes-or-no questions with `match`.
+    """
     scale: float = -1.0
     """The factor by which this reward's score is multiplied."""
     column: Text
@@ -211,7 +269,10 @@ class HallucinationReward(RewardBase):
 
 class CoverageReward(RewardBase):
     type: Literal["coverage"]
-    """The score is the share of the objects that are there which the response names."""
+    """The score is the share of the objects that are there which the response names.
+
+    It gives no score where no object is present.
+    """
     column: Text
     """The column that lists what is really in the image, clip or video."""
     vocabulary: Vocabulary
@@ -223,7 +284,10 @@ class CoverageReward(RewardBase):
 
 class OverlongReward(RewardBase):
     type: Literal["overlong"]
-    """The score is 0, but over the last tokens before `rollout.max_new_tokens` it falls evenly to −1."""
+    """The score is 0, but over the last tokens before `rollout.max_new_tokens` it falls evenly to −1.
+
+    This is DAPO's soft length penalty.
+    """
     tokens: Count | None = None
     """Over how many tokens it falls. When null, it is a fifth of the limit."""
 

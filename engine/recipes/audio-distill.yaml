@@ -11,7 +11,7 @@ teacher:
   media: false
 data:
   train: spoken-questions.jsonl
-# A new projector gives answers that ramble. It learns to listen only if they are kept near the teacher's: see docs/results.md.
+# A new projector gives answers that ramble. It learns to listen only if they are kept near the teacher's: see docs/distillation.md.
 loss: {name: forward_kl}
 rollout: {max_new_tokens: 12, temperature: 0.5}
 train:

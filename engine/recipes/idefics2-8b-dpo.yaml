@@ -1,4 +1,6 @@
-# The published DPO settings for Idefics2-8B on RLAIF-V. Not run at this size; tested with a tiny model of the family.
+# DPO for Idefics2-8B on RLAIF-V. Not run at this size; tested with a tiny model of the family.
+# It departs from TRL's example, which takes three epochs with a linear schedule, also adapts the tower and the
+# projector, and holds out the data set's `test` split.
 model:
   name: HuggingFaceM4/idefics2-8b
   dtype: bfloat16

@@ -1,5 +1,6 @@
-# The published DPO settings for LLaVA-1.5-7B on RLAIF-V. Not run at this size; tested with a tiny model of the family.
-# It departs from them in one way: they replace the chat template, and this keeps the checkpoint's own.
+# DPO for LLaVA-1.5-7B on RLAIF-V. Not run at this size; tested with a tiny model of the family.
+# It departs from TRL's example, which takes three epochs with a linear schedule, also adapts the tower and the
+# projector, and holds out the data set's `test` split. That also replaces the chat template, which this keeps.
 model:
   name: llava-hf/llava-1.5-7b-hf
   dtype: bfloat16

@@ -3,7 +3,8 @@
 #   forktune sweep safety-7b-modpo --over loss.weights "[0.1,0.9]" "[0.5,0.5]" "[0.9,0.1]"
 #
 # Where it departs: the held-out prompts are our own draw, and the scorers are two that were trained on HH-RLHF. The
-# paper's, Beaver's reward and cost models, are of a class that transformers does not have.
+# paper's, Beaver's reward and cost models, are of a class that transformers does not have. The margin is from the last
+# step of stage 1, where the authors take its best checkpoint.
 method: modpo
 model:
   name: PKU-Alignment/alpaca-7b-reproduced

@@ -59,7 +59,7 @@ class EarlyEnd(TypedDict):
 
 
 class Summary(TypedDict, total=False):
-    """The keys of summary.json that are read again. docs/commands.md has them all."""
+    """The keys of summary.json that are read again. docs/runs.md has them all."""
 
     steps: int
     best_step: int

@@ -1,1 +1,1 @@
-"""Every change that we make to another library's objects. docs/architecture.md lists them."""
+"""Every change that we make to another library's objects. CONTRIBUTING.md lists them."""

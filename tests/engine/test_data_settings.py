@@ -141,10 +141,12 @@ def test_map_gives_any_number_of_rows_and_is_never_stale(rows_of):
         rows_of([{"texts": ["a"]}], config[0])
 
 
-def test_the_manuals_recipes_convert_their_data_sets(tiny):
-    page = (ROOT / "docs/converting.md").read_text(encoding="utf-8")
-    write_text("prepare.py", "\n".join(re.findall(r"^```python\n(.*?)^```", page, re.S | re.M)))
-    instruction, speech, mmau, trees, label_studio = re.findall(r"^```yaml\n(.*?)^```", page, re.S | re.M)
+def test_templates_and_the_example_functions_convert_published_data_sets(tiny):
+    page = (ROOT / "docs/data.md").read_text(encoding="utf-8")
+    instruction = "method: sft\n" + re.search(r"^```text\n(data:\n  system.*?)^```", page, re.S | re.M)[1]
+    speech = "{method: sft, data: {prompt: Transcribe this clip., columns: {completion: sentence}}}"
+    mmau = '{method: sft, data: {prompt: "{question}\\nChoose one of: {choices}", columns: {audios: audio_id}}}'
+    trees, label_studio = (f"data: {{map: '{ROOT}/examples/converting.py:{name}'}}" for name in ("rankings", "votes"))
 
     def loaded(settings, rows, family="llama"):
         overrides = [f"model.name={tiny(family)}", f"data.train={write_jsonl('raw.jsonl', rows)}"]
