@@ -45,7 +45,7 @@ _KEY_HEADER = ("Key", "Default", "Meaning")
 
 def page() -> str:
     fields = schema.Config.model_fields
-    plain_keys = [_row(name, fields[name]) for name in ("method", "output_dir", "seed")]
+    plain_keys = [_row(name, fields[name]) for name in ("method", "output_dir", "seed", "tools", "environment")]
     parts = [_INTRODUCTION, _table(_KEY_HEADER, plain_keys), *_methods()]
     for name, field in fields.items():
         kind = field.annotation

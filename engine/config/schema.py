@@ -319,7 +319,7 @@ class Ppo(Section):
     """It is clipped above at 1 + this. When null, it is `clip`."""
     average: Literal["tokens", "responses", "constant"] = "tokens"
     """`tokens` is the mean over a minibatch's tokens, `responses` the mean of its responses' means, and `constant` the
-    sum over responses × `rollout.max_new_tokens`."""
+    tokens' sum divided by responses × `rollout.max_new_tokens`."""
     advantage: Literal["standardized", "centered", "leave_one_out"] = "standardized"
     """How a score is compared with the others of its prompt: `standardized`, `centered` or `leave_one_out`."""
     drop_tied_groups: bool = False

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
 
@@ -12,6 +12,7 @@ import torch
 from forktune.data import batching
 from forktune.data.fork import Answer, Fork
 from forktune.data.log import log
+from forktune.engine.distributed.loss_scale import MethodT
 from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.errors import RunFailure
 from forktune.engine.interruptions import retrying
@@ -40,7 +41,6 @@ class HasForks(Protocol):
 
 
 ItemT = TypeVar("ItemT", bound=HasForks)
-MethodT = TypeVar("MethodT", bound=Callable[..., Any])
 
 
 class _Alone(NamedTuple):
