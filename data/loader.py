@@ -73,8 +73,12 @@ class DataLoader(Iterator[Any]):
 
 
 def _prefetched(batches: Iterable[RowBatch], load: Callable[[RowBatch], Any]) -> Iterator[tuple[Any, Cursor]]:
-    with ThreadPoolExecutor(max_workers=1) as pool:
+    pool = ThreadPoolExecutor(max_workers=1)
+    try:
         loading = ((pool.submit(load, batch), batch.end) for batch in batches)
         for current, _ in itertools.pairwise(itertools.chain(loading, [None])):
             assert current is not None
             yield current[0].result(), current[1]
+    finally:
+        # The garbage collector may get here from any thread, even one that holds the lock which a join needs.
+        pool.shutdown(wait=False, cancel_futures=True)
