@@ -1,8 +1,11 @@
 """A sharded mixture of experts, which no rank may hold whole while it loads."""
 
 import ctypes
+import os
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,7 +21,7 @@ from forktune.models.files import locate
 from forktune.models.options import Runtime, Trainable
 from tests.engine.ranks import on_ranks, on_two_ranks
 from tests.models.test_quantization import in_fp8, in_mxfp4
-from tests.support import close, plain_model
+from tests.support import ROOT, close, plain_model
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +48,14 @@ def test_loading_on_four_ranks_adds_less_than_half_of_the_model_to_each(tiny):
     del model
     size = Path("large/model.safetensors").stat().st_size
     assert size > 2**28
+    # A new interpreter has no freed heap, in which the ranks' weights could lie unseen.
+    code = f"from tests.models.test_sharded_loading import measure; measure({small!r}, {size})"
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr[-3000:]
 
+
+def measure(small, size):
     def work(rank):
         # glibc gives freed blocks back if they are over 32 MiB, as a real model's experts are. These are smaller.
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**17)
