@@ -90,9 +90,10 @@ def plan_training(
         raise InputError(f"model.train_projector: {model.name} has no projector. Remove it.")
     if config.train.layout == "shared" and (reason := families.why_not_shared(plan.adapters.model)):
         raise InputError(f"This model cannot use the shared layout: {reason}. Set train.layout=auto.")
-    reason = families.why_not_shared(plan.adapters.model) or families.why_not_sliced(plan.adapters.model)
-    if config.train.sequence_parallel > 1 and reason:
-        raise InputError(f"train.sequence_parallel: {reason}. Set it to 1.")
+    if config.train.sequence_parallel > 1:
+        reason = families.why_not_shared(plan.adapters.model) or families.why_not_sliced(plan.adapters.model)
+        if reason:
+            raise InputError(f"train.sequence_parallel: {reason}. Set it to 1.")
     if config.rollout.server is not None:
         check_server_can_sample(plan.adapters, trainable, model.quantize)
     elif saved is None:

@@ -166,9 +166,9 @@ class ServerSampler(Sampler):
     def _with_media(self, request: Request) -> tuple[list[int], list[dict[str, str]]]:
         assert request.unprocessed is not None
         renderer, (ids, files) = self._models.renderer, request.unprocessed()
-        start = [renderer.tokenizer.bos_token_id]
-        if request.prompt.prompt[:1] == start != ids[:1]:  # some processors add it, and not the template
-            ids = start + ids
+        bos = renderer.tokenizer.bos_token_id
+        if request.prompt.prompt[0] == bos and ids[0] != bos:  # some processors add it, and not the template
+            ids = [bos, *ids]
         return ids, server_media.content_parts(files, renderer.sampling_rate)
 
     def _processes_media_differently(self, ours: list[int], theirs: list[int]) -> InputError:

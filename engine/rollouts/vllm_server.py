@@ -160,19 +160,23 @@ class VllmServer:
             log.warning(f"{self.title} may still hold {what} ({first_line(error):.200}).")
 
     async def complete(
-        self, model: str, ids: list[int], settings: dict[str, Any], media: Sequence[dict[str, str]] = (), **more: Any
+        self,
+        model: str,
+        ids: list[int],
+        settings: dict[str, Any],
+        media: Sequence[dict[str, str]] = (),
+        cache_salt: str | None = None,
     ) -> Reply:
         """The choices are in order. Only a route that is off by default takes ids together with media."""
-        path, body = "/v1/completions", settings | {"prompt": ids}
+        body: dict[str, Any] = {"model": model, "return_token_ids": True}
+        if cache_salt is not None:
+            body["cache_salt"] = cache_salt
         if media:
-            path, body = (
-                "/inference/v1/generate",
-                {"token_ids": ids, "content_parts": media, "sampling_params": settings},
-            )
-        body |= {key: value for key, value in more.items() if value is not None} | {
-            "model": model,
-            "return_token_ids": True,
-        }
+            path = "/inference/v1/generate"
+            body |= {"token_ids": ids, "content_parts": media, "sampling_params": settings}
+        else:
+            path = "/v1/completions"
+            body |= settings | {"prompt": ids}
         try:
             reply = Reply.model_validate(await self._call(path, body))
         except openai.APIStatusError as error:

@@ -23,13 +23,10 @@ def recompute_blocks(model: Any, offload: bool = False) -> None:
 def _recomputed(forward: Callable[..., Any], offload: bool, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-
-    def of_hidden_states(*first: Any) -> Any:  # the others are shared by all blocks, and a mask must stay the very same
-        return forward(*first, *args_after, **kwargs)
-
-    args_after = args[1:]
+    # Only the hidden states are saved. The others are shared by all blocks, and a copied mask would lose its schedule.
+    hidden_states, others = args[:1], args[1:]
     with torch.autograd.graph.save_on_cpu(pin_memory=True) if offload else contextlib.nullcontext():
-        return checkpoint(of_hidden_states, *args[:1], use_reentrant=False)
+        return checkpoint(lambda *saved: forward(*saved, *others, **kwargs), *hidden_states, use_reentrant=False)
 
 
 def compile_blocks(model: Any) -> None:
