@@ -2,8 +2,10 @@
 
 Both maximise w × taste + (1 − w) × health − beta × KL. They have the same start, the same reward model for health, and
 as many answers, which each sees twice. MODPO has the comparisons of taste, and PPO a reward model trained on those.
-Each takes the learning rate that does best by the reward models at w = 0.5, on validation prompts with the first seed.
-The measure is that objective by the true values, on samples for the test prompts.
+The measure is that objective by the true values, on samples for the test prompts, and its mean over the weights.
+
+Each of three seeds has its own comparisons, start and reward models, and two values of `--seed` share no seed.
+The first seed tries every learning rate at every weight, and is scored by the same measure on validation prompts.
 """
 
 import random
@@ -16,10 +18,10 @@ from matplotlib.figure import Figure
 from benchmarks.learning import commands, menus, spread
 from forktune.engine.store.folder import RunFolder
 
-_METHODS = ("modpo", "ppo")
+_RATES = {"modpo": (3e-5, 1e-4, 3e-4), "ppo": (3e-4, 1e-3, 3e-3)}
+_METHODS = tuple(_RATES)
 _WEIGHTS = (0.1, 0.5, 0.9)  # of taste, as in the paper's safety experiment
-_RATES = (1e-4, 3e-4, 1e-3)
-_SEEDS = 2
+_SEEDS = 3
 _BETA = 0.5
 _PAIRS = 384
 _ANSWERS_A_STEP = 32
@@ -32,44 +34,45 @@ Scores = dict[str, np.ndarray]  # for each of those, [prompts] or [seeds, prompt
 
 
 def run(seed: int = 0) -> dict[str, Any]:
-    trial = Trial(Path(f"runs/modpo-against-ppo-{seed}"), seed)
-    seeds = range(seed, seed + _SEEDS)
-    grid = [(method, rate) for rate in _RATES for method in _METHODS]
-    validated = commands.side_by_side(lambda job: trial.validation_score(*job, seed), grid)
-    tuning = {method: {rate: validated[method, rate] for rate in _RATES} for method in _METHODS}
-    rates = {method: max(by_rate, key=by_rate.__getitem__) for method, by_rate in tuning.items()}
+    seeds = range(seed * _SEEDS, (seed + 1) * _SEEDS)
+    trials = list(commands.side_by_side(Trial, seeds).values())
+    arms = [(method, weight) for weight in _WEIGHTS for method in _METHODS]
+    validated = commands.side_by_side(lambda arm: trials[0].validate(*arm), arms)
+    rates = {arm: spread.lowest_among_best(validated[arm]) for arm in arms}
 
-    jobs = [(method, rates[method], weight, one) for one in seeds for weight in _WEIGHTS for method in _METHODS]
-    tested = commands.side_by_side(lambda job: trial.test(trial.train(*job)), jobs)
+    def test(method: str, weight: float) -> Scores:
+        by_seed = commands.side_by_side(lambda trial: trial.test(method, weight, rates[method, weight]), trials)
+        return {name: np.stack([own[name] for own in by_seed.values()]) for name in _JUDGED}
+
+    tested = commands.side_by_side(lambda arm: test(*arm), arms)
+    objectives = {(method, weight): _objective(tested[method, weight], weight) for method, weight in arms}
     front: dict[float, dict[str, Any]] = {}
-    objectives: dict[str, list[np.ndarray]] = {method: [] for method in _METHODS}  # [seeds, prompts] for each weight
     for weight in _WEIGHTS:
         best = menus.best_policy(weight, _BETA)
         front[weight] = {"best possible": best | {"objective": _objective(best, weight)}}
         for method in _METHODS:
-            by_seed = [tested[method, rates[method], weight, one] for one in seeds]
-            scores = {name: np.stack([own[name] for own in by_seed]) for name in _JUDGED}
-            objectives[method].append(_objective(scores, weight))
-            scores["objective"] = objectives[method][-1]
+            arm = method, weight
+            scores = tested[arm] | {"objective": objectives[arm]}
             front[weight][method] = {name: spread.over_seeds(values) for name, values in scores.items()}
-        front[weight]["modpo − ppo"] = spread.paired_difference(objectives["modpo"][-1], objectives["ppo"][-1])
+            front[weight][method]["validation"] = {rate: round(own.mean(), 3) for rate, own in validated[arm].items()}
+            front[weight][method]["learning rate"] = rates[arm]
+        front[weight]["modpo − ppo"] = spread.paired_difference(objectives["modpo", weight], objectives["ppo", weight])
 
-    seconds = {method: [_seconds(trial.train(*job)) for job in jobs if job[0] == method] for method in _METHODS}
+    overall = [np.mean([objectives[method, weight] for weight in _WEIGHTS], axis=0) for method in _METHODS]
     result = {
-        "objective by the reward models on the validation prompts": tuning,
-        "learning rates": rates,
-        "start": {name: round(values.mean(), 3) for name, values in trial.test(RunFolder(trial.start)).items()},
         "front": front,
-        "modpo − ppo, over all weights": spread.paired_difference(*(np.mean(objectives[one], 0) for one in _METHODS)),
-        "seconds for each model": seconds,
-        "seconds for each reward model": {name: _seconds(run) for name, run in trial.reward_models.items()},
+        "modpo − ppo, over all weights": spread.paired_difference(*overall),
+        "seconds for a model": {method: trials[0].seconds(method, rates[method, 0.5]) for method in _METHODS},
     }
     _draw(result, commands.plot_file("modpo-against-ppo", seed))
     return result
 
 
 class Trial:
-    def __init__(self, folder: Path, seed: int) -> None:
+    """One seed's data, start and reward models, and the runs that share them."""
+
+    def __init__(self, seed: int) -> None:
+        folder = Path(f"runs/modpo-against-ppo/{seed}")
         rng = random.Random(seed)
         prompts = menus.prompts(_PAIRS, first=0)
         two_menus = [(row, [menus.any_menu(rng), menus.any_menu(rng)]) for row in prompts]
@@ -78,9 +81,10 @@ class Trial:
             "taste": [row | menus.comparison(pair, menus.taste, rng) for row, pair in two_menus],
             "health": [row | menus.comparison(pair, menus.health, rng) for row, pair in two_menus],
             "prompts": prompts,
-            "validation": menus.prompts(32, first=400),
+            "validation": menus.prompts(64, first=400),
             "test": menus.prompts(64, first=500),
         }
+        self.seed = seed
         self.folder = folder
         self.files = {name: commands.write_rows(folder / f"data/{name}.jsonl", rows) for name, rows in splits.items()}
 
@@ -94,8 +98,24 @@ class Trial:
             lambda name: first_stage("reward", name, self.start, _PASSES), ("taste", "health")
         )
 
-    def train(self, method: str, rate: float, weight: float, seed: int) -> RunFolder:
-        config: dict[str, Any] = {"method": method, "seed": seed, "model": {"name": self.start, "lora": {}}}
+    def validate(self, method: str, weight: float) -> dict[float, np.ndarray]:
+        """Return each learning rate's objective, [prompts]."""
+
+        def objective(rate: float) -> np.ndarray:
+            return _objective(self._sampled_scores(method, weight, rate, "validation"), weight)
+
+        return commands.side_by_side(objective, _RATES[method])
+
+    def test(self, method: str, weight: float, rate: float) -> Scores:
+        return self._sampled_scores(method, weight, rate, "test")
+
+    def seconds(self, method: str, rate: float) -> float:
+        """Time one more run, which is alone on the machine."""
+        timed = commands.train(self.folder / f"timed-{method}", self._config(method, 0.5, rate), is_timed=True)
+        return round(timed.read("summary.json")["train_seconds"], 1)
+
+    def _config(self, method: str, weight: float, rate: float) -> dict[str, Any]:
+        config: dict[str, Any] = {"method": method, "seed": self.seed, "model": {"name": self.start, "lora": {}}}
         if method == "modpo":
             config |= {
                 "data": {"train": self.files["taste"]},
@@ -112,25 +132,18 @@ class Trial:
                 "ppo": {"epochs": _PASSES, "minibatch_size": _ANSWERS_A_STEP // 2, "center_scores": True},
                 "train": {"learning_rate": rate, "batch_size": _ANSWERS_A_STEP, "epochs": 2},  # a pair has two answers
             }
-        return commands.train(self.folder / f"{method}-{rate:g}-{weight}-{seed}", config, is_timed=True)
+        return config
 
-    def validation_score(self, method: str, rate: float, seed: int) -> float:
-        rewards = [self._reward_model("taste"), self._reward_model("health")]
-        scores = self._sampled_scores(self.train(method, rate, 0.5, seed), "validation", rewards)
-        return round(float(_objective(scores, 0.5).mean()), 3)
-
-    def test(self, run: RunFolder) -> Scores:
-        judges = [{"type": "python", "function": f"{menus.__file__}:{name}"} for name in ("taste", "health")]
-        return self._sampled_scores(run, "test", judges)
-
-    def _sampled_scores(self, run: RunFolder, split: str, rewards: list[dict[str, Any]]) -> Scores:
-        """The mean of a model's own implicit reward over its samples is its KL."""
+    def _sampled_scores(self, method: str, weight: float, rate: float, split: str) -> Scores:
+        run = commands.train(self.folder / f"{method}-{weight}-{rate:g}", self._config(method, weight, rate))
+        truths = [{"type": "python", "function": f"{menus.__file__}:{name}"} for name in ("taste", "health")]
+        # The mean of a model's own implicit reward over its samples is its KL.
         kl = {"type": "implicit", "name": str(run.path), "reference": self.start, "beta": 1.0, "label": "kl"}
         config = {
-            "seed": run.config().seed,
+            "seed": self.seed,
             "model": {"name": str(run.path)},
             "data": {"train": self.files[split]},
-            "rewards": [*rewards, kl],
+            "rewards": [*truths, kl],
             "rollout": {"samples_per_prompt": _SAMPLES, "max_new_tokens": _ANSWER_TOKENS},
         }
         rows = commands.sample(run.path.with_name(f"{run.path.name}-{split}.jsonl"), config)
@@ -148,10 +161,6 @@ def _objective(scores: dict[str, Any], weight: float) -> Any:
     return weight * scores["taste"] + (1 - weight) * scores["health"] - _BETA * scores["kl"]
 
 
-def _seconds(run: RunFolder) -> float:
-    return round(run.read("summary.json")["train_seconds"], 1)
-
-
 def _draw(result: dict[str, Any], file: str) -> None:
     figure = Figure(figsize=(5, 4), layout="constrained")
     axes = figure.subplots(subplot_kw={"xlabel": "taste", "ylabel": "health"})
@@ -162,6 +171,5 @@ def _draw(result: dict[str, Any], file: str) -> None:
         (line,) = axes.plot([one["mean"] for one in taste], [one["mean"] for one in health], label=method.upper())
         by_seed = ([value for one in values for value in one["by seed"]] for values in (taste, health))
         axes.plot(*by_seed, ".", color=line.get_color())
-    axes.plot(result["start"]["taste"], result["start"]["health"], "kx", label="start")
     axes.legend()
     figure.savefig(file, dpi=90)

@@ -33,5 +33,19 @@ def paired_difference(first: np.ndarray, second: np.ndarray) -> dict[str, Any]:
     return difference | {"is clear": low > 0 or high < 0}
 
 
+def lowest_among_best(scores: dict[float, np.ndarray]) -> float:
+    """Choose the lowest setting that is within two standard errors of the best. Each has [rows] of the same rows.
+
+    Between learning rates that tie, noise would otherwise decide, and the higher one is the likelier to diverge.
+    """
+    best = max(scores.values(), key=np.mean)
+
+    def ties(own: np.ndarray) -> bool:
+        shortfalls = best - own
+        return shortfalls.mean() <= 2 * shortfalls.std(ddof=1) / math.sqrt(len(own))
+
+    return min(setting for setting, own in scores.items() if ties(own))
+
+
 def _rounded(values: Any) -> Any:
     return np.round(values, 3).tolist()
