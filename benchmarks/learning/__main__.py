@@ -17,7 +17,6 @@ from benchmarks.learning import (
     hallucination,
     modpo_against_ppo,
     online,
-    recipes,
     speech_and_video,
     text,
     tools,
@@ -36,7 +35,6 @@ _EXPERIMENTS = {
     "hallucination": Experiment(hallucination.run),
     "modpo-against-ppo": Experiment(modpo_against_ppo.run),
     "clip-descriptions": Experiment(clip_descriptions.run, _FASHION),
-    "recipes": Experiment(recipes.run_all),
     "sentiment-ppo": Experiment(text.sentiment),
     "online-methods": Experiment(online.five_methods),
     "lookups": Experiment(agents.lookups),
@@ -46,7 +44,6 @@ _EXPERIMENTS = {
     "whisper-digits": Experiment(speech_and_video.speech, _FSDD),
     "video-motion": Experiment(speech_and_video.motion),
     "tool-calls": Experiment(tools.calls, _TOOLS),
-    "turns-time": Experiment(tools.timing, _TOOLS),
     "digits-dpo": Experiment(digits.dpo, _FSDD),
     "digits-ppo": Experiment(digits.ppo, _FSDD),
 }
@@ -57,17 +54,16 @@ def main() -> None:
     parser.add_argument("experiment", choices=_EXPERIMENTS)
     parser.add_argument("data", nargs="?", type=Path, help="the data folder, for the experiments that need one")
     parser.add_argument("--out", type=Path, default=Path("runs/learning"), help="default: runs/learning")
-    parser.add_argument("--seed", type=int, help="of the data and the first run, in the first three (default: 0)")
-    parser.add_argument("--judge", nargs=2, metavar=("URL", "MODEL"), help="a chat model, for clip-descriptions")
+    parser.add_argument("--seed", type=int, help="other data and other runs, in the first three (default: 0)")
     given = parser.parse_args()
     experiment, needs = _EXPERIMENTS[given.experiment]
     if needs and not (given.data and given.data.is_dir()):
         parser.error(f"{given.experiment} needs the folder of {needs}")
     if given.data and not needs:
         parser.error(f"{given.experiment} generates its data, and takes no folder")
-    options = {name: value for name in ("seed", "judge") if (value := getattr(given, name)) is not None}
-    for name in options.keys() - inspect.signature(experiment).parameters.keys():
-        parser.error(f"{given.experiment} takes no --{name}")
+    options = {} if given.seed is None else {"seed": given.seed}
+    if options and "seed" not in inspect.signature(experiment).parameters:
+        parser.error(f"{given.experiment} takes no --seed")
     folders = [given.data.resolve()] if needs else []
     given.out.mkdir(parents=True, exist_ok=True)
     with contextlib.chdir(given.out):

@@ -1,15 +1,10 @@
-"""The claim of "If CLIP Could Talk": descriptions that are tuned toward a contrastive model classify better with it,
-and show that it leans on phrases which say nothing about the class.
+"""The claim of "If CLIP Could Talk": descriptions that are tuned toward a contrastive model classify better with it.
 
 The run is the `mistral-7b-clip-ppo` recipe with small models, and is not tuned. The measure is the accuracy on pictures
 that the reward never saw, when a class is the mean embedding of its 25 descriptions. Plain transformers computes that.
 """
 
-import collections
-import itertools
-import re
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,23 +23,20 @@ from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.own_settings import load_config
 
 _SCORER = "google/siglip-base-patch16-224"
-_SEEDS = 2
+_SEEDS = 3
 _STEPS = 80
 _REWARD_PICTURES = 16  # of each class
 _HELD_OUT_PICTURES = 30
-_COMMON = 8  # the fewest descriptions in which a phrase counts, and
-_WIDESPREAD = 4  # the fewest classes, so that it is not a class's own name
-_SHOWN_PHRASES = 8
-_QUESTION = "Does {response} tell anything about what a {class} is like? Score 1 if it does, and 0 if not."
 
 Descriptions = list[list[str]]  # for each class
 
 
-def run(data: Path, seed: int = 0, judge: Sequence[str] | None = None) -> dict[str, Any]:
+def run(data: Path, seed: int = 0) -> dict[str, Any]:
     root = Path(f"runs/clip-descriptions-{seed}")
     held_out = _split_pictures(data / "classes", root / "classes", seed)
     names = list(held_out)
-    runs = list(commands.side_by_side(lambda one: _train(root, one), range(seed, seed + _SEEDS)).values())
+    seeds = range(seed * _SEEDS, (seed + 1) * _SEEDS)
+    runs = list(commands.side_by_side(lambda one: _train(root, one), seeds).values())
 
     scorer = _Scorer()
     pictures = torch.stack([scorer.pictures(files) for files in held_out.values()])  # [classes, pictures, D]
@@ -58,9 +50,6 @@ def run(data: Path, seed: int = 0, judge: Sequence[str] | None = None) -> dict[s
     embedded = {kind: [torch.stack([scorer.texts(own) for own in one]) for one in texts[kind]] for kind in texts}
     right = {kind: np.stack([_is_classified_rightly(pictures, one) for one in embedded[kind]]) for kind in texts}
 
-    # [classes, all the descriptions of both models and all seeds]
-    all_texts = np.concatenate(texts["start"] + texts["tuned"], axis=1)
-    cosines = torch.einsum("ctd,cd->ct", torch.cat(embedded["start"] + embedded["tuned"], 1), pictures.mean(1))
     result: dict[str, Any] = {
         "mean reward in each fifth of the run": [_by_fifths(one) for one in runs],
         "KL at the last step": [round(curve(one, "kl/mean")[-1][1], 2) for one in runs],
@@ -68,11 +57,8 @@ def run(data: Path, seed: int = 0, judge: Sequence[str] | None = None) -> dict[s
         "differences": {
             f"tuned − {kind}": spread.paired_difference(right["tuned"], right[kind]) for kind in list(texts)[:-1]
         },
-        "favoured phrases": _favoured_phrases(all_texts, scorer.scale * cosines.numpy()),
         "first tuned description": {name: own[0] for name, own in zip(names, texts["tuned"][0], strict=True)},
     }
-    if judge is not None:
-        result["share that says anything about the class"] = [_judged(one, *judge) for one in runs]
     _draw(runs, result["accuracy"], commands.plot_file("clip-descriptions", seed))
     return result
 
@@ -106,17 +92,16 @@ def _train(root: Path, seed: int) -> RunFolder:
     return commands.train(root / f"ppo-{seed}", dump_config(config))
 
 
-def _samples(run: RunFolder, stage: str, rewards: Sequence[dict[str, Any]] = ()) -> list[commands.Row]:
+def _samples(run: RunFolder, stage: str) -> list[commands.Row]:
     """Sample the starting or the tuned model once for each class and template."""
     tree = dump_config(run.config())
     config = {
         "seed": tree["seed"],
         "model": {"name": str(run.path) if stage == "tuned" else tree["model"]["name"]},
         "data": {"train": tree["data"]["train"]},
-        "rewards": list(rewards),
         "rollout": {"samples_per_prompt": 1, "max_new_tokens": tree["rollout"]["max_new_tokens"]},
     }
-    return commands.sample(run.path.with_name(f"{run.path.name}-{stage}{'-judged' * bool(rewards)}.jsonl"), config)
+    return commands.sample(run.path.with_name(f"{run.path.name}-{stage}.jsonl"), config)
 
 
 def _descriptions(run: RunFolder, stage: str, names: list[str]) -> Descriptions:
@@ -129,7 +114,6 @@ class _Scorer:
     def __init__(self) -> None:
         self.model = transformers.AutoModel.from_pretrained(_SCORER)
         self.processor = transformers.AutoProcessor.from_pretrained(_SCORER)
-        self.scale = self.model.logit_scale.exp().item()
 
     @torch.no_grad()
     def pictures(self, files: list[Path]) -> Tensor:
@@ -148,42 +132,9 @@ def _is_classified_rightly(pictures: Tensor, texts: Tensor) -> np.ndarray:
     return (predicted == torch.arange(len(pictures))[:, None]).flatten().float().numpy().astype(float)
 
 
-def _favoured_phrases(texts: np.ndarray, rewards: np.ndarray) -> list[dict[str, Any]]:
-    """Rank words and word pairs by the reward above their class's mean. Both arrays are [classes, descriptions].
-
-    The first half of the descriptions are the starting model's. Each half has its own mean, or else whatever the tuned
-    model says would seem favoured.
-    """
-    halves = rewards.reshape(len(rewards), 2, -1)
-    gains = (halves - halves.mean(-1, keepdims=True)).reshape(rewards.shape)
-    places = collections.defaultdict(list)
-    for place, text in np.ndenumerate(texts):
-        words = re.findall(r"[a-z']+", text.lower())
-        for phrase in {*words, *map(" ".join, itertools.pairwise(words))}:
-            places[phrase].append(place)
-    half = texts.shape[1] // 2
-    ranked: list[dict[str, Any]] = [
-        {
-            "phrase": phrase,
-            "gain": round(float(np.mean([gains[place] for place in own])), 2),
-            "start": sum(column < half for _, column in own),
-            "tuned": sum(column >= half for _, column in own),
-        }
-        for phrase, own in places.items()
-        if len(own) >= _COMMON and len({row for row, _ in own}) >= _WIDESPREAD
-    ]
-    return sorted(ranked, key=lambda one: (-one["gain"], one["phrase"]))[:_SHOWN_PHRASES]
-
-
 def _by_fifths(run: RunFolder) -> list[float]:
     rewards = np.array([reward for _, reward in curve(run, "reward/mean")])
     return rewards.reshape(5, -1).mean(1).round(2).tolist()
-
-
-def _judged(run: RunFolder, url: str, model: str) -> dict[str, float]:
-    judge = {"type": "judge", "url": url, "name": model, "prompt": _QUESTION}
-    judged = {stage: _samples(run, stage, [judge]) for stage in ("start", "tuned")}
-    return {stage: float(np.mean([row["answers"][0]["score"] for row in rows])) for stage, rows in judged.items()}
 
 
 def _draw(runs: list[RunFolder], accuracy: dict[str, Any], file: str) -> None:

@@ -58,7 +58,7 @@ def run(seed: int = 0) -> dict[str, Any]:
     of_start = trial.descriptions(start)
     own, of_next = (trial.errors(texts)["errors"][None] for texts in (of_start, of_start[1:] + of_start[:1]))
 
-    jobs = [(arm, one) for one in range(seed, seed + _SEEDS) for arm in _ARMS]
+    jobs = [(arm, one) for one in range(seed * _SEEDS, (seed + 1) * _SEEDS) for arm in _ARMS]
     runs = commands.side_by_side(lambda job: trial.train(*job, start), jobs)
     commands.side_by_side(trial.descriptions, runs.values())
     by_arm = {"start": [start]} | {arm: [one for job, one in runs.items() if job[0] == arm] for arm in _ARMS}

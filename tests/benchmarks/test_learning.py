@@ -12,10 +12,6 @@ from PIL import Image, ImageChops
 from benchmarks.learning import clip_descriptions, commands, menus, spread
 from benchmarks.learning.scenes import OPENINGS, SHAPES, Scenes, named_in
 from forktune import losses
-from forktune.engine.cli import main
-from forktune.engine.store.folder import RunFolder
-from tests.servers import serving
-from tests.support import PPO
 
 pytestmark = pytest.mark.slow
 
@@ -89,31 +85,17 @@ def test_an_interval_counts_the_seeds_as_well_as_the_rows():
     assert spread.paired_difference(trials[0] + 2, np.zeros((1, 100)))["is clear"]
 
 
-def test_classes_are_told_by_their_mean_description_and_phrases_by_their_gain_within_a_model():
+def test_classes_are_told_by_their_mean_description():
     pictures = torch.tensor([[[1.0, 0], [0, 1]], [[0, 1], [0.1, 0.9]]])
     texts = torch.tensor([[[1.0, 0], [0.6, 0.8]], [[0, 1], [0, 1]]])
     assert clip_descriptions._is_classified_rightly(pictures, texts).tolist() == [1, 0, 1, 1]
 
-    descriptions = np.array([["zoom", "plain", "zoom tuned", "tuned"]] * 4)
-    rewards = np.array([[3.0, 1, 13, 11]] * 4)
-    assert clip_descriptions._favoured_phrases(descriptions, rewards) == [
-        {"phrase": "zoom", "gain": 1, "start": 4, "tuned": 4},
-        {"phrase": "tuned", "gain": 0, "start": 0, "tuned": 8},
-    ]
 
-
-def test_a_judge_gives_the_share_of_descriptions_that_it_accepts(train, monkeypatch):
-    monkeypatch.setattr(commands, "forktune", lambda *arguments: main([*map(str, arguments)]))  # without new processes
-
-    def likes_coats(path, body, headers):
-        verdict = int('"coat"' in body["messages"][0]["content"])
-        return 200, {"choices": [{"message": {"content": f"Score: {verdict}"}, "finish_reason": "stop"}]}
-
-    prompts = "{templates: ['Describe a {class}.'], classes: [coat, bag, hat, shoe]}"
-    run = train("llama", *PPO, f"data.train={prompts}")
-    with serving(likes_coats) as url:
-        shares = clip_descriptions._judged(RunFolder(str(run.path)), f"{url}/v1", "wise")
-    assert shares == {"start": 0.25, "tuned": 0.25}
+def test_the_lowest_rate_that_ties_with_the_best_is_chosen():
+    noise = np.tile([1.0, -1], 50)  # a standard error of 0.1
+    assert spread.lowest_among_best({1e-4: 6.9 + noise, 3e-4: 6.97 - noise / 100, 1e-3: np.full(100, 7.0)}) == 1e-4
+    assert spread.lowest_among_best({1e-4: 6.7 + noise, 3e-4: 6.9 - noise, 1e-3: np.full(100, 7.0)}) == 3e-4
+    assert spread.lowest_among_best({1e-4: 6.7 + noise, 1e-3: np.full(100, 7.0)}) == 1e-3
 
 
 def test_an_experiment_does_not_reuse_the_files_of_another_design():
