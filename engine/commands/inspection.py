@@ -9,7 +9,7 @@ import torch
 from rich.text import Text
 
 from forktune.data.errors import InputError
-from forktune.data.example import Example
+from forktune.data.example import Example, text_message
 from forktune.data.fork import Answer
 from forktune.data.log import log, printable, terminal
 from forktune.data.rendering.renderer import Renderer
@@ -55,7 +55,7 @@ _BROKEN_ADVICE = "It must take whatever the model writes, and may answer nonsens
 _LARGEST_GPU_BYTES = 288 * 2**30
 
 
-def inspect_run(config: Config, devices: int | None) -> None:
+def inspect_run(config: Config, devices: int | None, turns: list[str] | None = None) -> None:
     start = Start(config)
     folder, processes = start.folder, start.processes
     check_can_write(folder)
@@ -63,6 +63,8 @@ def inspect_run(config: Config, devices: int | None) -> None:
         devices = devices or config.train.sequence_parallel
         check_ranks(config.train, devices)
     user_code = start.check_and_load_code()
+    if turns and user_code.harness is None:
+        raise InputError("--turn: this config plays no episodes, as it has neither tools nor an environment.")
     check_models_exist(config)
     inputs, _ = start.read_inputs(user_code)
 
@@ -77,7 +79,7 @@ def inspect_run(config: Config, devices: int | None) -> None:
         shown = _row_to_show(inputs.train)
         _show_example(config, shown, inputs.renderer)
     else:
-        shown = _show_episodes(user_code.harness, inputs.train, inputs.renderer)
+        shown = _show_episodes(user_code.harness, inputs.train, inputs.renderer, turns)
     with Pins.of(folder).applied():
         plan = start.plan(inputs, user_code)
     if plan.teacher is not None:
@@ -94,7 +96,7 @@ def _say(*lines: str) -> None:
 def _show_source(rows: Rows) -> None:
     report = rows.report
     columns = ", ".join(name if name == role else f"{name} (as {role})" for name, role in report.columns.items())
-    _say(*report.lines(), f"  layout: {'; '.join(report.formats)}", f"  columns used: {columns}")
+    _say(*report.lines(), f"  format: {'; '.join(report.formats)}", f"  columns used: {columns}")
     for skip in itertools.islice(rows.skipped(), _SHOWN_SKIPS):
         _say(f"  skipped {skip['place']}: {skip['detail']}")
 
@@ -164,16 +166,17 @@ def _show_teacher(view: TeacherView, row: Row) -> None:
         _say(f"{unshared} of the student's tokens are left out of the comparison, and are never sampled.")
 
 
-def _show_episodes(harness: Harness, rows: Rows, renderer: Renderer) -> Row:
-    """Play one in each kind of environment, with made-up turns. Return the last one's row, as its reset left it."""
+def _show_episodes(harness: Harness, rows: Rows, renderer: Renderer, turns: list[str] | None) -> Row:
+    """Play one in each kind of environment. Return the last one's row, as its reset left it."""
+    messages = [text_message("assistant", turn) for turn in turns] if turns else None
     first_rows: dict[EnvironmentKind, Row] = {}
     for row in rows:
         first_rows.setdefault(harness.kind_for(row), row)
     for row in first_rows.values():
-        played = rehearse(Rules(harness, renderer), row)
+        played = rehearse(Rules(harness, renderer), row, messages)
         if played.failure is not None:
             raise InputError(f"{row.place}: the environment failed: {played.failure}. {_BROKEN_ADVICE}")
-        _say("", f"{row.place}, played with made-up turns. Its trained tokens are in ⟦ ⟧:")
+        _say("", f"{row.place}, played with {'your' if turns else 'made-up'} turns. Its trained tokens are in ⟦ ⟧:")
         fork = Group([played]).fork
         _say(_written(fork.prompt, renderer))
         for answer, shared in zip(fork.answers, fork.shared_starts, strict=True):
@@ -184,6 +187,10 @@ def _show_episodes(harness: Harness, rows: Rows, renderer: Renderer) -> Row:
         if harness.gives_rewards:
             reward = played.rewards_by([ENVIRONMENT_LABEL])[ENVIRONMENT_LABEL]
             _say(f"The environment's reward for it is {reward}.")
+        if len(played.turns) == 1 and not turns:
+            _say(
+                "It ended after one turn, so no observation was checked. To go further, give each turn as --turn TEXT."
+            )
     return played.prompt.row
 
 

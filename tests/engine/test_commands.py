@@ -38,7 +38,7 @@ def test_check_shows_the_data_without_loading_weights(tiny, configure, capsys):
             "question (as prompt)",
         ),
         *(
-            "layout: chosen and rejected",
+            "format: chosen and rejected",
             "longer in 75% of pairs",
             "1 row(s) of held.jsonl are left out",
             "<image>×16Why?",

@@ -28,6 +28,18 @@ def test_check_plays_an_episode_and_marks_its_trained_tokens(configure, capsys):
     assert "The environment's reward for it is 1.0." in shown
 
 
+def test_check_says_when_an_episode_ends_at_once_and_plays_the_turns_that_it_is_given(configure, capsys):
+    check = ["check", configure(), "method=dapo", "data.train=null"]
+    safe = f"environment={support.ROOT}/examples/agents/safe.py:Safe"
+    assert forktune([*check, safe]) == 0
+    assert "It ended after one turn" in capsys.readouterr().out
+    assert forktune([*check, safe, "--turn", "look", "--turn", "0"]) == 0
+    shown = capsys.readouterr().out
+    assert "⟦look</s>⟧<|user|>The note says" in shown and "⟦0</s>⟧" in shown and "reward for it is 0.2" in shown
+    assert forktune(["check", configure(), "--turn", "look"]) == 2
+    assert "plays no episodes" in capsys.readouterr().err
+
+
 def test_check_refuses_an_environment_that_breaks(configure, capsys):
     write_text("game.py", "class Game:\n    def reset(self): pass\n    def step(self, text): return int(text)\n")
     assert forktune(["check", configure(), "method=ppo", "environment=game.py:Game"]) == 2
