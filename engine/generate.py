@@ -65,7 +65,8 @@ def main(arguments: parsing.Arguments = None) -> None:
         rows = read_prompts(run, given.data or {"prompt": given.prompt or "", **media})
         records = compare_answers(run, rows, given.max_new_tokens, given.temperature, given.tuned_only)
     shown = [key for key in ("prompt", "start", "tuned", "answer", "reward") if key in records[0]]
-    console.print_table(shown, [[record[key] for key in shown] for record in records[:_SHOWN_ROWS]], lines=True)
+    table = [record | {"prompt": record["prompt"] or record["place"]} for record in records[:_SHOWN_ROWS]]
+    console.print_table(shown, [[row[key] for key in shown] for row in table], lines=True)
     if (given.out or given.data) and run.processes.is_main:
         place = Path() if saved is None else saved.folder.path
         out = given.out or next(one for one in numbered(place / "generations.jsonl") if not one.exists())

@@ -1,12 +1,13 @@
 """The paired change of each metric from the starting model to the tuned one, and whether it is more than noise."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from forktune.engine.config import Config
-from forktune.engine.metrics.definitions import GENERATED, HIGHER, LOWER, NEITHER, deciding, describe
+from forktune.engine.metrics.definitions import GENERATED, HIGHER, LOWER, NEITHER, deciding, describe, written
 
 RowRecord = dict[str, Any]  # a held-out row in one evaluation: its "figures", its "prompt_id", and what to show of it
 CHOOSES = "chooses_best_step"  # true in the record of a row that `train.keep_best` goes by
@@ -79,6 +80,12 @@ def paired_changes(
         false_alarms = _FALSE_ALARMS / len(of_verdict) if key in of_verdict else _FALSE_ALARMS
         changes[key] = _change(metric, describe(key, config).better, false_alarms, _is_negligible(key, paired))
     return changes
+
+
+def interval(config: Config, key: str, change: Change) -> str:
+    """Where every prompt changed alike, so does every resample, and "+50% to +50%" would look like a bug."""
+    low, high = (written(bound, describe(key, config), "+") for bound in (change.low, change.high))
+    return f"{low} on every prompt" if math.isclose(change.low, change.high) else f"{low} to {high}"
 
 
 def is_from_chance(key: str, change: Change) -> bool:

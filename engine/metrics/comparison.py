@@ -52,10 +52,6 @@ def _identity(record: RowRecord) -> tuple[str, str | None]:
     return record["place"], record["prompt_id"] if TEXT_LOSS in record["figures"] else None
 
 
-def interval(key: str, change: Change, config: Config) -> str:
-    return " to ".join(written(bound, describe(key, config), "+") for bound in (change.low, change.high))
-
-
 def _findings(config: Config, standings: list[Standing]) -> list[Finding]:
     first, *others = standings
     found = []
@@ -69,7 +65,7 @@ def _findings(config: Config, standings: list[Standing]) -> list[Finding]:
             figures = f"{written(change.tuned, metric)} against {written(change.start, metric)}"
             text = (
                 f"{name} {relation} {first.name} in the {metric.title}: {figures} (95% interval of the difference: "
-                f"{interval(key, change, config)})."
+                f"{changes.interval(config, key, change)})."
             )
             if not is_clear and not change.low <= 0 <= change.high:
                 text += " It is too small to matter." if change.negligible else " Too few prompts differ to tell."

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from forktune.engine.config import Config
-from forktune.engine.metrics.changes import Change, is_from_chance
+from forktune.engine.metrics.changes import Change, interval, is_from_chance
 from forktune.engine.metrics.definitions import (
     GENERATED,
     HIGHER,
@@ -103,16 +103,15 @@ def _with_media_check(verdict: Finding, config: Config, changes: dict[str, Chang
 
 def _on_metric(config: Config, key: str, change: Change) -> Finding:
     metric = describe(key, config)
-    low, high = (written(bound, metric, "+") for bound in (change.low, change.high))
     movement = f"The {metric.title} {_from_to(config, key, change)}"
-    interval = f"(95% interval of the change: {low} to {high})"
+    bounds = f"(95% interval of the change: {interval(config, key, change)})"
     if change.verdict == "better" or change.verdict == "worse":
-        text = f"{movement}, which is {change.verdict} beyond noise {interval}."
+        text = f"{movement}, which is {change.verdict} beyond noise {bounds}."
         return Finding(change.verdict, text + _assumed_direction(config, key))
     if change.low == change.high == 0:
         return Finding("flat", f"{movement}.")
     if change.low <= 0 <= change.high:
-        return Finding("flat", f"{movement}, which could be noise {interval}.")
+        return Finding("flat", f"{movement}, which could be noise {bounds}.")
     if change.negligible:
         small = "the rewards behind it moved" if key == "eval/rewards/accuracies" else "it moved"
         return Finding("flat", f"{movement}, but {small} too little to matter.")

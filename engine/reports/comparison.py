@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from forktune.engine import console
 from forktune.engine.config import Config
-from forktune.engine.metrics.comparison import Comparison, Standing, interval
+from forktune.engine.metrics.changes import interval
+from forktune.engine.metrics.comparison import Comparison, Standing
 from forktune.engine.metrics.definitions import describe, written
 from forktune.engine.reports import charts, rows
 from forktune.engine.reports.embedding import Embedder
@@ -60,7 +61,7 @@ def _cells(config: Config, comparison: Comparison) -> dict[str, list[_Cell]]:
     def cell(key: str, standing: Standing) -> _Cell:
         figure = written(standing.metrics[key], describe(key, config)) if key in standing.metrics else "–"
         change = standing.changes.get(key)
-        return _Cell(figure) if change is None else _Cell(figure, interval(key, change, config), change.verdict)
+        return _Cell(figure) if change is None else _Cell(figure, interval(config, key, change), change.verdict)
 
     keys = dict.fromkeys(key for standing in comparison.standings for key in standing.metrics)
     return {key: [cell(key, standing) for standing in comparison.standings] for key in keys}

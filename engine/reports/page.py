@@ -11,7 +11,7 @@ import jinja2
 from forktune.data.storage import atomic
 from forktune.engine.config import Config
 from forktune.engine.config.reward_schema import RESERVED_LABELS
-from forktune.engine.metrics.changes import Change, is_from_chance
+from forktune.engine.metrics.changes import Change, interval, is_from_chance
 from forktune.engine.metrics.definitions import GENERATED, Metrics, as_choice, describe, written
 from forktune.engine.metrics.findings import Finding
 from forktune.engine.reports import charts, embedding, rollouts, rows
@@ -71,6 +71,7 @@ def write_run_report(folder: RunFolder, summary: Summary) -> Path:
         most_changed=rows.most_changed(config, start, tuned) if are_paired else None,
         disagreements=rows.disagreements(start, tuned) if are_paired else [],
         answers=answers,
+        are_sampled=config.spec.samples_responses and not (are_paired and config.eval_rewards),
         rollouts=rollouts.choose(folder, last_step),
         embedded=embedding.Embedder(config.data),
         data=folder.record.data,
@@ -114,9 +115,8 @@ def _metric_row(config: Config, key: str, before: Metrics, after: Metrics, chang
         if key in values:
             row[name] = written(values[key], metric)
     if change is not None:
-        low, high = (written(bound, metric, "+") for bound in (change.low, change.high))
         from_chance = ", from chance" if is_from_chance(key, change) else ""
-        row |= {"interval": f"{low} to {high}{from_chance}", "verdict": change.verdict}
+        row |= {"interval": interval(config, key, change) + from_chance, "verdict": change.verdict}
     return row
 
 

@@ -15,7 +15,7 @@ class Pair(NamedTuple):
     media: Media
     before: dict[str, Any]  # a line of samples.jsonl, or empty
     after: dict[str, Any]
-    place: str | None  # at the start
+    place: str  # at the start, if there is one
 
 
 def side_by_side(folder: RunFolder, count: int, step: int) -> list[Pair]:
@@ -45,7 +45,7 @@ def side_by_side(folder: RunFolder, count: int, step: int) -> list[Pair]:
     shown = []
     for before, after in pairs[::stride][:count]:
         row = after or before  # the data and its media may have moved since the start
-        shown.append(Pair(row["prompt"], media_of(row), before, after, before.get("place")))
+        shown.append(Pair(row["prompt"], media_of(row), before, after, (before or after)["place"]))
     return shown
 
 

@@ -177,10 +177,12 @@ class Recorder:
             console.print_comparison(state.eval_before, state.eval_after)
         pairs = side_by_side(self.folder, _SHOWN_ANSWERS, step)
         if pairs:
+            how = ", sampled" if self.config.spec.samples_responses else ""
             columns: dict[str, list[Any]] = {
-                "prompt": [pair.prompt[-_SHOWN_PROMPT_CHARACTERS:] for pair in pairs],
-                "start": [written_out(pair.before) if pair.before else None for pair in pairs],
-                "tuned": [written_out(pair.after) if pair.after else None for pair in pairs],
+                # A clip to transcribe has no prompt.
+                "prompt": [pair.prompt[-_SHOWN_PROMPT_CHARACTERS:] or pair.place for pair in pairs],
+                f"start{how}": [written_out(pair.before) if pair.before else None for pair in pairs],
+                f"tuned{how}": [written_out(pair.after) if pair.after else None for pair in pairs],
             }
             filled = {name: cells for name, cells in columns.items() if cells[0] is not None}
             console.print_table([*filled], [*zip(*filled.values(), strict=True)], lines=True)

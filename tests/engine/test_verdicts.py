@@ -147,3 +147,15 @@ def test_evaluate_overwrites_nothing_and_gives_no_verdict_on_trained_rows(train,
     for taken in ("new/mine.json", "1.json", "other.jsonl"):
         assert forktune([*on_trained, taken]) == 2
     assert "--out new/mine-2.json" in capsys.readouterr().err
+
+
+def test_a_change_that_every_prompt_shares_is_not_written_as_a_range():
+    config = config_of(eval_rewards=[{"type": "length"}])
+    changes = paired_changes(config, records(generated__length=[1.0] * 9), records(generated__length=[3.0] * 9))
+    assert "(95% interval of the change: +2 on every prompt)" in findings(config, changes)[1].text
+
+
+def test_the_answers_that_an_online_run_shows_are_called_sampled(train, capsys):
+    run = train("llama", *support.PPO, "data.eval=0.5")
+    assert "tuned, sampled" in capsys.readouterr().out
+    assert "These are sampled as in training" in (run.path / "report.html").read_text(encoding="utf-8")

@@ -125,7 +125,7 @@ def test_a_step_of_grpo_samples_as_it_scores_and_encodes_a_clip_once_in_each(ste
     assert steps("whisper", *settings, "ppo.epochs=2", rows=pairs()).metrics[0]["rollout/sampler_gap"] < 1e-5
 
 
-def test_a_hub_style_file_trains_and_the_export_transcribes_alike_in_the_pipeline(train, configure, tiny):
+def test_a_hub_style_file_trains_and_the_export_transcribes_alike_in_the_pipeline(train, configure, tiny, capsys):
     rows = pairs(6)
     clips = [{"bytes": Path(row["audio"]).read_bytes(), "path": f"{n}.wav"} for n, row in enumerate(rows)]
     table = {"audio": clips, "sentence": [row["chosen"] for row in rows], "path": [one["path"] for one in clips]}
@@ -135,6 +135,7 @@ def test_a_hub_style_file_trains_and_the_export_transcribes_alike_in_the_pipelin
     check.main([str(configure("whisper")), *settings])
     run = train("whisper", *settings, "model.lora={r: 4, encoder: true}", "model.dtype=bfloat16")
     assert run.metrics[-1]["loss"] < run.metrics[0]["loss"] and "eval/corpus/wer" in run.summary["eval_after"]
+    assert "│ speech.parquet, row " in capsys.readouterr().out  # in place of the prompt
 
     export.main([str(run.path), "out", "--dtype", "float32"])
     with torch.no_grad():
