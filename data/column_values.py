@@ -1,9 +1,11 @@
-"""The values of a row's columns, to JSON and back, so that a reward gets bytes and arrays as the data had them."""
+"""A row's columns to JSON and back, so that a reward gets bytes, images and arrays as the data had them."""
 
 import base64
 import io
 from collections.abc import Mapping
 from typing import Any
+
+from PIL import Image
 
 _TAG = "__forktune_value__"
 
@@ -14,17 +16,26 @@ def to_json(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [to_json(item) for item in value]
     if isinstance(value, bytes | bytearray):
-        return {_TAG: "bytes", "base64": base64.b64encode(value).decode()}
+        return _tagged("bytes", value)
+    if isinstance(value, Image.Image):
+        value.save(buffer := io.BytesIO(), "TIFF", compression="tiff_adobe_deflate")  # it holds every mode, exactly
+        return _tagged("image", buffer.getvalue())
     if not hasattr(value, "tolist"):
         return value
     import numpy as np  # only now, since the config imports this module
 
     is_tensor = hasattr(value, "numpy")
+    if is_tensor and "bfloat16" in str(value.dtype):  # numpy has no such type
+        value = value.float()
     array = value.numpy(force=True) if is_tensor else value
     if not isinstance(array, np.ndarray) or array.dtype.hasobject:  # a scalar, or a list in all but name
         return to_json(array.tolist())
     np.save(buffer := io.BytesIO(), array)
-    return {_TAG: "tensor" if is_tensor else "array", "base64": base64.b64encode(buffer.getvalue()).decode()}
+    return _tagged("tensor" if is_tensor else "array", buffer.getvalue())
+
+
+def _tagged(kind: str, content: bytes | bytearray) -> dict[str, str]:
+    return {_TAG: kind, "base64": base64.b64encode(content).decode()}
 
 
 def from_json(value: Any) -> Any:
@@ -37,6 +48,8 @@ def from_json(value: Any) -> Any:
     content = base64.b64decode(value["base64"])
     if value[_TAG] == "bytes":
         return content
+    if value[_TAG] == "image":
+        return Image.open(io.BytesIO(content)).copy()
     import numpy as np
     import torch
 

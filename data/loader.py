@@ -1,7 +1,7 @@
 """Rows in batches: in order, or epoch after epoch from a place that a checkpoint holds. This does not import torch."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -70,9 +70,12 @@ class DataLoader(Iterator[Any]):
 
     def close(self) -> None:
         """Give up any work on later batches."""
+        self._loaded.close()
 
 
-def _prefetched(batches: Iterable[RowBatch], load: Callable[[RowBatch], Any]) -> Iterator[tuple[Any, Cursor]]:
+def _prefetched(
+    batches: Iterable[RowBatch], load: Callable[[RowBatch], Any]
+) -> Generator[tuple[Any, Cursor], None, None]:
     pool = ThreadPoolExecutor(max_workers=1)
     try:
         loading = ((pool.submit(load, batch), batch.end) for batch in batches)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from forktune.data import groups, progress
+from forktune.data import column_values, groups, progress
 from forktune.data.cache import Cache, Dependencies
 from forktune.data.column_names import normalise
 from forktune.data.errors import BadRow, InputError, NoUsableRow, SkipRow
@@ -125,7 +125,7 @@ class _Preparation:
                     for (row, entry, content), own_keys in zip(result.rows, window_keys, strict=True):
                         row = row.with_example(columns=example.columns) if example.columns else row
                         writer.add_row(row, entry, [*keys, *own_keys])
-                        report.content = digest(report.content, content, example.columns)
+                        report.content = digest(report.content, content, column_values.to_json(example.columns))
                     notes += result.notes
                     report.rows_used += len(places)
                 else:

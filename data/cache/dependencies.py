@@ -12,7 +12,7 @@ from forktune.data.storage import bytes_digest, digest
 _OWN_PACKAGES = ("data", "models", "engine/rewards", "migration")
 _LIBRARIES = (
     "torch", "torchvision", "transformers", "tokenizers", "peft", "bitsandbytes", "datasets", "pillow", "soundfile",
-    "soxr",
+    "soxr", "av", "pillow-heif", "python-calamine", "pyarrow", "jinja2",
 )  # fmt: skip
 
 

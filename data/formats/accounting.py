@@ -12,7 +12,7 @@ from typing import Any
 
 from forktune.data.column_names import ROLES, as_number, is_empty
 from forktune.data.errors import BadRow, Unaccounted
-from forktune.data.example import Example, reasoning_of, text_of
+from forktune.data.example import Example, Message, reasoning_of, text_of
 from forktune.data.formats import thumbs
 from forktune.data.formats.columns import Columns
 from forktune.data.formats.media_values import kind_of
@@ -104,13 +104,21 @@ class _Read:
 
     @functools.cached_property
     def text(self) -> str:
-        return _squeezed(" ".join(f"{reasoning_of(turn)} {text_of(turn)}" for turn in self.example.messages))
+        return _text_of_turns(self.example.messages)
 
     def holds(self, value: Any) -> bool:
-        """Say whether each text in the value, and each number in a list, reached the chat anyway."""
-        if isinstance(value, list):
-            value = [str(item) if isinstance(item, int | float) else item for item in value]
+        """Say whether each text in the value reached the chat anyway."""
         return all(_squeezed(text) in self.text for text in _texts_in(value))
+
+    def asks(self, value: Any) -> bool:
+        """As `holds`. But a value that the answer only quotes is not shown to the model. A whole answer passes."""
+        example = self.example
+        if example.is_document:
+            return self.holds(value)
+        earlier = [turn for candidate in example.candidates for turn in candidate.messages[:-1]]
+        question = _text_of_turns(example.prompt + earlier)
+        answers = [_squeezed(text_of(candidate.messages[-1])) for candidate in example.candidates]
+        return all(text in question or text in answers for text in map(_squeezed, _texts_in(value)))
 
 
 def _was_passed_over(row: Columns, column: str) -> bool:
@@ -147,7 +155,7 @@ def _holds_chat(column: str, value: Any, read: _Read) -> str | None:
         return None
     # Its answers are those of some other method or model, but what it asks must be what this row asks.
     answered = next((number for number, turn in enumerate(chat) if turn["role"] == "assistant"), len(chat))
-    if read.holds([text_of(turn) for turn in chat[:answered]]):
+    if read.asks([text_of(turn) for turn in chat[:answered]]):
         return None
     fix = "data.columns.prompt=null" if column == read.row.column_for("messages") else f"data.columns.messages={column}"
     return f'the column "{column}" holds a chat that the prompt does not. To use that chat, set {fix}.'
@@ -155,7 +163,9 @@ def _holds_chat(column: str, value: Any, read: _Read) -> str | None:
 
 def _is_part_of_question(column: str, value: Any, read: _Read) -> str | None:
     is_lettered_choice = column in ("a", "b", "c", "d") and {"a", "b", "c"} <= read.row.by_name.keys()
-    if not (_PART_OF_QUESTION.fullmatch(column) or is_lettered_choice) or is_chat(value) or read.holds(value):
+    if not (_PART_OF_QUESTION.fullmatch(column) or is_lettered_choice) or is_chat(value):
+        return None
+    if read.asks(str(value) if column == "input" and isinstance(value, int | float) else value):
         return None
     if column.startswith("system"):
         return f'the column "{column}" seems to hold a system prompt. Use it with data.columns.system={column}.'
@@ -239,11 +249,16 @@ _RULES = (
 
 
 def _texts_in(value: Any) -> Iterator[str]:
+    """A number counts within a list or an object. Alone, as under "problem", it is likelier an id."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _texts_in(item)
+            yield from _texts_in(str(item) if isinstance(item, int | float) else item)
+
+
+def _text_of_turns(turns: list[Message]) -> str:
+    return _squeezed(" ".join(f"{reasoning_of(turn)} {text_of(turn)}" for turn in turns))
 
 
 def _squeezed(text: str) -> str:

@@ -9,6 +9,7 @@ from forktune.data.example import Message
 from forktune.data.formats.json_text import check_nesting
 from forktune.data.formats.messages import MessageReader
 from forktune.data.formats.options import ReadOptions
+from forktune.data.formats.tool_calls import without_table_nulls
 
 if TYPE_CHECKING:
     from forktune.data.sources.opening import RawRow
@@ -36,6 +37,8 @@ class Columns:
             self.by_name.pop(name, None)
         self.used: dict[str, str] = {}  # column: role
         self._column_of: dict[str, str | None] = {}
+        if raw.from_table:
+            self.by_name = without_table_nulls(self.by_name, ("tools", self.column_for("tools")))
         # Without a prompt, an answer cannot be plain text.
         has_prompt = options.prompt is not None or self.has("prompt") or self.has("messages")
         self.chats = MessageReader(raw.in_cells or not has_prompt, ignored, options.template.words)

@@ -85,8 +85,9 @@ def _ranked_answers(row: Columns, need: Need, options: ReadOptions) -> _Answers 
         return _Answers(published.name, ranked.answers[:1], ranked.prompt)
 
     rated = [index for index, score in enumerate(ranked.scores) if score is not None]
-    keep_all = need == "pair" and options.pairs == "all"
-    selection = rankings.select([direction * ranked.scores[index] for index in rated], keep_all)
+    if "score" not in row.used.values():  # this format has an order of its own, and the setting is for another source
+        direction = 1
+    selection = rankings.select([direction * ranked.scores[index] for index in rated], options.keeps_whole_rankings)
     if selection is None:
         raise SkipRow(TIED)
     answers = [ranked.answers[rated[index]] for index in selection.indices]

@@ -15,6 +15,7 @@ from forktune.data.example import REASONING_KEYS, Message, text_message
 from forktune.data.formats import marks
 from forktune.data.formats.json_text import parse_json
 from forktune.data.formats.media_values import items_of
+from forktune.data.formats.tool_calls import ARGUMENT_KEYS
 from forktune.data.media.modalities import MODALITIES
 
 _ROLES = {
@@ -159,7 +160,7 @@ class MessageReader:
         function = call.get("function") or call if isinstance(call, Mapping) else None
         if not isinstance(function, Mapping) or not function.get("name"):
             raise BadRow(f'a tool call in "{column}" needs a function with a name and arguments.')
-        key = next((key for key in ("arguments", "parameters", "args") if function.get(key)), "arguments")
+        key = next((key for key in ARGUMENT_KEYS if function.get(key)), "arguments")
         self._account_for(self._filled(call) | self._filled(function), ("type", "function", "name", key))
         arguments = function.get(key) or {}
         # OpenAI stores the arguments as JSON text; chat templates expect an object.

@@ -54,8 +54,14 @@ class ReadOptions:
     held_out_columns: tuple[str, ...] = ()  # those that eval_rewards read, which only held-out rows need
     train_on: TrainOn = "last"
     pairs: Literal["extremes", "all"] = "all"
-    last_turn_only: bool = False  # of each side, wherever the sides part: a reward model scores a chat at its end
+    learns_unranked: bool = True  # under `prefer_by`, SFT keeps a prompt that has no better and worse answer
+    last_turn_only: bool = False  # of each candidate, wherever they diverge: a reward model scores a chat at its end
     document_tokens: int | None = None  # of a document's window; None where documents are refused
+
+    @property
+    def keeps_whole_rankings(self) -> bool:
+        """Otherwise a ranking gives its best and its worst answer, as KTO always takes it."""
+        return self.need in ("pair", "answers") and self.pairs == "all"
 
     @property
     def known_columns(self) -> set[str]:

@@ -32,7 +32,7 @@ def given_prompt(row: Columns, of_format: str | None, options: ReadOptions) -> G
     if isinstance(value, Mapping) and "messages" in value:  # OpenAI's fine-tuning form
         value, tools = value["messages"], _tools(value.get("tools")) or tools
     if row.column_for("prompt") == "instruction" and isinstance(value, str) and "input" in row.unused:  # Alpaca's
-        value = "\n\n".join(str(piece) for piece in (value, row.take("input", "prompt")) if piece)
+        value = "\n\n".join(str(piece) for piece in (value, row.take("input", "prompt")) if piece or piece == 0)
     if value is None and options.transcribes and not row.has("messages"):
         value = ""
     if value is None:

@@ -57,7 +57,9 @@ def response_score(row: Columns, prefer_by: str | None) -> float:
 def ranking_column(row: Columns, prefer_by: str | None, candidates: list[str], purpose: str) -> str:
     if prefer_by is None:
         options = ", ".join(candidates) or row.listing
-        raise NoRanking(f"This data needs a choice. Set data.prefer_by to the column that {purpose}: {options}.")
+        raise NoRanking(
+            f"This data has several responses to rank. Set data.prefer_by to the column that {purpose}: {options}."
+        )
     if normalise(prefer_by) not in row.by_name:
         raise BadRow(f'data.prefer_by is "{prefer_by}", but the columns are {row.listing}.')
     return normalise(prefer_by)

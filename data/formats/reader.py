@@ -100,8 +100,9 @@ class Reader:
             except InputError as error:
                 error.args = (f"{raw.place}: {error}",)
                 raise
+        lowest = min((one.score for responses in scored_by_prompt.values() for one in responses), default=0)
         for responses in scored_by_prompt.values():
-            yield from self._paired(responses)
+            yield from self._paired(responses, lowest)
 
     def _document(self, row: Columns) -> _Read:
         example = documents.read(row)
@@ -142,10 +143,12 @@ class Reader:
             raise SkipRow(marks.UNWANTED)
         return self._example(row, raw, options.need)
 
-    def _paired(self, responses: list[_ScoredResponse]) -> Iterator[Outcome]:
+    def _paired(self, responses: list[_ScoredResponse], lowest: float) -> Iterator[Outcome]:
+        """`lowest` is the worst score in the whole source, such as a thumb down."""
         need = self.options.need
-        keep_all = need == "pair" and self.options.pairs == "all"
-        selection = rankings.select([response.score for response in responses], keep_all)
+        selection = rankings.select([response.score for response in responses], self.options.keeps_whole_rankings)
+        if selection is None and need == "completion" and self.options.learns_unranked and responses[0].score > lowest:
+            selection = rankings.Selection(list(range(len(responses))), None)
         if selection is None:
             places = [response.place for response in responses]
             yield Outcome(places, SkipRow("no other response to this prompt has a different score"))
@@ -211,7 +214,7 @@ class Reader:
         self.used.update(row.used)
         self.notes.update(conversation.notes)
         self.media_kinds.update(example.media)
-        return _Read(with_clean_tools(example, raw.from_table), keys)
+        return _Read(with_clean_tools(example), keys)
 
     def _with_media(self, example: Example, row: Columns, raw: RawRow) -> Example:
         options = self.options
@@ -317,7 +320,7 @@ def _check_messages(
         raise BadRow("an answer contains media, but only text can be learned. Move them to the prompt.")
     if len(candidates) > 1 and any(has_empty_slot(message, placeholders) for message in unscored):
         raise BadRow(
-            "an image, clip or video comes after the two chats part, and a column cannot say which is whose. Name its "
+            "an image, clip or video comes after chosen and rejected diverge, so its column is ambiguous. Name its "
             'file in its own part, as in {"type": "image", "image": "a.png"}.'
         )
     text = "".join(_all_text(message) for message in prompt + scored + unscored) + (_as_text(tools) if tools else "")
@@ -330,7 +333,9 @@ def _check_characters(text: str, name: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise BadRow(f"{name} holds half of a character, {text[error.start]!a}. Remove it.") from None
+        raise BadRow(
+            f"{name} holds half of a character, the unpaired surrogate {text[error.start]!a}. Remove it."
+        ) from None
 
 
 def _all_text(message: Message) -> str:

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -14,6 +15,7 @@ from forktune.data.sources.files import DOCUMENT_FORMATS, FORMATS, WORKBOOK_FORM
 Use = Literal["train", "eval"]
 
 HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")  # in the order in which `data.eval` takes them
+_NAMED_AS_HELD_OUT = re.compile(rf"_({'|'.join(HELD_OUT_SPLITS)}|evaluation|h[eo]ld_?out)(set|data)?\d*_")
 _MEDIA_ENDINGS = [ending for one in MODALITIES.values() for ending in one.endings]
 _NEVER_DATA = ("", ".md", ".py", ".yaml", *_MEDIA_ENDINGS)
 _SHOWN_FILES = 5
@@ -101,7 +103,7 @@ def _refuse_dangling_links(files: list[Path]) -> None:
 def refuse_held_out_files(files: list[Path]) -> None:
     """Stop at a test file among the training shards. A user who names only such files means to train on them."""
     root = Path(os.path.commonpath([file.parent for file in files]))
-    held_out = sorted({file for name in HELD_OUT_SPLITS for file in _of_split(files, root, name)})
+    held_out = [file for file in files if _NAMED_AS_HELD_OUT.search(_words_of(file, root))]
     if 0 < len(held_out) < len(files) and _may_name_splits(files, root):
         others = [file for file in files if file not in held_out]
         raise InputError(
@@ -119,8 +121,12 @@ def _may_name_splits(files: list[Path], root: Path) -> bool:
 def _of_split(files: list[Path], root: Path, split: str) -> list[Path]:
     """Return those in whose path the split's name is a whole word, as in train/0.jsonl or data-train.csv."""
     word = f"_{split.lower().replace('-', '_')}_"
-    to_underscores = str.maketrans("/-.", "___")
-    return [file for file in files if word in f"_{file.relative_to(root).as_posix().lower().translate(to_underscores)}"]
+    return [file for file in files if word in _words_of(file, root)]
+
+
+def _words_of(file: Path, root: Path) -> str:
+    """From data/Test-1.jsonl to _data_test_1_jsonl."""
+    return "_" + re.sub(r"[/. -]", "_", file.relative_to(root).as_posix().lower())
 
 
 def _listing(files: list[Path], root: Path) -> str:

@@ -87,6 +87,7 @@ class _OldReading(Reading):
         options = dataclasses.replace(
             options, ignore=[*options.ignore, "offset"], placeholders=placeholders, takes_media_pairs=False
         )
+        options = dataclasses.replace(options, learns_unranked=False)
         source = _as_it_was_read(source, options)
         while True:
             try:
@@ -102,7 +103,7 @@ class _OldReading(Reading):
         return file
 
     def _passing_over(self, names: list[str], options: ReadOptions) -> ReadOptions:
-        """What the reader did not know it left out. SFT obeyed a label of 0 and 1, and then said so."""
+        """The old reader ignored unknown columns, except a 0/1 label in SFT, whose use run.json records."""
         label = next((name for name in names if name in ROLES["label"]), None)
         said = "\n".join(self._folder.record.data)
         if label and "label" not in options.columns and _OBEYED_A_LABEL in said:

@@ -5,13 +5,17 @@ import io
 import json
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 from PIL import Image
 
 from forktune import InputError
 from forktune.data.example import text_of
+from forktune.data.formats.options import ReadOptions
+from forktune.data.formats.reader import Reader
 from forktune.data.rendering.renderer import Renderer
+from forktune.data.sources.opening import from_rows
 from tests.support import (
     bot,
     call,
@@ -349,3 +353,28 @@ def test_a_templated_prompt_may_lack_the_first_token_before_its_system_prompt(ti
     renderer = Renderer(tokenizer(chat_template=template), 256)
     (row,) = prepared(renderer, [{"prompt": "A chat. USER: Hi. ASSISTANT:", "completion": "Yes."}], "completion")
     assert said(row) == [("system", "A chat."), ("user", "Hi."), ("assistant", "Yes.")]
+
+
+@pytest.mark.parametrize("more", [{"input": "Once upon"}, {"input": 12}, {"table": {"total": 12}}], ids=str)
+def test_a_part_of_the_question_is_not_lost_for_being_a_number_or_quoted_in_the_answer(read, more):
+    with pytest.raises(InputError, match="seems to be a part of the question"):
+        read({"question": "Go on.", "completion": "Once upon a time there were 12."} | more)
+
+
+def test_an_input_of_zero_is_a_part_of_the_prompt(read):
+    assert said(read({"instruction": "Double it.", "input": 0, "output": "0"})[0])[0] == ("user", "Double it.\n\n0")
+
+
+def test_a_null_in_json_text_is_kept_in_a_table_too():
+    function = {"name": "plan", "parameters": {"type": "object", "properties": {"due": {"default": None}}}}
+    calls = [{"type": "function", "function": {"name": "plan", "arguments": '{"due": null}'}}]
+    row = {"messages": [user("Plan."), bot("", tool_calls=calls)], "tools": json.dumps([{"function": function}])}
+    ((_, example, _),) = Reader(ReadOptions("completion")).read(from_rows(datasets.Dataset.from_list([row]), "rows"))
+    assert example.messages[-1]["tool_calls"][0]["function"]["arguments"] == {"due": None}
+    assert example.tools == [{"function": function}]
+
+
+def test_a_reward_gets_an_ignored_image_as_it_was(read):
+    mask = Image.fromarray(np.arange(6, dtype=np.uint8).reshape(2, 3))
+    (row,) = read(PLAIN | {"mask": mask}, ignore=["mask"], keep_columns=True)
+    assert np.array(row.example.columns["mask"]).tolist() == [[0, 1, 2], [3, 4, 5]]

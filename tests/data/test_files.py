@@ -19,6 +19,7 @@ from forktune.data.formats.options import ReadOptions
 from forktune.data.prepared import prepare
 from forktune.data.sources import opening
 from forktune.data.sources.files import zstd
+from forktune.data.sources.opening import open_source
 from tests.support import answer_ids, picture, prepared, renderer_for, write_jsonl, write_text
 
 ROWS = [
@@ -141,6 +142,14 @@ def test_a_folder_with_several_splits_is_not_mixed(renderer):
     write_jsonl("set/test.jsonl", ROWS)
     with pytest.raises(InputError, match="holds the splits train, test"):
         prepared(renderer, "set")
+
+
+@pytest.mark.parametrize("name", ["test1", "testset", "holdout", "Held-out 2", "evaluation", "train_val"])
+def test_a_file_named_as_held_out_is_not_trained_on(name):
+    for file in ("train", name):
+        write_jsonl(f"set/{file}.jsonl", ROWS)
+    with pytest.raises(InputError, match="is named like held-out data"):
+        open_source("set", split="train" if name == "train_val" else None, use="train")
 
 
 def test_a_huge_row_is_refused(renderer):

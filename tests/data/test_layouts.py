@@ -8,6 +8,9 @@ import pytest
 
 from forktune.data.errors import InputError
 from forktune.data.example import transcript
+from forktune.data.formats.options import ReadOptions
+from forktune.data.formats.reader import Reader
+from forktune.data.sources.opening import from_rows
 from tests.support import bot, prepared, renderer_for, user
 
 
@@ -71,7 +74,8 @@ def test_each_layout_gives_every_method_what_it_needs_from_any_kind_of_file(read
     prompt = "SUBREDDIT: r/ask\n\nTITLE: Hm\n\nPOST: Why?\n\nTL;DR:" if name == "summaries" else "Why?"
     for need, answers in (("pair", 2), ("labelled", 2), ("completion", 1), ("prompt", 0)):
         assert texts(read([row], need, pairs="extremes")[0]) == [prompt, "best", "worst"][: 1 + answers]
-    assert read([row], "labelled")[0].example.labels == [True, False]
+    (labelled,) = read([row], "labelled")  # by default too, KTO takes only the best and the worst
+    assert (texts(labelled)[1:], labelled.example.labels) == (["best", "worst"], [True, False])
     datasets.Dataset.from_list([row]).to_parquet("a.parquet")
     cells = {key: json.dumps(value) if isinstance(value, list | dict) else value for key, value in row.items()}
     pandas.DataFrame([cells]).to_csv("a.csv", index=False)
@@ -182,3 +186,15 @@ def test_thumbs_can_be_paired_by_their_prompt_and_a_broken_pair_is_no_thumb(read
     assert texts(read(with_labels(False, True), prefer_by="label")[0])[1:] == ["answer 1", "answer 0"]
     pair = {"prompt": "?", "chosen": "a", "rejected": "b", "label": 1}
     assert read([pair, pair | {"chosen": None}], skip_bad=True).report.skipped == {"malformed": 1}
+
+
+def test_another_sources_prefer_by_does_not_reverse_a_format_with_its_own_order():
+    reader = Reader(ReadOptions("pair", prefer_by="rank"))
+    ((_, example, _),) = reader.read(from_rows([NECTAR], "rows"))
+    assert [candidate.text for candidate in example.candidates] == ["best", "mid", "worst"]
+
+
+def test_sft_by_a_score_keeps_a_lone_answer_unless_it_has_the_worst_score(read):
+    scored = [("a", "worse", 1), ("a", "better", 4), ("b", "alone", 3), ("c", "bad", 1), ("d", "x", 2), ("d", "y", 2)]
+    rows = [{"prompt": prompt, "completion": text, "score": score} for prompt, text, score in scored]
+    assert [texts(row)[1] for row in read(rows, "completion", prefer_by="score")] == ["better", "alone", "x"]
