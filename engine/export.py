@@ -13,8 +13,6 @@ from forktune.data.storage import atomic_new, is_absent_or_empty
 from forktune.engine.commands import parsing
 from forktune.engine.config import Config
 from forktune.engine.errors import Stopped
-from forktune.engine.store.folder import RunFolder
-from forktune.engine.store.inherited import EXPORTED_SETTINGS
 from forktune.engine.store.opening import explaining_damage, make_ready, open_run
 from forktune.engine.store.pins import Pins
 from forktune.engine.store.saved_step import SavedStep, find_model
@@ -24,16 +22,19 @@ def main(arguments: parsing.Arguments = None) -> None:
     parser = parsing.parser("export", __doc__)
     parser.add_argument("run", help=parsing.RUN_HELP)
     parser.add_argument("out", type=Path, help="a new or empty folder")
+    parsing.add_overrides(parser)
     parser.add_argument(
         "--dtype", choices=("float32", "bfloat16"), default="float32", help="bfloat16 halves the size, and rounds"
     )
     parser.add_argument("--push-to-hub", metavar="REPO", help="also upload it, to a private repository")
     parser.add_argument("--public", action="store_true", help="make that repository public")
     parsing.add_trust_code(parser)
-    given = parser.parse_args(arguments)
+    given = parser.parse_intermixed_args(arguments)
     if given.public and not given.push_to_hub:
         raise InputError("--public goes with --push-to-hub REPO.")
-    saved, config = open_run(given.run)
+    saved, config = open_run(given.run, given.overrides, ["model.name"])
+    if given.overrides and saved.is_final:
+        raise InputError("override: model.name: this is for a checkpoint whose starting model has moved. Remove it.")
     if not is_absent_or_empty(given.out):
         raise InputError(f"{given.out} exists already and is not an empty folder. Name a new one.")
     make_ready(saved, config, given.trust_code)
@@ -74,8 +75,6 @@ def _write(saved: SavedStep, config: Config, folder: Path, name: str, dtype: str
         (folder / "Modelfile").write_text(text, encoding="utf-8")
         for limit in limits:
             log.info(limit)
-    if options.template_kwargs:
-        RunFolder(folder).write(EXPORTED_SETTINGS, {"chat_template_kwargs": options.template_kwargs})
     card = model_card(saved, name, location.config(), *exported)
     (folder / "README.md").write_text(card, encoding="utf-8")
 

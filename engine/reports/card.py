@@ -50,8 +50,6 @@ def model_card(saved: SavedStep, name: str, model_config: Any, rewritten: list[s
         f"model = AutoModelFor{model}.from_pretrained(path)\n"
         f"{processor.lower()} = Auto{processor}.from_pretrained(path)\n"
     )
-    if config.model.chat_template_kwargs:
-        use += f"template_kwargs = {config.model.chat_template_kwargs!r}  # give these to apply_chat_template\n"
     if config.spec.head == "reward":
         use += _REWARD_USE + (_CLASSIFIER_USE if is_classifier else "")
     needs = "Its config and tokenizer files are the base model's own, so a program that reads the base reads this too."

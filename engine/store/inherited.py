@@ -4,15 +4,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from forktune.data.errors import InputError
-from forktune.data.storage import read_json
 from forktune.engine.config import Config, SampleConfig
 from forktune.engine.store import provenance
 from forktune.engine.store.folder import RunFolder
 from forktune.models.files.names import is_model
 
 AnyConfig = TypeVar("AnyConfig", Config, SampleConfig)
-
-EXPORTED_SETTINGS = "forktune_settings.json"  # an export has no provenance, which would publish paths
 
 
 def as_its_models_were_trained(config: AnyConfig) -> AnyConfig:
@@ -50,14 +47,12 @@ def _check_quantization(config: Config | SampleConfig) -> None:
 
 
 def settings_of(name: str) -> dict[str, Any]:
-    """Return what is known of the `model` section that trained a run, its final/, a checkpoint or an export."""
+    """Return what is known of the `model` section that trained a run, its final/ or a checkpoint."""
     path = Path(name).expanduser()
     if not path.is_dir():
         return {}
-    if (path / EXPORTED_SETTINGS).exists():
-        return read_json(path / EXPORTED_SETTINGS)
     runs = map(RunFolder, (path, path.parent, path.parent.parent))
-    run = next((one for one in runs if (one.path / "config.yaml").is_file() and one.is_run), None)
+    run = next((one for one in runs if one.can_be_opened), None)
     record = provenance.read(path)
     is_of_run = record or not is_model(path)  # and not an export that was written into its folder
     return (run.stored_config().tree["model"] if run and is_of_run else {}) | record

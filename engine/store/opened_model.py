@@ -10,7 +10,6 @@ import torch
 from forktune.data.errors import InputError, nearest
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.renderer import Renderer
-from forktune.data.rendering.template import with_variables
 from forktune.engine.config import schema
 from forktune.engine.store import provenance
 from forktune.engine.store.folder import RunFolder
@@ -100,7 +99,5 @@ def load_for_generating(name: str, dtype: Any, device: Any, trust_remote_code: b
     trained_in = torch.float32 if saved is None else getattr(torch, trained_dtype(saved.folder))
     options = RenderOptions(settings.get("chat_template_kwargs") or {})
     model, renderer = ready_to_generate(location, options, settings.get("quantize"), trained_in)
-    if options.template_kwargs:
-        renderer.processor.chat_template = with_variables(renderer.template_source, options.template_kwargs)
     dtype = None if dtype == "auto" else getattr(torch, dtype) if isinstance(dtype, str) else dtype
     return model.to(device or default_device(), dtype), renderer.processor

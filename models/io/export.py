@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.renderer import Renderer
+from forktune.data.rendering.template import with_variables
 from forktune.data.rendering.transcription import language_code
 from forktune.models.files.locate import ModelLocation
 from forktune.models.io import classifier_form, original_files, quantization
@@ -25,11 +26,13 @@ class Exported(NamedTuple):
 def ready_to_generate(
     location: ModelLocation, options: RenderOptions, quantize: str | None, trained_in: torch.dtype
 ) -> tuple[Any, Renderer]:
-    """Return the model in float32 with its adapter merged, and with the generation config that its turns need."""
+    """Return the model in float32 with its adapter merged, and with the stop tokens and the template of its turns."""
     quantization.check(location.config(), location.base, quantize)
     renderer = build_renderer(location, load_processor(location, {}), options)
     model = load_merged(location, quantize, trained_in)
     add_stop_token(model, renderer.end_of_turn)
+    if options.template_kwargs:  # so that transformers, a server and a later stage all write prompts as the run did
+        renderer.processor.chat_template = with_variables(renderer.template_source, options.template_kwargs)
     if renderer.options.transcribes == "any language":
         _keep_language_and_task(model.generation_config, renderer.tokenizer)
     return model, renderer

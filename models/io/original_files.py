@@ -4,6 +4,7 @@ transformers 5 writes these in forms that version 4 refuses or, worse, misreads:
 Converters and servers often pin such a version, and they can all read what the model's makers published.
 """
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -53,7 +54,8 @@ def _restore_config(original: ModelLocation, exported: ModelLocation) -> bool:
         return False
     _apply_changes(settings, original.config().to_dict(), wanted)
     _write_json(path, settings)
-    if _settings_of(exported.config().to_dict()) == _settings_of(wanted):
+    read_again = dataclasses.replace(exported).config()  # a location keeps the config that it has read
+    if _settings_of(read_again.to_dict()) == _settings_of(wanted):
         return True
     path.write_text(our_text, encoding="utf-8")
     return False
@@ -65,6 +67,8 @@ def _apply_changes(settings: dict[str, Any], before: dict[str, Any], after: dict
     for key, value in _settings_of(after).items():
         if key.endswith("_config") and isinstance(value, dict) and isinstance(settings.get(key), dict):
             _apply_changes(settings[key], before[key], value)
+        elif key == "text_config" and key not in settings and before.get(key):  # Qwen2-VL's keys are at the top
+            _apply_changes(settings, before[key], value)
         elif value != _settings_of(before).get(key):
             settings[key] = value
     if "torch_dtype" in settings and "dtype" in settings:  # its name before transformers 4.56

@@ -242,7 +242,10 @@ def test_template_kwargs_reach_sampling_rewards_and_generate(train, tiny, monkey
     assert 0 < seen_in_training < len(prompts)
     assert all("<|assistant|><think>\n\n</think>\n" in text for text in prompts)
     assert forktune(["export", str(run.path), "out"]) == 0
-    assert "{'enable_thinking': False}" in Path("out/README.md").read_text()
+    chat, plain = [{"role": "user", "content": "Hi"}], {"add_generation_prompt": True, "tokenize": False}
+    exported = transformers.AutoTokenizer.from_pretrained("out").apply_chat_template(chat, **plain)
+    assert exported == tokenizer.apply_chat_template(chat, enable_thinking=False, **plain)
+    assert exported != tokenizer.apply_chat_template(chat, **plain)
     with pytest.raises(InputError, match=r"does not read this\. Did you mean enable_thinking"):
         train("reasoning", "model.chat_template_kwargs={enable_thinkng: false}")
 

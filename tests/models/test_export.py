@@ -15,6 +15,8 @@ import transformers
 from safetensors.torch import load_file
 
 from forktune.engine import export
+from forktune.models.files.locate import ModelLocation
+from forktune.models.io import original_files
 from tests import support
 from tests.support import LORA, bot, close, pairs, plain_model, user
 
@@ -183,3 +185,22 @@ def test_a_gated_model_says_how_to_get_access(configure):
         hub.shutdown()
     assert done.returncode == 2
     assert "https://huggingface.co/makers/model" in done.stderr and "hf auth login" in done.stderr
+
+
+@pytest.mark.parametrize("change", [{"vocab_size": 120}, {"num_labels": 1}], ids=str)
+def test_a_restored_config_reads_as_the_exported_one(change):
+    published = {"model_type": "llama", "vocab_size": 100, "num_labels": 2}
+    support.write_text("original/config.json", json.dumps(published))
+    transformers.AutoConfig.from_pretrained("original", **change).save_pretrained("out")
+    original_files._restore_config(*(ModelLocation(name, None, None, False) for name in ("original", "out")))
+    config = transformers.AutoConfig.from_pretrained("out")
+    assert {name: getattr(config, name) for name in change} == change
+
+
+def test_a_flat_config_stays_flat():
+    support.write_text("original/config.json", json.dumps({"model_type": "qwen2_5_vl", "vocab_size": 100}))
+    config = transformers.AutoConfig.from_pretrained("original")
+    config.text_config.vocab_size = 120
+    config.save_pretrained("out")
+    assert original_files._restore_config(*(ModelLocation(name, None, None, False) for name in ("original", "out")))
+    assert support.read_json(Path("out/config.json")) == {"model_type": "qwen2_5_vl", "vocab_size": 120}
