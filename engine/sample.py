@@ -8,6 +8,7 @@ from forktune.engine.commands import parsing
 from forktune.engine.config.for_sampling import load_for_sampling
 from forktune.engine.config.rules import check_rewards_can_load
 from forktune.engine.store.inherited import as_its_models_were_trained
+from forktune.engine.store.own_settings import read_config
 
 
 def main(arguments: parsing.Arguments = None) -> None:
@@ -21,12 +22,12 @@ def main(arguments: parsing.Arguments = None) -> None:
         default="all",
         help="of each prompt's answers: all (the default), the best, or the best and the worst",
     )
-    parser.add_argument("--include-cut", action="store_true", help="keep answers that were cut, to measure them")
+    parser.add_argument("--include-cut", action="store_true", help="keep answers that hit the token limit")
     parser.add_argument("--greedy", action="store_true", help="one answer for each prompt, of the likeliest tokens")
     given = parser.parse_intermixed_args(arguments)
     if given.out.suffix != ".jsonl":
         raise InputError(f"{given.out}: the rows are written as JSON lines. Give a name that ends in .jsonl.")
-    config = as_its_models_were_trained(load_for_sampling(given.config, given.overrides))
+    config = as_its_models_were_trained(load_for_sampling(read_config(given.config), given.overrides))
     if config.data.train is None:
         raise InputError("data.train is missing. Set it to the prompts: a file, a folder, a hub id or demo:<name>.")
     if given.keep != "all" and not (config.rewards or config.environment):

@@ -11,7 +11,6 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 
-import forktune.engine.console  # noqa: F401 (sends the log to stderr, where tests look for it)
 from forktune.engine import load_config, run
 from tests import support
 from tests.steps import take_steps

@@ -14,7 +14,6 @@ from typing import Any
 from forktune.data import progress
 from forktune.data.errors import InputError
 from forktune.data.log import is_main_process, printable
-from forktune.engine import console  # noqa: F401 (it sends the log to stderr)
 from forktune.engine.errors import RunFailure, Stopped
 
 Arguments = Sequence[str] | None

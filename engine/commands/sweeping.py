@@ -14,13 +14,13 @@ from forktune.data.errors import InputError
 from forktune.data.log import is_main_process, log
 from forktune.data.storage import digest
 from forktune.engine import run
-from forktune.engine.config import Config, check_complete, check_trainable, yaml_text
-from forktune.engine.config.loading import Given
+from forktune.engine.config import Config, check_complete, check_trainable
+from forktune.engine.config.loading import parse_value
 from forktune.engine.config.plugins import Plugins
 from forktune.engine.errors import AlreadyFinished
 from forktune.engine.store import consent
 from forktune.engine.store.folder import RunFolder
-from forktune.engine.store.own_settings import for_folder
+from forktune.engine.store.own_settings import for_folder, read_config
 from forktune.engine.trainer.schedule import refuse_absurd_rate
 
 _FORMAT = 1
@@ -39,8 +39,8 @@ def plan_sweep(source: str, overrides: Sequence[str], grid: dict[str, list[str]]
     if (count := math.prod(map(len, grid.values()))) > _MOST_RUNS:
         raise InputError(f"These values make {count:,} runs, over the limit of {_MOST_RUNS:,}. Give fewer.")
     combinations = [dict(zip(keys, texts, strict=True)) for texts in itertools.product(*grid.values())]
-    values = [[yaml_text.parse(text, f"--over {key}")[0] for key, text in one.items()] for one in combinations]
-    givens = [Given.read(source).overridden([*overrides, *map("=".join, one.items())]) for one in combinations]
+    values = [[parse_value(key, text) for key, text in one.items()] for one in combinations]
+    givens = [read_config(source).overridden([*overrides, *map("=".join, one.items())]) for one in combinations]
     configs = [given.checked() for given in givens]
     if "output_dir" in keys or len({config.model_dump_json() for config in configs}) < len(configs):
         raise InputError(

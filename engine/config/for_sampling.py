@@ -24,8 +24,8 @@ _READS = {
 }  # fmt: skip
 
 
-def load_for_sampling(source: str, overrides: Sequence[str]) -> SampleConfig:
-    config = Given.read(source).overridden(overrides).completed(_reduced)
+def load_for_sampling(given: Given, overrides: Sequence[str]) -> SampleConfig:
+    config = given.overridden(overrides).completed(_reduced)
     keys = [*_WHOLE_KEYS, *(f"{section}.{name}" for section, names in _READS.items() for name in names)]
     for override in overrides:
         key, _, _ = override.partition("=")

@@ -177,10 +177,17 @@ def _parsed(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise InputError(f'The override "{override}" must be written key=value, such as train.steps=5.')
+    return key, parse_value(key, text)
+
+
+def parse_value(key: str, text: str) -> Any:
+    """Read an override's value. A command line has no comments, so a # in plain text is a part of it."""
     try:
-        return key, yaml_text.parse(text, f"override {key}")[0]
+        value = yaml_text.parse(text, f"override {key}", has_comments=False)[0]
     except InputError as error:
         raise InputError(f"""{error} To give text with braces or colons, write '{key}="TEXT"'.""") from None
+    is_plain_text = isinstance(value, str | None) and not text.lstrip().startswith(("'", '"', "|", ">"))
+    return text.strip() if is_plain_text and "#" in text else value
 
 
 def _set(tree: dict[str, Any], key: str, value: Any) -> str:

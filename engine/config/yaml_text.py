@@ -28,13 +28,18 @@ _FLOAT = re.compile(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)$")
 for _side in (_Loader, _Dumper):
     _side.add_implicit_resolver("tag:yaml.org,2002:float", _FLOAT, list("-+.0123456789"))
 
+_PROMPT_KEYS = ("prompt", "system")
+_NO_COMMENT = re.compile(r"[ \t]+#\S")  # as in #### or #1
 
-def parse(text: str, origin: str) -> tuple[Any, dict[str, int]]:
+
+def parse(text: str, origin: str, has_comments: bool = True) -> tuple[Any, dict[str, int]]:
     """Return the value, and the line of each dotted key in it."""
     try:
         loader = _Loader(text)
         root = loader.get_single_node()
         lines = _key_lines(root, origin)
+        if has_comments:
+            _refuse_text_as_comment(root, text, origin)
         value = None if root is None else loader.construct_document(root)
         return value, lines
     except InputError:
@@ -74,6 +79,20 @@ def _key_lines(root: Any, origin: str) -> dict[str, int]:
             lines[key] = line
             pending.append(((*path, name), child))
     return lines
+
+
+def _refuse_text_as_comment(root: Any, text: str, origin: str) -> None:
+    """Without quotes, "End with #### and the number." would be only "End with"."""
+    pending = [root]
+    while pending:
+        for name, line, node in _children(pending.pop(), origin):
+            pending.append(node)
+            is_plain_prompt = name in _PROMPT_KEYS and isinstance(node, yaml.ScalarNode) and not node.style
+            if is_plain_prompt and _NO_COMMENT.match(text, node.end_mark.index):
+                raise InputError(
+                    f"{origin}, line {line}: {name}: YAML takes all from the # on for a comment. Put the text in "
+                    "quotes. If it is a comment, begin it with one # and a space."
+                )
 
 
 def _children(node: Any, origin: str) -> Iterator[tuple[str, int, Any]]:

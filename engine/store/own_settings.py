@@ -8,7 +8,7 @@ from typing import Any
 from forktune.data.errors import InputError
 from forktune.data.log import log
 from forktune.engine.config import Config
-from forktune.engine.config.loading import ConfigSource, Given, Overrides
+from forktune.engine.config.loading import ConfigSource, Given, Overrides, dump_config, flattened
 from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.inherited import as_its_models_were_trained
 
@@ -45,7 +45,7 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     If its `output_dir` holds a run, a key that is left out has that run's value. Raises `InputError`, naming the key
     and the fix.
     """
-    given = _read(source).overridden(overrides)
+    given = read_config(source).overridden(overrides)
     output_dir = given.tree.get("output_dir") or f"runs/{given.name}"
     return for_folder(given, RunFolder(str(output_dir)))
 
@@ -57,12 +57,21 @@ def for_folder(given: Given, folder: RunFolder) -> Config:
             # Where the two do not fit together, the run is another one, and is refused with the keys that differ.
             with contextlib.suppress(InputError):
                 config = given.with_tree(_merged(stored, given.tree, "")).checked()
-                log.info(f"{folder.path} holds a run, so each key that the config leaves out has that run's value.")
+                if kept := _inherited_keys(config, given):
+                    log.info(f"{folder.path} holds a run, so these keep its values: {', '.join(kept)}.")
                 return config
     return as_its_models_were_trained(given.checked())
 
 
-def _read(source: ConfigSource) -> Given:
+def _inherited_keys(config: Config, given: Given) -> list[str]:
+    """Return those that a new run would have another value for."""
+    with contextlib.suppress(InputError):  # alone, it may be incomplete
+        of_new_run = flattened(dump_config(as_its_models_were_trained(given.checked())))
+        return [key for key, value in flattened(dump_config(config)).items() if of_new_run.get(key) != value]
+    return ["the keys that the config leaves out"]
+
+
+def read_config(source: ConfigSource) -> Given:
     """A run's own config.yaml is read as that run meant it."""
     given = Given.read(source)
     path = Path(given.origin).expanduser()

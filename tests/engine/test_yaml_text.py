@@ -1,4 +1,4 @@
-"""Aliases cannot make a small config take much memory."""
+"""Aliases cannot make a small config take much memory, and no text is lost as a comment."""
 
 import pytest
 
@@ -33,3 +33,15 @@ def test_an_override_with_braces_is_shown_the_quotes_that_it_needs():
     with pytest.raises(InputError, match=r"""write 'data\.prompt="TEXT"'"""):
         load_config(config, ["data.prompt={context} {question}"])
     assert load_config(config, ['data.prompt="{context} {question}"']).data.prompt == "{context} {question}"
+
+
+@pytest.mark.parametrize("text", ["End with #### and the number.", "# Rules", "Be #1"])
+def test_a_hash_in_a_prompt_is_not_lost(text):
+    assert load_config({"model": {"name": "any"}}, [f"data.system={text}"]).data.system == text
+
+
+def test_a_prompt_that_yaml_would_cut_at_a_hash_is_refused():
+    with pytest.raises(InputError, match=r"my\.yaml, line 2: system: YAML takes all from the #"):
+        yaml_text.parse("data:\n  system: End with #### and the number.\n", "my.yaml")
+    commented = "system: Be brief. # for all rows\nprompt: '#### {a}' #quoted"
+    assert yaml_text.parse(commented, "my.yaml")[0] == {"system": "Be brief.", "prompt": "#### {a}"}
