@@ -22,7 +22,7 @@ from forktune.engine.config import reward_schema
 from forktune.engine.distributed.score_cache import ScoreCache
 from forktune.engine.rewards.base import Reward, RewardContext, RewardInput, in_batches
 from forktune.engine.rewards.reasoning import final_answers
-from forktune.models.files import locate
+from forktune.engine.store.saved_step import find_model
 from forktune.models.io.loading import load_whole
 
 _IMAGES_A_PASS = 16
@@ -36,7 +36,7 @@ class Clip(Reward):
         self.warn_once = context.warn_once
         self.renderer = context.renderer
         self.classes = None if settings.images is None else images_by_class(settings.images, settings.images_per_class)
-        location = locate.find(settings.name, trust_remote_code=context.trust_remote_code)
+        location = find_model(settings.name, trust_remote_code=context.trust_remote_code)
         device = context.runtime.device
         dtype = torch.float16 if device.type == "cuda" else torch.float32
         self.model = load_whole(transformers.AutoModel, location, "a contrastive model", dtype=dtype).to(device)

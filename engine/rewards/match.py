@@ -9,22 +9,24 @@ import regex
 from forktune.engine.config import reward_schema
 from forktune.engine.rewards.base import Reward, RewardContext, RewardInput, accepted_answers
 from forktune.engine.rewards.reasoning import final_answers
+from forktune.engine.rewards.scripts import UNSPACED
 
-_NUMBER = r"(?:(?<!\w)-)?(?:\d+(?:[.,/]\d+)*|(?<![\w.])\.\d+)"  # whole, with its sign
-_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # in Chinese and Japanese, each character counts as a word
+_NUMBER = r"(?:(?<!\w)-)?(?:\d+ \d+/\d+|\d+(?:[.,/:]\d+)*|(?<![\w.])\.\d+)"  # whole: -1.5, 3 1/2 or 3:30
 _TERM = r"(?:\d|\b[a-z]\b|[()])"
 # What makes the next word a part of a larger expression. Where - and * are not between terms, they are punctuation.
 _OPERATOR = "|".join(
     (
         r"(?<![-=])>=?|<=?|!=|[≤≥≠±√∛^×÷]",
         rf"(?<={_TERM})[-*/](?={_TERM})|(?<={_TERM} )[-*/](?= {_TERM})",
+        r"(?<![\w)-])-(?=[a-z]\b)",  # the sign of a variable
         r"(?<=[\w)+])\+|(?<= )\+(?= )",
         r"\\[a-z]+|[}\]]\{|(?:sqrt|log|ln|sin|cos|tan|exp)\(",  # functions, and the step to a next argument
     )
 )
 # For the regex package, combining marks such as Hindi's vowel signs are a part of a word. For re they are not.
-_LETTERS = rf"(?!\p{{M}})[^\W{_UNSPACED}]+#*"
-_WORD = regex.compile(rf"{_OPERATOR}|{_NUMBER}(?![^\W{_UNSPACED}])|[{_UNSPACED}]|{_LETTERS}")
+_LETTERS = rf"(?!\p{{M}})[^\W{UNSPACED}]+#*"
+# In a script without spaces, each character counts as a word.
+_WORD = regex.compile(rf"{_OPERATOR}|{_NUMBER}(?![^\W{UNSPACED}])|[{UNSPACED}]|{_LETTERS}")
 _IS_OPERATOR = regex.compile(rf"{_OPERATOR}|[-*/+]")
 _DECIMAL = regex.compile(r"-?(?=\.?\d)(\d{1,3}(,\d{3})+|\d*)(\.\d+)?")
 _TAG = regex.compile(r"</?[a-z_]+/?>|<\|\w+\|>", regex.IGNORECASE)

@@ -11,9 +11,9 @@ from forktune.data.row import Row
 from forktune.engine.config import reward_schema
 from forktune.engine.rewards.base import Reward, RewardContext, RewardInput, accepted_answers
 from forktune.engine.rewards.reasoning import final_answers
+from forktune.engine.rewards.scripts import UNSPACED
 
-_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese have no spaces between words
-_LETTER = rf"[^\W{_UNSPACED}]"
+_LETTER = rf"[^\W{UNSPACED}]"
 
 
 def _plain(text: str) -> str:
