@@ -35,6 +35,10 @@ class Trainable:
     tower_rate: float = 1.0
 
     @property
+    def is_frozen(self) -> bool:
+        return self == Trainable()
+
+    @property
     def token_ids(self) -> tuple[int, ...]:
         return () if self.lora is None else self.lora.token_ids
 

@@ -114,7 +114,7 @@ def _uncut(config: Config, inputs: Inputs) -> Rows:
 
 def _show_lengths(config: Config, rows: Rows, context: int) -> None:
     index = rows.index
-    longest = index["longest_tokens"] + memory.most_sampled_tokens(config, rows, _NO_LIMIT)
+    longest = index["longest_tokens"] + memory.most_sampled_tokens(config, rows, _NO_LIMIT, config.has_episodes)
     parts = {"prompt": index["prompt_tokens"]}
     if config.spec.rows in ("completion", "labelled"):
         parts["completion"] = index["chosen_tokens"]
@@ -124,7 +124,7 @@ def _show_lengths(config: Config, rows: Rows, context: int) -> None:
     table = [[name, *np.percentile(part, _PERCENTILES, method="higher")] for name, part in parts.items()]
     print_table(("tokens, uncut", "median", "90%", "99%", "longest"), table)
 
-    if config.tools or config.environment:
+    if config.has_episodes:
         _say("An episode's tools and observations add to these, so leave room for them in data.max_length.")
         return
     rounded_up = 64 * math.ceil(np.percentile(longest, 99, method="higher") / 64)
@@ -163,7 +163,7 @@ def _show_teacher(view: TeacherView, row: Row) -> None:
     ids = fork.prompt + (fork.answers[-1].ids if fork.answers else [])
     _say("", f"For {row.place}, the teacher reads:", _written(ids, view.renderer))
     if unshared := len(view.vocabulary.only_students):
-        _say(f"{unshared} of the student's tokens are left out of the comparison, and are never sampled.")
+        _say(f"{unshared} of the student's tokens are not the teacher's, so are never sampled or part of the loss.")
 
 
 def _show_episodes(harness: Harness, rows: Rows, renderer: Renderer, turns: list[str] | None) -> Row:
@@ -230,7 +230,7 @@ def _written(ids: list[int], renderer: Renderer) -> str:
 def _show_memory(config: Config, plan: ModelPlan, inputs: Inputs, devices: int | None, processes: ProcessGroup) -> None:
     on_gpu = devices is not None or torch.cuda.is_available()
     half = config.model.dtype_or("bfloat16" if on_gpu else "float32") != "float32"
-    longest = memory.longest_fork(config, inputs.train, inputs.renderer.max_length)
+    longest = memory.longest_fork(config, inputs.train, inputs.renderer.max_length, config.has_episodes)
     row = inputs.train.representative()
     rows = memory.RowSizes(longest, row.tokens, inputs.renderer.prompt_fork(row).media)
     needs = memory.estimate(plan, config.train, devices or 1, 2 if half else 4, rows)

@@ -473,6 +473,11 @@ class Config(Section):
         return DISTILL_ON_GIVEN_ANSWERS if has_given_answers else METHODS[self.method]
 
     @property
+    def has_episodes(self) -> bool:
+        """`run` may be given tools or an environment too."""
+        return bool(self.tools or self.environment)
+
+    @property
     def has_kl_term(self) -> bool:
         return self.spec.samples_responses and self.kl.coef > 0
 

@@ -32,7 +32,9 @@ def metric_names(config: Config, loss: BoundLoss | None, rows: Rows, harness: Ha
 def _names(config: Config, loss: BoundLoss | None, rows: Rows) -> list[str]:
     names = []
     if config.method == "distill":
-        names += ["loss", "distill/kl", *(_OF_SAMPLES if config.spec.samples_responses else ())]
+        names += ["loss", "distill/kl"]
+        if config.spec.samples_responses:  # nothing scores a server's samples for their entropy
+            names += [name for name in _OF_SAMPLES if name != "entropy" or config.rollout.server is None]
     elif config.spec.samples_responses:
         names += _of_rollouts(config, loss)
     elif rows.have_answers:

@@ -3,7 +3,6 @@
 A reward model writes nothing. It is judged by the answer that it picks among a few of the starting model's.
 """
 
-import statistics
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -15,7 +14,7 @@ from forktune.engine.distributed.micro_batches import score_forks
 from forktune.engine.distributed.run_models import Models
 from forktune.engine.methods.base import Method, Result, RowResult, sources_of, with_sources
 from forktune.engine.metrics.changes import RowRecord
-from forktune.engine.metrics.definitions import Metrics
+from forktune.engine.metrics.definitions import Metrics, mean_by_name
 from forktune.engine.rewards import Rewards
 from forktune.engine.rewards.base import sum_by_response
 from forktune.engine.rollouts.source import RolloutSource, Sampling, prompts_per_batch
@@ -98,13 +97,11 @@ def rewards_of_texts(models: Models, rows: Rows, texts: list[list[str]], batch_s
 
 
 def _means(by_row: list[Metrics], labels: Iterable[str]) -> Metrics:
-    means = {}
+    means = mean_by_name(by_row)
+    ordered = {}
     for name in (*(f"generated/{label}" for label in labels), "generation/length", "generation/finished"):
-        values = [metrics[name] for metrics in by_row if name in metrics]
-        if values:
-            means[name] = statistics.fmean(values)
-        if len(values) < len(by_row):
-            means[f"unscored/{name}"] = 1 - len(values) / len(by_row)
-    for part in dict.fromkeys(name for metrics in by_row for name in metrics if name not in means):
-        means[part] = statistics.fmean(metrics[part] for metrics in by_row if part in metrics)
-    return means
+        if scored := sum(name in metrics for metrics in by_row):
+            ordered[name] = means[name]
+        if scored < len(by_row):
+            ordered[f"unscored/{name}"] = 1 - scored / len(by_row)
+    return ordered | means  # the rewards' named parts come last

@@ -18,7 +18,7 @@ from forktune.data.rows import Rows
 from forktune.engine.evaluation.generated import sampling_of
 from forktune.engine.methods.base import Method, Result, RowResult
 from forktune.engine.methods.other_media import partner
-from forktune.engine.metrics.definitions import MEDIA_GAP, OTHER_MEDIA, Metrics
+from forktune.engine.metrics.definitions import MEDIA_GAP, OTHER_MEDIA, Metrics, mean_by_name
 from forktune.engine.rewards import Rewards
 from forktune.engine.rollouts.source import RolloutSource, Sampling, prompts_per_batch
 from forktune.engine.rollouts.trajectory import Group
@@ -35,15 +35,12 @@ def evaluate(method: Method, eval_rewards: Rewards, rows: Rows, with_own_media: 
                 if score is not None:
                     scores[answer.prompt.row.index][f"generated/{label}"] = score
     if config.spec.needs_rewards:
-        banned_ids = () if method.teacher is None else method.teacher.banned_ids
-        sampling = dataclasses.replace(Sampling.of(config.rollout, config.seed), banned_ids=banned_ids)
-        for group in _groups(method, rows, method.rewards, sampling):
+        for group in _groups(method, rows, method.rewards, method.sampling):
             if totals := [one.total_reward for one in group.sound if one.has_reward]:
                 scores[group.prompt.row.index]["reward/mean"] = statistics.fmean(totals)
 
     by_row = {index: _beside_own(other, with_own_media, index) for index, other in scores.items()}
-    names = dict.fromkeys(name for metrics in by_row.values() for name in metrics)
-    means = {name: statistics.fmean(own[name] for own in by_row.values() if name in own) for name in names}
+    means = mean_by_name(by_row.values())
     return Result(means, by_row={index: RowResult(metrics) for index, metrics in by_row.items()})
 
 

@@ -79,6 +79,6 @@ def _check_can_stop(policy: LoadedModel, stops: Collection[int]) -> None:
     head = placement.gathered([("head", policy.scorer.model.get_output_embeddings().weight)], keep=True)["head"]
     if all(untrained.never_learned(head, token) for token in stops if token < len(head)):
         raise InputError(
-            "rollout.server: the model has never learned a token that ends a turn, and a server cannot take the rows "
-            "that would teach it one. Remove rollout.server."
+            "rollout.server: the model's end-of-turn token is untrained, and a server cannot load that token's trained "
+            "embeddings with an adapter. Remove rollout.server."
         )

@@ -75,16 +75,16 @@ class Estimate:
         return self.held + self.casts + WORKING_BYTES
 
 
-def most_sampled_tokens(config: Config, rows: Rows, max_length: int) -> np.ndarray:
+def most_sampled_tokens(config: Config, rows: Rows, max_length: int, has_episodes: bool) -> np.ndarray:
     """Return how long a response to each row can be. An offline method samples none."""
     limit = config.rollout.max_new_tokens if config.spec.samples_responses else 0
-    if config.tools or config.environment:  # observations are not known, and the turns seldom all run to their limit
+    if has_episodes:  # observations are not known, and the turns seldom all run to their limit
         limit *= config.rollout.max_turns
     return np.minimum(limit, max_length - rows.index["prompt_tokens"])
 
 
-def longest_fork(config: Config, rows: Rows, max_length: int) -> int:
-    return int((rows.index["fork_tokens"] + most_sampled_tokens(config, rows, max_length)).max())
+def longest_fork(config: Config, rows: Rows, max_length: int, has_episodes: bool) -> int:
+    return int((rows.index["fork_tokens"] + most_sampled_tokens(config, rows, max_length, has_episodes)).max())
 
 
 def estimate(plan: ModelPlan, train: schema.Train, devices: int, value_bytes: int, rows: RowSizes) -> Estimate:

@@ -3,7 +3,7 @@
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from forktune.data.loader import DataLoader, RowBatch, in_order
@@ -16,6 +16,7 @@ from forktune.engine.methods.teacher import Teacher
 from forktune.engine.metrics.definitions import Metrics
 from forktune.engine.rewards import Rewards
 from forktune.engine.rollouts.environments import Harness
+from forktune.engine.rollouts.source import RolloutSource, Sampling, pacing
 from forktune.engine.rollouts.trajectory import trajectories_of
 from forktune.models.sampling.interface import Sampler
 
@@ -60,9 +61,16 @@ class Method(ABC):
         assert self.bound_loss is not None, "this method's spec names no loss"
         return self.bound_loss
 
-    @abstractmethod
+    @property
+    def sampling(self) -> Sampling:
+        """How an online method samples. It never draws a token that its teacher lacks."""
+        banned_ids = () if self.teacher is None else self.teacher.banned_ids
+        return replace(Sampling.of(self.config.rollout, self.config.seed), banned_ids=banned_ids)
+
     def source(self, batches: Iterable[RowBatch], all_rows: Rows) -> DataLoader:
-        """Return what turns each batch of rows into the input of `step`. The batches are from `all_rows`."""
+        """Return what turns each batch of `all_rows` into the input of `step`. By default, that is rewarded samples."""
+        steps = pacing(batches, self.config.rollout)
+        return RolloutSource(batches, self.models, self.sampler, self.sampling, self.rewards, self.harness, **steps)
 
     @abstractmethod
     def step(self, batch: Any, updater: Updater, step_number: int) -> Result:

@@ -3,9 +3,7 @@
 The answers are the student's own samples, as in GKD (Agarwal et al., 2024), or else those in the data.
 """
 
-import dataclasses
 import itertools
-import statistics
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
@@ -29,9 +27,8 @@ from forktune.engine.methods.items import Totals
 from forktune.engine.methods.minibatches import divided, share_of_rank
 from forktune.engine.methods.rollout_tensors import rollout_metrics, sample_records
 from forktune.engine.methods.teacher import Teacher
-from forktune.engine.metrics.definitions import Metrics
+from forktune.engine.metrics.definitions import Metrics, mean_by_name
 from forktune.engine.rollouts.sampler_gap import importance_weights, require_same_model
-from forktune.engine.rollouts.source import RolloutSource, Sampling, pacing
 from forktune.engine.rollouts.trajectory import Group, grouped, sound_groups, trajectories_of
 from forktune.models.device import to_device
 from forktune.models.scoring.plan import Distribution
@@ -148,7 +145,7 @@ class Distillation(Method):
         return means | {"grad_norm": updater.step(means["loss"])}
 
     def _taught(self, batch: Any) -> Lessons:
-        """The teacher goes first, since it may have the student's weights, and swaps them only once."""
+        """Run the teacher on the whole batch first. If it shares the student's weights, they are swapped only once."""
         lessons, teacher = self.lessons(batch), self.own_teacher
         views = [lesson.view for lesson in lessons.local]
         # A prompt's answers are read together, however the student's passes divide them.
@@ -183,9 +180,7 @@ class Distillation(Method):
             for index in taught:
                 loss, _, kl, _ = (sums[index] * len(taught)).tolist()
                 by_row[index] |= {"loss": loss / weight, "distill/kl": kl / tokens}
-            names = dict.fromkeys(name for metrics in by_row.values() for name in metrics)
-            means = {name: statistics.fmean(one[name] for one in by_row.values() if name in one) for name in names}
-            return means, by_row
+            return mean_by_name(by_row.values()), by_row
 
         means, by_row = measured(rows)
         metrics = with_sources(means, {label: measured(own)[0] for label, own in sources_of(rows).items()}, rows)
@@ -220,13 +215,7 @@ class OnSamples(Distillation):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        sampling = Sampling.of(self.config.rollout, self.config.seed)
-        self.sampling = dataclasses.replace(sampling, banned_ids=self.own_teacher.banned_ids)
         self.distribution = self.sampling.distribution(self.models.policy)
-
-    def source(self, batches: Iterable[RowBatch], all_rows: Rows) -> RolloutSource:
-        steps = pacing(batches, self.config.rollout)
-        return RolloutSource(batches, self.models, self.sampler, self.sampling, self.rewards, self.harness, **steps)
 
     def lessons(self, batch: list[Group]) -> Lessons:
         trajectories = trajectories_of(sound_groups(batch))

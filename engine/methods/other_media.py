@@ -13,7 +13,6 @@ from forktune.data.row import Row
 from forktune.data.rows import Rows
 from forktune.engine.distributed.micro_batches import score_forks
 from forktune.engine.distributed.run_models import Models
-from forktune.engine.methods import other_media
 
 _TRIES = 100
 
@@ -58,9 +57,9 @@ def media_reliance(
     with_own_media = []
     swapped = []
     for row, logprob in chosen_logprobs:
-        partner = other_media.partner(row, held_out, random_stream(seed, "partner", row.index))
-        if partner is not None:
-            swapped.append(models.renderer.forks(row.best_candidates(1).with_example(media=partner.example.media)))
+        other = partner(row, held_out, random_stream(seed, "partner", row.index))
+        if other is not None:
+            swapped.append(models.renderer.forks(row.best_candidates(1).with_example(media=other.example.media)))
             with_own_media.append(logprob)
             indices.append(row.index)
     scores = iter(score_forks(models.batcher, models.policy, [fork for forks in swapped for fork in forks]))

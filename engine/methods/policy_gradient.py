@@ -7,7 +7,7 @@ successors of GRPO are only settings for it, in `engine/config/method_specs.py`.
 import dataclasses
 import statistics
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 from forktune import losses
 from forktune.data.fork import Fork
-from forktune.data.loader import RowBatch
 from forktune.data.log import WarnOnce
 from forktune.data.rows import Rows
 from forktune.engine.config import Config
@@ -32,9 +31,8 @@ from forktune.engine.methods.minibatches import Minibatch, shuffled_batches
 from forktune.engine.methods.rollout_tensors import Padded, pad, rollout_metrics, sample_records
 from forktune.engine.methods.trouble import TroubleWatch
 from forktune.engine.metrics.corpus import with_corpus_rates
-from forktune.engine.metrics.definitions import Metrics
+from forktune.engine.metrics.definitions import Metrics, mean_by_name
 from forktune.engine.rollouts.sampler_gap import importance_weights, require_same_model
-from forktune.engine.rollouts.source import RolloutSource, Sampling, pacing
 from forktune.engine.rollouts.trajectory import Group, Trajectory, sound_groups, trajectories_of
 from forktune.loss_keywords import POLICY_LOSSES
 from forktune.losses.policy import bounded_ratio
@@ -61,18 +59,12 @@ class PolicyGradient(Method):
     def __post_init__(self) -> None:
         super().__post_init__()
         config, models = self.config, self.models
-        banned_ids = () if self.teacher is None else self.teacher.banned_ids
-        self.sampling = dataclasses.replace(Sampling.of(config.rollout, config.seed), banned_ids=banned_ids)
         self.distribution = self.sampling.distribution(models.policy)  # which every pass scores too
         self.skips_zero_advantages = _learns_only_from_advantages(config, models)
         self.kl = KlController(config.kl.coef, config.kl.target, config.kl.horizon)
         self.score_moments = RunningMoments()
         self.trouble = TroubleWatch(config.rollout, config.kl, config.spec.compares_samples, self.teacher is not None)
         self.warn_once = WarnOnce()
-
-    def source(self, batches: Iterable[RowBatch], all_rows: Rows) -> RolloutSource:
-        steps = pacing(batches, self.config.rollout)
-        return RolloutSource(batches, self.models, self.sampler, self.sampling, self.rewards, self.harness, **steps)
 
     def step(self, batch: list[Group], updater: Updater, step_number: int) -> Result:
         # The batch is sampled and rewarded already, by `source`. A failed episode counts in nothing that follows.
@@ -288,8 +280,7 @@ def _update_metrics(updates: list[UpdateResult]) -> Metrics:
         return {"loss": 0.0, "grad_norm": 0.0, "ppo/updates": 0}
     not_skipped = [update for update in updates if update.grad_norm is not None or update.ends_step]
     counted = not_skipped or updates[-1:]
-    names = dict.fromkeys(name for update in counted for name in update.metrics)
-    means = {name: statistics.fmean(one.metrics[name] for one in counted if name in one.metrics) for name in names}
+    means = mean_by_name([update.metrics for update in counted])
     grad_norms = [update.grad_norm for update in updates if update.grad_norm is not None]
     return means | {"grad_norm": statistics.fmean(grad_norms or [0]), "ppo/updates": len(grad_norms)}
 

@@ -95,8 +95,9 @@ def rollout_metrics(groups: list[Group], labels: Sequence[str], kl_estimator: st
         scored = [one for one in trajectories if one.old_logprobs is not None and one.is_stale == is_stale]
         if scored:
             measured[name] = torch.cat([one.sampler_log_ratio for one in scored]).abs()
+    if entropies := [one.entropy for one in trajectories if one.entropy is not None]:  # a server gives none
+        measured["entropy"] = torch.cat(entropies)
     measured |= {
-        "entropy": torch.cat([one.entropy for one in trajectories if one.entropy is not None]),
         "response/length": torch.tensor([len(one) for one in trajectories]),
         "response/finished": torch.tensor([not one.is_truncated for one in trajectories]),
     }

@@ -74,7 +74,7 @@ class TroubleWatch:
 
     def _check_ties(self, step: int, trajectories: list[Trajectory], metrics: Metrics) -> None:
         if self._compares_samples:
-            all_tie = metrics["reward/tied_groups"] == 1
+            all_tie = metrics.get("reward/tied_groups") == 1  # it is missing where failures left groups of one
             what = "Each prompt's samples all got the same reward"
         else:  # a value head also learns from differences between prompts
             all_tie = len(trajectories) > 1 and len({one.total_reward for one in trajectories}) == 1

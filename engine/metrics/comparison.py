@@ -1,13 +1,21 @@
 """Several models on the same held-out rows, each against the first."""
 
-import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from forktune.engine.config import Config
 from forktune.engine.metrics import changes
 from forktune.engine.metrics.changes import Change, RowRecord
-from forktune.engine.metrics.definitions import TEXT_LOSS, WIN_RATE, Metrics, describe, generated, trained_for, written
+from forktune.engine.metrics.definitions import (
+    TEXT_LOSS,
+    WIN_RATE,
+    Metrics,
+    describe,
+    generated,
+    mean_by_name,
+    trained_for,
+    written,
+)
 from forktune.engine.metrics.findings import Finding
 
 _FEW_PROMPTS = 30
@@ -40,15 +48,16 @@ def compare(config: Config, entries: Sequence[Entry], is_comparable: Callable[[s
     first, *_ = columns = [[own[place] for place in places] for own in by_place]
     standings = []
     for entry, records in zip(entries, columns, strict=True):
-        keys = [*filter(is_comparable, dict.fromkeys(key for record in records for key in record["figures"]))]
-        means = {key: statistics.fmean(one["figures"][key] for one in records if key in one["figures"]) for key in keys}
+        means = {
+            key: mean for key, mean in mean_by_name([one["figures"] for one in records]).items() if is_comparable(key)
+        }
         paired = {} if records is first else changes.paired_changes(config, first, records, is_from_start=False)
-        standings.append(Standing(entry.name, means, {key: paired[key] for key in keys if key in paired}))
+        standings.append(Standing(entry.name, means, {key: paired[key] for key in means if key in paired}))
     return Comparison(list(zip(*columns, strict=True)), standings, _findings(config, standings))
 
 
 def _identity(record: RowRecord) -> tuple[str, str | None]:
-    """A document's window of one number is other text under another length or tokenizer."""
+    """Return what matches a row across models. A document's window must also hold the same text."""
     return record["place"], record["prompt_id"] if TEXT_LOSS in record["figures"] else None
 
 

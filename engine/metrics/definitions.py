@@ -1,5 +1,6 @@
 """What each held-out metric means, and whether more of it is better."""
 
+import statistics
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -156,6 +157,12 @@ def _what_is_scored(reward: RewardSettings) -> Any:
     if reward.type == "judge":  # another model may be asked the same question
         return reward.prompt
     return reward.model_dump(exclude={"scale", "label"})
+
+
+def mean_by_name(many: Collection[Metrics]) -> Metrics:
+    """Return each metric's mean over those that have it."""
+    names = dict.fromkeys(name for metrics in many for name in metrics)
+    return {name: statistics.fmean(metrics[name] for metrics in many if name in metrics) for name in names}
 
 
 def as_choice(key: str) -> str:

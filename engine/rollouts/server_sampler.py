@@ -24,7 +24,6 @@ from forktune.engine.rollouts.sampler_gap import require_same_model
 from forktune.engine.rollouts.server_weights import ServerWeights
 from forktune.engine.rollouts.user_thread import in_background, result_of, wait_for
 from forktune.engine.rollouts.vllm_server import Choice, VllmServer
-from forktune.models.options import Trainable
 from forktune.models.sampling.interface import (
     Completion,
     Completions,
@@ -56,7 +55,7 @@ class ServerSampler(Sampler):
         self._has_new_weights = True
         self._running: set[Future[Any]] = set()
         # A method compares each fresh sample's log-probs with its own. Where nothing trains, that is done once, here.
-        self._must_compare = models.policy.trainable == Trainable()
+        self._must_compare = models.policy.trainable.is_frozen
         self._to_compare: list[tuple[Request, Completion]] = []
 
     def note_new_weights(self) -> None:
@@ -202,9 +201,11 @@ class ServerSampler(Sampler):
         vocabulary = len(self._policy.scorer.model.get_output_embeddings().weight)
         if max(ids) >= vocabulary:
             raise InputError(f"{self._server.title} has another vocabulary. Start it on {self._policy.location.base}.")
-        for length in range(1, len(ids) + 1):
-            if reason := self._stops.finish_reason(ids[:length], request, params):
-                return Completion(ids[:length], logprobs[:length], reason)
+        kept = []
+        for token in ids:
+            kept.append(token)
+            if reason := self._stops.finish_reason(kept, request, params):
+                return Completion(kept, logprobs[: len(kept)], reason)
         # The server has a limit of its own, or a stop token, which stays in the text.
         return Completion(ids, logprobs, "length" if choice.finish_reason == "length" else "stop_string")
 

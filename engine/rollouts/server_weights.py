@@ -11,7 +11,6 @@ from forktune.engine.rewards import event_loop
 from forktune.engine.rollouts.vllm_server import Reply, UnknownAdapter, VllmServer
 from forktune.models.io import saving
 from forktune.models.loaded_model import LoadedModel
-from forktune.models.options import Trainable
 
 _PREFIX = "forktune-"
 
@@ -33,7 +32,7 @@ class ServerWeights:
     def send(self) -> None:
         """Every rank calls this, once none of its requests is running."""
         policy, is_main = self._policy, self._processes.is_main
-        is_frozen = policy.trainable == Trainable()
+        is_frozen = policy.trainable.is_frozen
         # A run that trains whole weights takes the server over, as it must when it resumes after a kill.
         if self._name is None and (self._is_adapter or is_frozen):
             event_loop.start(self._require_weights(None)).result()
@@ -62,7 +61,7 @@ class ServerWeights:
                 reply = await self._server.complete(name, ids, settings, media)
         else:
             reply = await self._server.complete(self.base["id"], ids, settings, media, cache_salt=name)
-        await self._require_weights(None if self._is_adapter else name)
+        await self._require_weights(None if self._is_adapter else name)  # another run may come and go within a batch
         return reply
 
     async def _require_weights(self, name: str | None) -> None:

@@ -121,6 +121,7 @@ class RolloutSource(DataLoader):
 
     def close(self) -> None:
         self._sampling.close()
+        super().close()
 
     def _load(self, batch: RowBatch, *attempt: int) -> _Loaded:
         """This decodes media. A row may come twice in a step that refills, so the attempt is a part of its seed."""

@@ -14,6 +14,8 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from typing import Any
 
+from forktune.data.log import log
+
 _Job = tuple[Callable[[], Any], "Future[Any]"]
 
 # What Python and sqlite3 say to code that is tied to the main thread, on which TRL calls its tools.
@@ -22,7 +24,8 @@ _POLL_SECONDS = 0.002
 _BACKGROUND = "forktune-background"
 
 _for_the_main_thread: "queue.SimpleQueue[_Job]" = queue.SimpleQueue()
-_tied_functions: set[Any] = set()  # their code
+_has_run_on_a_thread: set[Any] = set()  # functions, by their code
+_needs_the_main_thread: set[Any] = set()
 
 
 class CallFailed(Exception):
@@ -53,16 +56,21 @@ class UserThread:
     async def call(self, function: Callable[..., Any], seconds: float | None, /, *arguments: Any, **named: Any) -> Any:
         """An async function is awaited on the caller's event loop. Raises `CallFailed`.
 
-        One that turns out to need the main thread is called there from then on, without a time limit.
+        A call that turns out to need the main thread is made again there, without a time limit. So are the function's
+        later calls, unless it has worked on a thread: then the cause was an argument, such as the model's own code.
         """
         bound, code = functools.partial(function, *arguments, **named), getattr(function, "__code__", None)
-        if code not in _tied_functions:
+        if code not in _needs_the_main_thread:
             try:
-                return await self._call(bound, self._jobs, seconds)
+                result = await self._call(bound, self._jobs, seconds)
+                _has_run_on_a_thread.add(code)
+                return result
             except CallFailed as failure:
                 if not _WRONG_THREAD.search(message_of(failure.error)):
                     raise
-            _tied_functions.update(filter(None, [code]))
+            if code is not None and code not in _has_run_on_a_thread:
+                _needs_the_main_thread.add(code)
+                log.warning(f"{code.co_name} needs the main thread, so rollout.tool_timeout does not apply to it.")
         return await self._call(bound, _for_the_main_thread, seconds=None)
 
     async def _call(self, function: Callable[[], Any], jobs: "queue.SimpleQueue[Any]", seconds: float | None) -> Any:
@@ -121,6 +129,7 @@ def in_background(function: Callable[[], Any]) -> Future[Any]:
 def _work(jobs: "queue.SimpleQueue[_Job | None]") -> None:
     for function, future in iter(jobs.get, None):
         _run(function, future, failures=(BaseException,))
+        del function, future  # an exception's traceback holds the `UserThread`, whose end must stop this loop
 
 
 def _run(function: Callable[[], Any], future: "Future[Any]", failures: tuple[type[BaseException], ...]) -> None:

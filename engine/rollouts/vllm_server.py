@@ -133,7 +133,7 @@ class VllmServer:
         with self._tidying_up("this run's weights", _SECONDS_FOR_RESTORING) as call:
             if name in call("/weight_info", None):
                 rename, *reload = _reloading("default", root)
-                for path, body in (*reload, rename):  # they count as the server's own only once they are
+                for path, body in (*reload, rename):  # so that a failed reload is not taken for its own model
                     call(path, body)
 
     async def weights_name(self) -> Any:

@@ -150,7 +150,7 @@ class Start:
         plan = self.plan(inputs, code, saved)
         for line in model_plan.description(plan, float(config.train.learning_rate)):
             log.info(line)
-        longest = memory.longest_fork(config, inputs.train, renderer.max_length)
+        longest = memory.longest_fork(config, inputs.train, renderer.max_length, code.harness is not None)
         probe_row = inputs.train.representative()
         uses = Uses(
             samples=config.spec.samples_responses or (bool(inputs.held_out_prompts) and config.spec.head is None),

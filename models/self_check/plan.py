@@ -16,7 +16,6 @@ from forktune.models.attention import packed_attention
 from forktune.models.attention.packing import Carried, LayerKeys
 from forktune.models.attention.paged_attention import FlashPages, LayerPages, PlainPages
 from forktune.models.loaded_model import LoadedModel
-from forktune.models.options import Trainable
 from forktune.models.sampling.paged_cache import carried_by_layer
 from forktune.models.scoring.plan import ScoringPlan
 from forktune.models.scoring.scorer import ScoringModel
@@ -143,7 +142,7 @@ def _with_sliced_rows(model: LoadedModel, plain: scoring.Pass, objection_to: Obj
     )
     if objection is None:
         return sliced
-    if model.trainable != Trainable():
+    if not model.trainable.is_frozen:
         raise InputError(f"train.sequence_parallel: {objection.reason}. Set it to 1.")
     log.warning(f"{model.location.base} will have each row whole on one rank, because {objection.reason}.")
     return model

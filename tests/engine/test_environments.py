@@ -1,6 +1,8 @@
 """The contracts of tools and environments, and what happens when they fail."""
 
 import asyncio
+import contextlib
+import gc
 import signal
 import sqlite3
 import sys
@@ -14,7 +16,9 @@ from forktune import load_config
 from forktune.data.errors import InputError
 from forktune.data.example import text_of
 from forktune.engine.errors import RunFailure
+from forktune.engine.rewards import event_loop
 from forktune.engine.rollouts.trajectory import trajectories_of
+from forktune.engine.rollouts.user_thread import CallFailed, UserThread, result_of
 from tests import episodes, support
 from tests.episodes import WITH_TOOLS, Counter, Game, add, calling, noise, speaking
 from tests.steps import loop_for
@@ -423,3 +427,33 @@ def test_failures_are_counted_over_a_step_with_its_refills(tiny):
     config = load_config(support.config_writer(tiny)("llama", [{"number": n} for n in range(9)]), settings)
     groups = next(loop_for(config.updated("train", batch_size=4), environment=SomeBroken).source)
     assert [bool(group.sound) for group in groups] == [True, True, True, False, False]
+
+
+def test_one_call_that_needed_the_main_thread_does_not_take_the_others_time_limit():
+    def run_code(code):
+        exec(code, {"signal": signal, "time": time})
+
+    def call(code):
+        return result_of(event_loop.start(UserThread().call(run_code, 0.5, code)))
+
+    call("pass")
+    call("signal.signal(signal.SIGUSR2, signal.getsignal(signal.SIGUSR2))")
+    with pytest.raises(CallFailed):
+        call("time.sleep(3)")
+
+
+def test_a_thread_whose_last_call_raised_ends_with_its_environment():
+    async def fail():
+        thread = UserThread()
+        own = await thread.call(threading.current_thread, None)
+        with contextlib.suppress(CallFailed):
+            await thread.call(int, None, "x")
+        return own
+
+    worker = result_of(event_loop.start(fail()))
+    for _ in range(100):
+        gc.collect()
+        worker.join(0.05)
+        if not worker.is_alive():
+            break
+    assert not worker.is_alive()

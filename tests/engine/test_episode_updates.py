@@ -1,6 +1,7 @@
 """An episode's tokens against the chat template, and its update against plain transformers."""
 
 import functools
+import itertools
 import json
 import signal
 from pathlib import Path
@@ -288,3 +289,18 @@ def test_a_killed_run_resumes_to_the_same_weights(train, monkeypatch, method):
     assert not Path("out/checkpoints/step-3").exists()
     assert_same_run(train(*settings, "output_dir=out", environment=OftenTied), whole)
     assert (len(whole.samples) > 4 * 3 * 3) == (method == "dapo")  # it refilled
+
+
+def test_a_step_whose_groups_each_have_one_survivor_is_taken(steps):
+    turns = itertools.count()
+
+    class Flaky:
+        def reset(self):
+            return None
+
+        def step(self, text):
+            return None, 1 / (next(turns) % 2), True
+
+    settings = ["method=rloo", "rollout={max_new_tokens: 2, samples_per_prompt: 2}", "train.batch_size=1"]
+    run = steps("llama", *settings, "train.steps=1", environment=Flaky)
+    assert [(one["episode/failed"], one["reward/mean"]) for one in run.metrics] == [(0.5, 1)]

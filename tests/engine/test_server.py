@@ -422,3 +422,11 @@ def test_a_reward_models_candidates_may_come_from_a_server(train, tiny):
     )
     with vllm(tiny("llama")) as (fake, server):
         assert forktune(["evaluate", str(trained.path), server]) == 0 and fake.requests
+
+
+def test_a_student_can_sample_on_a_server(train, tiny):
+    settings = ["method=distill", f"teacher.name={tiny('wider')}", LORA, "rollout.max_new_tokens=3", "data.eval=0.5"]
+    with vllm() as (_, server):
+        trained = train("llama", *settings, server)
+    assert all(metrics["rollout/sampler_gap"] < 1e-5 and metrics["grad_norm"] > 0 for metrics in trained.metrics)
+    assert trained.summary["eval_after"]["eval/distill/kl"] > 0

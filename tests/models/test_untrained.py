@@ -75,7 +75,7 @@ def test_a_sharded_runs_rows_are_found_in_its_checkpoint(train, configure, base)
 
 def test_a_server_is_refused_where_the_rows_are_needed(train, base):
     server = "rollout.server=http://127.0.0.1:1"  # the refusal comes before any request
-    with pytest.raises(InputError, match="never learned a token that ends a turn"):
+    with pytest.raises(InputError, match="end-of-turn token is untrained"):
         train("llama", base, LORA, *GRPO, server)
     train("llama", base, LORA, *GRPO, "train.steps=1", "output_dir=out")
     with pytest.raises(InputError, match="trains a token's rows"):
