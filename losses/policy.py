@@ -42,7 +42,10 @@ def gspo(
     clip: float = 3e-4,
     clip_high: float | None = 4e-4,
 ) -> PolicyLoss:
-    """GSPO (Zheng et al., 2025): `clipped`, with the geometric mean of a response's ratios on each of its tokens."""
+    """GSPO (Zheng et al., 2025): `clipped`, with the geometric mean of a response's ratios on each of its tokens.
+
+    The two clips have the paper's values, so `clip_high` follows `clip` only if it is None.
+    """
     log_ratio, advantages = _masked(logprobs, old_logprobs, advantages, mask)
     lengths = mask.bool().sum(-1, keepdim=True).clamp(min=1)
     ratio = bounded_ratio(log_ratio.sum(-1, keepdim=True) / lengths)  # [B, 1]

@@ -36,7 +36,10 @@ def shaped_rewards(scores: Tensor, penalties: Tensor, mask: Tensor, *, kl_coef: 
 def gae(
     rewards: Tensor, values: Tensor, mask: Tensor, *, gamma: float = 1.0, lam: float = 0.95
 ) -> tuple[Tensor, Tensor]:
-    """Return generalised advantages, not yet whitened, and returns. The value after the last token is 0."""
+    """Return generalised advantages, not yet whitened, and returns. The value after the last token is 0.
+
+    As in TRL, a masked token within a response is a step of value 0. To pass over a tool's result, leave it out.
+    """
     same_shape(rewards=rewards, values=values, mask=mask)
     mask = mask.bool()
     rewards = torch.where(mask, rewards, 0)

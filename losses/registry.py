@@ -33,6 +33,9 @@ def get(name: str, kind: str | None = None) -> Callable[..., Any]:
     for one_kind in kinds:
         if name in names(one_kind):
             return _registered[one_kind][name]
+    for other_kind in _KINDS:
+        if name in names(other_kind):
+            raise ValueError(f"The loss {name!r} is of the kind {other_kind!r}, and not {kind!r}.")
     known = sorted(other for one_kind in kinds for other in names(one_kind))
     hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, known, n=1))
     raise ValueError(f"There is no loss named {name!r}.{hint} Registered: {', '.join(known)}.")

@@ -211,6 +211,7 @@ def _use_fused_kernels(model: Any, runtime: Runtime) -> None:
 
     if objection := attempt(find_forms):
         log.warning(f"RMSNorm will not be fused, which is slower, because {objection.reason}.")
+        forms.clear()
     for norm in norms:
         if forms.get(type(norm)):
             fused_norm.install(norm, forms[type(norm)])

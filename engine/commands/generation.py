@@ -64,7 +64,7 @@ def _answers(
     """An episode is given as a transcript of all its turns."""
     models = run.load(stage, rows)
     batches = in_order(rows, prompts_per_batch(rows, run.processes, episodes=harness is not None))
-    sampling = Sampling(run.config.seed, max_new_tokens, temperature, stop=run.config.rollout.stop if harness else ())
+    sampling = Sampling(run.config.seed, max_new_tokens, temperature, stop=run.config.rollout.stop)
     source = RolloutSource(batches, models, run.sampler(models), sampling, harness=harness)
     whose = "model" if run.folder is None else f"{stage} model"
     answers = []

@@ -17,8 +17,9 @@ _RESAMPLES = 2000
 _PERCENTILES = (2.5, 97.5)
 _SIGN_FLIPS = 10_000
 _DRAWS_AT_ONCE = 2**20
-_FALSE_ALARMS = 0.025  # how often noise alone may pass for a change, in each direction
+_ALPHA = 0.025  # how often noise alone may pass for a change, in each direction
 _MIN_CHANGE = 0.005  # of a metric's size; see `_size`
+_SMALL_ERROR = 0.01  # the least size of a metric whose best is 0. An error rate from 2% to 1.6% is a large gain.
 # Each accuracy counts the signs of some rewards: a pair's margin, or else KTO's own.
 _ACCURACIES = {
     "eval/rewards/accuracies": ("eval/rewards/margins", "eval/rewards/chosen", "eval/rewards/rejected"),
@@ -77,8 +78,9 @@ def paired_changes(
     of_verdict = deciding(paired)
     changes = {}
     for key, metric in paired.items():
-        false_alarms = _FALSE_ALARMS / len(of_verdict) if key in of_verdict else _FALSE_ALARMS
-        changes[key] = _change(metric, describe(key, config).better, false_alarms, _is_negligible(key, paired))
+        alpha = _ALPHA / len(of_verdict) if key in of_verdict else _ALPHA
+        better = describe(key, config).better
+        changes[key] = _change(metric, better, alpha, _is_negligible(key, paired, better))
     return changes
 
 
@@ -100,23 +102,24 @@ def _all_rewards_tie(by_row: list[dict[str, float]]) -> bool:
     return all(abs(reward) < _ROUNDING for reward in rewards)
 
 
-def _is_negligible(key: str, paired: dict[str, _Paired]) -> bool:
+def _is_negligible(key: str, paired: dict[str, _Paired], better: int) -> bool:
     _, old, new = paired[key]
     # A margin of 0.00002 wins its pair, so an accuracy can leap while the model stays as it was.
     counted = [paired[name] for name in _ACCURACIES.get(key, ()) if name in paired]
     if counted and all(np.abs(reward.new - reward.old).mean() < _MIN_CHANGE for reward in counted):
         return True
-    return bool(abs((new - old).mean()) < _MIN_CHANGE * _size(key, old, new))
+    return bool(abs((new - old).mean()) < _MIN_CHANGE * _size(key, old, new, better))
 
 
-def _size(key: str, old: np.ndarray, new: np.ndarray) -> float:
+def _size(key: str, old: np.ndarray, new: np.ndarray, better: int) -> float:
     """That is its starting value, or 1 near 0. A reward may have any unit and offset, so its range bounds that."""
-    size = max(abs(float(old.mean())), 1.0)
+    start = float(old.mean())
+    size = max(abs(start), _SMALL_ERROR if better == LOWER and start >= 0 else 1.0)
     is_reward = key.startswith((GENERATED, "eval/reward/"))
     return min(size, float(np.ptp(np.concatenate([old, new])))) if is_reward else size
 
 
-def _change(metric: _Paired, better: int, false_alarms: float, is_negligible: bool) -> Change:
+def _change(metric: _Paired, better: int, alpha: float, is_negligible: bool) -> Change:
     """Rows with the same prompt are not independent, so it is the prompts that are resampled."""
     prompt_ids, old, new = metric
     _, prompt_of_row = np.unique(prompt_ids, return_inverse=True)
@@ -126,13 +129,13 @@ def _change(metric: _Paired, better: int, false_alarms: float, is_negligible: bo
     low, high = np.percentile(np.concatenate(resampled), _PERCENTILES)
 
     verdict: Verdict = "noise"
-    if (low > 0 or high < 0) and not is_negligible and _chance_by_noise(sums) <= false_alarms:
+    if (low > 0 or high < 0) and not is_negligible and _sign_flip_p_value(sums) <= alpha:
         verdict = _VERDICTS[better][bool(low > 0)]
     means = float(old.mean()), float(new.mean()), float((new - old).mean())
     return Change(*means, float(low), float(high), len(sums), verdict, is_negligible)
 
 
-def _chance_by_noise(sums: np.ndarray) -> float:
+def _sign_flip_p_value(sums: np.ndarray) -> float:
     """Return how often the prompts' changes add up to as much when each takes a random sign.
 
     This permutation test is exact for few prompts too, where a bootstrap is too sure.

@@ -62,10 +62,10 @@ def _comparison(folders: dict[str, RunFolder]) -> tuple[Config, Comparison]:
     comparable += ["eval/distill/kl"] if all_share("teacher") else []
     comparable += ["eval/loss"] if all(config.method == "sft" for config in configs) else []
     same_tokens = len({(one.model.name, one.data.train_on, one.data.max_length) for one in configs}) == 1
+    same_model = len({one.model.name for one in configs}) == 1  # or else the tokenizers may differ
+    unfair = ("/loss",) * (not same_tokens) + ("/length",) * (not same_model)
     entries = [Entry(name, _records(folder)) for name, folder in folders.items()]
-    return first, compare(
-        first, entries, lambda key: key.startswith(tuple(comparable)) and (same_tokens or not key.endswith("/loss"))
-    )
+    return first, compare(first, entries, lambda key: key.startswith(tuple(comparable)) and not key.endswith(unfair))
 
 
 def _records(folder: RunFolder) -> list[dict[str, Any]]:

@@ -34,6 +34,8 @@ _SHARDED_FORMAT = 2
 _NEWEST_FORMAT = _SHARDED_FORMAT
 _WEIGHTS = "weights.safetensors"
 _OPTIMIZER = "optimizer.safetensors"
+# A file that only cannot be read now, as for its permissions, is no reason to go back to an earlier step.
+_MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _STATE = "state.json"
 
 
@@ -163,7 +165,7 @@ def _verified_state(folder: Path, which_files: slice = slice(None)) -> dict[str,
         files = list(state["digests"].items())[which_files]
         files_match = all(_digest_of(folder / name) == expected for name, expected in files)
         has_others = any(path.name not in state["digests"] for path in folder.glob("shard-*.safetensors"))
-    except (OSError, ValueError, KeyError, TypeError):
+    except (*_MISSING, ValueError, KeyError, TypeError):
         return None
     return state if files_match and not has_others and checksum == digest(state) else None
 

@@ -83,6 +83,11 @@ class RunFolder:
         described = self.read("run.json")
         return isinstance(described.get("format"), int) and isinstance(described.get("content"), dict)
 
+    @property
+    def can_be_opened(self) -> bool:
+        """As `is_run`, for a path that may be anything. Another tool's run.json need not even be JSON."""
+        return (self.path / "config.yaml").is_file() and self.is_run
+
     def check_nothing_is_overwritten(self) -> None:
         """Call this before a folder that is not a run becomes one."""
         if is_model(self.path):

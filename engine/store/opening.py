@@ -101,7 +101,7 @@ def require_episode_code(saved: SavedStep | None, overrides: Sequence[str], fix:
     names = saved and saved.folder.record.content.get(PYTHON_EPISODES)
     if names and not any(override.startswith(("tools=", "environment=")) for override in overrides):
         raise InputError(
-            f"The run played episodes with {names}, which are not in its config. Name them all, as in {fix}."
+            f"The run got {names} from Python, so its config lacks them. Name its tools and environment, as in {fix}."
         )
 
 

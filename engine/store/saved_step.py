@@ -45,20 +45,16 @@ def step_at(name: str) -> SavedStep | None:
     path = Path(name).expanduser()
     resolved = path.resolve()
     number = re.fullmatch(r"step-([1-9]\d*)(\.\d+)?", resolved.name)
-    if number and resolved.parent.name in ("checkpoints", "snapshots") and _is_run(resolved.parents[1]):
+    if number and resolved.parent.name in ("checkpoints", "snapshots") and RunFolder(resolved.parents[1]).can_be_opened:
         return SavedStep(RunFolder(resolved.parents[1]), int(number[1]), is_final=False, copy=number[2] or "")
-    if path.name == "final" and path.is_dir() and _is_run(path.parent):
+    if path.name == "final" and path.is_dir() and RunFolder(path.parent).can_be_opened:
         path = path.parent
-    if not _is_run(path):
+    if not RunFolder(path).can_be_opened:
         return None
     folder = RunFolder(path)
     if folder.final.exists():
         return SavedStep(folder, folder.final_step or 0, is_final=True)
     return SavedStep(folder, _step_of_stopped_run(folder), is_final=False)
-
-
-def _is_run(path: Path) -> bool:
-    return (path / "config.yaml").is_file() and RunFolder(path).is_run
 
 
 def _step_of_stopped_run(folder: RunFolder) -> int:
@@ -81,7 +77,7 @@ def find_model(name: str, revision: str | None = None, trust_remote_code: bool =
 
 
 def _own_model(saved: SavedStep, revision: str | None, trust_remote_code: bool) -> "ModelLocation":
-    """Its base is the one that its own run had, whichever run asks."""
+    """Locate the step's model, on the commit of its base that its own run recorded."""
     from forktune.models.files import locate  # it needs torch
 
     recorded = Pins.of(saved.folder).commits
@@ -94,9 +90,9 @@ def _own_model(saved: SavedStep, revision: str | None, trust_remote_code: bool) 
 def _pinned_step(name: str, trust_remote_code: bool = False) -> SavedStep | None:
     """As `step_at`. But a run that has gone on since it was pinned stands for the model that it had then."""
     path = Path(name).expanduser()
-    run = RunFolder(path.parent if path.name == "final" and not _is_run(path) else path)
+    run = RunFolder(path.parent if path.name == "final" and not RunFolder(path).can_be_opened else path)
     digests = pins.in_force().digests
-    if digests and run.snapshots.is_dir() and _is_run(run.path):
+    if digests and run.snapshots.is_dir() and run.can_be_opened:
         for saved in _models_of(run):
             with contextlib.suppress(InputError):  # one that cannot be opened is not the one
                 location = _own_model(saved, None, trust_remote_code)

@@ -200,3 +200,14 @@ def test_generate_holds_the_media_of_two_batches(train, monkeypatch):
     monkeypatch.setattr(LocalSampler, "sample", noting)
     assert forktune(["generate", str(trained.path), "--data=prompts.jsonl", "--tuned-only", "--max-new-tokens=1"]) == 0
     assert seen == [0] * 8  # of the batches before, none is left
+
+
+def test_generate_ends_at_the_runs_stop_strings(train):
+    def answer(run, out):
+        assert forktune(["generate", str(run.path), "--prompt", "Say 0", "--max-new-tokens", "12", "--out", out]) == 0
+        return support.read_jsonl(Path(out))[0]["start"]
+
+    whole = answer(train("llama", *support.PPO, "train.steps=1"), "whole.jsonl")
+    stop = json.dumps(next(letter for letter in whole if letter != "\ufffd"))
+    stopped = answer(train("llama", *support.PPO, "train.steps=1", f"rollout.stop=[{stop}]"), "stopped.jsonl")
+    assert whole.startswith(stopped) and len(stopped) < len(whole)

@@ -89,7 +89,7 @@ def test_a_run_whose_environment_came_from_python_is_not_measured_without_it(tra
     trained = train("llama", *ONLINE, "data.eval=0.3", environment=Game)
     for command in (["evaluate"], ["generate", "--prompt", "Go."]):
         assert forktune([*command, str(trained.path)]) == 2
-        assert "The run played episodes with Game" in capsys.readouterr().err
+        assert "The run got Game from Python" in capsys.readouterr().err
     assert forktune(["evaluate", str(trained.path), f"environment={EPISODES}:Game"]) == 0
     found = support.read_json(trained.path / "evaluation.json")["tuned"]
     assert found == pytest.approx(trained.summary["eval_after"], abs=1e-4)

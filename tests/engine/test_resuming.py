@@ -207,3 +207,17 @@ def test_a_run_may_name_the_dtype_that_it_left_to_the_device(train):
     assert train("llama", "train.steps=2", "output_dir=out", "model.dtype=bfloat16").summary["steps"] == 2
     with pytest.raises(InputError, match=r"model\.dtype was 'bfloat16'"):
         train("llama", "train.steps=3", "output_dir=out", "model.dtype=float32")
+
+
+def test_a_checkpoint_that_cannot_be_read_now_is_not_passed_over(train, monkeypatch):
+    settings = ("llama", *CONSTANT, "train.save_every=1", "output_dir=out")
+    train(*settings, "train.steps=2")
+    monkeypatch.setattr("forktune.engine.store.checkpoints._digest_of", Mock(side_effect=OSError(errno.EIO, "NFS")))
+    with pytest.raises(OSError, match="NFS"):
+        train(*settings, "train.steps=3")
+
+
+def test_the_keys_that_a_config_takes_from_its_run_are_named(train, configure, capsys):
+    train("llama", "train.max_grad_norm=7", "output_dir=out")
+    load_config(configure(), ["output_dir=out"])
+    assert "out holds a run, so these keep its values: train.max_grad_norm." in capsys.readouterr().err

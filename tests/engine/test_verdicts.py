@@ -75,6 +75,8 @@ def test_a_real_gain_is_still_found_among_several_figures():
         ("loss", 10.8, -0.01, "noise"),
         ("loss", 10.8, -0.1, "better"),
         ("loss", 0.5, 0.01, "worse"),
+        ("loss", 0.006, -0.004, "better"),
+        ("loss", 0, 1e-6, "noise"),
         ("generated__length", 1e-4, 1e-4, "better"),
         ("generated__length", np.arange(40.0), 1e-3, "noise"),
     ],
