@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from forktune.data import column_values, groups, progress
+from forktune.data import column_values, progress, split_groups
 from forktune.data.cache import Cache, Dependencies
 from forktune.data.column_names import normalise
 from forktune.data.errors import BadRow, InputError, NoUsableRow, SkipRow
@@ -121,7 +121,7 @@ class _Preparation:
             for result, (places, example, keys) in zip(results, outcomes, strict=True):
                 if isinstance(result, _Checked):
                     assert isinstance(example, Example)
-                    window_keys = groups.window_keys([content for _, _, content in result.rows])
+                    window_keys = split_groups.window_keys([content for _, _, content in result.rows])
                     for (row, entry, content), own_keys in zip(result.rows, window_keys, strict=True):
                         row = row.with_example(columns=example.columns) if example.columns else row
                         writer.add_row(row, entry, [*keys, *own_keys])

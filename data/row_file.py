@@ -18,10 +18,10 @@ import numpy as np
 
 from forktune.data.errors import InputError
 from forktune.data.example import Example, MediaFile
-from forktune.data.groups import Key, Keys
 from forktune.data.media.locating import MediaStore
 from forktune.data.report import Report
 from forktune.data.row import Row
+from forktune.data.split_groups import Key, Keys
 from forktune.data.storage import append_record, bytes_digest, file_stamp, read_record
 
 _NUMBER = struct.Struct("<q")

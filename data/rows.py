@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from forktune.data import groups
+from forktune.data import split_groups
 from forktune.data.errors import InputError
 from forktune.data.report import Report
 from forktune.data.row import Row
@@ -112,21 +112,21 @@ class Rows:
     def where(self, is_kept: np.ndarray) -> Self:
         return dataclasses.replace(self, index=self.index[is_kept])
 
-    def keys(self, distinctive: bool = True) -> groups.Keys:
+    def keys(self, distinctive: bool = True) -> split_groups.Keys:
         """Return the keys by which rows are grouped, with each row's position among these. None may be repeated."""
         parts = []
         for source, file in enumerate(self.files):
-            keys = groups.distinctive(file.keys, file.row_count) if distinctive else file.keys
+            keys = split_groups.distinctive(file.keys, file.row_count) if distinctive else file.keys
             of_source = np.flatnonzero(self.index["source"] == source)
             position_of = np.full(file.row_count, -1)
             position_of[self.index["number"][of_source]] = of_source
             keys = keys._replace(rows=position_of[keys.rows])
             parts.append(keys.where(keys.rows >= 0))
-        return groups.Keys(*map(np.concatenate, zip(*parts, strict=True)))
+        return split_groups.Keys(*map(np.concatenate, zip(*parts, strict=True)))
 
     def group_of_each(self) -> np.ndarray:
         """Return each row's group, [rows]."""
-        return groups.groups_of(groups.linking(self.keys(), self.index["source"]), len(self))
+        return split_groups.groups_of(split_groups.linking(self.keys(), self.index["source"]), len(self))
 
     def are_among(self, trained: np.ndarray) -> np.ndarray:
         """Return [rows], true for those that have one of the `trained` hashes."""
@@ -146,7 +146,7 @@ class Rows:
                 "can be held out. Give data.eval=FILE or data.eval=null, or name with data.group_by the column that "
                 "tells them apart."
             )
-        draws = groups.draws(names, seed)
+        draws = split_groups.draws(names, seed)
         count = np.clip((draws < fraction).sum(), 1, len(names) - 1)
         candidates = names[np.argsort(draws)]
         candidates = candidates[~np.isin(candidates, group_of_row[keys.rows_with(trained)])]

@@ -10,8 +10,8 @@ from tests.support import ROOT
 ORDER = {
     "losses": ["*"],
     "data": [
-        "batching call_formats column_names column_values errors example fork groups limits log progress randomness "
-        "report storage workers",
+        "batching call_formats column_names column_values errors example fork limits log progress randomness "
+        "report split_groups storage workers",
         *("cache", "media", "row", "sources", "rendering", "formats"),
         "call_parser loader prepared response_parser row_file rows shared_vocabulary",
     ],
@@ -23,7 +23,7 @@ ORDER = {
         "build row_scorer",
     ],
     "engine": [
-        "console errors interruptions openai_client",
+        "console errors event_loop interruptions openai_client",
         "recipes",
         *("config", "metrics", "distributed", "store", "inputs", "rewards", "rollouts", "methods", "evaluation"),
         *("reports", "loading", "trainer", "api __init__", "commands"),

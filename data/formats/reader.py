@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from forktune.data import column_values, groups, limits
+from forktune.data import column_values, limits, split_groups
 from forktune.data.column_names import as_number, is_empty, lookup, normalise
 from forktune.data.errors import BadRow, InputError, SkipRow
 from forktune.data.example import Candidate, Example, MediaFile, Message, Need, parts_of, text_message, text_of
@@ -34,12 +34,12 @@ from forktune.data.storage import digest
 class Outcome(NamedTuple):
     places: list[str]  # several where rows are paired up
     result: Example | BadRow | SkipRow
-    keys: Sequence[groups.Key] = ()
+    keys: Sequence[split_groups.Key] = ()
 
 
 class _Read(NamedTuple):
     example: Example
-    keys: list[groups.Key]
+    keys: list[split_groups.Key]
 
     def changed(self, **changes: Any) -> "_Read":
         return _Read(dataclasses.replace(self.example, **changes), self.keys)
@@ -109,7 +109,7 @@ class Reader:
         _check_messages([], example.candidates, None, {})
         if "label" in self.options.columns and thumbs.rules_out(row):
             raise SkipRow(marks.UNWANTED)
-        keys = groups.document_keys(example.candidates[0].text, self._group_of(row))
+        keys = split_groups.document_keys(example.candidates[0].text, self._group_of(row))
         self._accountant.check(row, example)
         self.formats.add("documents")
         self.used.update(row.used)
@@ -192,11 +192,11 @@ class Reader:
         if options.has_environment:  # rows with one prompt may still be different tasks
             row.used |= dict.fromkeys(row.unused, "environment")
             task = digest(chat, column_values.to_json(_for_rewards(row)))
-            keys = groups.keys_of([text_message("user", task)], example.media_digests, None, group)
+            keys = split_groups.keys_of([text_message("user", task)], example.media_digests, None, group)
         else:
-            keys = groups.keys_of(chat, example.media_digests, conversation.question, group)
+            keys = split_groups.keys_of(chat, example.media_digests, conversation.question, group)
         if example.is_media_pair:
-            keys.append(groups.mirror_key(media_pairs.sides_of(example)))
+            keys.append(split_groups.mirror_key(media_pairs.sides_of(example)))
         needs_system = options.system is not None and example.prompt[0]["role"] != "system"
         example = dataclasses.replace(
             example,

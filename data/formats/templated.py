@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from forktune.data.errors import BadRow
 from forktune.data.example import Message, text_message, text_of, with_text
 from forktune.data.formats.options import Markers, TemplateFacts
+from forktune.data.rendering.template import TEMPLATE_ERRORS, ChatTemplate, Dialect
 
 if TYPE_CHECKING:
     from forktune.data.rendering.renderer import Renderer
@@ -38,8 +39,6 @@ def facts_of(renderer: "Renderer") -> TemplateFacts:
 
 
 def _markers(renderer: "Renderer") -> Markers | None:
-    from forktune.data.rendering.template import TEMPLATE_ERRORS, ChatTemplate, Dialect
-
     template = ChatTemplate(renderer.processor, renderer.template_source, renderer.options)
 
     def around(*roles: str, text: str = _SLOT) -> list[str] | None:

@@ -17,6 +17,7 @@ from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.errors import RunFailure
 from forktune.engine.interruptions import retrying
 from forktune.models.loaded_model import LoadedModel
+from forktune.models.scoring.layout_choice import can_reuse_prefix_kv
 from forktune.models.scoring.plan import UNMODIFIED, Distribution, ScoringPlan
 from forktune.models.scoring.prefix_kv import ForkPart, sharing_prefix_kv
 from forktune.models.scoring.scores import Scores
@@ -78,7 +79,7 @@ class MicroBatcher:
         """Divide a prompt's samples among forks that fit the budget. Where they can, those compute it only once."""
         if model.scorer.transcribes:  # each part would run the encoder again, which costs more than all the answers
             return [fork]
-        if not (model.plan.reuses_prefix_kv and model.scorer.can_reuse_prefix_kv(fork)):
+        if not (model.plan.reuses_prefix_kv and can_reuse_prefix_kv(model.scorer.model, fork)):
             return batching.within_budget(fork, self._row_budget(model.plan), counts)
         # A long prompt must not leave the passes after it too small to keep the device busy.
         parts = batching.within_budget(fork, max(self.budget, len(fork.prompt) + self.budget // 2), counts)

@@ -3,9 +3,10 @@
 from forktune.data import progress
 from forktune.data.log import log
 from forktune.data.row import Row
+from forktune.engine import event_loop
 from forktune.engine.metrics.changes import RowRecord
 from forktune.engine.metrics.definitions import WIN_RATE
-from forktune.engine.rewards import event_loop, judge_text
+from forktune.engine.rewards import judge_text
 from forktune.engine.rewards.judge import Judge
 from forktune.engine.rewards.judge_endpoint import Content
 from forktune.engine.rollouts.user_thread import result_of

@@ -13,7 +13,7 @@ from forktune.engine.store.folder import RunFolder
 from forktune.migration import best_step as migrated
 from forktune.migration.rows import were_held_out
 
-_FILE = "choosing-rows.npy"  # their keys, as `data/groups.py` makes them
+_FILE = "choosing-rows.npy"  # their keys, as `data/split_groups.py` makes them
 
 
 def split(folder: RunFolder, config: Config, held_out: Rows | None) -> tuple[Rows | None, Rows | None]:

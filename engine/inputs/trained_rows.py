@@ -1,4 +1,4 @@
-"""trained-rows.npy: the sorted keys, as `data/groups.py` makes them, of what a run and those before it trained on."""
+"""trained-rows.npy: the sorted keys, from `data/split_groups.py`, of what a run and those before it trained on."""
 
 import numpy as np
 

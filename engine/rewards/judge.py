@@ -14,9 +14,10 @@ from PIL import Image
 from forktune.data.errors import InputError
 from forktune.data.media.video import Video
 from forktune.data.row import Row
+from forktune.engine import event_loop
 from forktune.engine.config import reward_schema
 from forktune.engine.errors import RunFailure
-from forktune.engine.rewards import event_loop, judge_text
+from forktune.engine.rewards import judge_text
 from forktune.engine.rewards.base import LARGEST_SCORE, Reward, RewardContext, RewardInput
 from forktune.engine.rewards.judge_endpoint import Content, Endpoint, Reply
 

@@ -8,9 +8,9 @@ from concurrent.futures import Future
 from typing import Any
 
 from forktune.data.cache import Dependencies, file_digest
+from forktune.engine import event_loop
 from forktune.engine.config import plugins, reward_schema
 from forktune.engine.config.plugins import FunctionName
-from forktune.engine.rewards import event_loop
 from forktune.engine.rewards.base import Reward, RewardContext, RewardInput
 from forktune.engine.rewards.signatures import RewardFunction
 

@@ -18,8 +18,8 @@ from forktune.data.column_names import as_number, lookup
 from forktune.data.errors import InputError, first_line, nearest
 from forktune.data.example import Message
 from forktune.data.row import Row
+from forktune.engine import event_loop
 from forktune.engine.config import plugins, schema
-from forktune.engine.rewards import event_loop
 from forktune.engine.rollouts.user_thread import CallFailed, UserThread, message_of, result_of
 
 Tool = Callable[..., Any]

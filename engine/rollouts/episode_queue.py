@@ -18,7 +18,7 @@ from forktune.data.example import Example, text_of
 from forktune.data.fork import Fork
 from forktune.data.log import WarnOnce
 from forktune.data.randomness import Seed
-from forktune.engine.rewards import event_loop
+from forktune.engine import event_loop
 from forktune.engine.rollouts.environments import Broken
 from forktune.engine.rollouts.episode import Episode, Rules, as_broken, identity_of, opening
 from forktune.engine.rollouts.trajectory import Prompt

@@ -15,10 +15,10 @@ import torch
 from forktune.data import progress
 from forktune.data.errors import InputError
 from forktune.data.fork import Answer, common_length
+from forktune.engine import event_loop
 from forktune.engine.config import schema
 from forktune.engine.distributed.micro_batches import score_forks
 from forktune.engine.distributed.run_models import Models
-from forktune.engine.rewards import event_loop
 from forktune.engine.rollouts import server_media
 from forktune.engine.rollouts.sampler_gap import require_same_model
 from forktune.engine.rollouts.server_weights import ServerWeights

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from forktune.data.storage import remove
+from forktune.engine import event_loop
 from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.errors import RunFailure
-from forktune.engine.rewards import event_loop
 from forktune.engine.rollouts.vllm_server import Reply, UnknownAdapter, VllmServer
 from forktune.models.io import saving
 from forktune.models.loaded_model import LoadedModel

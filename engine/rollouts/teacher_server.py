@@ -11,7 +11,7 @@ from forktune.data import progress
 from forktune.data.errors import InputError
 from forktune.data.fork import Answer, Fork
 from forktune.data.rendering.renderer import Renderer
-from forktune.engine.rewards import event_loop
+from forktune.engine import event_loop
 from forktune.engine.rollouts.vllm_server import VllmServer
 
 

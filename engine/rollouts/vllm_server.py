@@ -12,10 +12,10 @@ import pydantic
 
 from forktune.data.errors import InputError, first_line
 from forktune.data.log import log
+from forktune.engine import event_loop
 from forktune.engine.config.schema import SERVER_KEY_VARIABLE
 from forktune.engine.errors import RunFailure
 from forktune.engine.openai_client import headers_without_account
-from forktune.engine.rewards import event_loop
 from forktune.engine.rollouts import server_watch
 
 _RETRIES = 40  # the client's waits grow to 8 s, so this is over four minutes: enough for a server to start again

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from forktune.data.errors import InputError, nearest
 from forktune.engine.config import Config
 from forktune.engine.metrics.definitions import HIGHER, LOWER, NEITHER, describe
-from forktune.engine.store.folder import RunFolder
+from forktune.engine.store.folder import RunFolder, saved_steps
 from forktune.migration import best_step as migrated
 
 
@@ -81,9 +81,7 @@ class BestStep:
 
 def best_so_far(folder: RunFolder, config: Config) -> BestStep:
     """Go through the log. A step whose checkpoint has gone cannot be the best."""
-    from forktune.engine.store import checkpoints  # it needs torch
-
-    best, saved_steps = BestStep(config), checkpoints.saved_steps(folder.checkpoints)
+    best, on_disk = BestStep(config), saved_steps(folder.checkpoints)
     for record in folder.records("metrics.jsonl") if best.key else ():
-        best.note(record["step"], record, is_saved=record["step"] in saved_steps)
+        best.note(record["step"], record, is_saved=record["step"] in on_disk)
     return best

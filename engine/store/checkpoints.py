@@ -28,6 +28,7 @@ from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.distributed.updater import Updater
 from forktune.engine.errors import RunFailure
 from forktune.engine.store import shards
+from forktune.engine.store.folder import saved_steps
 
 _WHOLE_FORMAT = 1
 _SHARDED_FORMAT = 2
@@ -121,12 +122,6 @@ def _keep_newest(root: Path, step: int, keep: Keep) -> None:
 def discard(root: Path, step: int) -> None:
     folder = root / f"step-{step}"
     remove(folder.rename(root / f".{folder.name}.partial"))  # renamed first, so it is never seen half removed
-
-
-def saved_steps(root: Path) -> list[int]:
-    """Return the checkpoints' steps, the newest first."""
-    numbers = [path.name.removeprefix("step-") for path in root.glob("step-*")]
-    return sorted((int(number) for number in numbers if number.isdecimal() and number[0] != "0"), reverse=True)
 
 
 def latest(root: Path, processes: ProcessGroup, before: int | None = None) -> Checkpoint | None:

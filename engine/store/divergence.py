@@ -6,14 +6,14 @@ last weights are ruined already, so the run may take another rate, and then goes
 
 from forktune.engine.config import schema
 from forktune.engine.store import checkpoints
-from forktune.engine.store.folder import RunFolder
+from forktune.engine.store.folder import RunFolder, saved_steps
 
 
 def mark(folder: RunFolder, train: schema.Train, finished_steps: int) -> str:
     """Let the run take another learning rate, and return the advice to give."""
     folder.update_record(not_finite_after_step=finished_steps)
     limit = _first_ruined_step(folder)
-    sound = [step for step in checkpoints.saved_steps(folder.checkpoints) if step < limit]
+    sound = [step for step in saved_steps(folder.checkpoints) if step < limit]
     if not sound and folder.summary:  # it was extended, and has no checkpoint left to go back to
         return (
             "If your own loss or reward is at fault, mend it first. Otherwise start a new run with a lower "
@@ -42,7 +42,7 @@ def discard_ruined_steps(folder: RunFolder, train: schema.Train, steps_done: int
     """Call this before the new config is written, since the old one then says what the rate was."""
     if go_back_before(folder, train) is None:
         return
-    for step in checkpoints.saved_steps(folder.checkpoints):
+    for step in saved_steps(folder.checkpoints):
         if step > steps_done:
             checkpoints.discard(folder.checkpoints, step)
     changes = [change for change in folder.record.learning_rate_changes if change["after_step"] < steps_done]

@@ -127,7 +127,7 @@ class RunFolder:
             )
 
     def write_keys(self, name: str, keys: np.ndarray) -> None:
-        """Store the keys of some rows, as `data/groups.py` makes them."""
+        """Store the keys of some rows, as `data/split_groups.py` makes them."""
         with atomic(self.path / name, durable=True) as draft, draft.open("wb") as file:
             np.save(file, np.unique(keys))
 
@@ -248,6 +248,12 @@ class RunFolder:
     def _write_lines(self, name: str, lines: Iterable[str]) -> None:
         with atomic(self.path / name, durable=True) as draft, draft.open("w", encoding="utf-8") as file:
             file.writelines(lines)
+
+
+def saved_steps(root: Path) -> list[int]:
+    """Return the checkpoints' steps, the newest first."""
+    numbers = [path.name.removeprefix("step-") for path in root.glob("step-*")]
+    return sorted((int(number) for number in numbers if number.isdecimal() and number[0] != "0"), reverse=True)
 
 
 def _line(record: dict[str, Any]) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from forktune.data.errors import InputError
 from forktune.engine.store import pins, provenance
 from forktune.engine.store.best_step import best_so_far
-from forktune.engine.store.folder import RunFolder
+from forktune.engine.store.folder import RunFolder, saved_steps
 from forktune.engine.store.pins import Pins
 from forktune.migration import records as migrated
 
@@ -59,9 +59,7 @@ def step_at(name: str) -> SavedStep | None:
 
 def _step_of_stopped_run(folder: RunFolder) -> int:
     """Return its best step so far if it keeps one, and otherwise its newest."""
-    from forktune.engine.store import checkpoints  # it needs torch
-
-    steps = checkpoints.saved_steps(folder.checkpoints)
+    steps = saved_steps(folder.checkpoints)
     if not steps:
         raise InputError(f"{folder.path} has not finished, and has no checkpoint. Run its training command again.")
     return best_so_far(folder, folder.config()).step or steps[0]

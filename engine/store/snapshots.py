@@ -11,6 +11,7 @@ from forktune.data.errors import InputError
 from forktune.data.log import log
 from forktune.data.storage import atomic, digest, read_json
 from forktune.engine.store import checkpoints, provenance
+from forktune.engine.store.folder import saved_steps
 from forktune.engine.store.opened_model import open_start, trained_dtype
 from forktune.engine.store.saved_step import SavedStep
 from forktune.engine.store.trainable import trainable_of
@@ -23,7 +24,7 @@ def write_if_missing(saved: SavedStep, trust_remote_code: bool, start: str | Non
     if _is_current(saved):
         return
     if not saved.checkpoint.exists():
-        steps = ", ".join(map(str, reversed(checkpoints.saved_steps(saved.folder.checkpoints)))) or "none"
+        steps = ", ".join(map(str, reversed(saved_steps(saved.folder.checkpoints)))) or "none"
         raise InputError(f"{saved.folder.path} has no checkpoint of step {saved.step}. Its saved steps are: {steps}.")
     saved.model.parent.mkdir(exist_ok=True)
     with progress.task(f"Writing {saved.model}"), FileLock(saved.model.parent / ".lock"):  # one rank does it for all

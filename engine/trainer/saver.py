@@ -11,7 +11,7 @@ from forktune.engine.config import schema
 from forktune.engine.distributed.updater import Updater
 from forktune.engine.store import checkpoints
 from forktune.engine.store.best_step import BestStep
-from forktune.engine.store.folder import RunFolder
+from forktune.engine.store.folder import RunFolder, saved_steps
 from forktune.engine.store.state import RunState
 
 _SECONDS_BETWEEN_SAVES = 600
@@ -85,7 +85,7 @@ class Saver:
         except (OSError, RuntimeError, MemoryError, SafetensorError) as second_error:  # the first is the one to report
             obstacle = first_line(second_error)
 
-        newest = max((saved for saved in checkpoints.saved_steps(self.folder.checkpoints) if saved <= step), default=0)
+        newest = max((saved for saved in saved_steps(self.folder.checkpoints) if saved <= step), default=0)
         if step == 0:
             return "No step had finished."
         if newest == step:

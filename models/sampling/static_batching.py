@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from forktune.data.fork import Fork
+from forktune.data.fork import Fork, stack_media
 from forktune.models import families
 from forktune.models.device import to_device
 from forktune.models.sampling import preallocated_cache
 from forktune.models.sampling.interface import SamplingParams, Stops
 from forktune.models.sampling.samples import Sample, closing_gaps, draw
-from forktune.models.scoring import layouts
 from forktune.models.scoring.scorer import ScoringModel
 
 
@@ -70,7 +69,7 @@ class _StaticBatch:
         width = int(lengths.max())
         ids = torch.tensor([[scorer.pad_id] * (width - len(fork.prompt)) + fork.prompt for fork in prompts])
         mask = (torch.arange(width) >= width - lengths[:, None]).long()
-        arguments = {"input_ids": ids, "attention_mask": mask, **layouts.stack_media([fork.media for fork in prompts])}
+        arguments = {"input_ids": ids, "attention_mask": mask, **stack_media([fork.media for fork in prompts])}
         arguments |= families.token_types(scorer.model, ids, is_answer=torch.zeros_like(ids))
         arguments = {name: to_device(tensor, scorer.device) for name, tensor in arguments.items()}
 

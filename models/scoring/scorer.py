@@ -10,25 +10,23 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from forktune.data.fork import Answer, Fork
+from forktune.data.fork import Fork
 from forktune.models import families
 from forktune.models.attention import packed_attention, recurrent_layers
-from forktune.models.attention.packing import Exchange, Packing
+from forktune.models.attention.packing import Exchange
 from forktune.models.device import to_device
 from forktune.models.mesh import SequenceGroup
 from forktune.models.patches import long_rope, video_lengths
 from forktune.models.patches.hooks import forward_hooks
 from forktune.models.scoring import balance as expert_balance
-from forktune.models.scoring import layouts, whisper
+from forktune.models.scoring import layout_choice, layouts, whisper
 from forktune.models.scoring.head import TokenTerm, token_logprobs, token_terms
 from forktune.models.scoring.layouts import ModelInputs
 from forktune.models.scoring.plan import UNMODIFIED, Balance, Distribution, Head, ScoringPlan
+from forktune.models.scoring.positions import going_on_from, packed_position_ids
 from forktune.models.scoring.prefix_kv import ForkPart, Held, Record
 from forktune.models.scoring.scores import Scores
-from forktune.models.scoring.sequence_parallel import WHOLE_ROW, IdleFork, SlicedRow, WholeRow
-
-# After a common prefix, each prompt takes a call of its own in each recurrent layer. A shorter one is not worth those.
-_RECURRENT_PREFIX_ON_CUDA = 256
+from forktune.models.scoring.sequence_parallel import WHOLE_ROW, ScoringCall, SlicedRow, WholeRow, call_to_serve
 
 
 class NextToken(NamedTuple):
@@ -40,16 +38,6 @@ class NextToken(NamedTuple):
 class ReadPrompts(NamedTuple):
     next_positions: Tensor  # [forks], or [axes, forks] under M-RoPE: the position id of the token after each
     logits: Tensor  # [forks, V] for that token, if they were asked for
-
-
-class _Call(NamedTuple):
-    """What the ranks that share a row must know of its pass."""
-
-    forks: Sequence[Fork]
-    distribution: Distribution = UNMODIFIED
-    entropy: bool = False
-    balance: Balance = "fork"
-    keeps_head: bool = False  # only the rank that has the forks can run the head
 
 
 class ScoringModel(nn.Module):
@@ -93,7 +81,7 @@ class ScoringModel(nn.Module):
         token_term: TokenTerm | None = None,
     ) -> Scores:
         """With a `token_term`, such as a divergence from a teacher, its values take the place of the log-probs."""
-        own = _Call(forks, distribution, entropy, balance, keeps_head=token_term is not None)
+        own = ScoringCall(forks, distribution, entropy, balance, keeps_head=token_term is not None)
         call, inputs, row = self._begin(own, plan)
         router_weight = families.router_loss_weight(self.model.config) if torch.is_grad_enabled() else 0
         hidden, output, _ = self._run_model(
@@ -123,14 +111,11 @@ class ScoringModel(nn.Module):
         flat = {"logprobs": logprobs, "values": scalars, "entropy": entropies.detach()}
         return scores._replace(**{name: scores.logprobs.masked_scatter(scores.mask, one) for name, one in flat.items()})
 
-    def _begin(self, own: _Call, plan: ScoringPlan) -> tuple[_Call, ModelInputs, WholeRow]:
+    def _begin(self, own: ScoringCall, plan: ScoringPlan) -> tuple[ScoringCall, ModelInputs, WholeRow]:
         """Return the call that this pass serves. Where rows are sliced, an idle rank takes up another's."""
         if self.ranks is None or not plan.slices_rows:
             return own, self.lay_out(own.forks, plan), WHOLE_ROW
-        is_idle = isinstance(own.forks[0], IdleFork)
-        calls = self.ranks.all_gather(None if is_idle else own)
-        owner = next((rank for rank, call in enumerate(calls) if call is not None), None)
-        call = calls[owner] if is_idle and owner is not None else own
+        call, owner = call_to_serve(self.ranks, own)
         inputs = self.lay_out(call.forks, plan)
         if owner is None:
             return call, inputs, WHOLE_ROW
@@ -138,7 +123,7 @@ class ScoringModel(nn.Module):
         return call, inputs, SlicedRow(self.ranks, inputs.ids.shape[1], kept, owner if call.keeps_head else None)
 
     def _from_logits(
-        self, states: Tensor, call: _Call, plan: ScoringPlan, row: WholeRow, token_term: TokenTerm | None
+        self, states: Tensor, call: ScoringCall, plan: ScoringPlan, row: WholeRow, token_term: TokenTerm | None
     ) -> tuple[Tensor, Tensor]:
         """Return the log-probs and the entropies, both [N]. `states` are hidden states, or logits if they must be."""
         from_states = self._logits if plan.logits == "chunked" else Distribution.apply
@@ -156,7 +141,7 @@ class ScoringModel(nn.Module):
     def final_states(self, forks: Sequence[Fork], plan: ScoringPlan) -> Tensor:
         """Return what `frozen_head` turns into each scored token's logits: [N, H], or those themselves if it must."""
         plan = dataclasses.replace(plan, head=None)
-        _, inputs, row = self._begin(_Call(forks, keeps_head=True), plan)
+        _, inputs, row = self._begin(ScoringCall(forks, keeps_head=True), plan)
         hidden, output, _ = self._run_model(inputs, inputs.predicting, plan, held=self._held(forks, plan), row=row)
         return hidden if plan.logits == "chunked" else output.logits
 
@@ -191,43 +176,7 @@ class ScoringModel(nn.Module):
         return forks[0].prefix.held(functools.partial(self._read_prefix, plan), forks[0].is_last)
 
     def lay_out(self, forks: Sequence[Fork], plan: ScoringPlan) -> ModelInputs:
-        if self.transcribes:
-            return whisper.lay_out(forks, self.pad_id)
-        if not plan.shared:
-            return layouts.padded(forks, self.pad_id)
-        if isinstance(forks[0], ForkPart):
-            return layouts.after_held(forks, [len(forks[0].prompt) - 1])
-        threshold = families.long_rope_threshold(self.model.config)
-        has_answer_media = any(answer.media for fork in forks for answer in fork.answers)
-        media_stand_alone = has_answer_media and families.media_change_the_mask(self.model)
-
-        def kind(fork: Fork, answer: Answer) -> object:
-            if media_stand_alone and answer.media:
-                return object()
-            return threshold is not None and len(fork.prompt) + len(answer) > threshold
-
-        if any(kind(fork, answer) for fork in forks for answer in fork.answers):
-            return layouts.shared_among_alike(forks, kind)
-        # Where a prompt attends both ways, its first tokens depend on the rest, and cannot serve another prompt.
-        if not plan.common_prefix or families.prompt_attends_both_ways(self.model.config):
-            return layouts.shared(forks)
-        common_prefix = layouts.common_prefix_length(forks, self.media_ids)
-        if self.has_recurrent_layers and self.device.type == "cuda" and common_prefix < _RECURRENT_PREFIX_ON_CUDA:
-            common_prefix = 0
-        return layouts.shared(forks, common_prefix)
-
-    def can_reuse_prefix_kv(self, fork: Fork) -> bool:
-        """Say whether all but the last token of a prompt can be computed apart from the rest of the fork."""
-        config = self.model.config
-        longest = len(fork.prompt) + max(len(answer) for answer in fork.answers)
-        return (
-            len(fork.prompt) > 1
-            and fork.prompt[-1] not in self.media_ids
-            and not (any(answer.media for answer in fork.answers) and families.media_change_the_mask(self.model))
-            and longest <= (families.long_rope_threshold(config) or longest)
-            and not families.prompt_attends_both_ways(config)
-            and not families.router_loss_weight(config)  # an answer's balance loss covers its prompt too
-        )
+        return layout_choice.lay_out(self.model, forks, plan, self.pad_id, self.device)
 
     def read_prompts(
         self, inputs: ModelInputs, plan: ScoringPlan, record: Record, held: Held | None = None, with_logits: bool = True
@@ -295,9 +244,9 @@ class ScoringModel(nn.Module):
             mask = options.get("attention_mask")
             seen["mask"] = mask if isinstance(mask, Tensor) else None
             if inputs.packing is not None:
-                options["position_ids"] = self._packed_position_ids(inputs.packing, options.get("position_ids"))
+                options["position_ids"] = packed_position_ids(inputs.packing, options.get("position_ids"), self.device)
                 if held is not None:
-                    options["position_ids"] = self._going_on_from(held, inputs.packing, options["position_ids"])
+                    options["position_ids"] = going_on_from(held, inputs.packing, options["position_ids"])
                 if self.has_recurrent_layers:
                     route = recurrent_layers.PackedRoute(inputs.packing, exchange, self.device, self._may_pad_left)
                     options[recurrent_layers.KEYWORD] = route
@@ -339,27 +288,6 @@ class ScoringModel(nn.Module):
         if plan.logits == "all" and plan.head != "reward":
             output.logits = output.logits[to_device(seen["index"], self.device)]
         return seen["hidden"], output, seen["position_ids"]
-
-    def _packed_position_ids(self, packing: Packing, as_one_sequence: Tensor | None) -> Tensor:
-        """Give each token the position id that it would have in a row of its own.
-
-        `as_one_sequence` is what the model gave the whole packed row: [1, T], or [axes, 1, T] under M-RoPE.
-        """
-        if as_one_sequence is None:
-            as_one_sequence = torch.arange(len(packing.fork_starts), device=self.device)[None]
-
-        def at(positions: Tensor) -> Tensor:
-            return as_one_sequence[..., to_device(positions, self.device)]
-
-        in_prompt = at(packing.prompt_ends) - at(packing.fork_starts)
-        in_answer = as_one_sequence - at(packing.answer_starts)  # negative for the prompt's own tokens
-        first_id = as_one_sequence[..., :1]  # PaliGemma counts from 1
-        return first_id + in_prompt + in_answer + to_device(packing.prefix_offsets, self.device)
-
-    def _going_on_from(self, held: Held, packing: Packing, position_ids: Tensor) -> Tensor:
-        """Have each fork's position ids begin where its held tokens' stopped."""
-        _, forks = packing.fork_starts.unique_consecutive(return_inverse=True)  # [T]
-        return position_ids - position_ids[..., :1] + held.next_positions[..., None, to_device(forks, self.device)]
 
     def enter_model(self, **arguments: Any) -> Any:
         return self.model(**arguments)

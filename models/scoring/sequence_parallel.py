@@ -8,7 +8,7 @@ before the slicing, so a picture may lie across two slices.
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch import Tensor
 from forktune.data.fork import Fork
 from forktune.models.device import to_device
 from forktune.models.mesh import SequenceGroup
+from forktune.models.scoring.plan import UNMODIFIED, Balance, Distribution
 
 # The decoder's arguments that have a value for each token, and their axis of tokens.
 _TOKEN_AXES = {
@@ -30,6 +31,24 @@ _TOKEN_AXES = {
 
 class IdleFork(Fork):
     """What a rank scores when it has no work of its own, but must stay in step with the others."""
+
+
+class ScoringCall(NamedTuple):
+    """What the ranks that share a row must know of its pass."""
+
+    forks: Sequence[Fork]
+    distribution: Distribution = UNMODIFIED
+    entropy: bool = False
+    balance: Balance = "fork"
+    keeps_head: bool = False  # only the rank that has the forks can run the head
+
+
+def call_to_serve(ranks: SequenceGroup, own: ScoringCall) -> tuple[ScoringCall, int | None]:
+    """Return this rank's call or, if it is idle, another's; and the rank that made it, unless all are idle."""
+    is_idle = isinstance(own.forks[0], IdleFork)
+    calls = ranks.all_gather(None if is_idle else own)
+    owner = next((rank for rank, call in enumerate(calls) if call is not None), None)
+    return calls[owner] if is_idle and owner is not None else own, owner
 
 
 class WholeRow:

@@ -17,6 +17,7 @@ from forktune.models.attention.packing import Carried, LayerKeys
 from forktune.models.attention.paged_attention import FlashPages, LayerPages, PlainPages
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.sampling.paged_cache import carried_by_layer
+from forktune.models.scoring.layout_choice import can_reuse_prefix_kv
 from forktune.models.scoring.plan import ScoringPlan
 from forktune.models.scoring.scorer import ScoringModel
 from forktune.models.self_check import attention, rollouts, scoring
@@ -150,7 +151,7 @@ def _with_sliced_rows(model: LoadedModel, plain: scoring.Pass, objection_to: Obj
 
 def _with_prefix_kv(model: LoadedModel, plain: scoring.Pass, objection_to: ObjectionTo) -> LoadedModel:
     # Under FSDP the ranks' forward and backward passes must pair up, and a reused prefix's would not.
-    if model.runtime.shard or not model.scorer.can_reuse_prefix_kv(plain.forks[-1]):
+    if model.runtime.shard or not can_reuse_prefix_kv(model.scorer.model, plain.forks[-1]):
         return model
     if objection := objection_to(lambda: rollouts.prefix_kv_differs(plain, model)):
         log.warning(f"A prompt will be computed for each pass over its samples, because {objection.reason}.")

@@ -10,7 +10,7 @@ import pytest
 
 from forktune import AlreadyFinished, InputError, RunFailure, load_config, run
 from forktune.engine.cli import main as forktune
-from forktune.engine.store import checkpoints
+from forktune.engine.store.folder import saved_steps
 from forktune.engine.trainer.recorder import Recorder
 from tests import support
 from tests.engine.ranks import on_two_ranks
@@ -40,7 +40,7 @@ def test_final_is_the_earliest_best_step_until_an_extension_beats_it(train, keep
     close(logprobs(trained.final), logprobs(train("llama", *keeping_best, "train.steps=2").final), 0)
     summary = trained.summary
     assert (summary["steps"], summary["best_step"], summary["eval_after"]["eval/generated/planned"]) == (6, 2, 5)
-    assert checkpoints.saved_steps(trained.path / "checkpoints") == [6, 2]
+    assert saved_steps(trained.path / "checkpoints") == [6, 2]
     assert forktune(["export", "out", "model"]) == 0 and "extended" not in capsys.readouterr().err
     assert "after step 2" in Path("model/README.md").read_text() and "was step 2" in Path("out/report.html").read_text()
 

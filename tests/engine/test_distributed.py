@@ -21,6 +21,7 @@ from forktune.engine.distributed.process_group import ProcessGroup
 from forktune.engine.distributed.updater import Updater
 from forktune.engine.errors import PeerFailure, Stopped
 from forktune.engine.store import checkpoints
+from forktune.engine.store.folder import saved_steps
 from forktune.models.placement import local
 from tests import support
 from tests.engine.ranks import free_port, on_two_ranks
@@ -195,7 +196,7 @@ def test_a_reward_that_fails_on_one_rank_loses_no_step(configure, shard, capfd):
     statuses = on_two_ranks(lambda rank: sys.exit(forktune(["train", *settings, "output_dir=out"])))
     said = capfd.readouterr().err
     assert statuses == [1, 2] and "the judge is down" in said and "saved at step 2" in said
-    assert checkpoints.saved_steps(Path("out/checkpoints")) == [2]
+    assert saved_steps(Path("out/checkpoints")) == [2]
     Path("judge-is-down").unlink()
     configs = [load_config(settings[0], [*settings[1:], f"output_dir={name}"]) for name in ("out", "whole")]
     assert on_two_ranks(lambda rank: [run(config) for config in configs]) == [0, 0]
@@ -206,7 +207,7 @@ def test_a_signal_to_one_rank_saves_and_stops_both(configure, monkeypatch):
     support.at_update(monkeypatch, 2, lambda: os.environ["RANK"] == "1" and signal.raise_signal(signal.SIGTERM))
     command = ["train", configure(), "train.shard=true", "train.steps=4", "output_dir=out"]
     assert on_two_ranks(lambda rank: sys.exit(forktune(command))) == [128 + signal.SIGTERM] * 2
-    assert checkpoints.saved_steps(Path("out/checkpoints")) == [2]
+    assert saved_steps(Path("out/checkpoints")) == [2]
 
 
 def test_torchrun_starts_it(configure):

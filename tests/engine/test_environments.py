@@ -15,8 +15,8 @@ import pytest
 from forktune import load_config
 from forktune.data.errors import InputError
 from forktune.data.example import text_of
+from forktune.engine import event_loop
 from forktune.engine.errors import RunFailure
-from forktune.engine.rewards import event_loop
 from forktune.engine.rollouts.trajectory import trajectories_of
 from forktune.engine.rollouts.user_thread import CallFailed, UserThread, result_of
 from tests import episodes, support

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from forktune import InputError, load_config
-from forktune.data import groups
+from forktune.data import split_groups
 from forktune.engine.cli import main as forktune
 from forktune.engine.inputs.splits import load_inputs
 from tests.support import LORA, bot, pairs, picture, read_json, read_jsonl, user, write_jsonl
@@ -25,7 +25,7 @@ def prompts(rows):
 
 
 def test_a_groups_draw_is_uniform_and_changes_with_the_seed():
-    first, second = (groups.draws(np.arange(20_000), seed) for seed in (0, 1))
+    first, second = (split_groups.draws(np.arange(20_000), seed) for seed in (0, 1))
     assert np.histogram(first, 10, (0, 1))[0] == pytest.approx([2000] * 10, abs=150)
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.03
 

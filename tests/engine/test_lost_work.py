@@ -19,8 +19,8 @@ from forktune import InputError, load_config, run
 from forktune.engine.cli import main as forktune
 from forktune.engine.errors import RunFailure, Stopped
 from forktune.engine.methods.offline import OfflineMethod
-from forktune.engine.store import checkpoints
 from forktune.engine.store.folder import RunFolder
+from forktune.engine.store.folder import saved_steps as steps_in
 from forktune.models.scoring.scorer import ScoringModel
 from forktune.models.start_weights import StartWeights
 from tests import support
@@ -31,7 +31,7 @@ STATEFUL_PPO = ("llama", *PPO, "ppo.scale_scores=true", "kl.horizon=10", "train.
 
 
 def saved_steps():
-    return checkpoints.saved_steps(Path("out/checkpoints"))
+    return steps_in(Path("out/checkpoints"))
 
 
 def reward_that(action, at_call):

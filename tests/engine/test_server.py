@@ -18,9 +18,9 @@ from safetensors.torch import load_file
 
 from forktune import InputError, load_config, run
 from forktune.data.fork import Fork
+from forktune.engine import event_loop
 from forktune.engine.cli import main as forktune
 from forktune.engine.errors import RunFailure
-from forktune.engine.rewards import event_loop
 from forktune.engine.rollouts import server_watch, vllm_server
 from forktune.engine.rollouts.source import RolloutSource
 from tests import support

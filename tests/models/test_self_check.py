@@ -15,7 +15,6 @@ from forktune.models.attention.packing import Segment
 from forktune.models.options import LoraOptions, Trainable
 from forktune.models.patches import fused_linear
 from forktune.models.scoring import layouts
-from forktune.models.scoring.scorer import ScoringModel
 from forktune.models.towers import items
 from forktune.models.towers.check import splitting_differs
 from tests import support
@@ -86,7 +85,8 @@ def test_a_planted_leak_is_caught_on_every_row(tiny, monkeypatch, capsys, leak, 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_wrong_positions_and_an_unknown_logit_transform_are_caught(tiny, monkeypatch, capsys, precision):
     monkeypatch.setattr(
-        ScoringModel, "_packed_position_ids", lambda self, packing, given: packing.unpacked_positions[None]
+        "forktune.models.scoring.scorer.packed_position_ids",
+        lambda packing, given, device: packing.unpacked_positions[None],
     )
     monkeypatch.setattr("forktune.models.families.finish_logits", lambda config, logits: logits * 1.001)
     plan = policy_for(tiny("wider"), ten_forks(tiny("wider"))[0], "auto", ADAPTER, **PRECISIONS[precision]).plan
