@@ -27,7 +27,7 @@ from forktune.data.rendering.template import with_tools
 from forktune.data.sources.opening import from_rows
 from forktune.engine.config import Config
 from forktune.engine.rollouts.environments import Harness
-from forktune.engine.rollouts.episode import Rules
+from forktune.engine.rollouts.episode import EpisodeRules
 from forktune.engine.rollouts.rehearsal import rehearse
 from forktune.engine.rollouts.trajectory import Group
 
@@ -139,7 +139,7 @@ def _try_episode(renderer: Renderer) -> tuple[str, str]:
     harness = Harness([tide_1], Doubter, Config.model_validate({"model": {"name": "any"}}))
     row = renderer.row("episode", Example([text_message("user", "Ask ask_1?")], []))
     try:
-        played = rehearse(Rules(harness, renderer), row, turns)
+        played = rehearse(EpisodeRules(harness, renderer), row, turns)
     except InputError as problem:
         return "refused", str(problem)
     if asked != ["brest_0", "brest_1"]:

@@ -16,7 +16,7 @@ class NoRanking(InputError):
     """A source's answers could be ranked by a column, and none was named."""
 
 
-class Unaccounted(InputError):
+class UnusedData(InputError):
     """Rows hold something that may change their meaning, and the config does not say what to do with it."""
 
     def __init__(self, message: str, names: Iterable[str] = ()) -> None:

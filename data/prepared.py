@@ -29,7 +29,7 @@ from forktune.data.row_file import IndexEntry, RowFile, RowFileWriter, with_inli
 from forktune.data.rows import Rows
 from forktune.data.sources.opening import Source
 from forktune.data.storage import bytes_digest, digest
-from forktune.data.workers import in_stretches, map_on_all_cores, tokenizing_in_this_thread
+from forktune.data.workers import in_timed_batches, map_on_all_cores, tokenizing_in_this_thread
 
 _SHOWN_ERRORS = 10
 _SHOWN_REPEATS = 3  # of one and the same problem
@@ -115,8 +115,10 @@ class _Preparation:
         reader = Reader(self.options, writer)
         report = Report(self.source.name)
         notes: Counter[str] = Counter()
-        outcomes, to_check = itertools.tee(in_stretches(reader.read(self.source)))
-        results = in_stretches(map_on_all_cores(functools.partial(self._check, file), map(_without_columns, to_check)))
+        outcomes, to_check = itertools.tee(in_timed_batches(reader.read(self.source)))
+        results = in_timed_batches(
+            map_on_all_cores(functools.partial(self._check, file), map(_without_columns, to_check))
+        )
         with progress.task(f"Preparing {self.source.name}") as task, tokenizing_in_this_thread():
             for result, (places, example, keys) in zip(results, outcomes, strict=True):
                 if isinstance(result, _Checked):

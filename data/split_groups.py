@@ -42,7 +42,7 @@ class Keys(NamedTuple):
         return Keys(*(array[is_kept] for array in self))
 
     def rows_with(self, hashes: np.ndarray) -> np.ndarray:
-        """A document that was cut alike is known window by window. Cut otherwise, any window may overlap."""
+        """If a document was split the same way, only its equal windows match. Otherwise any may overlap, so all do."""
         found = self.where(np.isin(self.hashes, hashes))
         is_cut_alike = np.isin(found.rows, found.rows[found.kinds == Kind.CUT])
         return np.unique(found.rows[~(is_cut_alike & np.isin(found.kinds, (Kind.DOCUMENT, Kind.CUT)))])

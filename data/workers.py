@@ -55,7 +55,7 @@ def tokenizing_in_this_thread() -> Iterator[None]:
             os.environ[_TOKENIZER_THREADS] = before
 
 
-def in_stretches(items: Iterable[Item]) -> Iterator[Item]:
+def in_timed_batches(items: Iterable[Item]) -> Iterator[Item]:
     """Yield the items, computing a few milliseconds' worth at a time.
 
     Stages that take turns for each item push one another out of the processor's caches.

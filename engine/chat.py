@@ -7,7 +7,7 @@ from forktune.data.errors import InputError
 from forktune.engine.commands import parsing
 from forktune.engine.config import schema
 from forktune.engine.config.key_checks import KeyMistake, check_function_name
-from forktune.engine.config.rules import check_rewards_can_load
+from forktune.engine.config.rules import check_plugins_exist
 from forktune.engine.store.opening import explaining_damage, make_ready, open_any, require_episode_code
 
 _READS = (
@@ -52,7 +52,7 @@ def main(arguments: parsing.Arguments = None) -> None:
         "loss": schema.Loss(),
     }
     config = config.model_copy(update={"tools": given.tool or config.tools} | unused)
-    check_rewards_can_load(config)
+    check_plugins_exist(config)
     from forktune.engine.commands.chatting import Chat, talk
     from forktune.engine.commands.model_or_run import ModelOrRun
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from forktune.data.errors import InputError
 from forktune.engine.commands import parsing
 from forktune.engine.config.for_sampling import load_for_sampling
-from forktune.engine.config.rules import check_rewards_can_load
-from forktune.engine.store.inherited import as_its_models_were_trained
+from forktune.engine.config.rules import check_plugins_exist
+from forktune.engine.store.inherited import with_inherited_settings
 from forktune.engine.store.own_settings import read_config
 
 
@@ -27,7 +27,7 @@ def main(arguments: parsing.Arguments = None) -> None:
     given = parser.parse_intermixed_args(arguments)
     if given.out.suffix != ".jsonl":
         raise InputError(f"{given.out}: the rows are written as JSON lines. Give a name that ends in .jsonl.")
-    config = as_its_models_were_trained(load_for_sampling(read_config(given.config), given.overrides))
+    config = with_inherited_settings(load_for_sampling(read_config(given.config), given.overrides))
     if config.data.train is None:
         raise InputError("data.train is missing. Set it to the prompts: a file, a folder, a hub id or demo:<name>.")
     if given.keep != "all" and not (config.rewards or config.environment):
@@ -41,7 +41,7 @@ def main(arguments: parsing.Arguments = None) -> None:
         config = config.model_copy(update={"rollout": config.rollout.model_copy(update={"samples_per_prompt": 1})})
     if given.keep == "pairs" and config.rollout.samples_per_prompt < 2:
         raise InputError("--keep pairs needs two answers to a prompt. Raise rollout.samples_per_prompt.")
-    check_rewards_can_load(config)
+    check_plugins_exist(config)
     from forktune.engine.commands.sampling import sample_to_file
 
     sample_to_file(config, given.out, given.keep, given.include_cut, given.greedy)

@@ -14,7 +14,7 @@ class PreferenceLoss(NamedTuple):
 
 
 class MediaPreferenceLoss(NamedTuple):
-    """mDPO's result, [B] each. `losses` carries the gradient and is the sum of the last three fields."""
+    """mDPO's result, [B] each. `losses` carries the gradient and is the weighted sum of the last three fields."""
 
     losses: Tensor
     chosen_rewards: Tensor

@@ -22,7 +22,7 @@ def kto(
     """σ(−beta × (log-ratio − baseline)) for a good answer, and σ(beta × (log-ratio − baseline)) for a bad one.
 
     Log-probs are summed, [B], and `desirable` is true, or 1, for the good answers. `baseline` is one number, which gets
-    no gradient: the mean log-ratio of mismatched answers over the whole batch, or 0 if that is less.
+    no gradient: the mean log-ratio of mismatched answers over the whole batch, clamped at 0 from below.
     """
     baseline = torch.as_tensor(baseline, dtype=policy.dtype, device=policy.device).detach()
     if baseline.numel() != 1:

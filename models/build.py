@@ -14,7 +14,7 @@ from forktune.data.storage import digest
 from forktune.models import families, placement, untrained
 from forktune.models.adapters import stored
 from forktune.models.adapters.adapter_set import Adapters
-from forktune.models.adapters.saving import whole_modules
+from forktune.models.adapters.saving import modules_to_save
 from forktune.models.adapters.stored import START, TRAINED
 from forktune.models.attempt import attempt
 from forktune.models.files.locate import ModelLocation
@@ -55,7 +55,7 @@ def build_model(
     else:
         adapters = _with_own_adapter(_load_unmerged(location, trainable, runtime), location)
         if end_of_turn is not None and head != "reward":
-            trainable = _able_to_learn(end_of_turn, adapters.model, trainable)
+            trainable = _with_untrained_end_token(end_of_turn, adapters.model, trainable)
         adapters = _with_trained_adapter(adapters, trainable)
     model = adapters.model
     if trainable.projectors:
@@ -76,12 +76,12 @@ def build_model(
     _patch(model, runtime, tower_cache)
     placement.place(scorer, runtime.weights_mesh)
 
-    trained_whole = [
+    fully_trained = [
         parameter
         for name, parameter in model.named_parameters()
         if parameter.requires_grad and f".{TRAINED}." not in name
     ]
-    start_weights = StartWeights(trained_whole if switchable else [])
+    start_weights = StartWeights(fully_trained if switchable else [])
 
     optimizations = runtime.optimizations
     plan = ScoringPlan(
@@ -124,7 +124,7 @@ def _with_own_adapter(model: Any, location: ModelLocation) -> Adapters:
     return adapters
 
 
-def _able_to_learn(token: int, model: Any, trainable: Trainable) -> Trainable:
+def _with_untrained_end_token(token: int, model: Any, trainable: Trainable) -> Trainable:
     if trainable.lora is None or not trainable.lora.language_model or token in trainable.token_ids:
         return trainable
     is_untrained = untrained.never_learned(model.get_output_embeddings().weight, token)
@@ -138,7 +138,7 @@ def _with_trained_adapter(adapters: Adapters, trainable: Trainable) -> Adapters:
         names.append(TRAINED)
     adapters.activate(names)
     if not trainable.language_model:
-        adapters.check_can_save_whole(whole_modules(adapters, trainable))
+        adapters.check_can_save_whole(modules_to_save(adapters, trainable))
     return adapters
 
 
@@ -169,7 +169,7 @@ def _switchable(
 def _choose_trainable(model: Any, adapters: Adapters, trainable: Trainable, head: Head | None) -> None:
     model.eval().requires_grad_(False)
     lora_factors = adapters.trained_modules("lora_A", "lora_B", "lora_magnitude_vector")
-    for module in families.trained_whole(model, trainable) + lora_factors:
+    for module in families.fully_trained(model, trainable) + lora_factors:
         module.requires_grad_(True)
     for update in token_rows.updates(model):
         update.requires_grad_(True)

@@ -34,7 +34,7 @@ def transcribes(config: Any) -> bool:
     return config.model_type == "whisper"
 
 
-def is_refused(config: Any) -> bool:
+def is_unsupported(config: Any) -> bool:
     return config.is_encoder_decoder and not transcribes(config)
 
 
@@ -115,7 +115,7 @@ def tower_positions(config: Any, media: dict[str, Tensor]) -> int:
     return positions
 
 
-def trained_whole(model: Any, trainable: Trainable) -> list[nn.Module]:
+def fully_trained(model: Any, trainable: Trainable) -> list[nn.Module]:
     """Return the modules whose own weights train, as opposed to an adapter on them."""
     modules = []
     if trainable.language_model:
@@ -188,7 +188,7 @@ def processor_needs_image(config: Any) -> bool:
 
 
 def missing_media(config: Any) -> tuple[str, ...]:
-    """Return the kinds of media that the family's processor takes but this model does not, as Gemma 4 31B is deaf."""
+    """Return the kinds of media that the processor takes but this model does not, such as audio for Gemma 4 31B."""
     missing = [kind for kind, one in MODALITIES.items() if getattr(config, one.tower_config, True) is None]
     return (*missing, *([] if config.model_type in _VIDEO_FAMILIES else ["video"]))
 
@@ -202,7 +202,7 @@ def pads_videos(config: Any) -> bool:
     return config.model_type == "llava_onevision"
 
 
-def longest_clip(config: Any, processor: Any) -> int | None:
+def max_audio_samples(config: Any, processor: Any) -> int | None:
     """Return the number of samples after which the processor would cut a clip without a word."""
     extractor = getattr(processor, "feature_extractor", None)
     if extractor is None or config.model_type == "voxtral":  # which hears a long clip in several pieces
@@ -236,7 +236,7 @@ def media_change_the_mask(model: Any) -> bool:
 
 
 def token_types_after_prompt(config: Any, length: int) -> dict[str, Tensor]:
-    """The same for a row of text after a reused prefix. Its mask is asked about all `length` positions of both."""
+    """Return the token types of a row of text after a cached prefix. Its mask covers all `length` positions of both."""
     if config.model_type == "gemma4_unified":  # without any, it makes up types for the row alone
         return {"mm_token_type_ids": torch.zeros(1, length, dtype=torch.long)}
     return {}
@@ -289,7 +289,7 @@ def why_not_shared(model: Any) -> str | None:
         return "Whisper's answers share their clip, in rows of their own"
     if (other_layers := _layer_kinds_beside_attention(model)) and not recurrent_layers(model):
         kinds = ", ".join(sorted(other_layers)).replace("_", " ")
-        return f"this model's {kinds} layers carry a state along the row, so one answer would run on into the next"
+        return f"this model's {kinds} layers are recurrent, so packed answers would leak into each other"
     language = decoder(model)
     takes_positions = "position_ids" in inspect.signature(language.forward).parameters
     # A model that can use a fused kernel tells its attention function all that it does to the scores.

@@ -9,7 +9,7 @@ from torch import nn
 from forktune.data.fork import Fork
 from forktune.models.adapters.adapter_set import Adapters
 from forktune.models.adapters.stored import TRAINED
-from forktune.models.attention.packing import Carried
+from forktune.models.attention.packing import LayerCache
 from forktune.models.files.locate import ModelLocation
 from forktune.models.options import Runtime, Trainable
 from forktune.models.scoring.plan import UNMODIFIED, Distribution, ScoringPlan
@@ -32,7 +32,7 @@ class LoadedModel:
     switchable: dict[ModelLocation, list[str]]
     start_weights: StartWeights  # of the parameters that train whole; of none, when none is `switchable`
     # What each layer keeps of a token, which gives the KV cache its shapes. The checks for sampling find it.
-    carried: dict[nn.Module, Carried] = field(default_factory=dict)
+    carried: dict[nn.Module, LayerCache] = field(default_factory=dict)
 
     def score(self, forks: Sequence[Fork], distribution: Distribution = UNMODIFIED, entropy: bool = False) -> Scores:
         """Run one forward pass."""

@@ -46,7 +46,7 @@ def whole_bytes(scorer: ScoringModel) -> int:
 
 
 @contextlib.contextmanager
-def kept_whole(model: nn.Module) -> Iterator[None]:
+def unsharded(model: nn.Module) -> Iterator[None]:
     """Gather a sharded model's weights once. Within this, each rank may run its own number of passes."""
     units = [module for module in model.modules() if isinstance(module, FSDPModule)]
     try:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
-from forktune.data.errors import BadRow, InputError, SkipRow, Unaccounted
+from forktune.data.errors import BadRow, InputError, SkipRow, UnusedData
 from forktune.data.example import Example, FrameSampling
 from forktune.data.fork import Fork
 from forktune.data.formats import templated
@@ -133,7 +133,7 @@ class Scorer:
             raise InputError("Scorer was given no rows.")
         try:
             outcomes = list(Reader(self._options).read(Source("rows", "", lambda _: iter(raw), lambda _: len(raw))))
-        except Unaccounted as error:
+        except UnusedData as error:
             raise InputError(f"{error} In place of that setting, Scorer takes ignore={error.names}.") from None
         for (place,), result, _ in outcomes:
             if not isinstance(result, Example):
@@ -211,7 +211,7 @@ def _unwrapped(model: Any) -> Any:
         if model.active_peft_config.is_prompt_learning:
             raise InputError("Scorer cannot place the tokens of prompt or prefix tuning. Use LoRA, or the like.")
         model = model.get_base_model()
-    if not hasattr(model, "generate") or model.get_output_embeddings() is None or families.is_refused(model.config):
+    if not hasattr(model, "generate") or model.get_output_embeddings() is None or families.is_unsupported(model.config):
         raise InputError(f"Scorer needs a causal language model of transformers, not a {type(model).__name__}.")
     return model
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from forktune.models.attention.packing import AttentionKind, LayerKeys, Scoring
+from forktune.models.attention.packing import AttentionKind, AttentionScale, LayerKeys
 from forktune.models.attention.paged_attention import FlashPages, LayerPages, PlainPages
 from forktune.models.device import default_device
 from forktune.models.self_check.attention import pages_error, tiles_error
@@ -43,7 +43,7 @@ def _of_packed(device: torch.device, dtype: torch.dtype, size: int, window: int,
 
 def _of_paged(device: torch.device, dtype: torch.dtype, size: int, window: int, cap: float | None) -> dict[str, float]:
     keys = torch.zeros(1, 2, size, device=device)
-    has_flash = FlashPages.can_serve(LayerKeys(keys, keys, AttentionKind(4, Scoring(1.0, cap))), dtype)
+    has_flash = FlashPages.can_serve(LayerKeys(keys, keys, AttentionKind(4, AttentionScale(1.0, cap))), dtype)
     kinds: list[type[LayerPages]] = [PlainPages, FlashPages] if has_flash else [PlainPages]
     return {
         f", {kind.__name__}{', large keys' * are_large}": pages_error(kind, device, dtype, window, size, cap, are_large)

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from benchmarks.learning import commands, spread
 from benchmarks.learning.scenes import Scenes, named_in
 from forktune.engine.commands.model_or_run import ModelOrRun
-from forktune.engine.config.schema import Data, Location
+from forktune.engine.config.schema import Data, DataSource
 from forktune.engine.distributed.micro_batches import score_forks
 from forktune.engine.inputs.reading import Reading, read_options
 from forktune.engine.store.folder import RunFolder
@@ -130,7 +130,7 @@ class Trial:
         model = ModelOrRun(*open_run(str(run.path)), max_length=None)
         data = Data(ignore=_unused({}))
         reading = Reading(data, model.renderer, read_options(data, model.renderer, "pair"))
-        rows = reading.rows([Location(path=self.files["test"])], None)
+        rows = reading.rows([DataSource(path=self.files["test"])], None)
         models = model.load("tuned", rows)
         margins = []
         for row in rows:

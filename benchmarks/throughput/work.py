@@ -39,7 +39,7 @@ class Work:
 def counting() -> Iterator[Work]:
     work, sizes = Work(), dict[str, int]()
     step, forward, next_token = TrainingLoop.step, ScoringModel.forward, ScoringModel.next_token
-    read_prompts, decode_step = ScoringModel.read_prompts, PagedDecoder.step
+    prefill, decode_step = ScoringModel.prefill, PagedDecoder.step
 
     def count_tower_layer(layer: Any, inputs: Any, output: torch.Tensor) -> None:
         work.flops += 2 * output.numel() * layer.in_features
@@ -74,7 +74,7 @@ def counting() -> Iterator[Work]:
 
     def counted_read_prompts(scorer: ScoringModel, inputs: ModelInputs, *more: Any, **named: Any) -> Any:
         count(scorer, inputs.ids.numel(), len(inputs.last))
-        return read_prompts(scorer, inputs, *more, **named)
+        return prefill(scorer, inputs, *more, **named)
 
     def counted_decode_step(decoder: PagedDecoder, contexts: Sequence[Context]) -> Any:
         count(decoder.model.scorer, len(contexts), len(contexts))

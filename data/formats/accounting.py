@@ -11,7 +11,7 @@ from pathlib import PurePath
 from typing import Any
 
 from forktune.data.column_names import ROLES, as_number, is_empty
-from forktune.data.errors import BadRow, Unaccounted
+from forktune.data.errors import BadRow, UnusedData
 from forktune.data.example import Example, Message, reasoning_of, text_of
 from forktune.data.formats import thumbs
 from forktune.data.formats.columns import Columns
@@ -39,7 +39,7 @@ _TEMPLATE_SETTINGS = ("chat_template_kwargs", "enable_thinking", "reasoning_effo
 _STARTS_OF_CLIP = ("start", "start_time", "audio_start", "audio_offset", "video_start")
 
 
-class Accountant:
+class UnusedDataCheck:
     def __init__(self, options: ReadOptions) -> None:
         self._options = options
         self._scores: dict[str, float] = {}  # for SFT, by prompt and column
@@ -62,7 +62,7 @@ class Accountant:
             key: f'a message has the key "{key}", which nothing reads. If it matters, put it in the text with data.map.'
             for key in row.chats.unknown_keys
         }
-        read = _Read(row, example, self._options)
+        read = _RowContext(row, example, self._options)
         for column, value in row.unused.items():
             if not is_empty(value) and not _was_passed_over(row, column):
                 problem = next(filter(None, (rule(column, value, read) for rule in _RULES)), None)
@@ -71,7 +71,7 @@ class Accountant:
                     problems[column] = problem
         self._refuse(problems)
 
-    def _ranks_answers(self, column: str, value: Any, read: "_Read") -> str | None:
+    def _ranks_answers(self, column: str, value: Any, read: "_RowContext") -> str | None:
         score = as_number(value) if read.learns_one_answer and _SCORE.fullmatch(column) else None
         if score is None:
             return None
@@ -89,10 +89,10 @@ class Accountant:
                 json.dumps(name) if re.search(r"\W", name) else name for name in (*self._options.ignore, *problems)
             )
             way_out = f'To train without {"them" if len(problems) > 1 else "it"}, set "data.ignore=[{names}]".'
-            raise Unaccounted(" ".join(["\n".join(problems.values()), way_out]), problems)
+            raise UnusedData(" ".join(["\n".join(problems.values()), way_out]), problems)
 
 
-class _Read:
+class _RowContext:
     """A row, and what was made of it."""
 
     def __init__(self, row: Columns, example: Example, options: ReadOptions) -> None:
@@ -128,7 +128,7 @@ def _was_passed_over(row: Columns, column: str) -> bool:
     return any(column in ROLES[role] for role in row.mapping)
 
 
-def _holds_media(column: str, value: Any, read: _Read) -> str | None:
+def _holds_media(column: str, value: Any, read: _RowContext) -> str | None:
     kind = kind_of(column, value)
     row = read.row
     if kind is None or row.is_left_out(f"{kind}s"):
@@ -147,7 +147,7 @@ def _holds_media(column: str, value: Any, read: _Read) -> str | None:
     return f'the column "{column}" seems to hold {plural}. Use it with data.columns.{kind}s={column}.'
 
 
-def _holds_chat(column: str, value: Any, read: _Read) -> str | None:
+def _holds_chat(column: str, value: Any, read: _RowContext) -> str | None:
     try:
         value = read.row.chats.unserialised(value, "messages") if isinstance(value, str) else value
         chat = to_messages(value, "user", column) if is_chat(value) else []
@@ -161,7 +161,7 @@ def _holds_chat(column: str, value: Any, read: _Read) -> str | None:
     return f'the column "{column}" holds a chat that the prompt does not. To use that chat, set {fix}.'
 
 
-def _is_part_of_question(column: str, value: Any, read: _Read) -> str | None:
+def _is_part_of_question(column: str, value: Any, read: _RowContext) -> str | None:
     is_lettered_choice = column in ("a", "b", "c", "d") and {"a", "b", "c"} <= read.row.by_name.keys()
     if not (_PART_OF_QUESTION.fullmatch(column) or is_lettered_choice) or is_chat(value):
         return None
@@ -175,7 +175,7 @@ def _is_part_of_question(column: str, value: Any, read: _Read) -> str | None:
     )
 
 
-def _is_part_of_answer(column: str, value: Any, read: _Read) -> str | None:
+def _is_part_of_answer(column: str, value: Any, read: _RowContext) -> str | None:
     if not (read.learns_one_answer and _PART_OF_ANSWER.fullmatch(column)) or read.holds(value):
         return None
     return (
@@ -184,7 +184,7 @@ def _is_part_of_answer(column: str, value: Any, read: _Read) -> str | None:
     )
 
 
-def _answers_document(column: str, value: Any, read: _Read) -> str | None:
+def _answers_document(column: str, value: Any, read: _RowContext) -> str | None:
     if not (read.example.is_document and isinstance(value, str) and _ANSWER_TO_TEXT.fullmatch(column)):
         return None
     return (
@@ -193,7 +193,7 @@ def _answers_document(column: str, value: Any, read: _Read) -> str | None:
     )
 
 
-def _labels_answer(column: str, value: Any, read: _Read) -> str | None:
+def _labels_answer(column: str, value: Any, read: _RowContext) -> str | None:
     if not read.learns_one_answer:
         return None
     if column == read.row.column_for("label"):
@@ -210,7 +210,7 @@ def _labels_answer(column: str, value: Any, read: _Read) -> str | None:
     return None
 
 
-def _is_setting(column: str, value: Any, read: _Read) -> str | None:
+def _is_setting(column: str, value: Any, read: _RowContext) -> str | None:
     if column in _TEMPLATE_SETTINGS:
         return (
             f'the column "{column}" holds settings for the chat template, which are the same for all of a run\'s rows. '

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from forktune.data.errors import BadRow, SkipRow, Unaccounted
+from forktune.data.errors import BadRow, SkipRow, UnusedData
 from forktune.data.example import Candidate, Message, Need, text_message, text_of
 from forktune.data.formats import marks, prompts, rankings, templated
 from forktune.data.formats.columns import Columns
@@ -61,7 +61,7 @@ def read_conversation(row: Columns, need: Need, options: ReadOptions) -> Convers
 
     candidates = []
     if need == "pair":
-        candidates = [marks.side_of_pair(ending, options.train_on) for ending in endings]
+        candidates = [marks.candidate_of_pair(ending, options.train_on) for ending in endings]
     elif need == "completion":
         prompt, candidate = marks.split_for_sft(prompt + endings[0], options.train_on)
         candidates = [candidate]
@@ -167,7 +167,7 @@ def _two_answers(row: Columns, need: Need, column: str, has_prompt: bool) -> Exc
         problem = f'"{column}" already ends with an assistant turn, which is neither answer.'
         fix = "Remove that turn."
     if has_prompt:
-        return Unaccounted(f"{problem} {fix} To leave the chat out, add {column} to data.ignore.", [column])
+        return UnusedData(f"{problem} {fix} To leave the chat out, add {column} to data.ignore.", [column])
     return BadRow(f"{problem} {fix}")
 
 

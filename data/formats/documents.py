@@ -10,14 +10,14 @@ from forktune.data.sources.opening import RawRow
 _OF_CHATS = ("prompt", "messages", "chosen", "rejected", "completion", "images", "audios", "videos")
 
 
-def is_one(row: Columns, raw: RawRow, options: ReadOptions) -> bool:
+def is_document(row: Columns, raw: RawRow, options: ReadOptions) -> bool:
     is_read_by_prompt = not row.by_name.keys().isdisjoint(prompt_template.columns_in(options.prompt or ""))
     if not row.has("text") or any(map(row.has, _OF_CHATS)) or is_read_by_prompt:
         return False
     if raw.is_text_file and options.document_tokens is None:
         raise InputError(
-            "a text file is read as one document, which only method: sft trains on, and which measures any model but a "
-            'reward model. Give prompts in a .jsonl file, with a line such as {"prompt": "Why?"} for each.'
+            "a text file is read as one document, which only method: sft trains on, and any but reward takes as "
+            'data.eval. Give prompts in a .jsonl file, with a line such as {"prompt": "Why?"} for each.'
         )
     return options.document_tokens is not None and (raw.is_text_file or not options.has_environment)
 

@@ -47,7 +47,7 @@ def split_for_sft(chat: list[Message], train_on: TrainOn) -> tuple[list[Message]
     return chat[:start], Candidate(chat[start:], [index - start for index in scored])
 
 
-def side_of_pair(messages: list[Message], train_on: TrainOn) -> Candidate:
+def candidate_of_pair(messages: list[Message], train_on: TrainOn) -> Candidate:
     """Return one side of a pair, from where the two part, with each of its wanted turns scored."""
     if train_on == "last" and not is_wanted(messages[-1]):  # the pair itself says what its last turns teach
         messages = [*messages[:-1], {key: value for key, value in messages[-1].items() if key != "weight"}]

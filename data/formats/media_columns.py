@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from forktune.data.column_names import as_number, is_empty
-from forktune.data.errors import BadRow, Unaccounted
+from forktune.data.errors import BadRow, UnusedData
 from forktune.data.example import Example, MediaFile, Message, Stretch, parts_of
 from forktune.data.formats.columns import Columns
 from forktune.data.formats.json_text import parse_json
@@ -40,7 +40,7 @@ def attach_media(
     if not slots and not values:
         return messages, []
     if placeholder is None and (values or any("source" in slot for slot in slots)):
-        raise Unaccounted(
+        raise UnusedData(
             f"the row has {MODALITIES[kind].plural}, but the model takes none. Choose a model that does, or set "
             f"data.columns.{role}=null to train without."
         )

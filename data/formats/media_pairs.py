@@ -23,7 +23,7 @@ def has_one_answer(row: Columns, options: ReadOptions) -> bool:
     return is_pair and bool(columns_of(row)) and not row.has("rejected") and published_format(row) is None
 
 
-def is_one(row: Columns, candidates: list[Candidate], options: ReadOptions) -> bool:
+def is_media_pair(row: Columns, candidates: list[Candidate], options: ReadOptions) -> bool:
     """Beside two answers that differ, `corrupted_images` are for mDPO's own term, and DPO has no use for them."""
     columns = columns_of(row) if options.takes_media_pairs else []
     if not columns or (options.need == "pair" and len(candidates) == 1 and not has_one_answer(row, options)):
@@ -33,14 +33,14 @@ def is_one(row: Columns, candidates: list[Candidate], options: ReadOptions) -> b
     return has_one_text or are_of_rejected
 
 
-def with_both_sides(example: Example, ranked_pairs: list[tuple[int, int]] | None) -> Example:
+def as_media_pair(example: Example, ranked_pairs: list[tuple[int, int]] | None) -> Example:
     if any(better for better, _ in ranked_pairs or ()):
         raise BadRow("the row has rejected media beside ranked answers. Give one pair, or set data.pairs=extremes.")
     candidates = example.candidates * 2 if len(example.candidates) == 1 else example.candidates
-    return dataclasses.replace(example, candidates=candidates, is_media_pair=len(set(sides_of(example))) == 2)
+    return dataclasses.replace(example, candidates=candidates, is_media_pair=len(set(media_by_candidate(example))) == 2)
 
 
-def sides_of(example: Example) -> list[tuple[str, ...]]:
+def media_by_candidate(example: Example) -> list[tuple[str, ...]]:
     """Name the media that each side is shown."""
     sides = example.media, example.media | example.corrupted
     return [tuple(file.identity for files in side.values() for file in files) for side in sides]

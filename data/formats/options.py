@@ -51,7 +51,7 @@ class ReadOptions:
     has_teacher_prompt: bool = False  # which needs a value in each of those
     has_environment: bool = False  # which is given every column, and may write the prompt itself
     reward_columns: dict[str, bool] = field(default_factory=dict)  # columns that rewards read: must it be a number?
-    held_out_columns: tuple[str, ...] = ()  # those that eval_rewards read, which only held-out rows need
+    eval_reward_columns: tuple[str, ...] = ()  # those that eval_rewards read, which only held-out rows need
     train_on: TrainOn = "last"
     pairs: Literal["extremes", "all"] = "all"
     learns_unranked: bool = True  # under `prefer_by`, SFT keeps a prompt that has no better and worse answer
@@ -66,7 +66,7 @@ class ReadOptions:
     @property
     def known_columns(self) -> set[str]:
         """The names of the columns that may be read, which also mark the header of a CSV file or a sheet."""
-        named = (*prompt_template.columns_in(self.prompt or ""), *self.reward_columns, *self.held_out_columns)
+        named = (*prompt_template.columns_in(self.prompt or ""), *self.reward_columns, *self.eval_reward_columns)
         named += self.teacher_columns or ()
         named += TRANSCRIPTS if self.transcribes else ()
         return known_names(self.columns) | set(map(normalise, named))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from forktune.data.column_names import normalise
-from forktune.data.errors import BadRow, Unaccounted
+from forktune.data.errors import BadRow, UnusedData
 from forktune.data.example import Message, text_message, text_of
 from forktune.data.formats import prompt_template, templated
 from forktune.data.formats.columns import Columns
@@ -99,7 +99,7 @@ def asked_by_template(template: str, row: Columns, prompt: list[Message]) -> tup
     if own_text.strip() not in text:
         problem = f"data.prompt leaves out the row's own prompt. Put {{{OWN_TURN}}} in it"
         name = row.column_for("prompt")
-        raise Unaccounted(f"{problem}, or add {name} to data.ignore.", [name]) if name else BadRow(f"{problem}.")
+        raise UnusedData(f"{problem}, or add {name} to data.ignore.", [name]) if name else BadRow(f"{problem}.")
 
     media = [part for part in own["content"] if part["type"] != "text"]
     turn = own | {"content": [*media, {"type": "text", "text": text}]}

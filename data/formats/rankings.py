@@ -37,7 +37,7 @@ def measure_of(prefer_by: str) -> tuple[str, int]:
     return name, -1 if _RANK_WORDS.intersection(normalise(name).split("_")) else 1
 
 
-def is_scored_response(row: Columns, prefer_by: str | None) -> bool:
+def is_rated_response(row: Columns, prefer_by: str | None) -> bool:
     """HelpSteer2: one response a row, with scores. Rows of one prompt make a pair."""
     if row.column_for("chosen"):
         return False

@@ -12,7 +12,7 @@ from forktune.data.column_names import as_number, is_empty, lookup, normalise
 from forktune.data.errors import BadRow, InputError, SkipRow
 from forktune.data.example import Candidate, Example, MediaFile, Message, Need, parts_of, text_message, text_of
 from forktune.data.formats import conversations, documents, marks, media_pairs, prompt_template, rankings, thumbs
-from forktune.data.formats.accounting import Accountant
+from forktune.data.formats.accounting import UnusedDataCheck
 from forktune.data.formats.columns import Columns
 from forktune.data.formats.media_columns import (
     attach_media,
@@ -37,17 +37,17 @@ class Outcome(NamedTuple):
     keys: Sequence[split_groups.Key] = ()
 
 
-class _Read(NamedTuple):
+class _KeyedExample(NamedTuple):
     example: Example
     keys: list[split_groups.Key]
 
-    def changed(self, **changes: Any) -> "_Read":
-        return _Read(dataclasses.replace(self.example, **changes), self.keys)
+    def changed(self, **changes: Any) -> "_KeyedExample":
+        return _KeyedExample(dataclasses.replace(self.example, **changes), self.keys)
 
 
-class _ScoredResponse(NamedTuple):
+class _RatedResponse(NamedTuple):
     place: str
-    read: _Read
+    read: _KeyedExample
     score: float
 
 
@@ -63,32 +63,32 @@ class Reader:
         self.notes: Counter[str] = Counter()
         self.media_kinds: set[str] = set()
         self.has_groups = False
-        self._accountant = Accountant(options)
+        self._unused_data = UnusedDataCheck(options)
 
     def read(self, source: Source) -> Iterator[Outcome]:
         """Yield outcomes that between them account for every row of the source exactly once."""
         options = self.options
         takes_the_best = options.need in ("completion", "labelled") and options.prefer_by is not None
         may_rank = options.need == "pair" or takes_the_best
-        scored_by_prompt: dict[str, list[_ScoredResponse]] = defaultdict(list)
+        rated_by_prompt: dict[str, list[_RatedResponse]] = defaultdict(list)
         for raw in source.read(options.known_columns):
             try:
                 row = Columns(raw, options)
                 self.seen.update(map(normalise, row.fields))
-                if documents.is_one(row, raw, options):
+                if documents.is_document(row, raw, options):
                     chat = documents.as_chat(row, raw, options)
                     if chat is None:
                         yield Outcome([raw.place], *self._document(row))
                         continue
                     row = Columns(chat, options)
-                self._accountant.check_before_reading(row)
+                self._unused_data.check_before_reading(row)
                 self._refuse_labels_for_pairs(row)
                 if media_pairs.has_one_answer(row, options):
                     yield Outcome([raw.place], *self._example(row, raw, "completion"))
-                elif may_rank and rankings.is_scored_response(row, options.prefer_by) and published_format(row) is None:
-                    response = self._scored_response(row, raw)
+                elif may_rank and rankings.is_rated_response(row, options.prefer_by) and published_format(row) is None:
+                    response = self._rated_response(row, raw)
                     example = response.read.example
-                    scored_by_prompt[digest(example.messages[:-1], example.tools, example.media_digests)].append(
+                    rated_by_prompt[digest(example.messages[:-1], example.tools, example.media_digests)].append(
                         response
                     )
                 else:
@@ -100,20 +100,20 @@ class Reader:
             except InputError as error:
                 error.args = (f"{raw.place}: {error}",)
                 raise
-        lowest = min((one.score for responses in scored_by_prompt.values() for one in responses), default=0)
-        for responses in scored_by_prompt.values():
+        lowest = min((one.score for responses in rated_by_prompt.values() for one in responses), default=0)
+        for responses in rated_by_prompt.values():
             yield from self._paired(responses, lowest)
 
-    def _document(self, row: Columns) -> _Read:
+    def _document(self, row: Columns) -> _KeyedExample:
         example = documents.read(row)
         _check_messages([], example.candidates, None, {})
         if "label" in self.options.columns and thumbs.rules_out(row):
             raise SkipRow(marks.UNWANTED)
         keys = split_groups.document_keys(example.candidates[0].text, self._group_of(row))
-        self._accountant.check(row, example)
+        self._unused_data.check(row, example)
         self.formats.add("documents")
         self.used.update(row.used)
-        return _Read(example, keys)
+        return _KeyedExample(example, keys)
 
     def _refuse_labels_for_pairs(self, row: Columns) -> None:
         if self.options.need == "pair" and self.options.prefer_by is None and _has_one_labelled_answer(row):
@@ -122,13 +122,13 @@ class Reader:
                 f"each prompt has rows of both kinds, pair them with data.prefer_by={row.column_for('label')}."
             )
 
-    def _scored_response(self, row: Columns, raw: RawRow) -> _ScoredResponse:
+    def _rated_response(self, row: Columns, raw: RawRow) -> _RatedResponse:
         score = rankings.response_score(row, self.options.prefer_by)
         if row.column_for("label") not in row.used and thumbs.rules_out(row):
             raise SkipRow(marks.UNWANTED)
-        return _ScoredResponse(raw.place, self._example(row, raw, "completion", "scored responses"), score)
+        return _RatedResponse(raw.place, self._example(row, raw, "completion", "scored responses"), score)
 
-    def _whole_example(self, row: Columns, raw: RawRow) -> _Read:
+    def _whole_example(self, row: Columns, raw: RawRow) -> _KeyedExample:
         """Read a row that needs no other."""
         options = self.options
         if options.need == "answers":
@@ -143,7 +143,7 @@ class Reader:
             raise SkipRow(marks.UNWANTED)
         return self._example(row, raw, options.need)
 
-    def _paired(self, responses: list[_ScoredResponse], lowest: float) -> Iterator[Outcome]:
+    def _paired(self, responses: list[_RatedResponse], lowest: float) -> Iterator[Outcome]:
         """`lowest` is the worst score in the whole source, such as a thumb down."""
         need = self.options.need
         selection = rankings.select([response.score for response in responses], self.options.keeps_whole_rankings)
@@ -165,7 +165,7 @@ class Reader:
         if between:
             yield Outcome(between, SkipRow("neither the best nor the worst response to its prompt"))
 
-    def _example(self, row: Columns, raw: RawRow, need: Need, format_name: str | None = None) -> _Read:
+    def _example(self, row: Columns, raw: RawRow, need: Need, format_name: str | None = None) -> _KeyedExample:
         options = self.options
         if format_name is not None and options.need != "completion":
             # Scored responses are paired up by their prompt, so they differ only in their last turn.
@@ -178,10 +178,10 @@ class Reader:
             marks.refuse_weights(candidates)
         _check_messages(conversation.prompt, candidates, conversation.tools, options.placeholders)
 
-        is_media_pair = media_pairs.is_one(row, candidates, options)
+        is_media_pair = media_pairs.is_media_pair(row, candidates, options)
         example = self._with_media(Example(conversation.prompt, candidates, is_media_pair=is_media_pair), row, raw)
         if is_media_pair:
-            example = media_pairs.with_both_sides(example, conversation.ranked_pairs)
+            example = media_pairs.as_media_pair(example, conversation.ranked_pairs)
         has_text = any(text_of(message).strip() for message in example.prompt if message["role"] != "system")
         if options.transcribes and not example.media:
             raise BadRow(f"there is no clip among {row.listing}. Name its column with data.columns.audios=NAME.")
@@ -196,7 +196,7 @@ class Reader:
         else:
             keys = split_groups.keys_of(chat, example.media_digests, conversation.question, group)
         if example.is_media_pair:
-            keys.append(split_groups.mirror_key(media_pairs.sides_of(example)))
+            keys.append(split_groups.mirror_key(media_pairs.media_by_candidate(example)))
         needs_system = options.system is not None and example.prompt[0]["role"] != "system"
         example = dataclasses.replace(
             example,
@@ -209,12 +209,12 @@ class Reader:
 
         self._check_reward_columns(row)
         self._check_teacher_columns(row)
-        self._accountant.check(row, example)
+        self._unused_data.check(row, example)
         self.formats.add(format_name or conversation.format_name)
         self.used.update(row.used)
         self.notes.update(conversation.notes)
         self.media_kinds.update(example.media)
-        return _Read(with_clean_tools(example), keys)
+        return _KeyedExample(with_clean_tools(example), keys)
 
     def _with_media(self, example: Example, row: Columns, raw: RawRow) -> Example:
         options = self.options
@@ -268,7 +268,7 @@ class Reader:
             if value is None or (isinstance(value, str) and not value) or (must_be_number and as_number(value) is None):
                 wanted = "a number" if must_be_number else "a value"
                 raise BadRow(f'a reward needs {wanted} in the column "{name}"; this row has {row.listing}.')
-        for name in (*self.options.reward_columns, *self.options.held_out_columns):
+        for name in (*self.options.reward_columns, *self.options.eval_reward_columns):
             is_path = normalise(name) not in row.by_name
             column = normalise(name.partition(".")[0] if is_path else name)
             if column in row.by_name:

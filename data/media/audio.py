@@ -34,8 +34,8 @@ class _SoundStream(soundfile.SoundFile):
         return False
 
 
-def load_audio(file: MediaFile | str, sampling_rate: int, longest_clip: int | None = None) -> np.ndarray:
-    """Return the clip as mono float32 samples at `sampling_rate`. One of more than `longest_clip` is not decoded."""
+def load_audio(file: MediaFile | str, sampling_rate: int, max_audio_samples: int | None = None) -> np.ndarray:
+    """Return the clip as mono float32 samples at `sampling_rate`. One over `max_audio_samples` is not decoded."""
     content, name = opened(file, "audio")
     stretch = stretch_of(file)
 
@@ -43,8 +43,8 @@ def load_audio(file: MediaFile | str, sampling_rate: int, longest_clip: int | No
         if seconds > limits.AUDIO_SECONDS:
             raise BadRow(f"{name} is longer than the limit of {limits.AUDIO_SECONDS} s. Split it.")
         # With a sample to spare, so that the renderer decides by the real count where it is a matter of one.
-        if longest_clip is not None and seconds * sampling_rate >= longest_clip + 1:
-            raise longer_than_window(seconds, longest_clip / sampling_rate)
+        if max_audio_samples is not None and seconds * sampling_rate >= max_audio_samples + 1:
+            raise longer_than_window(seconds, max_audio_samples / sampling_rate)
 
     with content, _source(content, name, stretch.offset, stretch.duration) as source:
         if source.seconds is not None:

@@ -66,9 +66,9 @@ MODALITIES = {
 }
 
 
-def decode(media: Mapping[str, list[MediaFile]], sampling_rate: int, longest_clip: int | None = None) -> Decoded:
+def decode(media: Mapping[str, list[MediaFile]], sampling_rate: int, max_audio_samples: int | None = None) -> Decoded:
     return {
-        kind: [MODALITIES[kind].decode(file, sampling_rate, longest_clip) for file in files]
+        kind: [MODALITIES[kind].decode(file, sampling_rate, max_audio_samples) for file in files]
         for kind, files in media.items()
     }
 

@@ -121,3 +121,8 @@ def _fresh_starts(tokenizer: Any, markers: set[str]) -> list[str]:
         and not any(end.startswith(marker) or marker.startswith(end) for end in inner_ends)  # a token could span it
         and not marker[0].isspace()  # the token before it could take that space
     ]
+
+
+def tokenizer_of(processor: Any) -> Any:
+    """A text model's processor is its tokenizer."""
+    return getattr(processor, "tokenizer", processor)

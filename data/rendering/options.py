@@ -24,4 +24,4 @@ class RenderOptions:
     missing_media: tuple[str, ...] = ()  # the kinds that the processor takes, and the model does not
     frames_are_images: bool = False  # a video has no tokens or tensors of its own, and takes those of images
     transcribes: Literal["English", "any language"] | None = None  # it is Whisper
-    longest_clip: int | None = None  # in samples
+    max_audio_samples: int | None = None  # in samples

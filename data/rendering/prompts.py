@@ -41,7 +41,7 @@ class PromptEncoder:
         self._markup = any_of(token for token in tokens.added if token in source)
         self._two_starts = [tokens.tokenizer.bos_token_id] * 2
         self._image_processor: Any = getattr(processor, "image_processor", None)
-        self._longest_clip = options.longest_clip
+        self._max_audio_samples = options.max_audio_samples
         self._extractor = getattr(processor, "feature_extractor", None)
         self._needs_image = options.processor_needs_image
         self.sampling_rate: int = getattr(self._extractor, "sampling_rate", 16_000)
@@ -87,7 +87,7 @@ class PromptEncoder:
         media = {kind: values[: len(parts_of(messages, kind))] for kind, values in chat_media.items()}
         media = {kind: values for kind, values in media.items() if values}
         for clip in media.get("audio", []):
-            self.check_clip(clip)
+            self.check_audio_length(clip)
         has_structural = self.has_structural(messages, tools)
         if self._frames_are_images and {"image", "video"} <= media.keys():
             raise BadRow("this model takes either images or videos in a row, and not both. Leave one kind out.")
@@ -170,10 +170,10 @@ class PromptEncoder:
             return self._tokenizer(text, split_special_tokens=False, verbose=False)
         return {"input_ids": self._tokens.encode_raw_prompt(text)}
 
-    def check_clip(self, clip: Sized) -> None:
+    def check_audio_length(self, clip: Sized) -> None:
         samples = len(clip)
         seconds = samples / self.sampling_rate
-        window = self._longest_clip or samples
+        window = self._max_audio_samples or samples
         if samples > window:  # the extractor would cut it without a word
             raise longer_than_window(seconds, window / self.sampling_rate)
         if samples <= 2 * getattr(self._extractor, "hop_length", 0):  # fewer than three frames pool to nothing

@@ -14,6 +14,7 @@ from forktune.data.media import modalities
 from forktune.data.media.decoding import Decoded
 from forktune.data.rendering import documents
 from forktune.data.rendering.answers import TemplateWriter, answer_writer
+from forktune.data.rendering.backend import tokenizer_of
 from forktune.data.rendering.bridges import Bridges
 from forktune.data.rendering.candidates import CandidateEncoder, Chat
 from forktune.data.rendering.image_sizes import seen_size
@@ -35,7 +36,7 @@ class Renderer:
 
     def __init__(self, processor: Any, max_length: int, options: RenderOptions | None = None) -> None:
         self.processor = processor
-        self.tokenizer = getattr(processor, "tokenizer", processor)
+        self.tokenizer = tokenizer_of(processor)
         self.max_length = max_length
         self.options = options or RenderOptions()
         self.notes: Counter[str] = Counter()  # things that were handled, but that the user should hear of
@@ -49,7 +50,7 @@ class Renderer:
         self._prompts = make_prompts(processor, self._tokens, self._template, self.options)
         self.placeholders = self._prompts.placeholders
         self.sampling_rate = self._prompts.sampling_rate
-        self.check_clip = self._prompts.check_clip
+        self.check_audio_length = self._prompts.check_audio_length
         self._media_tokens = list(self._prompts.media_tokens.values())
         self.media_ids = set(self.tokenizer.convert_tokens_to_ids(self._media_tokens))
         make_writer = self.options.writer or (TranscriptWriter if self.transcribes else answer_writer)
@@ -95,7 +96,7 @@ class Renderer:
         self._check_embedded(forks)
         if self._prompts.has_structural(example.messages, example.tools):
             self.notes["contain a special token, which is read as plain text"] += 1
-        # The turns that lose some may have been cut.
+        # Check again, since truncation may have removed the turns whose reasoning is dropped.
         if coverage.drops_earlier_reasoning and self._answers.coverage(example).drops_earlier_reasoning:
             self.notes["have earlier reasoning, which the template leaves out of later turns as at inference"] += 1
         return Row(place, example, [Fork(fork.prompt, fork.answers) for fork in forks])
@@ -148,7 +149,7 @@ class Renderer:
             )
 
     def decode(self, example: Example) -> Decoded:
-        return modalities.decode(example.media, self.sampling_rate, self.options.longest_clip)
+        return modalities.decode(example.media, self.sampling_rate, self.options.max_audio_samples)
 
     def media_of(self, row: Row, corruptions: bool = False) -> Decoded:
         """Decode a prepared row's media, or the user's own corruptions of them. Their files may have gone since."""
@@ -269,7 +270,7 @@ class Renderer:
     def _chat(self, example: Example, media: Decoded, is_sampled: bool = False) -> Chat:
         rejected = None
         if example.is_media_pair:
-            rejected = media | modalities.decode(example.corrupted, self.sampling_rate, self.options.longest_clip)
+            rejected = media | modalities.decode(example.corrupted, self.sampling_rate, self.options.max_audio_samples)
         return Chat(example, self._answers.coverage(example).dialect, media, is_sampled, rejected)
 
     def _within_length(self, chat: Chat) -> tuple[list[list[RenderedTurn]], bool]:
@@ -287,7 +288,7 @@ class Renderer:
 
 
 def processor_dependencies(processor: Any) -> Dependencies:
-    tokenizer = getattr(processor, "tokenizer", processor)
+    tokenizer = tokenizer_of(processor)
     content: dict[str, str | None] = {
         "vocabulary": digest(tokenizer.get_vocab()),
         "chat template": digest(processor.chat_template or tokenizer.chat_template),

@@ -8,6 +8,7 @@ from typing import Any
 from transformers import AddedToken
 
 from forktune.data.example import Message, text_message
+from forktune.data.rendering.backend import tokenizer_of
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.template import DIALECTS, TEMPLATE_ERRORS, ChatTemplate
 
@@ -19,7 +20,7 @@ _CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "argum
 
 def structural_tokens(processor: Any, template: ChatTemplate | None, options: RenderOptions) -> set[str]:
     """Return the special tokens that the template or the processor writes, that have a named role, or that stop."""
-    tokenizer = getattr(processor, "tokenizer", processor)
+    tokenizer = tokenizer_of(processor)
     texts = [*map(str, tokenizer.special_tokens_map.values())]
     ids = set(options.stop_ids)
     if template is not None:

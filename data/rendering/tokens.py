@@ -1,4 +1,4 @@
-"""Tokenising text. The tokens of a chat's structure are text where a user wrote them; other special tokens are live."""
+"""Tokenising. A chat's control tokens in a user's text are encoded as text. Other special tokens keep their ids."""
 
 import contextlib
 import re

@@ -52,7 +52,7 @@ class TranscriptionPrompts(PromptEncoder):
         clips = chat_media.get("audio", [])
         if len(clips) != 1:
             raise BadRow(f'Whisper hears one clip, and the row has {len(clips)}. Give one in a column "audio".')
-        self.check_clip(clips[0])
+        self.check_audio_length(clips[0])
         task = [self._language(messages[0]), self._task] if self._is_multilingual else []
         ids = [self._tokens.added[f"<|{name}|>"] for name in ("startoftranscript", *task, "notimestamps")]
         features = self._processor.feature_extractor(clips[0], sampling_rate=self.sampling_rate, return_tensors="pt")

@@ -64,10 +64,10 @@ def _thorough() -> DemoRows:
 
 def _draw(shape: str, colour: str, rng: random.Random) -> Image.Image:
     grey, size = rng.randint(225, 255), rng.randint(50, 90)
-    return _picture(shape, colour, rng.randint(4, 124 - size), rng.randint(4, 124 - size), size, grey)
+    return _image(shape, colour, rng.randint(4, 124 - size), rng.randint(4, 124 - size), size, grey)
 
 
-def _picture(shape: str, colour: str, left: int, top: int, size: int, grey: int) -> Image.Image:
+def _image(shape: str, colour: str, left: int, top: int, size: int, grey: int) -> Image.Image:
     image = Image.new("RGB", (128, 128), (grey,) * 3)
     right, bottom = left + size, top + size
     pen = ImageDraw.Draw(image)
@@ -102,8 +102,8 @@ def _motion() -> DemoRows:
     rows = []
     places = (4, 46, 88)
     for colour, shape, lane in itertools.product(_COLOURS, _SHAPES, places):
-        across = [_picture(shape, colour, left, lane, 36, 240) for left in places[::2]]
-        downward = [_picture(shape, colour, lane, top, 36, 240) for top in places[::2]]
+        across = [_image(shape, colour, left, lane, 36, 240) for left in places[::2]]
+        downward = [_image(shape, colour, lane, top, 36, 240) for top in places[::2]]
         videos = {"Right": across, "Left": across[::-1], "Down": downward, "Up": downward[::-1]}
         row = {"prompt": "Which way does it move?", "figure": f"{colour} {shape}"}
         rows += [row | {"videos": [frames], "answer": f"{way}."} for way, frames in videos.items()]

@@ -49,7 +49,7 @@ def _converted(raw: RawRow, function: Callable[[Any], Any]) -> list[RawRow]:
     if isinstance(raw.fields, Exception):
         return [raw]
     if raw.in_cells and FAULTY_CELL in raw.fields.values():  # the function may read any column
-        return [raw._replace(fields=BadRow("a cell holds an error, or a formula without a saved value. Mend it."))]
+        return [raw._replace(fields=BadRow("a cell holds an error, or a formula without a saved value. Fix it."))]
     try:
         # A copy, since the rows may be the caller's own.
         result = function(copy.deepcopy(raw.fields))

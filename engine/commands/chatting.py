@@ -21,7 +21,7 @@ from forktune.engine.commands.model_or_run import ModelOrRun
 from forktune.engine.config.plugins import Plugins
 from forktune.engine.distributed.run_models import Models
 from forktune.engine.loading.user_code import load_harness
-from forktune.engine.rollouts.episode import Rules
+from forktune.engine.rollouts.episode import EpisodeRules
 from forktune.engine.rollouts.source import RolloutSource, Sampling
 from forktune.models.sampling.interface import FinishReason
 
@@ -39,7 +39,9 @@ class Chat:
         self._sampling = Sampling(config.seed, max_new_tokens, temperature, stop=stop, on_token=self._print_new_text)
         self._harness = load_harness(config, Plugins())
         if self._harness is not None:
-            Rules(self._harness, self.renderer)  # which refuses a template without tools, before the weights load
+            EpisodeRules(
+                self._harness, self.renderer
+            )  # which refuses a template without tools, before the weights load
             self._harness.on_observation = _print_results
         self._turns = 0
         self._printed = ""
@@ -121,7 +123,7 @@ def _print_results(messages: list[Message]) -> None:
 
 
 def talk(chat: Chat) -> None:
-    """A person can mend a mistake and go on. In a pipe, the later lines would be answered without what it lost."""
+    """A person can fix a mistake and go on. In a pipe, the later lines would be answered without what it lost."""
     is_typed = sys.stdin.isatty()
     if is_typed:
         log.info(_HELP)

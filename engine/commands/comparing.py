@@ -13,7 +13,7 @@ from forktune.data.log import log
 from forktune.data.rows import Rows
 from forktune.data.storage import atomic_new
 from forktune.engine import console
-from forktune.engine.commands.entrants import Entrant
+from forktune.engine.commands.entrants import ComparedModel
 from forktune.engine.commands.model_or_run import ModelOrRun
 from forktune.engine.config import Config
 from forktune.engine.evaluation.evaluator import Evaluator
@@ -40,7 +40,7 @@ _FOR_EACH_TOKEN = ("eval/loss", "eval/text/loss", "eval/generation/length")
 _OTHER_TOKENIZERS = "Their tokenizers differ, so the losses and lengths, which go by tokens, are left out."
 
 
-def compare_models(entrants: Sequence[Entrant], config: Config, out: Path) -> None:
+def compare_models(entrants: Sequence[ComparedModel], config: Config, out: Path) -> None:
     models = [_opened(entrant, config) for entrant in entrants]
     rows = _same_rows(entrants, models, config)
     user_code = load_user_code(models[0].config)
@@ -79,7 +79,7 @@ def compare_models(entrants: Sequence[Entrant], config: Config, out: Path) -> No
     log.info(f"Done. Open {out / 'report.html'} to compare them.")
 
 
-def evaluate_model(entrant: Entrant, config: Config, out: Path) -> None:
+def evaluate_model(entrant: ComparedModel, config: Config, out: Path) -> None:
     model = _opened(entrant, config)
     (rows,) = _same_rows([entrant], [model], config)
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -90,7 +90,7 @@ def evaluate_model(entrant: Entrant, config: Config, out: Path) -> None:
         evaluation_files.write(out, content, result.row_records)
 
 
-def _opened(entrant: Entrant, shared: Config) -> ModelOrRun:
+def _opened(entrant: ComparedModel, shared: Config) -> ModelOrRun:
     is_reward_model = entrant.config.spec.head == "reward" and not entrant.is_start
     # SFT's models have no head and no reference, and it reads documents.
     method = {"method": "reward", "eval_rewards": []} if is_reward_model else {"method": "sft"}
@@ -99,7 +99,7 @@ def _opened(entrant: Entrant, shared: Config) -> ModelOrRun:
         return ModelOrRun(entrant.saved, config, shared.data.max_length)
 
 
-def _same_rows(entrants: Sequence[Entrant], models: list[ModelOrRun], config: Config) -> list[Rows]:
+def _same_rows(entrants: Sequence[ComparedModel], models: list[ModelOrRun], config: Config) -> list[Rows]:
     """Return, as each model tokenises them, the rows that all can read, and that none trained on or was chosen by."""
     heads = {model.config.spec.head for model in models}
     if len(heads) > 1:
@@ -123,7 +123,7 @@ def _same_rows(entrants: Sequence[Entrant], models: list[ModelOrRun], config: Co
 
 
 def _scored(
-    entrant: Entrant, model: ModelOrRun, rows: Rows, user_code: UserCode, first: list[RowRecord] | None = None
+    entrant: ComparedModel, model: ModelOrRun, rows: Rows, user_code: UserCode, first: list[RowRecord] | None = None
 ) -> Result:
     """With the `first` model's records, each judge also gives a win rate."""
     config = model.config
@@ -133,7 +133,9 @@ def _scored(
     with explaining_damage(entrant.saved):
         models = model.load("start" if entrant.is_start else "tuned", rows, rewards=config.eval_rewards)
     context = for_evaluation(reward_context(models, config.model, config.rollout), config)
-    rewards = build_rewards(config.eval_rewards, context, user_code.reward_functions, (), user_code.environment_pays)
+    rewards = build_rewards(
+        config.eval_rewards, context, user_code.reward_functions, (), user_code.environment_gives_rewards
+    )
     answers_all = user_code.harness is not None or not rows.with_prompts.have_answers
     with contextlib.closing(model.sampler(models)) as sampler:
         parts = config, models, sampler, NO_REWARDS, None, user_code.harness

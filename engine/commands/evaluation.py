@@ -39,7 +39,7 @@ def evaluate_run(saved: SavedStep, config: Config, include_trained: bool = False
         chose = int(choosing_rows.among(folder, run.renderer, rows).sum())
     else:
         count = len(rows)
-        rows, chose = choosing_rows.left_out(folder, run.renderer, rows)
+        rows, chose = choosing_rows.without_choosing_rows(folder, run.renderer, rows)
         if len(rows) < count:
             lines.append(f"{count - len(rows)} row(s) are left out of the metrics, as they chose the best step.")
     scored = f"{len(rows)} rows, of which {trained} were trained on" if trained else f"{len(rows)} held-out rows"

@@ -9,7 +9,7 @@ from forktune.data.rows import Rows
 from forktune.data.sources import opening
 from forktune.engine.commands.model_or_run import ModelOrRun, Stage
 from forktune.engine.config.plugins import Plugins
-from forktune.engine.config.schema import Data, Location
+from forktune.engine.config.schema import Data, DataSource
 from forktune.engine.evaluation.generated import rewards_of_texts
 from forktune.engine.inputs.reading import Reading, read_options
 from forktune.engine.loading.user_code import load_harness
@@ -18,7 +18,7 @@ from forktune.engine.rollouts.environments import Harness
 from forktune.engine.rollouts.source import RolloutSource, Sampling, prompts_per_batch
 
 
-def read_prompts(run: ModelOrRun, source: str | dict[str, Any]) -> Rows:
+def prefill(run: ModelOrRun, source: str | dict[str, Any]) -> Rows:
     """Read a file with the run's own data settings. A single prompt fills the one column of `data.prompt`."""
     data = run.config.data
     if isinstance(source, dict):
@@ -31,7 +31,7 @@ def read_prompts(run: ModelOrRun, source: str | dict[str, Any]) -> Rows:
     if isinstance(source, dict):
         return reading.rows([opening.from_rows([source], "--prompt")], None)
     columns = {role: name for role, name in data.columns.items() if not role.startswith("corrupted_")}
-    rows = reading.rows([Location(path=source)], None, columns=columns, prefer_by=None)
+    rows = reading.rows([DataSource(path=source)], None, columns=columns, prefer_by=None)
     log.info("\n".join(rows.report.lines()))
     return rows
 

@@ -31,7 +31,7 @@ from forktune.engine.metrics.definitions import as_choice
 from forktune.engine.rewards import build_rewards, clip, iou
 from forktune.engine.rewards.base import RewardContext
 from forktune.engine.rollouts.environments import EnvironmentKind, Harness
-from forktune.engine.rollouts.episode import Rules
+from forktune.engine.rollouts.episode import EpisodeRules
 from forktune.engine.rollouts.rehearsal import rehearse
 from forktune.engine.rollouts.teacher_view import TeacherView
 from forktune.engine.rollouts.trajectory import Group
@@ -173,7 +173,7 @@ def _show_episodes(harness: Harness, rows: Rows, renderer: Renderer, turns: list
     for row in rows:
         first_rows.setdefault(harness.kind_for(row), row)
     for row in first_rows.values():
-        played = rehearse(Rules(harness, renderer), row, messages)
+        played = rehearse(EpisodeRules(harness, renderer), row, messages)
         if played.failure is not None:
             raise InputError(f"{row.place}: the environment failed: {played.failure}. {_BROKEN_ADVICE}")
         _say("", f"{row.place}, played with {'your' if turns else 'made-up'} turns. Its trained tokens are in ⟦ ⟧:")

@@ -51,7 +51,7 @@ def judge_modpo(folder: RunFolder, config: Config, max_new_tokens: int) -> dict[
 
     run = ModelOrRun(SavedStep(folder, folder.final_step or 0, is_final=True), config, config.data.max_length)
     rows, _ = rows_to_evaluate(folder, config, run.renderer)
-    rows, _ = choosing_rows.left_out(folder, run.renderer, rows)
+    rows, _ = choosing_rows.without_choosing_rows(folder, run.renderer, rows)
     rows = rows.with_prompts
     if not rows.have_answers:
         return {}

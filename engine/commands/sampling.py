@@ -21,7 +21,7 @@ from forktune.data.log import log
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rows import Rows
 from forktune.data.storage import atomic_new, digest, remove
-from forktune.engine.commands.keeping import Keep, Keeper, Played, SampledAnswer
+from forktune.engine.commands.keeping import Played, Retention, SampledAnswer, SampleFilter
 from forktune.engine.config import SampleConfig, plugin_files
 from forktune.engine.config.schema import EPISODE_LIMITS, SERVER_SETTINGS
 from forktune.engine.distributed.process_group import ProcessGroup
@@ -44,14 +44,14 @@ from forktune.engine.store.pins import Pins
 
 _ANSWERS = "answers.jsonl"
 _IDENTITY = "identity.json"
-_CODE = "code"  # it may change, since a reward that failed has to be mended
+_CODE = "code"  # it may change, since a reward that failed has to be fixed
 
 Records = Iterator[dict[str, Any]]  # one for each prompt
 
 
 @explaining_a_full_disk()
 def sample_to_file(
-    config: SampleConfig, out: Path, keep: Keep, include_cut: bool = False, greedy: bool = False
+    config: SampleConfig, out: Path, keep: Retention, include_cut: bool = False, greedy: bool = False
 ) -> None:
     processes = ProcessGroup(config.train.shard)
     work = RunFolder(out.with_name(f".{out.name}.partial"))
@@ -68,14 +68,16 @@ def sample_to_file(
         rows, held_out = prompts_to_sample(config, renderer)
         user_code.check_columns(config.rewards, rows)
         user_code.check_episodes(renderer, rows)
-        if keep != "all" and not (config.rewards or user_code.environment_pays):
+        if keep != "all" and not (config.rewards or user_code.environment_gives_rewards):
             raise InputError(f"--keep {keep} needs rewards to rank the answers by. Set rewards, or use --keep all.")
         log.info("\n".join(line for report in rows.reports for line in report.lines()))
         with pins.applied(location):
             plan = plan_model(config.model, location, config.train.shard, rewards=config.rewards)
             models = load_models(plan, renderer, rows.representative(), config.train, processes, Uses(samples=True))
             context = components.reward_context(models, config.model, config.rollout)
-            rewards = build_rewards(config.rewards, context, user_code.reward_functions, (), user_code.environment_pays)
+            rewards = build_rewards(
+                config.rewards, context, user_code.reward_functions, (), user_code.environment_gives_rewards
+            )
         of_models = components.dependencies_of(models, rewards).content | pins.content
 
         sampling = Sampling.of(config.rollout, config.seed)
@@ -88,7 +90,7 @@ def sample_to_file(
             error.add_note("The finished batches are kept, and the same command goes on from them.")
             raise
         if processes.is_main:
-            keeper = Keeper(keep, config.rewards, renderer, include_cut, rewards.labels[len(config.rewards) :])
+            keeper = SampleFilter(keep, config.rewards, renderer, include_cut, rewards.labels[len(config.rewards) :])
             with atomic_new(out) as draft:
                 notes = _write_answers(rows, work, draft, keeper)
                 if held_out is not None:  # only now, so that a refusal leaves no file in the next try's way
@@ -143,13 +145,13 @@ def _resume(
 def _scored_again(config: SampleConfig, rewards: Rewards, rows: Rows, work: RunFolder) -> Records:
     """Yield the finished prompts with new scores from the user's own rewards. The others' scores still hold."""
     log.info("The rewards' code has changed, so it scores the answers so far again.")
-    mended = rewards.only([index for index, reward in enumerate(config.rewards) if reward.type == "python"])
+    changed = rewards.only([index for index, reward in enumerate(config.rewards) if reward.type == "python"])
     for row, record in zip(rows, work.records(_ANSWERS), strict=False):
         answers = record["answers"]
-        new = mended.score([RewardInput(row, [one["answer"] for one in answers], record["ids"])])
+        new = changed.score([RewardInput(row, [one["answer"] for one in answers], record["ids"])])
         for answer, scores in zip(answers, new.tolist(), strict=True):
             answer["rewards"] |= {
-                label: None if math.isnan(score) else score for label, score in zip(mended.labels, scores, strict=True)
+                label: None if math.isnan(score) else score for label, score in zip(changed.labels, scores, strict=True)
             }
         table = [[math.nan if score is None else score for score in one["rewards"].values()] for one in answers]
         for answer, total in zip(
@@ -219,7 +221,7 @@ def _write_held_out(rows: Rows, path: Path) -> None:
     log.info(f"The {len(rows)} held-out rows were not sampled. They are in {path}, for data.eval.")
 
 
-def _rows_for(example: Example, roles: dict[str, str], record: dict[str, Any], keeper: Keeper) -> Records:
+def _rows_for(example: Example, roles: dict[str, str], record: dict[str, Any], keeper: SampleFilter) -> Records:
     for opening in record.get("openings", [record]):
         for answers in keeper.columns_for(opening["answers"]):
             if "prompt" not in opening:
@@ -230,7 +232,7 @@ def _rows_for(example: Example, roles: dict[str, str], record: dict[str, Any], k
             yield writing.as_row(bare, roles, answers) | {"prompt": opening["prompt"]}
 
 
-def _write_answers(rows: Rows, work: RunFolder, draft: Path, keeper: Keeper) -> list[str]:
+def _write_answers(rows: Rows, work: RunFolder, draft: Path, keeper: SampleFilter) -> list[str]:
     """Return the lines that say what was left out or renamed."""
     renamed: set[str] = set()
     with draft.open("w", encoding="utf-8") as file:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from forktune.data.errors import InputError
 from forktune.engine.config import rules
-from forktune.engine.config.loading import Given, is_under
+from forktune.engine.config.loading import RawConfig, is_under
 from forktune.engine.config.schema import EPISODE_LIMITS, SERVER_SETTINGS, Config, SampleConfig
 
 _WHOLE_KEYS = ("seed", "rewards", "tools", "environment")
@@ -24,7 +24,7 @@ _READS = {
 }  # fmt: skip
 
 
-def load_for_sampling(given: Given, overrides: Sequence[str]) -> SampleConfig:
+def load_for_sampling(given: RawConfig, overrides: Sequence[str]) -> SampleConfig:
     config = given.overridden(overrides).completed(_reduced)
     keys = [*_WHOLE_KEYS, *(f"{section}.{name}" for section, names in _READS.items() for name in names)]
     for override in overrides:

@@ -29,7 +29,7 @@ def _candidates(config: Config) -> Iterator[tuple[str, str]]:
     if config.spec.samples_responses:
         yield from _of_online_methods(config)
     if config.method == "distill":
-        yield "rollout.mask_truncated", "an answer that was cut is as good to learn on as any. Remove it."
+        yield "rollout.mask_truncated", "distill learns from truncated responses too. Remove it."
         if config.spec.samples_responses:
             yield "data.train_on", "the student samples its answers. Remove this, or set teacher.answers=given."
         else:

@@ -39,7 +39,7 @@ def _for_training(given: Config, name: str) -> Config:
 
 
 @dataclasses.dataclass(frozen=True)
-class Given:
+class RawConfig:
     """A config as the user wrote it, not yet checked."""
 
     tree: dict[str, Any]

@@ -101,7 +101,7 @@ def _suggestion(path: list[str], location: tuple[Any, ...], tree: dict[str, Any]
         reward_type = location[2]  # ("rewards", index, type, key)
         return nearest(unknown, reward_schema.reward_types()[reward_type].model_fields)
     if len(path) > 2 and path[0] == "data" and path[1] in ("train", "eval"):
-        close = nearest(unknown, [*schema.Location.model_fields, *schema.Templates.model_fields])
+        close = nearest(unknown, [*schema.DataSource.model_fields, *schema.Templates.model_fields])
         if close.startswith("Did you mean"):
             return close
     if unknown in _SAMPLING_FILTERS:

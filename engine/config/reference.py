@@ -82,7 +82,7 @@ def _methods() -> list[str]:
 def _sources() -> list[str]:
     return [
         "A source that is written as a section takes these keys.",
-        _table(_KEY_HEADER, _rows(schema.Location)),
+        _table(_KEY_HEADER, _rows(schema.DataSource)),
         "One that makes prompts from templates takes these instead.",
         _table(_KEY_HEADER, _rows(schema.Templates)),
     ]

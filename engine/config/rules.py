@@ -144,7 +144,7 @@ def check_complete(
         check_installed("teacher.server", "openai", "server")
     if config.train.optimizer == "adamw_8bit":
         check_installed("train.optimizer: adamw_8bit", "bitsandbytes", "quantize")
-    check_rewards_can_load(config)
+    check_plugins_exist(config)
 
 
 def _check_episodes(config: Config, has_them_from_python: bool) -> None:
@@ -166,8 +166,8 @@ def _episode_code(config: Config | SampleConfig) -> dict[str, str]:
     return names | ({"environment": config.environment} if config.environment else {})
 
 
-def check_rewards_can_load(config: Config | SampleConfig) -> None:
-    """This finds the file of a loss too."""
+def check_plugins_exist(config: Config | SampleConfig) -> None:
+    """Check that the rewards' extras are installed, and that each Python file which the config names is there."""
     for reward in config.all_rewards.values():
         if reward.extra is not None:
             check_installed(f"The {reward.type} reward", *reward.extra)

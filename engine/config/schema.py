@@ -93,7 +93,7 @@ class Video(Section):
         return FrameSampling(self.fps, self.max_frames)
 
 
-class Location(Section):
+class DataSource(Section):
     path: Text
     """A file, a folder, a glob, a hub id or `demo:<name>`."""
     name: Text | None = None
@@ -138,13 +138,13 @@ def _source_form(value: Any) -> str:
         return "(list)"
     if isinstance(value, Templates) or (isinstance(value, dict) and value.keys() & {"templates", "classes"}):
         return "(templates)"
-    if isinstance(value, dict | Location):
+    if isinstance(value, dict | DataSource):
         return "(location)"
     return "(fraction)" if isinstance(value, int | float) else "(path)"
 
 
 _Path = Annotated[Text, Tag("(path)")]
-_Location = Annotated[Location, Tag("(location)")]
+_Location = Annotated[DataSource, Tag("(location)")]
 _Templates = Annotated[Templates, Tag("(templates)")]
 _Fraction = Annotated[float, Field(gt=0, lt=1), Tag("(fraction)")]
 _Source = Annotated[_Path | _Location | _Templates, Discriminator(_source_form)]
@@ -193,14 +193,14 @@ class Data(Section):
     shuffle: bool = True
     """Puts the rows in a new order for each epoch."""
 
-    def sources(self, split: Literal["train", "eval"]) -> dict[str, Location | Templates]:
+    def sources(self, split: Literal["train", "eval"]) -> dict[str, DataSource | Templates]:
         """Return each source as a section, by its dotted key. A held-out fraction is none."""
         given = getattr(self, split)
         if given is None or isinstance(given, float):
             return {}
         key = f"data.{split}"
         listed = {f"{key}.{at}": one for at, one in enumerate(given)} if isinstance(given, list) else {key: given}
-        return {key: Location(path=one) if isinstance(one, str) else one for key, one in listed.items()}
+        return {key: DataSource(path=one) if isinstance(one, str) else one for key, one in listed.items()}
 
 
 def _describe_loss_keywords(json_schema: dict[str, Any]) -> None:

@@ -14,14 +14,14 @@ MethodT = TypeVar("MethodT", bound=Callable[..., Any])
 
 class LossScale(NamedTuple):
     factor: float = 2.0**12
-    sound_updates: int = 0  # since it last changed
+    updates_since_change: int = 0  # since it last changed
 
     def after_overflow(self) -> "LossScale":
         return LossScale(self.factor / 4)
 
     def after_update(self) -> "LossScale":
-        if self.sound_updates + 1 < _UPDATES_BEFORE_GROWTH:
-            return LossScale(self.factor, self.sound_updates + 1)
+        if self.updates_since_change + 1 < _UPDATES_BEFORE_GROWTH:
+            return LossScale(self.factor, self.updates_since_change + 1)
         return LossScale(min(2 * self.factor, 2.0**24))
 
     @property

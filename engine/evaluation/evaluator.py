@@ -65,11 +65,11 @@ class Evaluator:
             if method.harness is not None and method.harness.has_environment:  # its reset may make any row a new task
                 prompt_id = digest(prompt_id, column_values.to_json(row.example.columns))
             record = {"prompt_id": prompt_id, **(_description(config, asked) if at_start is None else _places(row))}
-            figures: Metrics = {}
+            values: Metrics = {}
             for result, of_all_rows in zip(results, measured, strict=True):
                 record |= result.details
-                figures |= with_corpus_rates(result.metrics, of_all_rows.metrics)
-            records.append(record | {"figures": as_held_out(figures)})
+                values |= with_corpus_rates(result.metrics, of_all_rows.metrics)
+            records.append(record | {"figures": as_held_out(values)})
         metrics = {name: value for result in measured for name, value in with_corpus_rates(result.metrics).items()}
         return Result(as_held_out(metrics), own.samples, row_records=records)
 

@@ -36,7 +36,7 @@ def evaluate(method: Method, eval_rewards: Rewards, rows: Rows, with_own_media: 
                     scores[answer.prompt.row.index][f"generated/{label}"] = score
     if config.spec.needs_rewards:
         for group in _groups(method, rows, method.rewards, method.sampling):
-            if totals := [one.total_reward for one in group.sound if one.has_reward]:
+            if totals := [one.total_reward for one in group.succeeded if one.has_reward]:
                 scores[group.prompt.row.index]["reward/mean"] = statistics.fmean(totals)
 
     by_row = {index: _beside_own(other, with_own_media, index) for index, other in scores.items()}

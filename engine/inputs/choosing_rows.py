@@ -49,7 +49,7 @@ def among(folder: RunFolder, renderer: Renderer, rows: Rows) -> np.ndarray:
     return rows.are_among(folder.read_keys(_FILE))
 
 
-def left_out(folder: RunFolder, renderer: Renderer, rows: Rows) -> tuple[Rows, int]:
-    """Return the rows that did not choose the step, or all where there are none; and how many of these did."""
+def without_choosing_rows(folder: RunFolder, renderer: Renderer, rows: Rows) -> tuple[Rows, int]:
+    """Drop the rows that chose the step, unless that would leave none. Also return how many of them remain."""
     chose = among(folder, renderer, rows)
     return (rows, len(rows)) if chose.all() else (rows.where(~chose), 0)

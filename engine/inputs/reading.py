@@ -19,7 +19,7 @@ from forktune.data.sources import mapping, opening
 from forktune.data.sources.folders import Use
 from forktune.engine.config import Config, RewardSettings, plugins, schema
 
-AnySource = schema.Location | schema.Templates | opening.Source
+AnySource = schema.DataSource | schema.Templates | opening.Source
 # Those of `data` that a source may have for itself.
 _OWN_SETTINGS = ("columns", "prefer_by", "media_root", "prompt", "system", "ignore", "group_by", "max_pixels")
 _SETTINGS_THAT_MUST_MATCH = ("prefer_by", "media_root", "max_pixels", "group_by")  # as each of `columns` must
@@ -81,7 +81,7 @@ class Reading:
     ) -> Rows:
         """Prepare each source, with any `changes` to the options, and join their rows."""
         if eval_rewards:
-            changes |= {"keep_columns": True, "held_out_columns": tuple(columns_of(eval_rewards))}
+            changes |= {"keep_columns": True, "eval_reward_columns": tuple(columns_of(eval_rewards))}
         if use in self.uses_documents:
             changes |= {"document_tokens": self.data.max_length or DOCUMENT_TOKENS}
         shared_options = dataclasses.replace(self.options, **changes)
@@ -93,7 +93,7 @@ class Reading:
         files: list[RowFile] = []
         for source in sources:
             own: dict[str, Any] = {}
-            if isinstance(source, schema.Location):
+            if isinstance(source, schema.DataSource):
                 own = {key: value for key, value in source if key in _OWN_SETTINGS and value is not None}
                 own |= {"video": source.video.sampling} if source.video else {}
             opened = self.open(source, use)
@@ -129,7 +129,7 @@ class Reading:
     def open(self, source: AnySource, use: Use | None) -> opening.Source:
         if isinstance(source, schema.Templates):
             return opening.from_templates(source.templates, source.classes)
-        if isinstance(source, schema.Location):
+        if isinstance(source, schema.DataSource):
             whole = opening.open_source(source.path, source.name, source.split, use)
             return whole if source.limit is None else whole.first(source.limit)
         return source

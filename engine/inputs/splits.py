@@ -215,7 +215,7 @@ def prompts_to_sample(config: SampleConfig, renderer: Renderer) -> tuple[Rows, R
 
 
 def _repeated(rows: Rows, sources: list[AnySource]) -> Rows:
-    return rows.repeated([source.repeat if isinstance(source, schema.Location) else 1 for source in sources])
+    return rows.repeated([source.repeat if isinstance(source, schema.DataSource) else 1 for source in sources])
 
 
 def _read_held_out(config: Config, reading: Reading, sources: list[AnySource]) -> Rows:

@@ -26,7 +26,11 @@ def load_rewards(config: Config, models: Models, user_code: UserCode) -> tuple[R
     context = reward_context(models, config.model, config.rollout)
     return (
         build_rewards(
-            config.rewards, context, user_code.reward_functions, user_code.more_rewards, user_code.environment_pays
+            config.rewards,
+            context,
+            user_code.reward_functions,
+            user_code.more_rewards,
+            user_code.environment_gives_rewards,
         ),
         build_rewards(config.eval_rewards, for_evaluation(context, config), user_code.reward_functions),
     )

@@ -100,44 +100,44 @@ def estimate(plan: ModelPlan, train: schema.Train, devices: int, value_bytes: in
 
     # Numbers of weights.
     everything = _count([policy])
-    trained_whole = _count(families.trained_whole(policy, trainable))
+    fully_trained = _count(families.fully_trained(policy, trainable))
     if trainable.language_model and plan.head == "reward":  # it computes no logits
         input_embeddings = policy.get_input_embeddings()
-        trained_whole -= _count([input_embeddings, policy.get_output_embeddings()]) - _count([input_embeddings])
+        fully_trained -= _count([input_embeddings, policy.get_output_embeddings()]) - _count([input_embeddings])
     lora = sum(weight.numel() for name, weight in policy.named_parameters() if f".{TRAINED}." in name)
     linear_layers = [layer for block in blocks for layer in block.modules() if isinstance(layer, nn.Linear | Conv1D)]
     factors = {layer for name, layer in policy.named_modules() if "lora_" in name}
     quantized = _count(set(linear_layers) - factors) if quantize else 0
-    frozen = everything - trained_whole - quantized
+    frozen = everything - fully_trained - quantized
 
-    weight_bytes: float = _FLOAT32 * (trained_whole + lora) + value_bytes * frozen
+    weight_bytes: float = _FLOAT32 * (fully_trained + lora) + value_bytes * frozen
     if quantize:
         weight_bytes += _QUANTIZED[quantize] * quantized
-    training_bytes = _GRADIENT_AND_STATE[train.optimizer] * (trained_whole + lora)
+    training_bytes = _GRADIENT_AND_STATE[train.optimizer] * (fully_trained + lora)
     if train.optimizer == "adamw_8bit" and trainable.language_model:  # the embeddings' state stays in float32
         embeddings = sum(weight.numel() for weight in families.embedding_weights(families.decoder(policy)))
         training_bytes += (_GRADIENT_AND_STATE["adamw"] - _GRADIENT_AND_STATE["adamw_8bit"]) * embeddings
     if devices > 1 and shards == 1:  # DDP sends the gradients from buffers of its own
-        training_bytes += _FLOAT32 * (trained_whole + lora)
+        training_bytes += _FLOAT32 * (fully_trained + lora)
     # One model may go by several names.
     frozen_models = {(location, request.head) for request, location in plan.reward_models.items()}
     reference_bytes = 0.0
     if plan.reference is not None:
-        reference_bytes = _frozen_bytes(plan, plan.reference, None, value_bytes, trained_whole)
+        reference_bytes = _frozen_bytes(plan, plan.reference, None, value_bytes, fully_trained)
         frozen_models.discard((plan.reference, None))
 
     teacher_bytes = 0.0
     if (teacher := plan.local_teacher) is not None and plan.teacher_may_share_weights:
         if teacher.location != plan.reference:
-            teacher_bytes = _frozen_bytes(plan, teacher.location, None, value_bytes, trained_whole)
+            teacher_bytes = _frozen_bytes(plan, teacher.location, None, value_bytes, fully_trained)
     elif teacher is not None:
         teacher_bytes = _count([skeleton(teacher.location)]) * _QUANTIZED[str(teacher.quantize)]
 
     # Autocast's bfloat16 copies are kept for the backward pass. Sharded weights are gathered in bfloat16 instead.
     keeps_casts = value_bytes == 2 and shards == 1 and not train.gradient_checkpointing
-    cast_bytes = value_bytes * trained_whole if keeps_casts else 0
+    cast_bytes = value_bytes * fully_trained if keeps_casts else 0
     # The rewards' language models are sharded with the policy, and their classifiers are not.
-    scorer_bytes = sum(_frozen_bytes(plan, *scorer, value_bytes, trained_whole) for scorer in frozen_models)
+    scorer_bytes = sum(_frozen_bytes(plan, *scorer, value_bytes, fully_trained) for scorer in frozen_models)
 
     per_token, per_sampled_token = token_bytes(plan, train, value_bytes, rows.longest_tokens)
     ranks_per_row = math.gcd(train.sequence_parallel, devices)
@@ -161,11 +161,11 @@ def _count(modules: Iterable[nn.Module]) -> int:
 
 
 def _frozen_bytes(
-    plan: ModelPlan, location: ModelLocation, head: Head | None, value_bytes: int, trained_whole: int
+    plan: ModelPlan, location: ModelLocation, head: Head | None, value_bytes: int, fully_trained: int
 ) -> float:
     """The start needs a copy of what trains whole. Another adapter on the policy's frozen weights needs nothing."""
     if head is None and location == plan.location:
-        return _FLOAT32 * trained_whole
+        return _FLOAT32 * fully_trained
     if head is None and location.base == plan.location.base and not plan.trainable.language_model:
         return 0
     quantize = quantization.stored_bits(location.config()) or (None if head else plan.settings.quantize)

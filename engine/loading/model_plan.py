@@ -129,7 +129,7 @@ def check_server_can_sample(adapters: Adapters, trainable: Trainable, quantize: 
             "use that as the model."
         )
     if trainable.token_ids or trainable.projectors or trainable.towers:
-        what = "a token's rows" if trainable.token_ids else "the projector or a tower"
+        what = "token embeddings" if trainable.token_ids else "the projector or an encoder"
         raise InputError(f"rollout.server: this run trains {what} beside LoRA, which a server cannot take. Remove it.")
 
 

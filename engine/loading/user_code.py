@@ -16,7 +16,7 @@ from forktune.engine.config.plugins import FunctionName, Plugins, name_of
 from forktune.engine.methods.loss_binding import BoundLoss, bind_loss
 from forktune.engine.rewards.signatures import RewardFunction
 from forktune.engine.rollouts.environments import Factory, Harness, Tool
-from forktune.engine.rollouts.episode import Rules
+from forktune.engine.rollouts.episode import EpisodeRules
 
 
 class FromPython(NamedTuple):
@@ -43,13 +43,13 @@ class UserCode:
         return self.harness is not None and self.harness.has_environment
 
     @property
-    def environment_pays(self) -> bool:
+    def environment_gives_rewards(self) -> bool:
         return self.harness is not None and self.harness.gives_rewards
 
     def check_episodes(self, renderer: Renderer, *sources: Rows | None) -> None:
         """Refuse a template that cannot play them, and a row that names an unknown environment or tool."""
         if self.harness is not None:
-            Rules(self.harness, renderer)
+            EpisodeRules(self.harness, renderer)
             for row in itertools.chain(*filter(None, sources)):
                 self.harness.schemas_for(row)
 

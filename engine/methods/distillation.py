@@ -29,13 +29,13 @@ from forktune.engine.methods.rollout_tensors import rollout_metrics, sample_reco
 from forktune.engine.methods.teacher import Teacher
 from forktune.engine.metrics.definitions import Metrics, mean_by_name
 from forktune.engine.rollouts.sampler_gap import importance_weights, require_same_model
-from forktune.engine.rollouts.trajectory import Group, grouped, sound_groups, trajectories_of
+from forktune.engine.rollouts.trajectory import Group, grouped, trajectories_of, without_failures
 from forktune.models.device import to_device
 from forktune.models.scoring.plan import Distribution
 
 
 @dataclass
-class Lesson:
+class DistillItem:
     """Some answers to one row, which go through the student in one pass. The tensors are [their tokens]."""
 
     row: Row
@@ -54,8 +54,8 @@ class Lesson:
         return [weight for fork in self.forks for answer in fork.answers for weight in answer.scored_weights]
 
 
-class Lessons(NamedTuple):
-    local: list[Lesson]  # this rank's
+class DistillBatch(NamedTuple):
+    local: list[DistillItem]  # this rank's
     total_weight: float  # of the tokens on all ranks, which is their number unless a turn has a weight
     parts: int  # on all ranks, over which a mixture of experts' balance loss is averaged
     tokens: int = 0  # of given rows, on all ranks
@@ -64,14 +64,14 @@ class Lessons(NamedTuple):
 class Divergence:
     """One pass's `TokenTerm`. It notes each token's metrics while a chunk's logits are there."""
 
-    def __init__(self, method: "Distillation", lessons: list[Lesson]) -> None:
+    def __init__(self, method: "Distillation", items: list[DistillItem]) -> None:
         device = method.processes.device
         self._teacher, self._loss = method.own_teacher, method.loss_function
-        self._ids = to_device(torch.tensor([token for lesson in lessons for token in lesson.ids]), device)
+        self._ids = to_device(torch.tensor([token for item in items for token in item.ids]), device)
         self._from_teacher = to_device(
-            torch.cat([one.from_teacher for one in lessons if one.from_teacher is not None]), device
+            torch.cat([one.from_teacher for one in items if one.from_teacher is not None]), device
         )
-        turns = [turn for lesson in lessons for one in lesson.view for turn in one.turns]
+        turns = [turn for item in items for one in item.view for turn in one.turns]
         self._opens_turn = to_device(torch.tensor([at == 0 for turn in turns for at in range(len(turn.ids))]), device)
         self.logprobs = torch.zeros(len(self._ids), device=device)
         self.kl = torch.zeros_like(self.logprobs)
@@ -105,26 +105,26 @@ class Distillation(Method):
         return self.teacher
 
     @abstractmethod
-    def lessons(self, batch: Any) -> Lessons: ...
+    def items(self, batch: Any) -> DistillBatch: ...
 
     @abstractmethod
-    def of_batch(self, batch: Any, split: str) -> Result:
+    def batch_result(self, batch: Any, split: str) -> Result:
         """Return what is known of a batch before any pass."""
 
     def step(self, batch: Any, updater: Updater, step_number: int) -> Result:
         means = self._update(batch, updater)
         self.sampler.note_new_weights()
-        own = self.of_batch(batch, "train")
+        own = self.batch_result(batch, "train")
         return Result(own.metrics | means, own.samples)
 
     @retry_on_overflow
     @retry_on_oom
     def _update(self, batch: Any, updater: Updater) -> Metrics:
-        lessons, total_weight, parts, _ = self._taught(batch)
+        items, total_weight, parts, _ = self._with_teacher_outputs(batch)
         if not total_weight:  # every episode failed
             return {"loss": 0.0, "grad_norm": 0.0}
         metrics = MetricAccumulator()
-        for micro_batch in updater.micro_batches(lessons, self.are_samples):
+        for micro_batch in updater.micro_batches(items, self.are_samples):
             divergence = Divergence(self, micro_batch.items)
             balance: Any = "answer" if self.are_samples else "fork"
             scores = updater.forward(micro_batch.forks, self.distribution, balance, token_term=divergence)
@@ -135,7 +135,7 @@ class Distillation(Method):
                 metrics.add({name: log_ratios.abs()})
                 if self.config.rollout.server and self.own_teacher.model is None:  # its loss is of the sampled token
                     token_losses = token_losses * importance_weights(log_ratios)
-            weights = torch.tensor([weight / total_weight for lesson in micro_batch.items for weight in lesson.weights])
+            weights = torch.tensor([weight / total_weight for item in micro_batch.items for weight in item.weights])
             loss = token_losses @ to_device(weights, token_losses.device)
             updater.backward(loss, scores.router_losses.sum() / parts, metrics)
             metrics.add({"distill/kl": divergence.kl})
@@ -144,16 +144,16 @@ class Distillation(Method):
             require_same_model(means["rollout/sampler_gap"], self.config.rollout, self.models.policy.location.base)
         return means | {"grad_norm": updater.step(means["loss"])}
 
-    def _taught(self, batch: Any) -> Lessons:
+    def _with_teacher_outputs(self, batch: Any) -> DistillBatch:
         """Run the teacher on the whole batch first. If it shares the student's weights, they are swapped only once."""
-        lessons, teacher = self.lessons(batch), self.own_teacher
-        views = [lesson.view for lesson in lessons.local]
+        items, teacher = self.items(batch), self.own_teacher
+        views = [item.view for item in items.local]
         # A prompt's answers are read together, however the student's passes divide them.
         by_prompt = [Group(itertools.chain(*own)) for _, own in itertools.groupby(views, lambda view: view.prompt)]
         by_trajectory = iter(teacher.logprobs(by_prompt) if teacher.model is None else teacher.states(by_prompt))
-        for lesson in lessons.local:
-            lesson.from_teacher = torch.cat([next(by_trajectory) for _ in lesson.view])
-        return lessons
+        for item in items.local:
+            item.from_teacher = torch.cat([next(by_trajectory) for _ in item.view])
+        return items
 
     @torch.no_grad()
     def evaluate(self, rows: Rows, samples: int = 0) -> Result:
@@ -165,7 +165,7 @@ class Distillation(Method):
             for index, own, disagreement in self.processes.all_gather(self._measure(batch)):
                 sums[index] += own
                 details.setdefault(index, {"disagreement": disagreement})
-            known = self.of_batch(batch, "eval")
+            known = self.batch_result(batch, "eval")
             records += known.samples
             for index, result in known.by_row.items():
                 of_rows[index] = result.metrics
@@ -190,23 +190,21 @@ class Distillation(Method):
     def _measure(self, batch: Any) -> list[tuple[int, Tensor, Any]]:
         """For each local lesson: its row's index; its summed loss, weights, KL and tokens; and its marked answer."""
         policy, measured = self.models.policy, []
-        micro_batches = self.batcher.split(self._taught(batch).local, policy.plan)
+        micro_batches = self.batcher.split(self._with_teacher_outputs(batch).local, policy.plan)
         for micro_batch in self.batcher.iterate(micro_batches, policy, are_samples=self.are_samples):
-            lessons = micro_batch.items
-            divergence = Divergence(self, lessons) if lessons else None
+            items = micro_batch.items
+            divergence = Divergence(self, items) if items else None
             scores = policy.scorer(micro_batch.forks, policy.plan, self.distribution, token_term=divergence)
             if divergence is None:  # an idle pass
                 continue
-            sizes = [len(lesson.ids) for lesson in lessons]
+            sizes = [len(item.ids) for item in items]
             per_token = (scores.logprobs[scores.mask], divergence.kl, divergence.preferred)
-            for lesson, loss, kl, preferred in zip(
-                lessons, *(one.cpu().split(sizes) for one in per_token), strict=True
-            ):
-                weights = torch.tensor(lesson.weights, dtype=torch.float64)
+            for item, loss, kl, preferred in zip(items, *(one.cpu().split(sizes) for one in per_token), strict=True):
+                weights = torch.tensor(item.weights, dtype=torch.float64)
                 sums = torch.tensor([loss.double() @ weights, weights.sum(), kl.sum(), len(kl)], dtype=torch.float64)
-                first = len(lesson.view[0])
-                marked = self.own_teacher.disagreement(lesson.ids[:first], kl[:first], preferred[:first].tolist())
-                measured.append((lesson.row.index, sums, marked))
+                first = len(item.view[0])
+                marked = self.own_teacher.disagreement(item.ids[:first], kl[:first], preferred[:first].tolist())
+                measured.append((item.row.index, sums, marked))
         return measured
 
 
@@ -217,18 +215,18 @@ class OnSamples(Distillation):
         super().__post_init__()
         self.distribution = self.sampling.distribution(self.models.policy)
 
-    def lessons(self, batch: list[Group]) -> Lessons:
-        trajectories = trajectories_of(sound_groups(batch))
-        lessons = []
+    def items(self, batch: list[Group]) -> DistillBatch:
+        trajectories = trajectories_of(without_failures(batch))
+        items = []
         for group in grouped(share_of_rank(trajectories, self.processes)):
             views = iter(self.own_teacher.view.of_samples(group))
-            for own, forks in divided(group, self.batcher.divide(group.fork, self.models.policy, group.branches)):
+            for own, forks in divided(group, self.batcher.divide(group.fork, self.models.policy, group.answer_counts)):
                 sampled = torch.cat([one.sampler_logprobs for one in own])
                 view = Group(next(views) for _ in own)
-                lessons.append(Lesson(group.prompt.row, forks, view, sampled, own[0].is_stale))
-        return Lessons(lessons, sum(map(len, trajectories)), len(trajectories))
+                items.append(DistillItem(group.prompt.row, forks, view, sampled, own[0].is_stale))
+        return DistillBatch(items, sum(map(len, trajectories)), len(trajectories))
 
-    def of_batch(self, batch: list[Group], split: str) -> Result:
+    def batch_result(self, batch: list[Group], split: str) -> Result:
         def measured(groups: list[Group]) -> Metrics:
             return rollout_metrics(groups, self.rewards.labels, self.config.kl.estimator)
 
@@ -246,17 +244,19 @@ class OnGivenAnswers(Distillation):
     def source(self, batches: Iterable[RowBatch], all_rows: Rows) -> DataLoader:
         return DataLoader(batches, lambda batch: self._load(batch.rows))
 
-    def _load(self, rows: list[Row]) -> Lessons:
+    def _load(self, rows: list[Row]) -> DistillBatch:
         local = [rows[index] for index in self.processes.indices_for_rank([row.tokens for row in rows])]
-        lessons = [Lesson(row, self.models.renderer.forks(row), self.own_teacher.view.of_given(row)) for row in local]
+        items = [
+            DistillItem(row, self.models.renderer.forks(row), self.own_teacher.view.of_given(row)) for row in local
+        ]
         totals = Totals.of(rows)
-        return Lessons(lessons, totals.chosen_weight, sum(len(row.forks) for row in rows), totals.tokens)
+        return DistillBatch(items, totals.chosen_weight, sum(len(row.forks) for row in rows), totals.tokens)
 
-    def tokens_in(self, batch: Lessons) -> int:
+    def tokens_in(self, batch: DistillBatch) -> int:
         return batch.tokens
 
-    def lessons(self, batch: Lessons) -> Lessons:
+    def items(self, batch: DistillBatch) -> DistillBatch:
         return batch
 
-    def of_batch(self, batch: Lessons, split: str) -> Result:
+    def batch_result(self, batch: DistillBatch, split: str) -> Result:
         return Result({})

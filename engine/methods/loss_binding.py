@@ -158,7 +158,7 @@ def _registered(name: str, method: str) -> Callable[..., Any]:
             raise InputError(f"loss.name: the loss {name} goes with {goes_with}, not {method}.")
     if name not in losses.names(spec.loss_kind):
         hint = nearest(name, losses.names(spec.loss_kind))
-        raise InputError(f"loss.name: there is no loss named {name}. {hint} Yours is file.py:name.")
+        raise InputError(f"loss.name: there is no loss named {name}. {hint} For your own, write file.py:name.")
     return losses.get(name)
 
 

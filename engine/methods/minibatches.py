@@ -63,7 +63,7 @@ def divided(group: Group, forks: list[Fork]) -> list[GroupItem]:
     remaining = iter(group)
     for fork in forks:
         own: list[Trajectory] = []
-        while sum(trajectory.branches for trajectory in own) < len(fork.answers):
+        while sum(trajectory.answer_count for trajectory in own) < len(fork.answers):
             own.append(next(remaining))
         items.append(GroupItem(own, [fork]))
     return items

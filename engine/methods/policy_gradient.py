@@ -33,7 +33,7 @@ from forktune.engine.methods.trouble import TroubleWatch
 from forktune.engine.metrics.corpus import with_corpus_rates
 from forktune.engine.metrics.definitions import Metrics, mean_by_name
 from forktune.engine.rollouts.sampler_gap import importance_weights, require_same_model
-from forktune.engine.rollouts.trajectory import Group, Trajectory, sound_groups, trajectories_of
+from forktune.engine.rollouts.trajectory import Group, Trajectory, trajectories_of, without_failures
 from forktune.loss_keywords import POLICY_LOSSES
 from forktune.losses.policy import bounded_ratio
 from forktune.models import families
@@ -68,7 +68,7 @@ class PolicyGradient(Method):
 
     def step(self, batch: list[Group], updater: Updater, step_number: int) -> Result:
         # The batch is sampled and rewarded already, by `source`. A failed episode counts in nothing that follows.
-        groups = sound_groups(batch)
+        groups = without_failures(batch)
         trajectories = trajectories_of(groups)
         if not groups:
             return Result(
@@ -165,7 +165,7 @@ class PolicyGradient(Method):
             # Which samples share a fork depends on the budget and the ranks, so experts are balanced over each alone.
             scores = updater.forward(micro_batch.forks, self.distribution, balance="answer")
             trajectories = [trajectory for item in micro_batch.items for trajectory in item.trajectories]
-            scores = scores.merged([trajectory.branches for trajectory in trajectories])
+            scores = scores.merged([trajectory.answer_count for trajectory in trajectories])
             token_losses = self.token_losses(trajectories, scores, metrics, drift)
             loss = minibatch.aggregate(token_losses, scores.mask, self.config.ppo.average)
             updater.backward(loss, scores.router_losses.sum() / len(minibatch.unmasked), metrics)
@@ -183,7 +183,7 @@ class PolicyGradient(Method):
         return UpdateResult(means, grad_norm=updater.step(means["loss"]))
 
     def _divided(self, group: Group) -> list[Fork]:
-        return self.batcher.divide(group.fork, self.models.policy, group.branches)
+        return self.batcher.divide(group.fork, self.models.policy, group.answer_counts)
 
     def token_losses(
         self, trajectories: list[Trajectory], scores: Scores, metrics: MetricAccumulator, drift: MetricAccumulator
@@ -239,9 +239,9 @@ class PolicyGradient(Method):
         by_source: dict[str, list[Group]] = {label: [] for label in sources_of(rows)}
         for label, source_rows in sources_of(rows).items():
             for groups in self.batches(source_rows):
-                self.add_logprobs(sound_groups(groups) if self._has_other_logprobs or self.teacher else [])
+                self.add_logprobs(without_failures(groups) if self._has_other_logprobs or self.teacher else [])
                 if self.teacher is not None:
-                    self.teacher.add_logprobs(sound_groups(groups), self.processes)
+                    self.teacher.add_logprobs(without_failures(groups), self.processes)
                 by_source[label] += groups
         everything = [group for groups in by_source.values() for group in groups]
 

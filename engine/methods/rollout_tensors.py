@@ -11,7 +11,7 @@ from forktune import losses
 from forktune.engine.distributed.micro_batches import score_forks
 from forktune.engine.distributed.run_models import Models
 from forktune.engine.metrics.definitions import Metrics
-from forktune.engine.rollouts.trajectory import Group, Trajectory, grouped, sound_groups, trajectories_of
+from forktune.engine.rollouts.trajectory import Group, Trajectory, grouped, trajectories_of, without_failures
 from forktune.models.scoring.plan import Distribution
 from forktune.models.scoring.scores import Scores
 
@@ -55,7 +55,10 @@ def add_logprobs(groups: list[Group], models: Models, distribution: Distribution
         of_reference = models.reference.score(forks, are_samples=True, distribution=distribution)
 
     for index, old, reference in models.processes.all_gather(list(zip(local, of_policy, of_reference, strict=True))):
-        old, reference = old.merged(groups[index].branches), reference and reference.merged(groups[index].branches)
+        old, reference = (
+            old.merged(groups[index].answer_counts),
+            reference and reference.merged(groups[index].answer_counts),
+        )
         for row, trajectory in enumerate(groups[index]):
             tokens = row, slice(len(trajectory))
             trajectory.old_logprobs = old.logprobs[tokens]
@@ -68,7 +71,7 @@ def add_logprobs(groups: list[Group], models: Models, distribution: Distribution
 def rollout_metrics(groups: list[Group], labels: Sequence[str], kl_estimator: str) -> Metrics:
     """Return the means over the trajectories. The ties are a mean over prompts, the entropy and the gap over tokens."""
     measured = _of_episodes(trajectories_of(groups))
-    groups = sound_groups(groups)
+    groups = without_failures(groups)
     trajectories = trajectories_of(groups)
     if not trajectories:
         return _means(measured)
@@ -106,10 +109,10 @@ def rollout_metrics(groups: list[Group], labels: Sequence[str], kl_estimator: st
 
 def _of_episodes(trajectories: list[Trajectory]) -> dict[str, Tensor]:
     played = [(one, one.episode) for one in trajectories if one.episode is not None]
-    sound = [(one, log) for one, log in played if log.failure is None]
-    with_tools = [log for one, log in sound if one.prompt.row.example.tools]
+    succeeded = [(one, log) for one, log in played if log.failure is None]
+    with_tools = [log for one, log in succeeded if one.prompt.row.example.tools]
     return {
-        "episode/turns": torch.tensor([len(one.turns) for one, _ in sound]),
+        "episode/turns": torch.tensor([len(one.turns) for one, _ in succeeded]),
         "episode/failed": torch.tensor([log.failure is not None for _, log in played]),
         "tools/calls": torch.tensor([log.tool_calls for log in with_tools]),
         "tools/errors": torch.tensor([len(log.tool_errors) for log in with_tools]),

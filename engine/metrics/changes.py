@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from forktune.engine.config import Config
-from forktune.engine.metrics.definitions import GENERATED, HIGHER, LOWER, NEITHER, deciding, describe, written
+from forktune.engine.metrics.definitions import GENERATED, HIGHER, LOWER, NEITHER, deciding, describe, format_value
 
 RowRecord = dict[str, Any]  # a held-out row in one evaluation: its "figures", its "prompt_id", and what to show of it
 CHOOSES = "chooses_best_step"  # true in the record of a row that `train.keep_best` goes by
@@ -86,7 +86,7 @@ def paired_changes(
 
 def interval(config: Config, key: str, change: Change) -> str:
     """Where every prompt changed alike, so does every resample, and "+50% to +50%" would look like a bug."""
-    low, high = (written(bound, describe(key, config), "+") for bound in (change.low, change.high))
+    low, high = (format_value(bound, describe(key, config), "+") for bound in (change.low, change.high))
     return f"{low} on every prompt" if math.isclose(change.low, change.high) else f"{low} to {high}"
 
 

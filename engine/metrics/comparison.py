@@ -11,10 +11,10 @@ from forktune.engine.metrics.definitions import (
     WIN_RATE,
     Metrics,
     describe,
+    format_value,
     generated,
     mean_by_name,
     trained_for,
-    written,
 )
 from forktune.engine.metrics.findings import Finding
 
@@ -26,7 +26,7 @@ class Entry(NamedTuple):
     records: list[RowRecord]
 
 
-class Standing(NamedTuple):
+class ModelResult(NamedTuple):
     name: str
     metrics: Metrics
     changes: dict[str, Change]  # from the first, which has none
@@ -34,7 +34,7 @@ class Standing(NamedTuple):
 
 class Comparison(NamedTuple):
     rows: list[tuple[RowRecord, ...]]  # of each row that all have, a record for each model
-    standings: list[Standing]
+    standings: list[ModelResult]
     findings: list[Finding]
 
     def to_json(self) -> dict[str, Any]:
@@ -52,7 +52,7 @@ def compare(config: Config, entries: Sequence[Entry], is_comparable: Callable[[s
             key: mean for key, mean in mean_by_name([one["figures"] for one in records]).items() if is_comparable(key)
         }
         paired = {} if records is first else changes.paired_changes(config, first, records, is_from_start=False)
-        standings.append(Standing(entry.name, means, {key: paired[key] for key in means if key in paired}))
+        standings.append(ModelResult(entry.name, means, {key: paired[key] for key in means if key in paired}))
     return Comparison(list(zip(*columns, strict=True)), standings, _findings(config, standings))
 
 
@@ -61,7 +61,7 @@ def _identity(record: RowRecord) -> tuple[str, str | None]:
     return record["place"], record["prompt_id"] if TEXT_LOSS in record["figures"] else None
 
 
-def _findings(config: Config, standings: list[Standing]) -> list[Finding]:
+def _findings(config: Config, standings: list[ModelResult]) -> list[Finding]:
     first, *others = standings
     found = []
     for name, _, paired in others:
@@ -71,9 +71,9 @@ def _findings(config: Config, standings: list[Standing]) -> list[Finding]:
             change, metric = paired[key], describe(key, config)
             is_clear = change.verdict in ("better", "worse")
             relation = f"is {change.verdict} than" if is_clear else "does not clearly differ from"
-            figures = f"{written(change.tuned, metric)} against {written(change.start, metric)}"
+            values = f"{format_value(change.tuned, metric)} against {format_value(change.start, metric)}"
             text = (
-                f"{name} {relation} {first.name} in the {metric.title}: {figures} (95% interval of the difference: "
+                f"{name} {relation} {first.name} in the {metric.title}: {values} (95% interval of the difference: "
                 f"{changes.interval(config, key, change)})."
             )
             if not is_clear and not change.low <= 0 <= change.high:

@@ -184,7 +184,7 @@ def generated(keys: Collection[str]) -> list[str]:
     return [key for key in keys if key.startswith(GENERATED) and key.rpartition("/")[0] not in keys]
 
 
-def written(value: float, metric: Definition, sign: str = "", digits: int = 3) -> str:
+def format_value(value: float, metric: Definition, sign: str = "", digits: int = 3) -> str:
     """`sign` is "+" to show it always."""
     text = f"{value:{sign}.1%}".replace(".0%", "%") if metric.is_share else f"{float(f'{value:.{digits}g}'):{sign}g}"
     return text.replace("-", "−")

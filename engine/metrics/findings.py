@@ -13,9 +13,9 @@ from forktune.engine.metrics.definitions import (
     TEXT_LOSS,
     deciding,
     describe,
+    format_value,
     generated,
     trained_for,
-    written,
 )
 
 _NOTABLE_GROWTH = 1.2
@@ -130,10 +130,10 @@ def _assumed_direction(config: Config, key: str) -> str:
 def _from_to(config: Config, key: str, change: Change) -> str:
     metric = describe(key, config)
     for digits in range(3, 7):  # as many as tell the two apart
-        start, tuned = (written(value, metric, digits=digits) for value in (change.start, change.tuned))
+        start, tuned = (format_value(value, metric, digits=digits) for value in (change.start, change.tuned))
         if start != tuned:
             return f"went from {'the 50% of chance' if is_from_chance(key, change) else start} to {tuned}"
-    return f"stayed at {written(change.tuned, metric)}"
+    return f"stayed at {format_value(change.tuned, metric)}"
 
 
 def _warnings(config: Config, changes: dict[str, Change]) -> Iterator[str]:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from forktune.engine import console
 from forktune.engine.config import Config
 from forktune.engine.metrics.changes import interval
-from forktune.engine.metrics.comparison import Comparison, Standing
-from forktune.engine.metrics.definitions import describe, written
+from forktune.engine.metrics.comparison import Comparison, ModelResult
+from forktune.engine.metrics.definitions import describe, format_value
 from forktune.engine.reports import charts, rows
 from forktune.engine.reports.embedding import Embedder
 from forktune.engine.reports.page import render
@@ -58,8 +58,8 @@ def print_comparison(config: Config, comparison: Comparison) -> None:
 
 
 def _cells(config: Config, comparison: Comparison) -> dict[str, list[_Cell]]:
-    def cell(key: str, standing: Standing) -> _Cell:
-        figure = written(standing.metrics[key], describe(key, config)) if key in standing.metrics else "–"
+    def cell(key: str, standing: ModelResult) -> _Cell:
+        figure = format_value(standing.metrics[key], describe(key, config)) if key in standing.metrics else "–"
         change = standing.changes.get(key)
         return _Cell(figure) if change is None else _Cell(figure, interval(config, key, change), change.verdict)
 

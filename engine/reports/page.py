@@ -12,7 +12,7 @@ from forktune.data.storage import atomic
 from forktune.engine.config import Config
 from forktune.engine.config.reward_schema import RESERVED_LABELS
 from forktune.engine.metrics.changes import Change, interval, is_from_chance
-from forktune.engine.metrics.definitions import GENERATED, Metrics, as_choice, describe, written
+from forktune.engine.metrics.definitions import GENERATED, Metrics, as_choice, describe, format_value
 from forktune.engine.metrics.findings import Finding
 from forktune.engine.reports import charts, embedding, rollouts, rows
 from forktune.engine.reports.samples import media_of, side_by_side, turns_of
@@ -113,7 +113,7 @@ def _metric_row(config: Config, key: str, before: Metrics, after: Metrics, chang
     row = {"key": key, "meaning": metric.meaning}
     for name, values in (("start", before), ("tuned", after)):
         if key in values:
-            row[name] = written(values[key], metric)
+            row[name] = format_value(values[key], metric)
     if change is not None:
         from_chance = ", from chance" if is_from_chance(key, change) else ""
         row |= {"interval": interval(config, key, change) + from_chance, "verdict": change.verdict}

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from forktune.engine.config import Config
 from forktune.engine.metrics.changes import RowRecord
-from forktune.engine.metrics.definitions import NEITHER, TEXT_LOSS, describe, written
+from forktune.engine.metrics.definitions import NEITHER, TEXT_LOSS, describe, format_value
 from forktune.engine.reports.samples import Media, Pair, ShownTurn, media_of, turns_of
 
 _MOST_CHANGED = 4
@@ -78,7 +78,7 @@ def most_changed(config: Config, start: list[RowRecord], tuned: list[RowRecord])
     for before, after in zip(start, tuned, strict=True):
         old, new = before["figures"].get(key), after["figures"].get(key)
         if old is not None and new is not None:
-            note = f"{written(old, metric)} → {written(new, metric)}"
+            note = f"{format_value(old, metric)} → {format_value(new, metric)}"
             gains.append((metric.better * (new - old), _shown(before, after, note)))
     gains.sort(key=lambda entry: entry[0])
     better = [row for gain, row in reversed(gains) if gain > 0]

@@ -25,7 +25,7 @@ from forktune.engine.rewards.base import (
     sum_by_response,
 )
 from forktune.engine.store.saved_step import find_model
-from forktune.models.io.loading import load_whole
+from forktune.models.io.loading import load_strict
 
 _TEXTS_A_PASS = 16
 
@@ -86,7 +86,7 @@ class SequenceClassifier(Reward):
         runtime = context.runtime
         kind = transformers.AutoModelForSequenceClassification
         dtype = torch.float32 if runtime.dtype == torch.float16 else runtime.dtype  # it has had no check for overflow
-        self.model = load_whole(kind, location, "a sequence classifier", dtype=dtype).to(runtime.device)
+        self.model = load_strict(kind, location, "a sequence classifier", dtype=dtype).to(runtime.device)
         self.target = label_index(settings, self.model.config.id2label)
         self.limit = min(self.tokenizer.model_max_length, getattr(self.model.config, "max_position_embeddings", 2**20))
         # Without a chat template, the policy's response continues its prompt directly.

@@ -23,7 +23,7 @@ from forktune.engine.distributed.score_cache import ScoreCache
 from forktune.engine.rewards.base import Reward, RewardContext, RewardInput, in_batches
 from forktune.engine.rewards.reasoning import final_answers
 from forktune.engine.store.saved_step import find_model
-from forktune.models.io.loading import load_whole
+from forktune.models.io.loading import load_strict
 
 _IMAGES_A_PASS = 16
 
@@ -39,7 +39,7 @@ class Clip(Reward):
         location = find_model(settings.name, trust_remote_code=context.trust_remote_code)
         device = context.runtime.device
         dtype = torch.float16 if device.type == "cuda" else torch.float32
-        self.model = load_whole(transformers.AutoModel, location, "a contrastive model", dtype=dtype).to(device)
+        self.model = load_strict(transformers.AutoModel, location, "a contrastive model", dtype=dtype).to(device)
         embeds_both = hasattr(self.model, "get_image_features") and hasattr(self.model, "get_text_features")
         if not embeds_both or not (hasattr(self.model, "logit_scale") or hasattr(self.model, "temperature")):
             raise InputError(
@@ -48,7 +48,7 @@ class Clip(Reward):
         self.processor = transformers.AutoProcessor.from_pretrained(location.base, **location.options)
         of_model = location.dependencies() | processor_dependencies(self.processor)
         of_model = of_model.computed_with(device=device.type, dtype=dtype)
-        self.embeddings = ScoreCache(of_model.computed_with(result="pictures' embeddings"))
+        self.embeddings = ScoreCache(of_model.computed_with(result="images' embeddings"))
         images = digest({name: [file.digest for file in files] for name, files in (self.classes or {}).items()})
         self.dependencies = of_model.computed_with(column=settings.class_column) | Dependencies({"pictures": images})
 

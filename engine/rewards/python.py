@@ -25,7 +25,7 @@ def build(settings: reward_schema.PythonReward, loaded: RewardFunction, context:
     reward = Function(loaded, context)
     if settings.cache:  # only on request: the function may depend on far more than its file
         function = FunctionName.parse(settings.function)
-        # Its file is not among the content, because a run goes on after the user has mended the function.
+        # Its file is not among the content, because a run goes on after the user has fixed the function.
         reward.dependencies = Dependencies().computed_with(
             function=(file_digest(function.path), function.name, settings.arguments),
             sampling_rate=context.renderer.sampling_rate,

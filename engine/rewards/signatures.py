@@ -141,7 +141,7 @@ def _with_arguments(function: Callable[..., Any], arguments: Mapping[str, Any]) 
         signature = inspect.signature(function)
         given = signature.bind_partial(**arguments).arguments
     except (TypeError, ValueError) as error:
-        raise InputError(f"The reward {name} {error}. Mend its arguments.") from None
+        raise InputError(f"The reward {name} {error}. Fix its arguments.") from None
     parameters = signature.parameters.values()
     inputs = {*_OURS, *_TRL_MARKS, *_ON_REQUEST, verl.RESPONSE}
     is_reward = any(one.kind is one.VAR_KEYWORD or one.name in inputs for one in parameters)

@@ -29,7 +29,7 @@ _NOT_TOOLS = ("reset", "get_reward")
 _CHOOSING_COLUMN = "environment"
 
 
-class Broken(Exception):
+class EnvironmentFailure(Exception):
     """An environment failed, through no fault of the model's, so its episode says nothing of the model."""
 
 
@@ -46,7 +46,7 @@ class ToolResult(NamedTuple):
 
 @dataclass(eq=False)
 class Environment:
-    """One live episode's tools, and the user's object if there is one. Its methods raise `Broken`."""
+    """One live episode's tools, and the user's object if there is one. Its methods raise `EnvironmentFailure`."""
 
     kind: "EnvironmentKind"
     thread: UserThread = field(default_factory=UserThread)
@@ -93,11 +93,11 @@ class Environment:
             case object(observation=observation, reward=reward, done=is_done):  # OpenEnv's
                 pass
             case _:
-                raise Broken(
+                raise EnvironmentFailure(
                     f"step returned {result!r:.60}, and not (observation, reward, done). If it is a tool, rename it"
                 )
         if is_done not in (True, False):
-            raise Broken(f"step returned {is_done!r:.40} where it is to say whether the episode is done")
+            raise EnvironmentFailure(f"step returned {is_done!r:.40} where it is to say whether the episode is done")
         return Step(observation, _as_reward(reward, "step"), bool(is_done))
 
     async def final_reward(self) -> float | None:
@@ -105,11 +105,11 @@ class Environment:
             return None
         return _as_reward(await self._call("get_reward", self.instance.get_reward, self.kind.seconds), "get_reward")
 
-    async def release(self, is_sound: bool) -> None:
+    async def release(self, can_be_reused: bool) -> None:
         """Close it, or keep it for another episode, as TRL does, if nothing says that it serves only one."""
         if _can_be_closed(self.instance):
             await self._call("close", self.instance.close, self.kind.seconds)
-        elif is_sound and not (self.kind.has_step or self.thread.has_hung):
+        elif can_be_reused and not (self.kind.has_step or self.thread.has_hung):
             self.kind.idle.append(self)
 
     async def _call(self, name: str, function: Tool, seconds: float | None, /, *arguments: Any, **named: Any) -> Any:
@@ -117,14 +117,14 @@ class Environment:
             return await self.thread.call(function, seconds, *arguments, **named)
         except CallFailed as failure:
             if failure.error is None:
-                raise Broken(f"{name} took longer than rollout.tool_timeout, {seconds:g} seconds") from None
-            raise Broken(f"{name} raised {plugins.describe(failure.error)}") from None
+                raise EnvironmentFailure(f"{name} took longer than rollout.tool_timeout, {seconds:g} seconds") from None
+            raise EnvironmentFailure(f"{name} raised {plugins.describe(failure.error)}") from None
 
 
 def _as_reward(value: Any, source: str) -> float | None:
     number = None if isinstance(value, str) else as_number(value)
     if value is not None and (number is None or not math.isfinite(number)):
-        raise Broken(f"{source} gave the reward {value!r:.40}, which is no finite number")
+        raise EnvironmentFailure(f"{source} gave the reward {value!r:.40}, which is no finite number")
     return number
 
 
@@ -139,7 +139,7 @@ class EnvironmentKind:
         first = Environment(self)
         try:
             result_of(event_loop.start(first.create()))
-        except Broken as problem:
+        except EnvironmentFailure as problem:
             raise InputError(f"environment: {problem}. It is called without arguments.") from None
         instance = first.instance
         if factory is not None and not callable(getattr(instance, "reset", None)):
@@ -154,8 +154,8 @@ class EnvironmentKind:
         self.tools = dict(zip(names, tools, strict=False))  # the methods are each instance's own
         for name in {name for name in names if names.count(name) > 1}:
             raise InputError(f"tools: two are named {name}. Rename one.")
-        with contextlib.suppress(Broken):  # it may not expect to be closed before its first reset
-            result_of(event_loop.start(first.release(is_sound=True)))
+        with contextlib.suppress(EnvironmentFailure):  # it may not expect to be closed before its first reset
+            result_of(event_loop.start(first.release(can_be_reused=True)))
 
     def take(self) -> Environment:
         return self.idle.pop() if self.idle else Environment(self)
@@ -214,7 +214,9 @@ class Harness:
         name = lookup(row.example.columns, _CHOOSING_COLUMN)
         if not isinstance(name, str) or name not in self.kinds:
             fix = nearest(str(name), self.kinds)
-            raise InputError(f'{row.place}: the column "{_CHOOSING_COLUMN}" has {name!r:.40}, which names none. {fix}')
+            raise InputError(
+                f'{row.place}: the column "{_CHOOSING_COLUMN}" has {name!r:.40}, an unknown environment. {fix}'
+            )
         return self.kinds[name]
 
     def columns_for(self, row: Row) -> dict[str, Any]:

@@ -17,15 +17,15 @@ from forktune.data.rendering.bridges import Bridges, Observation, stand_in_for, 
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.response_parser import ResponseParser
 from forktune.data.storage import digest
-from forktune.engine.rollouts.environments import Broken, Environment, Harness, Step, ToolResult
-from forktune.engine.rollouts.observations import Content, NotTaken, content_of, without_messages
+from forktune.engine.rollouts.environments import Environment, EnvironmentFailure, Harness, Step, ToolResult
+from forktune.engine.rollouts.observations import Content, UnsupportedMedia, content_of, without_messages
 from forktune.engine.rollouts.trajectory import EpisodeLog, Prompt, Turn
 from forktune.models.sampling.interface import Completion, MediaPart, Request
 
 Files = dict[str, list[MediaFile]]
 
 
-class Rules:
+class EpisodeRules:
     """How one model's turns are parsed and joined. Building it refuses a template that cannot play episodes."""
 
     def __init__(self, harness: Harness, renderer: Renderer) -> None:
@@ -59,10 +59,10 @@ class Rules:
 
     def check_media(self, files: Files) -> None:
         for clip in self.decode(files).get("audio", []):
-            self.renderer.check_clip(clip)
+            self.renderer.check_audio_length(clip)
 
     def decode(self, files: Files) -> Decoded:
-        return modalities.decode(files, self.renderer.sampling_rate, self.renderer.options.longest_clip)
+        return modalities.decode(files, self.renderer.sampling_rate, self.renderer.options.max_audio_samples)
 
     def end_batch(self) -> None:
         self._observations.clear()
@@ -77,7 +77,7 @@ class Reply(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Episode:
-    rules: Rules
+    rules: EpisodeRules
     prompt: Prompt
     environment: Environment
     turns: list[Turn] = dataclasses.field(default_factory=list)
@@ -86,7 +86,8 @@ class Episode:
     reward: float | None = None  # the environment's sum
 
     def __post_init__(self) -> None:
-        if self.environment.kind.has_step:  # or else never to take a step would be no worse than the others' mean
+        # A missing reward counts as the group's mean, which would pay an episode for never calling `step`.
+        if self.environment.kind.has_step:
             self.reward = 0.0
         self._calls: list[dict[str, Any]] = []  # the last turn's
         self._unread: str | None = None  # why they could not be read
@@ -142,7 +143,7 @@ class Episode:
         return Reply([], Step(None, None, is_done=True))
 
     def observe(self, reply: Reply, seed: tuple[int, ...]) -> Request | None:
-        """Return the request for the next turn, or None if the episode has ended. Raises `Broken`."""
+        """Return the request for the next turn, or None if the episode has ended. Raises `EnvironmentFailure`."""
         log, answer = self.log, self.log.messages[-1]
         if reply.step is not None:
             self._add_reward(reply.step.reward)
@@ -244,11 +245,11 @@ class Episode:
 def as_broken(what: str) -> Iterator[None]:
     try:
         yield
-    except (BadRow, SkipRow, NotTaken) as problem:
-        raise Broken(f"the model cannot be shown {what}: {str(problem).rstrip('.')}") from None
+    except (BadRow, SkipRow, UnsupportedMedia) as problem:
+        raise EnvironmentFailure(f"the model cannot be shown {what}: {str(problem).rstrip('.')}") from None
 
 
-def opening(rules: Rules, example: Example, tools: list[Any] | None, from_reset: Any) -> Example:
+def opening(rules: EpisodeRules, example: Example, tools: list[Any] | None, from_reset: Any) -> Example:
     """Return the example as its episode begins: with the tools, and with what `reset` adds to its last message."""
     example = dataclasses.replace(example, tools=tools, was_chat=True)
     if from_reset is None:

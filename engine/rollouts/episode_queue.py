@@ -19,8 +19,8 @@ from forktune.data.fork import Fork
 from forktune.data.log import WarnOnce
 from forktune.data.randomness import Seed
 from forktune.engine import event_loop
-from forktune.engine.rollouts.environments import Broken
-from forktune.engine.rollouts.episode import Episode, Rules, as_broken, identity_of, opening
+from forktune.engine.rollouts.environments import EnvironmentFailure
+from forktune.engine.rollouts.episode import Episode, EpisodeRules, as_broken, identity_of, opening
 from forktune.engine.rollouts.trajectory import Prompt
 from forktune.engine.rollouts.user_thread import result_of, wait_for
 from forktune.models.sampling.interface import Completion, Request
@@ -41,7 +41,7 @@ class _Call:
 class EpisodeQueue:
     """A `TurnQueue`, for one thread at a time. Leaving `playing` closes the environments."""
 
-    def __init__(self, rules: Rules, text_of: Callable[[Completion], str], warn_once: WarnOnce) -> None:
+    def __init__(self, rules: EpisodeRules, text_of: Callable[[Completion], str], warn_once: WarnOnce) -> None:
         self._rules = rules
         self._text_of = text_of
         self._warn_once = warn_once
@@ -81,7 +81,7 @@ class EpisodeQueue:
         async def reset() -> Any:
             await environment.create()
             if not environment.kind.resets_side_by_side:
-                _seed_global_generators(seed)  # again, since only a new object has drawn from them so far
+                _seed_global_generators(seed)  # again, since a new object may have drawn from them
             return await environment.reset(columns, seed)
 
         if environment.kind.resets_side_by_side:
@@ -168,7 +168,7 @@ class EpisodeQueue:
     def _noting_failure(self, episode: Episode) -> Iterator[None]:
         try:
             yield
-        except Broken as problem:
+        except EnvironmentFailure as problem:
             episode.log.failure = str(problem)
             self._on_end()
 
@@ -181,7 +181,7 @@ class EpisodeQueue:
         for release in releases:
             try:
                 result_of(release)
-            except Broken as problem:  # its episode is whole, and counts
+            except EnvironmentFailure as problem:  # its episode is whole, and counts
                 self._warn_once("close", f"An environment may still be open, as its {problem}.")
         self._rules.end_batch()
 

@@ -29,12 +29,12 @@ from forktune.models.sampling.interface import (
     SamplingParams,
     Stops,
     TurnQueue,
-    play_in_waves,
+    play_in_static_batches,
 )
 from forktune.models.sampling.paged_cache import PagedCache
 from forktune.models.sampling.paged_decoder import PagedDecoder
 from forktune.models.sampling.samples import Sample, new_samples
-from forktune.models.sampling.sampling_weights import Copies
+from forktune.models.sampling.sampling_weights import SamplingWeights
 from forktune.models.sampling.static_batching import decode_static_batch
 
 # Past these, a step's matrix products gain nothing more from a larger batch.
@@ -51,7 +51,7 @@ Groups = list[list[Sample]]
 class _Session:
     """What lasts from one call to the next, until the weights change or the memory is released."""
 
-    copies: Copies
+    copies: SamplingWeights
     decoder: PagedDecoder | None  # without one, batches are static
     memory: float  # for the cache and the rows
 
@@ -88,7 +88,7 @@ class LocalSampler(Sampler):
         with self._with_whole_weights() as stays_sharded:
             if stays_sharded or has_long_rope or not self.policy.plan.continuous_batching:
                 in_step = self.batcher.processes.on_any_rank if stays_sharded else bool
-                play_in_waves(queue, lambda requests: self._sample(requests, params, stays_sharded), in_step)
+                play_in_static_batches(queue, lambda requests: self._sample(requests, params, stays_sharded), in_step)
             elif openings := queue.take(wait=True):
                 turns = _turns_of(openings, params)
                 retrying(
@@ -105,7 +105,7 @@ class LocalSampler(Sampler):
         fits_whole = not processes.sharded or self._session is not None or self._fits(placement.whole_bytes(scorer))
         stays_sharded = processes.sharded and processes.on_any_rank(not fits_whole)
         gathers = processes.sharded and not stays_sharded
-        with placement.kept_whole(scorer) if gathers else contextlib.nullcontext():
+        with placement.unsharded(scorer) if gathers else contextlib.nullcontext():
             yield stays_sharded
 
     def _sample(
@@ -190,7 +190,7 @@ class LocalSampler(Sampler):
 
         # The towers run once for a prompt, so only the language model is worth copying.
         language_model = nn.ModuleList([families.decoder(scorer.model), scorer.model.get_output_embeddings()])
-        copies = Copies(language_model, scorer.dtype, whole_blocks=is_paged and policy.plan.prepares_blocks)
+        copies = SamplingWeights(language_model, scorer.dtype, whole_blocks=is_paged and policy.plan.prepares_blocks)
         extra = copies.bytes
         makes_copies = self._copies_weights and extra <= _SHARE_FOR_WEIGHTS * free
         if makes_copies and cache is not None and not policy.trainable.language_model:

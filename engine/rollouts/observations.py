@@ -20,12 +20,12 @@ class Content(NamedTuple):
     files: dict[str, list[MediaFile]]  # by kind, one for each such part
 
 
-class NotTaken(Exception):
+class UnsupportedMedia(Exception):
     """The model takes no media of a part's kind, so the fault is never the model's own."""
 
 
 def content_of(value: Any, renderer: Renderer, data: schema.Data, most_characters: int | None = None) -> Content:
-    """Raises `NotTaken`, and `BadRow` for a value that cannot be read."""
+    """Raises `UnsupportedMedia`, and `BadRow` for a value that cannot be read."""
     content = Content([], {})
     for part in _as_parts(value):
         kind = part["type"]
@@ -35,7 +35,7 @@ def content_of(value: Any, renderer: Renderer, data: schema.Data, most_character
             content.parts.append({"type": "text", "text": renderer.as_plain_text(text)})
             continue
         if kind not in renderer.placeholders:
-            raise NotTaken(f"it has a part of the type {kind}, which the model does not take")
+            raise UnsupportedMedia(f"it has a part of the type {kind}, which the model does not take")
         file = locate(_source(part, renderer.sampling_rate), kind, Path(), MediaStore())
         content.parts.append({"type": kind})
         content.files.setdefault(kind, []).append(with_settings(file, kind, data.max_pixels, data.video.sampling))

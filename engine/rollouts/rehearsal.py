@@ -13,7 +13,7 @@ from forktune.data.fork import Fork
 from forktune.data.log import WarnOnce
 from forktune.data.rendering.bridges import Bridges, tool_call
 from forktune.data.row import Row
-from forktune.engine.rollouts.episode import Rules
+from forktune.engine.rollouts.episode import EpisodeRules
 from forktune.engine.rollouts.episode_queue import EpisodeQueue
 from forktune.engine.rollouts.trajectory import Prompt, Trajectory
 from forktune.models.sampling.interface import Completion, Request
@@ -22,7 +22,7 @@ _MADE_UP = {"string": "example", "integer": 1, "number": 1.5, "boolean": True, "
 _ANSWER = text_message("assistant", "An example answer.")
 
 
-def rehearse(rules: Rules, row: Row, turns: Iterable[Message] | None = None) -> Trajectory:
+def rehearse(rules: EpisodeRules, row: Row, turns: Iterable[Message] | None = None) -> Trajectory:
     """Its one reward is the environment's. It ends when the `turns` do, which are by default a call and two answers."""
     renderer = rules.renderer
     queue = EpisodeQueue(rules, lambda completion: renderer.response_text(completion.content_ids), WarnOnce())

@@ -23,7 +23,7 @@ from forktune.engine.rewards import Rewards
 from forktune.engine.rewards.base import PlayedEpisode, RewardInput
 from forktune.engine.rewards.combined import NO_REWARDS, total_rewards
 from forktune.engine.rollouts.environments import Harness
-from forktune.engine.rollouts.episode import Episode, Rules
+from forktune.engine.rollouts.episode import Episode, EpisodeRules
 from forktune.engine.rollouts.episode_queue import EpisodeQueue
 from forktune.engine.rollouts.trajectory import Group, Prompt, Trajectory, Turn, grouped, trajectories_of
 from forktune.models import families
@@ -92,7 +92,7 @@ class RolloutSource(DataLoader):
 
     def __post_init__(self) -> None:
         super().__init__(self.batches, self._load, ahead=not self.refill)  # a refill moves the next batch's start
-        self._rules = None if self.harness is None else Rules(self.harness, self.models.renderer)
+        self._rules = None if self.harness is None else EpisodeRules(self.harness, self.models.renderer)
         self._last: list[Group] = []
         self._failing_rows = 0  # in the batches since the last that mostly worked
         self._warn_once = WarnOnce()
@@ -106,7 +106,7 @@ class RolloutSource(DataLoader):
         loaded, end = begun.loaded, begun.end
         groups = self._last = self._finish(begun)
         for attempt in range(1, self.refill + 1):
-            missing = len(loaded.prompts) - sum(not group.sound.is_tied for group in groups)
+            missing = len(loaded.prompts) - sum(not group.succeeded.is_tied for group in groups)
             if missing:
                 assert isinstance(self.batches, StepBatches)
                 batch = self.batches.more(missing, loaded.step)
@@ -175,7 +175,7 @@ class RolloutSource(DataLoader):
         return groups
 
     @contextlib.contextmanager
-    def _episodes(self, loaded: _Loaded, rules: Rules) -> Iterator[Callable[[], list[Group]]]:
+    def _episodes(self, loaded: _Loaded, rules: EpisodeRules) -> Iterator[Callable[[], list[Group]]]:
         queue = EpisodeQueue(rules, self._text, self._warn_once)
         starts = [(loaded.prompts[at], one, _reset_seed(one)) for at, one in loaded.requests.items()]
         params = self._params(stop_ids=(rules.calls.stop_id,) if rules.calls else ())
@@ -196,8 +196,8 @@ class RolloutSource(DataLoader):
         episodes = {self._trajectory(one.prompt, one.turns, one.text): one for one in itertools.chain(*played)}
         for trajectory, episode in episodes.items():
             trajectory.episode = episode.log
-        sound = grouped(Group(episodes).sound)
-        self._add_rewards(sound, [_for_rewards(group, [episodes[one] for one in group]) for group in sound])
+        succeeded = grouped(Group(episodes).succeeded)
+        self._add_rewards(succeeded, [_for_rewards(group, [episodes[one] for one in group]) for group in succeeded])
         remaining = iter(episodes)
         return [Group(itertools.islice(remaining, len(group))) for group in played]
 
@@ -241,7 +241,7 @@ class RolloutSource(DataLoader):
         if self._failing_rows > 1:
             raise RunFailure(
                 f"The environment failed in {len(failures)} of {sum(map(len, groups))} episodes. The first was at "
-                f"{place}: {failure}. Mend it, or what it depends on."
+                f"{place}: {failure}. Fix it, or what it depends on."
             )
         self._warn_once("failed", f"{place}: the environment failed, so such episodes are left out: {failure}.")
 

@@ -100,7 +100,7 @@ class Trajectory:
         return sum(len(turn.ids) for turn in self.turns)
 
     @property
-    def branches(self) -> int:
+    def answer_count(self) -> int:
         """The number of its answers. A turn after a rewriting of history begins another."""
         return 1 + sum(turn.kept is not None for turn in self.turns)
 
@@ -180,7 +180,7 @@ class Group(list[Trajectory]):
 
     @property
     def fork(self) -> Fork:
-        """Of trajectories that have one prompt. It has each one's `branches` answers, in order."""
+        """Of trajectories that have one prompt. It has each one's `answer_count` answers, in order."""
         prompt = self.prompt.fork
         start = min([len(prompt.prompt), *(turn.kept for one in self for turn in one.turns if turn.kept is not None)])
         placeholders = [at for at, token in enumerate(prompt.prompt) if token in self.prompt.renderer.media_ids]
@@ -191,11 +191,11 @@ class Group(list[Trajectory]):
         return Fork(prompt.prompt[:start], [own for one in self for own in one.answers(start, own_media)], shared_media)
 
     @property
-    def branches(self) -> list[int]:
-        return [trajectory.branches for trajectory in self]
+    def answer_counts(self) -> list[int]:
+        return [trajectory.answer_count for trajectory in self]
 
     @property
-    def sound(self) -> "Group":
+    def succeeded(self) -> "Group":
         """Those whose environment did not fail."""
         return Group(trajectory for trajectory in self if trajectory.failure is None)
 
@@ -214,5 +214,5 @@ def grouped(trajectories: Iterable[Trajectory]) -> list[Group]:
     return [Group(own) for _, own in itertools.groupby(trajectories, key=lambda trajectory: trajectory.prompt)]
 
 
-def sound_groups(groups: Iterable[Group]) -> list[Group]:
-    return [sound for group in groups if (sound := group.sound)]
+def without_failures(groups: Iterable[Group]) -> list[Group]:
+    return [succeeded for group in groups if (succeeded := group.succeeded)]

@@ -45,14 +45,14 @@ class Checkpoint(NamedTuple):
     state: dict[str, Any]
 
 
-class Keep(NamedTuple):
+class Retention(NamedTuple):
     """The checkpoints that a new one leaves in place."""
 
     newest: int  # so many, the new one included
     best_step: int | None = None
 
 
-def save_whole(root: Path, updater: Updater, state: dict[str, Any], keep: Keep) -> None:
+def save_whole(root: Path, updater: Updater, state: dict[str, Any], keep: Retention) -> None:
     """One rank is enough for this, and any will do. `state` has the step and anything else that JSON can hold."""
     root.mkdir(exist_ok=True)
     folder = root / f"step-{state['step']}"
@@ -69,7 +69,7 @@ def save_whole(root: Path, updater: Updater, state: dict[str, Any], keep: Keep) 
         _keep_newest(root, state["step"], keep)
 
 
-def save_sharded(root: Path, updater: Updater, state: dict[str, Any], keep: Keep) -> None:
+def save_sharded(root: Path, updater: Updater, state: dict[str, Any], keep: Retention) -> None:
     """Every rank calls this, and writes its own part. Rank 0 gives the folder its name once all are on disk."""
     processes = updater.processes
     with contextlib.ExitStack() as on_rank_0:
@@ -93,7 +93,10 @@ def save_sharded(root: Path, updater: Updater, state: dict[str, Any], keep: Keep
 
 
 def _slots(updater: Updater) -> dict[str, Tensor]:
-    """bitsandbytes counts steps in an int, and shares two tables among all weights, which safetensors refuses."""
+    """Return the optimizer's state as named tensors.
+
+    bitsandbytes counts steps in an int, and shares two tables among all weights, both of which safetensors refuses.
+    """
     return {
         f"{name}/{slot}": torch.as_tensor(value).clone() if slot in ("step", "qmap1", "qmap2") else value
         for name, parameter in updater.parameters.items()
@@ -112,7 +115,7 @@ def _digest_of(path: Path) -> str:
         return stream_digest(file)
 
 
-def _keep_newest(root: Path, step: int, keep: Keep) -> None:
+def _keep_newest(root: Path, step: int, keep: Retention) -> None:
     up_to_this_step = [earlier for earlier in saved_steps(root) if earlier <= step]
     for old in up_to_this_step[keep.newest :]:
         if old != keep.best_step:

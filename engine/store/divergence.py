@@ -13,16 +13,16 @@ def mark(folder: RunFolder, train: schema.Train, finished_steps: int) -> str:
     """Let the run take another learning rate, and return the advice to give."""
     folder.update_record(not_finite_after_step=finished_steps)
     limit = _first_ruined_step(folder)
-    sound = [step for step in saved_steps(folder.checkpoints) if step < limit]
-    if not sound and folder.summary:  # it was extended, and has no checkpoint left to go back to
+    intact = [step for step in saved_steps(folder.checkpoints) if step < limit]
+    if not intact and folder.summary:  # it was extended, and has no checkpoint left to go back to
         return (
-            "If your own loss or reward is at fault, mend it first. Otherwise start a new run with a lower "
+            "If your own loss or reward is at fault, fix it first. Otherwise start a new run with a lower "
             f"train.learning_rate and model.name={folder.final}."
         )
-    where = f"goes back to step {sound[0]}" if sound else "starts again"
+    where = f"goes back to step {intact[0]}" if intact else "starts again"
     lower = " ".join(f"{key}={rate / 10:g}" for key, rate in train.learning_rates.items())
     return (
-        "If your own loss or reward is at fault, mend it first. Otherwise add a lower rate, such as "
+        "If your own loss or reward is at fault, fix it first. Otherwise add a lower rate, such as "
         f"{lower}, with which the run {where}."
     )
 

@@ -19,7 +19,7 @@ from forktune.data.errors import InputError
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.storage import atomic, remove
 from forktune.engine.config import Config, dump_config, yaml_text
-from forktune.engine.config.loading import Given
+from forktune.engine.config.loading import RawConfig
 from forktune.engine.store import provenance
 from forktune.engine.store.state import FORMAT, RunRecord, Summary
 from forktune.migration import records as migrated
@@ -73,7 +73,7 @@ class RunFolder:
 
     @property
     def has_progress(self) -> bool:
-        """Before its first step a run has nothing to lose, so a mended config may take its place."""
+        """Before its first step a run has nothing to lose, so a fixed config may take its place."""
         metrics = self.path / "metrics.jsonl"
         return (metrics.exists() and metrics.stat().st_size > 0) or self.checkpoints.exists() or self.final.exists()
 
@@ -193,7 +193,7 @@ class RunFolder:
     def config(self, overrides: Iterable[str] = ()) -> Config:
         return self.stored_config().overridden(list(overrides)).checked()
 
-    def stored_config(self) -> Given:
+    def stored_config(self) -> RawConfig:
         if not (self.path / "config.yaml").exists() or not self.is_run:
             raise InputError(f"{self.path} is not a run's folder. Give the output_dir of a run.")
         version = self.read("run.json")["format"]
@@ -201,7 +201,7 @@ class RunFolder:
             raise InputError(
                 f"{self.path} has format {version}, and this version reads up to {FORMAT}. Upgrade Forktune."
             )
-        given = Given.read(self.path / "config.yaml")
+        given = RawConfig.read(self.path / "config.yaml")
         return given.with_tree(migrated.config_tree(self, given.tree))
 
     def read(self, name: str) -> dict[str, Any]:
@@ -229,7 +229,7 @@ class RunFolder:
                 try:
                     yield json.loads(line)
                 except ValueError:
-                    raise InputError(f"{self.path / name}, line {number}: not valid JSON. Mend or delete it.") from None
+                    raise InputError(f"{self.path / name}, line {number}: not valid JSON. Fix or delete it.") from None
 
     def held_out_rows(self, step: int) -> list[dict[str, Any]]:
         """Return the record of each held-out row in that step's evaluation."""

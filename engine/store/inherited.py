@@ -12,7 +12,7 @@ from forktune.models.files.names import is_model
 AnyConfig = TypeVar("AnyConfig", Config, SampleConfig)
 
 
-def as_its_models_were_trained(config: AnyConfig) -> AnyConfig:
+def with_inherited_settings(config: AnyConfig) -> AnyConfig:
     """A model that was tuned with `enable_thinking: false`, or on 4-bit weights, goes on that way."""
     model = config.model
     of_start = settings_of(model.name)

@@ -10,12 +10,12 @@ from safetensors import SafetensorError, safe_open
 from forktune.data.errors import InputError
 from forktune.data.log import log
 from forktune.engine.config import Config
-from forktune.engine.config.loading import Given, is_under
+from forktune.engine.config.loading import RawConfig, is_under
 from forktune.engine.config.rules import checked_server
 from forktune.engine.config.schema import SERVER_SETTINGS, Rollout
 from forktune.engine.store import consent, provenance
 from forktune.engine.store.folder import PYTHON_EPISODES, PYTHON_REWARDS
-from forktune.engine.store.inherited import as_its_models_were_trained
+from forktune.engine.store.inherited import with_inherited_settings
 from forktune.engine.store.saved_step import SavedStep, step_at
 from forktune.models.files.names import REWARD_HEAD_FILE
 
@@ -63,8 +63,8 @@ def open_any(name: str, overrides: Sequence[str], allowed: Sequence[str]) -> tup
     plays = any(is_under(one.partition("=")[0], ("tools", "environment", "rollout")) for one in own)
     method = "reward" if Path(name, REWARD_HEAD_FILE).expanduser().is_file() else "grpo" if plays else "sft"
     # Nothing trains, but only a config with LoRA may be quantised.
-    given = Given.read({"method": method, "model": {"name": name, "lora": {}}}).overridden(own)
-    return None, _with_server(as_its_models_were_trained(given.checked()), overrides)
+    given = RawConfig.read({"method": method, "model": {"name": name, "lora": {}}}).overridden(own)
+    return None, _with_server(with_inherited_settings(given.checked()), overrides)
 
 
 def _without_server(overrides: Sequence[str]) -> list[str]:
@@ -75,7 +75,9 @@ def _with_server(config: Config, overrides: Sequence[str]) -> Config:
     """A server can answer for a run of any method, also one that itself takes no `rollout`."""
     own = [override for override in overrides if override.partition("=")[0] in SERVER_KEYS]
     given = (
-        Given.read({"model": {"name": "any"}}).overridden(own).completed(lambda given, _: checked_server(given.rollout))
+        RawConfig.read({"model": {"name": "any"}})
+        .overridden(own)
+        .completed(lambda given, _: checked_server(given.rollout))
     )
     return config.updated("rollout", **given.model_dump(exclude_unset=True))
 

@@ -39,7 +39,9 @@ def of_step(folder: RunFolder, config: Config, step: int) -> Outcome:
 def _why_not_comparable(folder: RunFolder) -> str | None:
     if migrated.chooses_on_all_rows(folder):
         return "the held-out rows chose the best step. For one, run `forktune evaluate` with data.eval=OTHER_ROWS."
-    mended = folder.record.mended_code
-    if mended:
-        return f"{', '.join(mended)} changed during the run. `forktune evaluate` scores both models with the same code."
+    changed = folder.record.changed_code
+    if changed:
+        return (
+            f"{', '.join(changed)} changed during the run. `forktune evaluate` scores both models with the same code."
+        )
     return None

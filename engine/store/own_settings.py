@@ -8,9 +8,9 @@ from typing import Any
 from forktune.data.errors import InputError
 from forktune.data.log import log
 from forktune.engine.config import Config
-from forktune.engine.config.loading import ConfigSource, Given, Overrides, dump_config, flattened
+from forktune.engine.config.loading import ConfigSource, Overrides, RawConfig, dump_config, flattened
 from forktune.engine.store.folder import RunFolder
-from forktune.engine.store.inherited import as_its_models_were_trained
+from forktune.engine.store.inherited import with_inherited_settings
 
 # The folder may be somebody else's, so it cannot by itself have code run or a server called.
 _NEVER_INHERITED = (
@@ -50,7 +50,7 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     return for_folder(given, RunFolder(str(output_dir)))
 
 
-def for_folder(given: Given, folder: RunFolder) -> Config:
+def for_folder(given: RawConfig, folder: RunFolder) -> Config:
     if folder.path.is_dir() and folder.is_run and folder.has_progress:
         stored = folder.stored_config().tree
         if str(given.tree.get("method", stored["method"])).lower() == stored["method"]:
@@ -60,20 +60,20 @@ def for_folder(given: Given, folder: RunFolder) -> Config:
                 if kept := _inherited_keys(config, given):
                     log.info(f"{folder.path} holds a run, so these keep its values: {', '.join(kept)}.")
                 return config
-    return as_its_models_were_trained(given.checked())
+    return with_inherited_settings(given.checked())
 
 
-def _inherited_keys(config: Config, given: Given) -> list[str]:
+def _inherited_keys(config: Config, given: RawConfig) -> list[str]:
     """Return those that a new run would have another value for."""
     with contextlib.suppress(InputError):  # alone, it may be incomplete
-        of_new_run = flattened(dump_config(as_its_models_were_trained(given.checked())))
+        of_new_run = flattened(dump_config(with_inherited_settings(given.checked())))
         return [key for key, value in flattened(dump_config(config)).items() if of_new_run.get(key) != value]
     return ["the keys that the config leaves out"]
 
 
-def read_config(source: ConfigSource) -> Given:
+def read_config(source: ConfigSource) -> RawConfig:
     """A run's own config.yaml is read as that run meant it."""
-    given = Given.read(source)
+    given = RawConfig.read(source)
     path = Path(given.origin).expanduser()
     folder = RunFolder(path.parent)
     return folder.stored_config() if path.name == "config.yaml" and folder.is_run else given

@@ -110,7 +110,7 @@ def _models_of(run: RunFolder) -> list[SavedStep]:
     return sorted(filter(None, (step_at(str(path)) for path in paths)), key=order)
 
 
-def lasting_name(name: str, of_run: RunFolder | None = None) -> str:
+def absolute_model_name(name: str, of_run: RunFolder | None = None) -> str:
     """Return a name for a model of `of_run` that works from any directory, and after a stopped run has gone on."""
     with Pins.of(of_run).applied():
         saved = _pinned_step(name)

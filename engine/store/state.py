@@ -30,7 +30,7 @@ class RunRecord(pydantic.BaseModel):
     steps: int = 0  # that were asked for
     data: list[str] = []  # what became of each source's rows, in words
     code: dict[str, str] = {}  # a digest of each Python file that the config names
-    mended_code: list[str] = []  # those of its rewards or its loss that changed between two of its steps
+    changed_code: list[str] = []  # those of its rewards or its loss that changed between two of its steps
     eval_before: dict[str, float] = {}
     rows_choosing: int | None = None  # how many held-out rows `train.keep_best` goes by
     not_finite_after_step: int | None = None

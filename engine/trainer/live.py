@@ -10,7 +10,7 @@ from forktune.data.log import WarnOnce, log
 from forktune.engine.config import Config
 from forktune.engine.config.reward_schema import RESERVED_LABELS
 from forktune.engine.methods.base import SampleRecord
-from forktune.engine.metrics.definitions import TEXT_LOSS, Metrics, describe, generated, trained_for, written
+from forktune.engine.metrics.definitions import TEXT_LOSS, Metrics, describe, format_value, generated, trained_for
 from forktune.engine.reports.page import write_run_report
 from forktune.engine.reports.samples import written_out
 from forktune.engine.store.folder import RunFolder
@@ -62,7 +62,7 @@ class LiveView:
         others = [key for key in metrics if key.startswith("eval/corpus/") or key == TEXT_LOSS]
         shown = {key: metrics[key] for key in generated(metrics) + trained_for(metrics) + others}
         if shown:
-            parts = (f"{key} {written(value, describe(key, self.config))}" for key, value in shown.items())
+            parts = (f"{key} {format_value(value, describe(key, self.config))}" for key, value in shown.items())
             log.info(f"Held out at step {step}: {', '.join(parts)}")
 
     def renew_report(self, now: bool = False) -> None:

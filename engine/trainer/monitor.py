@@ -28,7 +28,7 @@ class Monitor:
     state: RunState  # which the loop keeps up to date
     last_step: int
     evaluator: Evaluator
-    reporting: Rows | None  # the held-out rows, but for those that choose the best step
+    eval_rows: Rows | None  # the held-out rows, but for those that choose the best step
     recorder: Recorder
     saver: Saver
     best: BestStep
@@ -83,9 +83,9 @@ class Monitor:
         return True
 
     def _evaluate(self) -> Result:
-        if self.reporting is None:
+        if self.eval_rows is None:
             return Result({})
-        result = self.evaluator.run(self.reporting, self._at_start(choosing=False), self.settings.eval_samples)
+        result = self.evaluator.run(self.eval_rows, self._at_start(choosing=False), self.settings.eval_samples)
         if self.recorder.choosing is None:
             return result
         choice = self.evaluator.run_for_choice(self.recorder.choosing, self._at_start(choosing=True))

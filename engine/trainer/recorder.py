@@ -20,7 +20,7 @@ from forktune.engine.reports.samples import side_by_side, written_out
 from forktune.engine.store import checkpoints, consent, divergence, outcome, provenance
 from forktune.engine.store.best_step import BestStep, reported
 from forktune.engine.store.folder import HELD_OUT_ROWS, RunFolder
-from forktune.engine.store.saved_step import SavedStep, lasting_name
+from forktune.engine.store.saved_step import SavedStep, absolute_model_name
 from forktune.engine.store.state import EarlyEnd, Origin, RunState, Summary
 from forktune.engine.trainer import trackers
 from forktune.engine.trainer.live import LiveView
@@ -50,7 +50,7 @@ class Recorder:
         """Return whether the step that the run goes on from has yet to be evaluated and logged."""
         folder = self.folder
         steps_done = state.step
-        mended = self._mended_code() if steps_done else []
+        changed = self._changed_code() if steps_done else []
         # A run that is now to end where it stopped needs that step's held-out metrics too.
         is_unlogged = bool(state.metrics) and (folder.last_logged_step < steps_done or steps_done == steps)
         self.processes.barrier()  # every rank has read the folder before one changes it
@@ -60,7 +60,7 @@ class Recorder:
                 "content": content,
                 "data": self.inputs.description(self.config),
                 "code": consent.code_digests(self.config),
-                "mended_code": mended,
+                "changed_code": changed,
                 "rendering": self.inputs.rendering,
                 "dtype": dtype_name(self.policy.scorer.dtype),
                 "steps": steps,
@@ -91,17 +91,17 @@ class Recorder:
     def _origin(self) -> Origin:
         model = self.config.model
         return {
-            "start": lasting_name(model.name, self.folder),
-            "reference": lasting_name(model.reference or model.name, self.folder),
+            "start": absolute_model_name(model.name, self.folder),
+            "reference": absolute_model_name(model.reference or model.name, self.folder),
             "chat_template": model.chat_template and self.inputs.renderer.template_source,  # its file may change
         }
 
-    def _mended_code(self) -> list[str]:
+    def _changed_code(self) -> list[str]:
         """Return the files that have changed since the run's first step."""
         changed = consent.changed_files(self.folder, self.config)
         if changed:
             log.warning(f"The code in {', '.join(changed)} has changed, so later metrics may not compare with earlier.")
-        return sorted({*changed, *self.folder.record.mended_code})
+        return sorted({*changed, *self.folder.record.changed_code})
 
     def log_samples(self, step: int, samples: list[SampleRecord]) -> None:
         if self.processes.is_main:

@@ -98,7 +98,7 @@ class Saver:
         save = checkpoints.save_sharded if self._processes.sharded else checkpoints.save_whole
         with task(f"Saving step {self._finished.step}"):
             self.folder.flush_logs()
-            kept = checkpoints.Keep(keep, self.best.step)
+            kept = checkpoints.Retention(keep, self.best.step)
             save(self.folder.checkpoints, self.updater, self._finished.model_dump(), kept)
         self._saved_step = self._finished.step
         self._is_saving = False

@@ -67,7 +67,7 @@ def train(
         last_step = schedule.total_steps(settings, len(inputs.train))
         saved = resume.checkpoint_to_resume(folder, config, processes, last_step)
         early_end = resume.early_end(folder, settings, last_step)  # then only final/ is left to write
-        selection_rows, eval_rows = choosing_rows.split(folder, config, inputs.held_out)  # for train.keep_best
+        choosing, eval_rows = choosing_rows.split(folder, config, inputs.held_out)  # for train.keep_best
         schedule.warn_of_doubts(settings, last_step)
 
         # The models, the rewards and the sampler. Hub models are pinned to the commits of the run's first start.
@@ -91,7 +91,7 @@ def train(
         source = stack.enter_context(contextlib.closing(method.source(batches, inputs.train)))
 
         # What follows a step. Only now is the run's folder written to.
-        recorder = Recorder(config, folder, inputs, updater, selection_rows)
+        recorder = Recorder(config, folder, inputs, updater, choosing)
         is_unlogged = recorder.begin(digests, state, state.step if early_end else last_step)
         best = processes.all_gather([best_so_far(folder, config)] if processes.is_main else [])[0]
         saver = Saver(folder, settings, updater, state, best)
@@ -116,7 +116,7 @@ class Start:
         resume.check_same_config(self.folder, config)
         schedule.refuse_absurd_rate(config.train, self.folder)
         code = load_user_code(config, more)
-        if config.spec.needs_rewards and not (config.rewards or more.rewards or code.environment_pays):
+        if config.spec.needs_rewards and not (config.rewards or more.rewards or code.environment_gives_rewards):
             raise InputError("rewards: the environment has neither step nor get_reward, so the run needs a reward.")
         if config.model.reference and not needs_reference(config, code.loss) and not self.folder.has_progress:
             fix = "Set kl.coef, or remove this." if config.spec.samples_responses else "Remove it."

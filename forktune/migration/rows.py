@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from forktune.data.column_names import ROLES
-from forktune.data.errors import BadRow, InputError, SkipRow, Unaccounted
+from forktune.data.errors import BadRow, InputError, SkipRow, UnusedData
 from forktune.data.formats.columns import Columns
 from forktune.data.formats.conversations import read_conversation
 from forktune.data.formats.options import ReadOptions, TemplateFacts
@@ -93,7 +93,7 @@ class _OldReading(Reading):
             try:
                 file = super().prepare(source, options, [*may_be_unmet, "media_root"])
                 break
-            except Unaccounted as error:
+            except UnusedData as error:
                 if set(error.names) <= set(options.ignore):
                     raise
                 options = self._passing_over(error.names, options)

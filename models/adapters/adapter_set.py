@@ -50,7 +50,7 @@ class Adapters:
         loaded = stored.load_weights(self._wrapper, adapter, name)
         if name == START:
             self.start = loaded
-            if untrained.holds_projector(self.model, loaded.whole_modules):
+            if untrained.holds_projector(self.model, loaded.modules_to_save):
                 untrained.unmark_projector(self.model.config)
         self._find_layers()
 

@@ -25,17 +25,17 @@ from forktune.models.patches import token_rows
 Tensors = dict[str, Tensor]
 
 
-def whole_modules(adapters: Adapters, trainable: Trainable) -> list[str]:
+def modules_to_save(adapters: Adapters, trainable: Trainable) -> list[str]:
     """Return the outermost modules that are saved whole beside an adapter: those that trained or came with one."""
-    trained = families.trained_whole(adapters.model, trainable)
+    trained = families.fully_trained(adapters.model, trainable)
     paths = {unwrapped(path) for path, module in adapters.model.named_modules() if module in trained}
-    paths.update(adapters.start.whole_modules if adapters.start else ())
+    paths.update(adapters.start.modules_to_save if adapters.start else ())
     return sorted(path for path in paths if not is_within(path, list(paths - {path})))
 
 
 def needed_keys(adapters: Adapters, trainable: Trainable, keys: list[str]) -> list[str]:
     """Return those of the model's weights that `save` reads."""
-    modules = whole_modules(adapters, trainable)
+    modules = modules_to_save(adapters, trainable)
     if trainable.token_ids:
         modules += adapters.vocabulary_paths()
     return [key for key in keys if is_within(key, modules) or any(f".{name}." in key for name in adapters.active)]
@@ -43,7 +43,7 @@ def needed_keys(adapters: Adapters, trainable: Trainable, keys: list[str]) -> li
 
 def save(adapters: Adapters, trainable: Trainable, state: Tensors, location: ModelLocation, folder: Path) -> None:
     model = adapters.model
-    whole = whole_modules(adapters, trainable)
+    whole = modules_to_save(adapters, trainable)
     start_tensors = adapters.start.tensors if adapters.start else {}
     tensors = {key: value for key, value in start_tensors.items() if not is_within(key, whole)}
 

@@ -55,7 +55,7 @@ class StoredAdapter:
 class LoadedAdapter:
     stored: StoredAdapter
     tensors: dict[str, Tensor]  # as peft would save them today, without its prefix
-    whole_modules: list[str]  # the paths of the modules that it replaced
+    modules_to_save: list[str]  # the paths of the modules that it replaced
     token_rows: dict[str, list[int]]  # the rows that it replaced, by the path of their layer
 
 
@@ -125,7 +125,7 @@ def load_weights(wrapper: Any, adapter: StoredAdapter, name: str) -> LoadedAdapt
     return LoadedAdapter(
         stored=adapter,
         tensors={key.removeprefix(PEFT_PREFIX): value for key, value in tensors.items()},
-        whole_modules=_unwrap_whole_modules(model, name),
+        modules_to_save=_unwrap_whole_modules(model, name),
         token_rows=_unwrap_token_rows(model, name),
     )
 

@@ -27,7 +27,7 @@ def describe(adapters: Adapters, lora: LoraOptions) -> str:
         share = expert_weights / all_weights
         lines.append(f"  but not the experts, which are {share:.0%} of the weights; see model.lora.experts")
     if families.towers(model) and not targets.towers:
-        lines.append("  but not the tower; see model.lora.encoder")
+        lines.append("  but not the vision or audio encoder; see model.lora.encoder")
     return "\n".join(lines)
 
 

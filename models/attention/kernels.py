@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.backends import cuda
 
-from forktune.models.attention.packing import Scoring
+from forktune.models.attention.packing import AttentionScale
 
 aten = torch.ops.aten
 
@@ -26,8 +26,8 @@ class Bounds(NamedTuple):
 
 class Call(NamedTuple):
     queries: slice | Tensor  # positions in the row
-    keys: slice | Tensor  # positions in the row, or among the held keys
-    keys_are_held: bool
+    keys: slice | Tensor  # positions in the row, or among the cached keys
+    keys_are_cached: bool
     is_causal: bool
     bias: Tensor | None = None  # [Q, K], which is added to the scores
     bounds: Bounds | None = None
@@ -63,14 +63,14 @@ class Kernel:
     def most_queries(self, queries: int, is_causal: bool) -> int:
         return 512
 
-    def forward(self, inputs: Inputs, call: Call, scoring: Scoring) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: Inputs, call: Call, scoring: AttentionScale) -> tuple[Tensor, Tensor]:
         query, key, value = inputs
         scores, _ = self._scores(query, key, call, scoring)
         lse = scores.logsumexp(-1, keepdim=True)
         output = (scores - lse).exp_().to(value.dtype) @ value.transpose(0, 1)
         return _by_token(output, len(query)), _by_token(lse, len(query))[..., 0]
 
-    def backward(self, inputs: Inputs, results: Results, call: Call, scoring: Scoring) -> Inputs:
+    def backward(self, inputs: Inputs, results: Results, call: Call, scoring: AttentionScale) -> Inputs:
         query, key, value = inputs
         gradient, output, lse = (_by_key_head(part, key) for part in (*results[:2], results.lse[..., None]))
         scores, slopes = self._scores(query, key, call, scoring)
@@ -84,7 +84,7 @@ class Kernel:
             (weights.to(value.dtype).mT @ gradient).transpose(0, 1),
         )
 
-    def _scores(self, query: Tensor, key: Tensor, call: Call, scoring: Scoring) -> tuple[Tensor, Tensor | float]:
+    def _scores(self, query: Tensor, key: Tensor, call: Call, scoring: AttentionScale) -> tuple[Tensor, Tensor | float]:
         """Return [key heads, group × Q, K], and its derivative by the products of query and key."""
         scores = float32_product(_by_key_head(query, key), key.permute(1, 2, 0)).mul_(scoring.scale)
         slopes: Tensor | float = scoring.scale
@@ -120,13 +120,13 @@ class CpuFlash(Kernel):
         """The kernel takes 512 keys at once, whether a query sees them or not, so a short causal tile is best cut."""
         return 128 if is_causal and queries <= 1024 else queries
 
-    def forward(self, inputs: Inputs, call: Call, scoring: Scoring) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: Inputs, call: Call, scoring: AttentionScale) -> tuple[Tensor, Tensor]:
         output, lse = aten._scaled_dot_product_flash_attention_for_cpu(
             *_as_batch(*inputs), 0.0, call.is_causal, attn_mask=call.bias, scale=scoring.scale
         )
         return _from_batch(output), _from_batch(lse)
 
-    def backward(self, inputs: Inputs, results: Results, call: Call, scoring: Scoring) -> Inputs:
+    def backward(self, inputs: Inputs, results: Results, call: Call, scoring: AttentionScale) -> Inputs:
         tensors = _as_batch(results.output_gradient, *inputs, results.output, results.lse)
         query, key, value = aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *tensors, 0.0, call.is_causal, attn_mask=call.bias, scale=scoring.scale
@@ -142,13 +142,13 @@ class CudaEfficient(Kernel):
     def most_queries(self, queries: int, is_causal: bool) -> int:
         return queries
 
-    def forward(self, inputs: Inputs, call: Call, scoring: Scoring) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: Inputs, call: Call, scoring: AttentionScale) -> tuple[Tensor, Tensor]:
         output, lse, _, _ = aten._scaled_dot_product_efficient_attention(
             *self._arguments(inputs, call), True, 0.0, call.is_causal, scale=scoring.scale
         )
         return _from_batch(output), _from_batch(lse)[: len(inputs[0])]
 
-    def backward(self, inputs: Inputs, results: Results, call: Call, scoring: Scoring) -> Inputs:
+    def backward(self, inputs: Inputs, results: Results, call: Call, scoring: AttentionScale) -> Inputs:
         gradient, output, lse = _as_batch(*results)
         lse = torch.nn.functional.pad(lse, (0, -lse.shape[-1] % self._LSE_ALIGNMENT), value=torch.inf).contiguous()
         no_seed = torch.zeros((), dtype=torch.long)
@@ -171,7 +171,7 @@ class CudaFlash(CudaEfficient):
 
     takes_several_tiles = True
 
-    def forward(self, inputs: Inputs, call: Call, scoring: Scoring) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: Inputs, call: Call, scoring: AttentionScale) -> tuple[Tensor, Tensor]:
         if call.bounds is None:
             return super().forward(inputs, call, scoring)
         output, lse, *_ = aten._flash_attention_forward(
@@ -179,7 +179,7 @@ class CudaFlash(CudaEfficient):
         )
         return output, lse.T
 
-    def backward(self, inputs: Inputs, results: Results, call: Call, scoring: Scoring) -> Inputs:
+    def backward(self, inputs: Inputs, results: Results, call: Call, scoring: AttentionScale) -> Inputs:
         if call.bounds is None:
             return super().backward(inputs, results, call, scoring)
         gradient, output, lse = results
@@ -191,7 +191,7 @@ class CudaFlash(CudaEfficient):
 FORMULA, CPU_FLASH, CUDA_EFFICIENT, CUDA_FLASH = Kernel(), CpuFlash(), CudaEfficient(), CudaFlash()
 
 
-def fastest(inputs: Inputs, scoring: Scoring) -> Kernel:
+def fastest(inputs: Inputs, scoring: AttentionScale) -> Kernel:
     query, _, value = inputs
     if scoring.soft_cap or query.shape[-1] != value.shape[-1]:
         return FORMULA

@@ -17,23 +17,23 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from forktune.models import families
 from forktune.models.attention import head_exchange, recurrent_layers, tiled_attention
-from forktune.models.attention.packing import AttentionKind, Exchange, LayerKeys, Packing, Scoring
+from forktune.models.attention.packing import AttentionKind, AttentionScale, CacheHooks, LayerKeys, Packing
 from forktune.models.attention.schedule import tiles_for
 
 _NAME_PREFIX = "forktune_"
 
-_current_pass: ContextVar[tuple[Packing, Exchange] | None] = ContextVar("packed pass", default=None)
+_current_pass: ContextVar[tuple[Packing, CacheHooks] | None] = ContextVar("packed pass", default=None)
 
 
 class _Carrier(Tensor):
-    """An empty mask on which a schedule rides.
+    """An empty tensor that is passed as the attention mask, and carries the schedule of tiles.
 
     transformers hands a 4D tensor to the layers untouched, also when checkpointing runs them again.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     schedule: tiled_attention.Schedule
-    exchange: Exchange
+    exchange: CacheHooks
     window: int | None
     row_length: int
 
@@ -58,7 +58,7 @@ def uninstall(model: Any) -> None:
 
 
 @contextlib.contextmanager
-def packed(packing: Packing | None, exchange: Exchange) -> Iterator[None]:
+def packed(packing: Packing | None, exchange: CacheHooks) -> Iterator[None]:
     """Tell the mask step about the packed row of the pass that runs within this."""
     token = _current_pass.set(None if packing is None else (packing, exchange))
     try:
@@ -77,7 +77,7 @@ def _mask(original: str, **arguments: Any) -> Any:
     carrier.row_length = len(packing.fork_starts)
     carrier.window = arguments.get("local_size")
     tiles = tiles_for(packing, arguments["mask_function"], device)
-    carrier.schedule = tiled_attention.Schedule(tiles, packing.held_length, device)
+    carrier.schedule = tiled_attention.Schedule(tiles, packing.cached_length, device)
     return carrier
 
 
@@ -90,15 +90,15 @@ def _attend(original: str, module: Any, query: Tensor, key: Tensor, value: Tenso
         return AttentionInterface().get_interface(original, eager)(module, query, key, value, *rest, **options)
 
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    scoring = Scoring(options.get("scaling") or query.shape[-1] ** -0.5, options.get("softcap"))
+    scoring = AttentionScale(options.get("scaling") or query.shape[-1] ** -0.5, options.get("softcap"))
     # Models tell their window to the mask step, or to this one for flash attention's sake, or to both.
     window, sinks = mask.window or options.get("sliding_window"), options.get("s_aux")
     own = LayerKeys(key, value, AttentionKind(query.shape[1], scoring, window, has_sinks=sinks is not None))
     exchange = mask.exchange
     if exchange.ranks is not None:
         return head_exchange.attend(query, own, mask.schedule, sinks, exchange.ranks, mask.row_length)[None], None
-    held = None if exchange.held is None else exchange.held(module)
+    cached = None if exchange.cached is None else exchange.cached(module)
     if exchange.record is not None:
         exchange.record(module, own)
-    output = tiled_attention.attend(query, own, mask.schedule, held, sinks)
+    output = tiled_attention.attend(query, own, mask.schedule, cached, sinks)
     return output.unsqueeze(0), None

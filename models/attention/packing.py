@@ -37,21 +37,21 @@ class Packing:
     prefix_offsets: Tensor  # how many text tokens before it are left to an earlier fork or answer
     segments: list[Segment]
     # For each fork, the tokens before it that an earlier pass computed. They lie side by side at positions below 0.
-    held: Sequence[range] = ()
+    cached: Sequence[range] = ()
 
     @property
-    def held_length(self) -> int:
-        return sum(map(len, self.held))
+    def cached_length(self) -> int:
+        return sum(map(len, self.cached))
 
 
-class Scoring(NamedTuple):
+class AttentionScale(NamedTuple):
     scale: float
     soft_cap: float | None = None  # Gemma 2's
 
 
 class AttentionKind(NamedTuple):
     heads: int  # of the query
-    scoring: Scoring
+    scoring: AttentionScale
     window: int | None = None  # how many tokens the layer sees, if not all
     has_sinks: bool = False
 
@@ -71,7 +71,7 @@ class LayerState(NamedTuple):
     recurrent: Tensor | None  # [sequences, ...]
 
 
-Carried = LayerKeys | LayerState
+LayerCache = LayerKeys | LayerState
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], carried: Any) -> Any:
@@ -79,10 +79,10 @@ def map_tensors(change: Callable[[Tensor], Tensor], carried: Any) -> Any:
 
 
 @dataclass
-class Exchange:
+class CacheHooks:
     """What goes into a pass or comes out of it, a layer at a time."""
 
-    held: Callable[[nn.Module], Any] | None = None  # gives the keys of `Packing.held`, or the state after each
+    cached: Callable[[nn.Module], Any] | None = None  # gives the keys of `Packing.cached`, or the state after each
     record: Callable[[nn.Module, Any], None] | None = None  # takes the row's keys, or the state after each of `ends`
     ends: Sequence[int] = ()  # positions in the row
     ranks: SequenceGroup | None = None  # those that hold the row's other slices

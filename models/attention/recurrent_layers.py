@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from forktune.models import families
-from forktune.models.attention.packing import Exchange, LayerState, Packing
+from forktune.models.attention.packing import CacheHooks, LayerState, Packing
 from forktune.models.device import to_device
 
 # The model's forward hands this keyword on to its layers, also when checkpointing runs them again.
@@ -91,7 +91,7 @@ class _Run(NamedTuple):
     """Tokens that go through a layer in one go."""
 
     positions: list[int]
-    after: int | None  # the position whose state it starts from, which is below 0 if that is held
+    after: int | None  # the position whose state it starts from, which is below 0 if that is cached
     level: int  # how many runs must come before it
     keeps_state: bool
 
@@ -103,9 +103,9 @@ class _Batch(NamedTuple):
 
 
 class PackedRoute:
-    def __init__(self, packing: Packing, exchange: Exchange, device: torch.device, may_pad_left: bool) -> None:
+    def __init__(self, packing: Packing, exchange: CacheHooks, device: torch.device, may_pad_left: bool) -> None:
         self._exchange = exchange
-        self._held_ends = [tokens[-1] for tokens in packing.held]
+        self._cached_ends = [tokens[-1] for tokens in packing.cached]
         self._batches = []
         places: dict[int, int] = {}  # each position's place among the batches' outputs
         start = 0
@@ -127,8 +127,8 @@ class PackedRoute:
         """`hidden` and the result are [1, T, H]."""
         exchange = self._exchange
         states: dict[int, LayerState] = {}  # by the position that each comes after
-        if exchange.held is not None:
-            states.update(zip(self._held_ends, _apart(exchange.held(layer)), strict=True))
+        if exchange.cached is not None:
+            states.update(zip(self._cached_ends, _apart(exchange.cached(layer)), strict=True))
         outputs = []
         for runs, positions, mask in self._batches:
             starts = [states[run.after] for run in runs if run.after is not None]

@@ -98,7 +98,7 @@ def _seen_stretches(packing: Packing, mask_function: MaskFunction, device: torch
     to_end = torch.cat([torch.arange(len(segment.tokens)).flip(0) for segment in packing.segments])
     limits = to_device(torch.stack([depths, to_end], dim=1), device)  # [T, 2]: how far back and ahead there are tokens
     directions = to_device(torch.tensor([-1, 1]), device)
-    positions = to_device(packing.unpacked_positions + packing.held_length, device)[None, None, :, None]
+    positions = to_device(packing.unpacked_positions + packing.cached_length, device)[None, None, :, None]
     zero = positions.new_zeros(1, 1, 1, 1)  # the batch and head index
     reach = torch.zeros_like(limits)
     for bit in reversed(range(int(depths.max()).bit_length())):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from forktune.models.attention import kernels
 from forktune.models.attention.kernels import Bounds, Call, Kernel, Results
-from forktune.models.attention.packing import LayerKeys, Scoring
+from forktune.models.attention.packing import AttentionScale, LayerKeys
 from forktune.models.attention.schedule import Tile
 from forktune.models.device import to_device
 
@@ -24,9 +24,9 @@ _BIAS_ALIGNMENT = 16  # keys; the memory-efficient kernel needs each row of a bi
 class Schedule:
     """A row's tiles, and the calls for them, which all its layers of one kind share."""
 
-    def __init__(self, tiles: list[Tile], held_length: int, device: torch.device) -> None:
+    def __init__(self, tiles: list[Tile], cached_length: int, device: torch.device) -> None:
         self._tiles = tiles
-        self._held_length = held_length
+        self._cached_length = cached_length
         self._device = device
         self._calls: dict[tuple[Kernel, torch.dtype], list[Call]] = {}
         self._biases: dict[tuple[bytes, torch.dtype], Tensor] = {}
@@ -57,7 +57,7 @@ class Schedule:
         return Call(self._index(queries), self._index(keys), keys[0].start < 0, tiles[0].is_causal, bounds=bounds)
 
     def _index(self, ranges: list[range]) -> slice | Tensor:
-        offset = self._held_length if ranges[0].start < 0 else 0
+        offset = self._cached_length if ranges[0].start < 0 else 0
         if all(one.stop == following.start for one, following in itertools.pairwise(ranges)):
             return slice(ranges[0].start + offset, ranges[-1].stop + offset)
         return to_device(torch.cat([torch.arange(one.start, one.stop) for one in ranges]) + offset, self._device)
@@ -96,13 +96,13 @@ def attend(
     query: Tensor,
     own: LayerKeys,
     schedule: Schedule,
-    held: LayerKeys | None = None,
+    cached: LayerKeys | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
     """Return [T, heads, D]. `sinks`, [heads], is one more score for each head, which has no value, as in gpt-oss."""
     device_type = query.device.type
     dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else query.dtype
-    query, *sources = (states.to(dtype) for states in (query, *own[:2], *(held or ())[:2]))
+    query, *sources = (states.to(dtype) for states in (query, *own[:2], *(cached or ())[:2]))
     scoring = own.kind.scoring
     kernel = kernels.fastest((query, sources[0], sources[1]), scoring)
     with torch.autocast(device_type, enabled=False):
@@ -110,12 +110,17 @@ def attend(
 
 
 def _of_call(call: Call, sources: Sequence[Tensor]) -> Sequence[Tensor]:
-    """`sources` are the row's keys and values, and then any that are held."""
-    return sources[2:] if call.keys_are_held else sources[:2]
+    """`sources` are the row's keys and values, and then any that are cached."""
+    return sources[2:] if call.keys_are_cached else sources[:2]
 
 
 def _merged(
-    kernel: Kernel, calls: list[Call], scoring: Scoring, sinks: Tensor | None, query: Tensor, sources: list[Tensor]
+    kernel: Kernel,
+    calls: list[Call],
+    scoring: AttentionScale,
+    sinks: Tensor | None,
+    query: Tensor,
+    sources: list[Tensor],
 ) -> tuple[Tensor, Tensor]:
     def of_tiles(call: Call) -> tuple[Tensor, Tensor]:
         key, value = (states[call.keys] for states in _of_call(call, sources))
@@ -138,7 +143,7 @@ def _merged(
 class _TiledAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, kernel: Kernel, calls: list[Call], scoring: Scoring, sinks: Tensor | None, *tensors: Tensor
+        ctx: Any, kernel: Kernel, calls: list[Call], scoring: AttentionScale, sinks: Tensor | None, *tensors: Tensor
     ) -> Tensor:
         query, *sources = tensors
         output, lse = _merged(kernel, calls, scoring, sinks, query, sources)

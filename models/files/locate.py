@@ -119,14 +119,7 @@ class ModelLocation:
             )
 
     def _base_file(self, name: str) -> Path | None:
-        found = cached_file(
-            self.base,
-            name,
-            revision=self.revision,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        )
-        return found and Path(found)
+        return optional_file(self.base, name, self.revision)
 
 
 def find(
@@ -208,6 +201,13 @@ def _was_trained_on(adapter: Path, base: Path) -> bool:
     """An adapter that was made elsewhere does not say, and is taken at its word."""
     note = adapter / _BASE_NOTE
     return not note.exists() or any(note.read_text(encoding="utf-8") == of(base) for of in _STORED_FINGERPRINTS)
+
+
+def optional_file(source: str | Path, name: str, revision: str | None) -> Path | None:
+    """Return a file of a folder or of a Hub model, or None if it has none or it cannot be fetched."""
+    leniently = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    found = cached_file(source, name, revision=revision, **leniently)
+    return found and Path(found)
 
 
 def model_class(config: Any) -> Any:

@@ -1,1 +1,1 @@
-"""Finding, loading, saving and exporting weights."""
+"""Loading, saving and exporting weights."""

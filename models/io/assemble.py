@@ -9,7 +9,7 @@ import transformers
 from forktune.data.errors import InputError
 from forktune.models import families, untrained
 from forktune.models.files import locate
-from forktune.models.io.loading import load_merged, load_whole
+from forktune.models.io.loading import load_merged, load_strict
 from forktune.models.io.processors import load_processor
 
 _AUDIO_TOKENS = ["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"]
@@ -35,7 +35,7 @@ def assemble(whisper_name: str, language_name: str, seconds: int, folder: Path) 
         raise InputError(f"--encoder: {whisper_name} is not a Whisper model. Name one, such as openai/whisper-tiny.")
     if families.takes_media(of_language.config()):
         raise InputError(f"--language-model: {language_name} takes media already. Name a text model.")
-    whisper = load_whole(transformers.WhisperModel, of_whisper, "a Whisper model", dtype=torch.float32)
+    whisper = load_strict(transformers.WhisperModel, of_whisper, "a Whisper model", dtype=torch.float32)
     language = load_merged(of_language)
     tokenizer = load_processor(of_language, {})
     frames = 50 * seconds

@@ -59,10 +59,10 @@ def load_frozen(location: ModelLocation, dtype: torch.dtype | str, quantize: str
 
 
 def _load(location: ModelLocation, **options: Any) -> Any:
-    return load_whole(model_class(location.config()), location, "a language model", **options)
+    return load_strict(model_class(location.config()), location, "a language model", **options)
 
 
-def load_whole(kind: Any, location: ModelLocation, what: str, **options: Any) -> Any:
+def load_strict(kind: Any, location: ModelLocation, what: str, **options: Any) -> Any:
     """Load with an Auto class, frozen, refusing files whose gaps transformers would fill with random numbers."""
     config = location.config()
     quantization.check(config, location.base)

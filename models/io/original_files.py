@@ -10,9 +10,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import cached_file
-
-from forktune.models.files.locate import ModelLocation
+from forktune.data.rendering.backend import tokenizer_of
+from forktune.models.files.locate import ModelLocation, optional_file
 from forktune.models.io.processors import load_processor
 
 _TOKENIZER_FILES = (
@@ -28,10 +27,10 @@ def restore(original: ModelLocation, folder: Path) -> list[str]:
     exported = ModelLocation(str(folder), None, None, original.trust_remote_code)
     ours = load_processor(exported, {})
     theirs = load_processor(original, {})
-    our_tokenizer = getattr(ours, "tokenizer", ours)
+    our_tokenizer = tokenizer_of(ours)
     rewritten = [] if _restore_config(original, exported) else ["config"]
 
-    if _tokenizer_settings(our_tokenizer) == _tokenizer_settings(getattr(theirs, "tokenizer", theirs)):
+    if _tokenizer_settings(our_tokenizer) == _tokenizer_settings(tokenizer_of(theirs)):
         _copy(_TOKENIZER_FILES, original, folder)
         _drop_other_template(folder / "tokenizer_config.json", our_tokenizer.chat_template)
     else:
@@ -49,7 +48,7 @@ def _restore_config(original: ModelLocation, exported: ModelLocation) -> bool:
     path = exported.folder / "config.json"
     our_text = path.read_text(encoding="utf-8")
     wanted = exported.config().to_dict()
-    settings = json.loads(Path(_find(original, "config.json")).read_text(encoding="utf-8"))
+    settings = json.loads((original.base_folder() / "config.json").read_text(encoding="utf-8"))
     if settings.get("model_type") != wanted["model_type"]:
         return False
     _apply_changes(settings, original.config().to_dict(), wanted)
@@ -106,14 +105,9 @@ def _drop_other_template(path: Path, template: Any) -> None:
 def _copy(names: tuple[str, ...], original: ModelLocation, folder: Path) -> None:
     for name in names:
         (folder / name).unlink(missing_ok=True)
-        source = _find(original, name)
+        source = optional_file(original.base, name, original.revision)
         if source is not None:
             shutil.copyfile(source, folder / name)
-
-
-def _find(original: ModelLocation, name: str) -> Any:
-    leniently = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    return cached_file(original.base, name, revision=original.revision, **leniently)
 
 
 def _write_json(path: Path, settings: dict[str, Any]) -> None:

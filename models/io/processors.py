@@ -7,6 +7,7 @@ from typing import Any
 import transformers
 
 from forktune.data.errors import InputError, first_line, nearest
+from forktune.data.rendering.backend import tokenizer_of
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.rendering.template import with_tools
@@ -23,7 +24,7 @@ _PIXEL_BOUNDS = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
 def load_processor(location: ModelLocation, settings: dict[str, Any], chat_template: str | None = None) -> Any:
     """Return a multimodal model's processor or a text model's tokenizer. An adapter's own comes before its base's."""
     config = location.config()
-    if families.is_refused(config):  # transformers would load the decoder alone, without a word
+    if families.is_unsupported(config):  # transformers would load the decoder alone, without a word
         raise InputError(
             f"{location.base} is an encoder-decoder model ({config.model_type}), and of those only Whisper can be "
             "trained. Choose that, or a decoder-only model."
@@ -52,7 +53,7 @@ def set_chat_template(processor: Any, text_or_file: str) -> None:
     if isinstance(processor, transformers.WhisperProcessor):
         raise InputError("model.chat_template: Whisper takes no chat. Remove it.")
     processor.chat_template = _template_text(text_or_file, processor)
-    getattr(processor, "tokenizer", processor).chat_template = processor.chat_template
+    tokenizer_of(processor).chat_template = processor.chat_template
 
 
 def _load(location: ModelLocation, source: str | Path, settings: dict[str, Any]) -> Any:
@@ -63,7 +64,7 @@ def _load(location: ModelLocation, source: str | Path, settings: dict[str, Any])
     if tekken_file is None:
         processor = loader.from_pretrained(source, **options)
         # Given both kinds of tokenizer, transformers prefers Mistral's where mistral-common happens to be installed.
-        if type(getattr(processor, "tokenizer", processor)).__name__ == "MistralCommonBackend":
+        if type(tokenizer_of(processor)).__name__ == "MistralCommonBackend":
             processor = loader.from_pretrained(source, **options, mistral_format=False)
         return processor
 
@@ -106,7 +107,7 @@ def _renderer(config: Any, generation: Any, processor: Any, options: RenderOptio
         processor_needs_image=families.processor_needs_image(config),
         missing_media=families.missing_media(config),
         frames_are_images=families.frames_are_images(config),
-        longest_clip=families.longest_clip(config, processor),
+        max_audio_samples=families.max_audio_samples(config, processor),
     )
     return Renderer(processor, max_length or families.context_length(config), options)
 
@@ -153,7 +154,7 @@ def _load_with_settings(location: ModelLocation, source: str | Path, as_stored: 
 
 def _template_text(text_or_file: str, processor: Any) -> str:
     if text_or_file == "with_tools":
-        own = processor.chat_template or getattr(processor, "tokenizer", processor).chat_template
+        own = processor.chat_template or tokenizer_of(processor).chat_template
         if not own:
             raise InputError("model.chat_template: with_tools adds to the model's own, and it has none. Give a file.")
         return with_tools(own["default"] if isinstance(own, dict) else own)
@@ -166,4 +167,4 @@ def _template_text(text_or_file: str, processor: Any) -> str:
 
 def vocabulary_of(location: ModelLocation) -> dict[str, int]:
     processor = load_processor(location, {})
-    return getattr(processor, "tokenizer", processor).get_vocab()
+    return tokenizer_of(processor).get_vocab()

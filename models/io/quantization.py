@@ -63,7 +63,7 @@ def bitsandbytes_config(adapters: Adapters, quantize: str, dtype: torch.dtype | 
     model = adapters.model
     unquantized = {model.get_output_embeddings(), *families.towers(model), *families.projectors(model)}
     skipped = [path for path, module in model.named_modules() if module in unquantized]
-    skipped += adapters.start.whole_modules if adapters.start else []
+    skipped += adapters.start.modules_to_save if adapters.start else []
     return transformers.BitsAndBytesConfig(
         load_in_8bit=quantize == "8bit",
         load_in_4bit=quantize == "4bit",

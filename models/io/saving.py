@@ -55,7 +55,7 @@ def save_weights(model: LoadedModel, state: dict[str, Tensor], folder: Path) -> 
 
 
 def add_stop_token(model: Any, end_of_turn: int) -> bool:
-    """A template may end turns with a token at which the base model does not stop. Say whether this one does."""
+    """Add the token that ends a turn to the stop tokens. Return True if it was missing, as in a base model."""
     if end_of_turn in stop_ids(model.generation_config):
         return False
     model.generation_config.eos_token_id = sorted(stop_ids(model.generation_config, end_of_turn))

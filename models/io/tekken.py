@@ -13,20 +13,17 @@ import numpy as np
 import soundfile
 import torch
 from transformers.integrations.mistral import convert_tekken_tokenizer
-from transformers.utils import cached_file
 
 from forktune.data.errors import InputError
 from forktune.data.example import Message
+from forktune.models.files.locate import optional_file
 
 
 def only_tokenizer_file(source: str | Path, revision: str | None) -> str | None:
     """Return the model's tekken.json, unless it comes with an ordinary tokenizer too."""
-
-    def find(name: str) -> str | None:
-        leniently = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-        return cached_file(source, name, revision=revision, **leniently)
-
-    return None if find("tokenizer.json") else find("tekken.json")
+    has_ordinary = optional_file(source, "tokenizer.json", revision)
+    found = None if has_ordinary else optional_file(source, "tekken.json", revision)
+    return None if found is None else str(found)
 
 
 def tokenizer(path: str) -> Any:

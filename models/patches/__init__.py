@@ -1,1 +1,1 @@
-"""Every change that we make to another library's objects. CONTRIBUTING.md lists them."""
+"""Patches to other libraries' objects. CONTRIBUTING.md lists them, with those that live elsewhere."""

@@ -4,7 +4,7 @@
       ▲                                            │
       └────────────── pages run out ───────────────┘
 
-A sample that is set aside keeps its tokens, and its random numbers. Those of its keys that are gone are computed again.
+A preempted sample keeps its tokens, and its random numbers. Those of its keys that are gone are computed again.
 """
 
 import collections
@@ -21,11 +21,11 @@ from forktune.data.storage import digest
 from forktune.models import families
 from forktune.models.sampling.interface import MediaPart, Request, SamplingParams, Stops
 from forktune.models.sampling.page_table import Context
-from forktune.models.sampling.paged_decoder import PagedDecoder, Reading
+from forktune.models.sampling.paged_decoder import PagedDecoder, PrefillRequest
 from forktune.models.sampling.samples import Sample, draw
 from forktune.models.scoring.layouts import SHORTEST_COMMON_PREFIX
 
-_HELD_TOKENS_FACTOR = 16  # times a pass's own tokens: one layer's keys of those before them are copied for it
+_CACHED_TOKENS_FACTOR = 16  # times a pass's own tokens: one layer's keys of those before them are copied for it
 
 
 class Capacity(NamedTuple):
@@ -34,7 +34,7 @@ class Capacity(NamedTuple):
 
 
 class _Unread(NamedTuple):
-    samples: list[Sample]  # all of a prompt's, or one that was set aside
+    samples: list[Sample]  # all of a prompt's, or one that was preempted
     tokens: list[int]  # as a context has them
 
 
@@ -97,7 +97,7 @@ class ContinuousBatch:
 
     def _read_more(self) -> bool:
         """Read as many prompts as can begin at once, and draw their samples' next tokens. Say whether any could."""
-        readings: list[Reading] = []
+        readings: list[PrefillRequest] = []
         groups: list[list[Sample]] = []
         while self._unread and (samples := len(self._rows) + sum(map(len, groups))) < self.capacity.rows:
             reading = self._admit(self._unread[0], readings, samples)
@@ -108,7 +108,7 @@ class ContinuousBatch:
         if not readings:
             return False
 
-        logits = self.decoder.read(readings)
+        logits = self.decoder.prefill(readings)
         by_sample = [own for group, own in zip(groups, logits, strict=True) for _ in group]
         draw([sample for group in groups for sample in group], torch.stack(by_sample), self.params, self.stops)
         for group, (_, _, context, _, _) in zip(groups, readings, strict=True):
@@ -117,34 +117,34 @@ class ContinuousBatch:
         self._let_finished_go()
         return True
 
-    def _admit(self, unread: _Unread, same_pass: list[Reading], samples: int) -> Reading | None:
+    def _admit(self, unread: _Unread, same_pass: list[PrefillRequest], samples: int) -> PrefillRequest | None:
         """Give it pages, if it can join this pass. So many `samples` have pages already."""
         table, tokens = self._table, unread.tokens
         source, common = table.longest_prefix(tokens[:-1])  # the last is always run, for its logits
         sample = unread.samples[0]
         media = self._media_after(source, common, tokens, sample.request)
-        shared = held = 0 if media is None else common
-        if not held:  # it is computed whole, but may still share whole pages, even those that this pass will write
+        shared = cached = 0 if media is None else common
+        if not cached:  # it is computed whole, but may still share whole pages, even those that this pass will write
             candidates = [source, *(one.context for one in same_pass)]
             source = max(candidates, key=lambda context: common_length(context.tokens, tokens))
             shared = common_length(source.tokens, tokens[:-1]) // table.page_tokens * table.page_tokens
 
-        own_tokens = len(tokens) - held + sum(len(one.context.tokens) - one.held for one in same_pass)
-        held_tokens = held + sum(one.held for one in same_pass)
-        is_too_large = max(own_tokens, held_tokens / _HELD_TOKENS_FACTOR) > self.capacity.prefill_tokens
-        if same_pass and (is_too_large or bool(held) != bool(same_pass[0].held)):
+        own_tokens = len(tokens) - cached + sum(len(one.context.tokens) - one.cached for one in same_pass)
+        cached_tokens = cached + sum(one.cached for one in same_pass)
+        is_too_large = max(own_tokens, cached_tokens / _CACHED_TOKENS_FACTOR) > self.capacity.prefill_tokens
+        if same_pass and (is_too_large or bool(cached) != bool(same_pass[0].cached)):
             return None
 
         context = table.fork(source, shared)
-        # With a page to spare for each sample, what is read now is not set aside a few tokens later.
+        # With a page to spare for each sample, what is prefilled now is not preempted a few tokens later.
         spare = samples + len(unread.samples) if samples else 0
         if not table.make_room([context], len(tokens) - shared, spare):
             table.release(context)
             return None
         table.extend(context, tokens[shared:])
         prompt = sample.request.prompt
-        return Reading(
-            prompt if media is None else Fork(prompt.prompt, [], media), [*sample.ids], context, held, shared
+        return PrefillRequest(
+            prompt if media is None else Fork(prompt.prompt, [], media), [*sample.ids], context, cached, shared
         )
 
     def _media_after(

@@ -103,7 +103,7 @@ class Sampler(ABC):
 
     def play(self, queue: TurnQueue, params: SamplingParams) -> None:
         """Sample until every episode has ended. Every rank calls this at the same time."""
-        play_in_waves(queue, lambda requests: self.sample(requests, params))
+        play_in_static_batches(queue, lambda requests: self.sample(requests, params))
 
     @contextlib.contextmanager
     def sampling(self, requests: Sequence[Request], params: SamplingParams) -> Iterator[Callable[[], Completions]]:
@@ -132,12 +132,12 @@ class Sampler(ABC):
         return
 
 
-def play_in_waves(
+def play_in_static_batches(
     queue: TurnQueue,
     sample: Callable[[list[Request]], Completions],
     any_rank_continues: Callable[[bool], bool] = bool,
 ) -> None:
-    """Finish all the turns that are ready, and then take those that have become so. The first wave may be empty."""
+    """Finish all the turns that are ready, and then take those that have become so. The first batch may be empty."""
     while True:
         requests = queue.take(wait=True)
         for request, completions in zip(requests, sample(requests), strict=True):

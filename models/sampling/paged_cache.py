@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from forktune.data.fork import Answer, Fork
-from forktune.models.attention.packing import Carried, LayerKeys, LayerState, map_tensors
+from forktune.models.attention.packing import LayerCache, LayerKeys, LayerState, map_tensors
 from forktune.models.attention.paged_attention import FlashPages, LayerPages, Places, PlainPages
 from forktune.models.attention.recurrent_layers import StateCache
 from forktune.models.device import to_device
@@ -16,12 +16,12 @@ from forktune.models.sampling.page_table import PageTable, Pool
 
 
 @torch.no_grad()
-def carried_by_layer(model: LoadedModel) -> dict[nn.Module, Carried]:
+def carried_by_layer(model: LoadedModel) -> dict[nn.Module, LayerCache]:
     """Run one token, to see what each layer really keeps."""
     scorer = model.scorer
-    carried: dict[nn.Module, Carried] = {}
+    carried: dict[nn.Module, LayerCache] = {}
     inputs = scorer.lay_out([Fork([scorer.pad_id], [Answer([scorer.pad_id])])], model.plan)
-    scorer.read_prompts(inputs, model.plan, carried.__setitem__, with_logits=False)
+    scorer.prefill(inputs, model.plan, carried.__setitem__, with_logits=False)
     return carried
 
 

@@ -9,24 +9,24 @@ from torch import Tensor, nn
 
 from forktune.data.fork import Answer, Fork
 from forktune.models.attention import paged_attention, recurrent_layers
-from forktune.models.attention.packing import Carried, LayerKeys
+from forktune.models.attention.packing import LayerCache, LayerKeys
 from forktune.models.device import to_device
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.sampling.cuda_graphs import Graphs, padded_size
 from forktune.models.sampling.page_table import Context
 from forktune.models.sampling.paged_cache import PagedCache
 from forktune.models.scoring import layouts
-from forktune.models.scoring.prefix_kv import Held
+from forktune.models.scoring.prefix_kv import CachedPrefix
 
 
-class Reading(NamedTuple):
+class PrefillRequest(NamedTuple):
     """A prompt, and any tokens that were sampled after it, on their way into a context that has their pages."""
 
-    prompt: Fork  # without the media of its held tokens
+    prompt: Fork  # without the media of its cached tokens
     sampled: list[int]
     context: Context
-    held: int  # so many leading tokens need not be computed
-    shared: int  # so many, which are at least as many, are in pages that another context wrote
+    cached: int  # leading tokens that need not be computed
+    shared: int  # leading tokens whose pages another context wrote; at least `cached`
 
 
 class PagedDecoder:
@@ -41,50 +41,52 @@ class PagedDecoder:
         if self.cache.grow_to(pages, states):
             self._graphs = None  # they hold the old tensors' addresses
 
-    def read(self, readings: Sequence[Reading]) -> Tensor:
-        """Return the logits of each one's next token, [readings, V]. Either all have held tokens, or none has."""
+    def prefill(self, requests: Sequence[PrefillRequest]) -> Tensor:
+        """Return the logits of each one's next token, [requests, V]. Either all have cached tokens, or none has."""
         scorer, cache, table = self.model.scorer, self.cache, self.cache.table
         cache.make_due_copies()
-        slots = to_device(torch.tensor([one.context.state_slot for one in readings]), cache.device)
-        if readings[0].held:
+        slots = to_device(torch.tensor([one.context.state_slot for one in requests]), cache.device)
+        if requests[0].cached:
             forks = [
-                Fork(one.prompt.prompt + one.sampled, [Answer([scorer.pad_id])], one.prompt.media) for one in readings
+                Fork(one.prompt.prompt + one.sampled, [Answer([scorer.pad_id])], one.prompt.media) for one in requests
             ]
-            inputs = layouts.after_held(forks, [one.held for one in readings])
+            inputs = layouts.after_cached_prefix(forks, [one.cached for one in requests])
         else:
-            inputs = scorer.lay_out([self._as_fork(one) for one in readings], self.model.plan)
+            inputs = scorer.lay_out([self._as_fork(one) for one in requests], self.model.plan)
 
-        written = [table.places(one.context, one.shared, len(one.context.tokens)) for one in readings]
+        written = [table.places(one.context, one.shared, len(one.context.tokens)) for one in requests]
         places = cache.on_device([place for own in written for place in own])
-        in_row = [own[one.shared - one.held : -1] for one, own in zip(readings, inputs.answer_tokens, strict=True)]
+        in_row = [own[one.shared - one.cached : -1] for one, own in zip(requests, inputs.answer_tokens, strict=True)]
         positions = to_device(torch.cat(in_row), cache.device)
 
-        def record(layer: nn.Module, carried: Carried) -> None:
+        def record(layer: nn.Module, carried: LayerCache) -> None:
             if isinstance(carried, LayerKeys):
                 cache.pages[layer].write(places, carried.keys[positions], carried.values[positions])
             else:
                 cache.write_states(layer, slots, carried)
 
-        held = self._held(readings, slots) if readings[0].held else None
-        next_positions, logits = scorer.read_prompts(inputs, self.model.plan, record, held)
-        for one, by_axis in zip(readings, next_positions.view(-1, len(readings)).T.tolist(), strict=True):
+        cached = self._cached(requests, slots) if requests[0].cached else None
+        next_positions, logits = scorer.prefill(inputs, self.model.plan, record, cached)
+        for one, by_axis in zip(requests, next_positions.view(-1, len(requests)).T.tolist(), strict=True):
             one.context.position_shift = tuple(position - len(one.context.tokens) for position in by_axis)
         return logits
 
-    def _as_fork(self, reading: Reading) -> Fork:
+    def _as_fork(self, request: PrefillRequest) -> Fork:
         """The sampled tokens are its answer, since a prompt may attend both ways."""
-        is_last = [False] * len(reading.sampled) + [True]
-        return reading.prompt.with_answers([Answer([*reading.sampled, self.model.scorer.pad_id], is_last)])
+        is_last = [False] * len(request.sampled) + [True]
+        return request.prompt.with_answers([Answer([*request.sampled, self.model.scorer.pad_id], is_last)])
 
-    def _held(self, readings: Sequence[Reading], slots: Tensor) -> Held:
+    def _cached(self, requests: Sequence[PrefillRequest], slots: Tensor) -> CachedPrefix:
         cache = self.cache
-        places = cache.on_device([place for one in readings for place in cache.table.places(one.context, 0, one.held)])
+        places = cache.on_device(
+            [place for one in requests for place in cache.table.places(one.context, 0, one.cached)]
+        )
 
-        def of_layer(layer: nn.Module) -> Carried:
+        def of_layer(layer: nn.Module) -> LayerCache:
             return cache.pages[layer].read(places) if layer in cache.pages else cache.read_states(layer, slots)
 
-        positions = torch.tensor(_position_ids([one.context for one in readings], [one.held for one in readings]))
-        return Held(of_layer, to_device(positions.T.squeeze(0), cache.device))
+        positions = torch.tensor(_position_ids([one.context for one in requests], [one.cached for one in requests]))
+        return CachedPrefix(of_layer, to_device(positions.T.squeeze(0), cache.device))
 
     def step(self, contexts: Sequence[Context]) -> Tensor:
         """Run the last token of each context, which the cache has room for. Return the next one's logits, [rows, V]."""

@@ -14,7 +14,7 @@ from forktune.models.sampling.prepared_block import PreparedBlock, can_prepare_b
 from forktune.models.sampling.prepared_linear import PreparedLinear, active_adapters, base_of
 
 
-class Copies:
+class SamplingWeights:
     """`make` them, and then passes without gradients use them within `in_use`."""
 
     def __init__(self, root: nn.Module, dtype: torch.dtype, whole_blocks: bool) -> None:

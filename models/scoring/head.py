@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 # Logits alive at once. A GPU needs large chunks to stay busy; a CPU gains little from them.
 _CHUNK_LOGITS = {"cpu": 6 * 2**20, "cuda": 2**27}
-_TERM_COPIES = 2  # a term's chunks are so many times smaller
+_TERM_COPIES = 2  # a token term holds more [N, V] tensors, so its chunks are this many times smaller
 
 LogitsOf = Callable[[Tensor], Tensor]  # hidden states [N, H] to float32 logits [N, V]
 # A chunk's logits [N, V], and which of the pass's scored tokens those are, to a value for each of them alone.

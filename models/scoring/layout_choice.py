@@ -22,7 +22,7 @@ def lay_out(model: Any, forks: Sequence[Fork], plan: ScoringPlan, pad_id: int, d
     if not plan.shared:
         return layouts.padded(forks, pad_id)
     if isinstance(forks[0], ForkPart):
-        return layouts.after_held(forks, [len(forks[0].prompt) - 1])
+        return layouts.after_cached_prefix(forks, [len(forks[0].prompt) - 1])
     threshold = families.long_rope_threshold(model.config)
     has_answer_media = any(answer.media for fork in forks for answer in fork.answers)
     media_stand_alone = has_answer_media and families.media_change_the_mask(model)

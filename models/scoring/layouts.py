@@ -35,7 +35,7 @@ class ModelInputs:
     fork_tokens: list[Tensor]  # each fork's tokens, its prompt counted once
     answer_tokens: list[Tensor]  # each answer's tokens, with its prompt's
     packing: Packing | None = None
-    rows_per_clip: list[int] | None = None  # for Whisper
+    rows_per_audio: list[int] | None = None  # for Whisper
 
 
 def padded(forks: Sequence[Fork], pad_id: int) -> ModelInputs:
@@ -164,20 +164,20 @@ def _as_runs(positions: list[int]) -> list[range]:
     return [range(positions[start], positions[stop - 1] + 1) for start, stop in edges]
 
 
-def after_held(forks: Sequence[Fork], lengths: Sequence[int]) -> ModelInputs:
+def after_cached_prefix(forks: Sequence[Fork], lengths: Sequence[int]) -> ModelInputs:
     """The shared layout, less so many leading tokens of each prompt, which an earlier pass computed.
 
     Each fork has only the media of the tokens that are left.
     """
     inputs = shared([Fork(one.prompt[at:], one.answers, one.media) for one, at in zip(forks, lengths, strict=True)])
     assert inputs.packing is not None
-    held = list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(lengths, initial=-sum(lengths)))))
-    by_answer = [tokens for fork, tokens in zip(forks, held, strict=True) for _ in fork.answers]
+    cached = list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(lengths, initial=-sum(lengths)))))
+    by_answer = [tokens for fork, tokens in zip(forks, cached, strict=True) for _ in fork.answers]
     segments = [
         Segment(segment.tokens, [tokens, *segment.prefix])
         for segment, tokens in zip(inputs.packing.segments, by_answer, strict=True)
     ]
-    return dataclasses.replace(inputs, packing=dataclasses.replace(inputs.packing, segments=segments, held=held))
+    return dataclasses.replace(inputs, packing=dataclasses.replace(inputs.packing, segments=segments, cached=cached))
 
 
 def shared_among_alike(forks: Sequence[Fork], kind: Callable[[Fork, Answer], object]) -> ModelInputs:

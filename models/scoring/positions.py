@@ -5,7 +5,7 @@ from torch import Tensor
 
 from forktune.models.attention.packing import Packing
 from forktune.models.device import to_device
-from forktune.models.scoring.prefix_kv import Held
+from forktune.models.scoring.prefix_kv import CachedPrefix
 
 
 def packed_position_ids(packing: Packing, as_one_sequence: Tensor | None, device: torch.device) -> Tensor:
@@ -25,7 +25,9 @@ def packed_position_ids(packing: Packing, as_one_sequence: Tensor | None, device
     return first_id + in_prompt + in_answer + to_device(packing.prefix_offsets, device)
 
 
-def going_on_from(held: Held, packing: Packing, position_ids: Tensor) -> Tensor:
-    """Have each fork's position ids begin where its held tokens' stopped."""
+def going_on_from(cached: CachedPrefix, packing: Packing, position_ids: Tensor) -> Tensor:
+    """Have each fork's position ids begin where its cached tokens' stopped."""
     _, forks = packing.fork_starts.unique_consecutive(return_inverse=True)  # [T]
-    return position_ids - position_ids[..., :1] + held.next_positions[..., None, to_device(forks, position_ids.device)]
+    return (
+        position_ids - position_ids[..., :1] + cached.next_positions[..., None, to_device(forks, position_ids.device)]
+    )

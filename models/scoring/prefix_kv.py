@@ -11,15 +11,15 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from forktune.data.fork import Answer, Fork
-from forktune.models.attention.packing import Carried, LayerKeys, map_tensors
+from forktune.models.attention.packing import LayerCache, LayerKeys, map_tensors
 
-Record = Callable[[nn.Module, Carried], None]
+Record = Callable[[nn.Module, LayerCache], None]
 
 
-class Held(NamedTuple):
+class CachedPrefix(NamedTuple):
     """What an earlier pass left of the leading tokens of each fork in this one."""
 
-    layers: Callable[[nn.Module], Carried]
+    layers: Callable[[nn.Module], LayerCache]
     next_positions: Tensor  # [forks], or [axes, forks] under M-RoPE: the position id of the token after them
 
 
@@ -27,26 +27,26 @@ class PrefixKv:
     def __init__(self, fork: Fork) -> None:
         # Its last token predicts each answer's first, so that one is left to the answers' passes.
         self._fork = Fork(fork.prompt[:-1], [Answer(fork.prompt[-1:])], fork.media)
-        self._attached: dict[nn.Module, Carried] = {}
-        self._detached: dict[nn.Module, Carried] = {}
+        self._attached: dict[nn.Module, LayerCache] = {}
+        self._detached: dict[nn.Module, LayerCache] = {}
 
-    def held(self, read: Callable[[Fork, Record], Tensor], is_last: bool) -> Held:
+    def cached(self, read: Callable[[Fork, Record], Tensor], is_last: bool) -> CachedPrefix:
         """Return the keys for one pass. `read` computes the prompt, and is called only for the first."""
         if not self._detached:
             self._next_positions = read(self._fork, self._record)
             self._detached = {layer: map_tensors(_as_leaf, own) for layer, own in self._attached.items()}
         attached = self._attached
         if not is_last:
-            return Held(self._detached.__getitem__, self._next_positions)
+            return CachedPrefix(self._detached.__getitem__, self._next_positions)
 
         for layer, own in attached.items():
             for tensor, leaf in zip(own, self._detached[layer], strict=True):
                 if isinstance(tensor, Tensor) and isinstance(leaf, Tensor):
                     _add_gradient(tensor, leaf.grad)
         self._attached, self._detached = {}, {}  # the parts outlive their passes, and must not keep the memory
-        return Held(attached.__getitem__, self._next_positions)
+        return CachedPrefix(attached.__getitem__, self._next_positions)
 
-    def _record(self, layer: nn.Module, carried: Carried) -> None:
+    def _record(self, layer: nn.Module, carried: LayerCache) -> None:
         is_by_token = isinstance(carried, LayerKeys)
         self._attached[layer] = map_tensors(lambda tensor: tensor[:-1], carried) if is_by_token else carried
 

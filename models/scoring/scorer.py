@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 from forktune.data.fork import Fork
 from forktune.models import families
 from forktune.models.attention import packed_attention, recurrent_layers
-from forktune.models.attention.packing import Exchange
+from forktune.models.attention.packing import CacheHooks
 from forktune.models.device import to_device
 from forktune.models.mesh import SequenceGroup
 from forktune.models.patches import long_rope, video_lengths
@@ -24,7 +24,7 @@ from forktune.models.scoring.head import TokenTerm, token_logprobs, token_terms
 from forktune.models.scoring.layouts import ModelInputs
 from forktune.models.scoring.plan import UNMODIFIED, Balance, Distribution, Head, ScoringPlan
 from forktune.models.scoring.positions import going_on_from, packed_position_ids
-from forktune.models.scoring.prefix_kv import ForkPart, Held, Record
+from forktune.models.scoring.prefix_kv import CachedPrefix, ForkPart, Record
 from forktune.models.scoring.scores import Scores
 from forktune.models.scoring.sequence_parallel import WHOLE_ROW, ScoringCall, SlicedRow, WholeRow, call_to_serve
 
@@ -35,7 +35,7 @@ class NextToken(NamedTuple):
     positions: Tensor  # [B, 1], or [axes, B, 1] under M-RoPE: those of the last tokens that went in
 
 
-class ReadPrompts(NamedTuple):
+class Prefilled(NamedTuple):
     next_positions: Tensor  # [forks], or [axes, forks] under M-RoPE: the position id of the token after each
     logits: Tensor  # [forks, V] for that token, if they were asked for
 
@@ -85,7 +85,7 @@ class ScoringModel(nn.Module):
         call, inputs, row = self._begin(own, plan)
         router_weight = families.router_loss_weight(self.model.config) if torch.is_grad_enabled() else 0
         hidden, output, _ = self._run_model(
-            inputs, _kept_positions(inputs, plan), plan, bool(router_weight), self._held(forks, plan), row=row
+            inputs, _kept_positions(inputs, plan), plan, bool(router_weight), self._cached(forks, plan), row=row
         )  # [N, H]
 
         zeros = torch.zeros(len(hidden), device=self.device)
@@ -142,7 +142,7 @@ class ScoringModel(nn.Module):
         """Return what `frozen_head` turns into each scored token's logits: [N, H], or those themselves if it must."""
         plan = dataclasses.replace(plan, head=None)
         _, inputs, row = self._begin(ScoringCall(forks, keeps_head=True), plan)
-        hidden, output, _ = self._run_model(inputs, inputs.predicting, plan, held=self._held(forks, plan), row=row)
+        hidden, output, _ = self._run_model(inputs, inputs.predicting, plan, cached=self._cached(forks, plan), row=row)
         return hidden if plan.logits == "chunked" else output.logits
 
     @torch.no_grad()
@@ -170,27 +170,32 @@ class ScoringModel(nn.Module):
             outputs = layer(basis)
         return (outputs[:-1] - outputs[-1]).T, outputs[-1].clone()
 
-    def _held(self, forks: Sequence[Fork], plan: ScoringPlan) -> Held | None:
+    def _cached(self, forks: Sequence[Fork], plan: ScoringPlan) -> CachedPrefix | None:
         if not isinstance(forks[0], ForkPart):
             return None
-        return forks[0].prefix.held(functools.partial(self._read_prefix, plan), forks[0].is_last)
+        return forks[0].prefix.cached(functools.partial(self._read_prefix, plan), forks[0].is_last)
 
     def lay_out(self, forks: Sequence[Fork], plan: ScoringPlan) -> ModelInputs:
         return layout_choice.lay_out(self.model, forks, plan, self.pad_id, self.device)
 
-    def read_prompts(
-        self, inputs: ModelInputs, plan: ScoringPlan, record: Record, held: Held | None = None, with_logits: bool = True
-    ) -> ReadPrompts:
+    def prefill(
+        self,
+        inputs: ModelInputs,
+        plan: ScoringPlan,
+        record: Record,
+        cached: CachedPrefix | None = None,
+        with_logits: bool = True,
+    ) -> Prefilled:
         """Run a packed pass, and give each layer's keys or states to `record`.
 
-        Each fork has one answer, of which only the last token is scored. That one is there to show its position id.
+        Each fork's one answer ends in a dummy token, which alone is scored, and gives the next position id.
         """
         plan = dataclasses.replace(plan, logits="scored" if with_logits else "chunked", head=None)
-        _, output, position_ids = self._run_model(inputs, inputs.predicting, plan, held=held, record=record)
-        return ReadPrompts(position_ids[..., 0, to_device(inputs.last, self.device)], output.logits)
+        _, output, position_ids = self._run_model(inputs, inputs.predicting, plan, cached=cached, record=record)
+        return Prefilled(position_ids[..., 0, to_device(inputs.last, self.device)], output.logits)
 
     def _read_prefix(self, plan: ScoringPlan, fork: Fork, record: Record) -> Tensor:
-        return self.read_prompts(self.lay_out([fork], plan), plan, record, with_logits=False).next_positions
+        return self.prefill(self.lay_out([fork], plan), plan, record, with_logits=False).next_positions
 
     def decode_step(self, network: Any, arguments: dict[str, Any]) -> Tensor:
         """From ids of [B, 1] to logits of [B, V], under `paged_attention`. `network` is the model, perhaps compiled."""
@@ -228,7 +233,7 @@ class ScoringModel(nn.Module):
         positions: Tensor,
         plan: ScoringPlan,
         with_router: bool = False,
-        held: Held | None = None,
+        cached: CachedPrefix | None = None,
         record: Record | None = None,
         row: WholeRow = WHOLE_ROW,
     ) -> tuple[Tensor, Any, Tensor]:
@@ -238,15 +243,15 @@ class ScoringModel(nn.Module):
         Hooks change only the position ids, and what reaches the output embeddings.
         """
         seen: dict[str, Any] = {}  # what the hooks learn during the pass
-        exchange = Exchange(held and held.layers, record, [] if record is None else positions.tolist(), row.ranks)
+        exchange = CacheHooks(cached and cached.layers, record, [] if record is None else positions.tolist(), row.ranks)
 
         def set_positions(options: dict[str, Any]) -> None:
             mask = options.get("attention_mask")
             seen["mask"] = mask if isinstance(mask, Tensor) else None
             if inputs.packing is not None:
                 options["position_ids"] = packed_position_ids(inputs.packing, options.get("position_ids"), self.device)
-                if held is not None:
-                    options["position_ids"] = going_on_from(held, inputs.packing, options["position_ids"])
+                if cached is not None:
+                    options["position_ids"] = going_on_from(cached, inputs.packing, options["position_ids"])
                 if self.has_recurrent_layers:
                     route = recurrent_layers.PackedRoute(inputs.packing, exchange, self.device, self._may_pad_left)
                     options[recurrent_layers.KEYWORD] = route
@@ -262,14 +267,14 @@ class ScoringModel(nn.Module):
             return seen["hidden"][None] if plan.logits == "scored" else hidden
 
         arguments = {"input_ids": inputs.ids, "attention_mask": inputs.mask.long(), **inputs.media}
-        if inputs.packing is not None and inputs.packing.held and not inputs.media:
-            length = inputs.packing.held_length + inputs.ids.shape[1]
+        if inputs.packing is not None and inputs.packing.cached and not inputs.media:
+            length = inputs.packing.cached_length + inputs.ids.shape[1]
             arguments |= families.token_types_after_prompt(self.model.config, length)
         else:
             arguments |= families.token_types(self.model, inputs.ids, inputs.is_answer)
         arguments = {name: to_device(tensor, self.device) for name, tensor in arguments.items()}
         if self.transcribes:
-            arguments = whisper.arguments(self.model.config, arguments, inputs.rows_per_clip)
+            arguments = whisper.arguments(self.model.config, arguments, inputs.rows_per_audio)
         router = {"output_router_logits": True} if with_router else {}
         if with_router and row.ranks is not None:  # the model's own balance loss would lay it over a slice's tokens
             del arguments["attention_mask"]

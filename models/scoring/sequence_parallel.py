@@ -2,7 +2,7 @@
 
 A pass belongs to one rank of a group. The others are in an idle pass, and there they help: each gets the forks, and
 runs the decoder on a slice of their row and the head on a share of the scored tokens. Media and position ids come
-before the slicing, so a picture may lie across two slices.
+before the slicing, so an image may lie across two slices.
 """
 
 import contextlib

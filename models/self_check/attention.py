@@ -11,7 +11,7 @@ from transformers.masking_utils import sliding_window_causal_mask_function
 
 from forktune.data.fork import Answer, Fork
 from forktune.models.attention import tiled_attention
-from forktune.models.attention.packing import AttentionKind, LayerKeys, Scoring
+from forktune.models.attention.packing import AttentionKind, AttentionScale, LayerKeys
 from forktune.models.attention.paged_attention import LayerPages, Places
 from forktune.models.attention.schedule import tiles_for
 from forktune.models.device import to_device
@@ -21,7 +21,7 @@ _LARGE_KEY, _LARGE_QUERY = 170.0, 20.0  # in a few channels, as in Qwen2.5
 _TOLERANCE = 0.02  # relative. bfloat16 gives about 0.003, and scores that are rounded to it over 0.3.
 
 
-def by_the_formula(inputs: list[Tensor], sees: Tensor, scoring: Scoring) -> Tensor:
+def by_the_formula(inputs: list[Tensor], sees: Tensor, scoring: AttentionScale) -> Tensor:
     """`inputs` are the query, key and value, each [tokens, heads, D], and the sinks. `sees` is [queries, keys]."""
     query, key, value, sinks = inputs
     key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
@@ -73,7 +73,7 @@ def tiles_error(
     for sequence in row.answer_tokens:
         sees[sequence[:, None], sequence] = torch.ones(len(sequence), len(sequence)).tril().triu(1 - window).bool()
 
-    scoring = Scoring(head_size**-0.5, soft_cap)
+    scoring = AttentionScale(head_size**-0.5, soft_cap)
     exact = [tensor.requires_grad_() for tensor in random_inputs(tokens, tokens, head_size, are_large)]
     expected = by_the_formula(exact, sees, scoring)
 
@@ -108,7 +108,7 @@ def pages_error(
     size = kind.page_tokens
     table = torch.tensor([[3, 1, 5], [3, 4, 0], [2, 0, 0]])
     lengths = torch.tensor([2 * size + size // 4, 2 * size - 1, 1])
-    scoring = Scoring(head_size**-0.5, soft_cap)
+    scoring = AttentionScale(head_size**-0.5, soft_cap)
     exact = random_inputs(len(table), 6 * size, head_size, are_large)
     exact[3] = exact[3] if with_sinks else exact[3] - torch.inf
     sees = torch.zeros(len(table), 6 * size, dtype=torch.bool)

@@ -13,7 +13,7 @@ from forktune.data.log import log
 from forktune.models import families
 from forktune.models.attempt import Objection, attempt
 from forktune.models.attention import packed_attention
-from forktune.models.attention.packing import Carried, LayerKeys
+from forktune.models.attention.packing import LayerCache, LayerKeys
 from forktune.models.attention.paged_attention import FlashPages, LayerPages, PlainPages
 from forktune.models.loaded_model import LoadedModel
 from forktune.models.sampling.paged_cache import carried_by_layer
@@ -98,7 +98,7 @@ def checked_plan(
 
 def _with_paged_cache(model: LoadedModel, plain: scoring.Pass, objection_to: ObjectionTo) -> LoadedModel:
     device, dtype = model.scorer.device, model.scorer.dtype
-    carried: dict[nn.Module, Carried] = {}
+    carried: dict[nn.Module, LayerCache] = {}
     if objection := objection_to(lambda: carried.update(carried_by_layer(model))):
         return _with_static_batches(model, objection)
     model = dataclasses.replace(model, carried=carried)
@@ -131,7 +131,7 @@ def _with_paged_cache(model: LoadedModel, plain: scoring.Pass, objection_to: Obj
 
 
 def _with_static_batches(model: LoadedModel, objection: Objection) -> LoadedModel:
-    log.warning(f"Sampling will keep a copy of a prompt's keys for each sample, because {objection.reason}.")
+    log.warning(f"Sampling will use static batching, without a paged KV cache, because {objection.reason}.")
     return model
 
 
@@ -145,7 +145,7 @@ def _with_sliced_rows(model: LoadedModel, plain: scoring.Pass, objection_to: Obj
         return sliced
     if not model.trainable.is_frozen:
         raise InputError(f"train.sequence_parallel: {objection.reason}. Set it to 1.")
-    log.warning(f"{model.location.base} will have each row whole on one rank, because {objection.reason}.")
+    log.warning(f"{model.location.base} will run without sequence parallelism, because {objection.reason}.")
     return model
 
 

@@ -15,11 +15,11 @@ from forktune.models.loaded_model import LoadedModel
 from forktune.models.sampling import cuda_graphs
 from forktune.models.sampling.page_table import Context
 from forktune.models.sampling.paged_cache import PagedCache
-from forktune.models.sampling.paged_decoder import PagedDecoder, Reading
+from forktune.models.sampling.paged_decoder import PagedDecoder, PrefillRequest
 from forktune.models.sampling.prepared_block import can_prepare_block
-from forktune.models.sampling.sampling_weights import Copies
+from forktune.models.sampling.sampling_weights import SamplingWeights
 from forktune.models.scoring.prefix_kv import sharing_prefix_kv
-from forktune.models.self_check.scoring import FLOAT32_TOLERANCE, Pass, rounds_finely
+from forktune.models.self_check.scoring import FLOAT32_TOLERANCE, Pass, is_full_precision
 
 _LOW_PRECISION_TOLERANCE = 0.25  # the mean gap, in nats a token. It finds only gross faults.
 _REPLAY_TOLERANCE = 0.05  # the largest gap. A wider page table may change the order of a sum.
@@ -50,8 +50,8 @@ def prepared_block_differs(plain: Pass, model: LoadedModel) -> str | None:
     first = families.blocks(families.decoder(scorer.model), scorer.model)[:1]
     if not any(map(can_prepare_block, first)):
         return None
-    with placement.kept_whole(first[0]):
-        copies = Copies(first[0], scorer.dtype, whole_blocks=True)
+    with placement.unsharded(first[0]):
+        copies = SamplingWeights(first[0], scorer.dtype, whole_blocks=True)
         copies.make()
     with copies.in_use():
         return decoding_differs(plain, model)
@@ -85,7 +85,7 @@ def _decoded(
 
     prompt = Context()
     table.extend(prompt, fork.prompt)
-    logits = [decoder.read([Reading(fork, [], prompt, held=0, shared=0)]).expand(len(answers), -1)]
+    logits = [decoder.prefill([PrefillRequest(fork, [], prompt, cached=0, shared=0)]).expand(len(answers), -1)]
     contexts = [table.fork(prompt, len(fork.prompt)) for _ in answers]
     for tokens in answers.T[:-1].tolist():
         for context, token in zip(contexts, tokens, strict=True):
@@ -98,5 +98,5 @@ def _decoded(
 
 def _gap(found: Tensor, expected: Tensor, model: LoadedModel) -> str | None:
     gap = float((found - expected).abs().mean())
-    tolerance = FLOAT32_TOLERANCE if rounds_finely(model.scorer) else _LOW_PRECISION_TOLERANCE
+    tolerance = FLOAT32_TOLERANCE if is_full_precision(model.scorer) else _LOW_PRECISION_TOLERANCE
     return None if gap <= tolerance else f"this model's log-probs then differ by {gap:.2g}"

@@ -72,9 +72,9 @@ def leaks(scorer: ScoringModel, plan: ScoringPlan) -> str | None:
     (gradient,) = torch.autograd.grad(scores.logprobs[their_rows].sum(), embeddings[0])  # [1, T, H]
     seen = set(scorer.lay_out(forks, plan).ids[(gradient != 0).any(-1).cpu()].tolist())
     if seen - visible:
-        return "in it, an answer of this model sees tokens of other answers or prompts"
+        return "an answer of this model sees tokens of other answers or prompts"
     if not seen & set(forks[2].prompt[-2:-1]):
-        return "in it, an answer of this model does not see its prompt"
+        return "an answer of this model does not see its prompt"
     return None
 
 
@@ -99,12 +99,12 @@ def plain_passes(scorer: ScoringModel, fork: Fork) -> Pass:
 def differs_from(plain: Pass, scorer: ScoringModel, plan: ScoringPlan) -> str | None:
     shared = _run(scorer, plain.forks, plan)
     if not (shared.position_ids == plain.position_ids).all():
-        return "in it, this model's tokens do not get their own positions"
+        return "this model's tokens do not get their own positions"
     # Where rounding allows, the log-probs show anything else that a model does with a token's place in its row.
-    if rounds_finely(scorer):
+    if is_full_precision(scorer):
         gap = float((shared.logprobs - plain.logprobs).abs().mean())
         if not gap <= FLOAT32_TOLERANCE:  # true for NaN too
-            return f"in it, this model's log-probs differ by {gap:.2g}"
+            return f"this model's log-probs differ by {gap:.2g}"
     return None
 
 
@@ -113,12 +113,12 @@ def slices_differ(plain: Pass, scorer: ScoringModel, plan: ScoringPlan) -> str |
     """The ranks that share a row call this together."""
     scores = scorer(plain.forks, dataclasses.replace(plan, head=None))
     gap = float((scores.logprobs[scores.mask] - plain.logprobs).abs().mean())
-    if rounds_finely(scorer) and not gap <= FLOAT32_TOLERANCE:
+    if is_full_precision(scorer) and not gap <= FLOAT32_TOLERANCE:
         return f"in slices, this model's log-probs differ by {gap:.2g}"
     return None
 
 
-def rounds_finely(scorer: ScoringModel) -> bool:
+def is_full_precision(scorer: ScoringModel) -> bool:
     return scorer.dtype == torch.float32 and not getattr(scorer.model, "is_quantized", False)
 
 

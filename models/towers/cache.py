@@ -57,7 +57,7 @@ class TowerCache:
     def _output(self, forward: Callable[..., Any], call: dict[str, Any]) -> Output:
         # Each item runs alone, so its output has the same bits whichever batch, or whichever run, first met it.
         content = {name: tensor_digest(value) if isinstance(value, Tensor) else value for name, value in call.items()}
-        for name in ("use_cache", "rows_per_clip"):  # they differ between passes, and mean nothing to a tower
+        for name in ("use_cache", "rows_per_audio"):  # they differ between passes, and mean nothing to a tower
             content.pop(name, None)
         key = digest(content)
         if key not in self.recent:

@@ -168,9 +168,9 @@ def test_a_long_stereo_clip_is_never_held_at_its_own_rate(monkeypatch):
 
 def test_a_clip_longer_than_the_window_is_skipped_undecoded():
     soundfile.write("a.wav", np.zeros(96_000), 48_000)
-    assert len(modalities.decode({"audio": ["a.wav"]}, 16_000, longest_clip=32_000)["audio"][0]) == 32_000
+    assert len(modalities.decode({"audio": ["a.wav"]}, 16_000, max_audio_samples=32_000)["audio"][0]) == 32_000
     with patch.object(soundfile.SoundFile, "read") as read, pytest.raises(SkipRow) as skip:
-        modalities.decode({"audio": ["a.wav"]}, 16_000, longest_clip=24_000)
+        modalities.decode({"audio": ["a.wav"]}, 16_000, max_audio_samples=24_000)
     assert not read.called and skip.value.reason == "a clip is longer than the encoder's window"
     assert str(skip.value) == "the clip lasts 2.0 s, and the encoder hears 1.5 s"
 
@@ -218,7 +218,7 @@ def test_a_phones_recording_decodes_and_a_stretch_is_that_part_of_it(name, codec
         with pytest.raises(BadRow, match=r"ends before the row's offset|no sound at its offset"):
             load_audio(file._replace(stretch=stretch), 16_000)
     with pytest.raises(SkipRow, match=r"the clip lasts 6\.0 s"):
-        load_audio(file, 16_000, longest_clip=32_000)
+        load_audio(file, 16_000, max_audio_samples=32_000)
     if name in ("a.m4a", "a.webm"):
         Path(name).write_bytes(Path(name).read_bytes()[: Path(name).stat().st_size // 2])
         with pytest.raises(BadRow, match=r"cut short|cannot be decoded"):

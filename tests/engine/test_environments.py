@@ -426,7 +426,7 @@ def test_failures_are_counted_over_a_step_with_its_refills(tiny):
     settings = ["method=dapo", "rollout={samples_per_prompt: 4, max_new_tokens: 3, refill: 1}", "data.shuffle=false"]
     config = load_config(support.config_writer(tiny)("llama", [{"number": n} for n in range(9)]), settings)
     groups = next(loop_for(config.updated("train", batch_size=4), environment=SomeBroken).source)
-    assert [bool(group.sound) for group in groups] == [True, True, True, False, False]
+    assert [bool(group.succeeded) for group in groups] == [True, True, True, False, False]
 
 
 def test_one_call_that_needed_the_main_thread_does_not_take_the_others_time_limit():

@@ -11,7 +11,7 @@ from forktune.data.fork import Fork
 from forktune.data.rendering.renderer import Renderer
 from forktune.data.response_parser import ResponseParser
 from forktune.engine.cli import main as forktune
-from forktune.engine.commands.keeping import Keeper
+from forktune.engine.commands.keeping import SampleFilter
 from forktune.engine.rollouts.local_sampler import LocalSampler
 from forktune.models.sampling.interface import Completion
 from tests import support
@@ -29,7 +29,7 @@ def renderer_with(template, max_length=2048):
 
 
 def written_by_sample(renderer, text):
-    keeper = Keeper("all", [], renderer)
+    keeper = SampleFilter("all", [], renderer)
     rows = keeper.columns_for([{"answer": text, "score": 0, "rewards": {}, "finished": True}])
     return [{"prompt": "?", **row} for row in rows]
 

@@ -20,7 +20,7 @@ from forktune.models.sampling import prepared_linear
 from forktune.models.sampling.interface import Request, SamplingParams
 from forktune.models.sampling.paged_decoder import PagedDecoder
 from forktune.models.sampling.prepared_block import PreparedBlock
-from forktune.models.sampling.sampling_weights import Copies
+from forktune.models.sampling.sampling_weights import SamplingWeights
 from forktune.models.scoring.plan import Distribution
 from forktune.models.scoring.scorer import ScoringModel
 from tests import support
@@ -116,7 +116,7 @@ def adapted(tiny, family, dtype=torch.float32, **runtime):
 
 
 def with_copies(policy, whole_blocks=False):
-    copies = Copies(policy.scorer.model, policy.scorer.dtype, whole_blocks)
+    copies = SamplingWeights(policy.scorer.model, policy.scorer.dtype, whole_blocks)
     copies.make()
     return copies.in_use()
 

@@ -12,7 +12,7 @@ import transformers
 from forktune import load_config
 from forktune.data.rendering.renderer import Renderer
 from forktune.engine.cli import main as forktune
-from forktune.engine.commands.keeping import Keeper
+from forktune.engine.commands.keeping import SampleFilter
 from forktune.engine.config.reward_schema import labels_of
 from forktune.engine.rollouts.local_sampler import LocalSampler
 from forktune.engine.rollouts.source import _SAMPLES_A_CALL
@@ -62,7 +62,7 @@ def test_all_best_and_pairs_are_of_the_same_answers_and_train(configure, capsys)
 def kept(keep, rewards, *answers):
     """Each answer is its text, the score of each reward, and whether it finished. Return the rows and the notes."""
     config = load_config({"method": "rloo", "model": {"name": "m"}, "rewards": rewards})
-    keeper = Keeper(keep, config.rewards, Renderer(tokenizer(), 64))
+    keeper = SampleFilter(keep, config.rewards, Renderer(tokenizer(), 64))
     labels = labels_of(config.rewards)
     sampled = [
         {"answer": text, "score": sum(filter(None, scores)), "rewards": dict(zip(labels, scores, strict=True))}

@@ -26,7 +26,7 @@ from forktune.models.sampling.interface import Request, SamplingParams, Stops
 from forktune.models.sampling.page_table import Context, PageTable
 from forktune.models.sampling.paged_cache import PagedCache, carried_by_layer
 from forktune.models.sampling.paged_decoder import PagedDecoder
-from forktune.models.sampling.sampling_weights import Copies
+from forktune.models.sampling.sampling_weights import SamplingWeights
 from forktune.models.scoring.plan import Distribution
 from tests import support
 from tests.engine.test_memory import estimated
@@ -67,7 +67,7 @@ def assert_as_plain_passes(folder, requests, sampled):
 
 
 def computed_tokens(reads):
-    return sum(len(one.context.tokens) - one.held for call in reads.call_args_list for one in call.args[1])
+    return sum(len(one.context.tokens) - one.cached for call in reads.call_args_list for one in call.args[1])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -77,7 +77,7 @@ def test_when_pages_run_out_a_sample_waits_and_nothing_is_lost(tiny, family, fai
     in_plenty = support.decoded(policy, requests, params, (), rows=8, pages=500)
     fewest = -(-max(len(fork.prompt) for fork in forks) // 4) + 9  # for one sample
     for pages in (fewest, fewest + 12):
-        with support.counted(PagedDecoder, "read") as reads:
+        with support.counted(PagedDecoder, "prefill") as reads:
             sampled = support.decoded(policy, requests, params, (), rows=8, pages=pages)
         assert any(one.sampled for call in reads.call_args_list for one in call.args[1])  # some were set aside
         assert [[one.ids for one in own] for own in sampled] == [[one.ids for one in own] for own in in_plenty]
@@ -96,7 +96,7 @@ def test_a_later_turn_reads_only_what_is_new_until_the_weights_change(tiny, fami
         for fork, completions in zip(forks, first, strict=True)
         for one in completions
     ]
-    with support.counted(PagedDecoder, "read") as reads:
+    with support.counted(PagedDecoder, "prefill") as reads:
         assert_as_plain_passes(tiny(family), later, sampler.sample(later, params))
     assert computed_tokens(reads) == (1 + 3) * len(later)  # a sample's last token had not been run
 
@@ -175,7 +175,7 @@ def test_llama_3_8b_on_80_gb_has_150_samples_of_2000_tokens_at_once():
     requests = [Request(Fork([seed + 10] * 200, []), 16, (seed,)) for seed in range(32)]
     with (
         simulated_cuda(free_bytes=80e9 - needs.held - 1e9),  # and CUDA's own context
-        patch.object(Copies, "bytes", 2 * 7e9),
+        patch.object(SamplingWeights, "bytes", 2 * 7e9),
         patch.object(PagedCache, "grow_to", lambda cache, pages, states: cache.table.pages.grow_to(pages)),
         patch.object(ContinuousBatch, "finish", autospec=True) as finish,
     ):

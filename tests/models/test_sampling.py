@@ -118,7 +118,7 @@ def test_the_start_up_check_catches_scores_that_are_rounded(train, large_keys, m
     round_the_scores(monkeypatch)
     settings = [setting for setting in large_keys if has_large_keys or "model.name" not in setting]
     gap = train(*settings).metrics[0][GAP]
-    assert "a copy of a prompt's keys for each sample, because attention to its pages" in capsys.readouterr().err
+    assert "without a paged KV cache, because attention to its pages" in capsys.readouterr().err
     assert gap < 0.03
 
 

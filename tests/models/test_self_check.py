@@ -127,7 +127,7 @@ def test_running_out_of_memory_is_reported_as_that(train, monkeypatch):
 def test_a_model_that_cannot_share_says_why(train, capsys, monkeypatch):
     monkeypatch.setattr("forktune.models.families.recurrent_layers", lambda model: [])  # as for an unknown kind
     train("qwen3_5_text")
-    assert "linear attention layers carry a state along the row" in capsys.readouterr().err
+    assert "linear attention layers are recurrent" in capsys.readouterr().err
     with pytest.raises(InputError, match="attention code of its own"):
         train("bloom", "train.layout=shared")
 

@@ -78,7 +78,7 @@ def test_a_server_is_refused_where_the_rows_are_needed(train, base):
     with pytest.raises(InputError, match="end-of-turn token is untrained"):
         train("llama", base, LORA, *GRPO, server)
     train("llama", base, LORA, *GRPO, "train.steps=1", "output_dir=out")
-    with pytest.raises(InputError, match="trains a token's rows"):
+    with pytest.raises(InputError, match="trains token embeddings"):
         train("llama", base, LORA, *GRPO, "train.steps=2", "output_dir=out", server)
 
 
