@@ -46,6 +46,8 @@ def with_defaults(config: Config, name: str) -> Config:
         section, field = key.split(".")
         if field not in getattr(config, section).model_fields_set:
             config = config.updated(section, **{field: value})
+    if config.loss.name == "orpo" and "sft_weight" not in config.loss.model_fields_set:
+        config = config.updated("loss", sft_weight=1.0)  # the odds ratio is only half of ORPO's loss
     if "pairs" not in config.data.model_fields_set and any(reward.type == "column" for reward in config.rewards):
         config = config.updated("data", pairs="extremes")
     if config.method == "distill" and config.teacher is None:

@@ -218,7 +218,8 @@ class Loss(Section):
     `clipped`, `gspo` or `cispo`, whose clips are in the `ppo` section, and `distill` takes `reverse_kl`, `forward_kl`
     or `jsd`."""
     sft_weight: NonNegative = 0.0
-    """Adds this multiple of the mean negative log-likelihood of the chosen, or good, answers' tokens."""
+    """Adds this multiple of the mean negative log-likelihood of the chosen, or good, answers' tokens. With `orpo`
+    it is 1 by default, as in the paper."""
 
     @property
     def keywords(self) -> dict[str, Any]:

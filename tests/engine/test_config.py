@@ -107,3 +107,8 @@ def test_mistakes_and_help_come_before_torch_loads(arguments, status):
 
 def test_a_methods_name_may_be_in_capitals():
     assert load_config({"method": "mDPO", "model": {"name": "m"}}).method == "mdpo"
+
+
+@pytest.mark.parametrize(("overrides", "weight"), [([], 1), (["loss.sft_weight=0"], 0), (["loss.name=simpo"], 0)])
+def test_orpo_has_its_likelihood_term_by_default(overrides, weight):
+    assert load_config({"model": {"name": "any"}, "loss": {"name": "orpo"}}, overrides).loss.sft_weight == weight
