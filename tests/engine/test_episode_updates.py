@@ -101,7 +101,7 @@ def test_each_context_is_what_the_processor_gives_for_the_chat_so_far(tiny, case
             shown, _, is_done = game.step(text)
             chat += [bot(text), user(shown)]
         assert is_done
-    assert max(one.answer_counts for one in group) == (3 if thought else 1)
+    assert max(one.answer_count for one in group) == (3 if thought else 1)
 
 
 def test_sampled_ids_stay_as_they_are_and_an_observation_stays_text(tiny):
