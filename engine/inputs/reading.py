@@ -63,7 +63,7 @@ def reading_for(
 
 
 class Reading:
-    """One command's reading of its data. `forktune.migration` overrides some of its steps."""
+    """One command's reading of its data. Some methods only forward, for `forktune.migration` to override."""
 
     def __init__(
         self, data: schema.Data, renderer: Renderer, options: ReadOptions, uses_documents: Collection[Use] = ()

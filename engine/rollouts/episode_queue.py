@@ -15,7 +15,6 @@ import torch
 from forktune.data import progress
 from forktune.data.errors import BadRow
 from forktune.data.example import Example, text_of
-from forktune.data.fork import Fork
 from forktune.data.log import WarnOnce
 from forktune.data.randomness import Seed
 from forktune.engine import event_loop
@@ -115,9 +114,7 @@ class EpisodeQueue:
         fork = renderer.first_prompt(example)
         if len(fork.prompt) >= renderer.max_length:
             raise BadRow(f"with its tools it has {len(fork.prompt)} tokens, which fill data.max_length")
-        prompt = Prompt(dataclasses.replace(of_row.row, example=example, forks=[Fork(fork.prompt, [])]), renderer, True)
-        prompt.fork = fork
-        return prompt
+        return Prompt.rewritten(of_row.row, example, fork, renderer)
 
     def _ask(self, request: Request, episodes: list[Episode]) -> None:
         self._ready.append(request)

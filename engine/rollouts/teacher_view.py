@@ -1,6 +1,5 @@
 """What a teacher reads: its own prompt and media in its own template, and then the student's very tokens."""
 
-import dataclasses
 import functools
 import itertools
 import re
@@ -12,7 +11,6 @@ import torch
 from forktune.data.column_names import is_empty, lookup
 from forktune.data.errors import BadRow, InputError, SkipRow
 from forktune.data.example import Candidate, Example, MediaFile, Message, parts_of, text_of
-from forktune.data.fork import Fork
 from forktune.data.formats import prompt_template
 from forktune.data.media import modalities
 from forktune.data.rendering.bridges import Bridges
@@ -69,9 +67,7 @@ class TeacherView:
             fork = self.renderer.first_prompt(example)
         except (BadRow, SkipRow) as problem:
             raise InputError(f"{row.place}: the teacher cannot read this row: {problem}") from None
-        prompt = Prompt(dataclasses.replace(row, example=example, forks=[Fork(fork.prompt, [])]), self.renderer, True)
-        prompt.fork = fork
-        return prompt
+        return Prompt.rewritten(row, example, fork, self.renderer)
 
     def example(self, example: Example) -> Example:
         """Return the example as the teacher reads it. It has at most one candidate. Raises `BadRow`."""

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from forktune.data.example import MediaFile, Message, UnprocessedPrompt, with_media
+from forktune.data.example import Example, MediaFile, Message, UnprocessedPrompt, with_media
 from forktune.data.fork import Answer, Fork, common_length, stack_media
 from forktune.data.media.locating import path_for_logs
 from forktune.data.rendering.renderer import Renderer
@@ -59,6 +59,13 @@ class Prompt:
     row: Row
     renderer: Renderer
     is_local: bool  # this rank samples it
+
+    @classmethod
+    def rewritten(cls, row: Row, example: Example, fork: Fork, renderer: Renderer) -> "Prompt":
+        """Return a row's prompt as an environment or a teacher has it, which `fork` is the rendering of."""
+        prompt = cls(dataclasses.replace(row, example=example, forks=[Fork(fork.prompt, [])]), renderer, is_local=True)
+        prompt.fork = fork
+        return prompt
 
     @functools.cached_property
     def fork(self) -> Fork:

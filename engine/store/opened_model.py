@@ -1,4 +1,4 @@
-"""The model that a `model` section names or that a run goes back to, without its weights."""
+"""Opening the model that a `model` section names, or that a run goes back to. Only the last function loads weights."""
 
 import contextlib
 import re
@@ -16,8 +16,9 @@ from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.inherited import settings_of
 from forktune.engine.store.pins import Pins
 from forktune.engine.store.saved_step import find_model, step_at
+from forktune.migration import records as migrated
 from forktune.models import families
-from forktune.models.device import default_device, favoured_dtype
+from forktune.models.device import default_device
 from forktune.models.files import locate
 from forktune.models.files.locate import ModelLocation
 from forktune.models.io.export import ready_to_generate
@@ -84,10 +85,8 @@ def original_model(tuned: ModelLocation, revision: str | None, commits: Mapping[
 
 
 def trained_dtype(folder: RunFolder) -> str:
-    """Return what the run's `model.dtype` came to. A run of a release says at most its device, once it has finished."""
-    device = folder.summary.get("device")
-    had_bfloat16 = device == "cuda" if device else favoured_dtype(default_device()) == "bfloat16"
-    return folder.record.dtype or folder.config().model.dtype_or("bfloat16" if had_bfloat16 else "float32")
+    """Return what the run's `model.dtype` came to."""
+    return folder.record.dtype or migrated.dtype(folder)
 
 
 def load_for_generating(name: str, dtype: Any, device: Any, trust_remote_code: bool) -> tuple[Any, Any]:

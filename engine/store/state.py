@@ -26,7 +26,7 @@ class RunRecord(pydantic.BaseModel):
     content: dict[str, str | None] = {}  # digests of the data and the models that the run began with
     origin: Origin = Origin(start="", reference="", chat_template=None)
     rendering: dict[str, Any] = {}  # how it tokenises its rows
-    dtype: str | None = None  # what `model.dtype` came to at its latest start; the releases did not say
+    dtype: str | None = None  # what `model.dtype` came to at its latest start
     steps: int = 0  # that were asked for
     data: list[str] = []  # what became of each source's rows, in words
     code: dict[str, str] = {}  # a digest of each Python file that the config names

@@ -46,6 +46,15 @@ def run_record(folder: "RunFolder") -> dict[str, Any]:
     return stored
 
 
+def dtype(folder: "RunFolder") -> str:
+    """Return what `model.dtype` came to. Neither release stored that, and only a finished run says its device."""
+    from forktune.models.device import default_device, favoured_dtype  # it needs torch
+
+    device = folder.summary.get("device")
+    had_bfloat16 = device == "cuda" if device else favoured_dtype(default_device()) == "bfloat16"
+    return folder.config().model.dtype_or("bfloat16" if had_bfloat16 else "float32")
+
+
 def config_tree(folder: "RunFolder", stored: dict[str, Any]) -> dict[str, Any]:
     """Return config.yaml, with each newer key set to what the run did, and without the keys that did nothing."""
     tree = copy.deepcopy(stored)
