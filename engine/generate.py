@@ -57,12 +57,12 @@ def main(arguments: parsing.Arguments = None) -> None:
         *([] if given.data else ["data"]),
     ]
     make_ready(saved, config, given.trust_code, [*not_run, *given.overrides])
-    from forktune.engine.commands.generation import compare_answers, prefill
+    from forktune.engine.commands.generation import compare_answers, read_prompts
     from forktune.engine.commands.model_or_run import ModelOrRun
 
     with explaining_damage(saved):
         run = ModelOrRun(saved, config, max_length=None)
-        rows = prefill(run, given.data or {"prompt": given.prompt or "", **media})
+        rows = read_prompts(run, given.data or {"prompt": given.prompt or "", **media})
         records = compare_answers(run, rows, given.max_new_tokens, given.temperature, given.tuned_only)
     shown = [key for key in ("prompt", "start", "tuned", "answer", "reward") if key in records[0]]
     table = [record | {"prompt": record["prompt"] or record["place"]} for record in records[:_SHOWN_ROWS]]

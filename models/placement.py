@@ -37,7 +37,7 @@ def place(scorer: ScoringModel, mesh: DeviceMesh | None) -> None:
     for buffer in scorer.buffers():
         buffer.data = buffer.data.to(scorer.device)
     if mesh is not None:
-        for method in ("next_token", "read_prompts", "decode_step", "final_states", "head_weights"):
+        for method in ("next_token", "prefill", "decode_step", "final_states", "head_weights"):
             register_fsdp_forward_method(scorer, method)
 
 

@@ -18,8 +18,8 @@ _TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1, "float16": 0.02}  # of each fig
 _METRICS = ("loss", "grad_norm", "logps/chosen", "logps/rejected", "reward/mean")
 _CASES = {
     "dpo on text": Workload("text", "dpo", 20, 10, rows=8),
-    "mdpo on pictures": Workload("vision", "mdpo", 10, 10, rows=8),
-    "dpo on sound": Workload("audio", "dpo", 10, 10, rows=8),
+    "mdpo on images": Workload("vision", "mdpo", 10, 10, rows=8),
+    "dpo on audio": Workload("audio", "dpo", 10, 10, rows=8),
     "dapo on text": Workload("text", "dapo", 20, 3, rows=8, samples=4, new_tokens=8),
     "dpo on a hybrid": Workload("hybrid", "dpo", 20, 10, rows=8),
     "dapo on a hybrid": Workload("hybrid", "dapo", 20, 3, rows=8, samples=4, new_tokens=8),

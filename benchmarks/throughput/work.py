@@ -72,7 +72,7 @@ def counting() -> Iterator[Work]:
         count(scorer, inputs["input_ids"].numel(), len(inputs["input_ids"]))
         return next_token(scorer, inputs, *more)
 
-    def counted_read_prompts(scorer: ScoringModel, inputs: ModelInputs, *more: Any, **named: Any) -> Any:
+    def counted_prefill(scorer: ScoringModel, inputs: ModelInputs, *more: Any, **named: Any) -> Any:
         count(scorer, inputs.ids.numel(), len(inputs.last))
         return prefill(scorer, inputs, *more, **named)
 
@@ -101,7 +101,7 @@ def counting() -> Iterator[Work]:
     with (
         patch.object(ScoringModel, "forward", counted_forward),
         patch.object(ScoringModel, "next_token", counted_next_token),
-        patch.object(ScoringModel, "read_prompts", counted_read_prompts),
+        patch.object(ScoringModel, "prefill", counted_prefill),
         patch.object(PagedDecoder, "step", counted_decode_step),
         patch.object(LocalSampler, "sample", timed(LocalSampler.sample)),
         patch.object(LocalSampler, "play", timed(LocalSampler.play)),

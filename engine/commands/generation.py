@@ -18,7 +18,7 @@ from forktune.engine.rollouts.environments import Harness
 from forktune.engine.rollouts.source import RolloutSource, Sampling, prompts_per_batch
 
 
-def prefill(run: ModelOrRun, source: str | dict[str, Any]) -> Rows:
+def read_prompts(run: ModelOrRun, source: str | dict[str, Any]) -> Rows:
     """Read a file with the run's own data settings. A single prompt fills the one column of `data.prompt`."""
     data = run.config.data
     if isinstance(source, dict):

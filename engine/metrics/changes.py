@@ -114,7 +114,8 @@ def _is_negligible(key: str, paired: dict[str, _Paired], better: int) -> bool:
 def _size(key: str, old: np.ndarray, new: np.ndarray, better: int) -> float:
     """That is its starting value, or 1 near 0. A reward may have any unit and offset, so its range bounds that."""
     start = float(old.mean())
-    size = max(abs(start), _SMALL_ERROR if better == LOWER and start >= 0 else 1.0)
+    is_error = better == LOWER and start >= 0 and not key.startswith("eval/rewards/")
+    size = max(abs(start), _SMALL_ERROR if is_error else 1.0)
     is_reward = key.startswith((GENERATED, "eval/reward/"))
     return min(size, float(np.ptp(np.concatenate([old, new])))) if is_reward else size
 

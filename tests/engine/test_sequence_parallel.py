@@ -144,7 +144,7 @@ def test_settings_that_cannot_work_are_refused(train, family, overrides, message
         train(family, "train.sequence_parallel=2", *overrides)
 
 
-@pytest.mark.parametrize(("family", "reason"), [("lfm2", "are recurrent"), ("bloom", "attention code of its own")])
+@pytest.mark.parametrize(("family", "reason"), [("lfm2", "carry a state"), ("bloom", "attention code of its own")])
 def test_check_refuses_a_model_whose_rows_cannot_be_sliced(configure, family, reason):
     with pytest.raises(InputError, match=f"train.sequence_parallel: .*{reason}"):
         check.main([configure(family), "train.sequence_parallel=2"])

@@ -187,7 +187,7 @@ def test_mdpo_corrupts_the_media_of_every_chosen_turn_and_later_media_are_refuse
         tiny("llava"), [{"prompt": chosen[:n], "chosen": [chosen[n]], "rejected": "-", **other} for n in (1, 3)]
     )
     close(first["logps/corrupted"], support.summed_logprobs(tiny("llava"), forks)[:, 0].sum().item())
-    with pytest.raises(InputError, match="comes after the two chats part"):
+    with pytest.raises(InputError, match="comes after chosen and rejected diverge"):
         train("llava", ALL, rows=[{"chosen": [*chosen[:2], user("<image>"), chosen[3]], "rejected": rejected, **own}])
 
 
