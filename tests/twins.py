@@ -28,7 +28,10 @@ class Twin(NamedTuple):
 
     def skip_unless_installed(self):
         missing = self.missing
-        assert not (missing and os.environ.get("FORKTUNE_TEST_ALL_FAMILIES")), f"{missing} should be installed"
+        if os.environ.get("FORKTUNE_TEST_EXTRAS"):  # in the second environment of .ci/run
+            assert not missing, f"{missing} should be installed"
+            if not self.needs:
+                pytest.skip("the first environment tests it")
         if missing:
             pytest.skip(f"needs {' and '.join(missing)}")
 
