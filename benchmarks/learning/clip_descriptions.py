@@ -23,7 +23,7 @@ from forktune.engine.store.folder import RunFolder
 from forktune.engine.store.own_settings import load_config
 
 _SCORER = "google/siglip-base-patch16-224"
-_SEEDS = 3
+_SEEDS = 2
 _STEPS = 80
 _REWARD_PICTURES = 16  # of each class
 _HELD_OUT_PICTURES = 30
