@@ -18,7 +18,7 @@ def to_json(value: Any) -> Any:
     if isinstance(value, bytes | bytearray):
         return _tagged("bytes", value)
     if isinstance(value, Image.Image):
-        value.save(buffer := io.BytesIO(), "TIFF", compression="tiff_adobe_deflate")  # it holds every mode, exactly
+        value.save(buffer := io.BytesIO(), "TIFF")  # it holds every mode exactly, and has no compressor to vary
         return _tagged("image", buffer.getvalue())
     if not hasattr(value, "tolist"):
         return value

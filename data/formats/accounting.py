@@ -107,8 +107,8 @@ class _RowContext:
         return _text_of_turns(self.example.messages)
 
     def holds(self, value: Any) -> bool:
-        """Say whether each text in the value reached the chat anyway."""
-        return all(_squeezed(text) in self.text for text in _texts_in(value))
+        """Say whether what the value says reached the chat anyway."""
+        return all(text in self.text for text in _content_of(value))
 
     def asks(self, value: Any) -> bool:
         """As `holds`. But a value that the answer only quotes is not shown to the model. A whole answer passes."""
@@ -118,7 +118,7 @@ class _RowContext:
         earlier = [turn for candidate in example.candidates for turn in candidate.messages[:-1]]
         question = _text_of_turns(example.prompt + earlier)
         answers = [_squeezed(text_of(candidate.messages[-1])) for candidate in example.candidates]
-        return all(text in question or text in answers for text in map(_squeezed, _texts_in(value)))
+        return all(text in question or text in answers for text in _content_of(value))
 
 
 def _was_passed_over(row: Columns, column: str) -> bool:
@@ -165,8 +165,15 @@ def _is_part_of_question(column: str, value: Any, read: _RowContext) -> str | No
     is_lettered_choice = column in ("a", "b", "c", "d") and {"a", "b", "c"} <= read.row.by_name.keys()
     if not (_PART_OF_QUESTION.fullmatch(column) or is_lettered_choice) or is_chat(value):
         return None
-    if read.asks(str(value) if column == "input" and isinstance(value, int | float) else value):
+    if column in ("input", "table") and not any(_texts_in(value)):  # elsewhere, a number is likelier an id
+        value = list(value.values()) if isinstance(value, Mapping) else value if isinstance(value, list) else [value]
+    if read.asks(value):
         return None
+    if read.holds(value):
+        return (
+            f'the column "{column}" is in the answer, but not in the prompt. If it is a part of the answer, ignore it. '
+            f'If the model should be shown it, set prompt: "{{prompt}}\\n\\n{{{column}}}" under data.'
+        )
     if column.startswith("system"):
         return f'the column "{column}" seems to hold a system prompt. Use it with data.columns.system={column}.'
     return (
@@ -249,12 +256,18 @@ _RULES = (
 
 
 def _texts_in(value: Any) -> Iterator[str]:
-    """A number counts within a list or an object. Alone, as under "problem", it is likelier an id."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _texts_in(str(item) if isinstance(item, int | float) else item)
+            yield from _texts_in(item)
+
+
+def _content_of(value: Any) -> list[str]:
+    """Return each text in the value, and each number in a list, ready to be compared."""
+    if isinstance(value, list):
+        value = [str(item) if isinstance(item, int | float) else item for item in value]
+    return [_squeezed(text) for text in _texts_in(value)]
 
 
 def _text_of_turns(turns: list[Message]) -> str:

@@ -100,9 +100,10 @@ class Reader:
             except InputError as error:
                 error.args = (f"{raw.place}: {error}",)
                 raise
-        lowest = min((one.score for responses in rated_by_prompt.values() for one in responses), default=0)
+        scores = [one.score for responses in rated_by_prompt.values() for one in responses]
+        middle = (min(scores) + max(scores)) / 2 if scores else 0
         for responses in rated_by_prompt.values():
-            yield from self._paired(responses, lowest)
+            yield from self._paired(responses, middle)
 
     def _document(self, row: Columns) -> _KeyedExample:
         example = documents.read(row)
@@ -143,15 +144,17 @@ class Reader:
             raise SkipRow(marks.UNWANTED)
         return self._example(row, raw, options.need)
 
-    def _paired(self, responses: list[_RatedResponse], lowest: float) -> Iterator[Outcome]:
-        """`lowest` is the worst score in the whole source, such as a thumb down."""
+    def _paired(self, responses: list[_RatedResponse], middle: float) -> Iterator[Outcome]:
+        """`middle` is halfway between the source's worst score and its best."""
         need = self.options.need
         selection = rankings.select([response.score for response in responses], self.options.keeps_whole_rankings)
-        if selection is None and need == "completion" and self.options.learns_unranked and responses[0].score > lowest:
-            selection = rankings.Selection(list(range(len(responses))), None)
+        reason = "no other response to this prompt has a different score"
+        if selection is None and need == "completion" and self.options.learns_unranked:
+            reason += ", and its own is not in the upper half of the scores' range"
+            if responses[0].score > middle:
+                selection = rankings.Selection(list(range(len(responses))), None)
         if selection is None:
-            places = [response.place for response in responses]
-            yield Outcome(places, SkipRow("no other response to this prompt has a different score"))
+            yield Outcome([response.place for response in responses], SkipRow(reason))
             return
         members = [responses[index] for index in selection.indices]
         learned = members[:1] if need == "completion" else members

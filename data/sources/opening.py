@@ -71,7 +71,8 @@ def open_source(path: str, name: str | None = None, split: str | None = None, us
     files = [local]
     if is_glob or local.is_dir():
         files = folders.matching(str(local)) if is_glob else folders.shards(local, split, use)
-        if use == "train":
+        is_splits_folder = all(split in file.parent.parts for file in files)  # train/web_dev.jsonl is for training
+        if use == "train" and not is_splits_folder:
             folders.refuse_held_out_files(files)
         log.info(f"{path}: reading {len(files)} file(s), from {files[0].name} to {files[-1].name}.")
     for file in files:

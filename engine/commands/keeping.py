@@ -13,7 +13,7 @@ from forktune.engine.config import RewardSettings
 from forktune.engine.config.reward_schema import labels_of
 from forktune.engine.rewards.reasoning import after_leading_reasoning
 
-Retention = Literal["all", "best", "pairs"]
+Keep = Literal["all", "best", "pairs"]
 
 _CHECKERS = ("math", "match", "tool_call")  # they give a right answer 1
 _GRADERS = ("python", "judge", "coverage")  # their scale is not known, but 0 is what a wrong answer gets
@@ -47,7 +47,7 @@ class SampleFilter:
 
     def __init__(
         self,
-        keep: Retention,
+        keep: Keep,
         rewards: list[RewardSettings],
         renderer: Renderer,
         include_cut: bool = False,

@@ -21,7 +21,7 @@ from forktune.data.log import log
 from forktune.data.rendering.options import RenderOptions
 from forktune.data.rows import Rows
 from forktune.data.storage import atomic_new, digest, remove
-from forktune.engine.commands.keeping import Played, Retention, SampledAnswer, SampleFilter
+from forktune.engine.commands.keeping import Keep, Played, SampledAnswer, SampleFilter
 from forktune.engine.config import SampleConfig, plugin_files
 from forktune.engine.config.schema import EPISODE_LIMITS, SERVER_SETTINGS
 from forktune.engine.distributed.process_group import ProcessGroup
@@ -51,7 +51,7 @@ Records = Iterator[dict[str, Any]]  # one for each prompt
 
 @explaining_a_full_disk()
 def sample_to_file(
-    config: SampleConfig, out: Path, keep: Retention, include_cut: bool = False, greedy: bool = False
+    config: SampleConfig, out: Path, keep: Keep, include_cut: bool = False, greedy: bool = False
 ) -> None:
     processes = ProcessGroup(config.train.shard)
     work = RunFolder(out.with_name(f".{out.name}.partial"))

@@ -86,8 +86,9 @@ def _refuse_text_as_comment(root: Any, text: str, origin: str) -> None:
     pending = [root]
     while pending:
         for name, line, node in _children(pending.pop(), origin):
-            pending.append(node)
-            is_plain_prompt = name in _PROMPT_KEYS and isinstance(node, yaml.ScalarNode) and not node.style
+            if name != "columns":  # whose values are only names
+                pending.append(node)
+            is_plain_prompt = name in _PROMPT_KEYS and node.tag.endswith(":str") and not node.style
             if is_plain_prompt and _NO_COMMENT.match(text, node.end_mark.index):
                 raise InputError(
                     f"{origin}, line {line}: {name}: YAML takes all from the # on for a comment. Put the text in "

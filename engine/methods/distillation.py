@@ -188,7 +188,7 @@ class Distillation(Method):
 
     @retry_on_oom
     def _measure(self, batch: Any) -> list[tuple[int, Tensor, Any]]:
-        """For each local lesson: its row's index; its summed loss, weights, KL and tokens; and its marked answer."""
+        """For each local item: its row's index; its summed loss, weights, KL and tokens; and its marked answer."""
         policy, measured = self.models.policy, []
         micro_batches = self.batcher.split(self._with_teacher_outputs(batch).local, policy.plan)
         for micro_batch in self.batcher.iterate(micro_batches, policy, are_samples=self.are_samples):

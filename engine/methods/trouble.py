@@ -40,7 +40,7 @@ class TroubleWatch:
             )
 
     def require_advantages(self, step: int, trajectories: list[Trajectory]) -> None:
-        """Stop before the last step that may bring a first gradient is spent, so that a fixed reward can take it."""
+        """Stop before the last step that may bring a first gradient is spent, so a corrected reward can take it."""
         masks_cut = self._rollout.mask_truncated
         if any(
             (one.has_advantage or self._has_teacher) and not (masks_cut and one.is_truncated) for one in trajectories
@@ -50,7 +50,7 @@ class TroubleWatch:
             advice = f"Every response was {_CUT}, so raise that limit, or end responses with rollout.stop."
         else:
             advice = "If the rewards are right, the prompts are too hard or too easy for this model."
-        way_on = "Only a fixed reward can resume this run. Other settings or prompts need a new output_dir."
+        way_on = "Only a corrected reward can resume this run. Other settings or prompts need a new output_dir."
         stop_if_no_gradient(step, f"Read the responses and their scores in samples.jsonl. {advice} {way_on}")
 
     def check(self, step: int, trajectories: list[Trajectory], metrics: Metrics) -> None:

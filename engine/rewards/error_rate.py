@@ -11,12 +11,12 @@ from forktune.engine.config import reward_schema
 from forktune.engine.metrics.corpus import EDITS, LENGTH
 from forktune.engine.rewards.base import Reward, RewardContext, RewardInput, accepted_answers
 from forktune.engine.rewards.reasoning import final_answers
-from forktune.engine.rewards.scripts import UNSPACED
 
 _WITHIN_A_WORD = regex.compile(r"(?<=\w)['’](?=\w)|(?<=\d),(?=\d{3}\b)")  # as in don't and 1,000
 # What is spoken is no punctuation: a decimal mark, a minus sign, and signs such as %.
 _PUNCTUATION = regex.compile(r"(?!(?<=\d)[.,]\d|(?<!\w)-\d|[%&@#])\p{P}")
-_SPACE_IN_UNSPACED_TEXT = regex.compile(rf"(?<=[{UNSPACED}]) | (?=[{UNSPACED}])")
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}]"
+_SPACE_IN_UNSPACED_TEXT = regex.compile(rf"(?<={_UNSPACED}) | (?={_UNSPACED})")
 
 
 def without_case_and_punctuation(text: str) -> str:

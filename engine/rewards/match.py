@@ -18,14 +18,13 @@ _OPERATOR = "|".join(
     (
         r"(?<![-=])>=?|<=?|!=|[≤≥≠±√∛^×÷]",
         rf"(?<={_TERM})[-*/](?={_TERM})|(?<={_TERM} )[-*/](?= {_TERM})",
-        r"(?<![\w)-])-(?=[a-z]\b)",  # the sign of a variable
+        r"(?<![\w)\n-])-(?=[a-z]\b)",  # the sign of a variable, and not a bullet
         r"(?<=[\w)+])\+|(?<= )\+(?= )",
         r"\\[a-z]+|[}\]]\{|(?:sqrt|log|ln|sin|cos|tan|exp)\(",  # functions, and the step to a next argument
     )
 )
 # For the regex package, combining marks such as Hindi's vowel signs are a part of a word. For re they are not.
 _LETTERS = rf"(?!\p{{M}})[^\W{UNSPACED}]+#*"
-# In a script without spaces, each character counts as a word.
 _WORD = regex.compile(rf"{_OPERATOR}|{_NUMBER}(?![^\W{UNSPACED}])|[{UNSPACED}]|{_LETTERS}")
 _IS_OPERATOR = regex.compile(rf"{_OPERATOR}|[-*/+]")
 _DECIMAL = regex.compile(r"-?(?=\.?\d)(\d{1,3}(,\d{3})+|\d*)(\.\d+)?")
@@ -38,6 +37,8 @@ _SPELLINGS = [
         "−": "-",
         "⁄": "/",
         r"-\s?\\?\p{Sc}(?=\d)": "-",  # the sign of -$5 is the number's
+        r"(?<=\d) : (?=\d)": ":",
+        r"(?<=\d)(?=\\[dt]?frac)": " ",
         r"\\[dt]?frac\{(\d+)\}\{(\d+)\}": r"\1/\2",
         r"\\(boxed|fbox|text\w*|math\w+|left|right|approx|quad|rightarrow|implies|therefore)\b": " ",
     }.items()
@@ -46,6 +47,7 @@ _SPELLINGS = [
 
 def _words(text: str) -> list[str | Decimal]:
     text = regex.sub("[⁰¹²³⁴-⁹]+", r"^\g<0>", text)  # NFKC alone would make 22 of 2²
+    text = regex.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", text)  # and 31/2 of 3½
     text = unicodedata.normalize("NFKC", text).casefold()
     for pattern, plain in _SPELLINGS:
         text = pattern.sub(plain, text)

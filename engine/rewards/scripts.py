@@ -1,3 +1,6 @@
-"""The scripts that have no spaces between words, as a part of a class of characters for the regex package."""
+"""Chinese and Japanese have no spaces, so each of their characters counts as a word.
 
-UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}"
+Thai has none either, but its characters are only letters, and its word for "no" ends in its word for "yes".
+"""
+
+UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # for a class of characters in a pattern

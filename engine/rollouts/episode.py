@@ -152,7 +152,7 @@ class Episode:
         results = [self._readable(result) for result in reply.results]
         log.tool_calls += len(results)
         log.tool_errors += [str(result.value) for result in results if result.is_error]
-        with as_broken("an observation"):
+        with as_environment_failure("an observation"):
             messages, files = self._messages(reply._replace(results=results))
             is_at_limit = len(self.turns) == self.rules.harness.limits.max_turns
             observation = None if is_at_limit else self.rules.observation(self._tools, answer, messages, files)
@@ -165,7 +165,7 @@ class Episode:
 
     def _readable(self, result: ToolResult) -> ToolResult:
         """The model chose the arguments, so a crop without pixels is its own mistake, and goes back to it."""
-        with as_broken("a tool's result"):
+        with as_environment_failure("a tool's result"):
             try:
                 content = self._content(result.value)
                 self.rules.check_media(content.files)
@@ -242,7 +242,7 @@ class Episode:
 
 
 @contextlib.contextmanager
-def as_broken(what: str) -> Iterator[None]:
+def as_environment_failure(what: str) -> Iterator[None]:
     try:
         yield
     except (BadRow, SkipRow, UnsupportedMedia) as problem:

@@ -19,7 +19,7 @@ from forktune.data.log import WarnOnce
 from forktune.data.randomness import Seed
 from forktune.engine import event_loop
 from forktune.engine.rollouts.environments import EnvironmentFailure
-from forktune.engine.rollouts.episode import Episode, EpisodeRules, as_broken, identity_of, opening
+from forktune.engine.rollouts.episode import Episode, EpisodeRules, as_environment_failure, identity_of, opening
 from forktune.engine.rollouts.trajectory import Prompt
 from forktune.engine.rollouts.user_thread import result_of, wait_for
 from forktune.models.sampling.interface import Completion, Request
@@ -95,7 +95,7 @@ class EpisodeQueue:
         tools = self._rules.harness.schemas_for(row)
         alike: dict[str, list[Episode]] = {}
         for episode, reset in zip(group, resets, strict=True):
-            with self._noting_failure(episode), as_broken("the prompt"):
+            with self._noting_failure(episode), as_environment_failure("the prompt"):
                 example = opening(self._rules, row.example, tools, result_of(reset))
                 others = alike.setdefault(identity_of(example), [])
                 episode.prompt = others[0].prompt if others else self._prompt(episode.prompt, example)

@@ -68,7 +68,7 @@ class UserThread:
             except CallFailed as failure:
                 if not _WRONG_THREAD.search(message_of(failure.error)):
                     raise
-            if code is not None and code not in _has_run_on_a_thread:
+            if code is not None and code not in _has_run_on_a_thread | _needs_the_main_thread:
                 _needs_the_main_thread.add(code)
                 log.warning(f"{code.co_name} needs the main thread, so rollout.tool_timeout does not apply to it.")
         return await self._call(bound, _for_the_main_thread, seconds=None)

@@ -73,7 +73,7 @@ class RunFolder:
 
     @property
     def has_progress(self) -> bool:
-        """Before its first step a run has nothing to lose, so a fixed config may take its place."""
+        """Before its first step a run has nothing to lose, so a corrected config may take its place."""
         metrics = self.path / "metrics.jsonl"
         return (metrics.exists() and metrics.stat().st_size > 0) or self.checkpoints.exists() or self.final.exists()
 

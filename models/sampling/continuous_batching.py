@@ -71,7 +71,7 @@ class ContinuousBatch:
         """Run one pass, over prompts if any can begin. Say whether there was anything left to do."""
         if not (self._unread or self._rows):
             return False
-        if not self._read_more():
+        if not self._prefill_more():
             self._decode()
         return True
 
@@ -95,7 +95,7 @@ class ContinuousBatch:
                 self._table.keep(context)
         self._rows = [row for row in self._rows if not row.sample.finish_reason]
 
-    def _read_more(self) -> bool:
+    def _prefill_more(self) -> bool:
         """Read as many prompts as can begin at once, and draw their samples' next tokens. Say whether any could."""
         readings: list[PrefillRequest] = []
         groups: list[list[Sample]] = []

@@ -357,8 +357,13 @@ def test_a_templated_prompt_may_lack_the_first_token_before_its_system_prompt(ti
 
 @pytest.mark.parametrize("more", [{"input": "Once upon"}, {"input": 12}, {"table": {"total": 12}}], ids=str)
 def test_a_part_of_the_question_is_not_lost_for_being_a_number_or_quoted_in_the_answer(read, more):
-    with pytest.raises(InputError, match="seems to be a part of the question"):
+    with pytest.raises(InputError, match="not in the prompt"):
         read({"question": "Go on.", "completion": "Once upon a time there were 12."} | more)
+
+
+def test_numbers_beside_a_choices_text_are_metadata(read):
+    more = {"options": [{"id": 1, "text": "red", "correct": True}], "context": {"user_id": 17}}
+    assert len(read({"question": "Is it red?", "completion": "Yes."} | more)) == 1
 
 
 def test_an_input_of_zero_is_a_part_of_the_prompt(read):

@@ -194,7 +194,7 @@ def test_another_sources_prefer_by_does_not_reverse_a_format_with_its_own_order(
     assert [candidate.text for candidate in example.candidates] == ["best", "mid", "worst"]
 
 
-def test_sft_by_a_score_keeps_a_lone_answer_unless_it_has_the_worst_score(read):
-    scored = [("a", "worse", 1), ("a", "better", 4), ("b", "alone", 3), ("c", "bad", 1), ("d", "x", 2), ("d", "y", 2)]
+def test_sft_by_a_score_keeps_a_lone_answer_if_its_score_is_in_the_upper_half(read):
+    scored = [("a", "worse", 1), ("a", "better", 4), ("b", "alone", 3), ("c", "poor", 2), ("d", "x", 3), ("d", "y", 3)]
     rows = [{"prompt": prompt, "completion": text, "score": score} for prompt, text, score in scored]
     assert [texts(row)[1] for row in read(rows, "completion", prefer_by="score")] == ["better", "alone", "x"]
