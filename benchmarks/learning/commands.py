@@ -49,7 +49,12 @@ def sample(path: Path, config: dict[str, Any], *options: str) -> list[Row]:
     """These samples are measured, so the cut ones count too."""
     file = _written_beside(path, config)
     if not path.exists():
-        forktune("sample", file, path, "--include-cut", *options)
+        try:
+            forktune("sample", file, path, "--include-cut", *options)
+        except RuntimeError as error:
+            if "No row is left" not in str(error):
+                raise
+            path.touch()  # the model has diverged, and all its answers are empty
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 

@@ -8,6 +8,7 @@ Each of three seeds has its own comparisons, start and reward models, and two va
 The first seed tries every learning rate at every weight, and is scored by the same measure on validation prompts.
 """
 
+import itertools
 import random
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,9 @@ _PAIRS = 384
 _ANSWERS_A_STEP = 32
 _PASSES = 2
 _ANSWER_TOKENS = 8
-_SAMPLES = 4  # for each validation or test prompt
+_PROMPTS = 64
+_HELD_OUT = {"validation": menus.prompts(_PROMPTS, first=400), "test": menus.prompts(_PROMPTS, first=500)}
+_SAMPLES = 4  # for each of those prompts
 _JUDGED = ("taste", "health", "kl")
 
 Scores = dict[str, np.ndarray]  # for each of those, [prompts] or [seeds, prompts]
@@ -81,8 +84,7 @@ class Trial:
             "taste": [row | menus.comparison(pair, menus.taste, rng) for row, pair in two_menus],
             "health": [row | menus.comparison(pair, menus.health, rng) for row, pair in two_menus],
             "prompts": prompts,
-            "validation": menus.prompts(64, first=400),
-            "test": menus.prompts(64, first=500),
+            **_HELD_OUT,
         }
         self.seed = seed
         self.folder = folder
@@ -147,11 +149,12 @@ class Trial:
             "rollout": {"samples_per_prompt": _SAMPLES, "max_new_tokens": _ANSWER_TOKENS},
         }
         rows = commands.sample(run.path.with_name(f"{run.path.name}-{split}.jsonl"), config)
-        # An empty answer is not written, and is worth nothing.
-        return {
-            name: np.array([sum(one["rewards"][name] for one in row["answers"]) / _SAMPLES for row in rows])
-            for name in _JUDGED
-        }
+        # An empty answer is not written, and is worth nothing. Nor is a prompt whose answers are all empty.
+        totals = {name: np.zeros(_PROMPTS) for name in _JUDGED}
+        places = {row["prompt"]: place for place, row in enumerate(_HELD_OUT[split])}
+        for row, name in itertools.product(rows, _JUDGED):
+            totals[name][places[row["prompt"]]] = sum(one["rewards"][name] for one in row["answers"])
+        return {name: total / _SAMPLES for name, total in totals.items()}
 
     def _reward_model(self, name: str, scale: float = 1.0) -> dict[str, Any]:
         return {"type": "classifier", "name": str(self.reward_models[name].path), "label": name, "scale": scale}
