@@ -3,10 +3,7 @@ method: sft
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
   lora: {}
-  processor: # enough for the demo's rings, and quick on a CPU; it blinds the model to photographs, so remove it for those
-    do_image_splitting: false
-    max_image_size: {longest_edge: 256}
-    image_seq_len: 16
+  processor: {do_image_splitting: false}
 data:
   train: demo:zoom
 train:
