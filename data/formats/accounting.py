@@ -166,7 +166,7 @@ def _is_part_of_question(column: str, value: Any, read: _RowContext) -> str | No
     if not (_PART_OF_QUESTION.fullmatch(column) or is_lettered_choice) or is_chat(value):
         return None
     if column in ("input", "table") and not any(_texts_in(value)):  # elsewhere, a number is likelier an id
-        value = list(value.values()) if isinstance(value, Mapping) else value if isinstance(value, list) else [value]
+        value = _as_list(value)
     if read.asks(value):
         return None
     if read.holds(value):
@@ -261,6 +261,12 @@ def _texts_in(value: Any) -> Iterator[str]:
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _texts_in(item)
+
+
+def _as_list(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        return list(value.values())
+    return value if isinstance(value, list) else [value]
 
 
 def _content_of(value: Any) -> list[str]:

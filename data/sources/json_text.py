@@ -70,7 +70,7 @@ class _Window:
         """Move past spaces and commas, and return the next character, or "" at the end of the file."""
         while not (found := _VALUE_START.search(self._text, self._position)):
             self._move_to(len(self._text))
-            if not self._prefill_more():
+            if not self._read_more():
                 return ""
         self._move_to(found.start())
         return found.group()
@@ -84,12 +84,12 @@ class _Window:
                 value, end = DECODER.raw_decode(self._text, self._position)
             except json.JSONDecodeError as error:
                 may_be_cut = error.msg.startswith("Unterminated string") or self._is_near_end(error.pos)
-                if not (may_be_cut and self._prefill_more()):
+                if not (may_be_cut and self._read_more()):
                     raise self._syntax_error(error, in_array and may_be_cut) from None
             except (ValueError, RecursionError) as error:
                 raise InputError(f"{self._path}, line {self.line}: {problem(error)}") from None
             else:
-                if not (self._is_near_end(end) and self._prefill_more()):
+                if not (self._is_near_end(end) and self._read_more()):
                     self._move_to(end)
                     return value
 
@@ -107,7 +107,7 @@ class _Window:
         self.line += self._text.count("\n", self._position, position)
         self._position = position
 
-    def _prefill_more(self) -> bool:
+    def _read_more(self) -> bool:
         """Double what is held, so that decoding a long row again and again takes linear time in all."""
         held = len(self._text) - self._position
         room = limits.LINE_CHARACTERS + _LONGEST_TOKEN - held

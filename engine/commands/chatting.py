@@ -39,9 +39,8 @@ class Chat:
         self._sampling = Sampling(config.seed, max_new_tokens, temperature, stop=stop, on_token=self._print_new_text)
         self._harness = load_harness(config, Plugins())
         if self._harness is not None:
-            EpisodeRules(
-                self._harness, self.renderer
-            )  # which refuses a template without tools, before the weights load
+            # This refuses a template without tools, before the weights load.
+            EpisodeRules(self._harness, self.renderer)
             self._harness.on_observation = _print_results
         self._turns = 0
         self._printed = ""

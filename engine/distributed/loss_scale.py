@@ -14,7 +14,7 @@ MethodT = TypeVar("MethodT", bound=Callable[..., Any])
 
 class LossScale(NamedTuple):
     factor: float = 2.0**12
-    updates_since_change: int = 0  # since it last changed
+    updates_since_change: int = 0
 
     def after_overflow(self) -> "LossScale":
         return LossScale(self.factor / 4)

@@ -55,10 +55,9 @@ def add_logprobs(groups: list[Group], models: Models, distribution: Distribution
         of_reference = models.reference.score(forks, are_samples=True, distribution=distribution)
 
     for index, old, reference in models.processes.all_gather(list(zip(local, of_policy, of_reference, strict=True))):
-        old, reference = (
-            old.merged(groups[index].answer_counts),
-            reference and reference.merged(groups[index].answer_counts),
-        )
+        answer_counts = groups[index].answer_counts
+        old = old.merged(answer_counts)
+        reference = reference and reference.merged(answer_counts)
         for row, trajectory in enumerate(groups[index]):
             tokens = row, slice(len(trajectory))
             trajectory.old_logprobs = old.logprobs[tokens]

@@ -63,9 +63,16 @@ def _comparison(folders: dict[str, RunFolder]) -> tuple[Config, Comparison]:
     comparable += ["eval/loss"] if all(config.method == "sft" for config in configs) else []
     same_tokens = len({(one.model.name, one.data.train_on, one.data.max_length) for one in configs}) == 1
     same_model = len({one.model.name for one in configs}) == 1  # or else the tokenizers may differ
-    unfair = ("/loss",) * (not same_tokens) + ("/length",) * (not same_model)
+
+    def is_comparable(key: str) -> bool:
+        if key.endswith("/loss") and not same_tokens:
+            return False
+        if key.endswith("/length") and not same_model:
+            return False
+        return key.startswith(tuple(comparable))
+
     entries = [Entry(name, _records(folder)) for name, folder in folders.items()]
-    return first, compare(first, entries, lambda key: key.startswith(tuple(comparable)) and not key.endswith(unfair))
+    return first, compare(first, entries, is_comparable)
 
 
 def _records(folder: RunFolder) -> list[dict[str, Any]]:
